@@ -1,0 +1,37 @@
+# Plain `make` only builds. The other targets are in mk/.
+
+BUILD ?= build
+CFLAGS ?= -O2 -g
+PACKAGES = ompi-c openblas jansson libxxhash
+
+WARNINGS = -Wall -Wextra -Wshadow -Wstrict-prototypes
+INCLUDES = -Iruntime -Iruntime/include -I$(BUILD)/generated \
+	$(patsubst -I%,-isystem %,$(shell pkg-config --cflags $(PACKAGES) 2>/dev/null))
+COMPILE_FLAGS = -std=c11 -D_GNU_SOURCE -fPIC -fvisibility=hidden -ffp-contract=off $(WARNINGS) \
+	$(INCLUDES)
+LIBRARIES = $(shell pkg-config --libs $(PACKAGES) 2>/dev/null) -lm -lpthread -ldl
+
+SOURCES := $(sort $(shell find runtime -name '*.c'))
+OBJECTS = $(SOURCES:%.c=$(BUILD)/%.o)
+
+.PHONY: all clean
+.DELETE_ON_ERROR:
+
+all: $(BUILD)/libdtlua.so
+
+include $(wildcard mk/*.mk)
+
+$(BUILD)/%.o: %.c
+	@mkdir -p $(@D)
+	@echo "cc $<"
+	@$(CC) $(COMPILE_FLAGS) $(CFLAGS) $(FILE_FLAGS) -MMD -MP -c $< -o $@
+
+# The library stays mapped after dlclose, because it owns threads and an exit handler.
+$(BUILD)/libdtlua.so: $(OBJECTS)
+	@echo "link $@"
+	@$(CC) -shared $(CFLAGS) $(LDFLAGS) -Wl,-z,nodelete -o $@ $^ $(LIBRARIES)
+
+clean:
+	rm -rf $(BUILD)
+
+-include $(OBJECTS:.o=.d)

@@ -1,0 +1,122 @@
+/* What the runtime asks of a device: memory, and kernels on local arrays.
+ *
+ * A call may return before its work is done, but work runs in the order it was asked for. The host
+ * reaches device memory only through `upload` and `download`. Callers have checked shapes and
+ * dtypes, and never pass an empty `out`; inputs may be empty where a kernel reduces. Unless a
+ * kernel says otherwise, arrays may have any strides, and `out` overlaps no input.
+ *
+ * A result depends on the values and shapes alone: not on addresses, on the number of threads, or,
+ * for element-wise kernels, on an element's place in the array. That keeps replicas identical. */
+#ifndef DT_DEVICE_DEVICE_H
+#define DT_DEVICE_DEVICE_H
+
+#include "base/dtype.h"
+#include "device/formula_names.h"
+#include "layout/piece.h"
+
+/* A strided block of memory. Strides count elements and are never negative; 0 broadcasts. */
+typedef struct dt_array {
+    void *data;
+    dt_dtype dtype;
+    int16_t ndim;
+    bool immediate; /* an input of `map` that is one element on the host, read during the call */
+    int64_t shape[DT_MAX_DIMS];
+    int64_t stride[DT_MAX_DIMS];
+} dt_array;
+
+typedef enum dt_pattern_kind {
+    DT_PATTERN_ARANGE,   /* a + i * b; in int64 if both are integers, otherwise in float64 */
+    DT_PATTERN_LINSPACE, /* from a to b in float64, counted from the nearer end: both are exact */
+    DT_PATTERN_LOGSPACE, /* base to the power of that */
+    DT_PATTERN_UNIFORM,  /* floats in [a, b) */
+    DT_PATTERN_NORMAL,   /* floats with mean a and standard deviation b */
+    DT_PATTERN_INTEGERS  /* integers in [a, b) */
+} dt_pattern_kind;
+
+/* Values that are a function of i, an element's row-major index in the whole tensor. */
+typedef struct dt_pattern {
+    dt_pattern_kind kind;
+    dt_scalar a;
+    dt_scalar b;
+    double base;
+    uint64_t seed;   /* random kinds: Philox4x32-10's key */
+    uint64_t offset; /* and the low half of its counter; the high half is the block number */
+} dt_pattern;
+
+typedef struct dt_device {
+    const char *name;
+
+    /* Called once, before anything else, with the number of host threads that this rank may use. */
+    dt_status (*start)(int threads);
+
+    /* Blocks come from a cache, are aligned to 64 bytes, and go back with the size they were asked
+     * for, which is never 0. Before it fails, `allocate` empties the cache and tries again. */
+    dt_status (*allocate)(size_t bytes, void **block);
+    void (*release)(void *block, size_t bytes);
+    size_t (*cached_bytes)(void);
+
+    dt_status (*upload)(void *to, const void *host, size_t bytes);
+    dt_status (*download)(void *host, const void *from, size_t bytes);
+    dt_status (*synchronize)(void);
+
+    /* Same shapes. Converts as dt_scalar_pack does; within one dtype, every bit is kept. */
+    dt_status (*copy)(const dt_array *out, const dt_array *in);
+    dt_status (*fill)(const dt_array *out, dt_element value);
+
+    /* Converts the inputs to `math` (never a half type), applies the formula, and converts its
+     * result to out's dtype. All shapes are the same. `out` may be exactly one of the inputs. */
+    dt_status (*map)(dt_formula formula, dt_dtype math, const dt_array *out,
+                     const dt_array *inputs);
+
+    /* Reduces `count` arrays of out's shape and dtype element by element, first to last. DT_AVG
+     * sums without overflow and divides by `divisor`, truncating integers; others ignore it. */
+    dt_status (*combine)(dt_reduction reduction, int64_t divisor, const dt_array *out,
+                         const dt_array *inputs, int count);
+
+    /* Reduces the dims where `out`, which is dense and has in's ndim, has size 1. Elements are
+     * converted to out's math dtype first. NaN wins DT_MAX and DT_MIN; on bools DT_MAX is "any" and
+     * DT_MIN "all". DT_AVG (floats only) divides the sum by `divisor`. Nothing gives the identity,
+     * with +0 for a sum. */
+    dt_status (*reduce)(dt_reduction reduction, int64_t divisor, const dt_array *out,
+                        const dt_array *in);
+
+    /* Finds the first element of `in` that equals `target` (NaN equals NaN) over the dims in the
+     * bit mask `dims`. `in` holds `piece`, and `out` gets the global row-major index over those
+     * dims, or INT64_MAX. `target` and `out` (dense, int64) have size 1 there. */
+    dt_status (*locate)(const dt_array *out, const dt_array *in, const dt_array *target,
+                        unsigned dims, const dt_piece *piece);
+
+    /* out [..., m, n] = a [..., m, k] times b [..., k, n], plus `bias` [n] unless it is NULL.
+     * Batch dims are the same in all three. Inputs share a dtype, which is not bool. `out` is
+     * dense, in that dtype or its math dtype; half types accumulate in float32. */
+    dt_status (*matmul)(const dt_array *out, const dt_array *a, const dt_array *b,
+                        const dt_array *bias);
+
+    /* Takes slices of `table` along `dim`: out's shape is table's with ids' shape in place of that
+     * dim, and it is dense. `table` holds `piece`; an id that it does not hold gives the identity
+     * of a sum. Ids are of any integer dtype. One outside the global dim is DT_ERROR_ARGUMENT. */
+    dt_status (*take)(const dt_array *out, const dt_array *table, const dt_array *ids, int dim,
+                      const dt_piece *piece);
+
+    /* The next three take one float dtype, except that `weight`, `bias` and `mask` may have their
+     * own. `out` is dense. */
+
+    dt_status (*softmax)(const dt_array *out, const dt_array *in, int dim, bool logarithm);
+
+    /* Over the last dim: layer norm if `center`, else RMS norm. Weight and bias may be NULL. */
+    dt_status (*normalize)(const dt_array *out, const dt_array *in, const dt_array *weight,
+                           const dt_array *bias, double epsilon, bool center);
+
+    /* q [b, h, t, d], k [b, g, s, d] and v [b, g, s, e] give out [b, h, t, e], where head i uses
+     * group i / (h / g). `mask` is NULL or [b, h, t, s]: bools that allow, or floats to add. If
+     * `causal`, query i sees keys up to i + s - t. A query that sees no key gives zeros. */
+    dt_status (*attention)(const dt_array *out, const dt_array *q, const dt_array *k,
+                           const dt_array *v, const dt_array *mask, double scale, bool causal);
+
+    /* Fills the dense `out` with the elements of `piece`. */
+    dt_status (*generate)(const dt_array *out, const dt_piece *piece, const dt_pattern *pattern);
+} dt_device;
+
+extern const dt_device dt_cpu_device;
+
+#endif

@@ -1,0 +1,156 @@
+/* dtlua: distributed tensors for C programs.
+ *
+ * Every rank of a job makes the same calls, from one thread. A function that can fail returns a
+ * dt_status, leaves its results untouched when it does, and says why in dt_last_error(). Dims,
+ * ranks, mesh axes and positions count from 0; negative dims count from the end. */
+#ifndef DTLUA_H
+#define DTLUA_H
+
+#include <stddef.h>
+#include <stdint.h>
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+#define DT_API __attribute__((visibility("default")))
+
+enum {
+    DT_MAX_DIMS = 8, /* of a tensor */
+    DT_MAX_AXES = 8  /* of a mesh */
+};
+
+typedef int32_t dt_status;
+enum {
+    DT_OK = 0,
+    DT_ERROR_ARGUMENT,   /* a bad shape, dim, dtype, layout or value */
+    DT_ERROR_HANDLE,     /* a tensor that was freed, or never made */
+    DT_ERROR_MEMORY,     /* out of memory */
+    DT_ERROR_FILE,       /* a file that is malformed, or cannot be read or written */
+    DT_ERROR_DEVICE,     /* a device that is missing or has failed */
+    DT_ERROR_MISMATCH,   /* ranks that disagree */
+    DT_ERROR_TRANSPORT,  /* MPI has failed */
+    DT_ERROR_TIMEOUT,    /* a rank waited too long for another */
+    DT_ERROR_INTERRUPTED /* dt_interrupt ended a wait */
+};
+
+typedef int32_t dt_dtype;
+enum {
+    DT_BOOL = 0,
+    DT_UINT8,
+    DT_INT8,
+    DT_INT16,
+    DT_INT32,
+    DT_INT64,
+    DT_FLOAT16,
+    DT_BFLOAT16,
+    DT_FLOAT32,
+    DT_FLOAT64,
+    DT_COMPLEX64
+};
+
+typedef int32_t dt_reduction;
+enum {
+    DT_SUM = 0,
+    DT_AVG,
+    DT_MAX,
+    DT_MIN,
+    DT_PRODUCT
+};
+
+enum {
+    DT_REPLICATE = 0,
+    DT_SHARD,
+    DT_STRIDED_SHARD,
+    DT_PARTIAL
+};
+
+/* How a tensor lies along one mesh axis. Fields that the kind does not use are ignored. */
+typedef struct dt_placement {
+    int32_t kind;
+    int32_t dim;            /* Shard and StridedShard: the dim that is cut */
+    int32_t parts;          /* StridedShard: the dim is first cut into this many parts */
+    dt_reduction reduction; /* Partial: how the ranks' terms give the value */
+} dt_placement;
+
+/* A grid of ranks. Meshes last until the process ends, and equal meshes are the same pointer. */
+typedef struct dt_mesh dt_mesh;
+
+/* Names a tensor until dt_free. Zero names none. Using a freed handle is an error, not a crash. */
+typedef uint64_t dt_handle;
+
+/* A tensor's global metadata. */
+typedef struct dt_info {
+    const dt_mesh *mesh; /* NULL for a plain tensor */
+    const char *device;
+    dt_dtype dtype;
+    int32_t ndim;
+    int64_t shape[DT_MAX_DIMS];
+    int64_t stride[DT_MAX_DIMS];
+    dt_placement placements[DT_MAX_AXES];
+} dt_info;
+
+DT_API const char *dt_version(void);
+
+/* Why the latest failed call failed. The text is valid until the next call. */
+DT_API const char *dt_last_error(void);
+
+/* ---- The job ---- */
+
+/* Joins the MPI job that started this process, or runs as its only rank. May be called again. */
+DT_API dt_status dt_init(void);
+
+/* Waits for every rank to finish too, and leaves the job. */
+DT_API dt_status dt_finalize(void);
+
+/* Makes the current or next wait for another rank fail. Safe in a signal handler. */
+DT_API void dt_interrupt(void);
+
+DT_API int32_t dt_rank(void);
+DT_API int32_t dt_world_size(void);
+
+/* Waits for the ranks of a mesh, or for all ranks if it is NULL. */
+DT_API dt_status dt_barrier(const dt_mesh *mesh);
+
+/* `ranks` is row-major, and NULL means 0, 1, 2, ... `names` and `device` may be NULL too. */
+DT_API dt_status dt_mesh_create(int32_t ndim, const int32_t *shape, const int32_t *ranks,
+                                const char *const *names, const char *device,
+                                const dt_mesh **result);
+
+/* ---- Tensors. `placements` has one entry per mesh axis; NULL replicates. ---- */
+
+/* Makes a plain tensor from a copy of row-major host data. NULL is the default device. */
+DT_API dt_status dt_from_host(const void *data, dt_dtype dtype, int32_t ndim, const int64_t *shape,
+                              const char *device, dt_handle *result);
+
+/* Copies the global value out in row-major order, communicating if needed. */
+DT_API dt_status dt_to_host(dt_handle tensor, void *data, size_t bytes);
+
+DT_API dt_status dt_get_info(dt_handle tensor, dt_info *info);
+DT_API dt_status dt_free(dt_handle tensor);
+
+/* Spreads the plain tensor that the rank at position `source` of the mesh holds. With a source of
+ * -1, each rank cuts its piece from its own copy. */
+DT_API dt_status dt_distribute(dt_handle tensor, const dt_mesh *mesh,
+                               const dt_placement *placements, int32_t source, dt_handle *result);
+
+/* Wraps each rank's piece without a copy. If the global `shape` is NULL, ranks exchange sizes. */
+DT_API dt_status dt_from_local(dt_handle piece, const dt_mesh *mesh, const dt_placement *placements,
+                               const int64_t *shape, dt_handle *result);
+
+/* This rank's piece, as a plain tensor that shares its memory. */
+DT_API dt_status dt_to_local(dt_handle tensor, dt_handle *result);
+
+/* A copy in any layout, on any mesh. The ranks of both meshes take part. */
+DT_API dt_status dt_redistribute(dt_handle tensor, const dt_mesh *mesh,
+                                 const dt_placement *placements, dt_handle *result);
+
+/* Runs an op that needs only tensors, such as "add", "matmul" or "sum" (over all dims). */
+DT_API dt_status dt_apply(const char *op, const dt_handle *inputs, int32_t count,
+                          dt_handle *result);
+
+#ifdef __cplusplus
+}
+#endif
+
+#endif

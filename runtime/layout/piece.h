@@ -1,0 +1,58 @@
+/* Who owns which indices: the one place that turns a layout into index ranges. */
+#ifndef DT_LAYOUT_PIECE_H
+#define DT_LAYOUT_PIECE_H
+
+#include <stdbool.h>
+
+#include "base/status.h"
+
+struct dt_spec;
+
+/* Half-open. */
+typedef struct dt_range {
+    int64_t lo;
+    int64_t hi;
+} dt_range;
+
+/* What one rank holds: the product of one list of global ranges per dim. A list ascends, and its
+ * ranges are neither empty nor adjacent. The rank stores their elements side by side, in order.
+ * A piece points into itself, so it must not be copied. */
+typedef struct dt_piece {
+    int ndim;
+    int64_t numel;               /* of the piece; 0 outside the mesh, even for a 0-d tensor */
+    int64_t global[DT_MAX_DIMS]; /* the whole tensor's shape */
+    int64_t shape[DT_MAX_DIMS];  /* the piece's shape */
+    int64_t count[DT_MAX_DIMS];  /* how many ranges each dim has */
+    dt_range *ranges[DT_MAX_DIMS];
+    dt_range single[DT_MAX_DIMS]; /* room for the usual case of one range */
+} dt_piece;
+
+/* The piece at a position of the spec's mesh: 0 for a plain tensor, -1 outside the mesh.
+ * Destroy the piece afterwards, whether or not this succeeds. */
+dt_status dt_piece_init(dt_piece *piece, const struct dt_spec *spec, int position);
+void dt_piece_destroy(dt_piece *piece);
+
+/* The global index of the element that the piece stores at `local` along a dim. */
+static inline int64_t dt_piece_global_index(const dt_piece *piece, int dim, int64_t local) {
+    const dt_range *range = piece->ranges[dim];
+    while (local >= range->hi - range->lo) {
+        local -= range->hi - range->lo;
+        range++;
+    }
+    return range->lo + local;
+}
+
+/* The inverse, or -1 if the piece does not hold that index. */
+static inline int64_t dt_piece_local_index(const dt_piece *piece, int dim, int64_t global) {
+    int64_t before = 0;
+    for (int64_t i = 0; i < piece->count[dim]; i++) {
+        dt_range range = piece->ranges[dim][i];
+        if (global < range.hi) {
+            return global >= range.lo ? before + global - range.lo : -1;
+        }
+        before += range.hi - range.lo;
+    }
+    return -1;
+}
+
+#endif
