@@ -32,6 +32,19 @@ typedef struct dt_piece {
 dt_status dt_piece_init(dt_piece *piece, const struct dt_spec *spec, int position);
 void dt_piece_destroy(dt_piece *piece);
 
+/* A stretch of indices that two pieces share along a dim. */
+typedef struct dt_overlap {
+    int64_t global;
+    int64_t length;
+} dt_overlap;
+
+/* Walks the shared stretches in order. Start with zeros in `next`. */
+bool dt_piece_next_overlap(const dt_piece *a, const dt_piece *b, int dim, int64_t next[2],
+                           dt_overlap *overlap);
+
+/* How many elements both hold. */
+int64_t dt_piece_shared(const dt_piece *a, const dt_piece *b);
+
 /* The global index of the element that the piece stores at `local` along a dim. */
 static inline int64_t dt_piece_global_index(const dt_piece *piece, int dim, int64_t local) {
     const dt_range *range = piece->ranges[dim];
@@ -54,5 +67,8 @@ static inline int64_t dt_piece_local_index(const dt_piece *piece, int dim, int64
     }
     return -1;
 }
+
+/* How many of the indices that the piece holds are below `global`. */
+int64_t dt_piece_count_below(const dt_piece *piece, int dim, int64_t global);
 
 #endif

@@ -1,0 +1,23 @@
+/* What the user can set through DTLUA_* environment variables. */
+#ifndef DT_BASE_SETTINGS_H
+#define DT_BASE_SETTINGS_H
+
+#include <stdbool.h>
+
+#include "base/status.h"
+
+typedef struct dt_settings {
+    const char *device; /* "auto", "cpu" or "cuda" */
+    int threads;        /* 0 divides the host's cores among its ranks */
+    double timeout;     /* seconds that a rank waits for another */
+    bool check;         /* compare replicas that the user declares */
+    bool shared_memory; /* between the ranks of a host */
+    size_t chunk_bytes; /* the most data in one message */
+} dt_settings;
+
+/* Valid after dt_settings_load. */
+extern dt_settings dt_config;
+
+dt_status dt_settings_load(void);
+
+#endif

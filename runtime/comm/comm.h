@@ -1,0 +1,31 @@
+/* The job's ranks, and small agreements between them. */
+#ifndef DT_COMM_COMM_H
+#define DT_COMM_COMM_H
+
+#include "layout/mesh.h"
+
+/* Rank 0 of 1 until the job is joined. */
+extern dt_job dt_world;
+
+/* Joins the MPI job that started this process, if one did. */
+dt_status dt_comm_start(void);
+
+/* Meets the other ranks and leaves the job. After a failure it leaves without them. */
+dt_status dt_comm_stop(void);
+
+/* Ends every rank of the job. */
+void dt_comm_abort(int status);
+
+/* This rank's share of its host's cores. */
+int dt_comm_cores(void);
+
+/* Gives every rank of a mesh (NULL for the whole job) the `bytes` of each, by position. With no
+ * bytes it is a barrier. `what` is the signature: ranks that give different texts get an error.
+ * Outside the mesh it does nothing. */
+dt_status dt_comm_share(const dt_mesh *mesh, const char *what, const void *mine, size_t bytes,
+                        void *all);
+
+/* Monotonic. */
+double dt_seconds(void);
+
+#endif

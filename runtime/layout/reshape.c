@@ -1,0 +1,180 @@
+/* Layouts that survive a change of shape. Candidates are guessed, then proved from the pieces. */
+#include "layout/reshape.h"
+
+/* Walks the row-major indices that a piece holds in the dims [first, end), as ranges. */
+typedef struct walk {
+    const dt_piece *piece;
+    int first;
+    int end;       /* dims from here on are held whole, and are folded into `inner` */
+    int64_t inner;
+    int64_t next;  /* counts ranges of dim end - 1, then local indices of the dims before it */
+    dt_range rest; /* of the current range */
+} walk;
+
+static walk start_walk(const dt_piece *piece, int first, int end) {
+    int64_t inner = 1;
+    while (end - 1 > first && piece->shape[end - 1] == piece->global[end - 1]) {
+        inner *= piece->global[--end];
+    }
+    return (walk){piece, first, end, inner, 0, {0, 0}};
+}
+
+/* Makes `rest` non-empty, unless the walk is over. */
+static bool refill(walk *w) {
+    if (w->rest.lo < w->rest.hi) {
+        return true;
+    }
+    const dt_piece *piece = w->piece;
+    int last = w->end - 1;
+    dt_range range = piece->ranges[last][w->next % piece->count[last]];
+    int64_t outer = w->next++ / piece->count[last];
+    int64_t step = piece->global[last];
+    int64_t base = 0;
+    for (int d = last - 1; d >= w->first; d--) {
+        base += dt_piece_global_index(piece, d, outer % piece->shape[d]) * step;
+        outer /= piece->shape[d];
+        step *= piece->global[d];
+    }
+    w->rest = (dt_range){(base + range.lo) * w->inner, (base + range.hi) * w->inner};
+    return outer == 0;
+}
+
+static bool same_walk(walk a, walk b) {
+    for (;;) {
+        bool more = refill(&a);
+        if (more != refill(&b) || (more && a.rest.lo != b.rest.lo)) {
+            return false;
+        }
+        if (!more) {
+            return true;
+        }
+        a.rest.lo = b.rest.lo = dt_min(a.rest.hi, b.rest.hi);
+    }
+}
+
+/* Compares the shortest runs of dims with equal products: [6, 4, 5] and [2, 3, 20] have two. */
+static bool same_elements(const dt_piece *a, const dt_piece *b) {
+    if (a->numel == 0 || a->numel != b->numel) {
+        return a->numel == b->numel;
+    }
+    for (int i = 0, j = 0; i < a->ndim && j < b->ndim;) {
+        int first_a = i;
+        int first_b = j;
+        int64_t size_a = a->global[i++];
+        int64_t size_b = b->global[j++];
+        while (size_a != size_b) {
+            if (size_a < size_b) {
+                size_a *= a->global[i++];
+            } else {
+                size_b *= b->global[j++];
+            }
+        }
+        if (!same_walk(start_walk(a, first_a, i), start_walk(b, first_b, j))) {
+            return false;
+        }
+    }
+    return true;
+}
+
+dt_status dt_same_ownership(const dt_spec *a, const dt_spec *b, bool *same) {
+    unsigned uncut = (dt_axes_of_kind(a, DT_REPLICATE) | dt_axes_of_kind(a, DT_PARTIAL)) &
+                     (dt_axes_of_kind(b, DT_REPLICATE) | dt_axes_of_kind(b, DT_PARTIAL));
+    dt_status status = DT_OK;
+    *same = true;
+    for (int position = 0; *same && position < a->mesh->size; position++) {
+        if (!dt_mesh_aligned(a->mesh, position, 0, uncut)) {
+            continue;
+        }
+        dt_piece first;
+        dt_piece second = {0};
+        status = dt_piece_init(&first, a, position);
+        if (status == DT_OK) {
+            status = dt_piece_init(&second, b, position);
+        }
+        *same = status == DT_OK && same_elements(&first, &second);
+        dt_piece_destroy(&first);
+        dt_piece_destroy(&second);
+    }
+    return status;
+}
+
+/* The first rank's shape under the spec's cuts. */
+static dt_status first_shape(const dt_spec *spec, int64_t *shape) {
+    dt_piece piece;
+    dt_status status = dt_piece_init(&piece, spec, 0);
+    for (int d = 0; d < piece.ndim; d++) {
+        shape[d] = piece.shape[d];
+    }
+    dt_piece_destroy(&piece);
+    return status;
+}
+
+/* Adds one cut to both specs, if some dim of `to` can take it. A cut repeats once per part and per
+ * index of the dims before it, and must repeat as often in the new shape: Shard(1) of [4, 6] is
+ * StridedShard(0, 4) of [24]. */
+static dt_status carry_cut(dt_spec *from, dt_spec *to, int axis, dt_placement cut, bool *carried) {
+    int64_t old_shape[DT_MAX_DIMS] = {0};
+    int64_t new_shape[DT_MAX_DIMS] = {0};
+    DT_TRY(first_shape(from, old_shape));
+    DT_TRY(first_shape(to, new_shape));
+    int64_t repeats;
+    if (__builtin_mul_overflow(dt_product(cut.dim, old_shape), dt_max(cut.parts, 1), &repeats)) {
+        repeats = 0;
+    }
+    from->placements[axis] = cut;
+    for (int strided = 0; strided <= 1; strided++) { /* Shard is preferred */
+        for (int d = 0; d < to->ndim; d++) {
+            int64_t outer = dt_product(d, new_shape);
+            int64_t parts = outer > 0 && repeats % outer == 0 ? repeats / outer : 0;
+            if (parts < 1 || parts > DT_MAX_PARTS || (parts > 1) != strided) {
+                continue;
+            }
+            to->placements[axis] = dt_cut(d, parts);
+            DT_TRY(dt_same_ownership(from, to, carried));
+            if (*carried) {
+                return DT_OK;
+            }
+        }
+    }
+    from->placements[axis] = to->placements[axis] = dt_replicate();
+    /* A cut over one rank, or of no elements, is no cut at all. */
+    *carried = from->mesh->grid.shape[axis] == 1 || dt_product((int)from->ndim, from->shape) == 0;
+    return DT_OK;
+}
+
+dt_status dt_reshape_layout(const dt_spec *from, dt_spec *to, unsigned *lost) {
+    dt_spec kept = dt_spec_replicated(from, ~0U);
+    *to = dt_spec_replicated(to, ~0U);
+    *lost = 0;
+    for (int axis = 0; axis < dt_spec_axes(from); axis++) {
+        dt_placement placement = from->placements[axis];
+        bool carried = true;
+        if (dt_is_sharded(placement)) {
+            DT_TRY(carry_cut(&kept, to, axis, placement, &carried));
+        } else {
+            to->placements[axis] = placement;
+        }
+        *lost |= (unsigned)!carried << axis;
+    }
+    return DT_OK;
+}
+
+dt_status dt_drop_margins(const dt_spec *spec, int dim, dt_spec *plain, bool *same) {
+    int64_t whole = spec->margins[dim].before + spec->shape[dim] + spec->margins[dim].after;
+    *plain = *spec;
+    plain->margins[dim] = (dt_margins){0, 0};
+    dt_spec fewer_parts = *plain;
+    for (int axis = 0; axis < dt_spec_axes(spec); axis++) {
+        dt_placement cut = spec->placements[axis];
+        if (cut.kind == DT_STRIDED_SHARD && cut.dim == dim && whole > 0) {
+            int64_t part = dt_ceil_div(whole, cut.parts);
+            fewer_parts.placements[axis] = dt_cut(dim, dt_ceil_div(spec->shape[dim], part));
+        }
+    }
+    DT_TRY(dt_same_ownership(spec, &fewer_parts, same));
+    if (*same) {
+        *plain = fewer_parts;
+        return DT_OK;
+    }
+    return dt_same_ownership(spec, plain, same);
+}

@@ -1,0 +1,218 @@
+/* Checking, interning and describing specs. */
+#include "layout/spec.h"
+
+#include <inttypes.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "base/hash.h"
+
+/* Byte counts, and sums of a few of them, stay far from overflow. */
+#define MAX_ELEMENTS ((int64_t)1 << 56)
+
+static dt_table specs;
+
+unsigned dt_axes_of_kind(const dt_spec *spec, int kind) {
+    unsigned axes = 0;
+    for (int axis = 0; axis < dt_spec_axes(spec); axis++) {
+        axes |= (unsigned)(spec->placements[axis].kind == kind) << axis;
+    }
+    return axes;
+}
+
+unsigned dt_axes_cutting(const dt_spec *spec, int dim) {
+    unsigned axes = 0;
+    for (int axis = 0; axis < dt_spec_axes(spec); axis++) {
+        dt_placement placement = spec->placements[axis];
+        axes |= (unsigned)(dt_is_sharded(placement) && placement.dim == dim) << axis;
+    }
+    return axes;
+}
+
+dt_spec dt_spec_replicated(const dt_spec *spec, unsigned axes) {
+    dt_spec result = *spec;
+    for (int axis = 0; axis < DT_MAX_AXES; axis++) {
+        if (axes >> axis & 1) {
+            result.placements[axis] = dt_replicate();
+        }
+    }
+    return result;
+}
+
+bool dt_partials_commute(const dt_spec *spec) {
+    unsigned seen = 0;
+    for (int axis = 0; axis < dt_spec_axes(spec); axis++) {
+        dt_placement placement = spec->placements[axis];
+        if (placement.kind == DT_PARTIAL) {
+            seen |= 1U << (placement.reduction == DT_AVG ? DT_SUM : placement.reduction);
+        }
+    }
+    return (seen & (seen - 1)) == 0;
+}
+
+dt_status dt_check_dim(int64_t dim, int64_t ndim, int *result) {
+    if (ndim == 0) {
+        return dt_invalid("dim %" PRId64 " is out of range: the tensor has no dims", dim);
+    }
+    if (dim < -ndim || dim >= ndim) {
+        return dt_invalid("dim %" PRId64 " is out of range (%" PRId64 " to %" PRId64 ")", dim,
+                          -ndim, ndim - 1);
+    }
+    *result = (int)(dim < 0 ? dim + ndim : dim);
+    return DT_OK;
+}
+
+static dt_status check_placement(dt_placement given, const dt_spec *spec, dt_placement *result) {
+    if (dt_is_sharded(given)) {
+        int dim;
+        if (dt_check_dim(given.dim, spec->ndim, &dim) != DT_OK) {
+            return dt_invalid("cannot shard dim %d of a tensor of shape %s", given.dim,
+                              dt_shape_text((int)spec->ndim, spec->shape).chars);
+        }
+        bool strided = given.kind == DT_STRIDED_SHARD;
+        if (strided && (given.parts < 1 || given.parts > DT_MAX_PARTS)) {
+            return dt_invalid("a StridedShard has 1 to %d parts, not %d", DT_MAX_PARTS,
+                              given.parts);
+        }
+        *result = (dt_placement){given.kind, dim, strided ? given.parts : 0, 0};
+    } else if (given.kind == DT_PARTIAL) {
+        if (given.reduction < 0 || given.reduction >= DT_REDUCTION_COUNT) {
+            return dt_invalid("%d is not a reduction", given.reduction);
+        }
+        if (spec->dtype == DT_COMPLEX64 &&
+            (given.reduction == DT_MAX || given.reduction == DT_MIN)) {
+            return dt_invalid("complex64 values have no order, so they cannot be Partial(%s)",
+                              dt_reduction_name(given.reduction));
+        }
+        *result = dt_partial(given.reduction);
+    } else if (given.kind != DT_REPLICATE) {
+        return dt_invalid("%d is not a kind of placement", given.kind);
+    }
+    return DT_OK;
+}
+
+dt_status dt_spec_create(const dt_mesh *mesh, const dt_placement *placements,
+                         dt_device_kind device, dt_dtype dtype, int64_t ndim, const int64_t *shape,
+                         const dt_spec **result) {
+    DT_TRY(dt_check_dtype(dtype));
+    if (ndim < 0 || ndim > DT_MAX_DIMS) {
+        return dt_invalid("a tensor has at most %d dims, not %" PRId64, DT_MAX_DIMS, ndim);
+    }
+    dt_spec draft = {
+        .mesh = mesh, .device = mesh ? mesh->grid.device : device, .dtype = dtype, .ndim = ndim};
+    for (int d = 0; d < ndim; d++) {
+        draft.shape[d] = shape[d];
+    }
+    for (int axis = 0; placements && axis < dt_spec_axes(&draft); axis++) {
+        DT_TRY(check_placement(placements[axis], &draft, &draft.placements[axis]));
+    }
+    if (!dt_partials_commute(&draft)) {
+        return dt_invalid("%s mixes reductions whose order would matter; only sum and avg mix",
+                          dt_placements_text(&draft).chars);
+    }
+    return dt_spec_intern(&draft, result);
+}
+
+static dt_status check_shape(int ndim, const int64_t *shape) {
+    int64_t span = 1; /* an empty tensor needs strides too */
+    for (int d = 0; d < ndim; d++) {
+        if (shape[d] < 0) {
+            return dt_invalid("shape %s has a negative size", dt_shape_text(ndim, shape).chars);
+        }
+        if (__builtin_mul_overflow(span, dt_max(shape[d], 1), &span) || span > MAX_ELEMENTS) {
+            return dt_invalid("shape %s is too large: its size overflows",
+                              dt_shape_text(ndim, shape).chars);
+        }
+    }
+    return DT_OK;
+}
+
+static bool discard(dt_entry *entry) {
+    dt_spec_facts *facts = (dt_spec_facts *)entry;
+    if (facts->references > 0) {
+        return false;
+    }
+    dt_piece_destroy(&facts->local);
+    free(facts);
+    return true;
+}
+
+static dt_status add(const dt_spec *spec, uint64_t hash, const dt_spec **result) {
+    int ndim = (int)spec->ndim;
+    DT_TRY(check_shape(ndim, spec->shape));
+    dt_spec_facts *facts = calloc(1, sizeof *facts);
+    if (!facts) {
+        return dt_no_memory();
+    }
+    facts->entry.hash = hash;
+    facts->spec = *spec;
+    facts->numel = dt_product(ndim, spec->shape);
+    dt_status status = dt_piece_init(&facts->local, spec, spec->mesh ? spec->mesh->home : 0);
+    if (status == DT_OK) {
+        status = dt_table_insert(&specs, &facts->entry);
+    }
+    if (status != DT_OK) {
+        discard(&facts->entry);
+        return status;
+    }
+    dt_dense_strides(ndim, spec->shape, facts->stride);
+    dt_dense_strides(ndim, facts->local.shape, facts->local_stride);
+    *result = &facts->spec;
+    return DT_OK;
+}
+
+dt_status dt_spec_intern(const dt_spec *draft, const dt_spec **result) {
+    dt_spec spec = *draft;
+    for (int d = 0; d < DT_MAX_DIMS; d++) {
+        if (d >= spec.ndim) {
+            spec.shape[d] = 0;
+        }
+        if ((spec.margins[d].before || spec.margins[d].after) && !dt_axes_cutting(&spec, d)) {
+            spec.margins[d] = (dt_margins){0, 0};
+        }
+    }
+    /* Only the used part is hashed, which is most of this function's time. */
+    uint64_t hash = dt_hash(&spec.device, offsetof(dt_spec, shape[0]) - offsetof(dt_spec, device) +
+                                (size_t)spec.ndim * sizeof(int64_t), 0);
+    for (int axis = 0; axis < dt_spec_axes(&spec); axis++) {
+        hash = dt_hash(&spec.placements[axis], sizeof(dt_placement), hash ^ spec.mesh->entry.hash);
+    }
+    for (int d = 0; d < spec.ndim; d++) {
+        hash = dt_mix(hash, (uint64_t)spec.margins[d].before * 0x100000001U + (uint64_t)spec.margins[d].after);
+    }
+    for (dt_entry *entry = dt_table_chain(&specs, hash); entry; entry = entry->next) {
+        const dt_spec *known = &((dt_spec_facts *)entry)->spec;
+        if (entry->hash == hash && memcmp(known, &spec, sizeof spec) == 0) {
+            *result = known;
+            return DT_OK;
+        }
+    }
+    return add(&spec, hash, result);
+}
+
+bool dt_specs_need_sweep(void) {
+    return dt_table_is_due(&specs);
+}
+
+void dt_specs_sweep(void) {
+    dt_table_sweep(&specs, discard);
+}
+
+dt_text dt_placements_text(const dt_spec *spec) {
+    dt_text text = {"["};
+    for (int axis = 0; axis < dt_spec_axes(spec); axis++) {
+        dt_placement placement = spec->placements[axis];
+        dt_text_add(&text, "%s", axis ? ", " : "");
+        if (placement.kind == DT_SHARD) {
+            dt_text_add(&text, "Shard(%d)", placement.dim);
+        } else if (placement.kind == DT_STRIDED_SHARD) {
+            dt_text_add(&text, "StridedShard(%d, %d)", placement.dim, placement.parts);
+        } else if (placement.kind == DT_PARTIAL) {
+            dt_text_add(&text, "Partial(%s)", dt_reduction_name(placement.reduction));
+        } else {
+            dt_text_add(&text, "Replicate()");
+        }
+    }
+    dt_text_add(&text, "]");
+    return text;
+}

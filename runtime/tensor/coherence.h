@@ -1,0 +1,33 @@
+/* Keeping reads and writes in order when data is in flight, or when a view had to be copied.
+ *
+ * Some views cannot share memory with their base: a reshape of a transpose, or a slice that cuts
+ * across ranks. Such a view lies on a mirror, a copy of the base in another layout. A read first
+ * refreshes a mirror whose base has changed, and a write is copied back to the base. So every view
+ * behaves as if it shared memory, in every layout. */
+#ifndef DT_TENSOR_COHERENCE_H
+#define DT_TENSOR_COHERENCE_H
+
+#include "tensor/tensor.h"
+
+typedef struct dt_mirror {
+    dt_tensor *base;
+    const dt_spec *spec; /* of the copy, which is dense and fills the storage */
+    uint64_t version;    /* of the base's storage, when the two were last equal */
+    uint64_t local_version;
+} dt_mirror;
+
+/* A mirror of `base` in the layout `spec`, which may be base's own. */
+dt_status dt_tensor_mirror(dt_tensor *base, const dt_spec *spec, dt_tensor **result);
+
+dt_status dt_tensor_settle(const dt_tensor *tensor);
+
+/* Call before reading a tensor's memory. */
+static inline dt_status dt_tensor_read(const dt_tensor *tensor) {
+    return tensor->storage->transfers || tensor->storage->mirror ? dt_tensor_settle(tensor) : DT_OK;
+}
+
+/* Call around changing the memory of a tensor that the user can see, on every rank of its mesh. */
+dt_status dt_tensor_begin_write(const dt_tensor *tensor);
+dt_status dt_tensor_end_write(const dt_tensor *tensor);
+
+#endif

@@ -1,0 +1,13 @@
+/* Handles: the checked names by which tensors leave the library. */
+#ifndef DT_TENSOR_HANDLE_H
+#define DT_TENSOR_HANDLE_H
+
+#include "tensor/tensor.h"
+
+/* Takes over the caller's reference, also when it fails. */
+dt_status dt_handle_new(dt_tensor *tensor, dt_handle *result);
+
+/* The tensor stays the handle's. */
+dt_status dt_handle_get(dt_handle handle, dt_tensor **result);
+
+#endif

@@ -1,0 +1,97 @@
+/* Tensors: a spec, and a strided view of counted storage that holds this rank's piece.
+ *
+ * A function with a `dt_tensor **` result gives the caller one reference, and only on success. */
+#ifndef DT_TENSOR_TENSOR_H
+#define DT_TENSOR_TENSOR_H
+
+#include "device/devices.h"
+#include "layout/spec.h"
+
+typedef struct dt_storage {
+    const dt_device *device;
+    char *data; /* NULL if there are no bytes */
+    size_t bytes;
+    int32_t references;
+    int32_t transfers;      /* unfinished transfers that read or write it */
+    uint64_t version;       /* counts writes */
+    uint64_t local_version; /* counts those through a plain tensor, which other ranks cannot see */
+    struct dt_mirror *mirror;
+} dt_storage;
+
+typedef struct dt_tensor {
+    const dt_spec *spec;
+    dt_storage *storage;
+    int64_t references;
+    uint64_t identity; /* the same on all ranks of the mesh; 0 for a plain tensor */
+    int64_t offset;    /* of the piece in the storage, in elements */
+    int64_t stride[DT_MAX_DIMS];        /* of the piece */
+    int64_t global_stride[DT_MAX_DIMS]; /* what one rank would have, so no layout changes it */
+} dt_tensor;
+
+/* What this rank's tensors hold, and when the owner of their handles should look for dead ones. */
+typedef struct dt_memory {
+    int64_t live;
+    int64_t peak;
+    int64_t limit; /* `pressure` is raised when `live` passes this */
+    int32_t pressure;
+} dt_memory;
+
+extern dt_memory dt_tensor_memory;
+
+/* A dense tensor with no values yet, and no identity. The spec is interned. */
+dt_status dt_tensor_new(const dt_spec *spec, dt_tensor **result);
+
+/* Another tensor on the same storage, with base's offset, strides and identity. */
+dt_status dt_tensor_alias(const dt_tensor *base, const dt_spec *spec, dt_tensor **result);
+
+static inline dt_tensor *dt_tensor_retain(dt_tensor *tensor) {
+    tensor->references++;
+    return tensor;
+}
+
+/* Accepts NULL. Never communicates. */
+void dt_tensor_release(dt_tensor *tensor);
+
+/* The end of a function that makes a tensor: hands it over, or releases it after a failure. */
+static inline dt_status dt_tensor_yield(dt_status status, dt_tensor *tensor, dt_tensor **result) {
+    if (status == DT_OK) {
+        *result = tensor;
+    } else {
+        dt_tensor_release(tensor);
+    }
+    return status;
+}
+
+/* Gives a new distributed tensor the next identity of its mesh. Call it after the last allocation,
+ * so that a call which is repeated after running out of memory takes only one. */
+void dt_tensor_name(dt_tensor *tensor);
+
+static inline const dt_piece *dt_tensor_piece(const dt_tensor *tensor) {
+    return &dt_facts(tensor->spec)->local;
+}
+
+/* This rank's piece, for a kernel. See dt_tensor_read and dt_tensor_begin_write. */
+static inline void dt_tensor_array(const dt_tensor *tensor, dt_array *array) {
+    const dt_piece *piece = dt_tensor_piece(tensor);
+    dt_dtype dtype = tensor->spec->dtype;
+    array->data = piece->numel ? tensor->storage->data + tensor->offset * dt_dtype_size(dtype) : NULL;
+    array->dtype = dtype;
+    array->ndim = (int16_t)piece->ndim;
+    array->immediate = false;
+    for (int d = 0; d < DT_MAX_DIMS; d++) {
+        array->shape[d] = piece->shape[d];
+        array->stride[d] = tensor->stride[d];
+    }
+}
+
+/* Whether strides are row-major, ignoring dims of size 1. */
+bool dt_is_dense(int ndim, const int64_t *shape, const int64_t *stride);
+
+/* Fails on a rank that is outside the tensor's mesh, and so cannot have its value. */
+dt_status dt_tensor_check_member(const dt_tensor *tensor);
+
+/* Counts what a repeated call must not do twice: communicating, writing, taking an identity or a
+ * random offset. A call that ran out of memory may be repeated if this did not change. */
+extern uint32_t dt_effects;
+
+#endif

@@ -1,0 +1,32 @@
+/* Running plans: moving a value between layouts. */
+#ifndef DT_TENSOR_TRANSFER_H
+#define DT_TENSOR_TRANSFER_H
+
+#include "tensor/tensor.h"
+
+/* Tensor data that this rank has exchanged. */
+typedef struct dt_traffic {
+    int64_t collectives;
+    int64_t bytes_sent;
+    int64_t bytes_received;
+} dt_traffic;
+
+extern dt_traffic dt_tensor_traffic;
+
+/* Puts from's value in `to`, which has the same shape and dtype and does not overlap it. This only
+ * moves data: coherence.h is the caller's job. Unless `wait`, it may return while data is in flight. */
+dt_status dt_transfer(dt_tensor *from, dt_tensor *to, bool wait);
+
+/* Finishes the transfers that write to a storage and, if `readers`, those that read it. */
+dt_status dt_transfers_finish(const dt_storage *storage, bool readers);
+
+/* Moves transfers in flight along, without waiting. */
+void dt_transfers_poll(void);
+
+/* A dense copy of the tensor in the layout `spec`. The ranks of both meshes take part. */
+dt_status dt_tensor_move(dt_tensor *tensor, const dt_spec *spec, bool wait, dt_tensor **result);
+
+/* The same, or the tensor itself if it has that layout already. */
+dt_status dt_tensor_as(dt_tensor *tensor, const dt_spec *spec, dt_tensor **result);
+
+#endif
