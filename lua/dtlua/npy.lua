@@ -1,0 +1,29 @@
+-- Loading and saving NumPy's .npy files.
+
+local handles = require "dtlua.handles"
+local native = require "dtlua.native"
+local paths = require "dtlua.paths"
+local target = require "dtlua.target"
+
+local C = native.C
+
+local npy = {}
+
+--- Loads an array. With `mesh` or `placements`, each rank reads only its piece.
+---@param path string
+---@param opts? table the factory options; `dtype` converts
+---@return dt.Tensor
+function npy.load(path, opts)
+  paths.check("npy.load", path)
+  return (handles.make("npy.load", C.dt_npy_read, path, target.parse("npy.load", opts)))
+end
+
+--- Saves a tensor's global value. All ranks of its mesh call this, and one writes.
+---@param path string used as it is: no ".npy" is added
+---@param x dt.Tensor
+function npy.save(path, x)
+  paths.check("npy.save", path)
+  native.check(C.dt_npy_write(path, handles.of("npy.save", x)), "npy.save")
+end
+
+return npy

@@ -1,0 +1,190 @@
+/* Writing the global values of tensors to one file, from one rank.
+ *
+ * The writer gathers one tensor at a time. Before each, and at the end, the ranks agree on whether
+ * all is well, so that a failure on one never leaves the others waiting in a transfer. */
+#include "io/save.h"
+
+#include <stdio.h>
+#include <stdlib.h>
+
+#include "comm/comm.h"
+#include "io/file.h"
+#include "io/staging.h"
+#include "tensor/coherence.h"
+#include "tensor/transfer.h"
+
+enum {
+    MAX_TEXT = 2048
+};
+
+typedef struct saver {
+    const char *path;
+    const dt_mesh *group; /* the ranks that take part; NULL if this one works alone */
+    int32_t writer;       /* a world rank */
+    dt_output output;
+    dt_status status; /* this rank's first failure, until the ranks have agreed on it */
+} saver;
+
+/* The tensors' mesh if they have only one, and otherwise a mesh of all their ranks. */
+static dt_status find_group(const dt_named_tensor *tensors, size_t count, const dt_mesh **group) {
+    const dt_mesh *first = NULL;
+    bool several = false;
+    for (size_t i = 0; i < count; i++) {
+        const dt_mesh *mesh = tensors[i].tensor->spec->mesh;
+        first = first ? first : mesh;
+        several |= mesh && mesh != first;
+    }
+    if (!several) {
+        *group = first;
+        return DT_OK;
+    }
+    int32_t *ranks = malloc((size_t)dt_world.size * sizeof *ranks);
+    if (!ranks) {
+        return dt_no_memory();
+    }
+    int32_t size = 0;
+    for (int32_t rank = 0; rank < dt_world.size; rank++) {
+        for (size_t i = 0; i < count; i++) {
+            const dt_mesh *mesh = tensors[i].tensor->spec->mesh;
+            if (mesh && mesh->positions[rank] >= 0) {
+                ranks[size++] = rank;
+                break;
+            }
+        }
+    }
+    dt_status status = dt_mesh_intern(dt_world, 1, &size, ranks, size, NULL, DT_DEVICE_CPU, group);
+    free(ranks);
+    return status;
+}
+
+/* Gives every rank the error text of the one at a position. */
+static dt_status share_failure(const dt_mesh *group, int position, dt_status failure) {
+    char mine[MAX_TEXT] = "";
+    snprintf(mine, sizeof mine, "%s", dt_last_error());
+    char(*all)[MAX_TEXT] = malloc((size_t)group->size * sizeof *all);
+    if (!all) {
+        return dt_no_memory();
+    }
+    dt_status status = dt_comm_share(group, "reporting a failed save", mine, sizeof mine, all);
+    if (status == DT_OK) {
+        status = dt_fail(failure, "%s", all[position]);
+    }
+    free(all);
+    return status;
+}
+
+/* Fails on every rank if any has failed. `step` and the path must be the same on all of them. */
+static dt_status agree(const saver *save, const char *step) {
+    if (!save->group) {
+        return save->status;
+    }
+    char what[MAX_TEXT];
+    snprintf(what, sizeof what, "saving %s to \"%s\"", step, save->path);
+    dt_status *all = malloc((size_t)save->group->size * sizeof *all);
+    if (!all) {
+        return dt_no_memory();
+    }
+    dt_status status = dt_comm_share(save->group, what, &save->status, sizeof *all, all);
+    for (int position = 0; status == DT_OK && position < save->group->size; position++) {
+        if (all[position] != DT_OK) {
+            status = share_failure(save->group, position, all[position]);
+        }
+    }
+    free(all);
+    return status;
+}
+
+/* Writes a tensor that this rank holds whole. */
+static dt_status write_value(dt_output *output, const dt_tensor *tensor) {
+    if (dt_tensor_piece(tensor)->numel == 0) {
+        return DT_OK;
+    }
+    dt_array array;
+    dt_tensor_array(tensor, &array);
+    dt_staging staging;
+    dt_status status = dt_staging_open(&staging, tensor->storage->device, &array, array.dtype);
+    for (; status == DT_OK && staging.count > 0; dt_staging_advance(&staging)) {
+        status = dt_staging_download(&staging);
+        if (status == DT_OK) {
+            size_t bytes = (size_t)(staging.count * dt_dtype_size(array.dtype));
+            status = dt_output_write(output, staging.host, bytes);
+        }
+    }
+    dt_staging_close(&staging);
+    return status;
+}
+
+static bool holds_whole(const dt_spec *spec, int32_t rank) {
+    unsigned all = (1U << dt_spec_axes(spec)) - 1;
+    return !spec->mesh ||
+           (spec->mesh->positions[rank] >= 0 && dt_axes_of_kind(spec, DT_REPLICATE) == all);
+}
+
+/* A tensor like `spec` on a mesh of one rank. */
+static dt_status new_on_rank(const dt_spec *spec, int32_t rank, dt_tensor **result) {
+    const int32_t one = 1;
+    const dt_mesh *mesh;
+    DT_TRY(dt_mesh_intern(dt_world, 1, &one, &rank, 1, NULL, spec->device, &mesh));
+    const dt_spec *whole;
+    DT_TRY(dt_spec_create(mesh, NULL, spec->device, spec->dtype, spec->ndim, spec->shape, &whole));
+    return dt_tensor_new(whole, result);
+}
+
+static dt_status save_tensor(saver *save, const dt_named_tensor *named) {
+    dt_tensor *tensor = named->tensor;
+    const dt_spec *spec = tensor->spec;
+    dt_tensor *gathered = NULL;
+    if (save->status == DT_OK && !holds_whole(spec, save->writer)) {
+        save->status = new_on_rank(spec, save->writer, &gathered);
+    }
+    dt_text step = {""};
+    dt_text_add(&step, "%s %s \"%s\"", dt_dtype_name(spec->dtype),
+                dt_shape_text((int)spec->ndim, spec->shape).chars, named->name);
+    dt_status status = agree(save, step.chars);
+    if (status == DT_OK) {
+        status = dt_tensor_read(tensor);
+    }
+    if (status == DT_OK && gathered) {
+        status = dt_transfer(tensor, gathered, true);
+    }
+    if (status == DT_OK && dt_world.rank == save->writer) {
+        save->status = write_value(&save->output, gathered ? gathered : tensor);
+    }
+    dt_tensor_release(gathered);
+    return status;
+}
+
+static dt_status save_all(saver *save, const char *header, size_t header_bytes,
+                          const dt_named_tensor *tensors, size_t count) {
+    bool writes = dt_world.rank == save->writer;
+    if (writes) {
+        save->status = dt_output_open(&save->output, save->path);
+    }
+    if (writes && save->status == DT_OK) {
+        save->status = dt_output_write(&save->output, header, header_bytes);
+    }
+    dt_text step = {""};
+    dt_text_add(&step, "%zu tensor%s", count, count == 1 ? "" : "s");
+    DT_TRY(agree(save, step.chars));
+    for (size_t i = 0; i < count; i++) {
+        DT_TRY(save_tensor(save, &tensors[i]));
+    }
+    if (writes && save->status == DT_OK) {
+        save->status = dt_output_commit(&save->output);
+    }
+    return agree(save, "the last of the data");
+}
+
+dt_status dt_save(const char *path, const char *header, size_t header_bytes,
+                  const dt_named_tensor *tensors, size_t count) {
+    saver save = {.path = path};
+    DT_TRY(find_group(tensors, count, &save.group));
+    if (save.group && save.group->home < 0) {
+        return DT_OK;
+    }
+    save.writer = save.group ? save.group->ranks[0] : dt_world.rank;
+    dt_effects += save.group != NULL;
+    dt_status status = save_all(&save, header, header_bytes, tensors, count);
+    dt_output_close(&save.output);
+    return dt_in_file(path, status);
+}
