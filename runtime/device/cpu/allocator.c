@@ -1,0 +1,166 @@
+/* The caching allocator: a free list per size class, and huge pages for large blocks. */
+#include <stdlib.h>
+#include <sys/mman.h>
+#include <sys/sysinfo.h>
+
+#include "device/cpu/cpu.h"
+
+#if defined(__has_feature)
+#if __has_feature(address_sanitizer)
+#define SANITIZED
+#endif
+#endif
+#if defined(__SANITIZE_ADDRESS__) || defined(SANITIZED)
+#include <sanitizer/asan_interface.h>
+#define POISON ASAN_POISON_MEMORY_REGION
+#define UNPOISON ASAN_UNPOISON_MEMORY_REGION
+#else
+#define POISON(block, bytes) ((void)0)
+#define UNPOISON(block, bytes) ((void)0)
+#endif
+
+#define ALIGNMENT ((size_t)64)
+#define HUGE_PAGE ((size_t)2 << 20)
+#define CACHE_LIMIT ((size_t)512 << 20)
+#define LARGEST_BLOCK ((size_t)1 << 48)
+
+enum {
+    CLASS_COUNT = 8 * 48
+};
+
+typedef struct cached_block {
+    struct cached_block *next;
+} cached_block;
+
+static struct {
+    cached_block *first;
+    uint64_t last_release;
+} classes[CLASS_COUNT];
+
+static size_t cached;
+static uint64_t releases;
+
+/* Sizes go up in steps of 64 bytes to 1 KiB, and then in eight steps per doubling. */
+static inline int class_of(size_t bytes) {
+    size_t units = (bytes - 1) / ALIGNMENT;
+    if (units < 16) {
+        return (int)units;
+    }
+    int shift = 60 - __builtin_clzll(units);
+    return 8 * shift + (int)(units >> shift);
+}
+
+static inline size_t class_size(int index) {
+    if (index < 16) {
+        return (size_t)(index + 1) * ALIGNMENT;
+    }
+    return ((size_t)(index % 8 + 9) << (index / 8 - 1)) * ALIGNMENT;
+}
+
+/* The kernel may promise more than it has, and kill the process when the pages are touched. */
+static bool fits_machine(size_t bytes) {
+    struct sysinfo machine;
+    return sysinfo(&machine) != 0 ||
+           bytes / machine.mem_unit <= machine.totalram + machine.totalswap;
+}
+
+static void *from_system(size_t size) {
+    if (size < HUGE_PAGE) {
+        return aligned_alloc(ALIGNMENT, size);
+    }
+    char *mapping =
+        mmap(NULL, size + HUGE_PAGE, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+    if (mapping == MAP_FAILED) {
+        return NULL;
+    }
+    size_t before = -(uintptr_t)mapping % HUGE_PAGE;
+    if (before > 0) {
+        munmap(mapping, before);
+    }
+    munmap(mapping + before + size, HUGE_PAGE - before);
+    madvise(mapping + before, size, MADV_HUGEPAGE);
+    return mapping + before;
+}
+
+static void to_system(void *block, size_t size) {
+    UNPOISON(block, size);
+    if (size < HUGE_PAGE) {
+        free(block);
+    } else {
+        munmap(block, size);
+    }
+}
+
+static inline void *pop(int index) {
+    cached_block *block = classes[index].first;
+    classes[index].first = block->next;
+    cached -= class_size(index);
+    return block;
+}
+
+/* Gives back blocks, from the classes that have rested longest, until `limit` bytes remain. */
+static void trim(size_t limit) {
+    while (cached > limit) {
+        int oldest = 0;
+        for (int i = 1; i < CLASS_COUNT; i++) {
+            if (classes[i].first && (!classes[oldest].first ||
+                                     classes[i].last_release < classes[oldest].last_release)) {
+                oldest = i;
+            }
+        }
+        while (cached > limit && classes[oldest].first) {
+            to_system(pop(oldest), class_size(oldest));
+        }
+    }
+}
+
+static __attribute__((noinline)) dt_status allocate_new(size_t bytes, void **block) {
+    void *fresh = NULL;
+    if (bytes <= LARGEST_BLOCK && (bytes < HUGE_PAGE || fits_machine(bytes))) {
+        fresh = from_system(class_size(class_of(bytes)));
+        if (!fresh) {
+            trim(0);
+            fresh = from_system(class_size(class_of(bytes)));
+        }
+    }
+    if (!fresh) {
+        trim(0);
+        return dt_fail(DT_ERROR_MEMORY, "out of memory: cannot allocate %zu bytes", bytes);
+    }
+    POISON((char *)fresh + bytes, class_size(class_of(bytes)) - bytes);
+    *block = fresh;
+    return DT_OK;
+}
+
+dt_status dt_cpu_allocate(size_t bytes, void **block) {
+    if (bytes > CACHE_LIMIT || !classes[class_of(bytes)].first) {
+        return allocate_new(bytes, block);
+    }
+    *block = pop(class_of(bytes));
+    POISON(*block, sizeof(cached_block));
+    UNPOISON(*block, bytes);
+    return DT_OK;
+}
+
+void dt_cpu_release(void *block, size_t bytes) {
+    int index = class_of(bytes);
+    size_t size = class_size(index);
+    if (size > CACHE_LIMIT) {
+        to_system(block, size);
+        return;
+    }
+    if (cached + size > CACHE_LIMIT) {
+        trim(CACHE_LIMIT - size);
+    }
+    /* The link stays readable, or the leak checker would not follow it. */
+    POISON(block, size);
+    UNPOISON(block, sizeof(cached_block));
+    ((cached_block *)block)->next = classes[index].first;
+    classes[index].first = block;
+    classes[index].last_release = ++releases;
+    cached += size;
+}
+
+size_t dt_cpu_cached_bytes(void) {
+    return cached;
+}

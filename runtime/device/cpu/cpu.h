@@ -1,0 +1,47 @@
+/* The entries of dt_cpu_device, for the files that make it up. device.h says what they do. */
+#ifndef DT_DEVICE_CPU_CPU_H
+#define DT_DEVICE_CPU_CPU_H
+
+#include "device/device.h"
+
+/* Like the rest of the device, the allocator belongs to the calling thread: not to tasks. */
+dt_status dt_cpu_allocate(size_t bytes, void **block);
+void dt_cpu_release(void *block, size_t bytes);
+size_t dt_cpu_cached_bytes(void);
+
+dt_status dt_cpu_copy(const dt_array *out, const dt_array *in);
+dt_status dt_cpu_fill(const dt_array *out, dt_element value);
+dt_status dt_cpu_map(dt_formula formula, dt_dtype math, const dt_array *out,
+                     const dt_array *inputs);
+dt_status dt_cpu_combine(dt_reduction reduction, int64_t divisor, const dt_array *out,
+                         const dt_array *inputs, int count);
+dt_status dt_cpu_reduce(dt_reduction reduction, int64_t divisor, const dt_array *out,
+                        const dt_array *in);
+dt_status dt_cpu_locate(const dt_array *out, const dt_array *in, const dt_array *target,
+                        unsigned dims, const dt_piece *piece);
+dt_status dt_cpu_matmul(const dt_array *out, const dt_array *a, const dt_array *b,
+                        const dt_array *bias);
+dt_status dt_cpu_take(const dt_array *out, const dt_array *table, const dt_array *ids, int dim,
+                      const dt_piece *piece);
+dt_status dt_cpu_softmax(const dt_array *out, const dt_array *in, int dim, bool logarithm);
+dt_status dt_cpu_normalize(const dt_array *out, const dt_array *in, const dt_array *weight,
+                           const dt_array *bias, double epsilon, bool center);
+dt_status dt_cpu_attention(const dt_array *out, const dt_array *q, const dt_array *k,
+                           const dt_array *v, const dt_array *mask, double scale, bool causal);
+dt_status dt_cpu_generate(const dt_array *out, const dt_piece *piece, const dt_pattern *pattern);
+
+/* The formula that joins two terms of a reduction. */
+static inline dt_formula dt_cpu_reduction_formula(dt_reduction reduction) {
+    switch (reduction) {
+    case DT_MAX:
+        return DT_FORMULA_maximum;
+    case DT_MIN:
+        return DT_FORMULA_minimum;
+    case DT_PRODUCT:
+        return DT_FORMULA_mul;
+    default:
+        return DT_FORMULA_add;
+    }
+}
+
+#endif

@@ -1,0 +1,73 @@
+/* The inner loops, on dense runs of elements. kernels/ is compiled once per instruction set, and
+ * the best build that the processor can run fills one table at start. */
+#ifndef DT_DEVICE_CPU_KERNELS_H
+#define DT_DEVICE_CPU_KERNELS_H
+
+#include "device/device.h"
+
+/* Inputs that the formula does not have are ignored. `out` may be exactly one of the inputs. */
+typedef void dt_map_kernel(void *out, const void *a, const void *b, const void *c, int64_t count);
+
+/* Reduces count > 0 elements to one. */
+typedef void dt_fold_kernel(void *out, const void *in, int64_t count);
+
+typedef void dt_convert_kernel(void *out, const void *in, int64_t count);
+
+/* `out` may be `in`. With `zero_if_masked`, a row that is all -infinity gives zeros, not NaN. */
+typedef void dt_softmax_kernel(void *out, const void *in, int64_t count, bool logarithm,
+                               bool zero_if_masked);
+
+typedef void dt_normalize_kernel(void *out, const void *in, const void *weight, const void *bias,
+                                 int64_t count, double epsilon, bool center);
+
+/* out [m, n] += a [m, k] times b [k, n]. `out` and `a` have b's math dtype and dense rows. A step
+ * is the number of elements from one dense line to the next. */
+typedef struct dt_few_rows {
+    void *out;
+    const void *a;
+    const void *b;
+    int64_t m, n, k;
+    int64_t out_step, a_step, b_step;
+} dt_few_rows;
+
+typedef void dt_few_rows_kernel(const dt_few_rows *product);
+
+/* Writes the four words of each of `count` blocks, from block number `first`. */
+typedef void dt_philox_kernel(uint32_t *words, uint64_t seed, uint64_t offset, uint64_t first,
+                              int64_t count);
+
+/* Turns an even number of draws, each as wide as the dtype, into as many normal values. */
+typedef void dt_normal_kernel(void *out, const uint32_t *words, int64_t count, double mean,
+                              double deviation);
+
+/* Indexed by math dtype unless a comment says otherwise. */
+typedef struct dt_kernels {
+    dt_map_kernel *map[DT_FORMULA_COUNT][DT_DTYPE_COUNT];
+    dt_fold_kernel *fold[DT_FORMULA_COUNT][DT_DTYPE_COUNT]; /* add, mul, maximum and minimum */
+
+    /* [to][from]. A half type converts only to and from float32. */
+    dt_convert_kernel *convert[DT_DTYPE_COUNT][DT_DTYPE_COUNT];
+
+    dt_softmax_kernel *softmax[DT_DTYPE_COUNT];
+    dt_normalize_kernel *normalize[DT_DTYPE_COUNT];
+
+    /* By b's dtype, any float. */
+    dt_few_rows_kernel *dense_columns[DT_DTYPE_COUNT];
+    dt_few_rows_kernel *dense_rows[DT_DTYPE_COUNT];
+
+    dt_philox_kernel *philox;
+    dt_normal_kernel *normal[DT_DTYPE_COUNT];
+} dt_kernels;
+
+extern dt_kernels dt_cpu_kernels;
+
+/* X(file, instruction set) for each file of kernels/, which defines dt_install_<file>_<set>. */
+#define DT_KERNEL_FILES(X, set) \
+    X(convert, set) X(elementwise, set) X(few_rows, set) X(random, set) X(rows, set)
+
+#define DT_DECLARE_INSTALL(file, set) void dt_install_##file##_##set(dt_kernels *kernels);
+DT_KERNEL_FILES(DT_DECLARE_INSTALL, portable)
+DT_KERNEL_FILES(DT_DECLARE_INSTALL, avx2)
+DT_KERNEL_FILES(DT_DECLARE_INSTALL, avx512)
+
+#endif

@@ -1,0 +1,105 @@
+/* A loop for each formula and math dtype, and the folds that reductions are made of. */
+#include "device/cpu/kernels/vector.h"
+
+#define PICK_1(READ) READ(a)
+#define PICK_2(READ) READ(a), READ(b)
+#define PICK_3(READ) READ(a), READ(b), READ(c)
+#define MAP_HEAD(formula, name)                                                                \
+    static void map_##formula##_##name(void *out, const void *a, const void *b, const void *c, \
+                                       int64_t count)
+
+/* Exact formulas are left to the compiler: its vector and scalar code give the same values. */
+#define READ_ELEMENT(input) ((const element *)(input))[i]
+#define ELEMENT_LOOP(formula, name, T, PICK)                                 \
+    MAP_HEAD(formula, name) {                                                \
+        typedef T element;                                                   \
+        (void)b, (void)c;                                                    \
+        INDEPENDENT for (int64_t i = 0; i < count; i++) {                    \
+            ((element *)out)[i] = dt_##formula##_##name(PICK(READ_ELEMENT)); \
+        }                                                                    \
+    }
+#define ELEMENT_LOOP_1(formula, name, T, dtype) ELEMENT_LOOP(formula, name, T, PICK_1)
+#define ELEMENT_LOOP_2(formula, name, T, dtype) ELEMENT_LOOP(formula, name, T, PICK_2)
+#define ELEMENT_LOOP_3(formula, name, T, dtype) ELEMENT_LOOP(formula, name, T, PICK_3)
+
+/* Approximate ones pad their tail to a whole vector, so that every element meets the same code. */
+#define READ_floats(input) load_some_floats((const float *)(input) + i, count - i, 1)
+#define READ_doubles(input) load_some_doubles((const double *)(input) + i, count - i, 1)
+#define VECTOR_LOOP(formula, name, S, V, PICK)                                           \
+    MAP_HEAD(formula, name) {                                                            \
+        (void)b, (void)c;                                                                \
+        for (int64_t i = 0; i < count; i += LANES_##V) {                                 \
+            store_some_##V((S *)out + i, count - i, dt_##formula##_##V(PICK(READ_##V))); \
+        }                                                                                \
+    }
+
+#define LOOPS_BOOL(formula, inputs) DT_EACH_BOOL(ELEMENT_LOOP_##inputs, formula)
+#define LOOPS_REAL(formula, inputs) DT_EACH_REAL(ELEMENT_LOOP_##inputs, formula)
+#define LOOPS_INEXACT(formula, inputs) DT_EACH_INEXACT(ELEMENT_LOOP_##inputs, formula)
+#define LOOPS_ALL(formula, inputs) DT_EACH_ALL(ELEMENT_LOOP_##inputs, formula)
+#define LOOPS_FLOAT(formula, inputs)                            \
+    VECTOR_LOOP(formula, float32, float, floats, PICK_##inputs) \
+    VECTOR_LOOP(formula, float64, double, doubles, PICK_##inputs)
+#define LOOPS(formula, inputs, dtypes) LOOPS_##dtypes(formula, inputs)
+
+DT_FORMULAS(LOOPS)
+
+/* pow is exact for integers, but needs the vector library for floats. */
+#define dt_vector_pow_floats dt_pow_floats
+#define dt_vector_pow_doubles dt_pow_doubles
+LOOPS_FLOAT(vector_pow, 2)
+
+/* A fold keeps this many bytes of partial results, whatever the vector width. */
+enum {
+    FOLD_BYTES = 128
+};
+
+#define FOLD(formula, name, T, dtype)                                               \
+    static void fold_##formula##_##name(void *out, const void *in, int64_t count) { \
+        enum {                                                                      \
+            WIDTH = FOLD_BYTES / sizeof(T)                                          \
+        };                                                                          \
+        const T *values = in;                                                       \
+        T result = values[0];                                                       \
+        int64_t i = 1;                                                              \
+        if (count >= WIDTH) {                                                       \
+            T lanes[WIDTH];                                                         \
+            memcpy(lanes, values, sizeof lanes);                                    \
+            for (i = WIDTH; i + WIDTH <= count; i += WIDTH) {                       \
+                for (int j = 0; j < WIDTH; j++) {                                   \
+                    lanes[j] = dt_##formula##_##name(lanes[j], values[i + j]);      \
+                }                                                                   \
+            }                                                                       \
+            for (int j = 0; j < WIDTH / 2; j++) {                                   \
+                lanes[j] = dt_##formula##_##name(lanes[j], lanes[j + WIDTH / 2]);   \
+            }                                                                       \
+            result = lanes[0];                                                      \
+            for (int j = 1; j < WIDTH / 2; j++) {                                   \
+                result = dt_##formula##_##name(result, lanes[j]);                   \
+            }                                                                       \
+        }                                                                           \
+        for (; i < count; i++) {                                                    \
+            result = dt_##formula##_##name(result, values[i]);                      \
+        }                                                                           \
+        memcpy(out, &result, sizeof result);                                        \
+    }
+
+#define EACH_FOLD(X)    \
+    DT_EACH_ALL(X, add) \
+    DT_EACH_ALL(X, mul) \
+    DT_EACH_REAL(X, maximum) DT_EACH_REAL(X, minimum)
+
+EACH_FOLD(FOLD)
+
+#define SET_MAP(formula, name, T, dtype) \
+    kernels->map[DT_FORMULA_##formula][dtype] = map_##formula##_##name;
+#define SET_MAPS(formula, inputs, dtypes) DT_EACH_##dtypes(SET_MAP, formula)
+#define SET_FOLD(formula, name, T, dtype) \
+    kernels->fold[DT_FORMULA_##formula][dtype] = fold_##formula##_##name;
+
+void INSTALL(elementwise)(dt_kernels *kernels) {
+    DT_FORMULAS(SET_MAPS)
+    EACH_FOLD(SET_FOLD)
+    kernels->map[DT_FORMULA_pow][DT_FLOAT32] = map_vector_pow_float32;
+    kernels->map[DT_FORMULA_pow][DT_FLOAT64] = map_vector_pow_float64;
+}

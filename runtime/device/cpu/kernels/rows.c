@@ -1,0 +1,24 @@
+/* Softmax and normalization of one row, in float32 and float64. */
+#include "device/cpu/kernels/vector.h"
+
+/* Sums run in the lanes for this many elements, and then join a float64 total. */
+enum {
+    SUM_BLOCK = 256
+};
+
+#define SCALAR float
+#define VECTOR floats
+#define SMALLEST_EXPONENT (-87.0F)
+#include "device/cpu/kernels/rows.inc"
+
+#define SCALAR double
+#define VECTOR doubles
+#define SMALLEST_EXPONENT (-708.0)
+#include "device/cpu/kernels/rows.inc"
+
+void INSTALL(rows)(dt_kernels *kernels) {
+    kernels->softmax[DT_FLOAT32] = softmax_floats;
+    kernels->softmax[DT_FLOAT64] = softmax_doubles;
+    kernels->normalize[DT_FLOAT32] = normalize_floats;
+    kernels->normalize[DT_FLOAT64] = normalize_doubles;
+}

@@ -1,0 +1,201 @@
+/* The vectors of the instruction set being compiled for, and the functions on them. */
+#ifndef DT_DEVICE_CPU_KERNELS_VECTOR_H
+#define DT_DEVICE_CPU_KERNELS_VECTOR_H
+
+#include "base/half.h"
+#include "base/numbers.h"
+#include "device/cpu/kernels.h"
+#include "device/formulas.h"
+
+#ifndef DT_ISA
+#define DT_ISA portable
+#endif
+
+#define JOIN_NOW(a, b) a##_##b
+#define JOIN(a, b) JOIN_NOW(a, b)
+#define INSTALL(file) JOIN(dt_install_##file, DT_ISA)
+#define INLINE static inline __attribute__((always_inline, unused))
+#define UNROLL _Pragma("GCC unroll 16")
+
+/* Promises that the next loop's iterations do not depend on each other. */
+#ifdef __clang__
+#define INDEPENDENT
+#else
+#define INDEPENDENT _Pragma("GCC ivdep")
+#endif
+
+#if defined(__AVX512F__)
+#include <immintrin.h>
+#define VECTOR_BYTES 64
+#define INTRINSIC(name) _mm512_##name
+#define MVEC_floats "_ZGVeN16"
+#define MVEC_doubles "_ZGVeN8"
+#elif defined(__AVX2__) && defined(__FMA__) && defined(__F16C__)
+#include <immintrin.h>
+#define VECTOR_BYTES 32
+#define INTRINSIC(name) _mm256_##name
+#define MVEC_floats "_ZGVdN8"
+#define MVEC_doubles "_ZGVdN4"
+#else
+#define VECTOR_BYTES 16
+#endif
+
+typedef float floats __attribute__((vector_size(VECTOR_BYTES)));
+typedef double doubles __attribute__((vector_size(VECTOR_BYTES)));
+typedef int32_t floats_mask __attribute__((vector_size(VECTOR_BYTES)));
+typedef int64_t doubles_mask __attribute__((vector_size(VECTOR_BYTES)));
+
+enum {
+    LANES_floats = VECTOR_BYTES / 4,
+    LANES_doubles = VECTOR_BYTES / 8
+};
+
+/* V is a vector of the scalar type S. The "some" forms move count <= LANES elements. */
+#define VECTOR_BASICS(V, S)                                           \
+    INLINE V splat_##V(S value) {                                     \
+        return value - (V){0};                                        \
+    }                                                                 \
+    INLINE V load_##V(const S *from) {                                \
+        V vector;                                                     \
+        memcpy(&vector, from, sizeof vector);                         \
+        return vector;                                                \
+    }                                                                 \
+    INLINE void store_##V(S to[], V vector) {                         \
+        memcpy(to, &vector, sizeof vector);                           \
+    }                                                                 \
+    INLINE V load_some_##V(const S *from, int64_t count, S padding) { \
+        if (count >= LANES_##V) {                                     \
+            return load_##V(from);                                    \
+        }                                                             \
+        V vector = splat_##V(padding);                                \
+        memcpy(&vector, from, (size_t)count * sizeof(S));             \
+        return vector;                                                \
+    }                                                                 \
+    INLINE void store_some_##V(S to[], int64_t count, V vector) {     \
+        if (count >= LANES_##V) {                                     \
+            store_##V(to, vector);                                    \
+        } else {                                                      \
+            V copy = vector;                                          \
+            memcpy(to, &copy, (size_t)count * sizeof(S));             \
+        }                                                             \
+    }                                                                 \
+    INLINE V select_##V(V##_mask mask, V yes, V no) {                 \
+        return (V)((mask & (V##_mask)yes) | (~mask & (V##_mask)no));  \
+    }                                                                 \
+    INLINE S total_##V(V vector) {                                    \
+        typedef S part __attribute__((vector_size(16)));              \
+        part parts[VECTOR_BYTES / 16];                                \
+        memcpy(parts, &vector, sizeof parts);                         \
+        UNROLL for (int i = 1; i < VECTOR_BYTES / 16; i++) {          \
+            parts[0] += parts[i];                                     \
+        }                                                             \
+        S sum = parts[0][0];                                          \
+        UNROLL for (int i = 1; i < (int)(16 / sizeof(S)); i++) {      \
+            sum += parts[0][i];                                       \
+        }                                                             \
+        return sum;                                                   \
+    }
+
+VECTOR_BASICS(floats, float)
+VECTOR_BASICS(doubles, double)
+
+/* A formula applied to one lane after another. */
+#define BY_LANE(formula, V, name)               \
+    INLINE V dt_##formula##_##V(V a) {          \
+        for (int i = 0; i < LANES_##V; i++) {   \
+            a[i] = dt_##formula##_##name(a[i]); \
+        }                                       \
+        return a;                               \
+    }
+
+#ifdef __GLIBC__
+#if defined(INTRINSIC) && __GLIBC_PREREQ(2, 35)
+#define HAVE_MVEC
+#endif
+#endif
+
+/* libmvec's functions are reached by their names in the x86-64 vector ABI. */
+#ifdef HAVE_MVEC
+#define LIBRARY_UNARY(formula, V, name, f) \
+    V dt_##formula##_##V(V a) __asm__(MVEC_##V "v_" #formula f);
+#define LIBRARY_POW(V, name, f) V dt_pow_##V(V a, V b) __asm__(MVEC_##V "vv_pow" f);
+#else
+#define LIBRARY_UNARY(formula, V, name, f) BY_LANE(formula, V, name)
+#define LIBRARY_POW(V, name, f)               \
+    INLINE V dt_pow_##V(V a, V b) {           \
+        for (int i = 0; i < LANES_##V; i++) { \
+            a[i] = dt_pow_##name(a[i], b[i]); \
+        }                                     \
+        return a;                             \
+    }
+#endif
+
+#ifdef INTRINSIC
+DT_UNARY(sqrt, floats, floats, INTRINSIC(sqrt_ps)(a))
+DT_UNARY(sqrt, doubles, doubles, INTRINSIC(sqrt_pd)(a))
+DT_TERNARY(multiply_add, floats, floats, INTRINSIC(fmadd_ps)(a, b, c))
+DT_TERNARY(multiply_add, doubles, doubles, INTRINSIC(fmadd_pd)(a, b, c))
+#else
+BY_LANE(sqrt, floats, float32)
+BY_LANE(sqrt, doubles, float64)
+DT_TERNARY(multiply_add, floats, floats, (a * b) + c)
+DT_TERNARY(multiply_add, doubles, doubles, (a * b) + c)
+#endif
+
+#define VECTOR_MATH(V, S, name, f)  \
+    LIBRARY_UNARY(exp, V, name, f)  \
+    LIBRARY_UNARY(log, V, name, f)  \
+    LIBRARY_UNARY(sin, V, name, f)  \
+    LIBRARY_UNARY(cos, V, name, f)  \
+    LIBRARY_UNARY(tanh, V, name, f) \
+    LIBRARY_UNARY(erf, V, name, f)  \
+    LIBRARY_POW(V, name, f)         \
+    DT_COMPOSITE_FORMULAS(V, V, S)
+
+VECTOR_MATH(floats, float, float32, "f")
+VECTOR_MATH(doubles, double, float64, "")
+
+#ifdef INTRINSIC
+#if VECTOR_BYTES == 64
+typedef __m256i halves;
+#else
+typedef __m128i halves;
+#endif
+
+INLINE halves load_halves(const uint16_t *from) {
+    halves vector;
+    memcpy(&vector, from, sizeof vector);
+    return vector;
+}
+
+INLINE floats load_float16(const uint16_t *from) {
+    return INTRINSIC(cvtph_ps)(load_halves(from));
+}
+
+INLINE floats load_bfloat16(const uint16_t *from) {
+    return (floats)INTRINSIC(slli_epi32)(INTRINSIC(cvtepu16_epi32)(load_halves(from)), 16);
+}
+
+INLINE void store_float16(uint16_t *to, floats vector) {
+    halves rounded = INTRINSIC(cvtps_ph)(vector, _MM_FROUND_TO_NEAREST_INT);
+    memcpy(to, &rounded, sizeof rounded);
+}
+#else
+INLINE floats load_float16(const uint16_t *from) {
+    return (floats){dt_from_float16(from[0]), dt_from_float16(from[1]), dt_from_float16(from[2]),
+                    dt_from_float16(from[3])};
+}
+
+INLINE floats load_bfloat16(const uint16_t *from) {
+    return (floats){dt_from_bfloat16(from[0]), dt_from_bfloat16(from[1]), dt_from_bfloat16(from[2]),
+                    dt_from_bfloat16(from[3])};
+}
+
+INLINE void store_float16(uint16_t *to, floats vector) {
+    for (int i = 0; i < LANES_floats; i++) {
+        to[i] = dt_to_float16(vector[i]);
+    }
+}
+#endif
+
+#endif

@@ -1,0 +1,130 @@
+/* Batched matrix products, cut into tiles for the threads. The cuts do not depend on how many
+ * threads there are, so neither does the result. */
+#include "device/cpu/cpu.h"
+#include "device/cpu/product.h"
+#include "device/cpu/threads.h"
+#include "device/cpu/walk.h"
+
+_Static_assert(3 * DT_PANEL_BYTES <= DT_WORKSPACE_BYTES, "a panel each for a, b and out");
+
+typedef struct matmul_job {
+    dt_array operands[2];
+    dt_walk batches;
+    dt_matrix out, a, b, bias; /* of the first batch */
+    int64_t m, n, k;
+    int64_t height, width; /* of a tile */
+    int64_t down, across;  /* how many tiles */
+} matmul_job;
+
+static void multiply_tile(const matmul_job *job, int64_t batch, int64_t row, int64_t column,
+                          char *workspace) {
+    int64_t height = dt_min(job->height, job->m - row);
+    int64_t width = dt_min(job->width, job->n - column);
+    dt_matrix out = dt_matrix_from(job->out, batch * job->m + row, column);
+    dt_matrix sums = out;
+    dt_dtype accumulator = dt_accumulator_dtype(job->b.dtype);
+    if (out.dtype != accumulator) {
+        sums = (dt_matrix){workspace + 2 * (size_t)DT_PANEL_BYTES, accumulator, width, 1};
+    }
+    dt_matrix_copy(sums, dt_matrix_from(job->bias, 0, column), height, width);
+    if (job->k > 0) {
+        dt_cursor cursor;
+        dt_cursor_init(&cursor, &job->batches, batch);
+        dt_matrix a = dt_matrix_from(job->a, row, 0);
+        dt_matrix b = dt_matrix_from(job->b, 0, column);
+        a.data += dt_cursor_offset(&cursor, &job->operands[0]);
+        b.data += dt_cursor_offset(&cursor, &job->operands[1]);
+        dt_cpu_add_product(sums, a, b, height, width, job->k, workspace);
+    }
+    if (out.dtype != accumulator) {
+        dt_matrix_copy(out, sums, height, width);
+    }
+}
+
+static void multiply_tiles(const void *context, int thread, int64_t begin, int64_t end) {
+    const matmul_job *job = context;
+    for (int64_t tile = begin; tile < end; tile++) {
+        int64_t band = tile / job->across;
+        multiply_tile(job, band / job->down, band % job->down * job->height,
+                      tile % job->across * job->width, dt_cpu_workspace(thread));
+    }
+}
+
+static dt_matrix last_two_dims(const dt_array *array) {
+    return (dt_matrix){array->data, array->dtype, array->stride[array->ndim - 2],
+                       array->stride[array->ndim - 1]};
+}
+
+/* Batches that share b, and whose rows of a are evenly spaced, are one taller product. */
+static void fold_batches(matmul_job *job) {
+    dt_walk *batches = &job->batches;
+    int64_t step = dt_walk_stride(batches, 0, &job->operands[0]);
+    if (batches->size[0] == 1 || dt_walk_stride(batches, 0, &job->operands[1]) != 0 ||
+        (job->m > 1 && step != job->m * job->a.row_stride)) {
+        return;
+    }
+    if (job->m == 1) {
+        job->a.row_stride = step;
+    }
+    job->m *= batches->size[0];
+    batches->numel /= batches->size[0];
+    batches->size[0] = 1;
+}
+
+/* A matrix times one column is that column, as a row, times the transposed matrix. */
+static void turn_column_into_row(matmul_job *job) {
+    dt_matrix a = job->a;
+    dt_array first = job->operands[0];
+    job->a = dt_matrix_transposed(job->b);
+    job->b = dt_matrix_transposed(a);
+    job->operands[0] = job->operands[1];
+    job->operands[1] = first;
+    job->n = job->m;
+    job->m = 1;
+    job->out.row_stride = job->n;
+    job->bias.column_stride = 0;
+}
+
+/* Equal parts of at most `most`, which is a multiple of 16, as they are. */
+static int64_t even_cut(int64_t size, int64_t most) {
+    return dt_ceil_div(dt_ceil_div(size, dt_ceil_div(size, most)), 16) * 16;
+}
+
+static void choose_tiles(matmul_job *job) {
+    int64_t most_width = job->m <= DT_PANEL / 4 ? DT_PANEL / 2 : DT_PANEL;
+    if (job->m <= DT_FEW_ROWS && dt_dtype_kind(job->b.dtype) == DT_KIND_FLOAT) {
+        /* Dense columns stream well in any number; dense rows need long runs. */
+        most_width = job->b.row_stride == 1 ? 64 : DT_PANEL;
+    }
+    job->height = dt_min(even_cut(job->m, DT_PANEL), job->m);
+    job->width = dt_min(even_cut(job->n, most_width), job->n);
+    job->down = dt_ceil_div(job->m, job->height);
+    job->across = dt_ceil_div(job->n, job->width);
+}
+
+dt_status dt_cpu_matmul(const dt_array *out, const dt_array *a, const dt_array *b,
+                        const dt_array *bias) {
+    int batch_dims = out->ndim - 2;
+    dt_element zero = {0};
+    matmul_job job = {.operands = {*a, *b},
+                      .out = {out->data, out->dtype, out->shape[batch_dims + 1], 1},
+                      .a = last_two_dims(a),
+                      .b = last_two_dims(b),
+                      .bias = {(char *)&zero, dt_accumulator_dtype(b->dtype), 0, 0},
+                      .m = out->shape[batch_dims],
+                      .n = out->shape[batch_dims + 1],
+                      .k = a->shape[batch_dims + 1]};
+    if (bias) {
+        job.bias = (dt_matrix){bias->data, bias->dtype, 0, bias->stride[0]};
+    }
+    dt_walk_init(&job.batches, (1U << batch_dims) - 1, a, b, 1);
+    fold_batches(&job);
+    if (job.n == 1 && job.m > 1) {
+        turn_column_into_row(&job);
+    }
+    choose_tiles(&job);
+    /* Reading b, and then about four multiplications in the time that a byte takes. */
+    int64_t cost = job.width * (job.k + 1) * (dt_dtype_size(b->dtype) + job.height / 4);
+    dt_cpu_parallel(multiply_tiles, &job, job.batches.numel * job.down * job.across, cost);
+    return DT_OK;
+}

@@ -1,0 +1,152 @@
+/* One matrix product on one thread: by our few-row kernels, by OpenBLAS, or by plain loops. */
+#include "device/cpu/product.h"
+
+#include <limits.h>
+
+#include <cblas.h>
+
+#include "device/cpu/walk.h"
+
+enum {
+    FEW_ROWS_DEPTH = 4096, /* terms per kernel call: bounds the rounding error and a's copy */
+    FEW_ROWS_WIDTH = 8192, /* elements of out that a dense_rows call keeps in cache */
+    LONGEST_CALL = 1 << 20 /* OpenBLAS counts in int */
+};
+
+void dt_matrix_copy(dt_matrix to, dt_matrix from, int64_t rows, int64_t columns) {
+    for (int64_t row = 0; row < rows; row++) {
+        dt_cpu_move(dt_matrix_from(to, row, 0).data, to.dtype, to.column_stride,
+                    dt_matrix_from(from, row, 0).data, from.dtype, from.column_stride, columns);
+    }
+}
+
+static dt_matrix pack_rows(char *panel, dt_dtype dtype, dt_matrix from, int64_t rows,
+                           int64_t columns) {
+    dt_matrix packed = {panel, dtype, columns, 1};
+    dt_matrix_copy(packed, from, rows, columns);
+    return packed;
+}
+
+/* Returns false if b has no dense lines, or is not of a float dtype. */
+static bool add_few_rows(dt_matrix out, dt_matrix a, dt_matrix b, int64_t m, int64_t n, int64_t k,
+                         char *workspace) {
+    bool by_columns = b.row_stride == 1 && (b.column_stride != 1 || k > n);
+    dt_few_rows_kernel *kernel =
+        by_columns ? dt_cpu_kernels.dense_columns[b.dtype] : dt_cpu_kernels.dense_rows[b.dtype];
+    if (!kernel || (!by_columns && b.column_stride != 1)) {
+        return false;
+    }
+    int64_t width = by_columns ? n : FEW_ROWS_WIDTH / m / 16 * 16;
+    for (int64_t i = 0; i < k; i += FEW_ROWS_DEPTH) {
+        int64_t depth = dt_min(FEW_ROWS_DEPTH, k - i);
+        dt_matrix rows = dt_matrix_from(a, 0, i);
+        if (a.dtype != out.dtype || a.column_stride != 1) {
+            rows = pack_rows(workspace, out.dtype, rows, m, depth);
+        }
+        for (int64_t j = 0; j < n; j += width) {
+            kernel(&(dt_few_rows){.out = dt_matrix_from(out, 0, j).data,
+                                  .a = rows.data,
+                                  .b = dt_matrix_from(b, i, j).data,
+                                  .m = m,
+                                  .n = dt_min(width, n - j),
+                                  .k = depth,
+                                  .out_step = out.row_stride,
+                                  .a_step = rows.row_stride,
+                                  .b_step = by_columns ? b.column_stride : b.row_stride});
+        }
+    }
+    return true;
+}
+
+static bool has_blas_rows(dt_matrix matrix, int64_t columns) {
+    return matrix.column_stride == 1 && matrix.row_stride >= columns &&
+           matrix.row_stride <= INT_MAX;
+}
+
+static bool suits_blas(dt_matrix matrix, dt_dtype dtype, int64_t rows, int64_t columns) {
+    return matrix.dtype == dtype && dtype != DT_INT64 &&
+           (has_blas_rows(matrix, columns) || has_blas_rows(dt_matrix_transposed(matrix), rows));
+}
+
+/* Copies along the matrix's shorter stride, except for integers, whose loops need dense rows. */
+static dt_matrix pack(char *panel, dt_dtype dtype, dt_matrix from, int64_t rows, int64_t columns) {
+    if (dtype != DT_INT64 && from.row_stride < from.column_stride) {
+        dt_matrix flipped = dt_matrix_transposed(from);
+        /* NOLINTNEXTLINE(readability-suspicious-call-argument) */
+        return dt_matrix_transposed(pack_rows(panel, dtype, flipped, columns, rows));
+    }
+    return pack_rows(panel, dtype, from, rows, columns);
+}
+
+static void add_integers(dt_matrix out, dt_matrix a, dt_matrix b, int m, int n, int k) {
+    for (int row = 0; row < m; row++) {
+        uint64_t *sums = (uint64_t *)dt_matrix_from(out, row, 0).data;
+        const uint64_t *factors = (const uint64_t *)dt_matrix_from(a, row, 0).data;
+        for (int i = 0; i < k; i++) {
+            const uint64_t *line = (const uint64_t *)dt_matrix_from(b, i, 0).data;
+            uint64_t factor = factors[i];
+            for (int j = 0; j < n; j++) {
+                sums[j] += factor * line[j];
+            }
+        }
+    }
+}
+
+static void add_by_blas(dt_matrix out, dt_matrix a, dt_matrix b, int m, int n, int k) {
+    static const float one[2] = {1, 0};
+    enum CBLAS_TRANSPOSE a_order = has_blas_rows(a, k) ? CblasNoTrans : CblasTrans;
+    enum CBLAS_TRANSPOSE b_order = has_blas_rows(b, n) ? CblasNoTrans : CblasTrans;
+    int a_step = (int)(a_order == CblasNoTrans ? a.row_stride : a.column_stride);
+    int b_step = (int)(b_order == CblasNoTrans ? b.row_stride : b.column_stride);
+    int out_step = m == 1 ? n : (int)out.row_stride;
+    if (out.dtype == DT_FLOAT32) {
+        cblas_sgemm(CblasRowMajor, a_order, b_order, m, n, k, 1, (const float *)a.data, a_step,
+                    (const float *)b.data, b_step, 1, (float *)out.data, out_step);
+    } else if (out.dtype == DT_FLOAT64) {
+        cblas_dgemm(CblasRowMajor, a_order, b_order, m, n, k, 1, (const double *)a.data, a_step,
+                    (const double *)b.data, b_step, 1, (double *)out.data, out_step);
+    } else {
+        cblas_cgemm(CblasRowMajor, a_order, b_order, m, n, k, one, a.data, a_step, b.data, b_step,
+                    one, out.data, out_step);
+    }
+}
+
+static void add_blocks(dt_matrix out, dt_matrix a, dt_matrix b, int64_t m, int64_t n, int64_t k,
+                       char *workspace) {
+    bool a_suits = suits_blas(a, out.dtype, m, k);
+    bool b_suits = suits_blas(b, out.dtype, k, n);
+    int64_t most_depth = a_suits && b_suits ? LONGEST_CALL : DT_PANEL;
+    int64_t most_width = b_suits ? LONGEST_CALL : DT_PANEL;
+    for (int64_t i = 0; i < k; i += most_depth) {
+        int depth = (int)dt_min(most_depth, k - i);
+        dt_matrix left = dt_matrix_from(a, 0, i);
+        if (!a_suits) {
+            left = pack(workspace, out.dtype, left, m, depth);
+        }
+        for (int64_t j = 0; j < n; j += most_width) {
+            int width = (int)dt_min(most_width, n - j);
+            dt_matrix right = dt_matrix_from(b, i, j);
+            if (!b_suits) {
+                right = pack(workspace + DT_PANEL_BYTES, out.dtype, right, depth, width);
+            }
+            if (out.dtype == DT_INT64) {
+                add_integers(dt_matrix_from(out, 0, j), left, right, (int)m, width, depth);
+            } else {
+                add_by_blas(dt_matrix_from(out, 0, j), left, right, (int)m, width, depth);
+            }
+        }
+    }
+}
+
+void dt_cpu_add_product(dt_matrix out, dt_matrix a, dt_matrix b, int64_t m, int64_t n, int64_t k,
+                        char *workspace) {
+    if (m <= DT_FEW_ROWS && add_few_rows(out, a, b, m, n, k, workspace)) {
+        return;
+    }
+    /* Rows of out that are too far apart for OpenBLAS go one at a time. */
+    int64_t height = out.row_stride > INT_MAX ? 1 : m;
+    for (int64_t row = 0; row < m; row += height) {
+        add_blocks(dt_matrix_from(out, row, 0), dt_matrix_from(a, row, 0), b, height, n, k,
+                   workspace);
+    }
+}

@@ -1,0 +1,296 @@
+/* Reducing over dims, and finding where a reduction's result came from.
+ *
+ * Terms are joined pairwise, so rounding errors grow with the logarithm of their number. */
+#include <string.h>
+
+#include "device/cpu/cpu.h"
+#include "device/cpu/threads.h"
+#include "device/cpu/walk.h"
+
+enum {
+    ROWS_PER_LEAF = 16,         /* joined one after another, below the pairwise tree */
+    SEGMENT_ELEMENTS = 1 << 17, /* the least that is worth reducing apart */
+    ENOUGH_ITEMS = 64           /* to keep every thread busy */
+};
+
+/* An item is one segment of the terms, for one strip of neighbouring results. Strips are one
+ * result wide when the terms lie closer together than the results do. */
+typedef struct reduce_job {
+    const dt_array *in;
+    dt_array out; /* segment s is written `kept.numel` * s elements further on */
+    dt_dtype math;
+    dt_map_kernel *join;
+    dt_fold_kernel *fold;
+    int64_t divisor;
+    dt_walk kept, terms;
+    int64_t width;
+    int64_t strips;
+    int64_t segments;
+} reduce_job;
+
+static void fold_terms(const reduce_job *job, dt_element *result, const char *base, int64_t begin,
+                       int64_t end) {
+    const dt_array *in = job->in;
+    int64_t stride = dt_walk_stride(&job->terms, 0, in);
+    int64_t size = dt_dtype_size(job->math);
+    dt_block buffer;
+    dt_cursor cursor;
+    dt_cursor_init(&cursor, &job->terms, begin);
+    if (dt_cursor_run(&cursor, end - begin) == end - begin) {
+        const void *from = base + dt_cursor_offset(&cursor, in);
+        job->fold(result, dt_cpu_stage(&buffer, job->math, from, in->dtype, stride, end - begin),
+                  end - begin);
+        return;
+    }
+    for (int64_t done = 0; done < end - begin;) {
+        int64_t run = dt_cursor_run(&cursor, end - begin - done);
+        dt_cpu_move(buffer.bytes + done * size, job->math, 1, base + dt_cursor_offset(&cursor, in),
+                    in->dtype, stride, run);
+        dt_cursor_advance(&cursor, run);
+        done += run;
+    }
+    job->fold(result, &buffer, end - begin);
+}
+
+static void join_rows(const reduce_job *job, void *result, const char *base, int64_t width,
+                      int64_t begin, int64_t end) {
+    const dt_array *in = job->in;
+    int64_t stride = dt_walk_stride(&job->kept, 0, in);
+    dt_block buffer;
+    dt_cursor cursor;
+    dt_cursor_init(&cursor, &job->terms, begin);
+    dt_cpu_move(result, job->math, 1, base + dt_cursor_offset(&cursor, in), in->dtype, stride,
+                width);
+    for (int64_t i = begin + 1; i < end; i++) {
+        dt_cursor_advance(&cursor, 1);
+        const void *from = base + dt_cursor_offset(&cursor, in);
+        job->join(result, result, dt_cpu_stage(&buffer, job->math, from, in->dtype, stride, width),
+                  NULL, width);
+    }
+}
+
+/* Leaves the result in stack[0]. The stack holds one partial result for each set bit in the
+ * number of leaves so far, and carries are joined as in binary counting. */
+static void reduce_strip(const reduce_job *job, dt_element *stack, const char *base, int64_t width,
+                         int64_t begin, int64_t end) {
+    int64_t leaf = job->width == 1 ? DT_BLOCK : ROWS_PER_LEAF;
+    dt_element *top = stack;
+    for (int64_t leaves = 1; begin < end; leaves++) {
+        int64_t stop = dt_min(begin + leaf, end);
+        if (job->width == 1) {
+            fold_terms(job, top, base, begin, stop);
+        } else {
+            join_rows(job, top, base, width, begin, stop);
+        }
+        begin = stop;
+        for (int64_t bits = leaves; top > stack && (bits % 2 == 0 || begin == end); bits /= 2) {
+            top -= job->width;
+            job->join(top, top, top + job->width, NULL, width);
+        }
+        top += job->width;
+    }
+}
+
+static void divide(dt_dtype math, void *values, int64_t count, int64_t divisor) {
+    if (math == DT_FLOAT64) {
+        for (int64_t i = 0; i < count; i++) {
+            ((double *)values)[i] /= (double)divisor;
+        }
+        return;
+    }
+    float *parts = values;
+    for (int64_t i = 0; i < (math == DT_COMPLEX64 ? 2 * count : count); i++) {
+        parts[i] = (float)(parts[i] / (double)divisor);
+    }
+}
+
+static void reduce_items(const void *context, int thread, int64_t begin, int64_t end) {
+    const reduce_job *job = context;
+    const dt_array *out = &job->out;
+    dt_element *stack = (dt_element *)dt_cpu_workspace(thread);
+    int64_t strips_per_run = dt_ceil_div(job->kept.size[0], job->width);
+    int64_t length = job->terms.numel / job->segments;
+    int64_t segment = begin / job->strips;
+    int64_t strip = begin % job->strips;
+    dt_cursor cursor;
+    dt_cursor_init(&cursor, &job->kept,
+                   strip / strips_per_run * job->kept.size[0] +
+                       strip % strips_per_run * job->width);
+    for (int64_t item = begin; item < end; item++) {
+        int64_t width = dt_cursor_run(&cursor, job->width);
+        int64_t stop = segment + 1 == job->segments ? job->terms.numel : (segment + 1) * length;
+        reduce_strip(job, stack, dt_cursor_address(&cursor, job->in), width, segment * length,
+                     stop);
+        if (job->divisor != 1) {
+            divide(job->math, stack, width, job->divisor);
+        }
+        int64_t shift = segment * job->kept.numel * dt_dtype_size(out->dtype);
+        dt_cpu_move(dt_cursor_address(&cursor, out) + shift, out->dtype,
+                    dt_walk_stride(&job->kept, 0, out), stack, job->math, 1, width);
+        dt_cursor_advance(&cursor, width);
+        if (++strip == job->strips) {
+            strip = 0;
+            segment++;
+            dt_cursor_init(&cursor, &job->kept, 0);
+        }
+    }
+}
+
+static void plan(reduce_job *job, dt_formula formula, int64_t divisor, const dt_array *out,
+                 const dt_array *in) {
+    job->in = in;
+    job->out = *out;
+    job->math = dt_math_dtype(out->dtype);
+    job->join = dt_cpu_kernels.map[formula][job->math];
+    job->fold = dt_cpu_kernels.fold[formula][job->math];
+    job->divisor = divisor;
+    unsigned reduced = 0;
+    for (int d = 0; d < in->ndim; d++) {
+        reduced |= (unsigned)(out->shape[d] == 1) << d;
+    }
+    dt_walk_init(&job->kept, ~reduced, in, out, 1);
+    dt_walk_init(&job->terms, reduced, in, NULL, 0);
+    dt_walk_follow(&job->kept, in);
+    dt_walk_follow(&job->terms, in);
+
+    int64_t across = job->kept.size[0];
+    bool closer = dt_walk_stride(&job->kept, 0, in) < dt_walk_stride(&job->terms, 0, in);
+    job->width = across >= 8 && (closer || job->terms.numel < 16) ? dt_min(across, DT_BLOCK) : 1;
+    job->strips = job->kept.numel / across * dt_ceil_div(across, job->width);
+    job->segments = 1;
+}
+
+static void run(const reduce_job *job) {
+    dt_cpu_parallel(reduce_items, job, job->strips * job->segments,
+                    job->terms.numel / job->segments * job->width * dt_dtype_size(job->math) + 64);
+}
+
+/* Few results with many terms would leave threads idle, so the terms are cut into segments, whose
+ * results are then reduced. The cuts depend on the shapes alone. */
+static dt_status reduce_in_segments(reduce_job *job, dt_formula formula, int64_t segments) {
+    int64_t results = job->kept.numel;
+    dt_array partials = {NULL, job->math, 2, false, {segments, results}, {results, 1}};
+    dt_array out = {job->out.data, job->out.dtype, 2, false, {1, results}, {results, 1}};
+    size_t bytes = (size_t)(segments * results * dt_dtype_size(job->math));
+    DT_TRY(dt_cpu_allocate(bytes, &partials.data));
+    reduce_job last;
+    plan(&last, formula, job->divisor, &out, &partials);
+    job->out.data = partials.data;
+    job->out.dtype = job->math;
+    job->divisor = 1;
+    job->segments = segments;
+    run(job);
+    run(&last);
+    dt_cpu_release(partials.data, bytes);
+    return DT_OK;
+}
+
+static dt_status reduce_nothing(dt_reduction reduction, int64_t divisor, const dt_array *out) {
+    dt_scalar value = dt_identity(reduction, out->dtype);
+    if (reduction == DT_SUM || reduction == DT_AVG) {
+        value = dt_real(0.0 / (double)divisor);
+    }
+    return dt_cpu_fill(out, dt_scalar_pack(value, out->dtype));
+}
+
+dt_status dt_cpu_reduce(dt_reduction reduction, int64_t divisor, const dt_array *out,
+                        const dt_array *in) {
+    dt_formula formula = dt_cpu_reduction_formula(reduction);
+    if (!dt_cpu_kernels.fold[formula][dt_math_dtype(out->dtype)] ||
+        (reduction == DT_AVG && dt_dtype_kind(out->dtype) < DT_KIND_FLOAT)) {
+        return dt_invalid("%s is not defined for %s", dt_reduction_name(reduction),
+                          dt_dtype_name(out->dtype));
+    }
+    if (reduction != DT_AVG) {
+        divisor = 1;
+    }
+    if (dt_product(in->ndim, in->shape) == 0) {
+        return reduce_nothing(reduction, divisor, out);
+    }
+    reduce_job job;
+    plan(&job, formula, divisor, out, in);
+    int64_t segments =
+        dt_min(ENOUGH_ITEMS / job.strips, job.terms.numel * job.width / SEGMENT_ELEMENTS);
+    if (segments > 1) {
+        return reduce_in_segments(&job, formula, segments);
+    }
+    run(&job);
+    return DT_OK;
+}
+
+typedef struct locate_job {
+    int64_t *out;
+    const dt_array *in;
+    const dt_array *target;
+    unsigned dims;
+    const dt_piece *piece;
+    dt_walk kept, terms;
+} locate_job;
+
+/* The row-major position among the local terms, or -1. */
+static int64_t find_first(const locate_job *job, const char *base, const void *target) {
+    const dt_array *in = job->in;
+    dt_dtype math = dt_math_dtype(in->dtype);
+    dt_scalar value = dt_scalar_unpack(target, job->target->dtype);
+    bool nan = value.real != value.real || value.imag != value.imag;
+    dt_map_kernel *matches = dt_cpu_kernels.map[nan ? DT_FORMULA_isnan : DT_FORMULA_eq][math];
+    dt_block targets;
+    dt_block buffer;
+    uint8_t truths[DT_BLOCK];
+    dt_cpu_move(&targets, math, 1, target, job->target->dtype, 0,
+                dt_min(job->terms.size[0], DT_BLOCK));
+    dt_cursor cursor;
+    dt_cursor_init(&cursor, &job->terms, 0);
+    for (int64_t done = 0; done < job->terms.numel;) {
+        int64_t count = dt_cursor_run(&cursor, DT_BLOCK);
+        const void *values = dt_cpu_stage(&buffer, math, base + dt_cursor_offset(&cursor, in),
+                                          in->dtype, dt_walk_stride(&job->terms, 0, in), count);
+        matches(&buffer, values, &targets, NULL, count);
+        dt_cpu_move(truths, DT_BOOL, 1, &buffer, math, 1, count);
+        const uint8_t *found = memchr(truths, 1, (size_t)count);
+        if (found) {
+            return done + (found - truths);
+        }
+        dt_cursor_advance(&cursor, count);
+        done += count;
+    }
+    return -1;
+}
+
+static int64_t global_position(const locate_job *job, int64_t local) {
+    int64_t position = 0;
+    int64_t step = 1;
+    for (int d = job->in->ndim - 1; d >= 0; d--) {
+        if (job->dims >> d & 1) {
+            position += dt_piece_global_index(job->piece, d, local % job->in->shape[d]) * step;
+            local /= job->in->shape[d];
+            step *= job->piece->global[d];
+        }
+    }
+    return position;
+}
+
+static void locate_items(const void *context, int thread, int64_t begin, int64_t end) {
+    const locate_job *job = context;
+    dt_cursor cursor;
+    (void)thread;
+    dt_cursor_init(&cursor, &job->kept, begin);
+    for (int64_t i = begin; i < end; i++) {
+        int64_t local = find_first(job, dt_cursor_address(&cursor, job->in),
+                                   dt_cursor_address(&cursor, job->target));
+        job->out[i] = local < 0 ? INT64_MAX : global_position(job, local);
+        dt_cursor_advance(&cursor, 1);
+    }
+}
+
+dt_status dt_cpu_locate(const dt_array *out, const dt_array *in, const dt_array *target,
+                        unsigned dims, const dt_piece *piece) {
+    if (dt_product(in->ndim, in->shape) == 0) {
+        return dt_cpu_fill(out, (dt_element){.aligned = INT64_MAX});
+    }
+    locate_job job = {.out = out->data, .in = in, .target = target, .dims = dims, .piece = piece};
+    dt_walk_init(&job.kept, ~dims, in, target, 1);
+    dt_walk_init(&job.terms, dims, in, NULL, 0);
+    dt_cpu_parallel(locate_items, &job, job.kept.numel, 4 * job.terms.numel + 256);
+    return DT_OK;
+}
