@@ -1,0 +1,98 @@
+-- The environment variables through which dtlua learns of a job, and configures its ranks and Open MPI.
+
+local system = require "dtlua.cli.system"
+
+local environment = {}
+
+-- Set in a rank of an MPI job, for the sake of the programs that its script starts.
+local INSIDE_JOB = "DTLUA_INSIDE_JOB"
+
+-- Open MPI's parameters for a job on one host.
+local ONE_HOST = {
+  pml = "ob1", -- probing for network cards would double the start-up time
+  btl = "self,vader",
+  btl_vader_single_copy_mechanism = "none", -- the other mechanisms need ptrace, which containers forbid
+  plm_rsh_agent = "false", -- mpirun would insist on finding ssh
+  ras = "^slurm,tm,lsf,gridengine", -- or it would spread the ranks over a batch system's hosts
+}
+
+---@param name string
+---@param value string
+local function set_default(name, value)
+  if not os.getenv(name) then
+    system.setenv(name, value)
+  end
+end
+
+---Whether the user has chosen a value for a parameter of Open MPI, in the environment or in their file.
+---@param parameter string
+---@return boolean
+function environment.user_has_set(parameter)
+  if os.getenv("OMPI_MCA_" .. parameter) then
+    return true
+  end
+  local file = io.open((os.getenv "HOME" or "") .. "/.openmpi/mca-params.conf")
+  if not file then
+    return false
+  end
+  local text = "\n" .. (file:read "*a" or "")
+  file:close()
+  return text:find("\n%s*" .. parameter .. "%s*=") ~= nil
+end
+
+function environment.prepare_one_host()
+  for parameter, value in pairs(ONE_HOST) do
+    if not environment.user_has_set(parameter) then
+      system.setenv("OMPI_MCA_" .. parameter, value)
+    end
+  end
+  set_default("OMPI_ALLOW_RUN_AS_ROOT", "1")
+  set_default("OMPI_ALLOW_RUN_AS_ROOT_CONFIRM", "1")
+  set_default("HWLOC_PLUGINS_PATH", "/dev/null") -- its plugins are slow to find devices that MPI will not use
+end
+
+---Whether mpirun or srun started this process as a rank, and the size of that job if it is known.
+---@return boolean, number?
+function environment.surrounding_job()
+  local size = os.getenv "OMPI_COMM_WORLD_SIZE" or os.getenv "PMI_SIZE"
+  return (size or os.getenv "PMIX_RANK") ~= nil, tonumber(size or os.getenv "SLURM_STEP_NUM_TASKS")
+end
+
+---Whether this is one of several tasks of srun, each of which would take itself for a whole job.
+---@return boolean
+function environment.is_unconnected_slurm_task()
+  return (tonumber(os.getenv "SLURM_STEP_NUM_TASKS") or 1) > 1
+end
+
+---When a rank's script runs dtlua, that is a new job, and must not pass for the rank that started it.
+function environment.leave_enclosing_job()
+  if not os.getenv(INSIDE_JOB) then
+    return
+  end
+  system.setenv(INSIDE_JOB, nil)
+  for _, name in ipairs(system.variable_names()) do
+    local family = name:match "^%u+"
+    if family == "OMPI" or family == "PMIX" or family == "PMI" or family == "PRTE" or family == "ORTE"
+      or name == "SLURM_STEP_NUM_TASKS" then
+      system.setenv(name, nil)
+    end
+  end
+end
+
+---Sets what the runtime and the script read.
+---@param settings table<string, string>
+---@param joining boolean whether this process is a rank of an MPI job
+function environment.export(settings, joining)
+  for name, value in pairs(settings) do
+    system.setenv(name, value)
+  end
+  set_default("OPENBLAS_NUM_THREADS", "1") -- the CPU device has its own threads
+  if joining then
+    system.setenv(INSIDE_JOB, "1")
+  else
+    system.setenv("DTLUA_STDOUT_TTY", system.is_terminal(1) and "1" or nil)
+    system.setenv("DTLUA_STDERR_TTY", system.is_terminal(2) and "1" or nil)
+  end
+end
+
+return environment

@@ -1,0 +1,112 @@
+-- The entry point of bin/dtlua: reads the command line, then starts a job or runs as one of its ranks.
+
+local root = assert(arg[0]:match "^(.*)/lua/dtlua/cli/main%.lua$", "run bin/dtlua instead")
+local user_path = package.path
+local own_path = root .. "/lua/?.lua;" .. root .. "/lua/?/init.lua;"
+package.path = own_path .. user_path
+
+local environment = require "dtlua.cli.environment"
+local options = require "dtlua.cli.options"
+local system = require "dtlua.cli.system"
+
+local FAILURE, BAD_USAGE = 1, 2
+
+---@param status integer
+---@param message string
+local function quit(status, message)
+  io.stderr:write("dtlua: " .. message .. "\n")
+  os.exit(status)
+end
+
+---The path of something that `make` builds. It lies beside the library.
+---@param name string
+---@return string
+local function built(name)
+  local library = system.getenv "DTLUA_LIBRARY"
+  local candidates = {root .. "/build/" .. name}
+  if library then
+    table.insert(candidates, 1, (library:match "^.*/" or "./") .. name)
+  end
+  for _, path in ipairs(candidates) do
+    if system.resolve(path) then
+      return path
+    end
+  end
+  quit(FAILURE, ("%s is not built yet: run `make` in %s"):format(name, root))
+  return ""
+end
+
+local function require_library()
+  local library = system.getenv "DTLUA_LIBRARY"
+  if not library then
+    built "libdtlua.so"
+  elseif library:find "/" and not system.resolve(library) then
+    quit(FAILURE, ("DTLUA_LIBRARY names %s, which does not exist"):format(library))
+  end
+end
+
+---@param request dtlua.cli.Request
+---@param once_only_allowed boolean whether the script may be a pipe
+local function require_script(request, once_only_allowed)
+  local problem = request.script and system.why_unreadable(request.script, once_only_allowed)
+  if problem then
+    quit(BAD_USAGE, ("cannot run %s: %s"):format(request.script, problem))
+  end
+end
+
+---Replaces this process with a job whose ranks each run this same command line.
+---@param ranks integer
+local function start_job(ranks)
+  environment.prepare_one_host()
+  local command = {
+    built "dtlua-job", tostring(ranks),
+    "mpirun", "-n", tostring(ranks), "--oversubscribe", "--stdin", "none",
+  }
+  if not environment.user_has_set "hwloc_base_binding_policy" then
+    table.insert(command, "--bind-to")
+    table.insert(command, "none")
+  end
+  for _, word in ipairs {"--", system.getenv "DTLUA_LUAJIT" or "luajit", "--"} do
+    table.insert(command, word)
+  end
+  for i = 0, #arg do
+    table.insert(command, arg[i])
+  end
+  quit(FAILURE, ("cannot start %s: %s"):format(command[1], system.execute(command)))
+end
+
+---@param request dtlua.cli.Request
+local function run(request)
+  environment.leave_enclosing_job()
+  local joining, size = environment.surrounding_job()
+  if joining and size and request.ranks_given and request.ranks ~= size then
+    quit(BAD_USAGE, ("-n %d does not fit the job that started dtlua, which has %d ranks: leave -n out")
+      :format(request.ranks, size))
+  elseif not joining and environment.is_unconnected_slurm_task() then
+    quit(BAD_USAGE, "srun gave its tasks no way to find each other: use srun --mpi=pmix")
+  end
+  local alone = not joining and request.ranks == 1
+  require_script(request, alone)
+  require_library()
+  environment.export(request.settings, joining)
+  if not joining and not alone then
+    start_job(request.ranks)
+  end
+
+  local script = request.script and system.resolve(request.script)
+  local folder = script and script:match "^(.*)/" or "."
+  package.path = own_path .. folder .. "/?.lua;" .. folder .. "/?/init.lua;" .. user_path
+  require("dtlua.cli.rank").run(request, root, joining)
+end
+
+local request, problem = options.parse(arg, system.getenv)
+if not request then
+  quit(BAD_USAGE, problem .. "\nRun `dtlua --help` for the options.")
+elseif request.action == "help" then
+  io.stdout:write(options.help())
+elseif request.action == "version" then
+  require_library()
+  print("dtlua " .. require("ffi").string(require("dtlua.native").C.dt_version()))
+else
+  run(request)
+end

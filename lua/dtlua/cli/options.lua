@@ -1,0 +1,173 @@
+-- The options of the command line: each is declared once, for the parser and for --help.
+
+local options = {}
+
+---@class dtlua.cli.Request
+---@field action "run"|"help"|"version"
+---@field script string?
+---@field code string?
+---@field arguments string[] for the script
+---@field ranks integer
+---@field ranks_given boolean whether -n was on the command line
+---@field settings table<string, string> the DTLUA_* variables that the options stand for
+
+---@class dtlua.cli.Option
+---@field flag string
+---@field help string
+---@field value string? what --help calls its value; nil for a switch
+---@field variable string?
+---@field needs string? the values that it takes, in words
+---@field accepts (fun(text: string): any)?
+
+local MAX_COUNT = 4096
+
+local function is_count(text)
+  return text:find "^%d+$" and tonumber(text) >= 1 and tonumber(text) <= MAX_COUNT
+end
+
+local function is_duration(text)
+  local seconds = text:find "^[%d.][%d.eE+-]*$" and tonumber(text)
+  return seconds and seconds >= 0.001 and seconds <= 1e9
+end
+
+local COUNT = ("a whole number from 1 to %d"):format(MAX_COUNT)
+
+---@type dtlua.cli.Option[]
+local OPTIONS = {
+  {
+    flag = "-n", value = "N", variable = "DTLUA_RANKS", needs = COUNT, accepts = is_count,
+    help = "run on N ranks (default 1)",
+  },
+  {flag = "-e", value = "CODE", help = "run CODE in place of a script"},
+  {
+    flag = "--device", value = "D", variable = "DTLUA_DEVICE", needs = "auto, cpu or cuda",
+    accepts = function(text) return text == "auto" or text == "cpu" or text == "cuda" end,
+    help = "auto, cpu or cuda (default auto)",
+  },
+  {
+    flag = "--threads", value = "T", variable = "DTLUA_THREADS", needs = COUNT, accepts = is_count,
+    help = "CPU threads per rank (default: cores / ranks)",
+  },
+  {
+    flag = "--timeout", value = "S", variable = "DTLUA_TIMEOUT", needs = "seconds, from 0.001 to 1e9",
+    accepts = is_duration,
+    help = "seconds a rank waits for another (default 600)",
+  },
+  {
+    flag = "--check", variable = "DTLUA_CHECK", needs = "0 or 1",
+    accepts = function(text) return text == "0" or text == "1" end,
+    help = "run the slower checks that ranks agree",
+  },
+  {flag = "--version", help = "print the version"},
+  {flag = "--help", help = "print this text"},
+}
+
+local by_flag, flags = {}, {}
+for i, option in ipairs(OPTIONS) do
+  by_flag[option.flag], flags[i] = option, option.flag
+end
+by_flag["-h"] = by_flag["--help"]
+
+---@return string
+function options.help()
+  local lines = {
+    "Usage: dtlua [-n N] [options] script.lua [arguments]",
+    "       dtlua [-n N] [options] -e CODE [--] [arguments]",
+    "",
+    "Runs the script on every rank. Under mpirun or srun it joins that job.",
+    "",
+  }
+  for _, option in ipairs(OPTIONS) do
+    local line = ("  %-12s %-47s %s"):format(option.flag .. " " .. (option.value or ""), option.help,
+      option.variable or "")
+    lines[#lines + 1] = line:gsub(" +$", "")
+  end
+  lines[#lines + 1] = "\nExit status: 0, 1 for a failed job, 2 for bad usage, or what os.exit was given.\n"
+  return table.concat(lines, "\n")
+end
+
+---Splits "--threads=2" and "-n2". Any other word is all flag.
+---@param word string
+---@return string flag, string? value
+local function split(word)
+  local flag, value = word:match "^(%-%-[^=]+)=(.*)$"
+  if not flag then
+    flag, value = word:match "^(%-n)(%d+)$"
+  end
+  return flag or word, value
+end
+
+---Reads the options, which end at the first other word or at "--".
+---@param words string[]
+---@return table<string, string>? given values by flag
+---@return integer|string next_or_problem
+local function read_flags(words)
+  local given, position = {}, 1
+  while words[position] and words[position]:find "^%-." do
+    local flag, value = split(words[position])
+    local option = by_flag[flag]
+    position = position + 1
+    if flag == "--" then
+      break
+    elseif not option then
+      return nil, ("unknown option %s%s"):format(flag, require("dtlua.errors").suggest(flag, flags))
+    elseif option.value and not value then
+      value, position = words[position], position + 1
+      if not value then
+        return nil, ("%s needs %s"):format(flag, option.needs or "a value")
+      end
+    elseif value and not option.value then
+      return nil, flag .. " takes no value"
+    end
+    if flag == "-e" and given[flag] then
+      return nil, "-e may be given only once"
+    end
+    given[option.flag] = value or "1"
+  end
+  return given, position
+end
+
+---@param words string[] the command line
+---@param getenv fun(name: string): string?
+---@return dtlua.cli.Request? request
+---@return string? problem
+function options.parse(words, getenv)
+  local given, position = read_flags(words)
+  if not given then
+    return nil, position --[[@as string]]
+  end
+  ---@cast position integer
+  local request = {action = "run", arguments = {}, ranks = 1, ranks_given = given["-n"] ~= nil, settings = {}}
+  if given["--help"] or given["--version"] then
+    request.action = given["--help"] and "help" or "version"
+    return request
+  end
+
+  for _, option in ipairs(OPTIONS) do
+    local value = option.variable and (given[option.flag] or getenv(option.variable))
+    if value then
+      if not option.accepts(value) then
+        local source = given[option.flag] and option.flag or option.variable
+        return nil, ('%s needs %s, not "%s"'):format(source, option.needs, value)
+      end
+      request.settings[option.variable] = value
+    end
+  end
+  -- The number of ranks is not passed on: a job that the script starts has its own.
+  request.ranks = tonumber(request.settings.DTLUA_RANKS) or 1
+  request.settings.DTLUA_RANKS = nil
+
+  request.code = given["-e"]
+  if not request.code then
+    request.script, position = words[position], position + 1
+    if not request.script then
+      return nil, "name a script, or give code with -e"
+    end
+  end
+  for i = position, #words do
+    table.insert(request.arguments, words[i])
+  end
+  return request
+end
+
+return options

@@ -1,0 +1,105 @@
+-- Runs the user's script as one rank: joins the job, runs the script, and leaves or ends the job.
+
+local ffi = require "ffi"
+
+local blame = require "dtlua.cli.blame"
+local ordered_pairs = require "dtlua.cli.ordered_pairs"
+local report = require "dtlua.cli.report"
+local system = require "dtlua.cli.system"
+
+local rank = {}
+
+local exit, xpcall = os.exit, xpcall
+
+---The status that os.exit(code) gives the job. A failure never wraps around to success.
+---@param code any
+---@return integer
+local function exit_status(code)
+  if code == nil or type(code) == "boolean" then
+    return code == false and 1 or 0
+  end
+  local number = tonumber(code)
+  if not number or number % 1 ~= 0 then
+    error(("bad argument #1 to 'exit' (whole number or boolean expected, got %s)"):format(tostring(code)), 3)
+  end
+  return number ~= 0 and number % 256 == 0 and 1 or number % 256
+end
+
+---@param request dtlua.cli.Request
+---@return function? chunk
+---@return string? problem
+local function load_script(request)
+  if request.code then
+    return loadstring(request.code, "=(command line)")
+  end
+  return loadfile(request.script)
+end
+
+---Returns only if the script has ended well on every rank.
+---@param request dtlua.cli.Request
+---@param root string the folder that holds bin/dtlua
+---@param joining boolean whether this process is a rank of an MPI job
+function rank.run(request, root, joining)
+  system.restore_interrupt()
+  local C
+  local reporter = report.open(joining, function(status)
+    if C then
+      C.dt_abort(status)
+    end
+  end)
+
+  local loaded, native = pcall(require, "dtlua.native")
+  if not package.searchpath("dtlua.native", package.path) then -- UNTIL THE RUNTIME LANDS
+    loaded, native = true, {C = {dt_init = function() return 0 end, dt_finalize = function() return 0 end,
+      dt_abort = exit}}
+  end
+  if not loaded then
+    reporter.fail(tostring(native), "")
+  end
+  C = native.C
+  if C.dt_init() ~= 0 then
+    reporter.fail(ffi.string(C.dt_last_error()), "")
+  end
+
+  ---@param locate fun(text: string): string
+  local function finish(locate)
+    system.flush()
+    if system.stdout_failed() then
+      reporter.fail("cannot write the job's output", "")
+    end
+    reporter.done()
+    if C.dt_finalize() ~= 0 then
+      reporter.fail(locate(ffi.string(C.dt_last_error())), "")
+    end
+  end
+
+  rawset(os, "exit", function(code, close)
+    local status = exit_status(code)
+    if status ~= 0 then
+      reporter.exit(status, blame.locate(("the script exited with status %d"):format(status)))
+    end
+    finish(blame.locate)
+    exit(0, close)
+  end)
+  rawset(_G, "pairs", ordered_pairs)
+  rawset(_G, "arg", {[-1] = root .. "/bin/dtlua", [0] = request.script or "-e"})
+  for i, argument in ipairs(request.arguments) do
+    arg[i] = argument
+  end
+
+  local chunk, problem = load_script(request)
+  if not chunk then
+    return reporter.fail(tostring(problem), "")
+  end
+  local ok, failure = xpcall(chunk, blame.describe, unpack(request.arguments))
+  if not ok then
+    -- LuaJIT skips the handler when it has run out of memory or of stack.
+    failure = type(failure) == "table" and failure or {message = tostring(failure), callers = ""}
+    reporter.fail(failure.message, failure.callers)
+  end
+  finish(function(text)
+    return ("at the end of %s: %s"):format(request.script or "the script", text)
+  end)
+end
+
+return rank

@@ -1,0 +1,41 @@
+# The tests. To run a part: make test SPECS=spec/ranks/mesh_spec.lua RANKS=2,3 FILTER=pattern
+
+TEST_PROGRAMS = $(patsubst %.c,$(BUILD)/%,$(wildcard spec/c/*_test.c))
+SPECS ?= $(TEST_PROGRAMS) $(wildcard spec/single spec/ranks)
+RUNNER = $(DTLUA) -n 1 spec/support/runner.lua $(if $(RANKS),--ranks "$(RANKS)") \
+	$(if $(FILTER),--filter "$(FILTER)")
+
+SANITIZERS = -fsanitize=address,undefined -fno-sanitize-recover=all
+
+.PHONY: test test-full test-models test-sanitize test-programs
+
+$(TEST_PROGRAMS): %: %.o $(OBJECTS)
+	@echo "link $@"
+	@$(CC) $(CFLAGS) $(LDFLAGS) -o $@ $^ $(LIBRARIES)
+
+test-programs: $(TEST_PROGRAMS)
+
+test: setup
+	@$(MAKE) $(SUBMAKE_FLAGS) --silent all test-programs
+	@$(TEST_ENVIRONMENT) $(RUNNER) $(SPECS)
+
+test-full:
+	@DTLUA_TEST_FULL=1 $(MAKE) --no-print-directory test
+
+test-models: setup
+	@$(MAKE) $(SUBMAKE_FLAGS) --silent all
+	@$(RUNNER) --timeout 3600 spec/models
+
+# LuaJIT is not built with the sanitizers, so their libraries are preloaded, into every process that
+# the specs start. Leaks are not reported, because Open MPI and the shell's tools have many.
+ifdef SANITIZE
+TEST_ENVIRONMENT = DTLUA_TEST_SANITIZE=1 UBSAN_OPTIONS=print_stacktrace=1 \
+	ASAN_OPTIONS=detect_leaks=0:allocator_may_return_null=1:quarantine_size_mb=64 \
+	LD_PRELOAD="$$($(CC) -print-file-name=libasan.so) $$($(CC) -print-file-name=libubsan.so)"
+endif
+
+test-sanitize:
+	@$(MAKE) --no-print-directory test SANITIZE=1 BUILD=$(BUILD)/sanitize \
+		CFLAGS="-O1 -g -fno-omit-frame-pointer $(SANITIZERS)"
+
+-include $(TEST_PROGRAMS:=.d)

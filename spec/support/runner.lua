@@ -1,0 +1,183 @@
+-- Runs test programs and specs, each run under a time limit, and prints one report for them all.
+--
+--     bin/dtlua spec/support/runner.lua [--ranks 2,3] [--filter PATTERN] [--timeout SECONDS] PATH...
+--
+-- A path is a test program, a spec file or a folder of spec files. Files in a folder named `ranks` run on
+-- 1, 2, 3 and 4 ranks, and their tests tagged #transport once more over small MPI messages. Others run once.
+
+local support = arg[0]:match "^(.*)runner%.lua$"
+package.path = support .. "../../?.lua;" .. package.path
+
+local job = require "spec.support.job"
+local verdicts = require "spec.support.verdicts"
+local system = require "dtlua.cli.system"
+
+local TIMED_OUT = 124
+local MESSAGES_ONLY = {DTLUA_SHARED_MEMORY = "0", DTLUA_CHUNK_BYTES = "64"}
+
+local function usage(problem)
+  io.stderr:write("runner: ", problem, "\n")
+  os.exit(2)
+end
+
+local function parse(words)
+  local settings = {paths = {}, timeout = system.getenv "DTLUA_TEST_FULL" == "1" and 3600 or 600}
+  while #words > 0 do
+    local word = table.remove(words, 1)
+    local name = word:match "^%-%-(.*)"
+    if name == "ranks" or name == "filter" or name == "timeout" then
+      settings[name] = table.remove(words, 1) or usage(word .. " needs a value")
+    elseif name then
+      usage("unknown option " .. word)
+    else
+      table.insert(settings.paths, word)
+    end
+  end
+  return settings
+end
+
+local settings = parse {...}
+local totals, failures = {passed = 0, failed = 0, skipped = 0}, {}
+
+local function indent(text)
+  return (text:gsub("%s+$", ""):gsub("[^\n]+", "    %0"))
+end
+
+local function count(tally, status, title, details)
+  tally[status], totals[status] = tally[status] + 1, totals[status] + 1
+  if status == "failed" then
+    table.insert(failures, ("FAILED %s\n%s\n"):format(title, indent(details)))
+  end
+end
+
+local function how_it_ended(result)
+  local ending = result.status == TIMED_OUT and ("timed out after %s s"):format(settings.timeout)
+    or ("ended with status %d"):format(result.status)
+  return ending .. "\n" .. result.stdout .. result.stderr
+end
+
+--- Runs `body` with a tally of its own, and prints that as one line.
+local function stage(title, body)
+  local tally = {passed = 0, failed = 0, skipped = 0, seconds = 0}
+  io.write(("%-40s"):format(title))
+  body(tally)
+  print(("%4d ok, %d not ok%s (%.1f s)"):format(tally.passed, tally.failed,
+    tally.skipped > 0 and (", %d skipped"):format(tally.skipped) or "", tally.seconds))
+end
+
+local function run_programs(programs)
+  stage("C programs", function(tally)
+    for _, program in ipairs(programs) do
+      local result = job.shell("exec " .. job.quote(system.resolve(program)), {timeout = settings.timeout})
+      tally.seconds = tally.seconds + result.seconds
+      count(tally, result.status == 0 and "passed" or "failed", program, how_it_ended(result))
+    end
+  end)
+end
+
+local function describe_problems(test, ranks)
+  local parts = {}
+  for i, problem in ipairs(test.problems) do
+    local where = ""
+    if #problem.ranks < ranks then
+      where = (#problem.ranks == 1 and "on rank %s: " or "on ranks %s: "):format(table.concat(problem.ranks, ", "))
+    end
+    -- A traceback of one frame only repeats the message's own line.
+    local callers = select(2, problem.callers:gsub("\n\t", "")) > 1 and problem.callers or ""
+    parts[i] = where .. problem.message .. callers
+  end
+  return table.concat(parts, "\n")
+end
+
+--- Runs the files in one job. Returns those that it did not reach, if it ended early.
+local function run_job(run, files, tally)
+  local folder = job.temp_dir()
+  local arguments = {folder, run.tag and "--tags=" .. run.tag or nil}
+  if settings.filter then
+    table.insert(arguments, "--filter=" .. settings.filter)
+  end
+  for _, file in ipairs(files) do
+    table.insert(arguments, file)
+  end
+  local result = job.run {
+    ranks = run.ranks, script = support .. "suite.lua", args = arguments, env = run.env,
+    timeout = settings.timeout,
+  }
+  tally.seconds = tally.seconds + result.seconds
+
+  local merged = verdicts.merge(folder, run.ranks)
+  local sound = merged.complete and result.status == 0
+  local ending = not sound and "the job " .. how_it_ended(result) or nil
+  for i, test in ipairs(merged.tests) do
+    local details = describe_problems(test, run.ranks)
+    local status = test.status == "running" and "failed" or test.status
+    if ending and status == "failed" and i == #merged.tests then
+      details, ending = details .. "\nThe rest of this file did not run: " .. ending, nil
+    end
+    count(tally, status, ("[%s] %s"):format(run.title, test.name), (details:gsub("^\n", "")))
+  end
+
+  local reached = 0
+  for i, file in ipairs(files) do
+    reached = merged.files[file] and i or reached
+  end
+  if ending then
+    count(tally, "failed", ("[%s] %s"):format(run.title, files[reached] or "starting the job"), ending)
+  elseif sound and result.stdout .. result.stderr ~= "" then
+    io.write("\n", indent(result.stdout .. result.stderr), "\n", (" "):rep(40))
+  end
+  return (sound or reached == 0) and {} or {unpack(files, reached + 1)}
+end
+
+local function run_specs(run, files)
+  if #files > 0 then
+    stage(run.title, function(tally)
+      while #files > 0 do
+        files = run_job(run, files, tally)
+      end
+    end)
+  end
+end
+
+local function sort_paths()
+  local programs, once, on_ranks = {}, {}, {}
+  for _, path in ipairs(settings.paths) do
+    if not system.resolve(path) then
+      usage(path .. " does not exist")
+    elseif path:find "%.lua$" or system.resolve(path .. "/.") then
+      local listing = job.shell(("find %s -name '*_spec.lua' | LC_ALL=C sort"):format(job.quote(path))).stdout
+      for file in listing:gmatch "[^\n]+" do
+        table.insert(("/" .. file):find "/ranks/" and on_ranks or once, file)
+      end
+    else
+      table.insert(programs, path)
+    end
+  end
+  return programs, once, on_ranks
+end
+
+local scratch = job.temp_dir()
+system.setenv("TMPDIR", scratch)
+
+local programs, once, on_ranks = sort_paths()
+if #programs > 0 then
+  run_programs(programs)
+end
+run_specs({title = "one process", ranks = 1}, once)
+for ranks in (settings.ranks or "1,2,3,4"):gmatch "%d+" do
+  run_specs({title = ranks == "1" and "1 rank" or ranks .. " ranks", ranks = tonumber(ranks)}, on_ranks)
+end
+if not settings.ranks then
+  run_specs({title = "3 ranks, 64-byte MPI messages", ranks = 3, tag = "transport", env = MESSAGES_ONLY}, on_ranks)
+end
+os.execute("rm -rf " .. job.quote(scratch))
+
+print()
+for _, failure in ipairs(failures) do
+  print(failure)
+end
+if totals.passed + totals.failed == 0 then
+  print "No test ran."
+end
+print(("%d passed, %d failed"):format(totals.passed, totals.failed))
+os.exit(totals.failed == 0 and totals.passed > 0)
