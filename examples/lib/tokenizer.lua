@@ -1,0 +1,135 @@
+-- GPT-2's byte-level BPE tokenizer, read from a Hugging Face tokenizer.json.
+
+local files = require "lib.files"
+local rex = require "rex_pcre2"
+local utf8 = require "lib.utf8"
+
+-- Cuts text into the words that are merged separately. SPACE stands for Unicode's White_Space, since
+-- PCRE2's \s also takes U+180E.
+local WORD = rex.new((table.concat({
+  [[(*UTF)(*UCP)'(?:[stmd]|re|ve|ll)]],
+  [[ ?\p{L}+]],
+  [[ ?\p{N}+]],
+  " ?[^SPACE\\p{L}\\p{N}]+",
+  "[SPACE]+(?![^SPACE])",
+  "[SPACE]+",
+}, "|"):gsub("SPACE", [[\t-\r\x{85}\p{Z}]])))
+
+-- The file spells each byte as a visible character: itself if it is one in Latin-1, and otherwise the
+-- next free code point from U+0100.
+local SYMBOL_OF_BYTE, BYTE_OF_SYMBOL = {}, {}
+do
+  local spare = 0x100
+  for byte = 0, 255 do
+    local point = byte
+    if byte <= 0x20 or (byte >= 0x7F and byte <= 0xA0) or byte == 0xAD then
+      point, spare = spare, spare + 1
+    end
+    local symbol = point < 0x80 and string.char(point)
+      or string.char(0xC0 + math.floor(point / 64), 0x80 + point % 64)
+    SYMBOL_OF_BYTE[byte], BYTE_OF_SYMBOL[symbol] = symbol, string.char(byte)
+  end
+end
+
+-- Names the first part of a tokenizer.json that would need more than this file does.
+local function find_unsupported(description)
+  local model, splitter = description.model or {}, description.pre_tokenizer or {}
+  if (model.type or "BPE") ~= "BPE" then return "the model " .. tostring(model.type) end
+  if type(model.vocab) ~= "table" or type(model.merges) ~= "table" then
+    return "a model without vocab and merges"
+  end
+  if description.normalizer then return "the normalizer " .. tostring(description.normalizer.type) end
+  if splitter.type ~= "ByteLevel" then return "the pre_tokenizer " .. (splitter.type or "null") end
+  if splitter.use_regex == false then return "a pre_tokenizer without use_regex" end
+  if splitter.add_prefix_space then return "add_prefix_space" end
+  for _, setting in ipairs {"dropout", "continuing_subword_prefix", "end_of_word_suffix", "ignore_merges"} do
+    if model[setting] and model[setting] ~= "" and model[setting] ~= 0 then return setting end
+  end
+  for _, token in ipairs(description.added_tokens or {}) do
+    for _, setting in ipairs {"single_word", "lstrip", "rstrip"} do
+      if token[setting] then return setting .. " on an added token" end
+    end
+  end
+  local finisher = description.post_processor
+  if finisher and finisher.type ~= "ByteLevel" then
+    local adds_nothing = finisher.type == "TemplateProcessing" and #(finisher.single or {}) == 1
+    if not adds_nothing then return "the post_processor " .. tostring(finisher.type) end
+  end
+end
+
+local Tokenizer = {}
+Tokenizer.__index = Tokenizer
+
+function Tokenizer.load(path)
+  local description = files.read_json(path)
+  local unsupported = find_unsupported(description)
+  if unsupported then
+    error(("%s uses %s; only GPT-2's kind of tokenizer is supported"):format(path, unsupported), 0)
+  end
+  local self = {ids = description.model.vocab, tokens = {}, merge_ranks = {}, added = {}}
+  for token, id in pairs(self.ids) do
+    self.tokens[id] = token
+  end
+  for rank, merge in ipairs(description.model.merges) do
+    self.merge_ranks[type(merge) == "table" and table.concat(merge, " ") or merge] = rank
+  end
+  for _, token in ipairs(description.added_tokens or {}) do
+    if token.content ~= "" then self.added[token.id] = token.content end
+  end
+  return setmetatable(self, Tokenizer)
+end
+
+-- Joins neighbouring symbols of a word, always the pair that was learned earliest, until none is known.
+local function merge_symbols(self, word)
+  local symbols = {}
+  for i = 1, #word do
+    symbols[i] = SYMBOL_OF_BYTE[word:byte(i)]
+  end
+  while true do
+    local best, best_rank = nil, math.huge
+    for i = 1, #symbols - 1 do
+      local rank = self.merge_ranks[symbols[i] .. " " .. symbols[i + 1]]
+      if rank and rank < best_rank then best, best_rank = i, rank end
+    end
+    if not best then return symbols end
+    symbols[best] = symbols[best] .. table.remove(symbols, best + 1)
+  end
+end
+
+-- The earliest added token from `start` on, the longest if several begin there: its position and id.
+local function find_added(self, text, start)
+  local first, first_id = #text + 1, nil
+  for id, content in pairs(self.added) do
+    local position = text:find(content, start, true)
+    if position and (position < first or (position == first and #content > #self.added[first_id])) then
+      first, first_id = position, id
+    end
+  end
+  return first, first_id
+end
+
+---The list of ids that spell a text.
+function Tokenizer:encode(text)
+  if not utf8.is_valid(text) then error("the text is not valid UTF-8", 0) end
+  local ids, start = {}, 1
+  while start <= #text do
+    local position, added_id = find_added(self, text, start)
+    for word in rex.gmatch(text:sub(start, position - 1), WORD) do
+      for _, token in ipairs(merge_symbols(self, word)) do
+        ids[#ids + 1] = self.ids[token] or error(("the tokenizer cannot spell %q"):format(word), 0)
+      end
+    end
+    if not added_id then break end
+    ids[#ids + 1] = added_id
+    start = position + #self.added[added_id]
+  end
+  return ids
+end
+
+---The bytes of one token, which may begin or end inside a character. Some models pad their vocabulary
+---with ids that have no token; those are empty.
+function Tokenizer:bytes(id)
+  return self.added[id] or ((self.tokens[id] or ""):gsub(".[\128-\191]*", BYTE_OF_SYMBOL))
+end
+
+return Tokenizer

@@ -1,0 +1,76 @@
+-- Modules that hold a list of children, named "0", "1", and so on.
+
+local Module = require "dtlua.nn.module"
+local checks = require "dtlua.checks"
+local errors = require "dtlua.errors"
+local fields = require "dtlua.nn.fields"
+
+---`ModuleList([{module, ...}])`
+local ModuleList = Module:extend("ModuleList")
+
+function ModuleList:init(modules, ...)
+  if modules == nil then return end
+  local name = fields.state("init", self).class_name
+  if type(modules) ~= "table" or getmetatable(modules) or select("#", ...) > 0 then
+    errors.raise(name, "needs one list of modules, as in dt.nn.%s{first, second}", name)
+  end
+  for key in pairs(modules) do
+    if type(key) ~= "number" or key < 1 or key % 1 ~= 0 then
+      errors.raise(name, "needs a list of modules, but the table has the key %s", checks.describe(key))
+    end
+  end
+  for i = 1, table.maxn(modules) do
+    self:append(modules[i])
+  end
+end
+
+---The number of children.
+---@return integer
+function ModuleList:size()
+  fields.state("size", self)
+  return #self:children()
+end
+
+---Adds a module at the end.
+---@param module dtlua.nn.Module
+---@return dtlua.nn.Module self
+function ModuleList:append(module)
+  local state = fields.state("append", self)
+  fields.state(state.class_name, module)
+  local position = self:size()
+  while state.by_name[tostring(position)] do -- taken, if an earlier child was removed
+    position = position + 1
+  end
+  self[tostring(position)] = module
+  return self
+end
+
+---The child at a position that counts from 0, or from the end if it is negative.
+---@param position integer
+---@return dtlua.nn.Module
+function ModuleList:get(position)
+  fields.state("get", self)
+  checks.integer("get", "the position", position)
+  local children = self:children()
+  local child = children[position < 0 and #children + position + 1 or position + 1]
+  if not child then
+    errors.raise("get", "position %d is outside a list of %d modules, which count from 0", position,
+      #children)
+  end
+  return child
+end
+
+---`Sequential{module, ...}` passes the results of each child to the next.
+local Sequential = ModuleList:extend("Sequential")
+
+local function chain(children, position, ...)
+  local child = children[position]
+  if not child then return ... end
+  return chain(children, position + 1, child(...))
+end
+
+function Sequential:forward(...)
+  return chain(self:children(), 1, ...)
+end
+
+return {ModuleList = ModuleList, Sequential = Sequential}

@@ -1,0 +1,229 @@
+-- The ordered fields of a module: what assigning to one means, and walks over a tree of modules.
+
+local Slot = require "dtlua.nn.slot"
+local checks = require "dtlua.checks"
+local deferred = require "dtlua.nn.deferred"
+local dt = require "dtlua.core"
+local errors = require "dtlua.errors"
+
+---@class dtlua.nn.Field
+---@field name string
+---@field kind "parameter"|"buffer"|"module"
+---@field slot dtlua.nn.Slot? of a parameter or buffer
+---@field transient boolean? for a buffer that state_dict leaves out
+
+---What lies behind a module, out of its user's reach.
+---@class dtlua.nn.State
+---@field class dtlua.nn.Module
+---@field class_name string
+---@field fields dtlua.nn.Field[] in the order of their first assignment
+---@field by_name table<string, dtlua.nn.Field>
+---@field values table<string, any> child modules and ordinary values
+---@field pre_hooks {fn: function}[]
+---@field hooks {fn: function}[]
+---@field distributed boolean? whether distribute_module was applied
+---@field styled_axes table<integer, boolean>? the mesh axes on which parallelize gave it a style
+---@field replicates_inputs boolean? whether it was the root of a parallelize
+
+local fields = {}
+
+-- The tensors that become parameters when they are assigned to a new field.
+local is_parameter = setmetatable({}, {__mode = "k"})
+
+---The state of a module, or nil for any other value.
+---@return dtlua.nn.State?
+function fields.find_state(value)
+  local metatable = type(value) == "userdata" and getmetatable(value)
+  return type(metatable) == "table" and metatable.module_state or nil
+end
+
+---The state of a module that a user passed to `op_name`.
+---@param op_name string
+---@return dtlua.nn.State
+function fields.state(op_name, module)
+  local state = fields.find_state(module)
+  if not state then errors.raise(op_name, "needs a module, got %s", checks.describe(module)) end
+  return state --[[@as dtlua.nn.State]]
+end
+
+function fields.mark_parameter(tensor)
+  is_parameter[tensor] = true
+end
+
+---Whether two tensors, or recipes, lie in the same way.
+---@return boolean
+function fields.same_layout(a, b)
+  if a.mesh ~= b.mesh then return false end
+  local others = b.placements
+  for axis, placement in ipairs(a.mesh and a.placements or {}) do
+    if placement ~= others[axis] then return false end
+  end
+  return true
+end
+
+local function describe_layout(tensor)
+  local names = {}
+  for axis, placement in ipairs(tensor.placements) do
+    names[axis] = tostring(placement)
+  end
+  return ("{%s} on %s"):format(table.concat(names, ", "), tostring(tensor.mesh))
+end
+
+-- A field that leaves its slot has no more say in the slot's layout.
+local function release(field)
+  if field.slot and field.slot.laid_out_by == field then field.slot.laid_out_by = nil end
+end
+
+---Makes `name` a parameter, buffer or child. A name that is one already keeps its place in the order.
+---@param state dtlua.nn.State
+---@param name string
+---@param kind "parameter"|"buffer"|"module"
+---@param slot dtlua.nn.Slot?
+---@return dtlua.nn.Field
+function fields.register(state, name, kind, slot)
+  if name == "" or name:find(".", 1, true) then
+    errors.raise(state.class_name, "the name of a %s cannot be empty or hold a dot, got %q", kind, name)
+  end
+  local field = state.by_name[name]
+  if not field then
+    field = {name = name, kind = kind}
+    state.by_name[name] = field
+    table.insert(state.fields, field)
+  end
+  if field.slot ~= slot then release(field) end
+  field.kind, field.slot, state.values[name] = kind, slot, nil
+  return field
+end
+
+local function remove(state, field)
+  for i, other in ipairs(state.fields) do
+    if other == field then table.remove(state.fields, i) end
+  end
+  release(field)
+  state.by_name[field.name], state.values[field.name] = nil, nil
+end
+
+-- The field that first distributed a tied parameter may change its layout later. Another field that asks
+-- for a different one is in conflict with it.
+local function replace_tensor(state, field, tensor)
+  local slot = field.slot
+  local old, owner = slot:metadata(), slot.laid_out_by
+  if owner and owner ~= field and tensor.mesh and not fields.same_layout(old, tensor) then
+    errors.raise(state.class_name, "%q is tied to a %s that is %s, so it cannot be %s; give both one layout, "
+      .. "or untie it by assigning nil first", field.name, field.kind, describe_layout(old),
+      describe_layout(tensor))
+  end
+  slot:set(tensor)
+  slot.laid_out_by = tensor.mesh and (owner or field) or nil
+end
+
+-- Tensors that a module holds, also inside tables, outlive the scope that made them.
+local function keep_tensors(value, seen)
+  if dt.is_tensor(value) then
+    dt.keep(value)
+  elseif type(value) == "table" and getmetatable(value) == nil and not (seen and seen[value]) then
+    seen = seen or {}
+    seen[value] = true
+    for _, item in next, value do
+      keep_tensors(item, seen)
+    end
+  end
+end
+
+local function reassign(state, field, value)
+  local slot = Slot.of(value)
+  if field.kind == "module" and fields.find_state(value) then
+    state.values[field.name] = value
+  elseif field.slot and slot then
+    fields.register(state, field.name, field.kind, slot)
+  elseif field.slot and dt.is_tensor(value) then
+    replace_tensor(state, field, value)
+  else
+    errors.raise(state.class_name, "%q is a %s, so it takes a %s or nil, got %s", field.name, field.kind,
+      field.slot and "tensor" or "module", checks.describe(value))
+  end
+  if field.kind == "parameter" then field.slot.is_parameter = true end
+end
+
+---Carries out `module[name] = value`.
+---@param state dtlua.nn.State
+function fields.assign(state, name, value)
+  if type(name) ~= "string" then
+    errors.raise(state.class_name, "a field's name must be a string, got %s; a dt.nn.ModuleList holds "
+      .. "numbered modules, and grows with :append(module)", checks.describe(name))
+  end
+  local field, slot = state.by_name[name], Slot.of(value)
+  if field and type(value) == "nil" then
+    remove(state, field)
+  elseif field then
+    reassign(state, field, value)
+  elseif fields.find_state(value) then
+    fields.register(state, name, "module")
+    state.values[name] = value
+  elseif is_parameter[value] or (slot and slot.is_parameter) then
+    fields.register(state, name, "parameter", Slot.holding(value)).slot.is_parameter = true
+  else
+    keep_tensors(value)
+    state.values[name] = value
+  end
+end
+
+local function join(prefix, name)
+  return prefix == "" and name or prefix .. "." .. name
+end
+
+---Calls visit(name, module, state) for a module and then for its descendants, which are looked up after the
+---visit. A module that is reachable under several names is visited under the first, or with `every_name`
+---under each; a reference back to an ancestor is never followed.
+---@param op_name string
+---@param visit fun(name: string, module: any, state: dtlua.nn.State)
+---@param every_name boolean?
+function fields.walk(op_name, root, visit, every_name)
+  local skip = {}
+  local function descend(name, module)
+    local state = fields.state(op_name, module)
+    skip[module] = true
+    visit(name, module, state)
+    for _, field in ipairs(state.fields) do
+      local child = field.kind == "module" and state.values[field.name]
+      if child and not skip[child] then descend(join(name, field.name), child) end
+    end
+    skip[module] = not every_name
+  end
+  descend("", root)
+end
+
+---Lists the parameters and buffers of a tree in order. A tied one has one entry, with all of its names.
+---@param op_name string
+---@param accept (fun(field: dtlua.nn.Field): boolean)? which fields count; by default, all
+---@return {slot: dtlua.nn.Slot, names: string[]}[]
+function fields.slots(op_name, root, accept)
+  local entries, entry_of = {}, {}
+  fields.walk(op_name, root, function(prefix, _, state)
+    for _, field in ipairs(state.fields) do
+      local slot = field.slot
+      if slot and (not accept or accept(field)) then
+        if not entry_of[slot] then
+          entry_of[slot] = {slot = slot, names = {}}
+          table.insert(entries, entry_of[slot])
+        end
+        table.insert(entry_of[slot].names, join(prefix, field.name))
+      end
+    end
+  end, true)
+  return entries
+end
+
+---Replicates every parameter and buffer of a tree that is still plain.
+---@param op_name string
+function fields.replicate_plain(op_name, root, mesh)
+  local placements = {}
+  for axis = 1, mesh.ndim do
+    placements[axis] = dt.Replicate()
+  end
+  for _, entry in ipairs(fields.slots(op_name, root)) do
+    if not entry.slot:metadata().mesh then deferred.distribute(entry.slot, mesh, placements) end
+  end
+end
+
+return fields

@@ -1,0 +1,77 @@
+-- Calling a module: its pre-hooks, its forward method, then its hooks.
+
+local checks = require "dtlua.checks"
+local deferred = require "dtlua.nn.deferred"
+local dt = require "dtlua.core"
+local errors = require "dtlua.errors"
+
+local hooks = {}
+
+---@class dtlua.nn.HookHandle
+---@field remove fun(self: dtlua.nn.HookHandle) stops the hook from being called
+
+---Adds a hook. The list is replaced, never edited, so a hook may add or remove hooks while it runs.
+---@param state dtlua.nn.State
+---@param list "pre_hooks"|"hooks"
+---@param fn function
+---@return dtlua.nn.HookHandle
+function hooks.add(state, list, fn)
+  local entry, grown = {fn = fn}, {unpack(state[list])}
+  table.insert(grown, entry)
+  state[list] = grown
+  return {
+    remove = function()
+      local rest = {}
+      for _, other in ipairs(state[list]) do
+        if other ~= entry then table.insert(rest, other) end
+      end
+      state[list] = rest
+    end,
+  }
+end
+
+local function unpack_list(list)
+  return unpack(list, 1, table.maxn(list))
+end
+
+-- What a hook returned in place of a list of values. One tensor counts as a list of one.
+local function as_list(state, value, what)
+  if dt.is_tensor(value) then return {value} end
+  if type(value) ~= "table" or (table.maxn(value) == 0 and next(value) ~= nil) then
+    errors.raise(state.class_name, "a hook must return the list of %s, or nil, got %s", what,
+      checks.describe(value))
+  end
+  return value
+end
+
+local function run_hooks(module, state, inputs, ...)
+  if #state.hooks == 0 then return ... end
+  local several = select("#", ...) > 1
+  local output = several and {...} or ...
+  for _, hook in ipairs(state.hooks) do
+    local result = hook.fn(module, inputs, output)
+    if type(result) ~= "nil" then output = result end
+  end
+  if several and type(output) == "table" and table.maxn(output) > 0 then return unpack_list(output) end
+  return output
+end
+
+local function call(module, state, ...)
+  local forward = module.forward
+  if not forward then errors.raise(state.class_name, "has no forward method, so it cannot be called") end
+  if #state.pre_hooks == 0 and #state.hooks == 0 then return forward(module, ...) end
+  local inputs = {...}
+  for _, hook in ipairs(state.pre_hooks) do
+    local result = hook.fn(module, inputs)
+    if type(result) ~= "nil" then inputs = as_list(state, result, "inputs") end
+  end
+  return run_hooks(module, state, inputs, forward(module, unpack_list(inputs)))
+end
+
+---Carries out `module(...)`.
+---@param state dtlua.nn.State
+function hooks.call(module, state, ...)
+  return deferred.suspend(call, module, state, ...)
+end
+
+return hooks

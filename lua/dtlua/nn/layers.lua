@@ -1,0 +1,141 @@
+-- The standard layers, initialised as PyTorch's are.
+
+local Module = require "dtlua.nn.module"
+local Slot = require "dtlua.nn.slot"
+local checks = require "dtlua.checks"
+local deferred = require "dtlua.nn.deferred"
+local dt = require "dtlua.core"
+local errors = require "dtlua.errors"
+local fields = require "dtlua.nn.fields"
+
+local function check_size(op_name, what, value)
+  if checks.integer(op_name, what, value) < 0 then
+    errors.raise(op_name, "%s cannot be negative, got %d", what, value)
+  end
+  return value
+end
+
+local function check_options(op_name, opts, allowed)
+  opts = checks.options(op_name, opts, allowed)
+  if opts.bias ~= nil and type(opts.bias) ~= "boolean" then
+    errors.raise(op_name, "bias must be true or false, got %s", checks.describe(opts.bias))
+  end
+  if opts.eps ~= nil and not (type(opts.eps) == "number" and opts.eps >= 0) then
+    errors.raise(op_name, "eps must be a number that is not negative, got %s", checks.describe(opts.eps))
+  end
+  return opts
+end
+
+-- Gives a layer a parameter that `method` fills: at once, or later under dt.nn.deferred.
+local function add_parameter(layer, name, shape, opts, method, ...)
+  local slot = Slot.deferred(shape, opts.dtype or "float32", opts.device or dt.default_device())
+  slot.is_parameter = true
+  slot:fill(method, ...)
+  if not deferred.is_active() then slot:get() end
+  fields.register(fields.state("init", layer), name, "parameter", slot)
+end
+
+---`Linear(in_features, out_features [, {bias=, dtype=, device=}])`, with a weight of shape {out, in}.
+local Linear = Module:extend("Linear")
+
+function Linear:init(in_features, out_features, opts)
+  self.in_features = check_size("Linear", "in_features", in_features)
+  self.out_features = check_size("Linear", "out_features", out_features)
+  opts = check_options("Linear", opts, {"bias", "dtype", "device"})
+  local bound = in_features > 0 and 1 / math.sqrt(in_features) or 0
+  add_parameter(self, "weight", {out_features, in_features}, opts, "uniform_", -bound, bound)
+  if opts.bias ~= false then add_parameter(self, "bias", {out_features}, opts, "uniform_", -bound, bound) end
+end
+
+function Linear:forward(x)
+  return dt.linear(x, self.weight, self.bias)
+end
+
+---`Embedding(count, width [, {dtype=, device=}])`, with a weight of shape {count, width}.
+local Embedding = Module:extend("Embedding")
+
+function Embedding:init(count, width, opts)
+  self.num_embeddings = check_size("Embedding", "the count", count)
+  self.embedding_dim = check_size("Embedding", "the width", width)
+  opts = check_options("Embedding", opts, {"dtype", "device"})
+  add_parameter(self, "weight", {count, width}, opts, "normal_", 0, 1)
+end
+
+function Embedding:forward(ids)
+  return dt.embedding(ids, self.weight)
+end
+
+---`LayerNorm(width [, {eps=, bias=, dtype=, device=}])`, over the last dim.
+local LayerNorm = Module:extend("LayerNorm")
+
+function LayerNorm:init(width, opts)
+  check_size("LayerNorm", "the width", width)
+  opts = check_options("LayerNorm", opts, {"eps", "bias", "dtype", "device"})
+  self.eps = opts.eps or 1e-5
+  add_parameter(self, "weight", {width}, opts, "fill_", 1)
+  if opts.bias ~= false then add_parameter(self, "bias", {width}, opts, "fill_", 0) end
+end
+
+function LayerNorm:forward(x)
+  return dt.layer_norm(x, self.weight, self.bias, {eps = self.eps})
+end
+
+---`RMSNorm(width [, {eps=, dtype=, device=}])`, over the last dim.
+local RMSNorm = Module:extend("RMSNorm")
+
+function RMSNorm:init(width, opts)
+  check_size("RMSNorm", "the width", width)
+  opts = check_options("RMSNorm", opts, {"eps", "dtype", "device"})
+  self.eps = opts.eps
+  add_parameter(self, "weight", {width}, opts, "fill_", 1)
+end
+
+function RMSNorm:forward(x)
+  return dt.rms_norm(x, self.weight, {eps = self.eps})
+end
+
+---`Dropout([p])`, which does nothing after `eval()`. `p` is 0.5 by default.
+local Dropout = Module:extend("Dropout")
+
+function Dropout:init(p)
+  if p ~= nil and not (type(p) == "number" and p >= 0 and p <= 1) then
+    errors.raise("Dropout", "the probability must be a number from 0 to 1, got %s", checks.describe(p))
+  end
+  self.p = p or 0.5
+end
+
+function Dropout:forward(x)
+  return self.training and dt.dropout(x, self.p) or x
+end
+
+---`ReLU()`
+local ReLU = Module:extend("ReLU")
+
+function ReLU.forward(_, x)
+  return dt.relu(x)
+end
+
+---`GELU([{approximate = "tanh"}])`
+local GELU = Module:extend("GELU")
+
+function GELU:init(opts)
+  local approximate = checks.options("GELU", opts, {"approximate"}).approximate
+  if approximate ~= nil and approximate ~= "none" and approximate ~= "tanh" then
+    errors.raise("GELU", 'approximate must be "none" or "tanh", got %s', checks.describe(approximate))
+  end
+  self.approximate = approximate or "none"
+end
+
+function GELU:forward(x)
+  return dt.gelu(x, {approximate = self.approximate})
+end
+
+return {
+  Linear = Linear,
+  Embedding = Embedding,
+  LayerNorm = LayerNorm,
+  RMSNorm = RMSNorm,
+  Dropout = Dropout,
+  ReLU = ReLU,
+  GELU = GELU,
+}

@@ -1,0 +1,160 @@
+-- A slot is the lasting identity of a parameter or buffer.
+--
+-- Sharding or casting a parameter replaces its tensor. Tied fields share one slot, so they all see the
+-- new tensor, and so does anything else that follows the slot instead of holding the tensor.
+-- A deferred slot has a recipe for its tensor in place of the tensor.
+
+local dt = require "dtlua.core"
+
+---@class dtlua.nn.Recipe
+---@field shape integer[]
+---@field dtype string what the tensor will have, after `conversions`
+---@field device string likewise
+---@field mesh any
+---@field placements table?
+---@field fill {method: string, arguments: table, dtype: string, random_state: table?}? none: left unset
+---@field conversions string[] the dtypes that the filled tensor is cast to, in turn
+
+---@class dtlua.nn.Slot
+---@field tensor any nil while deferred
+---@field recipe dtlua.nn.Recipe?
+---@field is_parameter boolean? whether a field has held it as a parameter
+---@field stand_in table? what a deferred slot's field reads as inside dt.nn.deferred
+---@field laid_out_by table? the field through which the tensor was given its distributed layout
+local Slot = {}
+Slot.__index = Slot
+
+-- Modules keep slots alive and slots keep tensors alive; this only finds the way back.
+local slot_of = setmetatable({}, {__mode = "kv"})
+
+local RANDOM_FILLS = {uniform_ = true, normal_ = true}
+
+---The slot whose current tensor or stand-in is `value`.
+---@return dtlua.nn.Slot?
+function Slot.of(value)
+  return slot_of[value]
+end
+
+---The slot of a tensor, which is new unless the tensor has one.
+---@return dtlua.nn.Slot
+function Slot.holding(tensor)
+  local slot = slot_of[tensor]
+  if not slot then
+    slot = setmetatable({}, Slot)
+    slot:set(tensor)
+  end
+  return slot
+end
+
+---A slot whose tensor is not made yet.
+---@param shape integer[]
+---@param dtype string
+---@param device string
+---@return dtlua.nn.Slot
+function Slot.deferred(shape, dtype, device)
+  return setmetatable({recipe = {shape = shape, dtype = dtype, device = device, conversions = {}}}, Slot)
+end
+
+---Makes this very tensor the slot's.
+function Slot:set(tensor)
+  dt.keep(tensor)
+  if self.tensor and slot_of[self.tensor] == self then slot_of[self.tensor] = nil end
+  self.tensor, self.recipe = tensor, nil
+  slot_of[tensor] = self
+end
+
+---@param stand_in table
+function Slot:set_stand_in(stand_in)
+  self.stand_in = stand_in
+  slot_of[stand_in] = self
+end
+
+---Something with the tensor's shape, dtype, device, mesh and placements. It takes no memory.
+---@return any
+function Slot:metadata()
+  return self.tensor or self.recipe
+end
+
+---Sets every element with an in-place method such as "normal_". A deferred slot only notes the call, and
+---takes the place in the random stream that the draw would have taken.
+---@param method string
+function Slot:fill(method, ...)
+  local recipe = self.recipe
+  if not recipe then
+    self.tensor[method](self.tensor, ...)
+    return
+  end
+  local random_state = RANDOM_FILLS[method] and dt.default_generator():state() or nil
+  -- Filling nothing checks the arguments now, and advances the stream as any draw does.
+  local nothing = dt.empty({0}, {dtype = recipe.dtype, device = recipe.device})
+  nothing[method](nothing, ...)
+  recipe.fill = {method = method, arguments = {...}, dtype = recipe.dtype, random_state = random_state}
+  recipe.conversions = {}
+end
+
+---@param recipe dtlua.nn.Recipe
+local function make(recipe)
+  local fill = recipe.fill
+  local tensor = dt.empty(recipe.shape, {
+    dtype = fill and fill.dtype or recipe.dtype,
+    device = not recipe.mesh and recipe.device or nil,
+    mesh = recipe.mesh,
+    placements = recipe.placements,
+  })
+  if not fill then return tensor end
+  if fill.random_state then
+    local generator = dt.generator(0)
+    generator:set_state(fill.random_state)
+    tensor[fill.method](tensor, fill.arguments[1], fill.arguments[2], {generator = generator})
+  else
+    tensor[fill.method](tensor, fill.arguments[1])
+  end
+  for _, dtype in ipairs(recipe.conversions) do
+    tensor = tensor:to(dtype)
+  end
+  return tensor
+end
+
+---The tensor, which a deferred slot makes now: on each rank, only that rank's piece.
+function Slot:get()
+  if self.recipe then self:set(dt.scope(make, self.recipe)) end
+  return self.tensor
+end
+
+---Overwrites every element with `copy_`, so a deferred slot skips its own values.
+function Slot:copy_from(source)
+  local recipe = self.recipe
+  if not recipe then return self.tensor:copy_(source) end
+  local tensor = make(setmetatable({fill = false}, {__index = recipe}))
+  tensor:copy_(source)
+  self:set(tensor)
+  return tensor
+end
+
+---Gives the slot a distributed layout. Plain values are taken from the mesh's first rank.
+---@param placements table one for each axis of the mesh
+function Slot:distribute(mesh, placements)
+  local recipe, tensor = self.recipe, self.tensor
+  if recipe then
+    recipe.mesh, recipe.placements, recipe.device = mesh, placements, mesh.device
+  elseif tensor.mesh then
+    self:set(tensor:redistribute(mesh, placements))
+  else
+    self:set(dt.distribute_tensor(tensor, mesh, placements))
+  end
+end
+
+---@param property "dtype"|"device"
+---@param value string
+function Slot:convert(property, value)
+  local recipe = self.recipe
+  if self:metadata()[property] == value then return end
+  if recipe and not (property == "device" and recipe.mesh) then
+    recipe[property] = value
+    if property == "dtype" then table.insert(recipe.conversions, value) end
+  else
+    self:set(self:get():to(value))
+  end
+end
+
+return Slot

@@ -1,0 +1,108 @@
+-- Reading and loading all the tensors of a module by name.
+
+local checks = require "dtlua.checks"
+local deferred = require "dtlua.nn.deferred"
+local dt = require "dtlua.core"
+local errors = require "dtlua.errors"
+local fields = require "dtlua.nn.fields"
+
+local state_dict = {}
+
+local function is_persistent(field)
+  return not field.transient
+end
+
+---@return table<string, any>
+function state_dict.collect(module)
+  local tensors = {}
+  for _, entry in ipairs(fields.slots("state_dict", module, is_persistent)) do
+    for _, name in ipairs(entry.names) do
+      tensors[name] = entry.slot:get()
+    end
+  end
+  return tensors
+end
+
+local function format_shape(shape)
+  return "{" .. table.concat(shape, ", ") .. "}"
+end
+
+local function format_names(names)
+  local text = '"' .. table.concat(names, '", "', 1, math.min(#names, 5)) .. '"'
+  return #names > 5 and ("%s and %d more"):format(text, #names - 5) or text
+end
+
+local function check_value(name, value, slot)
+  if not dt.is_tensor(value) then
+    errors.raise("load_state_dict", "%q must be a tensor, got %s", name, checks.describe(value))
+  end
+  local found, needed = format_shape(value.shape), format_shape(slot:metadata().shape)
+  if found ~= needed then
+    errors.raise("load_state_dict", "%q has shape %s, but the module's has shape %s", name, found, needed)
+  end
+end
+
+-- Pairs each slot with its new value. One name is enough for a tied parameter, as files often store just one.
+local function match(module, tensors)
+  local loads, missing, unexpected, known = {}, {}, {}, {}
+  for _, entry in ipairs(fields.slots("load_state_dict", module, is_persistent)) do
+    local value
+    for _, name in ipairs(entry.names) do
+      known[name] = true
+      if type(tensors[name]) ~= "nil" then
+        value = deferred.resolve(tensors[name])
+        check_value(name, value, entry.slot)
+      end
+    end
+    if value then
+      table.insert(loads, {slot = entry.slot, value = value})
+    else
+      table.insert(missing, entry.names[1])
+    end
+  end
+  for name in pairs(tensors) do
+    if not known[name] then table.insert(unexpected, tostring(name)) end
+  end
+  table.sort(unexpected)
+  return loads, missing, unexpected
+end
+
+local function load_one(slot, value)
+  local target = slot:metadata()
+  if not target.mesh then
+    value = (value.mesh and value:full_tensor() or value):to(target.device)
+  elseif not value.mesh then
+    value = dt.distribute_tensor(value, target.mesh, target.placements)
+  elseif not fields.same_layout(value, target) then
+    value = value:redistribute(target.mesh, target.placements)
+  end
+  slot:copy_from(value)
+end
+
+---@param tensors table<string, any>
+---@param opts {strict: boolean?}?
+---@return string[] missing
+---@return string[] unexpected
+function state_dict.load(module, tensors, opts)
+  local strict = checks.options("load_state_dict", opts, {"strict"}).strict
+  if strict ~= nil and type(strict) ~= "boolean" then
+    errors.raise("load_state_dict", "strict must be true or false, got %s", checks.describe(strict))
+  end
+  if type(tensors) ~= "table" then
+    errors.raise("load_state_dict", "needs a table of tensors by name, got %s", checks.describe(tensors))
+  end
+  local loads, missing, unexpected = match(module, tensors)
+  if strict ~= false and #missing + #unexpected > 0 then
+    local faults = {}
+    if #missing > 0 then table.insert(faults, "there is no value for " .. format_names(missing)) end
+    if #unexpected > 0 then table.insert(faults, "the module has no " .. format_names(unexpected)) end
+    errors.raise("load_state_dict", "%s; {strict = false} loads the names that match",
+      table.concat(faults, ", and "))
+  end
+  for _, load in ipairs(loads) do
+    dt.scope(load_one, load.slot, load.value)
+  end
+  return missing, unexpected
+end
+
+return state_dict

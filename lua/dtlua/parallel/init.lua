@@ -1,0 +1,48 @@
+-- dt.parallel: the styles that a plan for dt.parallelize gives to layers.
+
+local Style = require "dtlua.parallel.style"
+local checks = require "dtlua.checks"
+local dt = require "dtlua.core"
+local errors = require "dtlua.errors"
+local layers = require "dtlua.nn.layers"
+
+local parallel = {}
+
+---Shards a Linear by its output features, or an Embedding by its width. The output is sharded on its last
+---dim. With `fused = n` the output is n equal parts side by side, such as Q, K and V, and each is sharded
+---separately, so that `chunk(n, -1)` needs no communication.
+---@param opts {fused: integer?}?
+---@return dtlua.parallel.Style
+function parallel.Colwise(opts)
+  local fused = checks.options("Colwise", opts, {"fused"}).fused
+  local parts = fused == nil and 1 or checks.integer("Colwise", "fused", fused)
+  if parts < 1 then errors.raise("Colwise", "fused must be at least 1, got %d", parts) end
+  local rows = parts > 1 and dt.StridedShard(0, parts) or dt.Shard(0)
+  return setmetatable({
+    name = "Colwise",
+    parts = parts,
+    replicates = "input",
+    placements = {
+      [layers.Linear] = {weight = rows, bias = rows},
+      [layers.Embedding] = parts == 1 and {weight = dt.Shard(1)} or nil,
+    },
+  }, Style)
+end
+
+---Shards a Linear by its input features, or an Embedding by its vocabulary. The output is reduced.
+---@param opts {}? there are no options yet
+---@return dtlua.parallel.Style
+function parallel.Rowwise(opts)
+  checks.options("Rowwise", opts, {})
+  return setmetatable({
+    name = "Rowwise",
+    parts = 1,
+    replicates = "output",
+    placements = {
+      [layers.Linear] = {weight = dt.Shard(1), bias = dt.Replicate()},
+      [layers.Embedding] = {weight = dt.Shard(0)},
+    },
+  }, Style)
+end
+
+return parallel

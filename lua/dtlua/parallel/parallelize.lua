@@ -1,0 +1,204 @@
+-- dt.parallelize: applies a plan of tensor-parallel styles to the layers of a module.
+--
+-- The whole plan is matched and checked before anything changes.
+
+local Style = require "dtlua.parallel.style"
+local checks = require "dtlua.checks"
+local deferred = require "dtlua.nn.deferred"
+local dt = require "dtlua.core"
+local errors = require "dtlua.errors"
+local fields = require "dtlua.nn.fields"
+local hooks = require "dtlua.nn.hooks"
+local meshes = require "dtlua.mesh"
+
+local OP = "parallelize"
+local REPLICATE = dt.Replicate()
+
+-- The position of the chosen axis in a list of placements.
+local function find_axis(mesh, axis)
+  if axis == nil then
+    if mesh.ndim == 1 then return 1 end
+    errors.raise(OP, "the mesh has %d axes; say which one to shard over with {axis = ...}", mesh.ndim)
+  end
+  return meshes.axis(OP, mesh, axis) + 1
+end
+
+local function sorted_patterns(plan)
+  if type(plan) ~= "table" or getmetatable(plan) == Style then
+    errors.raise(OP, 'the plan must be a table such as {["blocks.*.up"] = dt.parallel.Colwise()}, got %s',
+      checks.describe(plan))
+  end
+  local patterns = {}
+  for pattern in pairs(plan) do
+    if type(pattern) ~= "string" then
+      errors.raise(OP, "the keys of the plan must be names of modules, got %s", checks.describe(pattern))
+    end
+    table.insert(patterns, pattern)
+  end
+  table.sort(patterns)
+  for _, pattern in ipairs(patterns) do
+    if getmetatable(plan[pattern]) ~= Style then
+      errors.raise(OP, "%q needs a style such as dt.parallel.Colwise(), got %s", pattern,
+        checks.describe(plan[pattern]))
+    end
+  end
+  return patterns
+end
+
+local function matches(pattern, name)
+  local next_segment = (name .. "."):gmatch("(.-)%.")
+  for wanted in (pattern .. "."):gmatch("(.-)%.") do
+    local segment = next_segment()
+    if not segment or not (wanted == segment or (wanted == "*" and segment ~= "")) then return false end
+  end
+  return next_segment() == nil
+end
+
+-- Lists the layers that the plan names, in the module's order.
+local function match_plan(root, plan)
+  local patterns, targets, used, spellings = sorted_patterns(plan), {}, {}, {}
+  fields.walk(OP, root, function(name, _, state)
+    table.insert(spellings, name)
+    table.insert(spellings, (name:gsub("%f[^.%z]%d+%f[.%z]", "*")))
+    local found
+    for _, pattern in ipairs(patterns) do
+      if matches(pattern, name) then
+        if found then
+          errors.raise(OP, "the patterns %q and %q overlap: both match %q", found, pattern, name)
+        end
+        found, used[pattern] = pattern, true
+        table.insert(targets, {name = name, state = state, style = plan[pattern]})
+      end
+    end
+  end, true)
+  for _, pattern in ipairs(patterns) do
+    if not used[pattern] then
+      errors.raise(OP, "the pattern %q matches no module%s", pattern, errors.suggest(pattern, spellings))
+    end
+  end
+  return targets
+end
+
+-- The style's placements for the layer's class, or for the nearest class that it extends.
+local function find_placements(target)
+  local class = target.state.class
+  while class and not target.style.placements[class] do
+    class = getmetatable(class).__index
+  end
+  if not class then
+    errors.raise(OP, "%s cannot shard %q, which is a %s; it takes %s", tostring(target.style), target.name,
+      target.state.class_name, target.style.parts > 1 and "a Linear" or "a Linear or an Embedding")
+  end
+  return target.style.placements[class]
+end
+
+-- A parameter's new placements: `placement` on the axis, and what it has now on the others.
+local function plan_parameter(name, metadata, placement, mesh, axis)
+  if metadata.mesh and metadata.mesh ~= mesh then
+    errors.raise(OP, "%q is on %s, not on %s; pass the whole mesh, and choose its axis with {axis = ...}",
+      name, tostring(metadata.mesh), tostring(mesh))
+  end
+  local placements = {}
+  for i = 1, mesh.ndim do
+    placements[i] = metadata.mesh and metadata.placements[i] or REPLICATE
+  end
+  if placements[axis] ~= REPLICATE and placements[axis] ~= placement then
+    errors.raise(OP, "%q is %s on this axis already, so it cannot be %s", name, tostring(placements[axis]),
+      tostring(placement))
+  end
+  placements[axis] = placement
+  return placements
+end
+
+-- Lists the parameters to shard, each once, with their new placements.
+local function plan_parameters(targets, mesh, axis)
+  local changes, change_of = {}, {}
+  for _, target in ipairs(targets) do
+    local state, wanted = target.state, find_placements(target)
+    if state.styled_axes and state.styled_axes[axis] then
+      errors.raise(OP, "%q has a style on this axis already", target.name)
+    end
+    for _, field in ipairs(state.fields) do
+      local slot, placement = field.slot, wanted[field.name]
+      if slot and placement then
+        local name = target.name == "" and field.name or target.name .. "." .. field.name
+        local metadata, earlier = slot:metadata(), change_of[slot]
+        if metadata.shape[1] % target.style.parts ~= 0 then
+          errors.raise(OP, "%s needs equal parts, but %q has %d rows", tostring(target.style), name,
+            metadata.shape[1])
+        end
+        if not earlier then
+          local placements = plan_parameter(name, metadata, placement, mesh, axis)
+          change_of[slot] = {name = name, field = field, placements = placements}
+          table.insert(changes, change_of[slot])
+        elseif earlier.placements[axis] ~= placement then
+          errors.raise(OP, "%q and %q are tied, but the plan makes them %s and %s; an Embedding and a Linear "
+            .. "agree when one is Rowwise and the other Colwise", earlier.name, name,
+            tostring(earlier.placements[axis]), tostring(placement))
+        end
+      end
+    end
+  end
+  return changes
+end
+
+-- Makes a tensor whole on one axis; the other axes keep their placements.
+local function replicate_on(x, mesh, axis)
+  if not dt.is_dtensor(x) or x.mesh ~= mesh or x.placements[axis] == REPLICATE then return x end
+  local placements = {unpack(x.placements)}
+  placements[axis] = REPLICATE
+  return x:redistribute(mesh, placements)
+end
+
+-- Every rank runs the same script, so a plain input is taken to be the same on all of them.
+local function replicate_plain_inputs(state, mesh)
+  if state.replicates_inputs then return end
+  state.replicates_inputs = true
+  hooks.add(state, "pre_hooks", function(_, inputs)
+    for i = 1, table.maxn(inputs) do
+      if dt.is_tensor(inputs[i]) and not inputs[i].mesh then
+        inputs[i] = dt.distribute_tensor(inputs[i], mesh, nil, {src_data_rank = false})
+      end
+    end
+  end)
+end
+
+local function add_hooks(state, style, mesh, axis)
+  state.styled_axes = state.styled_axes or {}
+  if state.styled_axes[axis] then return end -- a layer that the plan reached under two names
+  state.styled_axes[axis] = true
+  replicate_plain_inputs(state, mesh)
+  if style.replicates == "input" then
+    hooks.add(state, "pre_hooks", function(_, inputs) inputs[1] = replicate_on(inputs[1], mesh, axis) end)
+  else
+    hooks.add(state, "hooks", function(_, _, output) return replicate_on(output, mesh, axis) end)
+  end
+end
+
+---Shards the layers that a plan names over one axis of a mesh, and replicates the parameters and buffers
+---that are still plain. Changes the module in place, and returns it.
+---@param module dtlua.nn.Module
+---@param mesh any the default mesh if nil
+---@param plan table<string, dtlua.parallel.Style> by module name, in which `*` is any one segment
+---@param opts {axis: integer|string|nil}? the axis is needed if the mesh has several
+---@return dtlua.nn.Module
+local function parallelize(module, mesh, plan, opts)
+  local state = fields.state(OP, module)
+  mesh = meshes.resolve(OP, mesh)
+  local axis = find_axis(mesh, checks.options(OP, opts, {"axis"}).axis)
+  local targets = match_plan(module, plan)
+
+  for _, change in ipairs(plan_parameters(targets, mesh, axis)) do
+    local slot = change.field.slot
+    deferred.distribute(slot, mesh, change.placements)
+    slot.laid_out_by = slot.laid_out_by or change.field
+  end
+  fields.replicate_plain(OP, module, mesh)
+  replicate_plain_inputs(state, mesh)
+  for _, target in ipairs(targets) do
+    add_hooks(target.state, target.style, mesh, axis)
+  end
+  return module
+end
+
+return parallelize

@@ -1,0 +1,79 @@
+-- The tokenizer of the examples, against results recorded from the tokenizers library.
+
+local cjson = require "cjson"
+local job = require "spec.support.job"
+local tiny = require "spec.support.tiny_gpt2"
+
+package.path = job.root .. "/examples/?.lua;" .. package.path
+local Tokenizer = require "lib.tokenizer"
+local utf8 = require "lib.utf8"
+
+local PATH = tiny.fixtures .. "tiny_tokenizer.json"
+
+local function load_changed(change)
+  local description = cjson.decode(job.read_file(PATH))
+  change(description)
+  local path = job.temp_dir() .. "/tokenizer.json"
+  job.write_file(path, cjson.encode(description))
+  return Tokenizer.load(path)
+end
+
+local function stream(tokenizer, ids)
+  local complete, pieces = utf8.stream(), {}
+  for i, id in ipairs(ids) do
+    pieces[i] = complete(tokenizer:bytes(id))
+    assert.is_true(utf8.is_valid(pieces[i]))
+  end
+  return table.concat(pieces) .. complete(nil)
+end
+
+describe("the tokenizer", function()
+  local tokenizer = Tokenizer.load(PATH)
+
+  it("encodes as the tokenizers library does", function()
+    for _, case in ipairs(tiny.recorded.encodings) do
+      assert.same(case.ids, tokenizer:encode(case.text), case.text)
+    end
+  end)
+
+  it("streams the text back in whole characters", function()
+    for _, case in ipairs(tiny.recorded.encodings) do
+      assert.equal(case.text, stream(tokenizer, case.ids))
+    end
+  end)
+
+  it("replaces broken characters as the tokenizers library does", function()
+    for _, case in ipairs(tiny.recorded.decodings) do
+      assert.equal(case.text, stream(tokenizer, case.ids))
+    end
+  end)
+
+  it("reads merges that are written as one string", function()
+    local older = load_changed(function(description)
+      for i, pair in ipairs(description.model.merges) do
+        description.model.merges[i] = table.concat(pair, " ")
+      end
+    end)
+    local case = tiny.recorded.encodings[1]
+    assert.same(case.ids, older:encode(case.text))
+  end)
+
+  it("refuses text that is not UTF-8", function()
+    for _, text in ipairs {"caf\233", "\192\128", "\237\160\128", "\244\144\128\128", "a\240\159"} do
+      assert.error_matches(function() tokenizer:encode(text) end, "not valid UTF%-8")
+    end
+  end)
+
+  it("names what it does not support", function()
+    local changes = {
+      ["the normalizer NFC"] = function(file) file.normalizer = {type = "NFC"} end,
+      ["the pre_tokenizer Metaspace"] = function(file) file.pre_tokenizer = {type = "Metaspace"} end,
+      ["the model Unigram"] = function(file) file.model.type = "Unigram" end,
+      ["ignore_merges"] = function(file) file.model.ignore_merges = true end,
+      ["lstrip"] = function(file) file.added_tokens[1].lstrip = true end,
+    }
+    for name, change in pairs(changes) do
+      assert.error_matches(function() load_changed(change) end, "uses " .. name)
+    end
+  end)
+end)
