@@ -171,8 +171,13 @@ DT_FORMULA dt_complex dt_sub_complex64(dt_complex a, dt_complex b) {
     return dt_make_complex(a.real - b.real, a.imag - b.imag);
 }
 
+/* In float64 the products are exact, so it does not matter if a compiler fuses them with the sums,
+ * as GCC does in vector code even when told not to. */
 DT_FORMULA dt_complex dt_mul_complex64(dt_complex a, dt_complex b) {
-    return dt_make_complex(a.real * b.real - a.imag * b.imag, a.real * b.imag + a.imag * b.real);
+    double real = b.real;
+    double imag = b.imag;
+    return dt_make_complex((float)(a.real * real - a.imag * imag),
+                           (float)(a.real * imag + a.imag * real));
 }
 
 /* In float64, where the square of a float32 neither overflows nor vanishes. */
