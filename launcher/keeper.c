@@ -116,7 +116,7 @@ int dt_keep(const char *folder) {
     }
     kill(-child, SIGKILL);
     waitpid(child, NULL, 0);
-    /* A supervisor that was killed cannot do this itself. */
+    /* If the supervisor was killed, the rank may have made files since the janitor's visit. */
     dt_remove_folder(folder);
     return 1;
 }

@@ -50,6 +50,30 @@ const char *dt_make_job_folder(char **command) {
     return folder;
 }
 
+pid_t dt_start_janitor(const char *folder) {
+    /* Nothing is written to the pipe. mpirun inherits its open end. */
+    int ends[2];
+    pid_t process = pipe(ends) == 0 ? fork() : -1;
+    if (process < 0) {
+        dt_remove_folder(folder);
+        dt_die("start a process");
+    }
+    if (process == 0) {
+        setsid();
+        for (int stream = 0; stream < DT_STANDARD_STREAMS; stream++) {
+            close(stream);
+        }
+        close(ends[1]);
+        char byte;
+        while (read(ends[0], &byte, 1) < 0 && errno == EINTR) {
+        }
+        dt_remove_folder(folder);
+        _exit(0);
+    }
+    close(ends[0]);
+    return process;
+}
+
 static _Noreturn void become_mpirun(char **mpirun, const char *folder, int log) {
     /* In a session of its own it does not see Ctrl-C, which is the supervisor's to handle. */
     setsid();

@@ -38,6 +38,7 @@ typedef struct keeper {
 static struct {
     int ranks;
     const char *folder;
+    pid_t janitor; /* 0 once it has ended */
     int listener;
     pid_t mpirun; /* 0 once it has ended */
     int mpirun_status;
@@ -198,6 +199,8 @@ static bool reap(void) {
         if (process == job.mpirun) {
             job.mpirun = 0;
             job.mpirun_status = status;
+        } else if (process == job.janitor) {
+            job.janitor = 0;
         }
     }
 }
@@ -211,26 +214,22 @@ static bool same_file(int first, int second) {
            one.st_ino == other.st_ino;
 }
 
-static void remove_job_folder(void) {
-    dt_remove_folder(job.folder);
-}
-
 static void start(int ranks, char **mpirun, char **command) {
     job.ranks = ranks;
     job.keepers = dt_allocate((size_t)ranks, sizeof *job.keepers);
     job.outcomes = dt_allocate((size_t)ranks, sizeof *job.outcomes);
     job.first_failure = NONE;
     job.deadline = INFINITY;
+    catch_signals();
+    job.folder = dt_make_job_folder(command);
+    job.janitor = dt_start_janitor(job.folder);
     job.output_count = same_file(STDOUT_FILENO, STDERR_FILENO) ? 1 : 2;
     for (int i = 0; i < job.output_count; i++) {
         dt_output_open(&job.outputs[i], STDOUT_FILENO + i, ranks + 1);
     }
-    catch_signals();
     /* Keepers that outlive mpirun become children of this process, which can then wait for them. */
     prctl(PR_SET_CHILD_SUBREAPER, 1);
 
-    job.folder = dt_make_job_folder(command);
-    atexit(remove_job_folder);
     struct sockaddr_un address = dt_address(job.folder, DT_SOCKET_NAME);
     job.listener = socket(AF_UNIX, SOCK_SEQPACKET | SOCK_CLOEXEC | SOCK_NONBLOCK, 0);
     if (bind(job.listener, (struct sockaddr *)&address, sizeof address) != 0 ||
@@ -361,10 +360,14 @@ int dt_supervise(int ranks, char **mpirun, char **command) {
     start(ranks, mpirun, command);
     run();
     bool success = succeeded();
+    if (job.janitor > 0) {
+        kill(job.janitor, SIGKILL);
+        waitpid(job.janitor, NULL, 0);
+    }
     if (!success) {
         kill_job();
     }
-    remove_job_folder();
+    dt_remove_folder(job.folder);
     for (int i = 0; i < job.output_count; i++) {
         dt_output_finish(&job.outputs[i], writer_of);
     }

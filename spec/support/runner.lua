@@ -13,7 +13,10 @@ local verdicts = require "spec.support.verdicts"
 local system = require "dtlua.cli.system"
 
 local TIMED_OUT = 124
-local MESSAGES_ONLY = {DTLUA_SHARED_MEMORY = "0", DTLUA_CHUNK_BYTES = "64"}
+local OVER_MESSAGES = {
+  title = "3 ranks, 64-byte MPI messages", ranks = 3, tag = "transport",
+  env = {DTLUA_SHARED_MEMORY = "0", DTLUA_CHUNK_BYTES = "64"},
+}
 
 local function usage(problem)
   io.stderr:write("runner: ", problem, "\n")
@@ -80,7 +83,7 @@ local function describe_problems(test, ranks)
   for i, problem in ipairs(test.problems) do
     local where = ""
     if #problem.ranks < ranks then
-      where = (#problem.ranks == 1 and "on rank %s: " or "on ranks %s: "):format(table.concat(problem.ranks, ", "))
+      where = ("on rank%s %s: "):format(#problem.ranks > 1 and "s" or "", table.concat(problem.ranks, ", "))
     end
     -- A traceback of one frame only repeats the message's own line.
     local callers = select(2, problem.callers:gsub("\n\t", "")) > 1 and problem.callers or ""
@@ -168,7 +171,7 @@ for ranks in (settings.ranks or "1,2,3,4"):gmatch "%d+" do
   run_specs({title = ranks == "1" and "1 rank" or ranks .. " ranks", ranks = tonumber(ranks)}, on_ranks)
 end
 if not settings.ranks then
-  run_specs({title = "3 ranks, 64-byte MPI messages", ranks = 3, tag = "transport", env = MESSAGES_ONLY}, on_ranks)
+  run_specs(OVER_MESSAGES, on_ranks)
 end
 os.execute("rm -rf " .. job.quote(scratch))
 

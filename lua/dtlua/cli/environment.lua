@@ -12,6 +12,7 @@ local ONE_HOST = {
   pml = "ob1", -- probing for network cards would double the start-up time
   btl = "self,vader",
   btl_vader_single_copy_mechanism = "none", -- the other mechanisms need ptrace, which containers forbid
+  opal_signal = "", -- the supervisor reports a crash, without a backtrace of the interpreter
   plm_rsh_agent = "false", -- mpirun would insist on finding ssh
   ras = "^slurm,tm,lsf,gridengine", -- or it would spread the ranks over a batch system's hosts
 }

@@ -82,10 +82,7 @@ function rank.run(request, root, joining)
     exit(0, close)
   end)
   rawset(_G, "pairs", ordered_pairs)
-  rawset(_G, "arg", {[-1] = root .. "/bin/dtlua", [0] = request.script or "-e"})
-  for i, argument in ipairs(request.arguments) do
-    arg[i] = argument
-  end
+  rawset(_G, "arg", {[-1] = root .. "/bin/dtlua", [0] = request.script or "-e", unpack(request.arguments)})
 
   local chunk, problem = load_script(request)
   if not chunk then
