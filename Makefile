@@ -5,23 +5,27 @@ CFLAGS ?= -O2 -g
 PACKAGES = ompi-c openblas jansson libxxhash
 
 WARNINGS = -Wall -Wextra -Wshadow -Wstrict-prototypes
-INCLUDES = -Iruntime -Iruntime/include -I$(BUILD)/generated \
+INCLUDES := -Iruntime -Iruntime/include -I$(BUILD)/generated \
 	$(patsubst -I%,-isystem %,$(shell pkg-config --cflags $(PACKAGES) 2>/dev/null))
 COMPILE_FLAGS = -std=c11 -D_GNU_SOURCE -fPIC -fvisibility=hidden -ffp-contract=off $(WARNINGS) \
 	$(INCLUDES)
-LIBRARIES = $(shell pkg-config --libs $(PACKAGES) 2>/dev/null) -lm -lpthread -ldl
+LIBRARIES := $(shell pkg-config --libs $(PACKAGES) 2>/dev/null) -lm -lpthread -ldl
 
 SOURCES := $(sort $(shell find runtime -name '*.c'))
 OBJECTS = $(SOURCES:%.c=$(BUILD)/%.o)
 
-.PHONY: all clean
+.PHONY: all clean require-packages
 .DELETE_ON_ERROR:
 
 all: $(BUILD)/libdtlua.so
 
 include $(wildcard mk/*.mk)
 
-$(BUILD)/%.o: %.c
+require-packages:
+	@pkg-config --exists $(PACKAGES) 2>/dev/null || \
+		{ echo "pkg-config does not find all of: $(PACKAGES). Run 'make setup' first." >&2; exit 1; }
+
+$(BUILD)/%.o: %.c | require-packages
 	@mkdir -p $(@D)
 	@echo "cc $<"
 	@$(CC) $(COMPILE_FLAGS) $(CFLAGS) $(FILE_FLAGS) -MMD -MP -c $< -o $@
