@@ -65,7 +65,7 @@ typedef struct dt_complex {
     DT_BINARY(minimum, name, T, ((a < b) | (a != a)) ? a : b)                     \
     DT_UNARY(isnan, name, T, a != a ? 1 : 0)                                      \
     DT_UNARY(relu, name, T, dt_maximum_##name(a, 0))                              \
-    DT_TERNARY(clamp, name, T, dt_minimum_##name(dt_maximum_##name(a, b), c))     \
+    DT_TERNARY(clamp, name, T, dt_minimum_##name(c, dt_maximum_##name(a, b)))     \
     DT_TERNARY(where, name, T, a != 0 ? b : c)
 
 DT_ORDER_FORMULAS(boolean, uint8_t)

@@ -14,17 +14,11 @@ typedef struct combine_job {
     dt_walk walk;
 } combine_job;
 
-static void put(const combine_job *job, const dt_cursor *cursor, const void *values, dt_dtype dtype,
-                int64_t run) {
-    dt_cpu_move(dt_cursor_address(cursor, job->out), job->out->dtype,
-                dt_walk_stride(&job->walk, 0, job->out), values, dtype, 1, run);
-}
-
 /* Half types are rounded once, after the last term. */
 static void join_terms(const combine_job *job, const dt_cursor *cursor, int64_t run) {
     dt_dtype math = dt_math_dtype(job->out->dtype);
     dt_map_kernel *kernel = dt_cpu_kernels.map[dt_cpu_reduction_formula(job->reduction)][math];
-    bool direct = job->out->dtype == math && dt_walk_stride(&job->walk, 0, job->out) == 1;
+    bool direct = dt_walk_is_dense(&job->walk, job->out, math, run);
     dt_block partial;
     dt_block buffer;
     const void *so_far = dt_cursor_stage(cursor, &partial, math, &job->inputs[0], run);
@@ -37,7 +31,7 @@ static void join_terms(const combine_job *job, const dt_cursor *cursor, int64_t 
         kernel(&partial, so_far, term, NULL, run);
         so_far = &partial;
     }
-    put(job, cursor, so_far, math, run);
+    dt_cursor_store(cursor, job->out, &partial, math, run);
 }
 
 static void average_integers(const combine_job *job, const dt_cursor *cursor, int64_t run) {
@@ -55,21 +49,24 @@ static void average_integers(const combine_job *job, const dt_cursor *cursor, in
     for (int64_t j = 0; j < run; j++) {
         buffer[j] = (int64_t)(sums[j] / job->divisor);
     }
-    put(job, cursor, buffer, DT_INT64, run);
+    dt_cursor_store(cursor, job->out, buffer, DT_INT64, run);
 }
 
 /* Divides first wherever a sum of float64 terms has overflowed. */
 static void mend_overflow(const combine_job *job, const dt_cursor *cursor, double *means,
                           int64_t run) {
-    for (int64_t j = 0; j < run; j++) {
-        if (isfinite(means[j])) {
-            continue;
-        }
-        means[j] = 0;
-        for (int i = 0; i < job->count; i++) {
-            const dt_array *in = &job->inputs[i];
-            const double *term = (const double *)dt_cursor_address(cursor, in);
-            means[j] += term[j * dt_walk_stride(&job->walk, 0, in)] / (double)job->divisor;
+    double sums[DT_BLOCK];
+    double buffer[DT_BLOCK];
+    double probe = 0;
+    dt_cpu_kernels.fold[DT_FORMULA_add][DT_FLOAT64](&probe, means, run);
+    if (isfinite(probe)) {
+        return;
+    }
+    for (int i = 0; i < job->count; i++) {
+        const double *term = dt_cursor_stage(cursor, buffer, DT_FLOAT64, &job->inputs[i], run);
+        for (int64_t j = 0; j < run; j++) {
+            sums[j] = (i == 0 ? 0 : sums[j]) + term[j] / (double)job->divisor;
+            means[j] = i == job->count - 1 && !isfinite(means[j]) ? sums[j] : means[j];
         }
     }
 }
@@ -84,26 +81,22 @@ static void average_floats(const combine_job *job, const dt_cursor *cursor, cons
     double sums[2 * DT_BLOCK];
     double widened[2 * DT_BLOCK];
     dt_block buffer;
-    const void *so_far = NULL;
-    for (int i = 0; i < job->count; i++) {
-        const void *term = dt_cursor_stage(cursor, &buffer, dtype, &job->inputs[i], run);
-        if (i == 0) {
-            dt_cpu_move(sums, DT_FLOAT64, 1, term, part, 1, parts);
-            so_far = sums;
-        } else {
-            term = dt_cpu_stage(widened, DT_FLOAT64, term, part, 1, parts);
-            dt_cpu_kernels.map[DT_FORMULA_add][DT_FLOAT64](sums, so_far, term, NULL, parts);
-        }
+    const void *term = dt_cursor_stage(cursor, &buffer, dtype, &job->inputs[0], run);
+    dt_cpu_move(sums, DT_FLOAT64, 1, term, part, 1, parts);
+    for (int i = 1; i < job->count; i++) {
+        term = dt_cursor_stage(cursor, &buffer, dtype, &job->inputs[i], run);
+        term = dt_cpu_stage(widened, DT_FLOAT64, term, part, 1, parts);
+        dt_cpu_kernels.map[DT_FORMULA_add][DT_FLOAT64](sums, sums, term, NULL, parts);
     }
-    dt_cpu_kernels.map[DT_FORMULA_div][DT_FLOAT64](sums, so_far, divisors, NULL, parts);
+    dt_cpu_kernels.map[DT_FORMULA_div][DT_FLOAT64](sums, sums, divisors, NULL, parts);
     if (dtype == DT_FLOAT64) {
         mend_overflow(job, cursor, sums, run);
     }
     if (dtype == DT_COMPLEX64) {
         dt_cpu_move(&buffer, part, 1, sums, DT_FLOAT64, 1, parts);
-        put(job, cursor, &buffer, dtype, run);
+        dt_cursor_store(cursor, job->out, &buffer, dtype, run);
     } else {
-        put(job, cursor, sums, DT_FLOAT64, run);
+        dt_cursor_store(cursor, job->out, sums, DT_FLOAT64, run);
     }
 }
 
@@ -118,7 +111,7 @@ static void combine_runs(const void *context, int thread, int64_t begin, int64_t
     dt_cursor cursor;
     dt_cursor_init(&cursor, &job->walk, begin);
     while (begin < end) {
-        int64_t run = dt_cursor_run(&cursor, dt_min(end - begin, DT_BLOCK));
+        int64_t run = dt_cursor_span(&cursor, dt_min(end - begin, DT_BLOCK));
         if (job->reduction != DT_AVG) {
             join_terms(job, &cursor, run);
         } else if (whole) {

@@ -1,6 +1,5 @@
 /* Moving elements: copy, fill and take. */
 #include <inttypes.h>
-#include <string.h>
 
 #include "device/cpu/cpu.h"
 #include "device/cpu/threads.h"
@@ -20,19 +19,20 @@ typedef struct copy_job {
 
 static void copy_runs(const void *context, int thread, int64_t begin, int64_t end) {
     const copy_job *job = context;
-    const dt_array *out = job->out;
-    const dt_array *in = job->in;
-    int64_t out_stride = dt_walk_stride(&job->walk, 0, out);
-    int64_t in_stride = dt_walk_stride(&job->walk, 0, in);
+    const dt_walk *walk = &job->walk;
     dt_cursor cursor;
     (void)thread;
-    dt_cursor_init(&cursor, &job->walk, begin);
+    dt_cursor_init(&cursor, walk, begin);
     while (begin < end) {
         int64_t run = dt_cursor_run(&cursor, end - begin);
-        dt_cpu_move(dt_cursor_address(&cursor, out), out->dtype, out_stride,
-                    dt_cursor_address(&cursor, in), in->dtype, in_stride, run);
-        dt_cursor_advance(&cursor, run);
-        begin += run;
+        int64_t rows = 1;
+        if (run == walk->size[0] && walk->loops > 1) {
+            rows = dt_min((end - begin) / run, walk->size[1] - cursor.index[1]);
+        }
+        dt_matrix_copy(dt_cursor_matrix(&cursor, job->out), dt_cursor_matrix(&cursor, job->in),
+                       rows, run);
+        dt_cursor_advance(&cursor, rows * run);
+        begin += rows * run;
     }
 }
 
@@ -40,31 +40,20 @@ static void copy_runs(const void *context, int thread, int64_t begin, int64_t en
  * loop 0, so both arrays are touched in runs, even if their strides collide in the cache. */
 static void copy_tiles(const void *context, int thread, int64_t begin, int64_t end) {
     const copy_job *job = context;
-    const dt_walk *walk = &job->walk;
-    const dt_array *out = job->out;
-    const dt_array *in = job->in;
-    int64_t size = dt_dtype_size(out->dtype);
-    int64_t in_size = dt_dtype_size(in->dtype);
-    int64_t pitch = TILE + CACHE_LINE / size;
-    char *buffer = dt_cpu_workspace(thread);
+    dt_dtype dtype = job->out->dtype;
+    dt_matrix buffer = {dt_cpu_workspace(thread), dtype, TILE + CACHE_LINE / dt_dtype_size(dtype),
+                        1};
     for (int64_t tile = begin; tile < end; tile++) {
         dt_cursor corner = {0};
-        dt_cursor_init(&corner, walk, tile);
+        dt_cursor_init(&corner, &job->walk, tile);
         corner.index[0] *= TILE;
         corner.index[1] *= TILE;
         int64_t width = dt_min(TILE, job->width - corner.index[0]);
         int64_t height = dt_min(TILE, job->height - corner.index[1]);
-        const char *from = dt_cursor_address(&corner, in);
-        char *to = dt_cursor_address(&corner, out);
-        for (int64_t x = 0; x < width; x++) {
-            dt_cpu_move(buffer + x * pitch * size, out->dtype, 1,
-                        from + x * dt_walk_stride(walk, 0, in) * in_size, in->dtype,
-                        dt_walk_stride(walk, 1, in), height);
-        }
-        for (int64_t y = 0; y < height; y++) {
-            dt_cpu_move(to + y * dt_walk_stride(walk, 1, out) * size, out->dtype,
-                        dt_walk_stride(walk, 0, out), buffer + y * size, out->dtype, pitch, width);
-        }
+        dt_matrix_copy(buffer, dt_matrix_transposed(dt_cursor_matrix(&corner, job->in)), width,
+                       height);
+        dt_matrix_copy(dt_cursor_matrix(&corner, job->out), dt_matrix_transposed(buffer), height,
+                       width);
     }
 }
 

@@ -34,8 +34,6 @@ typedef struct map_job {
 static void map_runs(const void *context, int thread, int64_t begin, int64_t end) {
     const map_job *job = context;
     const dt_array *out = job->out;
-    int64_t out_stride = dt_walk_stride(&job->walk, 0, out);
-    bool direct = out->dtype == job->math && out_stride == 1;
     dt_block buffers[MOST_INPUTS];
     dt_block result;
     const void *staged[MOST_INPUTS] = {NULL, NULL, NULL};
@@ -45,22 +43,22 @@ static void map_runs(const void *context, int thread, int64_t begin, int64_t end
     (void)thread;
     dt_cursor_init(&cursor, &job->walk, begin);
     while (begin < end) {
-        int64_t run = dt_cursor_run(&cursor, dt_min(end - begin, DT_BLOCK));
+        int64_t run = dt_cursor_span(&cursor, dt_min(end - begin, DT_BLOCK));
         for (int i = 0; i < job->count; i++) {
             /* A broadcast input is often staged already. */
             const dt_array *in = &job->inputs[i];
             const void *from = dt_cursor_address(&cursor, in);
             if (from != source[i] || run > length[i]) {
-                staged[i] = dt_cpu_stage(&buffers[i], job->math, from, in->dtype,
-                                         dt_walk_stride(&job->walk, 0, in), run);
+                staged[i] = dt_cursor_stage(&cursor, &buffers[i], job->math, in, run);
                 source[i] = from;
                 length[i] = run;
             }
         }
-        void *to = dt_cursor_address(&cursor, out);
-        job->kernel(direct ? to : &result, staged[0], staged[1], staged[2], run);
-        if (!direct) {
-            dt_cpu_move(to, out->dtype, out_stride, &result, job->math, 1, run);
+        if (dt_walk_is_dense(&job->walk, out, job->math, run)) {
+            job->kernel(dt_cursor_address(&cursor, out), staged[0], staged[1], staged[2], run);
+        } else {
+            job->kernel(&result, staged[0], staged[1], staged[2], run);
+            dt_cursor_store(&cursor, out, &result, job->math, run);
         }
         dt_cursor_advance(&cursor, run);
         begin += run;

@@ -1,5 +1,5 @@
-/* Batched matrix products, cut into tiles for the threads. The cuts do not depend on how many
- * threads there are, so neither does the result. */
+/* Batched matrix products, cut into tiles for the threads. OpenBLAS's rounding depends on the cuts,
+ * so for its tiles they do not depend on the number of threads. */
 #include "device/cpu/cpu.h"
 #include "device/cpu/product.h"
 #include "device/cpu/threads.h"
@@ -90,11 +90,23 @@ static int64_t even_cut(int64_t size, int64_t most) {
     return dt_ceil_div(dt_ceil_div(size, dt_ceil_div(size, most)), 16) * 16;
 }
 
+/* Reading a column of b, and then about four multiplications in the time that a byte takes. */
+static int64_t column_cost(const matmul_job *job, int64_t rows) {
+    return (job->k + 1) * (dt_dtype_size(job->b.dtype) + rows / 4);
+}
+
+/* Few rows stream best in tiles as wide as the threads allow. Dense columns lose little by being
+ * cut finer, which evens out the threads' speeds. */
+static int64_t few_rows_width(const matmul_job *job) {
+    int64_t threads = dt_cpu_threads_for(job->n, column_cost(job, job->m));
+    int64_t parts = threads > 1 && job->b.row_stride == 1 ? 4 * threads : threads;
+    return dt_min(dt_ceil_div(job->n, 16 * parts) * 16, DT_PANEL * DT_PANEL / job->m / 16 * 16);
+}
+
 static void choose_tiles(matmul_job *job) {
     int64_t most_width = job->m <= DT_PANEL / 4 ? DT_PANEL / 2 : DT_PANEL;
-    if (job->m <= DT_FEW_ROWS && dt_dtype_kind(job->b.dtype) == DT_KIND_FLOAT) {
-        /* Dense columns stream well in any number; dense rows need long runs. */
-        most_width = job->b.row_stride == 1 ? 64 : DT_PANEL;
+    if (dt_has_few_rows(job->b, job->m, job->k)) {
+        most_width = few_rows_width(job);
     }
     job->height = dt_min(even_cut(job->m, DT_PANEL), job->m);
     job->width = dt_min(even_cut(job->n, most_width), job->n);
@@ -123,8 +135,7 @@ dt_status dt_cpu_matmul(const dt_array *out, const dt_array *a, const dt_array *
         turn_column_into_row(&job);
     }
     choose_tiles(&job);
-    /* Reading b, and then about four multiplications in the time that a byte takes. */
-    int64_t cost = job.width * (job.k + 1) * (dt_dtype_size(b->dtype) + job.height / 4);
-    dt_cpu_parallel(multiply_tiles, &job, job.batches.numel * job.down * job.across, cost);
+    dt_cpu_parallel(multiply_tiles, &job, job.batches.numel * job.down * job.across,
+                    job.width * column_cost(&job, job.height));
     return DT_OK;
 }

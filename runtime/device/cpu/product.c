@@ -5,20 +5,13 @@
 
 #include <cblas.h>
 
-#include "device/cpu/walk.h"
+#include "device/cpu/kernels.h"
 
 enum {
-    FEW_ROWS_DEPTH = 4096, /* terms per kernel call: bounds the rounding error and a's copy */
-    FEW_ROWS_WIDTH = 8192, /* elements of out that a dense_rows call keeps in cache */
-    LONGEST_CALL = 1 << 20 /* OpenBLAS counts in int */
+    FEW_ROWS_DEPTH = 4096,  /* terms per kernel call: bounds the rounding error and a's copy */
+    FEW_ROWS_WIDTH = 32768, /* elements of out that a dense_rows call keeps in cache */
+    LONGEST_CALL = 1 << 20  /* OpenBLAS counts in int */
 };
-
-void dt_matrix_copy(dt_matrix to, dt_matrix from, int64_t rows, int64_t columns) {
-    for (int64_t row = 0; row < rows; row++) {
-        dt_cpu_move(dt_matrix_from(to, row, 0).data, to.dtype, to.column_stride,
-                    dt_matrix_from(from, row, 0).data, from.dtype, from.column_stride, columns);
-    }
-}
 
 static dt_matrix pack_rows(char *panel, dt_dtype dtype, dt_matrix from, int64_t rows,
                            int64_t columns) {
@@ -27,15 +20,11 @@ static dt_matrix pack_rows(char *panel, dt_dtype dtype, dt_matrix from, int64_t 
     return packed;
 }
 
-/* Returns false if b has no dense lines, or is not of a float dtype. */
-static bool add_few_rows(dt_matrix out, dt_matrix a, dt_matrix b, int64_t m, int64_t n, int64_t k,
+static void add_few_rows(dt_matrix out, dt_matrix a, dt_matrix b, int64_t m, int64_t n, int64_t k,
                          char *workspace) {
-    bool by_columns = b.row_stride == 1 && (b.column_stride != 1 || k > n);
+    bool by_columns = b.row_stride == 1 && (b.column_stride != 1 || k > 1);
     dt_few_rows_kernel *kernel =
         by_columns ? dt_cpu_kernels.dense_columns[b.dtype] : dt_cpu_kernels.dense_rows[b.dtype];
-    if (!kernel || (!by_columns && b.column_stride != 1)) {
-        return false;
-    }
     int64_t width = by_columns ? n : FEW_ROWS_WIDTH / m / 16 * 16;
     for (int64_t i = 0; i < k; i += FEW_ROWS_DEPTH) {
         int64_t depth = dt_min(FEW_ROWS_DEPTH, k - i);
@@ -55,7 +44,6 @@ static bool add_few_rows(dt_matrix out, dt_matrix a, dt_matrix b, int64_t m, int
                                   .b_step = by_columns ? b.column_stride : b.row_stride});
         }
     }
-    return true;
 }
 
 static bool has_blas_rows(dt_matrix matrix, int64_t columns) {
@@ -140,7 +128,8 @@ static void add_blocks(dt_matrix out, dt_matrix a, dt_matrix b, int64_t m, int64
 
 void dt_cpu_add_product(dt_matrix out, dt_matrix a, dt_matrix b, int64_t m, int64_t n, int64_t k,
                         char *workspace) {
-    if (m <= DT_FEW_ROWS && add_few_rows(out, a, b, m, n, k, workspace)) {
+    if (dt_has_few_rows(b, m, k)) {
+        add_few_rows(out, a, b, m, n, k, workspace);
         return;
     }
     /* Rows of out that are too far apart for OpenBLAS go one at a time. */

@@ -2,17 +2,13 @@
 #ifndef DT_DEVICE_CPU_WALK_H
 #define DT_DEVICE_CPU_WALK_H
 
-#include "base/numbers.h"
 #include "device/cpu/kernels.h"
+#include "device/cpu/move.h"
 
 enum {
     DT_ALL_DIMS = (1 << DT_MAX_DIMS) - 1,
-    DT_BLOCK = 512 /* elements that are staged at a time, so that a few buffers stay in L1 */
+    DT_SHORT_RUN = 32 /* up to here, staging several runs beats a kernel call for each */
 };
-
-typedef struct dt_block {
-    _Alignas(64) char bytes[DT_BLOCK * sizeof(dt_element)];
-} dt_block;
 
 /* Nested loops over some dims of arrays that agree in them, innermost first. Dims of size 1 are
  * dropped, and neighbours are merged if every array allows it. There is always one loop. */
@@ -59,9 +55,22 @@ static inline int64_t dt_cursor_run(const dt_cursor *cursor, int64_t most) {
     return dt_min(cursor->walk->size[0] - cursor->index[0], most);
 }
 
-/* Moves by no more than dt_cursor_run. */
+/* Like dt_cursor_run, but gives several whole runs of the two innermost loops if they are short. */
+static inline int64_t dt_cursor_span(const dt_cursor *cursor, int64_t most) {
+    const dt_walk *walk = cursor->walk;
+    if (walk->loops == 1 || walk->size[0] > dt_min(most, DT_SHORT_RUN) || cursor->index[0] > 0) {
+        return dt_cursor_run(cursor, most);
+    }
+    return dt_min(most / walk->size[0], walk->size[1] - cursor->index[1]) * walk->size[0];
+}
+
+/* Moves by no more than a run, or by whole runs within the two innermost loops. */
 static inline void dt_cursor_advance(dt_cursor *cursor, int64_t count) {
     const dt_walk *walk = cursor->walk;
+    if (count > walk->size[0]) {
+        cursor->index[1] += count / walk->size[0] - 1;
+        count = walk->size[0];
+    }
     cursor->index[0] += count;
     for (int loop = 0; loop + 1 < walk->loops && cursor->index[loop] == walk->size[loop]; loop++) {
         cursor->index[loop] = 0;
@@ -94,25 +103,35 @@ static inline int64_t dt_dense_count(const dt_array *array) {
     return count;
 }
 
-/* Copies and converts `count` elements. Strides count elements. */
-void dt_cpu_move(void *to, dt_dtype to_dtype, int64_t to_stride, const void *from,
-                 dt_dtype from_dtype, int64_t from_stride, int64_t count);
-
-/* Gives elements densely in `dtype`: where they lie if they are so already, else in `buffer`. */
-static inline const void *dt_cpu_stage(void *buffer, dt_dtype dtype, const void *from,
-                                       dt_dtype from_dtype, int64_t stride, int64_t count) {
-    if (dtype == from_dtype && (stride == 1 || count == 1)) {
-        return from;
-    }
-    dt_cpu_move(buffer, dtype, 1, from, from_dtype, stride, count);
-    return buffer;
+/* The two innermost loops from the cursor on, with a run in each row. */
+static inline dt_matrix dt_cursor_matrix(const dt_cursor *cursor, const dt_array *array) {
+    const dt_walk *walk = cursor->walk;
+    return (dt_matrix){dt_cursor_address(cursor, array), array->dtype,
+                       walk->loops > 1 ? dt_walk_stride(walk, 1, array) : 0,
+                       dt_walk_stride(walk, 0, array)};
 }
 
-/* The same for the run of an array at a cursor. */
+/* Whether a span of an array is dense and of a dtype, so that a kernel can use it where it is. */
+static inline bool dt_walk_is_dense(const dt_walk *walk, const dt_array *array, dt_dtype dtype,
+                                    int64_t count) {
+    return array->dtype == dtype && dt_walk_stride(walk, 0, array) == 1 &&
+           (count <= walk->size[0] || dt_walk_stride(walk, 1, array) == walk->size[0]);
+}
+
+/* Copy a span of an array to and from dense elements of `dtype`. */
+void dt_cursor_load(const dt_cursor *cursor, void *to, dt_dtype dtype, const dt_array *array,
+                    int64_t count);
+void dt_cursor_store(const dt_cursor *cursor, const dt_array *array, void *from, dt_dtype dtype,
+                     int64_t count);
+
+/* dt_cpu_stage for a span of an array. */
 static inline const void *dt_cursor_stage(const dt_cursor *cursor, void *buffer, dt_dtype dtype,
                                           const dt_array *array, int64_t count) {
-    return dt_cpu_stage(buffer, dtype, dt_cursor_address(cursor, array), array->dtype,
-                        dt_walk_stride(cursor->walk, 0, array), count);
+    if (dt_walk_is_dense(cursor->walk, array, dtype, count)) {
+        return dt_cursor_address(cursor, array);
+    }
+    dt_cursor_load(cursor, buffer, dtype, array, count);
+    return buffer;
 }
 
 #endif

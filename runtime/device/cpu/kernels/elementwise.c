@@ -54,6 +54,10 @@ enum {
     FOLD_BYTES = 128
 };
 
+#define FOLD_LANES(formula, name, lanes, more, count)              \
+    UNROLL_BY(4) for (int j = 0; j < (count); j++) {               \
+        (lanes)[j] = dt_##formula##_##name((lanes)[j], (more)[j]); \
+    }
 #define FOLD(formula, name, T, dtype)                                               \
     static void fold_##formula##_##name(void *out, const void *in, int64_t count) { \
         enum {                                                                      \
@@ -66,15 +70,12 @@ enum {
             T lanes[WIDTH];                                                         \
             memcpy(lanes, values, sizeof lanes);                                    \
             for (i = WIDTH; i + WIDTH <= count; i += WIDTH) {                       \
-                for (int j = 0; j < WIDTH; j++) {                                   \
-                    lanes[j] = dt_##formula##_##name(lanes[j], values[i + j]);      \
-                }                                                                   \
+                FOLD_LANES(formula, name, lanes, values + i, WIDTH)                 \
             }                                                                       \
-            for (int j = 0; j < WIDTH / 2; j++) {                                   \
-                lanes[j] = dt_##formula##_##name(lanes[j], lanes[j + WIDTH / 2]);   \
-            }                                                                       \
+            FOLD_LANES(formula, name, lanes, lanes + WIDTH / 2, WIDTH / 2)          \
+            FOLD_LANES(formula, name, lanes, lanes + WIDTH / 4, WIDTH / 4)          \
             result = lanes[0];                                                      \
-            for (int j = 1; j < WIDTH / 2; j++) {                                   \
+            for (int j = 1; j < WIDTH / 4; j++) {                                   \
                 result = dt_##formula##_##name(result, lanes[j]);                   \
             }                                                                       \
         }                                                                           \

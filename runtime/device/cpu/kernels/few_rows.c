@@ -1,18 +1,14 @@
 /* Products with few rows. These are limited by reading b, so they read it once, where it lies and
- * in its own dtype, several lines at a time. */
+ * in its own dtype.
+ *
+ * They follow LINES streams, each through its own part of b. The processor prefetches long, far
+ * apart streams best: neighbouring lines were a third slower, and prefetch instructions hurt. */
 #include "device/cpu/kernels/vector.h"
 
 enum {
-    LINES = 4,     /* of b, read side by side */
-    MOST_ROWS = 3, /* of a, at a time: MOST_ROWS * LINES sums fill the registers */
-    CACHE_LINE = 64
+    LINES = 4,
+    MOST_ROWS = 3 /* of a, at a time: MOST_ROWS * LINES sums fill the registers */
 };
-
-/* Prefetching never faults, but a pointer past its array would be undefined. */
-INLINE void prefetch(const void *near, int64_t bytes) {
-    /* NOLINTNEXTLINE(performance-no-int-to-ptr) */
-    __builtin_prefetch((const void *)((uintptr_t)near + (uintptr_t)bytes));
-}
 
 #define NAME float32
 #define STORED float

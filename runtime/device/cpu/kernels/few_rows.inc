@@ -3,20 +3,34 @@
 #define V(name) JOIN(name, VECTOR)
 #define NAMED(name) JOIN(name, NAME)
 
-/* The dot products of `rows` rows of a with `lines` columns of b. */
-INLINE void NAMED(dot_tile)(const dt_few_rows *p, int64_t row, int64_t column, int rows,
-                            int lines) {
+/* What does not fill a vector: the part of b from a row and a column on, given b's strides. */
+static void NAMED(add_rest)(const dt_few_rows *p, int64_t first_row, int64_t first_column,
+                            int64_t row_stride, int64_t column_stride) {
+    for (int64_t j = first_column; j < p->n && first_row < p->k; j++) {
+        const STORED *b = (const STORED *)p->b + j * column_stride;
+        for (int64_t row = 0; row < p->m; row++) {
+            const SCALAR *a = (const SCALAR *)p->a + row * p->a_step;
+            SCALAR sum = 0;
+            for (int64_t i = first_row; i < p->k; i++) {
+                sum += a[i] * WIDEN(b[i * row_stride]);
+            }
+            ((SCALAR *)p->out)[row * p->out_step + j] += sum;
+        }
+    }
+}
+
+/* The dot products of `rows` rows of a with `lines` columns of b that are `apart` apart. */
+INLINE void NAMED(dot_tile)(const dt_few_rows *p, int64_t row, int64_t column, int64_t apart,
+                            int rows, int lines) {
     const int64_t k = p->k;
     const int64_t a_step = p->a_step;
     const int64_t b_step = p->b_step;
     const SCALAR *a = (const SCALAR *)p->a + row * a_step;
     const STORED *b = (const STORED *)p->b + column * b_step;
     VECTOR sums[MOST_ROWS][LINES] = {0};
-    int64_t i = 0;
-    for (; i + V(LANES) <= k; i += V(LANES)) {
+    UNROLL_BY(4) for (int64_t i = 0; i < k - k % V(LANES); i += V(LANES)) {
         UNROLL for (int line = 0; line < lines; line++) {
-            VECTOR weights = LOAD(b + line * b_step + i);
-            prefetch(b + line * b_step + i, LINES * b_step * (int64_t)sizeof(STORED));
+            VECTOR weights = LOAD(b + line * apart * b_step + i);
             UNROLL for (int r = 0; r < rows; r++) {
                 VECTOR x = V(load)(a + r * a_step + i);
                 sums[r][line] = V(dt_multiply_add)(x, weights, sums[r][line]);
@@ -26,79 +40,83 @@ INLINE void NAMED(dot_tile)(const dt_few_rows *p, int64_t row, int64_t column, i
     SCALAR *out = (SCALAR *)p->out + row * p->out_step + column;
     UNROLL for (int r = 0; r < rows; r++) {
         UNROLL for (int line = 0; line < lines; line++) {
-            out[r * p->out_step + line] += V(total)(sums[r][line]);
+            out[r * p->out_step + line * apart] += V(total)(sums[r][line]);
         }
     }
 }
 
 static void NAMED(dense_columns)(const dt_few_rows *p) {
-    int64_t column = 0;
-    for (; column + LINES <= p->n; column += LINES) {
+    int64_t apart = p->n / LINES;
+    for (int64_t column = 0; column < apart; column++) {
         int64_t row = 0;
         for (; row + MOST_ROWS <= p->m; row += MOST_ROWS) {
-            NAMED(dot_tile)(p, row, column, MOST_ROWS, LINES);
+            NAMED(dot_tile)(p, row, column, apart, MOST_ROWS, LINES);
         }
         if (p->m - row == 2) {
-            NAMED(dot_tile)(p, row, column, 2, LINES);
+            NAMED(dot_tile)(p, row, column, apart, 2, LINES);
         } else if (p->m - row == 1) {
-            NAMED(dot_tile)(p, row, column, 1, LINES);
+            NAMED(dot_tile)(p, row, column, apart, 1, LINES);
         }
     }
-    for (; column < p->n; column++) {
+    for (int64_t column = apart * LINES; column < p->n; column++) {
         for (int64_t row = 0; row < p->m; row++) {
-            NAMED(dot_tile)(p, row, column, 1, 1);
+            NAMED(dot_tile)(p, row, column, apart, 1, 1);
         }
     }
-    for (int64_t i = p->k - p->k % V(LANES); i < p->k; i++) {
-        for (int64_t row = 0; row < p->m; row++) {
-            SCALAR x = ((const SCALAR *)p->a)[row * p->a_step + i];
-            SCALAR *out = (SCALAR *)p->out + row * p->out_step;
-            for (int64_t j = 0; j < p->n; j++) {
-                out[j] += x * WIDEN(((const STORED *)p->b)[j * p->b_step + i]);
-            }
-        }
-    }
+    NAMED(add_rest)(p, p->k - p->k % V(LANES), 0, 1, p->b_step);
 }
 
-/* Adds `lines` rows of b, each scaled by an element of a, to one row of out. */
-INLINE void NAMED(add_lines)(const dt_few_rows *p, int64_t row, int64_t first, int lines) {
+/* Adds `lines` rows of b that are `apart` apart, scaled by elements of a, to `rows` rows of out. */
+INLINE void NAMED(add_lines)(const dt_few_rows *p, int64_t row, int64_t first, int64_t apart,
+                             int rows, int lines) {
     const int64_t n = p->n;
-    const int64_t b_step = p->b_step;
+    const int64_t b_step = apart * p->b_step;
+    const int64_t out_step = p->out_step;
     const SCALAR *a = (const SCALAR *)p->a + row * p->a_step + first;
-    const STORED *b = (const STORED *)p->b + first * b_step;
-    SCALAR *out = (SCALAR *)p->out + row * p->out_step;
-    VECTOR factors[LINES];
-    UNROLL for (int line = 0; line < lines; line++) {
-        factors[line] = V(splat)(a[line]);
-    }
-    int64_t j = 0;
-    for (; j + V(LANES) <= n; j += V(LANES)) {
-        VECTOR sum = V(load)(out + j);
+    const STORED *b = (const STORED *)p->b + first * p->b_step;
+    SCALAR *out = (SCALAR *)p->out + row * out_step;
+    VECTOR factors[MOST_ROWS][LINES];
+    UNROLL for (int r = 0; r < rows; r++) {
         UNROLL for (int line = 0; line < lines; line++) {
-            prefetch(b + line * b_step + j, LINES * b_step * (int64_t)sizeof(STORED));
-            sum = V(dt_multiply_add)(factors[line], LOAD(b + line * b_step + j), sum);
+            factors[r][line] = V(splat)(a[r * p->a_step + line * apart]);
         }
-        V(store)(out + j, sum);
     }
-    for (; j < n; j++) {
+    for (int64_t j = 0; j + V(LANES) <= n; j += V(LANES)) {
+        VECTOR sums[MOST_ROWS];
+        UNROLL for (int r = 0; r < rows; r++) {
+            sums[r] = V(load)(out + r * out_step + j);
+        }
         UNROLL for (int line = 0; line < lines; line++) {
-            out[j] += a[line] * WIDEN(b[line * b_step + j]);
+            VECTOR weights = LOAD(b + line * b_step + j);
+            UNROLL for (int r = 0; r < rows; r++) {
+                sums[r] = V(dt_multiply_add)(factors[r][line], weights, sums[r]);
+            }
+        }
+        UNROLL for (int r = 0; r < rows; r++) {
+            V(store)(out + r * out_step + j, sums[r]);
         }
     }
 }
 
 static void NAMED(dense_rows)(const dt_few_rows *p) {
-    int64_t first = 0;
-    for (; first + LINES <= p->k; first += LINES) {
-        for (int64_t row = 0; row < p->m; row++) {
-            NAMED(add_lines)(p, row, first, LINES);
+    int64_t apart = p->k / LINES;
+    for (int64_t first = 0; first < apart; first++) {
+        int64_t row = 0;
+        for (; row + MOST_ROWS <= p->m; row += MOST_ROWS) {
+            NAMED(add_lines)(p, row, first, apart, MOST_ROWS, LINES);
+        }
+        if (p->m - row == 2) {
+            NAMED(add_lines)(p, row, first, apart, 2, LINES);
+        } else if (p->m - row == 1) {
+            NAMED(add_lines)(p, row, first, apart, 1, LINES);
         }
     }
-    for (; first < p->k; first++) {
+    for (int64_t first = apart * LINES; first < p->k; first++) {
         for (int64_t row = 0; row < p->m; row++) {
-            NAMED(add_lines)(p, row, first, 1);
+            NAMED(add_lines)(p, row, first, apart, 1, 1);
         }
     }
+    NAMED(add_rest)(p, 0, p->n - p->n % V(LANES), p->b_step, 1);
 }
 
 #undef V

@@ -15,7 +15,9 @@
 #define JOIN(a, b) JOIN_NOW(a, b)
 #define INSTALL(file) JOIN(dt_install_##file, DT_ISA)
 #define INLINE static inline __attribute__((always_inline, unused))
-#define UNROLL _Pragma("GCC unroll 16")
+#define PRAGMA(text) _Pragma(#text)
+#define UNROLL_BY(times) PRAGMA(GCC unroll times)
+#define UNROLL UNROLL_BY(16)
 
 /* Promises that the next loop's iterations do not depend on each other. */
 #ifdef __clang__
