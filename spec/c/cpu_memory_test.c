@@ -84,6 +84,34 @@ static void every_half_converts(dt_dtype dtype) {
     free_arrays();
 }
 
+/* Large blocks are written by other code, which has to mind the cache lines' edges. */
+static void check_streaming(int64_t offset, int64_t width) {
+    shape of = {2, {90, width}};
+    void *block = NULL;
+    SUCCEEDS(cpu->allocate(32 * MIB, &block));
+    dt_array out = {(float *)block + offset, DT_FLOAT32, 2, false, {90, width}, {width + 1, 1}};
+    dt_array terms[3];
+    for (int i = 0; i < 3; i++) {
+        terms[i] = filled_array(DT_FLOAT32, of, i == 1 ? PADDED : DENSE, plain_value);
+    }
+    for (int count = 1; count <= 4; count++) {
+        bool average = count == 4;
+        memset(block, 0, (size_t)(offset + 90 * (width + 1)) * sizeof(float));
+        SUCCEEDS(cpu->combine(average ? DT_AVG : DT_SUM, 3, &out, terms, average ? 3 : count));
+        for (int64_t i = 0; i < numel(&out); i++) {
+            double sum = 0;
+            for (int j = 0; j < count && j < 3; j++) {
+                sum += get_real(&terms[j], i);
+                sum = average ? sum : (float)sum;
+            }
+            expect("streaming", &out, i, dt_real(average ? sum / 3 : sum), 0);
+            CHECK(i % width != 0 || ((float *)address(&out, i))[width] == 0, "a gap was written");
+        }
+    }
+    cpu->release(block, 32 * MIB);
+    free_arrays();
+}
+
 static void check_take(shape of, int dim, shape ids_shape) {
     dt_piece piece;
     dt_range ranges[2];
@@ -141,6 +169,8 @@ static void test(void) {
     }
     check_copy(DT_FLOAT64, DT_FLOAT32, (shape){3, {3, 130, 141}}, TRANSPOSED, PADDED);
     check_copy(DT_INT64, DT_INT64, (shape){2, {170, 411}}, PADDED, DENSE);
+    check_streaming(0, 256);
+    check_streaming(3, 1101);
     every_half_converts(DT_FLOAT16);
     every_half_converts(DT_BFLOAT16);
     for (int trial = 0; trial < trials(100); trial++) {

@@ -262,10 +262,10 @@ HELPER int64_t scattered_index(const dt_piece *piece, int dim, int64_t i) {
     return i < half ? 1 + i : size + 2 + i - half;
 }
 
-/* The number of random cases to try. */
-HELPER int trials(int usual) {
+/* How many random cases to try, in proportion to a weight. */
+HELPER int trials(int weight) {
     const char *full = getenv("DTLUA_TEST_FULL");
-    return full && strcmp(full, "1") == 0 ? 10 * usual : usual;
+    return full && strcmp(full, "1") == 0 ? 30 * weight : 3 * weight;
 }
 
 HELPER bool passes_in_child(void (*test)(void), const char *set, int threads, uint64_t *hash) {

@@ -21,11 +21,13 @@
 
 #define ALIGNMENT ((size_t)64)
 #define HUGE_PAGE ((size_t)2 << 20)
+#define UNCACHEABLE ((size_t)16 << 20)
 #define CACHE_LIMIT ((size_t)512 << 20)
 #define LARGEST_BLOCK ((size_t)1 << 48)
 
 enum {
-    CLASS_COUNT = 8 * 48
+    CLASS_COUNT = 8 * 48,
+    REMEMBERED = 8
 };
 
 typedef struct cached_block {
@@ -39,6 +41,14 @@ static struct {
 
 static size_t cached;
 static uint64_t releases;
+
+/* The latest uncacheable blocks. Forgetting one costs only speed. */
+static struct {
+    uintptr_t start;
+    size_t bytes;
+} latest[REMEMBERED];
+
+static unsigned latest_count;
 
 /* Sizes go up in steps of 64 bytes to 1 KiB, and then in eight steps per doubling. */
 static inline int class_of(size_t bytes) {
@@ -88,6 +98,9 @@ static void to_system(void *block, size_t size) {
         free(block);
     } else {
         munmap(block, size);
+        for (int i = 0; i < REMEMBERED; i++) {
+            latest[i].bytes = latest[i].start == (uintptr_t)block ? 0 : latest[i].bytes;
+        }
     }
 }
 
@@ -134,12 +147,27 @@ static __attribute__((noinline)) dt_status allocate_new(size_t bytes, void **blo
 
 dt_status dt_cpu_allocate(size_t bytes, void **block) {
     if (bytes > CACHE_LIMIT || !classes[class_of(bytes)].first) {
-        return allocate_new(bytes, block);
+        DT_TRY(allocate_new(bytes, block));
+    } else {
+        *block = pop(class_of(bytes));
+        POISON(*block, sizeof(cached_block));
+        UNPOISON(*block, bytes);
     }
-    *block = pop(class_of(bytes));
-    POISON(*block, sizeof(cached_block));
-    UNPOISON(*block, bytes);
+    if (bytes >= UNCACHEABLE) {
+        unsigned slot = latest_count++ % REMEMBERED;
+        latest[slot].start = (uintptr_t)*block;
+        latest[slot].bytes = bytes;
+    }
     return DT_OK;
+}
+
+bool dt_cpu_is_uncacheable(const void *address) {
+    for (int i = 0; i < REMEMBERED; i++) {
+        if ((uintptr_t)address - latest[i].start < latest[i].bytes) {
+            return true;
+        }
+    }
+    return false;
 }
 
 void dt_cpu_release(void *block, size_t bytes) {

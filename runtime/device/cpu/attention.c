@@ -46,9 +46,9 @@ static void clear(dt_matrix matrix, int64_t count) {
 
 /* `factors` and `hidden` are blocks full of the scale and of -infinity. */
 static void scale_and_mask(const attention_job *job, dt_matrix scores, dt_matrix mask,
-                           int64_t count, const dt_block *factors, const dt_block *hidden) {
+                           int64_t count, const dt_buffer *factors, const dt_buffer *hidden) {
     dt_dtype math = job->math;
-    dt_block buffer;
+    dt_buffer buffer;
     for (int64_t i = 0; i < count; i += DT_BLOCK) {
         int64_t run = dt_min(DT_BLOCK, count - i);
         char *block = dt_matrix_from(scores, 0, i).data;
@@ -70,8 +70,8 @@ static void weigh(const attention_job *job, dt_matrix scores, int64_t batch, int
                   int64_t first, int64_t rows) {
     static const double minus_infinity = -INFINITY;
     int64_t keys = scores.row_stride;
-    dt_block factors;
-    dt_block hidden;
+    dt_buffer factors;
+    dt_buffer hidden;
     dt_cpu_move(&factors, job->math, 1, &job->scale, DT_FLOAT64, 0, dt_min(keys, DT_BLOCK));
     dt_cpu_move(&hidden, job->math, 1, &minus_infinity, DT_FLOAT64, 0, dt_min(keys, DT_BLOCK));
     for (int64_t row = 0; row < rows; row++) {

@@ -12,36 +12,50 @@ typedef struct combine_job {
     const dt_array *inputs;
     int count;
     dt_walk walk;
+    bool stream;
 } combine_job;
 
+static void put(const combine_job *job, const dt_walker *walker, void *values, dt_dtype dtype,
+                int64_t run) {
+    const dt_array *out = job->out;
+    if (!job->stream) {
+        dt_walker_store(walker, out, values, dtype, run);
+        return;
+    }
+    dt_buffer buffer;
+    dt_cpu_stream(dt_walker_address(walker, out),
+                  dt_cpu_stage(&buffer, out->dtype, values, dtype, 1, run),
+                  run * dt_dtype_size(out->dtype));
+}
+
 /* Half types are rounded once, after the last term. */
-static void join_terms(const combine_job *job, const dt_cursor *cursor, int64_t run) {
+static void join_terms(const combine_job *job, const dt_walker *walker, int64_t run) {
     dt_dtype math = dt_math_dtype(job->out->dtype);
     dt_map_kernel *kernel = dt_cpu_kernels.map[dt_cpu_reduction_formula(job->reduction)][math];
-    bool direct = dt_walk_is_dense(&job->walk, job->out, math, run);
-    dt_block partial;
-    dt_block buffer;
-    const void *so_far = dt_cursor_stage(cursor, &partial, math, &job->inputs[0], run);
+    bool direct = !job->stream && dt_walk_is_dense(&job->walk, job->out, math, run);
+    dt_buffer partial;
+    dt_buffer buffer;
+    const void *so_far = dt_walker_stage(walker, &partial, math, &job->inputs[0], run);
     for (int i = 1; i < job->count; i++) {
-        const void *term = dt_cursor_stage(cursor, &buffer, math, &job->inputs[i], run);
+        const void *term = dt_walker_stage(walker, &buffer, math, &job->inputs[i], run);
         if (direct && i == job->count - 1) {
-            kernel(dt_cursor_address(cursor, job->out), so_far, term, NULL, run);
+            kernel(dt_walker_address(walker, job->out), so_far, term, NULL, run);
             return;
         }
         kernel(&partial, so_far, term, NULL, run);
         so_far = &partial;
     }
-    dt_cursor_store(cursor, job->out, &partial, math, run);
+    put(job, walker, &partial, math, run);
 }
 
-static void average_integers(const combine_job *job, const dt_cursor *cursor, int64_t run) {
+static void average_integers(const combine_job *job, const dt_walker *walker, int64_t run) {
     __int128 sums[DT_BLOCK];
     int64_t buffer[DT_BLOCK];
     for (int64_t j = 0; j < run; j++) {
         sums[j] = 0;
     }
     for (int i = 0; i < job->count; i++) {
-        const int64_t *term = dt_cursor_stage(cursor, buffer, DT_INT64, &job->inputs[i], run);
+        const int64_t *term = dt_walker_stage(walker, buffer, DT_INT64, &job->inputs[i], run);
         for (int64_t j = 0; j < run; j++) {
             sums[j] += term[j];
         }
@@ -49,11 +63,11 @@ static void average_integers(const combine_job *job, const dt_cursor *cursor, in
     for (int64_t j = 0; j < run; j++) {
         buffer[j] = (int64_t)(sums[j] / job->divisor);
     }
-    dt_cursor_store(cursor, job->out, buffer, DT_INT64, run);
+    put(job, walker, buffer, DT_INT64, run);
 }
 
 /* Divides first wherever a sum of float64 terms has overflowed. */
-static void mend_overflow(const combine_job *job, const dt_cursor *cursor, double *means,
+static void mend_overflow(const combine_job *job, const dt_walker *walker, double *means,
                           int64_t run) {
     double sums[DT_BLOCK];
     double buffer[DT_BLOCK];
@@ -63,7 +77,7 @@ static void mend_overflow(const combine_job *job, const dt_cursor *cursor, doubl
         return;
     }
     for (int i = 0; i < job->count; i++) {
-        const double *term = dt_cursor_stage(cursor, buffer, DT_FLOAT64, &job->inputs[i], run);
+        const double *term = dt_walker_stage(walker, buffer, DT_FLOAT64, &job->inputs[i], run);
         for (int64_t j = 0; j < run; j++) {
             sums[j] = (i == 0 ? 0 : sums[j]) + term[j] / (double)job->divisor;
             means[j] = i == job->count - 1 && !isfinite(means[j]) ? sums[j] : means[j];
@@ -72,55 +86,72 @@ static void mend_overflow(const combine_job *job, const dt_cursor *cursor, doubl
 }
 
 /* Sums in float64, so that narrower types cannot overflow and equal terms average to themselves.
- * A complex number counts as two floats. `divisors` holds the divisor once for each of them. */
-static void average_floats(const combine_job *job, const dt_cursor *cursor, const double *divisors,
-                           int64_t run) {
+ * A complex number counts as two floats. */
+static void average_floats(const combine_job *job, const dt_walker *walker, int64_t run) {
     dt_dtype dtype = job->out->dtype;
     dt_dtype part = dtype == DT_COMPLEX64 ? DT_FLOAT32 : dtype;
     int64_t parts = dtype == DT_COMPLEX64 ? 2 * run : run;
     double sums[2 * DT_BLOCK];
     double widened[2 * DT_BLOCK];
-    dt_block buffer;
-    const void *term = dt_cursor_stage(cursor, &buffer, dtype, &job->inputs[0], run);
+    dt_buffer buffer;
+    const void *term = dt_walker_stage(walker, &buffer, dtype, &job->inputs[0], run);
     dt_cpu_move(sums, DT_FLOAT64, 1, term, part, 1, parts);
     for (int i = 1; i < job->count; i++) {
-        term = dt_cursor_stage(cursor, &buffer, dtype, &job->inputs[i], run);
+        term = dt_walker_stage(walker, &buffer, dtype, &job->inputs[i], run);
         term = dt_cpu_stage(widened, DT_FLOAT64, term, part, 1, parts);
         dt_cpu_kernels.map[DT_FORMULA_add][DT_FLOAT64](sums, sums, term, NULL, parts);
     }
-    dt_cpu_kernels.map[DT_FORMULA_div][DT_FLOAT64](sums, sums, divisors, NULL, parts);
+    dt_cpu_move(widened, DT_FLOAT64, 1, &job->divisor, DT_INT64, 0, parts);
+    dt_cpu_kernels.map[DT_FORMULA_div][DT_FLOAT64](sums, sums, widened, NULL, parts);
     if (dtype == DT_FLOAT64) {
-        mend_overflow(job, cursor, sums, run);
+        mend_overflow(job, walker, sums, run);
     }
     if (dtype == DT_COMPLEX64) {
         dt_cpu_move(&buffer, part, 1, sums, DT_FLOAT64, 1, parts);
-        dt_cursor_store(cursor, job->out, &buffer, dtype, run);
+        put(job, walker, &buffer, dtype, run);
     } else {
-        dt_cursor_store(cursor, job->out, sums, DT_FLOAT64, run);
+        put(job, walker, sums, DT_FLOAT64, run);
     }
+}
+
+/* The same values in one pass, for the usual case. Returns false in any other. */
+static bool average_dense_float32(const combine_job *job, const dt_walker *walker, int64_t run) {
+    const float *terms[64];
+    float means[DT_BLOCK];
+    if (job->count > DT_COUNT(terms) || run % DT_AVERAGE_STEP != 0) {
+        return false;
+    }
+    for (int i = 0; i < job->count; i++) {
+        if (!dt_walk_is_dense(&job->walk, &job->inputs[i], DT_FLOAT32, run)) {
+            return false;
+        }
+        terms[i] = (const float *)dt_walker_address(walker, &job->inputs[i]);
+    }
+    dt_cpu_kernels.average(means, terms, job->count, run, job->divisor);
+    put(job, walker, means, DT_FLOAT32, run);
+    return true;
 }
 
 static void combine_runs(const void *context, int thread, int64_t begin, int64_t end) {
     const combine_job *job = context;
     bool whole = dt_dtype_kind(job->out->dtype) <= DT_KIND_INTEGER;
-    double *divisors = (double *)dt_cpu_workspace(thread);
-    if (job->reduction == DT_AVG) {
-        dt_cpu_move(divisors, DT_FLOAT64, 1, &job->divisor, DT_INT64, 0,
-                    2 * dt_min(end - begin, DT_BLOCK));
-    }
-    dt_cursor cursor;
-    dt_cursor_init(&cursor, &job->walk, begin);
+    (void)thread;
+    dt_walker walker;
+    dt_walker_init(&walker, &job->walk, begin);
     while (begin < end) {
-        int64_t run = dt_cursor_span(&cursor, dt_min(end - begin, DT_BLOCK));
+        int64_t run = dt_walker_span(&walker, dt_min(end - begin, DT_BLOCK));
         if (job->reduction != DT_AVG) {
-            join_terms(job, &cursor, run);
+            join_terms(job, &walker, run);
         } else if (whole) {
-            average_integers(job, &cursor, run);
-        } else {
-            average_floats(job, &cursor, divisors, run);
+            average_integers(job, &walker, run);
+        } else if (!average_dense_float32(job, &walker, run)) {
+            average_floats(job, &walker, run);
         }
-        dt_cursor_advance(&cursor, run);
+        dt_walker_advance(&walker, run);
         begin += run;
+    }
+    if (job->stream) {
+        dt_cpu_end_stream();
     }
 }
 
@@ -142,6 +173,7 @@ dt_status dt_cpu_combine(dt_reduction reduction, int64_t divisor, const dt_array
         .reduction = reduction, .divisor = divisor, .out = out, .inputs = inputs, .count = count};
     dt_walk_init(&job.walk, DT_ALL_DIMS, out, inputs, count);
     dt_walk_follow(&job.walk, out);
+    job.stream = dt_walk_should_stream(&job.walk, out, inputs, count);
     dt_cpu_parallel(combine_runs, &job, job.walk.numel,
                     (int64_t)(count + 1) * dt_dtype_size(out->dtype));
     return DT_OK;

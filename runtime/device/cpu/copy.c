@@ -6,8 +6,8 @@
 #include "device/cpu/walk.h"
 
 enum {
-    TILE = 64, /* the side of a transposed tile, in elements */
-    CACHE_LINE = 64
+    TILE = 64,         /* the side of a transposed tile, in elements */
+    SMALL_COPY = 16384 /* elements */
 };
 
 typedef struct copy_job {
@@ -20,20 +20,35 @@ typedef struct copy_job {
 static void copy_runs(const void *context, int thread, int64_t begin, int64_t end) {
     const copy_job *job = context;
     const dt_walk *walk = &job->walk;
-    dt_cursor cursor;
+    dt_walker walker;
     (void)thread;
-    dt_cursor_init(&cursor, walk, begin);
+    dt_walker_init(&walker, walk, begin);
     while (begin < end) {
-        int64_t run = dt_cursor_run(&cursor, end - begin);
+        int64_t run = dt_walker_run(&walker, end - begin);
         int64_t rows = 1;
         if (run == walk->size[0] && walk->loops > 1) {
-            rows = dt_min((end - begin) / run, walk->size[1] - cursor.index[1]);
+            rows = dt_min((end - begin) / run, walk->size[1] - walker.index[1]);
         }
-        dt_matrix_copy(dt_cursor_matrix(&cursor, job->out), dt_cursor_matrix(&cursor, job->in),
+        dt_matrix_copy(dt_walker_matrix(&walker, job->out), dt_walker_matrix(&walker, job->in),
                        rows, run);
-        dt_cursor_advance(&cursor, rows * run);
+        dt_walker_advance(&walker, rows * run);
         begin += rows * run;
     }
+}
+
+static void stream_runs(const void *context, int thread, int64_t begin, int64_t end) {
+    const copy_job *job = context;
+    dt_walker walker;
+    (void)thread;
+    dt_walker_init(&walker, &job->walk, begin);
+    while (begin < end) {
+        int64_t run = dt_walker_run(&walker, end - begin);
+        dt_cpu_stream(dt_walker_address(&walker, job->out), dt_walker_address(&walker, job->in),
+                      run * dt_dtype_size(job->out->dtype));
+        dt_walker_advance(&walker, run);
+        begin += run;
+    }
+    dt_cpu_end_stream();
 }
 
 /* The two inner loops count tiles. A tile is read along loop 1 into a buffer and written along
@@ -41,18 +56,18 @@ static void copy_runs(const void *context, int thread, int64_t begin, int64_t en
 static void copy_tiles(const void *context, int thread, int64_t begin, int64_t end) {
     const copy_job *job = context;
     dt_dtype dtype = job->out->dtype;
-    dt_matrix buffer = {dt_cpu_workspace(thread), dtype, TILE + CACHE_LINE / dt_dtype_size(dtype),
-                        1};
+    dt_matrix buffer = {dt_cpu_workspace(thread), dtype,
+                        TILE + DT_CACHE_LINE / dt_dtype_size(dtype), 1};
     for (int64_t tile = begin; tile < end; tile++) {
-        dt_cursor corner = {0};
-        dt_cursor_init(&corner, &job->walk, tile);
+        dt_walker corner = {0};
+        dt_walker_init(&corner, &job->walk, tile);
         corner.index[0] *= TILE;
         corner.index[1] *= TILE;
         int64_t width = dt_min(TILE, job->width - corner.index[0]);
         int64_t height = dt_min(TILE, job->height - corner.index[1]);
-        dt_matrix_copy(buffer, dt_matrix_transposed(dt_cursor_matrix(&corner, job->in)), width,
+        dt_matrix_copy(buffer, dt_matrix_transposed(dt_walker_matrix(&corner, job->in)), width,
                        height);
-        dt_matrix_copy(dt_cursor_matrix(&corner, job->out), dt_matrix_transposed(buffer), height,
+        dt_matrix_copy(dt_walker_matrix(&corner, job->out), dt_matrix_transposed(buffer), height,
                        width);
     }
 }
@@ -85,7 +100,7 @@ static bool plan_tiles(copy_job *job) {
 dt_status dt_cpu_copy(const dt_array *out, const dt_array *in) {
     int64_t cost = dt_dtype_size(out->dtype) + dt_dtype_size(in->dtype);
     int64_t count = dt_dense_count(out);
-    if (count > 0 && count < DT_PARALLEL_WORK / 16 && !in->immediate && dt_dense_count(in) > 0) {
+    if (count > 0 && count < SMALL_COPY && !in->immediate && dt_dense_count(in) > 0) {
         dt_cpu_move(out->data, out->dtype, 1, in->data, in->dtype, 1, count);
         return DT_OK;
     }
@@ -96,7 +111,9 @@ dt_status dt_cpu_copy(const dt_array *out, const dt_array *in) {
         cost *= 2 * dt_min(job.width, TILE) * dt_min(job.height, TILE);
         dt_cpu_parallel(copy_tiles, &job, job.walk.numel, cost);
     } else if (job.walk.numel > 0) {
-        dt_cpu_parallel(copy_runs, &job, job.walk.numel, cost);
+        bool stream = dt_walk_is_dense(&job.walk, in, out->dtype, 1) &&
+                      dt_walk_should_stream(&job.walk, out, in, 1);
+        dt_cpu_parallel(stream ? stream_runs : copy_runs, &job, job.walk.numel, cost);
     }
     return DT_OK;
 }
@@ -120,12 +137,12 @@ static void take_slice(const take_job *job, char *to, const char *from) {
     dt_dtype dtype = job->table->dtype;
     int64_t run = job->inner.size[0];
     int64_t stride = dt_walk_stride(&job->inner, 0, job->table);
-    dt_cursor cursor;
-    dt_cursor_init(&cursor, &job->inner, 0);
+    dt_walker walker;
+    dt_walker_init(&walker, &job->inner, 0);
     for (int64_t done = 0; done < job->inner.numel; done += run) {
         dt_cpu_move(to + done * dt_dtype_size(dtype), dtype, 1,
-                    from + dt_cursor_offset(&cursor, job->table), dtype, stride, run);
-        dt_cursor_advance(&cursor, run);
+                    from + dt_walker_offset(&walker, job->table), dtype, stride, run);
+        dt_walker_advance(&walker, run);
     }
 }
 
@@ -133,20 +150,20 @@ static void take_slices(const void *context, int thread, int64_t begin, int64_t 
     const take_job *job = context;
     dt_dtype dtype = job->table->dtype;
     int64_t id = begin % job->count;
-    dt_cursor outer;
+    dt_walker outer;
     (void)thread;
-    dt_cursor_init(&outer, &job->outer, begin / job->count);
+    dt_walker_init(&outer, &job->outer, begin / job->count);
     for (int64_t slice = begin; slice < end; slice++) {
         char *to = job->out + slice * job->inner.numel * dt_dtype_size(dtype);
         if (job->places[id] < 0) {
             dt_cpu_move(to, dtype, 1, &job->identity, dtype, 0, job->inner.numel);
         } else {
             take_slice(job, to,
-                       dt_cursor_address(&outer, job->table) + job->places[id] * job->step);
+                       dt_walker_address(&outer, job->table) + job->places[id] * job->step);
         }
         if (++id == job->count) {
             id = 0;
-            dt_cursor_advance(&outer, 1);
+            dt_walker_advance(&outer, 1);
         }
     }
 }
@@ -186,7 +203,7 @@ dt_status dt_cpu_take(const dt_array *out, const dt_array *table, const dt_array
     if (status == DT_OK) {
         job.places = places;
         dt_cpu_parallel(take_slices, &job, job.outer.numel * job.count,
-                        2 * job.inner.numel * size + CACHE_LINE);
+                        2 * job.inner.numel * size + DT_CACHE_LINE);
     }
     dt_cpu_release(places, bytes);
     return status;

@@ -9,6 +9,10 @@ dt_status dt_cpu_allocate(size_t bytes, void **block);
 void dt_cpu_release(void *block, size_t bytes);
 size_t dt_cpu_cached_bytes(void);
 
+/* Whether an address is in a new block that is too large for the processor's caches. Transfers
+ * fill such blocks in small chunks, and only this tells a kernel to write them past the caches. */
+bool dt_cpu_is_uncacheable(const void *address);
+
 dt_status dt_cpu_copy(const dt_array *out, const dt_array *in);
 dt_status dt_cpu_fill(const dt_array *out, dt_element value);
 dt_status dt_cpu_map(dt_formula formula, dt_dtype math, const dt_array *out,

@@ -11,6 +11,14 @@ typedef void dt_map_kernel(void *out, const void *a, const void *b, const void *
 /* Reduces count > 0 elements to one. */
 typedef void dt_fold_kernel(void *out, const void *in, int64_t count);
 
+/* Sums float32 terms in float64 and divides. The count is a multiple of DT_AVERAGE_STEP. */
+typedef void dt_average_kernel(float *out, const float *const *terms, int term_count, int64_t count,
+                               int64_t divisor);
+
+enum {
+    DT_AVERAGE_STEP = 16
+};
+
 typedef void dt_convert_kernel(void *out, const void *in, int64_t count);
 
 /* `out` may be `in`. With `zero_if_masked`, a row that is all -infinity gives zeros, not NaN. */
@@ -44,6 +52,7 @@ typedef void dt_normal_kernel(void *out, const uint32_t *words, int64_t count, d
 typedef struct dt_kernels {
     dt_map_kernel *map[DT_FORMULA_COUNT][DT_DTYPE_COUNT];
     dt_fold_kernel *fold[DT_FORMULA_COUNT][DT_DTYPE_COUNT]; /* add, mul, maximum and minimum */
+    dt_average_kernel *average;
 
     /* [to][from]. A half type converts only to and from float32. */
     dt_convert_kernel *convert[DT_DTYPE_COUNT][DT_DTYPE_COUNT];

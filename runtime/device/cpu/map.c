@@ -29,39 +29,47 @@ typedef struct map_job {
     const dt_array *out;
     const dt_array *inputs;
     dt_walk walk;
+    bool stream;
 } map_job;
 
 static void map_runs(const void *context, int thread, int64_t begin, int64_t end) {
     const map_job *job = context;
     const dt_array *out = job->out;
-    dt_block buffers[MOST_INPUTS];
-    dt_block result;
+    dt_buffer buffers[MOST_INPUTS];
+    dt_buffer result;
     const void *staged[MOST_INPUTS] = {NULL, NULL, NULL};
     const void *source[MOST_INPUTS] = {NULL, NULL, NULL};
     int64_t length[MOST_INPUTS] = {0, 0, 0};
-    dt_cursor cursor;
+    dt_walker walker;
     (void)thread;
-    dt_cursor_init(&cursor, &job->walk, begin);
+    dt_walker_init(&walker, &job->walk, begin);
     while (begin < end) {
-        int64_t run = dt_cursor_span(&cursor, dt_min(end - begin, DT_BLOCK));
+        int64_t run = dt_walker_span(&walker, dt_min(end - begin, DT_BLOCK));
         for (int i = 0; i < job->count; i++) {
             /* A broadcast input is often staged already. */
             const dt_array *in = &job->inputs[i];
-            const void *from = dt_cursor_address(&cursor, in);
+            const void *from = dt_walker_address(&walker, in);
             if (from != source[i] || run > length[i]) {
-                staged[i] = dt_cursor_stage(&cursor, &buffers[i], job->math, in, run);
+                staged[i] = dt_walker_stage(&walker, &buffers[i], job->math, in, run);
                 source[i] = from;
                 length[i] = run;
             }
         }
-        if (dt_walk_is_dense(&job->walk, out, job->math, run)) {
-            job->kernel(dt_cursor_address(&cursor, out), staged[0], staged[1], staged[2], run);
+        if (job->stream) {
+            job->kernel(&result, staged[0], staged[1], staged[2], run);
+            dt_cpu_stream(dt_walker_address(&walker, out), &result,
+                          run * dt_dtype_size(out->dtype));
+        } else if (dt_walk_is_dense(&job->walk, out, job->math, run)) {
+            job->kernel(dt_walker_address(&walker, out), staged[0], staged[1], staged[2], run);
         } else {
             job->kernel(&result, staged[0], staged[1], staged[2], run);
-            dt_cursor_store(&cursor, out, &result, job->math, run);
+            dt_walker_store(&walker, out, &result, job->math, run);
         }
-        dt_cursor_advance(&cursor, run);
+        dt_walker_advance(&walker, run);
         begin += run;
+    }
+    if (job->stream) {
+        dt_cpu_end_stream();
     }
 }
 
@@ -72,7 +80,7 @@ static inline bool map_small(dt_map_kernel *kernel, dt_dtype math, const dt_arra
     if (out->dtype != math || numel < 0 || numel > 16 * (int64_t)DT_BLOCK) {
         return false;
     }
-    dt_block buffers[MOST_INPUTS];
+    dt_buffer buffers[MOST_INPUTS];
     const void *staged[MOST_INPUTS] = {NULL, NULL, NULL};
     for (int i = 0; i < count; i++) {
         const dt_array *in = &inputs[i];
@@ -101,25 +109,26 @@ static dt_status apply(dt_formula formula, dt_dtype math, const dt_array *out,
     map_job job = {.kernel = kernel, .math = math, .count = count, .out = out, .inputs = inputs};
     dt_walk_init(&job.walk, DT_ALL_DIMS, out, inputs, count);
     dt_walk_follow(&job.walk, out);
+    job.stream = out->dtype == math && dt_walk_should_stream(&job.walk, out, inputs, count);
     dt_cpu_parallel(map_runs, &job, job.walk.numel, formulas[formula].cost);
     return DT_OK;
 }
 
 static bool has_zero(const dt_array *out, const dt_array *in, dt_dtype math) {
     dt_walk walk;
-    dt_cursor cursor;
-    dt_block values;
+    dt_walker walker;
+    dt_buffer values;
     uint8_t truths[DT_BLOCK];
     dt_walk_init(&walk, in->immediate ? 0 : DT_ALL_DIMS, out, in, 1);
-    dt_cursor_init(&cursor, &walk, 0);
+    dt_walker_init(&walker, &walk, 0);
     for (int64_t left = walk.numel; left > 0;) {
-        int64_t run = dt_cursor_run(&cursor, dt_min(left, DT_BLOCK));
-        const void *staged = dt_cursor_stage(&cursor, &values, math, in, run);
+        int64_t run = dt_walker_run(&walker, dt_min(left, DT_BLOCK));
+        const void *staged = dt_walker_stage(&walker, &values, math, in, run);
         dt_cpu_move(truths, DT_BOOL, 1, staged, math, 1, run);
         if (memchr(truths, 0, (size_t)run)) {
             return true;
         }
-        dt_cursor_advance(&cursor, run);
+        dt_walker_advance(&walker, run);
         left -= run;
     }
     return false;

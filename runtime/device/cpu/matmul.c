@@ -28,12 +28,12 @@ static void multiply_tile(const matmul_job *job, int64_t batch, int64_t row, int
     }
     dt_matrix_copy(sums, dt_matrix_from(job->bias, 0, column), height, width);
     if (job->k > 0) {
-        dt_cursor cursor;
-        dt_cursor_init(&cursor, &job->batches, batch);
+        dt_walker walker;
+        dt_walker_init(&walker, &job->batches, batch);
         dt_matrix a = dt_matrix_from(job->a, row, 0);
         dt_matrix b = dt_matrix_from(job->b, 0, column);
-        a.data += dt_cursor_offset(&cursor, &job->operands[0]);
-        b.data += dt_cursor_offset(&cursor, &job->operands[1]);
+        a.data += dt_walker_offset(&walker, &job->operands[0]);
+        b.data += dt_walker_offset(&walker, &job->operands[1]);
         dt_cpu_add_product(sums, a, b, height, width, job->k, workspace);
     }
     if (out.dtype != accumulator) {

@@ -3,6 +3,10 @@
 
 #include <string.h>
 
+#ifdef __SSE2__
+#include <emmintrin.h>
+#endif
+
 #include "device/cpu/kernels.h"
 
 enum {
@@ -61,8 +65,8 @@ static void move_by_blocks(char *to, dt_dtype to_dtype, int64_t to_stride, const
                            dt_dtype from_dtype, int64_t from_stride, int64_t count) {
     int to_size = dt_dtype_size(to_dtype);
     int from_size = dt_dtype_size(from_dtype);
-    dt_block gathered;
-    dt_block converted;
+    dt_buffer gathered;
+    dt_buffer converted;
     for (int64_t i = 0; i < count; i += DT_BLOCK) {
         int64_t run = dt_min(DT_BLOCK, count - i);
         const void *source = from + i * from_stride * from_size;
@@ -89,6 +93,31 @@ void dt_cpu_move(void *to, dt_dtype to_dtype, int64_t to_stride, const void *fro
     } else {
         move_by_blocks(to, to_dtype, to_stride, from, from_dtype, from_stride, count);
     }
+}
+
+void dt_cpu_stream(void *to, const void *from, int64_t bytes) {
+    int64_t done = 0;
+#ifdef __SSE2__
+    done = dt_min((int64_t)(-(uintptr_t)to % DT_CACHE_LINE), bytes);
+    memcpy(to, from, (size_t)done);
+    for (; done + DT_CACHE_LINE <= bytes; done += DT_CACHE_LINE) {
+        const char *source = (const char *)from + done;
+        __m128i *line = (__m128i *)((char *)to + done);
+#pragma GCC unroll 4
+        for (size_t i = 0; i < DT_CACHE_LINE / sizeof *line; i++) {
+            __m128i part;
+            memcpy(&part, source + i * sizeof part, sizeof part);
+            _mm_stream_si128(line + i, part);
+        }
+    }
+#endif
+    memcpy((char *)to + done, (const char *)from + done, (size_t)(bytes - done));
+}
+
+void dt_cpu_end_stream(void) {
+#ifdef __SSE2__
+    _mm_sfence();
+#endif
 }
 
 static void copy_rows(dt_matrix to, dt_matrix from, int64_t rows, int64_t columns) {

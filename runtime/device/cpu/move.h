@@ -6,16 +6,22 @@
 #include "base/numbers.h"
 
 enum {
+    DT_CACHE_LINE = 64,
     DT_BLOCK = 512 /* elements that are staged at a time, so that a few buffers stay in L1 */
 };
 
-typedef struct dt_block {
+typedef struct dt_buffer {
     _Alignas(64) char bytes[DT_BLOCK * sizeof(dt_element)];
-} dt_block;
+} dt_buffer;
 
 /* Copies and converts `count` elements. Strides count elements. */
 void dt_cpu_move(void *to, dt_dtype to_dtype, int64_t to_stride, const void *from,
                  dt_dtype from_dtype, int64_t from_stride, int64_t count);
+
+/* A memcpy that writes past the caches, which saves reading the lines that it overwrites. Other
+ * threads may not see the bytes until this one has called dt_cpu_end_stream. */
+void dt_cpu_stream(void *to, const void *from, int64_t bytes);
+void dt_cpu_end_stream(void);
 
 /* Gives elements densely in `dtype`: where they lie if they are so already, else in `buffer`. */
 static inline const void *dt_cpu_stage(void *buffer, dt_dtype dtype, const void *from,

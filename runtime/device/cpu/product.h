@@ -18,7 +18,10 @@ static inline dt_dtype dt_accumulator_dtype(dt_dtype dtype) {
  * enough rows to pay for that copy. Their results are the same wherever n is cut, provided that
  * the cuts are at multiples of 16. */
 static inline bool dt_has_few_rows(dt_matrix b, int64_t m, int64_t k) {
-    int64_t most_rows = b.row_stride == 1 && k >= 256 ? 32 : 8;
+    int64_t most_rows = 8;
+    if (k >= 256) {
+        most_rows = b.row_stride == 1 ? 32 : 16;
+    }
     return m <= most_rows && dt_dtype_kind(b.dtype) == DT_KIND_FLOAT &&
            (b.row_stride == 1 || b.column_stride == 1);
 }

@@ -33,20 +33,20 @@ static void fold_terms(const reduce_job *job, dt_element *result, const char *ba
     const dt_array *in = job->in;
     int64_t stride = dt_walk_stride(&job->terms, 0, in);
     int64_t size = dt_dtype_size(job->math);
-    dt_block buffer;
-    dt_cursor cursor;
-    dt_cursor_init(&cursor, &job->terms, begin);
-    if (dt_cursor_run(&cursor, end - begin) == end - begin) {
-        const void *from = base + dt_cursor_offset(&cursor, in);
+    dt_buffer buffer;
+    dt_walker walker;
+    dt_walker_init(&walker, &job->terms, begin);
+    if (dt_walker_run(&walker, end - begin) == end - begin) {
+        const void *from = base + dt_walker_offset(&walker, in);
         job->fold(result, dt_cpu_stage(&buffer, job->math, from, in->dtype, stride, end - begin),
                   end - begin);
         return;
     }
     for (int64_t done = 0; done < end - begin;) {
-        int64_t run = dt_cursor_run(&cursor, end - begin - done);
-        dt_cpu_move(buffer.bytes + done * size, job->math, 1, base + dt_cursor_offset(&cursor, in),
+        int64_t run = dt_walker_run(&walker, end - begin - done);
+        dt_cpu_move(buffer.bytes + done * size, job->math, 1, base + dt_walker_offset(&walker, in),
                     in->dtype, stride, run);
-        dt_cursor_advance(&cursor, run);
+        dt_walker_advance(&walker, run);
         done += run;
     }
     job->fold(result, &buffer, end - begin);
@@ -56,14 +56,14 @@ static void join_rows(const reduce_job *job, void *result, const char *base, int
                       int64_t begin, int64_t end) {
     const dt_array *in = job->in;
     int64_t stride = dt_walk_stride(&job->kept, 0, in);
-    dt_block buffer;
-    dt_cursor cursor;
-    dt_cursor_init(&cursor, &job->terms, begin);
-    dt_cpu_move(result, job->math, 1, base + dt_cursor_offset(&cursor, in), in->dtype, stride,
+    dt_buffer buffer;
+    dt_walker walker;
+    dt_walker_init(&walker, &job->terms, begin);
+    dt_cpu_move(result, job->math, 1, base + dt_walker_offset(&walker, in), in->dtype, stride,
                 width);
     for (int64_t i = begin + 1; i < end; i++) {
-        dt_cursor_advance(&cursor, 1);
-        const void *from = base + dt_cursor_offset(&cursor, in);
+        dt_walker_advance(&walker, 1);
+        const void *from = base + dt_walker_offset(&walker, in);
         job->join(result, result, dt_cpu_stage(&buffer, job->math, from, in->dtype, stride, width),
                   NULL, width);
     }
@@ -112,26 +112,26 @@ static void reduce_items(const void *context, int thread, int64_t begin, int64_t
     int64_t length = job->terms.numel / job->segments;
     int64_t segment = begin / job->strips;
     int64_t strip = begin % job->strips;
-    dt_cursor cursor;
-    dt_cursor_init(&cursor, &job->kept,
+    dt_walker walker;
+    dt_walker_init(&walker, &job->kept,
                    strip / strips_per_run * job->kept.size[0] +
                        strip % strips_per_run * job->width);
     for (int64_t item = begin; item < end; item++) {
-        int64_t width = dt_cursor_run(&cursor, job->width);
+        int64_t width = dt_walker_run(&walker, job->width);
         int64_t stop = segment + 1 == job->segments ? job->terms.numel : (segment + 1) * length;
-        reduce_strip(job, stack, dt_cursor_address(&cursor, job->in), width, segment * length,
+        reduce_strip(job, stack, dt_walker_address(&walker, job->in), width, segment * length,
                      stop);
         if (job->divisor != 1) {
             divide(job->math, stack, width, job->divisor);
         }
         int64_t shift = segment * job->kept.numel * dt_dtype_size(out->dtype);
-        dt_cpu_move(dt_cursor_address(&cursor, out) + shift, out->dtype,
+        dt_cpu_move(dt_walker_address(&walker, out) + shift, out->dtype,
                     dt_walk_stride(&job->kept, 0, out), stack, job->math, 1, width);
-        dt_cursor_advance(&cursor, width);
+        dt_walker_advance(&walker, width);
         if (++strip == job->strips) {
             strip = 0;
             segment++;
-            dt_cursor_init(&cursor, &job->kept, 0);
+            dt_walker_init(&walker, &job->kept, 0);
         }
     }
 }
@@ -234,16 +234,16 @@ static int64_t find_first(const locate_job *job, const char *base, const void *t
     dt_scalar value = dt_scalar_unpack(target, job->target->dtype);
     bool nan = value.real != value.real || value.imag != value.imag;
     dt_map_kernel *matches = dt_cpu_kernels.map[nan ? DT_FORMULA_isnan : DT_FORMULA_eq][math];
-    dt_block targets;
-    dt_block buffer;
+    dt_buffer targets;
+    dt_buffer buffer;
     uint8_t truths[DT_BLOCK];
     dt_cpu_move(&targets, math, 1, target, job->target->dtype, 0,
                 dt_min(job->terms.size[0], DT_BLOCK));
-    dt_cursor cursor;
-    dt_cursor_init(&cursor, &job->terms, 0);
+    dt_walker walker;
+    dt_walker_init(&walker, &job->terms, 0);
     for (int64_t done = 0; done < job->terms.numel;) {
-        int64_t count = dt_cursor_run(&cursor, DT_BLOCK);
-        const void *values = dt_cpu_stage(&buffer, math, base + dt_cursor_offset(&cursor, in),
+        int64_t count = dt_walker_run(&walker, DT_BLOCK);
+        const void *values = dt_cpu_stage(&buffer, math, base + dt_walker_offset(&walker, in),
                                           in->dtype, dt_walk_stride(&job->terms, 0, in), count);
         matches(&buffer, values, &targets, NULL, count);
         dt_cpu_move(truths, DT_BOOL, 1, &buffer, math, 1, count);
@@ -251,7 +251,7 @@ static int64_t find_first(const locate_job *job, const char *base, const void *t
         if (found) {
             return done + (found - truths);
         }
-        dt_cursor_advance(&cursor, count);
+        dt_walker_advance(&walker, count);
         done += count;
     }
     return -1;
@@ -272,14 +272,14 @@ static int64_t global_position(const locate_job *job, int64_t local) {
 
 static void locate_items(const void *context, int thread, int64_t begin, int64_t end) {
     const locate_job *job = context;
-    dt_cursor cursor;
+    dt_walker walker;
     (void)thread;
-    dt_cursor_init(&cursor, &job->kept, begin);
+    dt_walker_init(&walker, &job->kept, begin);
     for (int64_t i = begin; i < end; i++) {
-        int64_t local = find_first(job, dt_cursor_address(&cursor, job->in),
-                                   dt_cursor_address(&cursor, job->target));
+        int64_t local = find_first(job, dt_walker_address(&walker, job->in),
+                                   dt_walker_address(&walker, job->target));
         job->out[i] = local < 0 ? INT64_MAX : global_position(job, local);
-        dt_cursor_advance(&cursor, 1);
+        dt_walker_advance(&walker, 1);
     }
 }
 

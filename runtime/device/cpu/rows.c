@@ -27,12 +27,12 @@ static void transform_rows(const void *context, int thread, int64_t begin, int64
     int64_t count = in->shape[job->dim];
     bool direct = out->dtype == job->math && out->stride[job->dim] == 1;
     void *buffer = job->scratch + (size_t)thread * job->row_bytes;
-    dt_cursor cursor;
-    dt_cursor_init(&cursor, &job->rows, begin);
+    dt_walker walker;
+    dt_walker_init(&walker, &job->rows, begin);
     for (int64_t i = begin; i < end; i++) {
-        const void *row = dt_cpu_stage(buffer, job->math, dt_cursor_address(&cursor, in), in->dtype,
+        const void *row = dt_cpu_stage(buffer, job->math, dt_walker_address(&walker, in), in->dtype,
                                        in->stride[job->dim], count);
-        void *to = dt_cursor_address(&cursor, out);
+        void *to = dt_walker_address(&walker, out);
         void *result = direct ? to : buffer;
         if (job->softmax) {
             dt_cpu_kernels.softmax[job->math](result, row, count, job->logarithm, false);
@@ -43,7 +43,7 @@ static void transform_rows(const void *context, int thread, int64_t begin, int64
         if (!direct) {
             dt_cpu_move(to, out->dtype, out->stride[job->dim], buffer, job->math, 1, count);
         }
-        dt_cursor_advance(&cursor, 1);
+        dt_walker_advance(&walker, 1);
     }
 }
 

@@ -1,6 +1,13 @@
 /* Turning strided arrays of any dtype into the dense runs that kernels take. */
 #include "device/cpu/walk.h"
 
+#include "device/cpu/cpu.h"
+
+enum {
+    SHORTEST_STREAMED_RUN = 1024, /* bytes */
+    SMALLEST_STREAM = 16384
+};
+
 static bool continues(const dt_array *array, int outer, int inner, int64_t inner_size) {
     return array->immediate || array->stride[outer] == array->stride[inner] * inner_size;
 }
@@ -46,16 +53,31 @@ void dt_walk_follow(dt_walk *walk, const dt_array *array) {
     }
 }
 
-void dt_cursor_load(const dt_cursor *cursor, void *to, dt_dtype dtype, const dt_array *array,
+bool dt_walk_should_stream(const dt_walk *walk, const dt_array *out, const dt_array *inputs,
+                           int count) {
+    int size = dt_dtype_size(out->dtype);
+    if (walk->numel * size < SMALLEST_STREAM || walk->size[0] * size < SHORTEST_STREAMED_RUN ||
+        dt_walk_stride(walk, 0, out) != 1) {
+        return false;
+    }
+    for (int i = 0; i < count; i++) {
+        if (inputs[i].data == out->data) {
+            return false;
+        }
+    }
+    return dt_cpu_is_uncacheable(out->data);
+}
+
+void dt_walker_load(const dt_walker *walker, void *to, dt_dtype dtype, const dt_array *array,
                     int64_t count) {
-    int64_t run = dt_min(count, cursor->walk->size[0]);
-    dt_matrix_copy((dt_matrix){to, dtype, run, 1}, dt_cursor_matrix(cursor, array), count / run,
+    int64_t run = dt_min(count, walker->walk->size[0]);
+    dt_matrix_copy((dt_matrix){to, dtype, run, 1}, dt_walker_matrix(walker, array), count / run,
                    run);
 }
 
-void dt_cursor_store(const dt_cursor *cursor, const dt_array *array, void *from, dt_dtype dtype,
+void dt_walker_store(const dt_walker *walker, const dt_array *array, void *from, dt_dtype dtype,
                      int64_t count) {
-    int64_t run = dt_min(count, cursor->walk->size[0]);
-    dt_matrix_copy(dt_cursor_matrix(cursor, array), (dt_matrix){from, dtype, run, 1}, count / run,
+    int64_t run = dt_min(count, walker->walk->size[0]);
+    dt_matrix_copy(dt_walker_matrix(walker, array), (dt_matrix){from, dtype, run, 1}, count / run,
                    run);
 }

@@ -31,64 +31,64 @@ static inline int64_t dt_walk_stride(const dt_walk *walk, int loop, const dt_arr
 }
 
 /* A place in a walk that is not empty. */
-typedef struct dt_cursor {
+typedef struct dt_walker {
     const dt_walk *walk;
     int64_t index[DT_MAX_DIMS];
-} dt_cursor;
+} dt_walker;
 
-static inline void dt_cursor_init(dt_cursor *cursor, const dt_walk *walk, int64_t position) {
-    cursor->walk = walk;
-    cursor->index[0] = 0;
+static inline void dt_walker_init(dt_walker *walker, const dt_walk *walk, int64_t position) {
+    walker->walk = walk;
+    walker->index[0] = 0;
     for (int loop = 0; loop < walk->loops; loop++) {
         if (position < walk->size[loop]) {
-            cursor->index[loop] = position;
+            walker->index[loop] = position;
             position = 0;
         } else {
-            cursor->index[loop] = position % walk->size[loop];
+            walker->index[loop] = position % walk->size[loop];
             position /= walk->size[loop];
         }
     }
 }
 
 /* How many elements, up to `most`, are left in the innermost loop. */
-static inline int64_t dt_cursor_run(const dt_cursor *cursor, int64_t most) {
-    return dt_min(cursor->walk->size[0] - cursor->index[0], most);
+static inline int64_t dt_walker_run(const dt_walker *walker, int64_t most) {
+    return dt_min(walker->walk->size[0] - walker->index[0], most);
 }
 
-/* Like dt_cursor_run, but gives several whole runs of the two innermost loops if they are short. */
-static inline int64_t dt_cursor_span(const dt_cursor *cursor, int64_t most) {
-    const dt_walk *walk = cursor->walk;
-    if (walk->loops == 1 || walk->size[0] > dt_min(most, DT_SHORT_RUN) || cursor->index[0] > 0) {
-        return dt_cursor_run(cursor, most);
+/* Like dt_walker_run, but gives several whole runs of the two innermost loops if they are short. */
+static inline int64_t dt_walker_span(const dt_walker *walker, int64_t most) {
+    const dt_walk *walk = walker->walk;
+    if (walk->loops == 1 || walk->size[0] > dt_min(most, DT_SHORT_RUN) || walker->index[0] > 0) {
+        return dt_walker_run(walker, most);
     }
-    return dt_min(most / walk->size[0], walk->size[1] - cursor->index[1]) * walk->size[0];
+    return dt_min(most / walk->size[0], walk->size[1] - walker->index[1]) * walk->size[0];
 }
 
 /* Moves by no more than a run, or by whole runs within the two innermost loops. */
-static inline void dt_cursor_advance(dt_cursor *cursor, int64_t count) {
-    const dt_walk *walk = cursor->walk;
+static inline void dt_walker_advance(dt_walker *walker, int64_t count) {
+    const dt_walk *walk = walker->walk;
     if (count > walk->size[0]) {
-        cursor->index[1] += count / walk->size[0] - 1;
+        walker->index[1] += count / walk->size[0] - 1;
         count = walk->size[0];
     }
-    cursor->index[0] += count;
-    for (int loop = 0; loop + 1 < walk->loops && cursor->index[loop] == walk->size[loop]; loop++) {
-        cursor->index[loop] = 0;
-        cursor->index[loop + 1]++;
+    walker->index[0] += count;
+    for (int loop = 0; loop + 1 < walk->loops && walker->index[loop] == walk->size[loop]; loop++) {
+        walker->index[loop] = 0;
+        walker->index[loop + 1]++;
     }
 }
 
 /* In bytes. */
-static inline int64_t dt_cursor_offset(const dt_cursor *cursor, const dt_array *array) {
+static inline int64_t dt_walker_offset(const dt_walker *walker, const dt_array *array) {
     int64_t offset = 0;
-    for (int loop = 0; loop < cursor->walk->loops; loop++) {
-        offset += cursor->index[loop] * dt_walk_stride(cursor->walk, loop, array);
+    for (int loop = 0; loop < walker->walk->loops; loop++) {
+        offset += walker->index[loop] * dt_walk_stride(walker->walk, loop, array);
     }
     return offset * dt_dtype_size(array->dtype);
 }
 
-static inline char *dt_cursor_address(const dt_cursor *cursor, const dt_array *array) {
-    return (char *)array->data + dt_cursor_offset(cursor, array);
+static inline char *dt_walker_address(const dt_walker *walker, const dt_array *array) {
+    return (char *)array->data + dt_walker_offset(walker, array);
 }
 
 /* The number of elements if they lie side by side in row-major order, and otherwise -1. */
@@ -103,10 +103,10 @@ static inline int64_t dt_dense_count(const dt_array *array) {
     return count;
 }
 
-/* The two innermost loops from the cursor on, with a run in each row. */
-static inline dt_matrix dt_cursor_matrix(const dt_cursor *cursor, const dt_array *array) {
-    const dt_walk *walk = cursor->walk;
-    return (dt_matrix){dt_cursor_address(cursor, array), array->dtype,
+/* The two innermost loops from the walker on, with a run in each row. */
+static inline dt_matrix dt_walker_matrix(const dt_walker *walker, const dt_array *array) {
+    const dt_walk *walk = walker->walk;
+    return (dt_matrix){dt_walker_address(walker, array), array->dtype,
                        walk->loops > 1 ? dt_walk_stride(walk, 1, array) : 0,
                        dt_walk_stride(walk, 0, array)};
 }
@@ -118,19 +118,24 @@ static inline bool dt_walk_is_dense(const dt_walk *walk, const dt_array *array, 
            (count <= walk->size[0] || dt_walk_stride(walk, 1, array) == walk->size[0]);
 }
 
+/* Whether to write `out` with dt_cpu_stream: it has long dense runs in a block too large to be
+ * cached, and is not being read. */
+bool dt_walk_should_stream(const dt_walk *walk, const dt_array *out, const dt_array *inputs,
+                           int count);
+
 /* Copy a span of an array to and from dense elements of `dtype`. */
-void dt_cursor_load(const dt_cursor *cursor, void *to, dt_dtype dtype, const dt_array *array,
+void dt_walker_load(const dt_walker *walker, void *to, dt_dtype dtype, const dt_array *array,
                     int64_t count);
-void dt_cursor_store(const dt_cursor *cursor, const dt_array *array, void *from, dt_dtype dtype,
+void dt_walker_store(const dt_walker *walker, const dt_array *array, void *from, dt_dtype dtype,
                      int64_t count);
 
 /* dt_cpu_stage for a span of an array. */
-static inline const void *dt_cursor_stage(const dt_cursor *cursor, void *buffer, dt_dtype dtype,
+static inline const void *dt_walker_stage(const dt_walker *walker, void *buffer, dt_dtype dtype,
                                           const dt_array *array, int64_t count) {
-    if (dt_walk_is_dense(cursor->walk, array, dtype, count)) {
-        return dt_cursor_address(cursor, array);
+    if (dt_walk_is_dense(walker->walk, array, dtype, count)) {
+        return dt_walker_address(walker, array);
     }
-    dt_cursor_load(cursor, buffer, dtype, array, count);
+    dt_walker_load(walker, buffer, dtype, array, count);
     return buffer;
 }
 

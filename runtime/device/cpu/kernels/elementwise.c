@@ -92,6 +92,19 @@ enum {
 
 EACH_FOLD(FOLD)
 
+static void average(float *out, const float *const *terms, int term_count, int64_t count,
+                    int64_t divisor) {
+    bool has_exact_inverse = (divisor & (divisor - 1)) == 0;
+    double inverse = 1 / (double)divisor;
+    for (int64_t i = 0; i < count; i += LANES_doubles) {
+        doubles sum = load_widened(terms[0] + i);
+        for (int term = 1; term < term_count; term++) {
+            sum += load_widened(terms[term] + i);
+        }
+        store_narrowed(out + i, has_exact_inverse ? sum * inverse : sum / (double)divisor);
+    }
+}
+
 #define SET_MAP(formula, name, T, dtype) \
     kernels->map[DT_FORMULA_##formula][dtype] = map_##formula##_##name;
 #define SET_MAPS(formula, inputs, dtypes) DT_EACH_##dtypes(SET_MAP, formula)
@@ -101,6 +114,7 @@ EACH_FOLD(FOLD)
 void INSTALL(elementwise)(dt_kernels *kernels) {
     DT_FORMULAS(SET_MAPS)
     EACH_FOLD(SET_FOLD)
+    kernels->average = average;
     kernels->map[DT_FORMULA_pow][DT_FLOAT32] = map_vector_pow_float32;
     kernels->map[DT_FORMULA_pow][DT_FLOAT64] = map_vector_pow_float64;
 }

@@ -157,6 +157,24 @@ DT_TERNARY(multiply_add, doubles, doubles, (a * b) + c)
 VECTOR_MATH(floats, float, float32, "f")
 VECTOR_MATH(doubles, double, float64, "")
 
+/* As many floats as there are doubles in a vector. */
+typedef float narrow_floats __attribute__((vector_size(VECTOR_BYTES / 2)));
+
+INLINE doubles load_widened(const float *from) {
+    narrow_floats narrow;
+    memcpy(&narrow, from, sizeof narrow);
+#ifdef INTRINSIC
+    return INTRINSIC(cvtps_pd)(narrow); /* GCC would convert it in two halves */
+#else
+    return __builtin_convertvector(narrow, doubles);
+#endif
+}
+
+INLINE void store_narrowed(float *to, doubles vector) {
+    narrow_floats narrow = __builtin_convertvector(vector, narrow_floats);
+    memcpy(to, &narrow, sizeof narrow);
+}
+
 #ifdef INTRINSIC
 #if VECTOR_BYTES == 64
 typedef __m256i halves;
