@@ -59,7 +59,7 @@ static void copy_tiles(const void *context, int thread, int64_t begin, int64_t e
     dt_matrix buffer = {dt_cpu_workspace(thread), dtype,
                         TILE + DT_CACHE_LINE / dt_dtype_size(dtype), 1};
     for (int64_t tile = begin; tile < end; tile++) {
-        dt_walker corner = {0};
+        dt_walker corner;
         dt_walker_init(&corner, &job->walk, tile);
         corner.index[0] *= TILE;
         corner.index[1] *= TILE;

@@ -37,8 +37,7 @@ typedef struct dt_walker {
 } dt_walker;
 
 static inline void dt_walker_init(dt_walker *walker, const dt_walk *walk, int64_t position) {
-    walker->walk = walk;
-    walker->index[0] = 0;
+    *walker = (dt_walker){.walk = walk};
     for (int loop = 0; loop < walk->loops; loop++) {
         if (position < walk->size[loop]) {
             walker->index[loop] = position;
