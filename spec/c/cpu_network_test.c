@@ -59,6 +59,31 @@ static void check_matmul(dt_dtype dtype, product p, layout a_layout, layout b_la
     free_arrays();
 }
 
+/* Rows that are further apart than OpenBLAS can count. Only the touched pages take memory. */
+static void check_distant_rows(void) {
+    const int64_t step = (int64_t)INT32_MAX + 9;
+    size_t bytes = (size_t)(step + 40) * sizeof(float);
+    float *memory = mmap(NULL, bytes, PROT_READ | PROT_WRITE,
+                         MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
+    if (memory == MAP_FAILED) {
+        printf("skipped distant rows: no address space\n");
+        return;
+    }
+    dt_array a = {memory, DT_FLOAT32, 2, false, {40, 2}, {1, step}};
+    dt_array b = {memory, DT_FLOAT32, 2, false, {2, 40}, {step, 1}};
+    dt_array out = new_array(DT_FLOAT32, (shape){2, {40, 40}}, DENSE);
+    for (int i = 0; i < 40; i++) {
+        memory[i] = (float)i;
+        memory[step + i] = 3;
+    }
+    SUCCEEDS(cpu->matmul(&out, &a, &b, NULL));
+    for (int64_t i = 0; i < numel(&out); i++) {
+        expect("distant rows", &out, i, dt_integer(i / 40 * (i % 40) + 9), 0);
+    }
+    munmap(memory, bytes);
+    free_arrays();
+}
+
 static void products(void) {
     static const int64_t batches[] = {1, 1, 1, 2, 3};
     static const int64_t rows[] = {1, 1, 2, 3, 4, 5, 8, 9, 20};
@@ -242,6 +267,7 @@ static void attention(void) {
 
 static void test(void) {
     products();
+    check_distant_rows();
     attention();
     for (int trial = 0; trial < trials(100); trial++) {
         shape of = random_shape(2500);
