@@ -55,7 +55,7 @@ const char *dt_reduction_name(dt_reduction reduction) {
 dt_element dt_scalar_pack(dt_scalar scalar, dt_dtype dtype) {
     bool whole = scalar.kind <= DT_KIND_INTEGER;
     int64_t integer = whole ? scalar.integer : dt_truncate(scalar.real);
-    float single = whole ? (float)scalar.integer : (float)scalar.real;
+    float single = whole && integer ? (float)scalar.integer : (float)scalar.real;
     typed_element typed = {.int64 = 0};
     switch (dtype) {
     case DT_BOOL:

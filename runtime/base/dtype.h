@@ -55,7 +55,8 @@ dt_dtype dt_promote(dt_dtype a, dt_dtype b);
 
 const char *dt_reduction_name(dt_reduction reduction);
 
-/* A number on the host. Bools and integers use `integer`; the other kinds `real` and `imag`. */
+/* A number on the host. Bools and integers use `integer`; the other kinds `real` and `imag`.
+ * An integer zero keeps its sign in `real`, since Lua cannot tell -0.0 from a whole number. */
 typedef struct dt_scalar {
     dt_kind kind;
     int64_t integer;
@@ -74,7 +75,7 @@ static inline dt_scalar dt_real(double value) {
 }
 
 static inline double dt_scalar_real(dt_scalar scalar) {
-    return scalar.kind <= DT_KIND_INTEGER ? (double)scalar.integer : scalar.real;
+    return scalar.kind <= DT_KIND_INTEGER && scalar.integer ? (double)scalar.integer : scalar.real;
 }
 
 /* Truncates, with one answer on every machine: NaN gives 0, and what does not fit saturates. */

@@ -123,7 +123,7 @@ static dt_status carry_cut(dt_spec *from, dt_spec *to, int axis, dt_placement cu
     }
     from->placements[axis] = cut;
     for (int strided = 0; strided <= 1; strided++) { /* Shard is preferred */
-        for (int d = 0; d < to->ndim; d++) {
+        for (int d = (int)to->ndim - 1; d >= 0; d--) {
             int64_t outer = dt_product(d, new_shape);
             int64_t parts = outer > 0 && repeats % outer == 0 ? repeats / outer : 0;
             if (parts < 1 || parts > DT_MAX_PARTS || (parts > 1) != strided) {
@@ -159,22 +159,24 @@ dt_status dt_reshape_layout(const dt_spec *from, dt_spec *to, unsigned *lost) {
     return DT_OK;
 }
 
-dt_status dt_drop_margins(const dt_spec *spec, int dim, dt_spec *plain, bool *same) {
+dt_status dt_drop_margins(dt_spec *spec, int dim) {
     int64_t whole = spec->margins[dim].before + spec->shape[dim] + spec->margins[dim].after;
-    *plain = *spec;
-    plain->margins[dim] = (dt_margins){0, 0};
-    dt_spec fewer_parts = *plain;
+    dt_spec fewer_parts = *spec;
+    fewer_parts.margins[dim] = (dt_margins){0, 0};
+    bool strided = false;
     for (int axis = 0; axis < dt_spec_axes(spec); axis++) {
         dt_placement cut = spec->placements[axis];
-        if (cut.kind == DT_STRIDED_SHARD && cut.dim == dim && whole > 0) {
+        if (cut.kind == DT_STRIDED_SHARD && cut.dim == dim && !strided) {
             int64_t part = dt_ceil_div(whole, cut.parts);
             fewer_parts.placements[axis] = dt_cut(dim, dt_ceil_div(spec->shape[dim], part));
+            strided = true;
         }
     }
-    DT_TRY(dt_same_ownership(spec, &fewer_parts, same));
-    if (*same) {
-        *plain = fewer_parts;
-        return DT_OK;
+    bool same = false;
+    if (strided) {
+        DT_TRY(dt_same_ownership(spec, &fewer_parts, &same));
     }
-    return dt_same_ownership(spec, plain, same);
+    *spec = same ? fewer_parts : *spec;
+    spec->margins[dim] = (dt_margins){0, 0};
+    return DT_OK;
 }

@@ -12,8 +12,8 @@ dt_status dt_same_ownership(const dt_spec *a, const dt_spec *b, bool *same);
  * be kept: they are replicated in `to`, and must be gathered in `from` first. */
 dt_status dt_reshape_layout(const dt_spec *from, dt_spec *to, unsigned *lost);
 
-/* Looks for a layout without margins that has the same pieces as `spec`, which has margins on
- * `dim`. A third of StridedShard(0, 3) is Shard(0). If there is none, `plain` has spec's cuts. */
-dt_status dt_drop_margins(const dt_spec *spec, int dim, dt_spec *plain, bool *same);
+/* Removes the margins of a dim, changing its cut if ranks can then keep their pieces: a third of
+ * StridedShard(0, 3) is Shard(0). */
+dt_status dt_drop_margins(dt_spec *spec, int dim);
 
 #endif

@@ -17,8 +17,13 @@ extern dt_traffic dt_tensor_traffic;
  * moves data: coherence.h is the caller's job. Unless `wait`, it may return while data is in flight. */
 dt_status dt_transfer(dt_tensor *from, dt_tensor *to, bool wait);
 
+/* The same for two tensors whose pieces have one shape. It converts, and never communicates. */
+dt_status dt_copy_piece(const dt_tensor *from, const dt_tensor *to);
+
 /* Finishes the transfers that write to a storage and, if `readers`, those that read it. */
 dt_status dt_transfers_finish(const dt_storage *storage, bool readers);
+
+dt_status dt_transfers_finish_all(void);
 
 /* Moves transfers in flight along, without waiting. */
 void dt_transfers_poll(void);

@@ -1,0 +1,30 @@
+/* What the library's entry points share. */
+#ifndef DT_API_ENTRY_H
+#define DT_API_ENTRY_H
+
+#include "api/private.h"
+#include "ops/op.h"
+#include "tensor/handle.h"
+
+/* Ends an entry point that makes a tensor: *tensor is read only after a success. */
+static inline dt_status dt_publish(dt_status status, dt_tensor *const *tensor, dt_handle *result) {
+    dt_trim_caches();
+    return status == DT_OK ? dt_handle_new(*tensor, result) : status;
+}
+
+static inline dt_scalar dt_argument_scalar(const dt_argument *argument) {
+    return (dt_scalar){(dt_kind)argument->kind, argument->integer, argument->real, argument->imag};
+}
+
+static inline dt_status dt_argument_operand(const dt_argument *argument, dt_operand *operand) {
+    *operand = (dt_operand){0};
+    if (argument->kind == DT_ARGUMENT_TENSOR) {
+        return dt_handle_get(argument->tensor, &operand->tensor);
+    }
+    operand->scalar = dt_argument_scalar(argument);
+    return DT_OK;
+}
+
+dt_status dt_target_spec(const dt_target *target, const dt_spec **result);
+
+#endif

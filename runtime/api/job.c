@@ -1,0 +1,114 @@
+/* Entry points for the job as a whole. */
+#include <stdio.h>
+#include <stdlib.h>
+
+#include "api/entry.h"
+#include "base/settings.h"
+#include "comm/comm.h"
+#include "tensor/transfer.h"
+
+static enum { NEW, RUNNING, ENDED } phase;
+
+const char *dt_version(void) {
+    return "0.1.0";
+}
+
+const char *dt_declarations(void) {
+    static const char text[] = {
+#include "declarations.inc"
+    };
+    return text;
+}
+
+/* For programs that never call dt_finalize. A rank that failed just exits, which ends the job. */
+static void leave_job(int status, void *unused) {
+    (void)unused;
+    if (status == 0 && phase == RUNNING && dt_finalize() != DT_OK) {
+        fprintf(stderr, "dtlua: %s\n", dt_last_error());
+        dt_comm_abort(1);
+    }
+}
+
+dt_status dt_init(void) {
+    if (phase != NEW) {
+        return phase == RUNNING ? DT_OK : dt_invalid("this rank has left the job");
+    }
+    DT_TRY(dt_settings_load());
+    phase = ENDED; /* MPI cannot be started twice, even after a failure */
+    DT_TRY(dt_comm_start());
+    DT_TRY(dt_devices_start(dt_config.threads ? dt_config.threads : dt_comm_cores()));
+    phase = RUNNING;
+    return on_exit(leave_job, NULL) == 0 ? DT_OK : dt_no_memory();
+}
+
+dt_status dt_finalize(void) {
+    if (phase != RUNNING) {
+        return DT_OK;
+    }
+    phase = ENDED;
+    DT_TRY(dt_transfers_finish_all());
+    return dt_comm_stop();
+}
+
+void dt_abort(int32_t status) {
+    dt_comm_abort(status);
+}
+
+int32_t dt_rank(void) {
+    return dt_world.rank;
+}
+
+int32_t dt_world_size(void) {
+    return dt_world.size;
+}
+
+dt_status dt_barrier(const dt_mesh *mesh) {
+    DT_TRY(dt_init());
+    return dt_comm_share(mesh, "barrier", NULL, 0, NULL);
+}
+
+double dt_clock(void) {
+    return dt_seconds();
+}
+
+static const dt_device *default_device(void) {
+    dt_device_kind kind = DT_DEVICE_CPU;
+    dt_device_find(NULL, &kind);
+    return dt_device_of(kind);
+}
+
+dt_status dt_synchronize(void) {
+    DT_TRY(dt_transfers_finish_all());
+    return default_device()->synchronize();
+}
+
+dt_status dt_device_name(const char *wanted, const char **name) {
+    dt_device_kind kind;
+    DT_TRY(dt_device_find(wanted, &kind));
+    *name = dt_device_of(kind)->name;
+    return DT_OK;
+}
+
+const int32_t *dt_pressure_flag(void) {
+    return &dt_tensor_memory.pressure;
+}
+
+const uint32_t *dt_effect_count(void) {
+    return &dt_effects;
+}
+
+void dt_allow_growth(double bytes) {
+    dt_tensor_memory.limit = dt_tensor_memory.live + (int64_t)bytes;
+    dt_tensor_memory.pressure = 0;
+}
+
+void dt_get_statistics(dt_statistics *statistics) {
+    *statistics = (dt_statistics){
+        .live = (double)dt_tensor_memory.live,
+        .peak = (double)dt_tensor_memory.peak,
+        .cached = (double)default_device()->cached_bytes(),
+        .collectives = (double)dt_tensor_traffic.collectives,
+        .bytes_sent = (double)dt_tensor_traffic.bytes_sent,
+        .bytes_received = (double)dt_tensor_traffic.bytes_received,
+    };
+}

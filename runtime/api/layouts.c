@@ -1,0 +1,140 @@
+/* Entry points that change or describe a tensor's layout. */
+#include <stdlib.h>
+
+#include "api/entry.h"
+#include "comm/comm.h"
+#include "ops/redistribute.h"
+#include "plan/plan.h"
+#include "tensor/border.h"
+#include "tensor/coherence.h"
+
+/* The latest text or list that a caller was lent. */
+static void *lent;
+
+static void lend(void *memory) {
+    free(lent);
+    lent = memory;
+}
+
+static dt_status get_with_mesh(dt_handle handle, const dt_mesh *mesh, dt_tensor **tensor) {
+    return mesh ? dt_handle_get(handle, tensor) : dt_invalid("a mesh is needed");
+}
+
+dt_status dt_distribute(dt_handle tensor, const dt_mesh *mesh, const dt_placement *placements,
+                        int32_t source, dt_handle *result) {
+    dt_tensor *plain;
+    dt_tensor *spread = NULL;
+    DT_TRY(get_with_mesh(tensor, mesh, &plain));
+    return dt_publish(dt_tensor_distribute(plain, mesh, placements, source, &spread), &spread, result);
+}
+
+dt_status dt_wrap_local(dt_handle piece, const dt_mesh *mesh, const dt_placement *placements,
+                        const int64_t *shape, const int64_t *stride, int32_t check,
+                        dt_handle *result) {
+    dt_tensor *plain;
+    dt_tensor *wrapped = NULL;
+    DT_TRY(get_with_mesh(piece, mesh, &plain));
+    return dt_publish(dt_tensor_from_local(plain, mesh, placements, shape, stride, check, &wrapped),
+                      &wrapped, result);
+}
+
+dt_status dt_from_local(dt_handle piece, const dt_mesh *mesh, const dt_placement *placements,
+                        const int64_t *shape, dt_handle *result) {
+    return dt_wrap_local(piece, mesh, placements, shape, NULL, 0, result);
+}
+
+dt_status dt_to_local(dt_handle tensor, dt_handle *result) {
+    dt_tensor *source;
+    dt_tensor *piece = NULL;
+    DT_TRY(dt_handle_get(tensor, &source));
+    return dt_publish(dt_tensor_to_local(source, &piece), &piece, result);
+}
+
+dt_status dt_full_tensor(dt_handle tensor, dt_handle *result) {
+    dt_tensor *source;
+    dt_tensor *whole = NULL;
+    DT_TRY(dt_handle_get(tensor, &source));
+    return dt_publish(dt_tensor_full(source, &whole), &whole, result);
+}
+
+static dt_status find_goal(dt_handle handle, const dt_mesh *mesh, const dt_placement *placements,
+                           dt_dtype dtype, dt_tensor **tensor, const dt_spec **goal) {
+    DT_TRY(dt_handle_get(handle, tensor));
+    const dt_spec *spec = (*tensor)->spec;
+    if (!spec->mesh) {
+        return dt_invalid("the tensor is plain; spread it with dt.distribute_tensor, or wrap it "
+                          "with dt.from_local");
+    }
+    return dt_spec_create(mesh ? mesh : spec->mesh, placements, 0, dtype < 0 ? spec->dtype : dtype,
+                          spec->ndim, spec->shape, goal);
+}
+
+dt_status dt_redistribute_as(dt_handle tensor, const dt_mesh *mesh, const dt_placement *placements,
+                             dt_dtype dtype, int32_t async, dt_handle *result) {
+    dt_tensor *source;
+    dt_tensor *moved = NULL;
+    const dt_spec *goal;
+    DT_TRY(find_goal(tensor, mesh, placements, dtype, &source, &goal));
+    return dt_publish(dt_convert(source, goal, !async, &moved), &moved, result);
+}
+
+dt_status dt_redistribute(dt_handle tensor, const dt_mesh *mesh, const dt_placement *placements,
+                          dt_handle *result) {
+    return dt_redistribute_as(tensor, mesh, placements, -1, 0, result);
+}
+
+dt_status dt_wait(dt_handle tensor) {
+    dt_tensor *pending;
+    DT_TRY(dt_handle_get(tensor, &pending));
+    return dt_tensor_read(pending);
+}
+
+dt_status dt_explain(dt_handle tensor, const dt_mesh *mesh, const dt_placement *placements,
+                     const char **text) {
+    dt_tensor *source;
+    const dt_spec *goal;
+    char *written;
+    DT_TRY(find_goal(tensor, mesh, placements, -1, &source, &goal));
+    DT_TRY(dt_plan_explain(source->spec, goal, &written));
+    lend(written);
+    *text = written;
+    dt_trim_caches();
+    return DT_OK;
+}
+
+static dt_status list_ranges(const dt_piece *piece, const int64_t **list) {
+    size_t length = 1;
+    for (int d = 0; d < piece->ndim; d++) {
+        length += 1 + 2 * (size_t)piece->count[d];
+    }
+    int64_t *next = malloc(length * sizeof *next);
+    if (!next) {
+        return dt_no_memory();
+    }
+    lend(next);
+    *list = next;
+    for (int d = 0; d < piece->ndim; d++) {
+        *next++ = piece->count[d];
+        for (int64_t i = 0; i < piece->count[d]; i++) {
+            *next++ = piece->ranges[d][i].lo;
+            *next++ = piece->ranges[d][i].hi;
+        }
+    }
+    return DT_OK;
+}
+
+dt_status dt_local_ranges(dt_handle tensor, int32_t rank, const int64_t **list) {
+    dt_tensor *source;
+    DT_TRY(dt_handle_get(tensor, &source));
+    if (rank < 0 || rank >= dt_world.size) {
+        return dt_invalid("there is no rank %d: the job has ranks 0 to %d", rank, dt_world.size - 1);
+    }
+    const dt_mesh *mesh = source->spec->mesh;
+    dt_piece piece;
+    dt_status status = dt_piece_init(&piece, source->spec, mesh ? mesh->positions[rank] : 0);
+    if (status == DT_OK) {
+        status = list_ranges(&piece, list);
+    }
+    dt_piece_destroy(&piece);
+    return status;
+}

@@ -1,0 +1,143 @@
+/* What the Lua layer needs beyond the public header. This is not installed and may change freely.
+ * It becomes FFI declarations, so it holds plain C types and no macros. */
+#ifndef DT_API_PRIVATE_H
+#define DT_API_PRIVATE_H
+
+#include "ops/attributes.h"
+
+enum { DT_ARGUMENT_TENSOR = -1, DT_ARGUMENT_BOOL, DT_ARGUMENT_INTEGER, DT_ARGUMENT_FLOAT, DT_ARGUMENT_COMPLEX };
+
+typedef struct dt_argument {
+    int32_t kind;
+    dt_handle tensor;
+    int64_t integer;
+    double real;
+    double imag;
+} dt_argument;
+
+/* Where a new tensor goes. */
+typedef struct dt_target {
+    const dt_mesh *mesh;            /* NULL for a plain tensor */
+    const dt_placement *placements; /* NULL replicates */
+    const char *device;             /* NULL for the mesh's, or else the default */
+    dt_dtype dtype;
+    int32_t ndim;
+    int64_t shape[DT_MAX_DIMS];
+} dt_target;
+
+/* ---- The job ---- */
+
+/* These declarations, and those of the public header, as text. */
+DT_API const char *dt_declarations(void);
+
+DT_API void dt_abort(int32_t status);
+DT_API double dt_clock(void);
+DT_API dt_status dt_synchronize(void);
+DT_API dt_status dt_device_name(const char *wanted, const char **name);
+
+/* Lua reads these at every op, so it gets their addresses. */
+DT_API const int32_t *dt_pressure_flag(void);
+DT_API const uint32_t *dt_effect_count(void);
+
+/* Lowers the flag, to be raised again when tensors hold this many more bytes than now. */
+DT_API void dt_allow_growth(double bytes);
+
+typedef struct dt_statistics {
+    double live, peak, cached;
+    double collectives, bytes_sent, bytes_received;
+} dt_statistics;
+
+DT_API void dt_get_statistics(dt_statistics *statistics);
+
+/* ---- Meshes ---- */
+
+DT_API dt_status dt_mesh_from_list(int32_t ndim, const int32_t *shape, const int32_t *ranks,
+                                   int32_t rank_count, const char *const *names, const char *device,
+                                   const dt_mesh **result);
+
+typedef struct dt_mesh_info {
+    int32_t ndim;
+    int32_t size;
+    int32_t position; /* of this rank, or -1 */
+    const int32_t *shape;
+    const int32_t *ranks;
+    const char *names[DT_MAX_AXES];
+    const char *device;
+    char text[400];
+} dt_mesh_info;
+
+DT_API void dt_get_mesh_info(const dt_mesh *mesh, dt_mesh_info *info);
+
+/* This rank's coordinate on an axis, or -1 outside the mesh. */
+DT_API int32_t dt_mesh_own_coordinate(const dt_mesh *mesh, int32_t axis);
+
+/* The ranks whose coordinates match, in order. -1 matches any. Gives their number. */
+DT_API int32_t dt_mesh_filter(const dt_mesh *mesh, const int32_t *coordinates, int32_t *ranks);
+
+/* ---- Making tensors ---- */
+
+/* A NULL value leaves the elements unset. */
+DT_API dt_status dt_make_full(const dt_target *target, const dt_argument *value, dt_handle *result);
+
+enum { DT_MAKE_ARANGE, DT_MAKE_LINSPACE, DT_MAKE_LOGSPACE, DT_MAKE_UNIFORM, DT_MAKE_NORMAL, DT_MAKE_INTEGERS };
+
+/* `bounds` holds a pattern's a and b. */
+DT_API dt_status dt_make_pattern(const dt_target *target, int32_t kind, const dt_argument *bounds,
+                                 double base, dt_generator *generator, dt_handle *result);
+
+/* Every rank has all the values, in row-major order. */
+DT_API dt_status dt_make_from_values(const dt_target *target, const dt_argument *values,
+                                     dt_handle *result);
+
+DT_API dt_generator *dt_default_generator(void);
+DT_API void dt_lock_shared_stream(int32_t change);
+
+/* ---- Layouts ---- */
+
+DT_API dt_status dt_wrap_local(dt_handle piece, const dt_mesh *mesh, const dt_placement *placements,
+                               const int64_t *shape, const int64_t *stride, int32_t check,
+                               dt_handle *result);
+DT_API dt_status dt_full_tensor(dt_handle tensor, dt_handle *result);
+
+/* A dtype of -1 keeps the tensor's. */
+DT_API dt_status dt_redistribute_as(dt_handle tensor, const dt_mesh *mesh,
+                                    const dt_placement *placements, dt_dtype dtype, int32_t async,
+                                    dt_handle *result);
+DT_API dt_status dt_wait(dt_handle tensor);
+
+/* The next two give memory that lasts until either is called again. */
+DT_API dt_status dt_explain(dt_handle tensor, const dt_mesh *mesh, const dt_placement *placements,
+                            const char **text);
+
+/* For each dim, the number of ranges and then their bounds. */
+DT_API dt_status dt_local_ranges(dt_handle tensor, int32_t rank, const int64_t **list);
+
+/* ---- Ops ---- */
+
+typedef struct dt_op_info {
+    const struct dt_op *op;
+    const char *name;
+    const char *family;
+    const char *domain;
+    int32_t inputs;
+    int32_t internal;
+} dt_op_info;
+
+/* Gives 0 past the end of the table. */
+DT_API int32_t dt_get_op_info(int32_t index, dt_op_info *info);
+
+/* `attributes` may be NULL. */
+DT_API dt_status dt_op_call(const struct dt_op *op, const dt_argument *arguments, int32_t count,
+                            const dt_attributes *attributes, dt_handle *result);
+DT_API dt_status dt_op_call_in_place(const struct dt_op *op, const dt_argument *arguments,
+                                     int32_t count, const dt_attributes *attributes);
+
+DT_API dt_status dt_get_item(dt_handle tensor, const dt_selector *selectors, int32_t count,
+                             dt_handle *result);
+DT_API dt_status dt_set_item(dt_handle tensor, const dt_selector *selectors, int32_t count,
+                             const dt_argument *value);
+
+/* The global value as doubles, two for each complex element. */
+DT_API dt_status dt_read_numbers(dt_handle tensor, double *numbers);
+
+#endif

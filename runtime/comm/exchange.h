@@ -1,0 +1,84 @@
+/* Exchanges: the one way in which ranks communicate.
+ *
+ * Two ranks that have anything for each other swap exactly one message each way, even if one is
+ * empty. Each message starts with its sender's signature, and the receiver compares that with its
+ * own before it reads any data. Messages between two ranks match in the order they were posted.
+ * Nothing blocks inside a transport, so every wait can be interrupted or time out.
+ *
+ * After a failure the links hold parts of messages, so all later communication fails too. */
+#ifndef DT_COMM_EXCHANGE_H
+#define DT_COMM_EXCHANGE_H
+
+#include "comm/comm.h"
+
+typedef struct dt_signature {
+    uint64_t digest;   /* of the operation, dtype, shape and layouts */
+    uint64_t identity; /* of the tensor; 0 if this rank cannot know it */
+    const char *text;
+} dt_signature;
+
+/* The message to and from one peer. */
+typedef struct dt_lane {
+    int32_t rank;
+    int32_t send;      /* the index given to `fill` */
+    bool expected;     /* whether an intake reads what the peer sends */
+    bool started;      /* whether the first frame has left */
+    bool finished;     /* whether the last has */
+    uint64_t sequence;
+    size_t bytes;
+    size_t sent;
+} dt_lane;
+
+/* Messages of one length that are read side by side, such as the terms of a sum. */
+typedef struct dt_intake {
+    const int32_t *ranks;
+    int32_t count;
+    int32_t receive; /* the index given to `drain` */
+    bool finished;
+    size_t bytes;
+    size_t received;
+} dt_intake;
+
+enum { DT_EXCHANGE_INLINE = 8 };
+
+typedef struct dt_exchange {
+    /* Set by the owner. Data comes and goes in chunks, in order. In `chunks`, which follows the
+     * intake's ranks, this rank's own entry is NULL. */
+    dt_signature signature;
+    dt_status (*fill)(void *context, int send, size_t offset, size_t bytes, void *chunk);
+    dt_status (*drain)(void *context, int receive, size_t offset, size_t bytes,
+                       const void *const *chunks);
+    void *context;
+    const struct dt_exchange *after; /* must be finished first, or NULL */
+
+    struct dt_exchange *next;
+    int unfinished; /* lanes and intakes, plus one until it leaves the queue */
+    int lane_count;
+    int intake_count;
+    dt_lane *lanes;
+    dt_intake *intakes;
+    dt_lane few_lanes[DT_EXCHANGE_INLINE];
+    dt_intake few_intakes[DT_EXCHANGE_INLINE];
+} dt_exchange;
+
+/* `messages` bounds the sends plus the ranks of all receives. Describe one exchange at a time. */
+dt_status dt_exchange_init(dt_exchange *exchange, int messages);
+void dt_exchange_send(dt_exchange *exchange, int index, int32_t rank, size_t bytes);
+void dt_exchange_receive(dt_exchange *exchange, int index, const int32_t *ranks, int count,
+                         size_t bytes);
+
+/* Takes the exchange's place in the order of each link. It must not move or be destroyed until it
+ * is finished or a wait has failed. */
+void dt_exchange_post(dt_exchange *exchange);
+
+/* Both advance every posted exchange. A failure during a poll is reported by the next wait. */
+dt_status dt_exchange_wait(const dt_exchange *exchange);
+void dt_exchanges_poll(void);
+
+void dt_exchange_destroy(dt_exchange *exchange);
+
+/* For the job's start and end. `crowded` says that ranks outnumber cores. */
+dt_status dt_exchanges_open(bool crowded);
+void dt_exchanges_close(void);
+
+#endif

@@ -1,0 +1,120 @@
+/* Joining and leaving the MPI job. A process that no launcher started never calls MPI. */
+#include <dlfcn.h>
+#include <sched.h>
+#include <stdlib.h>
+
+#include "base/numbers.h"
+#include "base/settings.h"
+#include "comm/exchange.h"
+#include "comm/link.h"
+
+dt_job dt_world = {0, 1};
+size_t dt_frame_capacity;
+
+static MPI_Comm world = MPI_COMM_NULL;
+static bool owns_mpi;
+static int cores = 1;
+
+dt_status dt_mpi(int code) {
+    if (code == MPI_SUCCESS) {
+        return DT_OK;
+    }
+    char text[MPI_MAX_ERROR_STRING] = "";
+    int length;
+    MPI_Error_string(code, text, &length);
+    return dt_fail(DT_ERROR_TRANSPORT, "MPI failed: %s", text);
+}
+
+static bool was_launched(void) {
+    return getenv("OMPI_COMM_WORLD_SIZE") || getenv("PMIX_RANK") || getenv("PMI_SIZE");
+}
+
+static cpu_set_t allowed_cores(void) {
+    cpu_set_t set;
+    if (sched_getaffinity(0, sizeof set, &set) != 0) {
+        CPU_ZERO(&set);
+        CPU_SET(0, &set);
+    }
+    return set;
+}
+
+static dt_status start_mpi(void) {
+    /* Open MPI's plugins may need libmpi's symbols, which a library loaded by the FFI hides. */
+    Dl_info library;
+    if (dladdr((void *)MPI_Init_thread, &library)) {
+        (void)dlopen(library.dli_fname, RTLD_NOW | RTLD_NOLOAD | RTLD_GLOBAL);
+    }
+    int provided;
+    DT_TRY(dt_mpi(MPI_Init_thread(NULL, NULL, MPI_THREAD_FUNNELED, &provided)));
+    owns_mpi = true;
+    return DT_OK;
+}
+
+static dt_status open_links(MPI_Comm host) {
+    int host_ranks;
+    DT_TRY(dt_mpi(MPI_Comm_size(host, &host_ranks)));
+    cpu_set_t mine = allowed_cores();
+    cpu_set_t all;
+    DT_TRY(dt_mpi(MPI_Allreduce(&mine, &all, sizeof all, MPI_BYTE, MPI_BOR, host)));
+    cores = (int)dt_max(dt_min(CPU_COUNT(&all) / host_ranks, CPU_COUNT(&mine)), 1);
+
+    bool share = dt_config.shared_memory && host_ranks > 1;
+    int fits = share ? (int)dt_window_fit(host_ranks, dt_config.chunk_bytes) : 0;
+    DT_TRY(dt_mpi(MPI_Allreduce(MPI_IN_PLACE, &fits, 1, MPI_INT, MPI_MIN, host)));
+    int capacity = fits ? fits : (int)dt_config.chunk_bytes;
+    DT_TRY(dt_mpi(MPI_Allreduce(MPI_IN_PLACE, &capacity, 1, MPI_INT, MPI_MIN, world)));
+    dt_frame_capacity = (size_t)capacity;
+
+    DT_TRY(dt_messages_open(world));
+    if (fits) {
+        DT_TRY(dt_window_open(host));
+    }
+    return dt_exchanges_open(host_ranks > CPU_COUNT(&all));
+}
+
+dt_status dt_comm_start(void) {
+    int running;
+    DT_TRY(dt_mpi(MPI_Initialized(&running)));
+    if (!running && !was_launched()) {
+        cpu_set_t mine = allowed_cores();
+        cores = CPU_COUNT(&mine);
+        dt_frame_capacity = dt_config.chunk_bytes;
+        return dt_exchanges_open(false);
+    }
+    if (!running) {
+        DT_TRY(start_mpi());
+    }
+    DT_TRY(dt_mpi(MPI_Comm_dup(MPI_COMM_WORLD, &world)));
+    DT_TRY(dt_mpi(MPI_Comm_set_errhandler(world, MPI_ERRORS_RETURN)));
+    DT_TRY(dt_mpi(MPI_Comm_rank(world, &dt_world.rank)));
+    DT_TRY(dt_mpi(MPI_Comm_size(world, &dt_world.size)));
+    MPI_Comm host;
+    DT_TRY(dt_mpi(MPI_Comm_split_type(world, MPI_COMM_TYPE_SHARED, 0, MPI_INFO_NULL, &host)));
+    dt_status status = open_links(host);
+    MPI_Comm_free(&host);
+    return status;
+}
+
+dt_status dt_comm_stop(void) {
+    if (world == MPI_COMM_NULL) {
+        return DT_OK;
+    }
+    /* MPI_Finalize cannot be cancelled, so ranks first agree that all of them are done. One that
+     * still waits for this rank gets this signature in place of the one that it expects. */
+    DT_TRY(dt_comm_share(NULL, "the end of the program", NULL, 0, NULL));
+    dt_exchanges_close();
+    dt_messages_close();
+    dt_window_close();
+    DT_TRY(dt_mpi(MPI_Comm_free(&world)));
+    return owns_mpi ? dt_mpi(MPI_Finalize()) : DT_OK;
+}
+
+void dt_comm_abort(int status) {
+    if (world != MPI_COMM_NULL) {
+        MPI_Abort(MPI_COMM_WORLD, status);
+    }
+}
+
+int dt_comm_cores(void) {
+    return cores;
+}

@@ -1,0 +1,55 @@
+/* Links: ordered, non-blocking streams of bounded frames between two ranks. A transport only moves
+ * bytes. Frames are filled and read in place, so packing and reducing need no other buffer. */
+#ifndef DT_COMM_LINK_H
+#define DT_COMM_LINK_H
+
+#include <mpi.h>
+
+#include "comm/comm.h"
+
+/* What a rank believes that it is doing. The text is in a message's first frame only. */
+typedef struct dt_frame {
+    uint64_t transport; /* the link's own word */
+    uint64_t sequence;  /* of the message, between these two ranks */
+    uint64_t digest;
+    uint64_t identity;
+    char text[224];
+    char data[]; /* aligned to a cache line */
+} dt_frame;
+
+/* `reserve` and `peek` give NULL when they would have to wait. */
+typedef struct dt_transport {
+    dt_status (*reserve)(int peer, dt_frame **frame);
+    dt_status (*send)(int peer, size_t data_bytes);
+    dt_status (*flush)(int peer, bool *done); /* whether frames need no more calls to arrive */
+    dt_status (*peek)(int peer, const dt_frame **frame);
+    dt_status (*consume)(int peer);
+} dt_transport;
+
+enum { DT_LINK_DEPTH = 4 }; /* frames in flight, each way */
+
+/* The most data in a frame. It is the same on all ranks, and a multiple of every element size. */
+extern size_t dt_frame_capacity;
+
+static inline size_t dt_frame_stride(size_t capacity) {
+    return sizeof(dt_frame) + (capacity + 63) / 64 * 64;
+}
+
+/* Turns the result of an MPI call into a status. */
+dt_status dt_mpi(int code);
+
+extern const dt_transport dt_message_transport;
+dt_status dt_messages_open(MPI_Comm world);
+void dt_messages_close(void);
+
+extern const dt_transport dt_window_transport;
+
+/* The largest capacity up to `wanted` for which a host's rings fit its shared memory, or 0. */
+size_t dt_window_fit(int host_ranks, size_t wanted);
+
+/* Collective over the ranks of a host. If the window cannot be had, it reaches no peer. */
+dt_status dt_window_open(MPI_Comm host);
+bool dt_window_reaches(int peer);
+void dt_window_close(void);
+
+#endif

@@ -1,0 +1,105 @@
+/* Links over MPI messages. Frames are small, so MPI's int counts limit no transfer. */
+#include <stdlib.h>
+
+#include "comm/link.h"
+
+/* Buffers are used in turn. Receives stay posted, and MPI matches them in order. */
+typedef struct message_link {
+    MPI_Request sends[DT_LINK_DEPTH];
+    MPI_Request receives[DT_LINK_DEPTH];
+    int next_send;
+    int next_receive;
+    char *buffers;
+} message_link;
+
+static MPI_Comm communicator;
+static message_link *links;
+
+static dt_frame *buffer(const message_link *link, bool incoming, int slot) {
+    size_t index = (size_t)slot + (incoming ? DT_LINK_DEPTH : 0);
+    return (dt_frame *)(link->buffers + index * dt_frame_stride(dt_frame_capacity));
+}
+
+static dt_status post_receive(int peer, int slot) {
+    message_link *link = &links[peer];
+    return dt_mpi(MPI_Irecv(buffer(link, true, slot), (int)(sizeof(dt_frame) + dt_frame_capacity),
+                            MPI_BYTE, peer, 0, communicator, &link->receives[slot]));
+}
+
+/* A link gets its buffers when it is first used. */
+static dt_status connect_link(int peer) {
+    message_link *link = &links[peer];
+    if (link->buffers) {
+        return DT_OK;
+    }
+    link->buffers = aligned_alloc(64, dt_frame_stride(dt_frame_capacity) * 2 * DT_LINK_DEPTH);
+    if (!link->buffers) {
+        return dt_no_memory();
+    }
+    for (int slot = 0; slot < DT_LINK_DEPTH; slot++) {
+        link->sends[slot] = MPI_REQUEST_NULL;
+        DT_TRY(post_receive(peer, slot));
+    }
+    return DT_OK;
+}
+
+static dt_status reserve(int peer, dt_frame **frame) {
+    DT_TRY(connect_link(peer));
+    message_link *link = &links[peer];
+    int done;
+    DT_TRY(dt_mpi(MPI_Test(&link->sends[link->next_send], &done, MPI_STATUS_IGNORE)));
+    *frame = done ? buffer(link, false, link->next_send) : NULL;
+    return DT_OK;
+}
+
+static dt_status send_frame(int peer, size_t data_bytes) {
+    message_link *link = &links[peer];
+    int slot = link->next_send;
+    link->next_send = (slot + 1) % DT_LINK_DEPTH;
+    return dt_mpi(MPI_Isend(buffer(link, false, slot), (int)(sizeof(dt_frame) + data_bytes),
+                            MPI_BYTE, peer, 0, communicator, &link->sends[slot]));
+}
+
+static dt_status flush(int peer, bool *done) {
+    int all;
+    DT_TRY(dt_mpi(MPI_Testall(DT_LINK_DEPTH, links[peer].sends, &all, MPI_STATUSES_IGNORE)));
+    *done = all;
+    return DT_OK;
+}
+
+static dt_status peek(int peer, const dt_frame **frame) {
+    DT_TRY(connect_link(peer));
+    message_link *link = &links[peer];
+    int done;
+    DT_TRY(dt_mpi(MPI_Test(&link->receives[link->next_receive], &done, MPI_STATUS_IGNORE)));
+    *frame = done ? buffer(link, true, link->next_receive) : NULL;
+    return DT_OK;
+}
+
+static dt_status consume(int peer) {
+    int slot = links[peer].next_receive;
+    links[peer].next_receive = (slot + 1) % DT_LINK_DEPTH;
+    return post_receive(peer, slot);
+}
+
+const dt_transport dt_message_transport = {reserve, send_frame, flush, peek, consume};
+
+dt_status dt_messages_open(MPI_Comm world) {
+    communicator = world;
+    links = calloc((size_t)dt_world.size, sizeof *links);
+    return links ? DT_OK : dt_no_memory();
+}
+
+void dt_messages_close(void) {
+    for (int peer = 0; links && peer < dt_world.size; peer++) {
+        for (int slot = 0; links[peer].buffers && slot < DT_LINK_DEPTH; slot++) {
+            if (links[peer].receives[slot] != MPI_REQUEST_NULL) {
+                MPI_Cancel(&links[peer].receives[slot]);
+                MPI_Wait(&links[peer].receives[slot], MPI_STATUS_IGNORE);
+            }
+        }
+        free(links[peer].buffers);
+    }
+    free(links);
+    links = NULL;
+}

@@ -1,0 +1,156 @@
+/* The other half of dispatch: carrying out a decision on this rank. */
+
+#include "base/hash.h"
+#include "ops/assign.h"
+#include "ops/decide.h"
+#include "tensor/coherence.h"
+#include "tensor/transfer.h"
+
+static dt_status check_operands(const dt_call *call) {
+    const dt_op *op = call->op;
+    if (op->inputs ? call->count > op->inputs || call->count < op->inputs - op->optional
+                   : call->count < 1) {
+        return dt_invalid("needs %d tensor%s, but got %d", op->inputs ? op->inputs : 1,
+                          op->inputs == 1 ? "" : op->inputs ? "s" : " or more", call->count);
+    }
+    int numbers = 0;
+    for (int i = 0; i < call->count; i++) {
+        numbers += !call->operands[i].tensor;
+    }
+    if (numbers > 0 && (!op->numbers || numbers == call->count)) {
+        return dt_invalid("needs a tensor, but got a number; wrap it with dt.tensor");
+    }
+    dt_transfers_poll();
+    return DT_OK;
+}
+
+/* A kernel may write to an input only if each element goes back to its own place. */
+static bool overlaps(const dt_tensor *input, const dt_tensor *target) {
+    return target && input != target && input->storage == target->storage;
+}
+
+/* Brings the tensors into the decided layouts. A plain one among distributed ones stays as it is. */
+static dt_status gather_inputs(const dt_call *call, const dt_decision *decision,
+                               const dt_tensor *target, dt_tensor **inputs) {
+    for (int i = 0; i < call->count; i++) {
+        dt_tensor *given = call->operands[i].tensor;
+        if (!given) {
+            continue;
+        }
+        const dt_spec *spec = given->spec->mesh ? decision->inputs[i] : given->spec;
+        if (overlaps(given, target)) {
+            DT_TRY(dt_tensor_move(given, spec, true, &inputs[i]));
+        } else if (i > 0 && given == call->operands[i - 1].tensor && inputs[i - 1]->spec == spec) {
+            inputs[i] = dt_tensor_retain(inputs[i - 1]); /* x * x moves x once */
+        } else {
+            DT_TRY(dt_tensor_as(given, spec, &inputs[i]));
+        }
+    }
+    return DT_OK;
+}
+
+static dt_status launch(const dt_call *call, const dt_decision *decision, dt_tensor *const *inputs,
+                        const dt_tensor *out) {
+    if (dt_tensor_piece(out)->numel == 0) {
+        return DT_OK;
+    }
+    dt_launch work;
+    dt_element numbers[DT_MAX_OPERANDS];
+    work.call = call;
+    work.device = out->storage->device;
+    work.math = decision->typing.math;
+    dt_tensor_array(out, &work.out);
+    for (int i = 0; i < call->count; i++) {
+        /* Every rank has a number or a plain tensor, but only one may count it in a Partial. */
+        dt_scalar value = call->operands[i].scalar;
+        bool padded = (!inputs[i] || !inputs[i]->spec->mesh) && dt_holds_padding(decision->inputs[i], &value);
+        if (inputs[i] && !padded) {
+            dt_tensor_array(inputs[i], &work.inputs[i]);
+            work.pieces[i] = dt_tensor_piece(inputs[i]);
+            continue;
+        }
+        if (dt_is_half(decision->typing.common) && decision->typing.out == DT_BOOL) {
+            /* So that a half-precision 0.1 equals the number 0.1. */
+            dt_element rounded = dt_scalar_pack(value, decision->typing.common);
+            value = dt_scalar_unpack(&rounded, decision->typing.common);
+        }
+        numbers[i] = dt_scalar_pack(value, work.math);
+        work.inputs[i] = (dt_array){.data = &numbers[i], .dtype = work.math, .immediate = true};
+    }
+    return call->op->kernel(&work);
+}
+
+static dt_status compute(const dt_call *call, const dt_decision *decision, dt_tensor *out,
+                         bool in_place) {
+    dt_tensor *inputs[DT_MAX_OPERANDS] = {NULL};
+    dt_status status = gather_inputs(call, decision, in_place ? out : NULL, inputs);
+    if (status == DT_OK) {
+        status = launch(call, decision, inputs, out);
+    }
+    for (int i = 0; i < call->count; i++) {
+        dt_tensor_release(inputs[i]);
+    }
+    return status;
+}
+
+static dt_status reduce_and_round(dt_tensor *terms, const dt_decision *decision, dt_tensor **result) {
+    dt_tensor *reduced;
+    DT_TRY(dt_tensor_move(terms, decision->reduced, true, &reduced));
+    dt_status status = dt_cast(reduced, decision->typing.out, result);
+    dt_tensor_release(reduced);
+    return status;
+}
+
+static dt_status run(const dt_call *call, const dt_decision *decision, dt_tensor **result) {
+    dt_tensor *out;
+    DT_TRY(dt_tensor_new(decision->out, &out));
+    if (out->spec->mesh) {
+        out->identity = decision->label;
+        for (int i = 0; i < call->count; i++) {
+            const dt_tensor *input = call->operands[i].tensor;
+            out->identity = dt_mix(out->identity, input ? input->identity : 0);
+        }
+    }
+    dt_status status = compute(call, decision, out, false);
+    if (status != DT_OK || !decision->reduced) {
+        return dt_tensor_yield(status, out, result);
+    }
+    status = reduce_and_round(out, decision, result);
+    dt_tensor_release(out);
+    return status;
+}
+
+static dt_status prepare(const dt_call *call, bool in_place, const dt_decision **decision) {
+    DT_TRY(dt_decide(call, in_place, decision));
+    return call->op->check_numbers ? call->op->check_numbers(call, &(*decision)->typing) : DT_OK;
+}
+
+dt_status dt_dispatch(const dt_call *call, dt_tensor **result) {
+    DT_TRY(check_operands(call));
+    if (call->op->compose) {
+        return call->op->compose(call, result);
+    }
+    const dt_decision *decision;
+    DT_TRY(prepare(call, false, &decision));
+    return run(call, decision, result);
+}
+
+dt_status dt_dispatch_in_place(const dt_call *call) {
+    DT_TRY(check_operands(call));
+    dt_tensor *target = call->operands[0].tensor;
+    if (!target || !call->op->numbers || call->op->compose) {
+        return dt_invalid("needs a tensor to write to");
+    }
+    const dt_decision *decision;
+    DT_TRY(prepare(call, true, &decision));
+    if (decision->in_place) {
+        DT_TRY(dt_tensor_begin_write(target));
+        DT_TRY(compute(call, decision, target, true));
+        return dt_tensor_end_write(target);
+    }
+    dt_operand value = {0};
+    DT_TRY(run(call, decision, &value.tensor));
+    dt_status status = dt_assign(target, NULL, 0, &value);
+    dt_tensor_release(value.tensor);
+    return status;
+}

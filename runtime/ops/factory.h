@@ -1,0 +1,22 @@
+/* Making tensors. Each rank makes only its piece, from global indices, so no layout changes a value. */
+#ifndef DT_OPS_FACTORY_H
+#define DT_OPS_FACTORY_H
+
+#include "ops/attributes.h"
+#include "tensor/tensor.h"
+
+/* The stream that plain and distributed tensors share. */
+extern dt_generator dt_shared_stream;
+
+/* Positive inside local_map, where every rank would draw the same values for its own piece. */
+extern int dt_shared_stream_locks;
+
+/* The result has no identity yet. */
+dt_status dt_generate(const dt_spec *spec, const dt_pattern *pattern, dt_tensor **result);
+
+/* Takes the pattern's seed and offset from the generator (NULL for the shared stream), once the
+ * ranks of the mesh are seen to agree on them. */
+dt_status dt_draw(const dt_spec *spec, dt_pattern pattern, dt_generator *generator,
+                  dt_tensor **result);
+
+#endif

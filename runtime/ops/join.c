@@ -1,0 +1,129 @@
+/* Concatenation: each input moves into its window of the result. */
+#include "ops/join.h"
+
+#include <math.h>
+#include <string.h>
+
+#include "base/hash.h"
+#include "ops/views.h"
+#include "plan/plan.h"
+#include "tensor/coherence.h"
+#include "tensor/transfer.h"
+
+enum { LAYOUTS_TRIED = 4 }; /* those of the first inputs */
+
+static dt_status joined_spec(const dt_call *call, int dim, dt_spec *out) {
+    const dt_spec *first = dt_input(call, 0);
+    *out = dt_spec_replicated(first, ~0U);
+    for (int i = 1; i < call->count; i++) {
+        const dt_spec *next = dt_input(call, i);
+        bool fits = next->ndim == first->ndim;
+        for (int d = 0; fits && d < first->ndim; d++) {
+            fits = d == dim || next->shape[d] == first->shape[d];
+        }
+        if (!fits) {
+            return dt_invalid("shapes %s and %s do not fit together along dim %d",
+                              dt_shape_text((int)first->ndim, first->shape).chars,
+                              dt_shape_text((int)next->ndim, next->shape).chars, dim);
+        }
+        if (__builtin_add_overflow(out->shape[dim], next->shape[dim], &out->shape[dim])) {
+            return dt_invalid("the result is too large: its size overflows");
+        }
+        out->dtype = dt_promote(out->dtype, next->dtype);
+    }
+    const dt_spec *checked;
+    return dt_spec_intern(out, &checked);
+}
+
+static dt_status price(const dt_call *call, int dim, const dt_spec *out, double *bytes) {
+    dt_spec window = *out;
+    int64_t before = 0;
+    *bytes = 0;
+    for (int i = 0; i < call->count; i++) {
+        const dt_spec *input = dt_input(call, i);
+        window.shape[dim] = input->shape[dim];
+        window.margins[dim] = (dt_margins){before, out->shape[dim] - before - input->shape[dim]};
+        before += input->shape[dim];
+        double cost;
+        DT_TRY(dt_plan_cost(input, &window, &cost));
+        *bytes += cost;
+    }
+    return DT_OK;
+}
+
+/* Tries the inputs' own layouts, and each with one part per input: equal tensors that are sharded
+ * on the joined dim make a StridedShard without moving. */
+static dt_status choose_layout(const dt_call *call, int dim, dt_spec *out) {
+    double least = INFINITY;
+    dt_spec trial = *out;
+    for (int i = 0; i < call->count && i < LAYOUTS_TRIED && least > 0; i++) {
+        const dt_spec *input = dt_input(call, i);
+        unsigned cutting = dt_axes_cutting(input, dim);
+        unsigned cast = input->dtype == out->dtype ? 0 : dt_axes_of_kind(input, DT_PARTIAL);
+        memcpy(trial.placements, dt_spec_replicated(input, cast).placements, sizeof trial.placements);
+        double bytes;
+        DT_TRY(price(call, dim, &trial, &bytes));
+        if (bytes < least) {
+            least = bytes;
+            *out = trial;
+        }
+        bool usable = cutting && least > 0;
+        for (int axis = 0; cutting >> axis; axis++) {
+            int64_t parts = dt_max(input->placements[axis].parts, 1) * call->count;
+            if (cutting >> axis & 1) {
+                usable = usable && parts <= DT_MAX_PARTS;
+                trial.placements[axis] = dt_cut(dim, dt_min(parts, DT_MAX_PARTS));
+            }
+        }
+        if (usable) {
+            DT_TRY(price(call, dim, &trial, &bytes));
+            *out = bytes == 0 ? trial : *out;
+            least = bytes == 0 ? 0 : least;
+        }
+    }
+    return DT_OK;
+}
+
+static dt_status place(dt_tensor *input, dt_tensor *out, int dim, int64_t at) {
+    dt_selector selectors[DT_MAX_DIMS];
+    for (int d = 0; d <= dim; d++) {
+        selectors[d] = (dt_selector){0, INT64_MAX, 1};
+    }
+    selectors[dim] = (dt_selector){at, at + input->spec->shape[dim], 1};
+    dt_tensor *cast;
+    dt_tensor *window = NULL;
+    DT_TRY(dt_tensor_read(input));
+    DT_TRY(dt_cast(input, out->spec->dtype, &cast));
+    dt_status status = dt_view_window(out, selectors, dim + 1, &window);
+    if (status == DT_OK) {
+        status = dt_transfer(cast, window, true);
+    }
+    dt_tensor_release(window);
+    dt_tensor_release(cast);
+    return status;
+}
+
+dt_status dt_cat(const dt_call *call, dt_tensor **result) {
+    const dt_mesh *mesh;
+    int dim;
+    dt_spec draft;
+    DT_TRY(dt_common_mesh(call, &mesh));
+    DT_TRY(dt_check_dim(call->attributes->ints[0], dt_input(call, 0)->ndim, &dim));
+    DT_TRY(joined_spec(call, dim, &draft));
+    if (mesh) {
+        DT_TRY(choose_layout(call, dim, &draft));
+    }
+    const dt_spec *spec;
+    dt_tensor *out;
+    DT_TRY(dt_spec_intern(&draft, &spec));
+    DT_TRY(dt_tensor_new(spec, &out));
+    dt_status status = DT_OK;
+    int64_t at = 0;
+    for (int i = 0; status == DT_OK && i < call->count; i++) {
+        dt_tensor *input = call->operands[i].tensor;
+        status = place(input, out, dim, at);
+        at += input->spec->shape[dim];
+        out->identity = mesh ? dt_mix(out->identity + 1, input->identity) : 0;
+    }
+    return dt_tensor_yield(status, out, result);
+}

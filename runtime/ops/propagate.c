@@ -1,0 +1,256 @@
+/* Sharding propagation. On each mesh axis an op shards one factor, passes a Partial through, or
+ * replicates. The combination whose inputs move the fewest bytes wins. */
+#include <math.h>
+#include <string.h>
+
+#include "ops/decide.h"
+#include "ops/factors.h"
+#include "plan/plan.h"
+
+/* What the inputs, and after them the result, look like on one axis. */
+typedef struct choice {
+    dt_placement placements[DT_MAX_OPERANDS + 1];
+    int factor; /* that is sharded */
+} choice;
+
+enum { OUT = DT_MAX_OPERANDS, MAX_CHOICES = 2 * DT_MAX_OPERANDS + DT_MAX_DIMS + 1 };
+
+typedef struct search {
+    const dt_call *call;
+    dt_typing typing;
+    dt_factors factors;
+    int axes;
+    dt_spec given[DT_MAX_OPERANDS + 1];
+    int counts[DT_MAX_AXES];
+    choice choices[DT_MAX_AXES][MAX_CHOICES]; /* best first, to settle ties */
+} search;
+
+static void offer(search *s, int axis, choice c) {
+    for (int i = 0; i < s->counts[axis]; i++) {
+        if (memcmp(&s->choices[axis][i], &c, sizeof c) == 0) {
+            return;
+        }
+    }
+    s->choices[axis][s->counts[axis]++] = c;
+}
+
+static void make_partial(const search *s, unsigned inputs, dt_reduction reduction, choice *c) {
+    c->placements[OUT] = dt_partial(reduction);
+    for (int i = 0; i < s->call->count; i++) {
+        if (inputs >> i & 1) {
+            c->placements[i] = c->placements[OUT];
+        }
+    }
+}
+
+/* A Partial passes only if its terms are used as they are: casts and rounding are not linear. */
+static bool terms_survive(const search *s, int axis, const choice *c) {
+    for (int i = 0; i < s->call->count; i++) {
+        dt_placement had = s->given[i].placements[axis];
+        dt_dtype dtype = s->given[i].dtype;
+        if (had.kind == DT_PARTIAL && dt_same_placement(had, c->placements[i]) &&
+            (dtype != s->typing.out || (dt_is_half(dtype) && !s->call->op->exact) ||
+             (had.reduction == DT_AVG && dt_dtype_kind(dtype) <= DT_KIND_INTEGER))) {
+            return false;
+        }
+    }
+    return true;
+}
+
+static void offer_cut(search *s, int axis, int factor, dt_placement cut) {
+    const dt_op *op = s->call->op;
+    choice c = {.factor = factor};
+    if (dt_dim_of(&s->factors.out, factor) < 0) {
+        make_partial(s, op->joins, op->reduction, &c);
+    }
+    for (int i = 0; i <= OUT; i++) {
+        const dt_dims *dims = i == OUT ? &s->factors.out : &s->factors.inputs[i];
+        cut.dim = i == OUT || i < s->call->count ? dt_dim_of(dims, factor) : -1;
+        if (cut.dim >= 0) {
+            c.placements[i] = cut;
+        }
+    }
+    if (terms_survive(s, axis, &c)) {
+        offer(s, axis, c);
+    }
+}
+
+static void offer_pass(search *s, int axis, int input) {
+    const dt_op *op = s->call->op;
+    dt_placement had = s->given[input].placements[axis];
+    if (had.kind != DT_PARTIAL || !(op->passes >> had.reduction & 1)) {
+        return;
+    }
+    /* With scaled inputs, the joined ones are added to their product, and cannot pass alone. */
+    if ((op->scales ? op->scales : op->joins) >> input & 1) {
+        choice c = {.factor = DT_NO_FACTOR};
+        make_partial(s, op->joins | 1U << input, had.reduction, &c);
+        if (terms_survive(s, axis, &c)) {
+            offer(s, axis, c);
+        }
+    }
+}
+
+static void list_choices(search *s, int axis) {
+    bool blocked = false; /* an input is cut where this op cannot use it */
+    for (int reduced = 0; reduced <= 1; reduced++) {
+        for (int i = 0; i < s->call->count; i++) {
+            dt_placement had = s->given[i].placements[axis];
+            if (!dt_is_sharded(had)) {
+                continue;
+            }
+            int factor = s->factors.inputs[i].factor[had.dim];
+            if (!dt_factor_shardable(factor)) {
+                blocked = true;
+            } else if ((dt_dim_of(&s->factors.out, factor) < 0) == reduced) {
+                offer_cut(s, axis, factor, had);
+            }
+        }
+    }
+    for (int i = 0; i < s->call->count; i++) {
+        offer_pass(s, axis, i);
+    }
+    offer(s, axis, (choice){.factor = DT_NO_FACTOR});
+    for (int d = 0; blocked && d < s->factors.out.ndim; d++) {
+        int factor = s->factors.out.factor[d];
+        if (dt_factor_shardable(factor) &&
+            s->factors.size[factor] >= s->given[OUT].mesh->grid.shape[axis]) {
+            offer_cut(s, axis, factor, dt_cut(0, 1));
+        }
+    }
+}
+
+static dt_spec chosen(const search *s, const int *picks, int operand) {
+    dt_spec spec = s->given[operand];
+    for (int axis = 0; axis < s->axes; axis++) {
+        spec.placements[axis] = s->choices[axis][picks[axis]].placements[operand];
+    }
+    return spec;
+}
+
+/* Each rank must get whole groups of the grouped factor. */
+static bool keeps_groups(const search *s, const int *picks) {
+    int64_t groups = s->factors.groups;
+    for (int axis = 0; groups && axis < s->axes; axis++) {
+        const choice *c = &s->choices[axis][picks[axis]];
+        if (c->factor == s->call->op->grouped) {
+            int64_t ranks = s->given[OUT].mesh->grid.shape[axis];
+            if (groups % (ranks * dt_max(c->placements[OUT].parts, 1)) != 0) {
+                return false;
+            }
+            groups /= ranks;
+        }
+    }
+    return true;
+}
+
+/* Infinite if the combination is not allowed. */
+static dt_status price(const search *s, const int *picks, bool in_place, double *bytes) {
+    *bytes = INFINITY;
+    dt_spec out = chosen(s, picks, OUT);
+    dt_spec first = chosen(s, picks, 0);
+    if (!dt_partials_commute(&out) || !keeps_groups(s, picks) ||
+        (in_place && (memcmp(first.placements, s->given[0].placements, sizeof first.placements) != 0 ||
+                      memcmp(first.placements, out.placements, sizeof out.placements) != 0))) {
+        return DT_OK;
+    }
+    *bytes = 0;
+    for (int i = 0; s->axes > 0 && i < s->call->count; i++) {
+        dt_spec wanted = chosen(s, picks, i);
+        double cost;
+        DT_TRY(dt_plan_cost(&s->given[i], &wanted, &cost));
+        *bytes += cost;
+    }
+    return DT_OK;
+}
+
+static dt_status find_cheapest(const search *s, bool in_place, int *best, bool *found) {
+    int picks[DT_MAX_AXES] = {0};
+    double least = INFINITY;
+    for (int axis = 0; axis >= 0 && least > 0;) {
+        double bytes;
+        DT_TRY(price(s, picks, in_place, &bytes));
+        if (bytes < least) {
+            least = bytes;
+            memcpy(best, picks, sizeof picks);
+        }
+        for (axis = s->axes - 1; axis >= 0 && ++picks[axis] == s->counts[axis]; axis--) {
+            picks[axis] = 0;
+        }
+    }
+    *found = least < INFINITY;
+    return DT_OK;
+}
+
+static dt_status describe_operands(search *s) {
+    const dt_call *call = s->call;
+    dt_spec *out = &s->given[OUT];
+    DT_TRY(dt_common_mesh(call, &out->mesh));
+    DT_TRY(call->op->typing(call, &s->typing));
+    DT_TRY(dt_factors_bind(call, &s->factors));
+    s->axes = dt_spec_axes(out);
+    out->dtype = s->typing.out;
+    out->ndim = s->factors.out.ndim;
+    for (int d = 0; d < out->ndim; d++) {
+        int factor = s->factors.out.factor[d];
+        out->shape[d] = factor == DT_NO_FACTOR ? 1 : s->factors.size[factor];
+    }
+    for (int i = 0; i < call->count; i++) {
+        if (call->operands[i].tensor) {
+            s->given[i] = *dt_input(call, i);
+            out->device = s->given[i].device;
+        } else {
+            s->given[i].dtype = s->typing.math;
+        }
+        s->given[i].mesh = out->mesh;
+    }
+    return DT_OK;
+}
+
+static dt_status check_target(const search *s) {
+    const dt_spec *target = dt_input(s->call, 0);
+    const dt_spec *out = &s->given[OUT];
+    if (target->mesh != out->mesh) {
+        return dt_invalid("cannot write a distributed result into a plain tensor; use full_tensor()");
+    }
+    if (target->ndim != out->ndim || memcmp(target->shape, out->shape, sizeof out->shape) != 0) {
+        return dt_invalid("a result of shape %s does not fit the target's %s",
+                          dt_shape_text((int)out->ndim, out->shape).chars,
+                          dt_shape_text((int)target->ndim, target->shape).chars);
+    }
+    if (dt_dtype_kind(out->dtype) > dt_dtype_kind(target->dtype)) {
+        return dt_invalid("a %s result does not fit the %s target; cast it with to() first",
+                          dt_dtype_name(out->dtype), dt_dtype_name(target->dtype));
+    }
+    return DT_OK;
+}
+
+dt_status dt_propagate(const dt_call *call, bool in_place, dt_decision *decision) {
+    search s = {.call = call};
+    DT_TRY(describe_operands(&s));
+    for (int axis = 0; axis < s.axes; axis++) {
+        list_choices(&s, axis);
+    }
+    int picks[DT_MAX_AXES] = {0};
+    bool found = false;
+    if (in_place) {
+        DT_TRY(check_target(&s));
+        DT_TRY(find_cheapest(&s, true, picks, &found));
+    }
+    *decision = (dt_decision){.typing = s.typing, .in_place = found};
+    if (!found) {
+        DT_TRY(find_cheapest(&s, false, picks, &found)); /* replicating is always allowed */
+    }
+    for (int i = 0; i < call->count; i++) {
+        dt_spec wanted = chosen(&s, picks, i);
+        DT_TRY(dt_spec_intern(&wanted, &decision->inputs[i]));
+    }
+    dt_spec out = chosen(&s, picks, OUT);
+    unsigned partial = dt_axes_of_kind(&out, DT_PARTIAL);
+    if (partial && dt_is_half(out.dtype) && !call->op->exact) {
+        out.dtype = DT_FLOAT32;
+        dt_spec reduced = dt_spec_replicated(&out, partial);
+        DT_TRY(dt_spec_intern(&reduced, &decision->reduced));
+    }
+    return dt_spec_intern(&out, &decision->out);
+}

@@ -1,0 +1,139 @@
+/* Refreshing mirrors, and writing through them. */
+#include "tensor/coherence.h"
+
+#include <stdlib.h>
+#include <string.h>
+
+#include "tensor/transfer.h"
+
+/* Mirrors of mirrors are walked by recursion, so their depth is limited. */
+enum { MAX_DEPTH = 1000 };
+
+static int depth_of(const dt_storage *storage) {
+    int depth = 0;
+    for (; storage->mirror; storage = storage->mirror->base->storage) {
+        depth++;
+    }
+    return depth;
+}
+
+static void note_equal(dt_mirror *mirror) {
+    mirror->version = mirror->base->storage->version;
+    mirror->local_version = mirror->base->storage->local_version;
+}
+
+dt_status dt_tensor_mirror(dt_tensor *base, const dt_spec *spec, dt_tensor **result) {
+    if (depth_of(base->storage) >= MAX_DEPTH) {
+        return dt_invalid("this is a view of a view, %d copies deep; clone() one of them", MAX_DEPTH);
+    }
+    dt_mirror *mirror = malloc(sizeof *mirror);
+    if (!mirror) {
+        return dt_no_memory();
+    }
+    dt_tensor *copy;
+    dt_status status = dt_tensor_move(base, spec, true, &copy);
+    if (status != DT_OK) {
+        free(mirror);
+        return status;
+    }
+    mirror->base = dt_tensor_retain(base);
+    mirror->spec = dt_spec_retain(spec);
+    note_equal(mirror);
+    copy->storage->mirror = mirror;
+    memcpy(copy->global_stride, base->global_stride, sizeof copy->global_stride);
+    *result = copy;
+    return DT_OK;
+}
+
+/* Copies between a mirror and its base, in either direction. */
+static dt_status reconcile(const dt_tensor *view, bool to_base) {
+    dt_mirror *mirror = view->storage->mirror;
+    dt_tensor *whole;
+    DT_TRY(dt_tensor_alias(view, mirror->spec, &whole));
+    whole->offset = 0;
+    whole->identity = mirror->base->identity;
+    memcpy(whole->stride, dt_facts(mirror->spec)->local_stride, sizeof whole->stride);
+    dt_status status =
+        to_base ? dt_transfer(whole, mirror->base, true) : dt_transfer(mirror->base, whole, true);
+    dt_tensor_release(whole);
+    return status;
+}
+
+static bool crosses_ranks(const dt_mirror *mirror) {
+    return mirror->spec != mirror->base->spec;
+}
+
+/* `alone` says that the user's tensor is plain, so that other ranks may not be making this call. */
+static dt_status settle(const dt_tensor *tensor, bool alone) { /* NOLINT(misc-no-recursion) */
+    dt_storage *storage = tensor->storage;
+    dt_mirror *mirror = storage->mirror;
+    DT_TRY(dt_transfers_finish(storage, false));
+    if (!mirror) {
+        return DT_OK;
+    }
+    DT_TRY(settle(mirror->base, alone));
+    const dt_storage *base = mirror->base->storage;
+    if (base->version == mirror->version) {
+        return DT_OK;
+    }
+    bool local_change = base->local_version != mirror->local_version;
+    if (crosses_ranks(mirror) && (alone || local_change)) {
+        return dt_invalid("this view holds data from other ranks, and its base has changed since; "
+                          "take the view again, or clone() it to keep the old values");
+    }
+    DT_TRY(dt_transfers_finish(storage, true));
+    DT_TRY(reconcile(tensor, false));
+    storage->version++;
+    storage->local_version += local_change;
+    note_equal(mirror);
+    return DT_OK;
+}
+
+dt_status dt_tensor_settle(const dt_tensor *tensor) {
+    return settle(tensor, !tensor->spec->mesh);
+}
+
+static bool repeats_elements(const dt_tensor *tensor) {
+    const dt_piece *piece = dt_tensor_piece(tensor);
+    for (int d = 0; d < piece->ndim; d++) {
+        if ((piece->global[d] > 1 && tensor->global_stride[d] == 0) ||
+            (piece->shape[d] > 1 && tensor->stride[d] == 0)) {
+            return dt_facts(tensor->spec)->numel > 0;
+        }
+    }
+    return false;
+}
+
+static const dt_tensor *base_of(const dt_tensor *tensor) {
+    return tensor->storage->mirror ? tensor->storage->mirror->base : NULL;
+}
+
+dt_status dt_tensor_begin_write(const dt_tensor *tensor) {
+    for (const dt_tensor *level = tensor; level; level = base_of(level)) {
+        if (repeats_elements(level)) {
+            return dt_invalid("cannot write to an expanded tensor or a reshape of one, whose "
+                              "elements share memory; clone() it first");
+        }
+        if (!tensor->spec->mesh && level->storage->mirror && crosses_ranks(level->storage->mirror)) {
+            return dt_invalid("cannot write to the local piece of a view that holds data from other "
+                              "ranks; write to the view itself, or clone() it");
+        }
+        DT_TRY(dt_transfers_finish(level->storage, true));
+    }
+    return dt_tensor_read(tensor);
+}
+
+dt_status dt_tensor_end_write(const dt_tensor *tensor) {
+    dt_effects++;
+    for (const dt_tensor *level = tensor; level; level = base_of(level)) {
+        level->storage->version++;
+        level->storage->local_version += !tensor->spec->mesh;
+        if (level->storage->mirror) {
+            DT_TRY(reconcile(level, true));
+        }
+    }
+    for (const dt_tensor *level = tensor; level->storage->mirror; level = base_of(level)) {
+        note_equal(level->storage->mirror);
+    }
+    return DT_OK;
+}

@@ -1,0 +1,168 @@
+/* Wrapping each rank's piece as one distributed tensor, after checking that the pieces fit. */
+#include <stdlib.h>
+#include <string.h>
+
+#include "base/hash.h"
+#include "base/settings.h"
+#include "comm/comm.h"
+#include "tensor/border.h"
+#include "tensor/coherence.h"
+
+/* What a rank tells the others about its piece. */
+typedef struct report {
+    int64_t dtype;
+    int64_t ndim;
+    int64_t shape[DT_MAX_DIMS];
+    uint64_t checksum;
+} report;
+
+static dt_status checksum(dt_tensor *piece, uint64_t *result) {
+    size_t bytes = (size_t)(dt_facts(piece->spec)->numel * dt_dtype_size(piece->spec->dtype));
+    void *host = malloc(bytes + 1);
+    dt_status status = host ? dt_tensor_download(piece, host) : dt_no_memory();
+    if (status == DT_OK) {
+        *result = dt_hash(host, bytes, 0);
+    }
+    free(host);
+    return status;
+}
+
+static dt_status check_alike(const dt_mesh *mesh, const report *all) {
+    for (int position = 1; position < mesh->size; position++) {
+        const report *other = &all[position];
+        if (other->dtype != all->dtype || other->ndim != all->ndim) {
+            return dt_invalid("pieces must have one dtype and number of dims, but rank %d has %s %s "
+                              "and rank %d has %s %s",
+                              mesh->ranks[0], dt_dtype_name((dt_dtype)all->dtype),
+                              dt_shape_text((int)all->ndim, all->shape).chars, mesh->ranks[position],
+                              dt_dtype_name((dt_dtype)other->dtype),
+                              dt_shape_text((int)other->ndim, other->shape).chars);
+        }
+    }
+    return DT_OK;
+}
+
+/* Adds up the sizes along the axes that cut each dim. Without reports, pieces are like `spec`. */
+static dt_status add_up(const dt_spec *spec, const report *all, const dt_spec **result) {
+    dt_spec draft = *spec;
+    for (int d = 0; d < spec->ndim; d++) {
+        unsigned others = ((1U << dt_spec_axes(spec)) - 1) & ~dt_axes_cutting(spec, d);
+        draft.shape[d] = 0;
+        for (int position = 0; position < spec->mesh->size; position++) {
+            if (dt_mesh_aligned(spec->mesh, position, 0, others) &&
+                __builtin_add_overflow(draft.shape[d], all ? all[position].shape[d] : spec->shape[d],
+                                       &draft.shape[d])) {
+                return dt_invalid("the pieces are too large: their total size overflows");
+            }
+        }
+    }
+    return dt_spec_intern(&draft, result);
+}
+
+static dt_status misfit(const dt_spec *spec, const report *all, const report *mine) {
+    dt_text found = {""};
+    dt_text needed = {""};
+    int ndim = (int)spec->ndim;
+    for (int position = 0; position < spec->mesh->size; position++) {
+        dt_piece piece;
+        if (dt_piece_init(&piece, spec, position) == DT_OK) {
+            dt_text_add(&needed, "%s%s", position ? ", " : "", dt_shape_text(ndim, piece.shape).chars);
+        }
+        dt_piece_destroy(&piece);
+        if (all) {
+            dt_text_add(&found, "%s%s", position ? ", " : "pieces of shapes ",
+                        dt_shape_text(ndim, all[position].shape).chars);
+        }
+    }
+    if (!all) {
+        dt_text_add(&found, "rank %d's piece of shape %s", dt_world.rank,
+                    dt_shape_text(ndim, mine->shape).chars);
+    }
+    return dt_invalid("%s %s not fit %s on %s, which cuts %s as %s", found.chars, all ? "do" : "does",
+                      dt_placements_text(spec).chars, dt_mesh_text(spec->mesh).chars,
+                      dt_shape_text(ndim, spec->shape).chars, needed.chars);
+}
+
+static dt_status check_pieces(const dt_spec *spec, const report *all) {
+    const dt_mesh *mesh = spec->mesh;
+    unsigned replicated = dt_axes_of_kind(spec, DT_REPLICATE);
+    for (int position = 0; position < mesh->size; position++) {
+        dt_piece piece;
+        dt_status status = dt_piece_init(&piece, spec, position);
+        bool fits = memcmp(piece.shape, all[position].shape, (size_t)spec->ndim * sizeof(int64_t)) == 0;
+        dt_piece_destroy(&piece);
+        DT_TRY(status);
+        if (!fits) {
+            return misfit(spec, all, NULL);
+        }
+        int first = position;
+        for (int axis = 0; axis < mesh->grid.ndim; axis++) {
+            int coordinate = dt_mesh_coordinate(mesh, position, axis);
+            first -= replicated >> axis & 1 ? coordinate * mesh->step[axis] : 0;
+        }
+        if (all[position].checksum != all[first].checksum) {
+            return dt_invalid("ranks %d and %d are replicas under %s, but their values differ",
+                              mesh->ranks[first], mesh->ranks[position],
+                              dt_placements_text(spec).chars);
+        }
+    }
+    return DT_OK;
+}
+
+/* Every rank reaches the same verdict, because each judges all the reports. */
+static dt_status agree(const dt_mesh *mesh, const dt_placement *placements, const int64_t *shape,
+                       const report *mine, report *all, const dt_spec **result) {
+    DT_TRY(dt_comm_share(mesh, "from_local", mine, sizeof *mine, all));
+    dt_effects++;
+    DT_TRY(check_alike(mesh, all));
+    DT_TRY(dt_spec_create(mesh, placements, 0, (dt_dtype)mine->dtype, mine->ndim,
+                          shape ? shape : mine->shape, result));
+    if (!shape) {
+        DT_TRY(add_up(*result, all, result));
+    }
+    return check_pieces(*result, all);
+}
+
+static dt_status find_spec(dt_tensor *piece, const dt_mesh *mesh, const dt_placement *placements,
+                           const int64_t *shape, bool check, const dt_spec **result) {
+    report mine = {.dtype = piece->spec->dtype, .ndim = piece->spec->ndim};
+    memcpy(mine.shape, piece->spec->shape, sizeof mine.shape);
+    if (mesh->home >= 0 && (check || !shape)) {
+        if (check) {
+            DT_TRY(checksum(piece, &mine.checksum));
+        }
+        report *all = calloc((size_t)mesh->size, sizeof *all);
+        dt_status status = all ? agree(mesh, placements, shape, &mine, all, result) : dt_no_memory();
+        free(all);
+        return status;
+    }
+    DT_TRY(dt_spec_create(mesh, placements, 0, piece->spec->dtype, mine.ndim,
+                          shape ? shape : mine.shape, result));
+    if (!shape) {
+        return add_up(*result, NULL, result);
+    }
+    const dt_piece *needed = &dt_facts(*result)->local;
+    bool fits = memcmp(needed->shape, mine.shape, (size_t)mine.ndim * sizeof(int64_t)) == 0;
+    return fits || mesh->home < 0 ? DT_OK : misfit(*result, NULL, &mine);
+}
+
+dt_status dt_tensor_from_local(dt_tensor *piece, const dt_mesh *mesh,
+                               const dt_placement *placements, const int64_t *shape,
+                               const int64_t *stride, bool check, dt_tensor **result) {
+    if (piece->spec->mesh) {
+        return dt_invalid("the tensor is already distributed; use to_local() or redistribute");
+    }
+    for (int d = 0; stride && d < piece->spec->ndim; d++) {
+        if (stride[d] < 0) {
+            return dt_invalid("a stride cannot be negative");
+        }
+    }
+    const dt_spec *spec;
+    DT_TRY(dt_tensor_read(piece));
+    DT_TRY(find_spec(piece, mesh, placements, shape, check || dt_config.check, &spec));
+    DT_TRY(mesh->home < 0 ? dt_tensor_new(spec, result) : dt_tensor_alias(piece, spec, result));
+    memcpy((*result)->global_stride, stride ? stride : dt_facts(spec)->stride,
+           (size_t)spec->ndim * sizeof(int64_t));
+    dt_tensor_name(*result);
+    return DT_OK;
+}

@@ -1,0 +1,126 @@
+/* Making, sharing and releasing tensors and their storage. */
+#include "tensor/tensor.h"
+
+#include <string.h>
+
+#include "base/hash.h"
+#include "base/pool.h"
+#include "comm/comm.h"
+#include "tensor/coherence.h"
+
+dt_memory dt_tensor_memory = {.limit = INT64_MAX};
+uint32_t dt_effects;
+
+static dt_pool tensors;
+static dt_pool storages;
+
+static dt_status new_storage(const dt_device *device, size_t bytes, dt_storage **result) {
+    dt_storage *storage = dt_pool_take(&storages, sizeof *storage);
+    if (!storage) {
+        return dt_no_memory();
+    }
+    void *data = NULL;
+    if (bytes > 0 && device->allocate(bytes, &data) != DT_OK) {
+        dt_pool_give(&storages, storage);
+        return dt_fail(DT_ERROR_MEMORY, "out of %s memory: needed %s, while tensors hold %s",
+                       device->name, dt_bytes_text((double)bytes).chars,
+                       dt_bytes_text((double)dt_tensor_memory.live).chars);
+    }
+    *storage = (dt_storage){.device = device, .data = data, .bytes = bytes, .references = 1};
+    dt_memory *memory = &dt_tensor_memory;
+    memory->live += (int64_t)bytes;
+    memory->peak = dt_max(memory->peak, memory->live);
+    memory->pressure |= memory->live > memory->limit;
+    *result = storage;
+    return DT_OK;
+}
+
+/* Gives the base of a mirror that died, for the caller to release: chains can be long. */
+static dt_tensor *release_storage(dt_storage *storage) {
+    if (--storage->references > 0) {
+        return NULL;
+    }
+    dt_tensor *base = NULL;
+    if (storage->mirror) {
+        base = storage->mirror->base;
+        dt_spec_release(storage->mirror->spec);
+        free(storage->mirror);
+    }
+    if (storage->data) {
+        storage->device->release(storage->data, storage->bytes);
+        dt_tensor_memory.live -= (int64_t)storage->bytes;
+    }
+    dt_pool_give(&storages, storage);
+    return base;
+}
+
+dt_status dt_tensor_new(const dt_spec *spec, dt_tensor **result) {
+    const dt_spec_facts *facts = dt_facts(spec);
+    dt_storage *storage;
+    DT_TRY(new_storage(dt_device_of(spec->device),
+                       (size_t)(facts->local.numel * dt_dtype_size(spec->dtype)), &storage));
+    dt_tensor *tensor = dt_pool_take(&tensors, sizeof *tensor);
+    if (!tensor) {
+        release_storage(storage);
+        return dt_no_memory();
+    }
+    tensor->spec = dt_spec_retain(spec);
+    tensor->storage = storage;
+    tensor->references = 1;
+    tensor->identity = 0;
+    tensor->offset = 0;
+    memcpy(tensor->stride, facts->local_stride, sizeof tensor->stride);
+    memcpy(tensor->global_stride, facts->stride, sizeof tensor->global_stride);
+    *result = tensor;
+    return DT_OK;
+}
+
+dt_status dt_tensor_alias(const dt_tensor *base, const dt_spec *spec, dt_tensor **result) {
+    dt_tensor *tensor = dt_pool_take(&tensors, sizeof *tensor);
+    if (!tensor) {
+        return dt_no_memory();
+    }
+    *tensor = *base;
+    tensor->spec = dt_spec_retain(spec);
+    tensor->references = 1;
+    tensor->storage->references++;
+    *result = tensor;
+    return DT_OK;
+}
+
+void dt_tensor_release(dt_tensor *tensor) {
+    while (tensor && --tensor->references == 0) {
+        dt_tensor *base = release_storage(tensor->storage);
+        dt_spec_release(tensor->spec);
+        dt_pool_give(&tensors, tensor);
+        tensor = base;
+    }
+}
+
+void dt_tensor_name(dt_tensor *tensor) {
+    const dt_mesh *mesh = tensor->spec->mesh;
+    if (mesh) {
+        tensor->identity = dt_mix(mesh->entry.hash, ++*mesh->tensors_made);
+        dt_effects++;
+    }
+}
+
+bool dt_is_dense(int ndim, const int64_t *shape, const int64_t *stride) {
+    int64_t expected = 1;
+    bool dense = true;
+    for (int d = ndim - 1; d >= 0; d--) {
+        dense = dense && (shape[d] == 1 || stride[d] == expected);
+        expected *= shape[d];
+    }
+    return dense || expected == 0;
+}
+
+dt_status dt_tensor_check_member(const dt_tensor *tensor) {
+    const dt_mesh *mesh = tensor->spec->mesh;
+    if (mesh && mesh->home < 0) {
+        return dt_invalid("rank %d is outside %s, so it does not have this value; ask only where "
+                          "mesh:coordinate() is not nil, or redistribute to a mesh with this rank",
+                          dt_world.rank, dt_mesh_text(mesh).chars);
+    }
+    return DT_OK;
+}
