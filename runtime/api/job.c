@@ -14,10 +14,10 @@ const char *dt_version(void) {
 }
 
 const char *dt_declarations(void) {
-    static const char text[] = {
+    static const unsigned char text[] = {
 #include "declarations.inc"
     };
-    return text;
+    return (const char *)text;
 }
 
 /* For programs that never call dt_finalize. A rank that failed just exits, which ends the job. */
@@ -65,6 +65,10 @@ int32_t dt_world_size(void) {
 dt_status dt_barrier(const dt_mesh *mesh) {
     DT_TRY(dt_init());
     return dt_comm_share(mesh, "barrier", NULL, 0, NULL);
+}
+
+dt_status dt_share_bytes(const char *what, const void *mine, size_t bytes, void *all) {
+    return dt_comm_share(NULL, what, mine, bytes, all);
 }
 
 double dt_clock(void) {

@@ -38,25 +38,3 @@ void dt_get_mesh_info(const dt_mesh *mesh, dt_mesh_info *info) {
     _Static_assert(sizeof info->text == sizeof(dt_text), "the text must fit");
     memcpy(info->text, dt_mesh_text(mesh).chars, sizeof info->text);
 }
-
-int32_t dt_mesh_own_coordinate(const dt_mesh *mesh, int32_t axis) {
-    return mesh->home < 0 ? -1 : dt_mesh_coordinate(mesh, mesh->home, axis);
-}
-
-int32_t dt_mesh_filter(const dt_mesh *mesh, const int32_t *coordinates, int32_t *ranks) {
-    unsigned fixed = 0;
-    int example = 0;
-    for (int axis = 0; axis < mesh->grid.ndim; axis++) {
-        if (coordinates[axis] >= 0) {
-            fixed |= 1U << axis;
-            example += coordinates[axis] * mesh->step[axis];
-        }
-    }
-    int32_t count = 0;
-    for (int position = 0; position < mesh->size; position++) {
-        if (dt_mesh_aligned(mesh, position, example, fixed)) {
-            ranks[count++] = mesh->ranks[position];
-        }
-    }
-    return count;
-}

@@ -31,6 +31,10 @@ typedef struct dt_target {
 DT_API const char *dt_declarations(void);
 
 DT_API void dt_abort(int32_t status);
+
+/* Gives every rank of the job the `bytes` of each, by rank. `what` is the signature. */
+DT_API dt_status dt_share_bytes(const char *what, const void *mine, size_t bytes, void *all);
+
 DT_API double dt_clock(void);
 DT_API dt_status dt_synchronize(void);
 DT_API dt_status dt_device_name(const char *wanted, const char **name);
@@ -67,12 +71,6 @@ typedef struct dt_mesh_info {
 } dt_mesh_info;
 
 DT_API void dt_get_mesh_info(const dt_mesh *mesh, dt_mesh_info *info);
-
-/* This rank's coordinate on an axis, or -1 outside the mesh. */
-DT_API int32_t dt_mesh_own_coordinate(const dt_mesh *mesh, int32_t axis);
-
-/* The ranks whose coordinates match, in order. -1 matches any. Gives their number. */
-DT_API int32_t dt_mesh_filter(const dt_mesh *mesh, const int32_t *coordinates, int32_t *ranks);
 
 /* ---- Making tensors ---- */
 

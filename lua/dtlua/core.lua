@@ -1,0 +1,100 @@
+-- The API without modules, files and pictures, which are built on it.
+
+local ffi = require "ffi"
+local native = require "dtlua.native"
+
+local C = native.C
+native.check(C.dt_init(), "dtlua")
+
+local handles = require "dtlua.handles"
+local meshes = require "dtlua.mesh"
+local placements = require "dtlua.placements"
+local random = require "dtlua.random"
+local target = require "dtlua.target"
+
+---@class dt.Core: dt.Factories, dt.ElementwiseOps, dt.ShapeOps, dt.NetworkOps, dt.LayoutOps, dt.ValueOps
+---@field [string] any the element-wise ops and reductions of the op table
+local dt = {
+  version = native.version,
+  mesh = meshes.create,
+  Shard = placements.Shard,
+  StridedShard = placements.StridedShard,
+  Replicate = placements.Replicate,
+  Partial = placements.Partial,
+  parse_placements = placements.parse,
+  manual_seed = random.manual_seed,
+  generator = random.generator,
+  default_generator = random.default_generator,
+  is_tensor = handles.is_tensor,
+  scope = handles.scope,
+  keep = handles.keep,
+  local_map = require "dtlua.local_map",
+  print = require("dtlua.printing").print,
+}
+
+for _, group in ipairs { require "dtlua.tensor", (require "dtlua.factories") } do
+  for name, fn in next, group do
+    dt[name] = fn
+  end
+end
+
+---@return integer
+function dt.rank()
+  return (C.dt_rank())
+end
+
+---@return integer
+function dt.world_size()
+  return (C.dt_world_size())
+end
+
+---Waits for the ranks of a mesh, by default for all ranks of the job.
+---@param mesh? dt.Mesh
+function dt.barrier(mesh)
+  native.check(C.dt_barrier(mesh ~= nil and meshes.pointer(meshes.resolve("barrier", mesh)) or nil), "barrier")
+end
+
+---@return string
+function dt.default_device()
+  return target.device("default_device", nil)
+end
+
+---Waits for the device, and for this rank's async transfers.
+function dt.synchronize()
+  native.check(C.dt_synchronize(), "synchronize")
+end
+
+---Monotonic seconds.
+---@return number
+function dt.clock()
+  return (C.dt_clock())
+end
+
+---@param value any
+---@return boolean
+function dt.is_dtensor(value)
+  return handles.is_tensor(value) and value.mesh ~= nil
+end
+
+local statistics = ffi.new("dt_statistics") --[[@as any]]
+
+---Bytes on this rank. `live` includes tensors that are unreachable but not yet collected.
+---@return {live: integer, peak: integer, cached: integer}
+function dt.memory_stats()
+  handles.sweep()
+  C.dt_get_statistics(statistics)
+  return { live = statistics.live, peak = statistics.peak, cached = statistics.cached }
+end
+
+---The tensor data that this rank has exchanged so far.
+---@return {collectives: integer, bytes_sent: integer, bytes_received: integer}
+function dt.comm_stats()
+  C.dt_get_statistics(statistics)
+  return {
+    collectives = statistics.collectives,
+    bytes_sent = statistics.bytes_sent,
+    bytes_received = statistics.bytes_received,
+  }
+end
+
+return dt

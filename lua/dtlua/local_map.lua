@@ -1,0 +1,137 @@
+-- local_map: running a function of plain tensors on each rank's pieces.
+
+local checks = require "dtlua.checks"
+local errors = require "dtlua.errors"
+local factories = require "dtlua.factories"
+local handles = require "dtlua.handles"
+local layouts = require "dtlua.layouts"
+local meshes = require "dtlua.mesh"
+local placements = require "dtlua.placements"
+local C = require("dtlua.native").C
+
+---In the lists, `false` stands for none.
+---@class dt.LocalMapOptions
+---@field out_placements (dt.Placements|false)[] one per result
+---@field in_placements? (dt.Placements|false)[] one per argument
+---@field mesh? dt.Mesh by default that of the first distributed argument
+---@field reshard_inputs? boolean redistribute arguments that do not match in_placements, instead of failing
+---@field out_shapes? (integer[]|false)[] global shapes, which save exchanging sizes
+
+local OP = "local_map"
+local OPTIONS = { "out_placements", "in_placements", "mesh", "reshard_inputs", "out_shapes" }
+
+local function is_distributed(value)
+  return handles.is_tensor(value) and value.mesh ~= nil
+end
+
+local function check_entries(what, list)
+  for i = 1, checks.list(OP, what, list) do
+    local entry = list[i]
+    if entry ~= false and (type(entry) ~= "table" or placements.is_placement(entry)) then
+      errors.raise(OP, "entry %d of %s must be a list or false, as in {{dt.Shard(0)}, false}", i, what)
+    end
+  end
+end
+
+local function matches(x, wanted)
+  for axis, had in ipairs(x.placements) do
+    local goal = wanted[axis]
+    local dim = goal.dim and goal.dim < 0 and goal.dim + x.ndim or goal.dim
+    if had.kind ~= goal.kind or had.dim ~= dim or had.split_factor ~= goal.split_factor or had.op ~= goal.op then
+      return false
+    end
+  end
+  return true
+end
+
+---@return dt.Tensor
+local function conform(x, position, mesh, options)
+  local given = options.in_placements and options.in_placements[position]
+  local wanted = given and placements.resolve(OP, mesh, given)
+  if x.mesh == mesh and (not wanted or matches(x, wanted)) then
+    return x
+  elseif wanted and options.reshard_inputs then
+    return layouts.redistribute(x, mesh, wanted)
+  elseif x.mesh ~= mesh then
+    errors.raise(OP, "argument %d is on %s, not on %s; redistribute it, or give in_placements and reshard_inputs",
+      position, tostring(x.mesh), tostring(mesh))
+  end
+  return errors.raise(OP, "argument %d has placements %s, but in_placements needs %s; redistribute it, or pass "
+    .. "reshard_inputs = true", position, tostring(x.placements), tostring(wanted)) --[[@as any]]
+end
+
+---A rank outside the mesh has no piece, but needs the results' shapes and dtypes. It learns them by running
+---the function on zeros shaped like the first rank's piece.
+---@return dt.Tensor
+local function stand_in(x)
+  local shape = {}
+  for d, ranges in ipairs(layouts.local_ranges(x, x.mesh.ranks[1])) do
+    shape[d] = 0
+    for _, range in ipairs(ranges) do
+      shape[d] = shape[d] + range[2] - range[1]
+    end
+  end
+  return factories.zeros(shape, { dtype = x.dtype, device = x.device })
+end
+
+local function unlock()
+  C.dt_lock_shared_stream(-1)
+end
+
+local function wrap_results(mesh, options, ...)
+  local results, count = { ... }, select("#", ...)
+  if count ~= #options.out_placements then
+    errors.raise(OP, "the function gave %d result%s, but out_placements has %d", count, count == 1 and "" or "s",
+      #options.out_placements)
+  end
+  for i, layout in ipairs(options.out_placements) do
+    if layout and (not handles.is_tensor(results[i]) or is_distributed(results[i])) then
+      errors.raise(OP, "result %d is %s, but its out_placements need a plain tensor; give false to pass it through",
+        i, is_distributed(results[i]) and "already distributed" or checks.describe(results[i]))
+    elseif layout then
+      local shape = options.out_shapes and options.out_shapes[i] or nil
+      results[i] = layouts.from_local(results[i], mesh, layout, { shape = shape })
+    elseif not mesh:coordinate() then
+      results[i] = nil -- it was made from stand-ins
+    end
+  end
+  return unpack(results, 1, count)
+end
+
+---Wraps a function of plain tensors so that it takes and gives distributed ones.
+---@param fn function
+---@param options dt.LocalMapOptions
+---@return function
+local function local_map(fn, options)
+  checks.callable(OP, fn)
+  options = checks.options(OP, options, OPTIONS)
+  check_entries("out_placements", options.out_placements)
+  check_entries("in_placements", options.in_placements == nil and {} or options.in_placements)
+  check_entries("out_shapes", options.out_shapes == nil and {} or options.out_shapes)
+  checks.typed(OP, "reshard_inputs", options.reshard_inputs, "boolean", false)
+  if options.out_shapes and #options.out_shapes ~= #options.out_placements then
+    errors.raise(OP, "out_shapes has %d entries, but out_placements has %d", #options.out_shapes, #options.out_placements)
+  end
+  local fixed_mesh = options.mesh ~= nil and meshes.resolve(OP, options.mesh) or nil
+
+  return function(...)
+    local inputs, count = { ... }, select("#", ...)
+    if options.in_placements and #options.in_placements ~= count then
+      errors.raise(OP, "got %d argument%s, but in_placements has %d", count, count == 1 and "" or "s",
+        #options.in_placements)
+    end
+    local mesh = fixed_mesh
+    for i = 1, count do
+      if is_distributed(inputs[i]) then
+        mesh = mesh or inputs[i].mesh
+        local x = conform(inputs[i], i, mesh, options)
+        inputs[i] = mesh:coordinate() and layouts.to_local(x) or stand_in(x)
+      end
+    end
+    mesh = meshes.resolve(OP, mesh)
+    C.dt_lock_shared_stream(1)
+    return wrap_results(mesh, options, errors.finally(unlock, pcall(fn, unpack(inputs, 1, count))))
+  end
+end
+
+return local_map

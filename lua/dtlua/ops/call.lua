@@ -1,0 +1,52 @@
+-- Calling a row of the op table.
+
+local ffi = require "ffi"
+local arguments = require "dtlua.arguments"
+local handles = require "dtlua.handles"
+local C = require("dtlua.native").C
+
+local call = {
+  ---@type table<string, ffi.cdata*>
+  rows = {},
+}
+
+for _, row in ipairs(require "dtlua.op_table") do
+  call.rows[row.name] = row.pointer
+end
+
+local operands = arguments.array(4)
+local attributes = ffi.new("dt_attributes") --[[@as any]]
+local ATTRIBUTE_BYTES = ffi.sizeof(attributes) or 0
+local set = arguments.set
+
+---@return any attributes a cleared dt_attributes, valid until the next call
+function call.attributes()
+  ffi.fill(attributes, ATTRIBUTE_BYTES)
+  return attributes
+end
+
+---@return any operands a dt_argument array, valid until the next call
+function call.operands(op, count, a, b, c, d)
+  set(op, operands[0], a)
+  if count > 1 then
+    set(op, operands[1], b)
+  end
+  if count > 2 then
+    set(op, operands[2], c)
+  end
+  if count > 3 then
+    set(op, operands[3], d)
+  end
+  return operands
+end
+
+---Runs the row named `op` on `count` operands.
+---@param op string
+---@param given any its attributes, or nil
+---@param count integer
+---@return dt.Tensor
+function call.run(op, given, count, a, b, c, d)
+  return handles.make(op, C.dt_op_call, call.rows[op], call.operands(op, count, a, b, c, d), count, given)
+end
+
+return call

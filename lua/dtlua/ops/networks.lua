@@ -1,0 +1,132 @@
+-- Products, lookups and the fused ops of neural networks.
+
+local checks = require "dtlua.checks"
+local dtypes = require "dtlua.dtypes"
+local errors = require "dtlua.errors"
+local handles = require "dtlua.handles"
+local call = require "dtlua.ops.call"
+local random = require "dtlua.random"
+
+---@class dt.NetworkOps
+local ops = {}
+
+local NORM_OPTIONS, ATTENTION_OPTIONS, DROPOUT_OPTIONS = { "eps" }, { "causal", "scale", "mask" }, { "generator" }
+
+local function along(op, dim)
+  local attributes = call.attributes()
+  attributes.count, attributes.ints[0] = 1, checks.integer(op, "the dim", dim)
+  return attributes
+end
+
+---Batched, with broadcasting. A vector counts as a row on the left and as a column on the right.
+---@param a dt.Tensor
+---@param b dt.Tensor
+---@return dt.Tensor
+function ops.matmul(a, b, extra)
+  checks.no_more("matmul", extra)
+  return call.run("matmul", nil, 2, a, b)
+end
+
+---x times the transpose of `weight`, plus `bias`.
+---@param x dt.Tensor [..., in]
+---@param weight dt.Tensor [out, in]
+---@param bias? dt.Tensor|false [out]
+---@return dt.Tensor
+function ops.linear(x, weight, bias)
+  return call.run("linear", nil, bias and 3 or 2, x, weight, bias)
+end
+
+---The rows of `weight` that the ids name.
+---@param ids dt.Tensor
+---@param weight dt.Tensor [count, width]
+---@return dt.Tensor
+function ops.embedding(ids, weight, extra)
+  checks.no_more("embedding", extra)
+  return call.run("embedding", nil, 2, ids, weight)
+end
+
+---@param x dt.Tensor
+---@param dim integer
+---@param ids dt.Tensor 1-D
+---@return dt.Tensor
+function ops.index_select(x, dim, ids)
+  return call.run("index_select", along("index_select", dim), 2, x, ids)
+end
+
+---@param x dt.Tensor
+---@param dim integer
+---@return dt.Tensor
+function ops.softmax(x, dim, extra)
+  checks.no_more("softmax", extra)
+  return call.run("softmax", along("softmax", dim), 1, x)
+end
+
+---@param x dt.Tensor
+---@param dim integer
+---@return dt.Tensor
+function ops.log_softmax(x, dim, extra)
+  checks.no_more("log_softmax", extra)
+  return call.run("log_softmax", along("log_softmax", dim), 1, x)
+end
+
+local function with_epsilon(op, options, default)
+  local attributes = call.attributes()
+  attributes.real = checks.typed(op, "eps", checks.options(op, options, NORM_OPTIONS).eps, "number", default)
+  if attributes.real < 0 then
+    errors.raise(op, "eps cannot be negative")
+  end
+  return attributes
+end
+
+---Over the last dim.
+---@param x dt.Tensor
+---@param weight? dt.Tensor|false
+---@param bias? dt.Tensor|false
+---@param options? {eps?: number} default 1e-5
+---@return dt.Tensor
+function ops.layer_norm(x, weight, bias, options)
+  local attributes = with_epsilon("layer_norm", options, 1e-5)
+  attributes.flag = bias and not weight and 1 or 0
+  return call.run("layer_norm", attributes, 1 + (weight and 1 or 0) + (bias and 1 or 0), x, weight or bias, bias)
+end
+
+---Over the last dim.
+---@param x dt.Tensor
+---@param weight? dt.Tensor|false
+---@param options? {eps?: number} default: the machine epsilon of float32, or of float64 for that dtype
+---@return dt.Tensor
+function ops.rms_norm(x, weight, options)
+  local double = handles.info("rms_norm", x).dtype == dtypes.codes.float64
+  local attributes = with_epsilon("rms_norm", options, double and 2 ^ -52 or 2 ^ -23)
+  return call.run("rms_norm", attributes, weight and 2 or 1, x, weight)
+end
+
+---Scaled dot-product attention on [batch, heads, time, dim]. k and v may have fewer heads. The causal mask
+---aligns to the last key. `mask` holds bools that allow, or floats to add.
+---@param q dt.Tensor
+---@param k dt.Tensor
+---@param v dt.Tensor
+---@param options? {causal?: boolean, scale?: number, mask?: dt.Tensor}
+---@return dt.Tensor
+function ops.attention(q, k, v, options)
+  local op = "attention"
+  options = checks.options(op, options, ATTENTION_OPTIONS)
+  local attributes = call.attributes()
+  attributes.flag = checks.typed(op, "causal", options.causal, "boolean", false)
+  attributes.real = checks.typed(op, "scale", options.scale, "number", 0 / 0)
+  return call.run(op, attributes, options.mask and 4 or 3, q, k, v, options.mask)
+end
+
+---Zeros each element with probability p, and scales the others by 1 / (1 - p).
+---@param x dt.Tensor
+---@param p? number default 0.5
+---@param options? {generator?: dt.Generator}
+---@return dt.Tensor
+function ops.dropout(x, p, options)
+  local attributes = call.attributes()
+  attributes.real = checks.typed("dropout", "the probability", p, "number", 0.5)
+  attributes.generator = random.stream("dropout", checks.options("dropout", options, DROPOUT_OPTIONS).generator)
+  return call.run("dropout", attributes, 1, x)
+end
+
+return ops

@@ -1,0 +1,89 @@
+-- Random streams.
+
+local ffi = require "ffi"
+local checks = require "dtlua.checks"
+local errors = require "dtlua.errors"
+local C = require("dtlua.native").C
+
+---A Philox stream. Each random op uses one offset.
+---@class dt.Generator
+local Generator = {}
+
+local metatable = { __index = Generator, __tostring = function() return "generator" end }
+local streams = setmetatable({}, { __mode = "k" })
+
+local random = {}
+
+local function wrap(stream)
+  local generator = setmetatable({}, metatable)
+  streams[generator] = stream
+  return generator
+end
+
+local shared = wrap(C.dt_default_generator())
+
+---@param op string
+---@param generator any nil for the shared stream
+---@return any stream a dt_generator
+function random.stream(op, generator)
+  local stream = streams[generator == nil and shared or generator]
+  if not stream then
+    errors.raise(op, "needs a generator from dt.generator(seed), but got %s", checks.describe(generator))
+  end
+  return stream
+end
+
+---A Lua number cannot hold every 64-bit seed, so FFI integers are taken too.
+local function word(op, what, value)
+  if type(value) == "cdata" and (ffi.istype("uint64_t", value) or ffi.istype("int64_t", value)) then
+    return value
+  end
+  return ffi.cast("int64_t", checks.integer(op, what, value))
+end
+
+local function readable(value)
+  return value <= 2 ^ 53 and tonumber(value) or value
+end
+
+---Starts the stream anew.
+---@param seed integer
+---@return dt.Generator self
+function Generator:manual_seed(seed)
+  local stream = random.stream("manual_seed", self)
+  stream.seed, stream.offset = word("manual_seed", "the seed", seed), 0
+  return self
+end
+
+---@return {seed: integer, offset: integer}
+function Generator:state()
+  local stream = random.stream("state", self)
+  return { seed = readable(stream.seed), offset = readable(stream.offset) }
+end
+
+---@param state {seed: integer, offset: integer}
+function Generator:set_state(state)
+  local stream = random.stream("set_state", self)
+  state = checks.options("set_state", state, { "seed", "offset" })
+  stream.seed, stream.offset = word("set_state", "the seed", state.seed), word("set_state", "the offset", state.offset)
+end
+
+---A separate stream, for draws that differ between ranks.
+---@param seed integer
+---@return dt.Generator
+function random.generator(seed)
+  return wrap(ffi.new("dt_generator", word("generator", "the seed", seed), 0))
+end
+
+---The stream that plain and distributed tensors share.
+---@return dt.Generator
+function random.default_generator()
+  return shared
+end
+
+---Seeds the shared stream, which starts with the seed 0.
+---@param seed integer
+function random.manual_seed(seed)
+  shared:manual_seed(seed)
+end
+
+return random

@@ -1,0 +1,119 @@
+-- The tensor type: its methods, fields and operators.
+
+local ffi = require "ffi"
+local dtypes = require "dtlua.dtypes"
+local errors = require "dtlua.errors"
+local factories = require "dtlua.factories"
+local handles = require "dtlua.handles"
+local indexing = require "dtlua.ops.indexing"
+local meshes = require "dtlua.mesh"
+local placements = require "dtlua.placements"
+local printing = require "dtlua.printing"
+local values = require "dtlua.values"
+
+---A plain tensor, or one distributed over a mesh. Metadata is global.
+---@class dt.Tensor: dt.ElementwiseOps, dt.ShapeOps, dt.NetworkOps, dt.LayoutOps, dt.ValueOps
+---@field shape integer[] a Lua list, so shape[1] is the size of dim 0
+---@field ndim integer
+---@field dtype dt.Dtype
+---@field device string
+---@field mesh? dt.Mesh nil for a plain tensor
+---@field placements? dt.Placement[]
+---@field [string] any the element-wise ops and reductions of the op table
+---@field [integer|table] dt.Tensor
+---@operator add(dt.Operand): dt.Tensor
+---@operator sub(dt.Operand): dt.Tensor
+---@operator mul(dt.Operand): dt.Tensor
+---@operator div(dt.Operand): dt.Tensor
+---@operator pow(dt.Operand): dt.Tensor
+---@operator mod(dt.Operand): dt.Tensor
+---@operator unm: dt.Tensor
+
+---Every op is both dt.op(x, ...) and x:op(...).
+---@type table<string, function>
+local ops = { free = handles.free, uniform_ = factories.uniform_, normal_ = factories.normal_ }
+
+for _, family in ipairs {
+  require "dtlua.ops.elementwise",
+  require "dtlua.ops.reductions",
+  require "dtlua.ops.shapes",
+  require "dtlua.ops.networks",
+  require "dtlua.layouts",
+  values,
+} do
+  for name, op in next, family do
+    ops[name] = op
+  end
+end
+
+local fields = {}
+
+function fields.shape(x)
+  return values.size(x)
+end
+
+function fields.ndim(x)
+  return handles.info("ndim", x).ndim
+end
+
+function fields.dtype(x)
+  return dtypes.names[handles.info("dtype", x).dtype]
+end
+
+function fields.device(x)
+  return ffi.string(handles.info("device", x).device)
+end
+
+function fields.mesh(x)
+  return meshes.from_pointer(handles.info("mesh", x).mesh)
+end
+
+function fields.placements(x)
+  local info = handles.info("placements", x)
+  local mesh = meshes.from_pointer(info.mesh)
+  return mesh and placements.from_c(info.placements, mesh.ndim)
+end
+
+local function unknown(key)
+  local names = {}
+  for _, group in ipairs { ops, fields } do
+    for name in next, group do
+      names[#names + 1] = name
+    end
+  end
+  errors.raise("tensor", 'there is no field or method "%s"%s', key, errors.suggest(key, names))
+end
+
+local function refuse_order()
+  errors.raise("tensor", "< and <= cannot give a tensor in Lua; use x:lt(y), x:le(y), x:gt(y) or x:ge(y)")
+end
+
+local neg = ops.neg
+
+ffi.metatype(handles.Box, {
+  __index = function(x, key)
+    if type(key) ~= "string" then
+      return indexing.get(x, key)
+    end
+    return ops[key] or (fields[key] or unknown(key))(x)
+  end,
+  __newindex = function(x, key, value)
+    if type(key) == "string" then
+      errors.raise("tensor", 'cannot set the field "%s"', key)
+    end
+    indexing.set(x, key, value)
+  end,
+  __add = ops.add,
+  __sub = ops.sub,
+  __mul = ops.mul,
+  __div = ops.div,
+  __pow = ops.pow,
+  __mod = ops.remainder,
+  __unm = function(x) return neg(x) end,
+  __lt = refuse_order,
+  __le = refuse_order,
+  __len = function() errors.raise("tensor", "# does not apply; use x:size(0) or x:numel()") end,
+  __tostring = printing.describe,
+})
+
+return ops
