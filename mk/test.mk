@@ -16,7 +16,7 @@ $(TEST_PROGRAMS): %: %.o $(OBJECTS)
 test-programs: $(TEST_PROGRAMS)
 
 test: setup
-	@$(MAKE) $(SUBMAKE_FLAGS) --silent all test-programs
+	@$(MAKE) $(SUBMAKE_FLAGS) --silent all $(filter $(TEST_PROGRAMS),$(SPECS))
 	@$(TEST_ENVIRONMENT) $(RUNNER) $(SPECS)
 
 test-full:

@@ -129,7 +129,12 @@ local function run_job(run, files, tally)
   elseif sound and result.stdout .. result.stderr ~= "" then
     io.write("\n", indent(result.stdout .. result.stderr), "\n", (" "):rep(40))
   end
-  return (sound or reached == 0) and {} or {unpack(files, reached + 1)}
+  local remaining = {}
+  for i = reached + 1, (sound or reached == 0) and 0 or #files do
+    -- busted compiles every file before it runs any, so one that does not compile has been reported.
+    remaining[#remaining + 1] = loadfile(files[i]) and files[i] or nil
+  end
+  return remaining
 end
 
 local function run_specs(run, files)

@@ -8,10 +8,7 @@ package.path = arg[0]:match "^(.*)spec/support/suite%.lua$" .. "?.lua;" .. packa
 local ffi = require "ffi"
 local system = require "dtlua.cli.system"
 local verdicts = require "spec.support.verdicts"
-local C = package.searchpath("dtlua.native", package.path) and require("dtlua.native").C -- UNTIL THE RUNTIME LANDS
-  or {dt_rank = function() return tonumber(os.getenv "OMPI_COMM_WORLD_RANK") or 0 end,
-    dt_world_size = function() return tonumber(os.getenv "OMPI_COMM_WORLD_SIZE") or 1 end,
-    dt_barrier = function() return 0 end}
+local C = require("dtlua.native").C
 
 -- How long a rank on which a test has failed waits for the others to finish that test.
 local PATIENCE_SECONDS, POLL_SECONDS = 3, 0.02

@@ -49,10 +49,6 @@ function rank.run(request, root, joining)
   end)
 
   local loaded, native = pcall(require, "dtlua.native")
-  if not package.searchpath("dtlua.native", package.path) then -- UNTIL THE RUNTIME LANDS
-    loaded, native = true, {C = {dt_init = function() return 0 end, dt_finalize = function() return 0 end,
-      dt_abort = exit}}
-  end
   if not loaded then
     reporter.fail(tostring(native), "")
   end
