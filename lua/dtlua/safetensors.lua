@@ -168,7 +168,8 @@ end
 function safetensors.save(path, tensors, opts)
   local op_name = "safetensors.save"
   paths.check(op_name, path)
-  local metadata = checks.options(op_name, opts, {"metadata"}).metadata or {}
+  local metadata = checks.options(op_name, opts, {"metadata"}).metadata
+  if metadata == nil then metadata = {} end
   local names = sorted_keys("tensors", tensors)
   local values = ffi.new("dt_handle[?]", #names)
   for i, name in ipairs(names) do

@@ -1,0 +1,182 @@
+-- Files and layouts: each rank reads its own piece, and one rank saves the global value for all.
+
+local arrays = require "spec.support.arrays"
+local dt = require "dtlua"
+local ffi = require "ffi"
+local files = require "spec.support.files"
+local layouts = require "spec.support.layouts"
+
+local SHAPES = {cube = {5, 3, 7}, empty = {0, 4}, matrix = {5, 3}, row = {1, 2}, scalar = {}}
+local NAMES = {"cube", "empty", "matrix", "row", "scalar"}
+
+-- Calls check(mesh, layout) for every layout of an array.
+local function in_every_layout(array, check)
+  for _, mesh in ipairs(layouts.meshes()) do
+    for _, layout in ipairs(layouts.all(mesh, array)) do dt.scope(check, mesh, layout) end
+  end
+end
+
+local function check_reads(array, read)
+  in_every_layout(array, function(mesh, layout)
+    local placements = layouts.placements(layout)
+    local x = read({mesh = mesh, placements = placements, dtype = array.dtype})
+    local text = layouts.text(placements)
+    assert.equal(text, layouts.text(x.placements))
+    assert.same(array, arrays.from_tensor(x), text)
+    if not layouts.has_terms(layout) then
+      local _, piece = layouts.place(array, mesh, layout, "")
+      assert.same(piece, arrays.from_tensor(x:to_local()), text)
+    end
+  end)
+end
+
+-- How many bytes this process has read, and in how many calls.
+local function reads_so_far()
+  local counts = files.read("/proc/self/io")
+  return tonumber(counts:match("rchar: (%d+)")), tonumber(counts:match("syscr: (%d+)"))
+end
+
+describe("files", function()
+  local folder
+  before_each(function() folder = files.shared_folder() end)
+  after_each(function() files.remove(folder) end)
+
+  -- An .npy file that counts in the order of its bytes, and the plain tensor that it holds.
+  local function counting_file(shape, fortran)
+    local path, count = folder .. "/counting.npy", arrays.count(shape)
+    if dt.rank() == 0 then
+      local data = ffi.new("int32_t[?]", count)
+      for i = 0, count - 1 do data[i] = i end
+      files.write(path, files.npy(("{'descr':'<i4','fortran_order':%s,'shape':(%s,)}"):format(
+        fortran and "True" or "False", table.concat(shape, ",")), ffi.string(data, 4 * count)))
+    end
+    dt.barrier()
+    local flat = dt.arange(0, count, {dtype = "int32"})
+    if not fortran then return path, flat:reshape(shape) end
+    return path, flat:reshape({shape[3], shape[2], shape[1]}):permute({2, 1, 0})
+  end
+
+  describe("reading", function()
+    for _, name in ipairs(NAMES) do
+      it("gives the " .. name .. " of a safetensors file in every layout", function()
+        local file = dt.safetensors.open(files.fixture("shapes.safetensors"))
+        check_reads(files.counting(SHAPES[name]), function(opts) return file:read(name, opts) end)
+      end)
+    end
+
+    it("gives a Fortran-order array in every layout, converted", function()
+      check_reads(files.counting(SHAPES.cube, "int16"), function(opts)
+        return dt.npy.load(files.fixture("npy/cube_fortran.npy"), opts)
+      end)
+    end)
+
+    it("gives the pieces of arrays that take many staging blocks", function()
+      local meshes = layouts.meshes()
+      local mesh = meshes[#meshes]
+      local cuts = {dt.Replicate(), dt.Shard(0), dt.Shard(1), dt.Shard(2), dt.StridedShard(1, 7),
+        dt.StridedShard(2, 3)}
+      for _, shape in ipairs({{3, 67, 3001}, {140001, 2, 3}}) do
+        for _, fortran in ipairs({false, true}) do
+          local path, whole = counting_file(shape, fortran)
+          for i, cut in ipairs(cuts) do
+            local placements = {cut, mesh.ndim == 2 and cuts[#cuts + 1 - i] or nil}
+            local x = dt.npy.load(path, {mesh = mesh, placements = placements,
+              dtype = i % 2 == 0 and "float64" or nil})
+            assert.equal(0, x:full_tensor():ne(whole):sum():item(), layouts.text(placements))
+          end
+          dt.barrier()
+        end
+      end
+    end)
+
+    it("reads only this rank's rows or wide columns, and narrow columns in few calls", function()
+      local ranks = dt.world_size()
+      local function measure(shape, dim)
+        local path = counting_file(shape)
+        local bytes, calls = reads_so_far()
+        dt.npy.load(path, {placements = {dt.Shard(dim)}})
+        local bytes_after, calls_after = reads_so_far()
+        dt.barrier()
+        return bytes_after - bytes, calls_after - calls
+      end
+      for dim = 0, 1 do
+        assert.near(48 * 12288 * 4 / ranks, measure({48, 12288}, dim), 16384) -- the header's read
+      end
+      assert.is_true(select(2, measure({50000, 12}, 1)) < 50)
+    end)
+
+    it("does not communicate, and gives a rank outside the mesh only the metadata", function()
+      local last = dt.world_size() - 1
+      local mesh, before = dt.mesh({1}, {ranks = {last}}), dt.comm_stats()
+      local x = dt.npy.load(files.fixture("npy/cube.npy"), {mesh = mesh, placements = {dt.Shard(1)}})
+      dt.npy.load(files.fixture("npy/cube.npy"), {placements = {dt.Partial()}})
+      assert.same(before, dt.comm_stats())
+      assert.equal(105, x:numel())
+      assert.equal(dt.rank() == last and 105 or 0, x:to_local():numel())
+    end)
+  end)
+
+  describe("saving", function()
+    it("writes the global value from every layout, before any rank returns", function()
+      local array, expected, count = files.counting(SHAPES.cube), files.read(files.fixture("npy/cube.npy")), 0
+      local mesh = table.remove(layouts.meshes())
+      for _, layout in ipairs(layouts.all(mesh, array)) do
+        count = count + 1
+        local path = ("%s/%d.npy"):format(folder, count)
+        dt.npy.save(path, (layouts.place(array, mesh, layout, "save", arrays.STORAGES[count % 3 + 1])))
+        assert.equal(expected, files.read(path), layouts.text(layouts.placements(layout)))
+      end
+    end)
+
+    it("puts tensors from different meshes, and plain ones, in one file", function()
+      local last = dt.mesh({1}, {ranks = {dt.world_size() - 1}})
+      local source = dt.safetensors.open(files.fixture("shapes.safetensors"))
+      dt.safetensors.save(folder .. "/x", {
+        cube = source:read("cube", {placements = {dt.StridedShard(2, 3)}}),
+        empty = source:read("empty", {placements = {dt.Shard(1)}}),
+        matrix = source:read("matrix", {mesh = last}),
+        row = source:read("row"),
+        scalar = source:read("scalar", {placements = {dt.Partial("max")}}),
+      })
+      assert.equal(files.read(files.fixture("shapes.safetensors")), files.read(folder .. "/x"))
+      assert.equal("x", files.list(folder))
+    end)
+
+    it("writes large views, and results that are still in flight", function()
+      local path, whole = counting_file({3, 67, 3001}, true)
+      local sharded = dt.npy.load(path, {placements = {dt.Shard(2)}})
+      local moving = sharded:redistribute({dt.Replicate()}, {async = true})
+      dt.safetensors.save(folder .. "/x", {moving = moving, view = whole})
+      local file = dt.safetensors.open(folder .. "/x")
+      assert.equal(0, file:read("moving"):ne(whole):sum():item())
+      assert.equal(0, file:read("view"):ne(whole):sum():item())
+    end)
+
+    it("needs only the ranks of the mesh", function()
+      local last = dt.world_size() - 1
+      local x = dt.arange(0, 9, {dtype = "float32", mesh = dt.mesh({1}, {ranks = {last}})})
+      dt.npy.save(folder .. "/all", x)
+      if dt.rank() == last then dt.npy.save(folder .. "/alone", x) end
+      dt.barrier()
+      assert.equal(files.read(files.fixture("npy/vector.npy")), files.read(folder .. "/all"))
+      assert.equal(files.read(files.fixture("npy/vector.npy")), files.read(folder .. "/alone"))
+    end)
+
+    it("lets any rank save plain tensors, even to the same path as the others", function()
+      for _ = 0, 3 * dt.rank() do
+        dt.npy.save(folder .. "/x", dt.full({100000}, dt.rank()))
+        local x = dt.npy.load(folder .. "/x")
+        assert.equal(x:min():item(), x:max():item())
+      end
+      dt.barrier()
+      assert.equal("x", files.list(folder))
+    end)
+
+    it("gives every rank the writer's error, and can go on afterwards", function()
+      local x = dt.ones({5}, {placements = {dt.Shard(0)}})
+      assert.matches(('npy.save: "%s/none/x": cannot create it: No such file'):format(folder),
+        files.failure(dt.npy.save, folder .. "/none/x", x), 1, true)
+      assert.equal(5, x:sum():item())
+    end)
+  end)
+end)
