@@ -11,7 +11,7 @@ local npy = {}
 
 --- Loads an array. With `mesh` or `placements`, each rank reads only its piece.
 ---@param path string
----@param opts? table the factory options; `dtype` converts
+---@param opts? dt.FactoryOptions `dtype` converts
 ---@return dt.Tensor
 function npy.load(path, opts)
   paths.check("npy.load", path)
@@ -23,7 +23,7 @@ end
 ---@param x dt.Tensor
 function npy.save(path, x)
   paths.check("npy.save", path)
-  native.check(C.dt_npy_write(path, handles.of("npy.save", x)), "npy.save")
+  handles.call("npy.save", C.dt_npy_write, path, handles.of("npy.save", x))
 end
 
 return npy

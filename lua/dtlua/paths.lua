@@ -11,10 +11,7 @@ local paths = {}
 ---@param value any
 ---@return string
 function paths.check_text(op_name, what, value)
-  if type(value) ~= "string" then
-    errors.raise(op_name, "%s must be a string, not %s", what, checks.describe(value))
-  end
-  if value:find("\0", 1, true) then
+  if checks.typed(op_name, what, value, "string"):find("\0", 1, true) then
     errors.raise(op_name, "%s must not hold a NUL byte", what)
   end
   return value

@@ -2,7 +2,6 @@
 
 local ffi = require "ffi"
 local checks = require "dtlua.checks"
-local core = require "dtlua.core"
 local errors = require "dtlua.errors"
 local handles = require "dtlua.handles"
 local native = require "dtlua.native"
@@ -18,11 +17,10 @@ local safetensors = {}
 local File = {}
 File.__index = File
 
--- What each File knows, out of the user's reach: {path, archive, names, entries, metadata}.
-local states = setmetatable({}, {__mode = "k"})
+local STATE = {} -- the private key of what a File knows: {path, archive, names, entries, metadata}
 
 local function state_of(op_name, file)
-  local state = states[file]
+  local state = type(file) == "table" and rawget(file, STATE)
   if not state then
     errors.raise(op_name, "expected a file from safetensors.open, not %s; call methods with a colon",
       checks.describe(file))
@@ -48,7 +46,7 @@ end
 
 local function copy(original)
   local result = {}
-  for key, value in pairs(original) do
+  for key, value in next, original do
     result[key] = value
   end
   return result
@@ -76,7 +74,7 @@ end
 
 --- Reads a tensor. With `mesh` or `placements`, each rank reads only its piece.
 ---@param name string
----@param opts? table the factory options; `dtype` converts
+---@param opts? dt.FactoryOptions `dtype` converts
 ---@return dt.Tensor
 function File:read(name, opts)
   local op_name = "safetensors.read"
@@ -134,27 +132,20 @@ end
 function safetensors.open(path)
   paths.check("safetensors.open", path)
   local result = ffi.new("dt_archive *[1]")
-  local status = C.dt_archive_open(path, result)
-  if status == C.DT_ERROR_MEMORY then
-    collectgarbage() -- files that were dropped without closing still hold descriptors
-    status = C.dt_archive_open(path, result)
-  end
-  native.check(status, "safetensors.open")
+  handles.call("safetensors.open", C.dt_archive_open, path, result)
   local archive = result[0]
   local state = {path = path, metadata = list_metadata(archive)}
   state.names, state.entries = list_entries(archive)
   state.archive = ffi.gc(archive, C.dt_archive_free)
-  local file = setmetatable({}, File)
-  states[file] = state
-  return file
+  return setmetatable({[STATE] = state}, File)
 end
 
 local function sorted_keys(what, map)
-  if type(map) ~= "table" or core.is_tensor(map) then
+  if type(map) ~= "table" then
     errors.raise("safetensors.save", "%s must be a table keyed by name, not %s", what, checks.describe(map))
   end
   local keys = {}
-  for key in pairs(map) do
+  for key in next, map do
     keys[#keys + 1] = paths.check_text("safetensors.save", "a key of " .. what, key)
   end
   table.sort(keys)
@@ -170,19 +161,20 @@ function safetensors.save(path, tensors, opts)
   paths.check(op_name, path)
   local metadata = checks.options(op_name, opts, {"metadata"}).metadata
   if metadata == nil then metadata = {} end
-  local names = sorted_keys("tensors", tensors)
-  local values = ffi.new("dt_handle[?]", #names)
-  for i, name in ipairs(names) do
-    values[i - 1] = handles.of(('%s: "%s"'):format(op_name, name), tensors[name])
-  end
-  local texts = {}
+  local names, texts = sorted_keys("tensors", tensors), {}
   for i, key in ipairs(sorted_keys("metadata", metadata)) do
     texts[2 * i - 1] = key
     texts[2 * i] = paths.check_text(op_name, ('metadata "%s"'):format(key), metadata[key])
   end
-  local status = C.dt_archive_write(path, #names, ffi.new("const char *[?]", #names, names), values,
-    #texts / 2, ffi.new("const char *[?]", #texts, texts))
-  native.check(status, op_name)
+  -- The closure keeps the tensors and strings alive if the call is repeated after a collection.
+  handles.call(op_name, function()
+    local values = ffi.new("dt_handle[?]", #names)
+    for i, name in ipairs(names) do
+      values[i - 1] = handles.of(('%s: "%s"'):format(op_name, name), tensors[name])
+    end
+    return C.dt_archive_write(path, #names, ffi.new("const char *[?]", #names, names), values, #texts / 2,
+      ffi.new("const char *[?]", #texts, texts))
+  end)
 end
 
 return safetensors

@@ -39,7 +39,6 @@ end
 describe("files", function()
   local folder
   before_each(function() folder = files.shared_folder() end)
-  after_each(function() files.remove(folder) end)
 
   -- An .npy file that counts in the order of its bytes, and the plain tensor that it holds.
   local function counting_file(shape, fortran)

@@ -6,7 +6,6 @@ local job = require "spec.support.job"
 describe("files in a job", function()
   local folder
   before_each(function() folder = job.temp_dir() end)
-  after_each(function() files.shell("rm -r %s", folder) end)
 
   local function run(code)
     local script = files.write(folder .. "/script.lua", 'local dt = require "dtlua"\n' .. code)

@@ -19,7 +19,6 @@ describe("npy", function()
     folder = job.temp_dir()
     path = folder .. "/données 1.npy"
   end)
-  teardown(function() files.shell("rm -r %s", folder) end)
 
   local function load_bytes(bytes)
     return dt.npy.load(files.write(path, bytes))

@@ -18,7 +18,6 @@ local LFS_POINTER = "version https://git-lfs.github.com/spec/v1\noid sha256:00\n
 describe("safetensors", function()
   local folder
   before_each(function() folder = job.temp_dir() end)
-  after_each(function() files.shell("rm -r %s", folder) end)
 
   local function open_bytes(bytes)
     return dt.safetensors.open(files.write(folder .. "/x.safetensors", bytes))
@@ -286,7 +285,7 @@ describe("safetensors", function()
           total = total + #dt.safetensors.open(arg[1]):names()
         end
         print(total)]])
-      assert.equal("2500\n", files.shell("ulimit -n 64 && timeout 60 %s %s %s 2>&1", job.root .. "/bin/dtlua",
+      assert.equal("2500\n", files.shell("ulimit -n 64 && %s %s %s", job.root .. "/bin/dtlua",
         script, path))
     end)
   end)

@@ -33,27 +33,15 @@ function files.counting(shape, dtype)
   return {dtype = dtype or "float32", shape = shape, values = values}
 end
 
-function files.read(path)
-  local file = assert(io.open(path, "rb"))
-  local bytes = file:read("*a")
-  file:close()
-  return bytes
-end
+files.read, files.write = job.read_file, job.write_file
 
-function files.write(path, bytes)
-  local file = assert(io.open(path, "wb"))
-  assert(file:write(bytes))
-  file:close()
-  return path
-end
-
+-- What a command prints. Each argument fills a %s, quoted.
 function files.shell(format, ...)
   local words = {...}
   for i, word in ipairs(words) do words[i] = job.quote(word) end
-  local pipe = assert(io.popen(format:format(unpack(words))))
-  local output = pipe:read("*a")
-  pipe:close()
-  return output
+  local result = job.shell(format:format(unpack(words)))
+  assert(result.status == 0, result.stderr)
+  return result.stdout
 end
 
 -- The names in a folder, hidden ones too, on one line.
@@ -61,18 +49,13 @@ function files.list(folder)
   return (files.shell("LC_ALL=C ls -A %s", folder):gsub("\n$", ""):gsub("\n", " "))
 end
 
--- A new folder that all ranks know. Rank 0 removes it with files.remove.
+-- A new folder that all ranks know.
 function files.shared_folder()
   local codes = {}
-  local name = dt.rank() == 0 and files.shell("mktemp -d"):gsub("\n$", "") or ""
+  local name = dt.rank() == 0 and job.temp_dir() or ""
   for i = 1, 1024 do codes[i] = name:byte(i) or 0 end
   local shared = dt.distribute_tensor(dt.tensor(codes, {dtype = "int32"}), dt.mesh()):tolist()
   return (string.char(unpack(shared)):gsub("%z", ""))
-end
-
-function files.remove(folder)
-  dt.barrier()
-  if dt.rank() == 0 then files.shell("rm -r %s", folder) end
 end
 
 function files.little_endian(number, size)
