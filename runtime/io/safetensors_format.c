@@ -330,7 +330,7 @@ static dt_status put_metadata(json_t *root, const char *const *metadata, size_t 
 
 /* Pads with spaces, so that the data starts at a multiple of 8. */
 static dt_status serialize(const json_t *root, char **header, size_t *bytes) {
-    const size_t flags = JSON_COMPACT | JSON_SORT_KEYS;
+    const size_t flags = JSON_COMPACT;
     size_t used = json_dumpb(root, NULL, 0, flags);
     uint64_t length = (used + 7) / 8 * 8;
     if (length > DT_SAFETENSORS_MAX_JSON) {
@@ -350,13 +350,14 @@ static dt_status serialize(const json_t *root, char **header, size_t *bytes) {
     return DT_OK;
 }
 
-dt_status dt_safetensors_format(const dt_safetensors_entry *entries, size_t count,
+dt_status dt_safetensors_format(dt_safetensors_entry *entries, size_t count,
                                 const char *const *metadata, size_t pairs, char **header,
                                 size_t *bytes) {
     json_t *root = json_object();
     if (!root) {
         return dt_no_memory();
     }
+    qsort(entries, count, sizeof *entries, compare_names);
     dt_status status = pairs ? put_metadata(root, metadata, pairs) : DT_OK;
     for (size_t i = 0; status == DT_OK && i < count; i++) {
         status = put_entry(root, &entries[i]);

@@ -53,9 +53,9 @@ dt_status dt_safetensors_parse_index(const char *json, size_t bytes, json_t **we
 
 const dt_safetensors_type *dt_safetensors_type_of(dt_dtype dtype);
 
-/* Makes all that comes before the data, in a block for the caller to free. `metadata` holds
- * `pairs` keys, each followed by its value. */
-dt_status dt_safetensors_format(const dt_safetensors_entry *entries, size_t count,
+/* Makes all that comes before the data, in a block for the caller to free. Sorts the entries by
+ * name. `metadata` holds `pairs` keys, each followed by its value. */
+dt_status dt_safetensors_format(dt_safetensors_entry *entries, size_t count,
                                 const char *const *metadata, size_t pairs, char **header,
                                 size_t *bytes);
 
