@@ -14,7 +14,7 @@ local errors = require "dtlua.errors"
 local visualize = {}
 
 ---A rank of the mesh, and what it holds.
----@class dtlua.Holder
+---@class dt.Holder
 ---@field label string such as "cpu:3"
 ---@field coordinate integer[]
 ---@field rows integer[][] half-open ranges, none of them empty
@@ -28,7 +28,7 @@ local function without_empty(ranges)
   return kept
 end
 
----@return dtlua.Holder[] holders in the mesh's order
+---@return dt.Holder[] holders in the mesh's order
 local function holders_of(x)
   local mesh, holders = x.mesh, {}
   for position, rank in ipairs(mesh.ranks) do
@@ -63,7 +63,7 @@ local function sharing_axes(placements)
 end
 
 ---Names the holders of one cell. Commas separate copies, and the terms of a copy sit inside their reduction.
----@param holders dtlua.Holder[]
+---@param holders dt.Holder[]
 ---@param depth integer the first of `axes` that has not been taken apart yet
 ---@return string
 local function cell_text(holders, axes, depth)
@@ -183,7 +183,7 @@ end
 
 ---The table of which ranks hold which rows and columns. Its ranges include both ends.
 ---Any rank may call this alone, even one outside the mesh.
----@param x dtlua.Tensor a distributed tensor of one or two dims
+---@param x dt.Tensor a distributed tensor of one or two dims
 ---@param opts? {header: string?} `header` is a line to put above the table
 ---@return string
 function visualize.format_sharding(x, opts)
@@ -191,7 +191,7 @@ function visualize.format_sharding(x, opts)
 end
 
 ---Prints `format_sharding(x)` on the first rank of the tensor's mesh, and returns it on every rank.
----@param x dtlua.Tensor a distributed tensor of one or two dims
+---@param x dt.Tensor a distributed tensor of one or two dims
 ---@param opts? {header: string?} `header` is a line to put above the table
 ---@return string
 function visualize.visualize_sharding(x, opts)
