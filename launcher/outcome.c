@@ -70,7 +70,11 @@ void dt_outcome_disconnect(dt_outcome *outcome) {
 }
 
 /* Appends "rank 2" or "ranks 0, 1, 4-7". */
-static void name_ranks(const bool *chosen, int ranks, int count, dt_buffer *text) {
+static void name_ranks(const bool *chosen, int ranks, dt_buffer *text) {
+    int count = 0;
+    for (int rank = 0; rank < ranks; rank++) {
+        count += chosen[rank];
+    }
     const char *separator = count == 1 ? "rank " : "ranks ";
     for (int rank = 0; rank < ranks; rank++) {
         if (!chosen[rank]) {
@@ -89,37 +93,62 @@ static void name_ranks(const bool *chosen, int ranks, int count, dt_buffer *text
     }
 }
 
+/* The length of the "train.lua:14" that a message starts with, or 0. */
+static int place_length(const char *message) {
+    for (const char *next = message; *next && *next != '\n'; next++) {
+        size_t digits = *next == ':' ? strspn(next + 1, "0123456789") : 0;
+        if (digits > 0 && next[digits + 1] == ':') {
+            return (int)(next + digits + 1 - message);
+        }
+    }
+    return 0;
+}
+
+/* Says where the `others` failed, one line per place, and clears that list. */
+static void list_others(const dt_outcome *outcomes, int ranks, bool *others, dt_buffer *text) {
+    bool *alike = dt_allocate((size_t)ranks, sizeof *alike);
+    for (int first = 0; first < ranks; first++) {
+        if (!others[first]) {
+            continue;
+        }
+        const char *place = outcomes[first].message;
+        int length = place_length(place);
+        for (int rank = 0; rank < ranks; rank++) {
+            const char *message = outcomes[rank].message;
+            alike[rank] = others[rank] && place_length(message) == length &&
+                          strncmp(message, place, (size_t)length) == 0;
+            others[rank] &= !alike[rank];
+        }
+        dt_append_format(text, "  (");
+        name_ranks(alike, ranks, text);
+        dt_append_format(text, " failed too%s%.*s)\n", length > 0 ? ", at " : "", length, place);
+    }
+    free(alike);
+}
+
 void dt_outcome_explain(const dt_outcome *outcomes, int ranks, int first, dt_buffer *text) {
     const dt_outcome *cause = &outcomes[first];
     bool *same = dt_allocate((size_t)ranks, sizeof *same);
-    bool *other = dt_allocate((size_t)ranks, sizeof *other);
-    int same_count = 0;
-    int other_count = 0;
-    int exit_count = 0;
+    bool *others = dt_allocate((size_t)ranks, sizeof *others);
+    bool all_same = true;
+    bool all_exited = true;
     for (int rank = 0; rank < ranks; rank++) {
         const dt_outcome *outcome = &outcomes[rank];
-        if (dt_outcome_failed(outcome)) {
-            same[rank] = strcmp(outcome->message, cause->message) == 0;
-            other[rank] = !same[rank];
-            same_count += same[rank];
-            other_count += other[rank];
-            exit_count += outcome->fate == DT_EXITED && outcome->status == cause->status;
-        }
+        same[rank] = dt_outcome_failed(outcome) && strcmp(outcome->message, cause->message) == 0;
+        others[rank] = dt_outcome_failed(outcome) && !same[rank];
+        all_same &= same[rank];
+        all_exited &= outcome->fate == DT_EXITED && outcome->status == cause->status;
     }
     /* A script that leaves with one status on every rank has said all that it wants to. */
-    if (exit_count < ranks) {
+    if (!all_exited) {
         dt_append_format(text, "dtlua: ");
-        if (same_count < ranks) {
-            name_ranks(same, ranks, same_count, text);
+        if (!all_same) {
+            name_ranks(same, ranks, text);
             dt_append_format(text, ": ");
         }
         dt_append_format(text, "%s\n%s", cause->message, cause->callers);
-        if (other_count > 0) {
-            dt_append_format(text, "  (");
-            name_ranks(other, ranks, other_count, text);
-            dt_append_format(text, " then failed too)\n");
-        }
+        list_others(outcomes, ranks, others, text);
     }
     free(same);
-    free(other);
+    free(others);
 }

@@ -119,7 +119,7 @@ describe("under mpirun, dtlua", function()
   local function mpirun(options)
     return job.shell("mpirun -n 2 --oversubscribe " .. job.command(options), {
       env = {OMPI_ALLOW_RUN_AS_ROOT = "1", OMPI_ALLOW_RUN_AS_ROOT_CONFIRM = "1", OMPI_MCA_pml = "ob1",
-        OMPI_MCA_odls_base_sigkill_timeout = "0"},
+        OMPI_MCA_odls_base_sigkill_timeout = "0", OMPI_MCA_btl_vader_backing_directory = job.temp_dir()},
     })
   end
 
@@ -281,8 +281,8 @@ describe("a failure", function()
   end)
 
   it("is reported by its cause when others follow", function()
-    local result = run(2, 'barrier() sleep(rank == 0 and 0.2 or 0) error("from " .. rank)')
-    expect(result, 1, "", "dtlua: rank 1: main.lua:1: from 1\n  (rank 0 then failed too)\n")
+    local result = run(3, 'barrier() if rank == 1 then error "cause" end\nsleep(0.25) error("on " .. rank)')
+    expect(result, 1, "", "dtlua: rank 1: main.lua:1: cause\n  (ranks 0, 2 failed too, at main.lua:2)\n")
   end)
 
   it("is placed at the script's line, whatever was raised", function()
@@ -314,7 +314,7 @@ describe("a failure", function()
     local result = run(2, 'if rank == 1 then require("dtlua").barrier() end')
     assert.equal(1, result.status)
     assert.equal(1, select(2, result.stderr:gsub("dtlua: ", "")))
-    assert.matches("main.lua", result.stderr)
+    assert.matches("^dtlua: rank 1: main.lua:1: barrier: ", result.stderr)
   end)
 end)
 

@@ -65,7 +65,9 @@ function rank.run(request, root, joining)
     end
     reporter.done()
     if C.dt_finalize() ~= 0 then
-      reporter.fail(locate(ffi.string(C.dt_last_error())), "")
+      local message = locate(ffi.string(C.dt_last_error()))
+      system.sleep(0.2) -- a rank that is still in its script fails too, and can name a line
+      reporter.fail(message, "")
     end
   end
 
