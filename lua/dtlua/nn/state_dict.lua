@@ -60,7 +60,7 @@ local function match(module, tensors)
       table.insert(missing, entry.names[1])
     end
   end
-  for name in pairs(tensors) do
+  for name in next, tensors do
     if not known[name] then table.insert(unexpected, tostring(name)) end
   end
   table.sort(unexpected)
