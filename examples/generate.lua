@@ -113,26 +113,31 @@ local function decode(model, ids, count, emit)
     :format(rate, dt.world_size(), steps, first - started)
 end
 
-local options = parse_arguments {...}
-local source = hub.open(options.model)
-local config = pretrained.read_config(source:file("config.json"))
-local tokenizer = options.prompt and require("lib.tokenizer").load(source:file("tokenizer.json"))
-local ids = options.ids or tokenizer:encode(options.prompt)
-local count = count_tokens(ids, options.tokens, config)
-local model = pretrained.load(source:weights())
+local function main(options)
+  local source = hub.open(options.model)
+  local config = pretrained.read_config(source:file("config.json"))
+  local tokenizer = options.prompt and require("lib.tokenizer").load(source:file("tokenizer.json"))
+  local ids = options.ids or tokenizer:encode(options.prompt)
+  local count = count_tokens(ids, options.tokens, config)
+  local model = pretrained.load(source:weights())
 
-local speed
-if tokenizer then
-  local complete = utf8.stream()
-  write(io.stdout, options.prompt)
-  speed = decode(model, ids, count, function(id)
-    if config.end_ids[id] then return false end
-    write(io.stdout, complete(tokenizer:bytes(id)))
-  end)
-  write(io.stdout, complete(nil) .. "\n")
-else
-  local new_ids = {}
-  speed = decode(model, ids, count, function(id) table.insert(new_ids, id) end)
-  write(io.stdout, table.concat(new_ids, ",") .. "\n")
+  local speed
+  if tokenizer then
+    local complete = utf8.stream()
+    write(io.stdout, options.prompt)
+    speed = decode(model, ids, count, function(id)
+      if config.end_ids[id] then return false end
+      write(io.stdout, complete(tokenizer:bytes(id)))
+    end)
+    write(io.stdout, complete(nil) .. "\n")
+  else
+    local new_ids = {}
+    speed = decode(model, ids, count, function(id) table.insert(new_ids, id) end)
+    write(io.stdout, table.concat(new_ids, ",") .. "\n")
+  end
+  write(io.stderr, speed)
 end
-write(io.stderr, speed)
+
+-- Raised again from here, so that a missing file gets one line, without the calls that led to it.
+local ok, message = pcall(main, parse_arguments {...})
+if not ok then error(message, 0) end

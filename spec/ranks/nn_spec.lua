@@ -136,7 +136,7 @@ describe("a module", function()
   end)
 
   it("prints its tree", function()
-    assert.equal("Sequential\n  0: Sequential\n    0: Linear(weight {3, 2}, bias {3})\n  1: ReLU",
+    assert.equal("Sequential\n  0: Sequential\n    0: Linear(weight [3, 2], bias [3])\n  1: ReLU",
       tostring(nn.Sequential {nn.Sequential {nn.Linear(2, 3)}, nn.ReLU()}))
   end)
 
@@ -245,8 +245,9 @@ describe("load_state_dict", function()
     end
     assert_raises('no value for "1.factor"', function() load(nil) end)
     assert_raises('the module has no "extra"', function() load(one, one) end)
-    assert_raises("has shape {}, but the module's has shape {1}", function() load(dt.tensor(9)) end)
+    assert_raises("has shape [], but the module's has shape [1]", function() load(dt.tensor(9)) end)
     assert_raises("must be a tensor", function() load(9) end)
+    assert_raises("is complex", function() load(dt.ones({1}, {dtype = "complex64"})) end)
     assert.same({["0.factor"] = {1}, ["1.factor"] = {2}}, values_of(model))
   end)
 
@@ -332,7 +333,7 @@ describe("deferred", function()
       assert.same({2, 2 ^ 10, 2 ^ 40}, {weight.ndim, weight:size(-1), weight:numel()})
       return tied
     end)
-    assert.matches("weight {1073741824, 1024}", tostring(model), 1, true)
+    assert.matches("weight [1073741824, 1024]", tostring(model), 1, true)
     assert.is_true(dt.memory_stats().live < before + 10000)
   end)
 

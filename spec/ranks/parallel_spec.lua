@@ -127,7 +127,7 @@ describe("distribute_module", function()
   it("refuses two layouts for a tied weight", function()
     local model = Model()
     local weight, dims = model.embed.weight, {embed = 0, head = 1}
-    assert_raises("is tied to a parameter that is {Shard(0)}", function()
+    assert_raises("is tied to a parameter that is [Shard(0)]", function()
       dt.distribute_module(model, mesh, {partition_fn = function(name, child)
         if dims[name] then child.weight = dt.distribute_tensor(weight, mesh, {dt.Shard(dims[name])}) end
       end})

@@ -5,8 +5,7 @@
 
 local Slot = require "dtlua.nn.slot"
 local checks = require "dtlua.checks"
-local dt = require "dtlua.core"
-local errors = require "dtlua.errors"
+local placements = require "dtlua.placements"
 
 local deferred = {}
 
@@ -82,7 +81,10 @@ local StandIn = {
 function StandIn.__index(stand_in, key)
   local metadata = Slot.of(stand_in):metadata()
   if key == "dtype" or key == "device" or key == "mesh" then return metadata[key] end
-  if key == "shape" or key == "placements" then return metadata[key] and {unpack(metadata[key])} end
+  if key == "shape" then return {unpack(metadata.shape)} end
+  if key == "placements" then
+    return metadata.mesh and placements.resolve("placements", metadata.mesh, metadata.placements)
+  end
   if key == "ndim" then return #metadata.shape end
   if methods[key] then return methods[key] end
   local value = deferred.resolve(stand_in)[key]
@@ -103,9 +105,9 @@ end
 ---Gives a slot a distributed layout. Every rank must make a distributed tensor at the same point of the
 ---program, which a first read need not be, so it is made now, or else when `deferred` ends.
 ---@param slot dtlua.nn.Slot
----@param placements table
-function deferred.distribute(slot, mesh, placements)
-  slot:distribute(mesh, placements)
+---@param layout table a placement for each axis
+function deferred.distribute(slot, mesh, layout)
+  slot:distribute(mesh, layout)
   if sharded then
     table.insert(sharded, slot)
   else
@@ -137,10 +139,7 @@ end
 ---@param fn function|dtlua.nn.Module a function, or a module class
 ---@return any ...
 function deferred.run(fn, ...)
-  local metatable = not dt.is_tensor(fn) and getmetatable(fn)
-  if type(fn) ~= "function" and not (type(metatable) == "table" and metatable.__call) then
-    errors.raise("deferred", "needs a function that builds the modules, got %s", checks.describe(fn))
-  end
+  checks.callable("deferred", fn)
   if sharded then return fn(...) end
   sharded = {}
   return restore(nil, pcall(fn --[[@as function]], ...))

@@ -66,7 +66,7 @@ local function describe_layout(tensor)
   for axis, placement in ipairs(tensor.placements) do
     names[axis] = tostring(placement)
   end
-  return ("{%s} on %s"):format(table.concat(names, ", "), tostring(tensor.mesh))
+  return ("[%s] on %s"):format(table.concat(names, ", "), tostring(tensor.mesh))
 end
 
 -- A field that leaves its slot has no more say in the slot's layout.

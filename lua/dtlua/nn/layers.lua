@@ -17,9 +17,9 @@ end
 
 local function check_options(op_name, opts, allowed)
   opts = checks.options(op_name, opts, allowed)
-  if opts.bias ~= nil and type(opts.bias) ~= "boolean" then
-    errors.raise(op_name, "bias must be true or false, got %s", checks.describe(opts.bias))
-  end
+  checks.typed(op_name, "bias", opts.bias, "boolean", true)
+  checks.typed(op_name, "dtype", opts.dtype, "string", "float32")
+  checks.typed(op_name, "device", opts.device, "string", "auto")
   if opts.eps ~= nil and not (type(opts.eps) == "number" and opts.eps >= 0) then
     errors.raise(op_name, "eps must be a number that is not negative, got %s", checks.describe(opts.eps))
   end

@@ -27,7 +27,7 @@ local function describe(root)
     for _, field in ipairs(state.fields) do
       if field.slot then
         local metadata = field.slot:metadata()
-        local words = {field.name, "{" .. table.concat(metadata.shape, ", ") .. "}"}
+        local words = {field.name, "[" .. table.concat(metadata.shape, ", ") .. "]"}
         for _, placement in ipairs(metadata.mesh and metadata.placements or {}) do
           table.insert(words, tostring(placement))
         end
@@ -175,14 +175,12 @@ function Module:register_buffer(name, tensor, opts)
     errors.raise("register_buffer", "needs a name and a tensor, got %s and %s", checks.describe(name),
       checks.describe(tensor))
   end
-  if persistent ~= nil and type(persistent) ~= "boolean" then
-    errors.raise("register_buffer", "persistent must be true or false, got %s", checks.describe(persistent))
-  end
+  persistent = checks.typed("register_buffer", "persistent", persistent, "boolean", true)
   local field = state.by_name[name]
   if field and field.kind ~= "buffer" then
     errors.raise("register_buffer", "%q is already a %s of %s", name, field.kind, state.class_name)
   end
-  fields.register(state, name, "buffer", Slot.holding(tensor)).transient = persistent == false
+  fields.register(state, name, "buffer", Slot.holding(tensor)).transient = not persistent
 end
 
 local function add_hook(op_name, module, list, fn)
@@ -224,10 +222,8 @@ end
 ---@param mode boolean? true by default
 ---@return self
 function Module:train(mode)
-  if mode ~= nil and type(mode) ~= "boolean" then
-    errors.raise("train", "the mode must be true or false, got %s", checks.describe(mode))
-  end
-  fields.walk("train", self, function(_, _, state) state.values.training = mode ~= false end)
+  mode = checks.typed("train", "the mode", mode, "boolean", true)
+  fields.walk("train", self, function(_, _, state) state.values.training = mode end)
   return self
 end
 

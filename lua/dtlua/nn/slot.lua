@@ -150,6 +150,7 @@ function Slot:convert(property, value)
   local recipe = self.recipe
   if self:metadata()[property] == value then return end
   if recipe and not (property == "device" and recipe.mesh) then
+    dt.empty({0}, {[property] = value}) -- refuses a missing device now, not at first use
     recipe[property] = value
     if property == "dtype" then table.insert(recipe.conversions, value) end
   else

@@ -24,7 +24,7 @@ function state_dict.collect(module)
 end
 
 local function format_shape(shape)
-  return "{" .. table.concat(shape, ", ") .. "}"
+  return "[" .. table.concat(shape, ", ") .. "]"
 end
 
 local function format_names(names)
@@ -39,6 +39,9 @@ local function check_value(name, value, slot)
   local found, needed = format_shape(value.shape), format_shape(slot:metadata().shape)
   if found ~= needed then
     errors.raise("load_state_dict", "%q has shape %s, but the module's has shape %s", name, found, needed)
+  end
+  if value.dtype == "complex64" and slot:metadata().dtype ~= "complex64" then
+    errors.raise("load_state_dict", "%q is complex, but the module's is %s", name, slot:metadata().dtype)
   end
 end
 
@@ -84,15 +87,13 @@ end
 ---@return string[] missing
 ---@return string[] unexpected
 function state_dict.load(module, tensors, opts)
-  local strict = checks.options("load_state_dict", opts, {"strict"}).strict
-  if strict ~= nil and type(strict) ~= "boolean" then
-    errors.raise("load_state_dict", "strict must be true or false, got %s", checks.describe(strict))
-  end
+  opts = checks.options("load_state_dict", opts, {"strict"})
+  local strict = checks.typed("load_state_dict", "strict", opts.strict, "boolean", true)
   if type(tensors) ~= "table" then
     errors.raise("load_state_dict", "needs a table of tensors by name, got %s", checks.describe(tensors))
   end
   local loads, missing, unexpected = match(module, tensors)
-  if strict ~= false and #missing + #unexpected > 0 then
+  if strict and #missing + #unexpected > 0 then
     local faults = {}
     if #missing > 0 then table.insert(faults, "there is no value for " .. format_names(missing)) end
     if #unexpected > 0 then table.insert(faults, "the module has no " .. format_names(unexpected)) end
