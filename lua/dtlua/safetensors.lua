@@ -17,15 +17,23 @@ local safetensors = {}
 local File = {}
 File.__index = File
 
-local STATE = {} -- the private key of what a File knows: {path, archive, names, entries, metadata}
+--- What a File knows, under the private key STATE.
+---@class dt.SafetensorsState
+---@field path string
+---@field archive ffi.cdata*? nil once closed
+---@field names string[]
+---@field entries table<string, {index: integer, dtype: string, shape: integer[]}>
+---@field metadata table<string, string>
 
+local STATE = {}
+
+---@return dt.SafetensorsState
 local function state_of(op_name, file)
-  local state = type(file) == "table" and rawget(file, STATE)
-  if not state then
+  if getmetatable(file) ~= File then
     errors.raise(op_name, "expected a file from safetensors.open, not %s; call methods with a colon",
       checks.describe(file))
   end
-  return state
+  return file[STATE]
 end
 
 local function open_state_of(op_name, file)

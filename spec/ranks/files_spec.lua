@@ -127,7 +127,7 @@ describe("files", function()
       end
     end)
 
-    it("puts tensors from different meshes, and plain ones, in one file", function()
+    it("puts tensors from different meshes, and plain ones, in one file #transport", function()
       local last = dt.mesh({1}, {ranks = {dt.world_size() - 1}})
       local source = dt.safetensors.open(files.fixture("shapes.safetensors"))
       dt.safetensors.save(folder .. "/x", {
@@ -171,7 +171,7 @@ describe("files", function()
       assert.equal("x", files.list(folder))
     end)
 
-    it("gives every rank the writer's error, and can go on afterwards", function()
+    it("gives every rank the writer's error, and can go on afterwards #transport", function()
       local x = dt.ones({5}, {placements = {dt.Shard(0)}})
       assert.matches(('npy.save: "%s/none/x": cannot create it: No such file'):format(folder),
         files.failure(dt.npy.save, folder .. "/none/x", x), 1, true)
