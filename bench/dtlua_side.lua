@@ -27,14 +27,20 @@ local function slowest(seconds)
   return dt.from_local(dt.tensor(seconds, {dtype = "float64"}), mesh, {dt.Partial("max")}):item()
 end
 
+-- The collector only finds the dead tensors. They are freed when the next one is made.
+local function free_garbage()
+  collectgarbage()
+  dt.empty({0})
+end
+
 -- Reports the time per call in each of a few batches. Finding the size of a batch is the warm-up. A batch
--- ends with a full collection, so that it pays for freeing every tensor that it made.
+-- pays for freeing every tensor that it made.
 local function measure(work, loop)
   local function batch(count)
     dt.barrier()
     local start = dt.clock()
     loop(count)
-    collectgarbage()
+    free_garbage()
     dt.synchronize()
     return slowest(dt.clock() - start)
   end
@@ -106,7 +112,7 @@ local function time_decoding(work)
       ids[#ids + 1] = id
       start = start or dt.clock()
     end
-    collectgarbage()
+    free_garbage()
     local seconds = slowest(dt.clock() - start)
     assert(table.concat(ids, ",") == expected_ids, "decoding gave the wrong ids: " .. table.concat(ids, ","))
     return seconds / (count - 1)

@@ -14,6 +14,11 @@ local FULL = os.getenv("DTLUA_TEST_FULL") == "1"
 local SAMPLE_PER_OP = 240
 local FULL_LIMIT = 1000
 
+local function parse_number(text)
+  local real, imaginary = text:match("^(.*):(.*)$")
+  return real and arrays.complex(tonumber(real), tonumber(imaginary)) or tonumber(text)
+end
+
 -- Maps a case's name to its list of arrays, or to false if PyTorch raised an error.
 local function read_recording()
   local here = debug.getinfo(1, "S").source:match("^@(.*)/") or "."
@@ -25,7 +30,7 @@ local function read_recording()
       for dtype, sizes, numbers in answer:gmatch("(%w+)%[(.-)%]([^|]*)") do
         local array = {dtype = dtype, shape = {}, values = {}}
         for size in sizes:gmatch("%d+") do table.insert(array.shape, tonumber(size)) end
-        for number in numbers:gmatch("%S+") do table.insert(array.values, tonumber(number)) end
+        for number in numbers:gmatch("%S+") do table.insert(array.values, parse_number(number)) end
         results[#results + 1] = array
       end
       recording[name] = answer ~= "error" and results
@@ -74,7 +79,7 @@ local function judge_plain(group, case, recorded, storage)
   local actual, problem = evaluate_plain(case, storage)
   if case.refused then return actual and "was not refused" end
   -- What PyTorch merely lacks, such as a kernel for some dtype, dtlua may either refuse or provide.
-  if not recorded then return nil end
+  if not recorded or (case.optional and not actual) then return nil end
   return actual == nil and problem or difference(recorded, actual, only_moves_data(group) and 0 or 1)
 end
 

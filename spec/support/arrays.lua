@@ -1,13 +1,17 @@
 -- Arrays in plain Lua, {dtype=, shape=, values=} in row-major order, to make tensors and judge them.
 
 local dt = require "dtlua"
+local ffi = require "ffi"
 
 local arrays = {}
 
--- The error allowed in a result of size 1, for each dtype that rounds.
-local TOLERANCE = {float16 = 1e-3, bfloat16 = 8e-3, float32 = 2e-6, float64 = 1e-13}
+-- complex(real, imaginary) makes an element of a complex64 array. Other elements, even of bool, are numbers.
+arrays.complex = ffi.typeof("complex")
 
-function arrays.is_float(dtype)
+-- The error allowed in a result of size 1, for each dtype that rounds.
+local TOLERANCE = {float16 = 1e-3, bfloat16 = 8e-3, float32 = 2e-6, float64 = 1e-13, complex64 = 2e-6}
+
+function arrays.is_inexact(dtype)
   return TOLERANCE[dtype] ~= nil
 end
 
@@ -112,6 +116,9 @@ function arrays.type_text(array)
 end
 
 local function close(expected, actual, tolerance)
+  if type(expected) == "cdata" then
+    return close(expected.re, actual.re, tolerance) and close(expected.im, actual.im, tolerance)
+  end
   if expected == actual or (expected ~= expected and actual ~= actual) then return true end
   local size = math.abs(expected)
   return size < math.huge and math.abs(expected - actual) <= tolerance * (1 + size)
@@ -125,7 +132,7 @@ function arrays.difference(expected, actual, slack)
   local tolerance = slack * (TOLERANCE[expected.dtype] or 0)
   for i, value in ipairs(expected.values) do
     if not close(value, actual.values[i], tolerance) then
-      return ("element %d is %.17g, expected %.17g"):format(i - 1, actual.values[i], value)
+      return ("element %d is %s, expected %s"):format(i - 1, tostring(actual.values[i]), tostring(value))
     end
   end
 end

@@ -9,7 +9,7 @@ local dt = require "dtlua"
 
 local layouts = {}
 
--- Meshes over all the ranks of the job: in order, permuted, and 2-D.
+-- Meshes over all the ranks of the job: in order, permuted, and 2-D (on 2 or 3 ranks, with an axis of one).
 function layouts.meshes()
   local count = dt.world_size()
   if count == 1 then return {dt.mesh()} end
@@ -19,6 +19,8 @@ function layouts.meshes()
   if count == 4 then
     meshes[3] = dt.mesh({2, 2})
     meshes[4] = dt.mesh({2, 2}, {ranks = {2, 0, 3, 1}})
+  else
+    meshes[3] = dt.mesh(count == 2 and {1, count} or {count, 1})
   end
   return meshes
 end
@@ -31,7 +33,8 @@ local function axis_choices(ndim, dtype)
     choices[#choices + 1] = {placement = dt.StridedShard(dim, parts), dim = dim, parts = parts}
   end
   for _, reduction in ipairs({"sum", "avg", "max", "min", "product"}) do
-    if reduction ~= "avg" or arrays.is_float(dtype) then
+    local needs_order = reduction == "max" or reduction == "min"
+    if (reduction ~= "avg" or arrays.is_inexact(dtype)) and not (needs_order and dtype == "complex64") then
       choices[#choices + 1] = {placement = dt.Partial(reduction), reduction = reduction}
     end
   end
@@ -48,10 +51,9 @@ local function may_join(layout, choice)
   return true
 end
 
--- Every layout of an array on a mesh. The first is all Replicate.
-function layouts.all(mesh, array)
-  local found, choices = {{}}, axis_choices(#array.shape, array.dtype)
-  for axis = 1, mesh.ndim do
+local function list_layouts(axes, choices)
+  local found = {{}}
+  for axis = 1, axes do
     local longer = {}
     for _, layout in ipairs(found) do
       for _, choice in ipairs(choices) do
@@ -64,6 +66,15 @@ function layouts.all(mesh, array)
     found = longer
   end
   return found
+end
+
+local lists = {}
+
+-- Every layout of an array on a mesh. The first is all Replicate.
+function layouts.all(mesh, array)
+  local key = table.concat({mesh.ndim, #array.shape, array.dtype}, " ")
+  lists[key] = lists[key] or list_layouts(mesh.ndim, axis_choices(#array.shape, array.dtype))
+  return lists[key]
 end
 
 function layouts.placements(layout)
@@ -130,7 +141,7 @@ function take_term.sum(rest, _, dtype, draw)
     return term, (rest - term - lo) % 256 + lo
   end
   local term = draw(-6, 6)
-  if arrays.is_float(dtype) then term = is_round(rest) and term / 4 or 0 end
+  if arrays.is_inexact(dtype) then term = is_round(rest) and term / 4 or 0 end
   return term, rest - term
 end
 
@@ -151,8 +162,16 @@ take_term.max, take_term.min = take_loser(-1), take_loser(1)
 function take_term.product(rest, _, dtype, draw)
   if dtype == "bool" then return math.max(rest, draw(0, 1)), rest end
   local term = dtype == "uint8" and draw(1, 2) or ({1, -1, 2, -2})[draw(1, 4)]
-  if not is_round(rest) or (not arrays.is_float(dtype) and rest % term ~= 0) then term = 1 end
+  if not is_round(rest) or (not arrays.is_inexact(dtype) and rest % term ~= 0) then term = 1 end
   return term, rest / term
+end
+
+local function take_complex_term(reduction, rest, value, draw)
+  local complex = arrays.complex
+  if reduction == "product" then return complex(0, 1), complex(rest.im, -rest.re) end
+  local real, real_rest = take_term[reduction](rest.re, value.re, "float32", draw)
+  local imaginary, imaginary_rest = take_term[reduction](rest.im, value.im, "float32", draw)
+  return complex(real, imaginary), complex(real_rest, imaginary_rest)
 end
 
 -- The array that the rank at `position` holds, of `count` unequal ones that reduce to exactly `array`.
@@ -163,7 +182,11 @@ local function term_of(array, reduction, count, position, draw)
     for other = 0, count - 1 do
       if other ~= keeper then
         local term
-        term, rest = take_term[reduction](rest, value, array.dtype, draw)
+        if array.dtype == "complex64" then
+          term, rest = take_complex_term(reduction, rest, value, draw)
+        else
+          term, rest = take_term[reduction](rest, value, array.dtype, draw)
+        end
         if other == position then values[i] = term end
       end
     end

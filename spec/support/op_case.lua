@@ -53,11 +53,14 @@ local SPECIAL = {0 / 0, math.huge, -math.huge, 0}
 
 local function draw_value(content, dtype, draw)
   if dtype == "bool" then return content == "nonzero" and 1 or draw(0, 1) end
+  if dtype == "complex64" then
+    return arrays.complex(draw_value(content, "float32", draw), draw_value(content, "float32", draw))
+  end
   if content == "ties" then return draw(0, 2) end
   if content == "special" and draw(0, 1) == 0 then return SPECIAL[draw(1, #SPECIAL)] end
   local size = draw((content == "positive" or content == "nonzero") and 1 or 0, 12)
   local sign = (content == "positive" or dtype == "uint8" or size == 0 or draw(0, 1) == 0) and 1 or -1
-  return sign * size / (arrays.is_float(dtype) and 4 or 1)
+  return sign * size / (arrays.is_inexact(dtype) and 4 or 1)
 end
 
 local function array_of(operand, draw)
@@ -85,6 +88,7 @@ end
 -- A case has `op`, `arguments`, a `name` that spells out the call, and an array in `inputs` per operand.
 -- Its maker may then set:
 --   refused    the call must raise an error
+--   optional   PyTorch accepts the call; dtlua must give the same answer or raise an error
 --   random     it draws random numbers, so PyTorch has no matching answer
 --   no_terms   it scales by an infinity, so its inputs must not be Partial
 function op_case.new(op, ...)

@@ -18,6 +18,10 @@ local PROMOTIONS = {
 -- Element-wise rows with an argument that is not a number of the result's dtype. All their cases are listed.
 local IRREGULAR = {to = true, where = true, masked_fill = true}
 local NEVER_IN_PLACE = {isnan = true}
+local TAKES_COMPLEX = {
+  add = true, sub = true, mul = true, div = true, pow = true, neg = true, abs = true, eq = true, ne = true,
+  sum = true, mean = true,
+}
 
 -- Ops under which a Partial may meet an infinite factor, the one stated exception to layouts not mattering.
 local SCALING = {mul = true, div = true}
@@ -37,6 +41,7 @@ local function derive_elementwise(row, add)
   local name, in_place = row.name, row.name .. "_"
   for _, shape in ipairs({{5, 3}, {19}, {1, 2}, {0, 4}, {}}) do call(name, {"float32"}, {shape}) end
   for _, dtype in ipairs(OTHER_DTYPES) do call(name, {dtype}, {{5}}) end
+  if TAKES_COMPLEX[name] then call(name, {"complex64"}, {{3, 2}}) end
   local specials = {}
   for i = 1, row.inputs do specials[i] = operand("float32", {12 * row.inputs}, "special") end
   add(name, unpack(specials)).no_terms = SCALING[name]
@@ -50,6 +55,7 @@ local function derive_elementwise(row, add)
     call(name, {"float32"}, shapes)
   end
   for _, dtypes in ipairs(PROMOTIONS) do call(name, dtypes, {{3}}) end
+  if TAKES_COMPLEX[name] then call(name, {"float32", "complex64"}, {{3}}) end
   call(name, {"float16", "float64"}, {{3}, {}})
   call(name, {"int8", "float64"}, {{3}, {}})
   call(in_place, {"float16", "float32"}, {{5}})
@@ -59,7 +65,9 @@ local function derive_elementwise(row, add)
   end
   add(name, input(1, "float32", {5}), op_case.plain_scalar("float64", 2))
   add(in_place, input(1, "float32", {5}), 3)
-  call(name, {"float32"}, {{5, 3}, {2}}).refused = true
+  for _, shapes in ipairs({{{5, 3}, {2}}, {{4}, {2}}, {{2}, {4}}, {{4, 1}, {2, 1}}, {{2}, {0}}}) do
+    call(name, {"float32"}, shapes).refused = true
+  end
   call(in_place, {"float32"}, {{3}, {2, 3}}).refused = true
 end
 
@@ -83,6 +91,7 @@ local function derive_reduction(row, add)
     add(name, operand(dtype, {5}, row.domain))
     add(name, operand(dtype, {2, 3}, "ties"), 1)
   end
+  if TAKES_COMPLEX[name] then add(name, operand("complex64", {5, 2}), 0) end
   -- An empty piece must not pass off its identity as an element.
   add(name, operand("float32", {3}, {-math.huge}))
   add(name, operand("float32", {3}, {math.huge}))

@@ -88,6 +88,7 @@ function cases.where(add)
   add("where", mask(5), integers(5), 0.5)
   add("where", mask(5), 1, operand("float16", {5}))
   add("where", mask(5), 1, 0)
+  add("where", mask(4), floats(2), floats(4)).refused = true
   add("where", floats(5), floats(5), floats(5)).refused = true
 end
 
@@ -99,6 +100,7 @@ function cases.masked_fill(add)
     add(op, floats(), mask(), 1)
     add(op, integers(5), mask(5), 2.5)
     add(op, floats(5), integers(5), 1).refused = true
+    add(op, floats(4), mask(2), 1).refused = true
   end
   for _, dtype in ipairs(DTYPES) do add("masked_fill", operand(dtype, {5}), mask(5), 1) end
 end
@@ -191,6 +193,8 @@ function cases.matmul(add)
   add("matmul", floats(2, 3), floats(2, 3)).refused = true
   add("matmul", floats(2, 1), floats(3, 2)).refused = true
   add("matmul", floats(2, 2, 3), floats(3, 3, 2)).refused = true
+  add("matmul", floats(4, 2, 3), floats(2, 3, 2)).refused = true
+  add("matmul", floats(2, 4), floats(2, 3)).refused = true
   add("matmul", floats(), floats(3)).refused = true
 end
 
@@ -209,12 +213,12 @@ end
 
 ---- Shapes ----
 
--- Lists an op's calls as {input shape, arguments...}. The first is repeated for each width of element.
+-- Lists an op's calls as {input shape, arguments...}. The first is repeated in other dtypes.
 local function shape_op(name, calls, refusals)
   cases[name] = function(add)
     local function call(dtype, entry) return add(name, operand(dtype, entry[1]), unpack(entry, 2)) end
     for _, entry in ipairs(calls) do call("int32", entry) end
-    for _, dtype in ipairs({"bool", "bfloat16", "float64"}) do call(dtype, calls[1]) end
+    for _, dtype in ipairs({"bool", "bfloat16", "float64", "complex64"}) do call(dtype, calls[1]) end
     for _, entry in ipairs(refusals or {}) do call("int32", entry).refused = true end
   end
 end
@@ -281,6 +285,7 @@ function cases.cat(add)
   add("cat", {integers(2, 0, 2), integers(2, 3, 2)}, 1)
   add("cat", {integers(0, 2), integers(0, 1)}, 1)
   add("cat", {mask(5)}, 0)
+  add("cat", {floats(2), operand("complex64", {3})}, 0)
   add("cat", {operand("int8", {2}), operand("float16", {3})}, 0)
   add("cat", {operand("uint8", {2}), operand("int8", {3})}, 0)
   add("cat", {floats(2, 3), floats(2, 2)}, 0).refused = true
@@ -406,6 +411,9 @@ function cases.attention(add)
   attend({1, 4, 2, 2, 3}, {mask = floats(1, 4, 1, 3)})
   for _, dtype in ipairs(OTHER_FLOATS) do attend({1, 2, 2, 2, 3}, {causal = true}, dtype) end
   add("attention", floats(1, 2, 2, 3), floats(1, 2, 3, 3), floats(1, 2, 3, 2))
+  for _, heads in ipairs({{2, 1}, {2, 4}, {4, 2}}) do
+    add("attention", floats(1, 4, 1, 2), floats(1, heads[1], 3, 2), floats(1, heads[2], 3, 2)).optional = true
+  end
   attend({1, 3, 2, 2, 2}, {}).refused = true
   add("attention", floats(1, 2, 2, 3), floats(1, 2, 3, 2), floats(1, 2, 3, 2)).refused = true
 end
