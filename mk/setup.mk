@@ -1,7 +1,7 @@
 # Installing what dtlua needs, and the first run.
 
 APT_PACKAGES = build-essential pkg-config luajit libopenmpi-dev openmpi-bin libopenblas-dev \
-	libjansson-dev libxxhash-dev librandom123-dev libsleef-dev lua-busted lua-cjson lua-rex-pcre2 \
+	libjansson-dev libxxhash-dev librandom123-dev lua-busted lua-cjson lua-rex-pcre2 \
 	curl ca-certificates
 
 # A target that installs packages then builds in a second make, which sees them. That make uses
