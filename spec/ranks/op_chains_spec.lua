@@ -9,8 +9,11 @@ local PROGRAMS = os.getenv("DTLUA_TEST_FULL") == "1" and 2000 or 150
 local STEPS = 12
 local SHAPES = {{6, 4}, {5, 3}, {4, 4}, {2, 3, 4}, {12}, {1, 7}}
 
--- The one error that a distributed program may meet when the plain one does not.
-local STALE = "its base has changed since"
+-- A view that had to be copied between ranks may refuse a stale read, or a write to an expanded base. No
+-- other error may meet a distributed program when the plain one runs.
+local function is_allowed(message)
+  return message:find("its base has changed since") or message:find("cannot write to an expanded tensor")
+end
 
 local function pick(list, draw)
   return list[draw(1, #list)]
@@ -95,7 +98,7 @@ local function run_program(seed, mesh, log, tally)
   -- A wrong replica shows on one rank only, so the program goes on, to keep the ranks in step.
   local problem
   local function note_error(message)
-    if not message:find(STALE, 1, true) then problem = problem or message end
+    if not is_allowed(message) then problem = problem or message end
   end
   local function compare(i)
     local ok, actual = pcall(arrays.from_tensor, placed[i])

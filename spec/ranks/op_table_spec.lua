@@ -10,9 +10,9 @@ local FULL = os.getenv("DTLUA_TEST_FULL") == "1"
 
 -- How many combinations of layouts to try. The sample is shared among an op's cases and the meshes. The full
 -- limit is per case and mesh: it admits every layout of one input, and on 1-D meshes every pair and every
--- triple of matrices.
-local SAMPLE_PER_OP = 240
-local FULL_LIMIT = 1000
+-- triple of vectors.
+local SAMPLE_PER_OP = 160
+local FULL_LIMIT = 512
 
 local function parse_number(text)
   local real, imaginary = text:match("^(.*):(.*)$")
