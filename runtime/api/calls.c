@@ -9,7 +9,8 @@ int32_t dt_get_op_info(int32_t index, dt_op_info *info) {
     const char *family;
     const dt_op *op = dt_op_at(index, &family);
     if (op) {
-        *info = (dt_op_info){op, op->name, family, op->domain ? op->domain : "any", op->inputs, op->internal};
+        *info = (dt_op_info){op,         op->name,    family, op->domain ? op->domain : "any",
+                             op->inputs, op->internal};
     }
     return op != NULL;
 }

@@ -7,7 +7,11 @@
 #include "comm/comm.h"
 #include "tensor/transfer.h"
 
-static enum { NEW, RUNNING, ENDED } phase;
+static enum {
+    NEW,
+    RUNNING,
+    ENDED
+} phase;
 
 const char *dt_version(void) {
     return "0.1.0";

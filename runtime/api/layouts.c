@@ -25,7 +25,8 @@ dt_status dt_distribute(dt_handle tensor, const dt_mesh *mesh, const dt_placemen
     dt_tensor *plain;
     dt_tensor *spread = NULL;
     DT_TRY(get_with_mesh(tensor, mesh, &plain));
-    return dt_publish(dt_tensor_distribute(plain, mesh, placements, source, &spread), &spread, result);
+    return dt_publish(dt_tensor_distribute(plain, mesh, placements, source, &spread), &spread,
+                      result);
 }
 
 dt_status dt_wrap_local(dt_handle piece, const dt_mesh *mesh, const dt_placement *placements,
@@ -127,7 +128,8 @@ dt_status dt_local_ranges(dt_handle tensor, int32_t rank, const int64_t **list) 
     dt_tensor *source;
     DT_TRY(dt_handle_get(tensor, &source));
     if (rank < 0 || rank >= dt_world.size) {
-        return dt_invalid("there is no rank %d: the job has ranks 0 to %d", rank, dt_world.size - 1);
+        return dt_invalid("there is no rank %d: the job has ranks 0 to %d", rank,
+                          dt_world.size - 1);
     }
     const dt_mesh *mesh = source->spec->mesh;
     dt_piece piece;

@@ -5,7 +5,13 @@
 
 #include "ops/attributes.h"
 
-enum { DT_ARGUMENT_TENSOR = -1, DT_ARGUMENT_BOOL, DT_ARGUMENT_INTEGER, DT_ARGUMENT_FLOAT, DT_ARGUMENT_COMPLEX };
+enum {
+    DT_ARGUMENT_TENSOR = -1,
+    DT_ARGUMENT_BOOL,
+    DT_ARGUMENT_INTEGER,
+    DT_ARGUMENT_FLOAT,
+    DT_ARGUMENT_COMPLEX
+};
 
 typedef struct dt_argument {
     int32_t kind;
@@ -77,7 +83,14 @@ DT_API void dt_get_mesh_info(const dt_mesh *mesh, dt_mesh_info *info);
 /* A NULL value leaves the elements unset. */
 DT_API dt_status dt_make_full(const dt_target *target, const dt_argument *value, dt_handle *result);
 
-enum { DT_MAKE_ARANGE, DT_MAKE_LINSPACE, DT_MAKE_LOGSPACE, DT_MAKE_UNIFORM, DT_MAKE_NORMAL, DT_MAKE_INTEGERS };
+enum {
+    DT_MAKE_ARANGE,
+    DT_MAKE_LINSPACE,
+    DT_MAKE_LOGSPACE,
+    DT_MAKE_UNIFORM,
+    DT_MAKE_NORMAL,
+    DT_MAKE_INTEGERS
+};
 
 /* `bounds` holds a pattern's a and b. */
 DT_API dt_status dt_make_pattern(const dt_target *target, int32_t kind, const dt_argument *bounds,

@@ -75,7 +75,8 @@ static dt_status upload(const void *data, const dt_spec *spec, dt_tensor **resul
     dt_tensor *tensor;
     DT_TRY(dt_tensor_new(spec, &tensor));
     const dt_storage *storage = tensor->storage;
-    dt_status status = storage->bytes ? storage->device->upload(storage->data, data, storage->bytes) : DT_OK;
+    dt_status status =
+        storage->bytes ? storage->device->upload(storage->data, data, storage->bytes) : DT_OK;
     return dt_tensor_yield(status, tensor, result);
 }
 
@@ -100,7 +101,8 @@ static dt_status pack_values(const dt_argument *values, const dt_spec *spec, cha
     return DT_OK;
 }
 
-dt_status dt_make_from_values(const dt_target *target, const dt_argument *values, dt_handle *result) {
+dt_status dt_make_from_values(const dt_target *target, const dt_argument *values,
+                              dt_handle *result) {
     const dt_spec *spec;
     DT_TRY(dt_target_spec(target, &spec));
     DT_TRY(dt_spec_create(NULL, NULL, spec->device, spec->dtype, spec->ndim, spec->shape, &spec));

@@ -5,9 +5,13 @@
 #include <stdlib.h>
 
 #ifdef __SANITIZE_ADDRESS__
-enum { DT_POOL_LIMIT = 0 }; /* so that a use after free is seen */
+enum {
+    DT_POOL_LIMIT = 0
+}; /* so that a use after free is seen */
 #else
-enum { DT_POOL_LIMIT = 1 << 16 };
+enum {
+    DT_POOL_LIMIT = 1 << 16
+};
 #endif
 
 typedef struct dt_pool {

@@ -36,7 +36,8 @@ dt_status dt_exchanges_open(bool ranks_outnumber_cores) {
         return dt_no_memory();
     }
     for (int rank = 0; rank < dt_world.size; rank++) {
-        peers[rank].transport = dt_window_reaches(rank) ? &dt_window_transport : &dt_message_transport;
+        peers[rank].transport =
+            dt_window_reaches(rank) ? &dt_window_transport : &dt_message_transport;
     }
     return DT_OK;
 }
@@ -176,12 +177,13 @@ static dt_status check_signature(const dt_signature *mine, int rank, const dt_fr
     int high = first ? rank : dt_world.rank;
     if (theirs->digest != mine->digest || theirs->sequence != peers[rank].receiving) {
         int limit = sizeof theirs->text - 1;
-        return dt_fail(DT_ERROR_MISMATCH,
-                       "ranks disagree about what comes next\n  rank %d: %.*s\n  rank %d: %.*s\n"
-                       "Every rank of a mesh must make the same calls that communicate, in the same "
-                       "order, also when only one needs the result.",
-                       low, limit, first ? mine->text : theirs->text, high, limit,
-                       first ? theirs->text : mine->text);
+        return dt_fail(
+            DT_ERROR_MISMATCH,
+            "ranks disagree about what comes next\n  rank %d: %.*s\n  rank %d: %.*s\n"
+            "Every rank of a mesh must make the same calls that communicate, in the same "
+            "order, also when only one needs the result.",
+            low, limit, first ? mine->text : theirs->text, high, limit,
+            first ? theirs->text : mine->text);
     }
     if (theirs->identity && mine->identity && theirs->identity != mine->identity) {
         return dt_fail(DT_ERROR_MISMATCH,
@@ -231,7 +233,8 @@ static dt_status advance_intake(dt_exchange *exchange, dt_intake *intake, bool *
     }
     size_t bytes = next_chunk(intake->bytes, intake->received);
     if (bytes > 0) {
-        DT_TRY(exchange->drain(exchange->context, intake->receive, intake->received, bytes, chunks));
+        DT_TRY(
+            exchange->drain(exchange->context, intake->receive, intake->received, bytes, chunks));
     }
     intake->received += bytes;
     intake->finished = intake->received == intake->bytes;
@@ -295,15 +298,17 @@ static dt_status time_out(const dt_exchange *exchange) {
     }
     dt_text late = {""};
     int count = 0;
-    for (const dt_lane *lane = exchange->lanes; lane < exchange->lanes + exchange->lane_count; lane++) {
+    for (const dt_lane *lane = exchange->lanes; lane < exchange->lanes + exchange->lane_count;
+         lane++) {
         if (!lane->finished || peers[lane->rank].receiving <= lane->sequence) {
             dt_text_add(&late, "%s%d", count++ ? ", " : "", lane->rank);
         }
     }
-    return dt_fail(DT_ERROR_TIMEOUT,
-                   "rank %d waited %g s for rank%s %s in: %s\nIf they are only slow, raise --timeout.",
-                   dt_world.rank, dt_config.timeout, count == 1 ? "" : "s", late.chars,
-                   exchange->signature.text);
+    return dt_fail(
+        DT_ERROR_TIMEOUT,
+        "rank %d waited %g s for rank%s %s in: %s\nIf they are only slow, raise --timeout.",
+        dt_world.rank, dt_config.timeout, count == 1 ? "" : "s", late.chars,
+        exchange->signature.text);
 }
 
 typedef struct patience {
@@ -313,7 +318,9 @@ typedef struct patience {
 
 /* Spins while the answer may be microseconds away, then yields the core, then sleeps. */
 static dt_status idle(const dt_exchange *exchange, patience *wait) {
-    enum { SPINS = 500 };
+    enum {
+        SPINS = 500
+    };
     if (interrupted) {
         interrupted = 0;
         return dt_fail(DT_ERROR_INTERRUPTED, "interrupted in: %s", exchange->signature.text);

@@ -20,10 +20,10 @@ typedef struct dt_signature {
 /* The message to and from one peer. */
 typedef struct dt_lane {
     int32_t rank;
-    int32_t send;      /* the index given to `fill` */
-    bool expected;     /* whether an intake reads what the peer sends */
-    bool started;      /* whether the first frame has left */
-    bool finished;     /* whether the last has */
+    int32_t send;  /* the index given to `fill` */
+    bool expected; /* whether an intake reads what the peer sends */
+    bool started;  /* whether the first frame has left */
+    bool finished; /* whether the last has */
     uint64_t sequence;
     size_t bytes;
     size_t sent;
@@ -39,7 +39,9 @@ typedef struct dt_intake {
     size_t received;
 } dt_intake;
 
-enum { DT_EXCHANGE_INLINE = 8 };
+enum {
+    DT_EXCHANGE_INLINE = 8
+};
 
 typedef struct dt_exchange {
     /* Set by the owner. Data comes and goes in chunks, in order. In `chunks`, which follows the

@@ -26,7 +26,9 @@ typedef struct dt_transport {
     dt_status (*consume)(int peer);
 } dt_transport;
 
-enum { DT_LINK_DEPTH = 4 }; /* frames in flight, each way */
+enum {
+    DT_LINK_DEPTH = 4
+}; /* frames in flight, each way */
 
 /* The most data in a frame. It is the same on all ranks, and a multiple of every element size. */
 extern size_t dt_frame_capacity;

@@ -130,7 +130,8 @@ dt_status dt_window_open(MPI_Comm host) {
     frame_stride = dt_frame_stride(dt_frame_capacity);
     MPI_Aint bytes = (MPI_Aint)((size_t)size * ring_bytes(dt_frame_capacity) + PAGE);
     void *base;
-    int made = MPI_Win_allocate_shared(bytes, 1, MPI_INFO_NULL, host, &base, &window) == MPI_SUCCESS;
+    int made =
+        MPI_Win_allocate_shared(bytes, 1, MPI_INFO_NULL, host, &base, &window) == MPI_SUCCESS;
     DT_TRY(dt_mpi(MPI_Allreduce(MPI_IN_PLACE, &made, 1, MPI_INT, MPI_LAND, host)));
     if (!made) {
         window = MPI_WIN_NULL; /* freeing it would wait for the ranks that have none */

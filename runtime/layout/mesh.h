@@ -6,9 +6,13 @@
 #include "base/text.h"
 
 typedef int32_t dt_device_kind;
-enum { DT_DEVICE_CPU = 0 };
+enum {
+    DT_DEVICE_CPU = 0
+};
 
-enum { DT_MAX_NAME = 32 }; /* bytes in an axis name, with its terminator */
+enum {
+    DT_MAX_NAME = 32
+}; /* bytes in an axis name, with its terminator */
 
 typedef struct dt_grid {
     int32_t ndim;

@@ -5,7 +5,7 @@
 typedef struct walk {
     const dt_piece *piece;
     int first;
-    int end;       /* dims from here on are held whole, and are folded into `inner` */
+    int end; /* dims from here on are held whole, and are folded into `inner` */
     int64_t inner;
     int64_t next;  /* counts ranges of dim end - 1, then local indices of the dims before it */
     dt_range rest; /* of the current range */

@@ -91,8 +91,8 @@ static dt_status check_placement(dt_placement given, const dt_spec *spec, dt_pla
     return DT_OK;
 }
 
-dt_status dt_spec_create(const dt_mesh *mesh, const dt_placement *placements,
-                         dt_device_kind device, dt_dtype dtype, int64_t ndim, const int64_t *shape,
+dt_status dt_spec_create(const dt_mesh *mesh, const dt_placement *placements, dt_device_kind device,
+                         dt_dtype dtype, int64_t ndim, const int64_t *shape,
                          const dt_spec **result) {
     DT_TRY(dt_check_dtype(dtype));
     if (ndim < 0 || ndim > DT_MAX_DIMS) {
@@ -172,13 +172,16 @@ dt_status dt_spec_intern(const dt_spec *draft, const dt_spec **result) {
         }
     }
     /* Only the used part is hashed, which is most of this function's time. */
-    uint64_t hash = dt_hash(&spec.device, offsetof(dt_spec, shape[0]) - offsetof(dt_spec, device) +
-                                (size_t)spec.ndim * sizeof(int64_t), 0);
+    uint64_t hash = dt_hash(&spec.device,
+                            offsetof(dt_spec, shape[0]) - offsetof(dt_spec, device) +
+                                (size_t)spec.ndim * sizeof(int64_t),
+                            0);
     for (int axis = 0; axis < dt_spec_axes(&spec); axis++) {
         hash = dt_hash(&spec.placements[axis], sizeof(dt_placement), hash ^ spec.mesh->entry.hash);
     }
     for (int d = 0; d < spec.ndim; d++) {
-        hash = dt_mix(hash, (uint64_t)spec.margins[d].before * 0x100000001U + (uint64_t)spec.margins[d].after);
+        hash = dt_mix(hash, (uint64_t)spec.margins[d].before * 0x100000001U +
+                                (uint64_t)spec.margins[d].after);
     }
     for (dt_entry *entry = dt_table_chain(&specs, hash); entry; entry = entry->next) {
         const dt_spec *known = &((dt_spec_facts *)entry)->spec;

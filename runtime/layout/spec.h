@@ -7,7 +7,9 @@
 #include "layout/mesh.h"
 #include "layout/piece.h"
 
-enum { DT_MAX_PARTS = 1 << 16 }; /* of a StridedShard */
+enum {
+    DT_MAX_PARTS = 1 << 16
+}; /* of a StridedShard */
 
 /* Makes a dim a part of a longer one, which is what the placements cut. x[{{2, 5}}] of 8 items
  * on two ranks has the margins 2 and 3, so that the ranks hold two items and one. */
@@ -82,8 +84,8 @@ bool dt_partials_commute(const dt_spec *spec);
 dt_status dt_check_dim(int64_t dim, int64_t ndim, int *result);
 
 /* Makes and checks a spec from what a user gave. `mesh` and `placements` may be NULL. */
-dt_status dt_spec_create(const dt_mesh *mesh, const dt_placement *placements,
-                         dt_device_kind device, dt_dtype dtype, int64_t ndim, const int64_t *shape,
+dt_status dt_spec_create(const dt_mesh *mesh, const dt_placement *placements, dt_device_kind device,
+                         dt_dtype dtype, int64_t ndim, const int64_t *shape,
                          const dt_spec **result);
 
 /* Checks the shape and interns. The result lasts until the next sweep, unless it is retained. */

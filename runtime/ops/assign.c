@@ -1,7 +1,6 @@
 /* Assignment: the value moves into a window of the target, so only what is written travels. */
 #include "ops/assign.h"
 
-
 #include "ops/views.h"
 #include "tensor/coherence.h"
 #include "tensor/transfer.h"
@@ -90,7 +89,8 @@ static dt_status write_window(dt_tensor *window, unsigned dropped, const dt_oper
         return dt_tensor_end_write(window);
     }
     if (value->tensor->spec->mesh && !window->spec->mesh) {
-        return dt_invalid("cannot write a distributed value into a plain tensor; use full_tensor()");
+        return dt_invalid(
+            "cannot write a distributed value into a plain tensor; use full_tensor()");
     }
     const dt_mesh *mesh;
     dt_operand both[] = {{.tensor = window}, *value};

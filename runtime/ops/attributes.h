@@ -1,4 +1,5 @@
-/* The arguments of ops that are not tensors. Lua fills these in, so they hold plain C types only. */
+/* The arguments of ops that are not tensors. Lua fills these in, so they hold plain C types only.
+ */
 #ifndef DT_OPS_ATTRIBUTES_H
 #define DT_OPS_ATTRIBUTES_H
 

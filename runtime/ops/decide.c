@@ -49,7 +49,8 @@ dt_status dt_decide(const dt_call *call, bool in_place, const dt_decision **resu
     uint64_t hash = (uintptr_t)call->op + in_place;
     for (int i = 0; i < call->count; i++) {
         const dt_operand *operand = &call->operands[i];
-        k.operands[i] = operand->tensor ? (uintptr_t)operand->tensor->spec : operand->scalar.kind + 1U;
+        k.operands[i] =
+            operand->tensor ? (uintptr_t)operand->tensor->spec : operand->scalar.kind + 1U;
         hash = dt_mix(hash, k.operands[i]);
     }
     for (int i = 0; i < call->attributes->count; i++) {

@@ -11,7 +11,10 @@ static dt_status check_operands(const dt_call *call) {
     if (op->inputs ? call->count > op->inputs || call->count < op->inputs - op->optional
                    : call->count < 1) {
         return dt_invalid("needs %d tensor%s, but got %d", op->inputs ? op->inputs : 1,
-                          op->inputs == 1 ? "" : op->inputs ? "s" : " or more", call->count);
+                          op->inputs == 1 ? ""
+                          : op->inputs    ? "s"
+                                          : " or more",
+                          call->count);
     }
     int numbers = 0;
     for (int i = 0; i < call->count; i++) {
@@ -29,7 +32,8 @@ static bool overlaps(const dt_tensor *input, const dt_tensor *target) {
     return target && input != target && input->storage == target->storage;
 }
 
-/* Brings the tensors into the decided layouts. A plain one among distributed ones stays as it is. */
+/* Brings the tensors into the decided layouts. A plain one among distributed ones stays as it is.
+ */
 static dt_status gather_inputs(const dt_call *call, const dt_decision *decision,
                                const dt_tensor *target, dt_tensor **inputs) {
     for (int i = 0; i < call->count; i++) {
@@ -63,7 +67,8 @@ static dt_status launch(const dt_call *call, const dt_decision *decision, dt_ten
     for (int i = 0; i < call->count; i++) {
         /* Every rank has a number or a plain tensor, but only one may count it in a Partial. */
         dt_scalar value = call->operands[i].scalar;
-        bool padded = (!inputs[i] || !inputs[i]->spec->mesh) && dt_holds_padding(decision->inputs[i], &value);
+        bool padded =
+            (!inputs[i] || !inputs[i]->spec->mesh) && dt_holds_padding(decision->inputs[i], &value);
         if (inputs[i] && !padded) {
             dt_tensor_array(inputs[i], &work.inputs[i]);
             work.pieces[i] = dt_tensor_piece(inputs[i]);
@@ -93,7 +98,8 @@ static dt_status compute(const dt_call *call, const dt_decision *decision, dt_te
     return status;
 }
 
-static dt_status reduce_and_round(dt_tensor *terms, const dt_decision *decision, dt_tensor **result) {
+static dt_status reduce_and_round(dt_tensor *terms, const dt_decision *decision,
+                                  dt_tensor **result) {
     dt_tensor *reduced;
     DT_TRY(dt_tensor_move(terms, decision->reduced, true, &reduced));
     dt_status status = dt_cast(reduced, decision->typing.out, result);

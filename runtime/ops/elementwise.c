@@ -26,12 +26,14 @@ static dt_dtype promote_from(const dt_call *call, int first) {
     for (int i = first; i < call->count; i++) {
         const dt_operand *operand = &call->operands[i];
         int tier = !operand->tensor ? 2 : operand->tensor->spec->ndim == 0;
-        dt_dtype dtype = operand->tensor ? operand->tensor->spec->dtype : of_number[operand->scalar.kind];
+        dt_dtype dtype =
+            operand->tensor ? operand->tensor->spec->dtype : of_number[operand->scalar.kind];
         tiers[tier] = tiers[tier] < 0 ? dtype : dt_promote(tiers[tier], dtype);
     }
     dt_dtype result = -1;
     for (int tier = 0; tier < 3; tier++) {
-        if (tiers[tier] >= 0 && (result < 0 || dt_dtype_kind(tiers[tier]) > dt_dtype_kind(result))) {
+        if (tiers[tier] >= 0 &&
+            (result < 0 || dt_dtype_kind(tiers[tier]) > dt_dtype_kind(result))) {
             result = tiers[tier];
         }
     }
@@ -39,7 +41,13 @@ static dt_dtype promote_from(const dt_call *call, int first) {
 }
 
 static dt_status settle(const dt_call *call, dt_dtype common, dt_dtype out, dt_typing *typing) {
-    enum { ALL = 1, INEXACT = 1, REAL = 0, FLOAT = 0, BOOL = 1 };
+    enum {
+        ALL = 1,
+        INEXACT = 1,
+        REAL = 0,
+        FLOAT = 0,
+        BOOL = 1
+    };
     static const bool takes_complex[] = {
 #define TAKES_COMPLEX(name, inputs, dtypes) dtypes,
         DT_FORMULAS(TAKES_COMPLEX)
@@ -59,7 +67,8 @@ static dt_status promoted(const dt_call *call, dt_typing *typing) {
 
 static dt_status numeric(const dt_call *call, dt_typing *typing) {
     DT_TRY(promoted(call, typing));
-    return typing->out == DT_BOOL ? dt_invalid("does not take bool; cast it with to() first") : DT_OK;
+    return typing->out == DT_BOOL ? dt_invalid("does not take bool; cast it with to() first")
+                                  : DT_OK;
 }
 
 static dt_status magnitude(const dt_call *call, dt_typing *typing) {
@@ -158,23 +167,34 @@ static dt_status convert(dt_launch *work) {
     return work->device->copy(&work->out, work->inputs);
 }
 
-#define ROW(op, count, rule, ...)                                                             \
-    {.name = #op, .inputs = (count), .numbers = true, .self_contained = true, .signature = broadcasting, .typing = (rule), __VA_ARGS__}
+#define ROW(op, count, rule, ...)                                                \
+    {                                                                            \
+        .name = #op, .inputs = (count), .numbers = true, .self_contained = true, \
+        .signature = broadcasting, .typing = (rule), __VA_ARGS__                 \
+    }
 #define MAP(op, count, rule, ...) \
     ROW(op, count, rule, .kernel = map, .formula = DT_FORMULA_##op, __VA_ARGS__)
 
 static const dt_op rows[] = {
     /* The cast is first, for dt_cast. With the dtype unchanged it is a copy, so Partials pass. */
-    {.name = "to", .inputs = 1, .signature = broadcasting, .typing = casting, .kernel = convert,
-     .passes = DT_ANY_REDUCTION, .joins = 1, .exact = true},
+    {.name = "to",
+     .inputs = 1,
+     .signature = broadcasting,
+     .typing = casting,
+     .kernel = convert,
+     .passes = DT_ANY_REDUCTION,
+     .joins = 1,
+     .exact = true},
     MAP(add, 2, promoted, .passes = DT_LINEAR, .joins = 3),
     MAP(sub, 2, numeric, .passes = DT_LINEAR, .joins = 3),
     MAP(mul, 2, promoted, .passes = DT_LINEAR, .scales = 3),
     MAP(div, 2, floating, .passes = DT_LINEAR, .scales = 1, .domain = "nonzero"),
     MAP(pow, 2, numeric, .check_numbers = exponent_fits, .domain = "positive"),
     MAP(remainder, 2, numeric, .check_numbers = numbers_fit, .domain = "nonzero"),
-    MAP(maximum, 2, promoted, .check_numbers = numbers_fit, .passes = 1U << DT_MAX, .joins = 3, .exact = true),
-    MAP(minimum, 2, promoted, .check_numbers = numbers_fit, .passes = 1U << DT_MIN, .joins = 3, .exact = true),
+    MAP(maximum, 2, promoted, .check_numbers = numbers_fit, .passes = 1U << DT_MAX, .joins = 3,
+        .exact = true),
+    MAP(minimum, 2, promoted, .check_numbers = numbers_fit, .passes = 1U << DT_MIN, .joins = 3,
+        .exact = true),
     MAP(neg, 1, numeric, .passes = DT_LINEAR, .joins = 1, .exact = true),
     MAP(abs, 1, magnitude, ),
     MAP(floor, 1, numeric, ),
@@ -201,7 +221,8 @@ static const dt_op rows[] = {
     MAP(logical_or, 2, logical, ),
     MAP(logical_not, 1, logical, ),
     MAP(clamp, 3, numeric, .check_numbers = numbers_fit),
-    MAP(where, 3, choosing, .check_numbers = numbers_fit, .passes = DT_ANY_REDUCTION, .joins = 6, .exact = true),
+    MAP(where, 3, choosing, .check_numbers = numbers_fit, .passes = DT_ANY_REDUCTION, .joins = 6,
+        .exact = true),
     ROW(masked_fill, 3, masking, .kernel = masked_fill, .formula = DT_FORMULA_where,
         .check_numbers = numbers_fit, .passes = DT_ANY_REDUCTION, .joins = 5, .exact = true),
 };

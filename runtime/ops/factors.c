@@ -66,8 +66,8 @@ static dt_status bind_sizes(const dt_call *call, int input, dt_factors *factors)
         } else if (size != *known) {
             return dt_invalid("shapes %s do not %s: dim %d of operand %d has size %" PRId64
                               ", where %" PRId64 " is needed",
-                              shapes_text(call).chars, factor < DT_MAX_DIMS ? "broadcast" : "fit", d,
-                              input + 1, size, *known);
+                              shapes_text(call).chars, factor < DT_MAX_DIMS ? "broadcast" : "fit",
+                              d, input + 1, size, *known);
         }
     }
     return DT_OK;

@@ -5,7 +5,10 @@
 #include "ops/op.h"
 
 /* Factors are numbered by their letter; those of "..." come before all letters. */
-enum { DT_FACTOR_LIMIT = 128, DT_NO_FACTOR = -1 };
+enum {
+    DT_FACTOR_LIMIT = 128,
+    DT_NO_FACTOR = -1
+};
 
 typedef struct dt_dims {
     int ndim;

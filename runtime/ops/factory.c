@@ -74,13 +74,15 @@ static dt_status check_draw(const dt_spec *spec, const dt_pattern *pattern) {
             return dt_invalid("the range [%.17g, %.17g) is empty", a, b);
         }
         if (dtype == DT_COMPLEX64 || (dtype == DT_BOOL && (a < 0 || b > 2))) {
-            return dt_invalid("the range [%.17g, %.17g) does not fit %s", a, b, dt_dtype_name(dtype));
+            return dt_invalid("the range [%.17g, %.17g) does not fit %s", a, b,
+                              dt_dtype_name(dtype));
         }
         DT_TRY(dt_scalar_check(pattern->a, dtype));
         return dt_scalar_check(dt_integer(pattern->b.integer - 1), dtype);
     }
     if (dt_dtype_kind(dtype) < DT_KIND_FLOAT) {
-        return dt_invalid("needs a floating-point dtype, not %s; see dt.randint", dt_dtype_name(dtype));
+        return dt_invalid("needs a floating-point dtype, not %s; see dt.randint",
+                          dt_dtype_name(dtype));
     }
     if (dtype == DT_COMPLEX64 && spec->ndim == DT_MAX_DIMS) {
         return dt_invalid("a complex draw has at most %d dims", DT_MAX_DIMS - 1);
@@ -99,12 +101,14 @@ static dt_status check_streams_agree(const dt_mesh *mesh, const dt_generator *mi
         return DT_OK;
     }
     dt_generator *all = malloc((size_t)mesh->size * sizeof *all);
-    dt_status status = all ? dt_comm_share(mesh, "a random draw", mine, sizeof *mine, all) : dt_no_memory();
+    dt_status status =
+        all ? dt_comm_share(mesh, "a random draw", mine, sizeof *mine, all) : dt_no_memory();
     for (int i = 1; status == DT_OK && i < mesh->size; i++) {
         if (all[i].seed != all->seed || all[i].offset != all->offset) {
             status = dt_invalid(
-                "the ranks' random streams differ: rank %d has seed %" PRIu64 " and has made %" PRIu64
-                " draws, but rank %d has seed %" PRIu64 " and has made %" PRIu64
+                "the ranks' random streams differ: rank %d has seed %" PRIu64
+                " and has made %" PRIu64 " draws, but rank %d has seed %" PRIu64
+                " and has made %" PRIu64
                 "; give draws that differ between ranks their own dt.generator(seed)",
                 mesh->ranks[0], all->seed, all->offset, mesh->ranks[i], all[i].seed, all[i].offset);
         }
@@ -117,8 +121,9 @@ dt_status dt_draw(const dt_spec *spec, dt_pattern pattern, dt_generator *generat
                   dt_tensor **result) {
     generator = generator ? generator : &dt_shared_stream;
     if (generator == &dt_shared_stream && dt_shared_stream_locks > 0) {
-        return dt_invalid("inside local_map, the shared random stream would give every rank the same "
-                          "values; pass {generator = dt.generator(seed + dt.rank())}");
+        return dt_invalid(
+            "inside local_map, the shared random stream would give every rank the same "
+            "values; pass {generator = dt.generator(seed + dt.rank())}");
     }
     DT_TRY(check_draw(spec, &pattern));
     pattern.seed = generator->seed;

@@ -1,4 +1,5 @@
-/* Making tensors. Each rank makes only its piece, from global indices, so no layout changes a value. */
+/* Making tensors. Each rank makes only its piece, from global indices, so no layout changes a
+ * value. */
 #ifndef DT_OPS_FACTORY_H
 #define DT_OPS_FACTORY_H
 

@@ -10,7 +10,9 @@
 #include "tensor/coherence.h"
 #include "tensor/transfer.h"
 
-enum { LAYOUTS_TRIED = 4 }; /* those of the first inputs */
+enum {
+    LAYOUTS_TRIED = 4
+}; /* those of the first inputs */
 
 static dt_status joined_spec(const dt_call *call, int dim, dt_spec *out) {
     const dt_spec *first = dt_input(call, 0);
@@ -60,7 +62,8 @@ static dt_status choose_layout(const dt_call *call, int dim, dt_spec *out) {
         const dt_spec *input = dt_input(call, i);
         unsigned cutting = dt_axes_cutting(input, dim);
         unsigned cast = input->dtype == out->dtype ? 0 : dt_axes_of_kind(input, DT_PARTIAL);
-        memcpy(trial.placements, dt_spec_replicated(input, cast).placements, sizeof trial.placements);
+        memcpy(trial.placements, dt_spec_replicated(input, cast).placements,
+               sizeof trial.placements);
         double bytes;
         DT_TRY(price(call, dim, &trial, &bytes));
         if (bytes < least) {

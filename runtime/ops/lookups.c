@@ -49,11 +49,24 @@ static dt_status index_select(dt_launch *work) {
 }
 
 static const dt_op rows[] = {
-    {.name = "embedding", .domain = "ids", .inputs = 2, .self_contained = true, .signature = embedding_signature,
-     .typing = embedding_typing, .kernel = embedding, .passes = DT_ANY_REDUCTION, .scales = 2,
+    {.name = "embedding",
+     .domain = "ids",
+     .inputs = 2,
+     .self_contained = true,
+     .signature = embedding_signature,
+     .typing = embedding_typing,
+     .kernel = embedding,
+     .passes = DT_ANY_REDUCTION,
+     .scales = 2,
      .exact = true},
-    {.name = "index_select", .domain = "ids", .inputs = 2, .signature = index_select_signature,
-     .typing = index_select_typing, .kernel = index_select, .passes = DT_ANY_REDUCTION, .scales = 1,
+    {.name = "index_select",
+     .domain = "ids",
+     .inputs = 2,
+     .signature = index_select_signature,
+     .typing = index_select_typing,
+     .kernel = index_select,
+     .passes = DT_ANY_REDUCTION,
+     .scales = 1,
      .exact = true},
 };
 

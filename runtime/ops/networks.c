@@ -64,8 +64,8 @@ static dt_status normalize(dt_launch *work, bool center) {
     int count = work->call->count;
     bool weighted = count > 1 && !work->call->attributes->flag;
     const dt_array *bias = count > 1 + weighted ? &work->inputs[count - 1] : NULL;
-    return work->device->normalize(&work->out, work->inputs, weighted ? &work->inputs[1] : NULL, bias,
-                                   work->call->attributes->real, center);
+    return work->device->normalize(&work->out, work->inputs, weighted ? &work->inputs[1] : NULL,
+                                   bias, work->call->attributes->real, center);
 }
 
 static dt_status layer_norm(dt_launch *work) {
@@ -82,8 +82,9 @@ static dt_status attention_signature(const dt_call *call, dt_text *text) {
     const dt_spec *k = dt_input(call, 1);
     const dt_spec *v = dt_input(call, 2);
     if (k->ndim == 4 && v->ndim == 4 && k->shape[1] != v->shape[1]) {
-        return dt_invalid("k and v must have the same number of heads, but their shapes are %s and %s",
-                          dt_shape_text(4, k->shape).chars, dt_shape_text(4, v->shape).chars);
+        return dt_invalid(
+            "k and v must have the same number of heads, but their shapes are %s and %s",
+            dt_shape_text(4, k->shape).chars, dt_shape_text(4, v->shape).chars);
     }
     /* A causal mask depends on a query's global position, so then the queries stay whole. */
     char time = call->attributes->flag ? 'T' : 't';
@@ -111,10 +112,13 @@ static dt_status attention(dt_launch *work) {
     const dt_array *k = &work->inputs[1];
     dt_array *mask = work->call->count == 4 ? &work->inputs[3] : NULL;
     if (mask) {
-        dt_array_broadcast(mask, 4, (int64_t[]){q->shape[0], q->shape[1], q->shape[2], k->shape[2]});
+        dt_array_broadcast(mask, 4,
+                           (int64_t[]){q->shape[0], q->shape[1], q->shape[2], k->shape[2]});
     }
-    double scale = isnan(attributes->real) ? 1 / sqrt((double)dt_max(q->shape[3], 1)) : attributes->real;
-    return work->device->attention(&work->out, q, k, &work->inputs[2], mask, scale, attributes->flag);
+    double scale =
+        isnan(attributes->real) ? 1 / sqrt((double)dt_max(q->shape[3], 1)) : attributes->real;
+    return work->device->attention(&work->out, q, k, &work->inputs[2], mask, scale,
+                                   attributes->flag);
 }
 
 /* ---- Dropout. real: the probability of a zero ---- */
@@ -150,12 +154,36 @@ static dt_status dropout(const dt_call *call, dt_tensor **result) {
 }
 
 static const dt_op rows[] = {
-    {.name = "softmax", .inputs = 1, .signature = softmax_signature, .typing = all_floats, .kernel = softmax},
-    {.name = "log_softmax", .inputs = 1, .signature = softmax_signature, .typing = all_floats, .kernel = log_softmax},
-    {.name = "layer_norm", .inputs = 3, .optional = 2, .signature = norm_signature, .typing = all_floats, .kernel = layer_norm},
-    {.name = "rms_norm", .inputs = 2, .optional = 1, .signature = norm_signature, .typing = all_floats, .kernel = rms_norm},
-    {.name = "attention", .inputs = 4, .optional = 1, .signature = attention_signature,
-     .typing = attention_typing, .kernel = attention, .grouped = 'h', .broadcasts = 8},
+    {.name = "softmax",
+     .inputs = 1,
+     .signature = softmax_signature,
+     .typing = all_floats,
+     .kernel = softmax},
+    {.name = "log_softmax",
+     .inputs = 1,
+     .signature = softmax_signature,
+     .typing = all_floats,
+     .kernel = log_softmax},
+    {.name = "layer_norm",
+     .inputs = 3,
+     .optional = 2,
+     .signature = norm_signature,
+     .typing = all_floats,
+     .kernel = layer_norm},
+    {.name = "rms_norm",
+     .inputs = 2,
+     .optional = 1,
+     .signature = norm_signature,
+     .typing = all_floats,
+     .kernel = rms_norm},
+    {.name = "attention",
+     .inputs = 4,
+     .optional = 1,
+     .signature = attention_signature,
+     .typing = attention_typing,
+     .kernel = attention,
+     .grouped = 'h',
+     .broadcasts = 8},
     {.name = "dropout", .inputs = 1, .compose = dropout},
 };
 

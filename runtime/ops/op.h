@@ -12,7 +12,9 @@
 #include "ops/attributes.h"
 #include "tensor/tensor.h"
 
-enum { DT_MAX_OPERANDS = 4 }; /* of a primitive */
+enum {
+    DT_MAX_OPERANDS = 4
+}; /* of a primitive */
 
 /* A tensor, or else a number. */
 typedef struct dt_operand {
@@ -51,9 +53,9 @@ typedef struct dt_op {
     const char *domain; /* of test inputs: "positive", "nonzero", "ids", or NULL for any */
     bool internal;
     bool self_contained; /* it is meaningful with no attributes, so dt_apply may run it */
-    bool numbers;  /* operands may be numbers, and plain 0-d tensors may join distributed ones */
-    int inputs;    /* 0 for a list */
-    int optional;  /* how many of them may be left out */
+    bool numbers; /* operands may be numbers, and plain 0-d tensors may join distributed ones */
+    int inputs;   /* 0 for a list */
+    int optional; /* how many of them may be left out */
 
     dt_status (*compose)(const dt_call *call, dt_tensor **result);
 

@@ -62,10 +62,24 @@ static dt_status linear(dt_launch *work) {
 }
 
 static const dt_op rows[] = {
-    {.name = "matmul", .inputs = 2, .self_contained = true, .signature = matmul_signature, .typing = one_dtype,
-     .kernel = matmul, .passes = DT_LINEAR, .scales = 3},
-    {.name = "linear", .inputs = 3, .optional = 1, .self_contained = true, .signature = linear_signature,
-     .typing = one_dtype, .kernel = linear, .passes = DT_LINEAR, .scales = 3, .joins = 4},
+    {.name = "matmul",
+     .inputs = 2,
+     .self_contained = true,
+     .signature = matmul_signature,
+     .typing = one_dtype,
+     .kernel = matmul,
+     .passes = DT_LINEAR,
+     .scales = 3},
+    {.name = "linear",
+     .inputs = 3,
+     .optional = 1,
+     .self_contained = true,
+     .signature = linear_signature,
+     .typing = one_dtype,
+     .kernel = linear,
+     .passes = DT_LINEAR,
+     .scales = 3,
+     .joins = 4},
 };
 
 const dt_family dt_product_ops = {"product", rows, DT_COUNT(rows)};

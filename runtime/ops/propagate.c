@@ -13,7 +13,10 @@ typedef struct choice {
     int factor; /* that is sharded */
 } choice;
 
-enum { OUT = DT_MAX_OPERANDS, MAX_CHOICES = 2 * DT_MAX_OPERANDS + DT_MAX_DIMS + 1 };
+enum {
+    OUT = DT_MAX_OPERANDS,
+    MAX_CHOICES = 2 * DT_MAX_OPERANDS + DT_MAX_DIMS + 1
+};
 
 typedef struct search {
     const dt_call *call;
@@ -150,8 +153,9 @@ static dt_status price(const search *s, const int *picks, bool in_place, double 
     dt_spec out = chosen(s, picks, OUT);
     dt_spec first = chosen(s, picks, 0);
     if (!dt_partials_commute(&out) || !keeps_groups(s, picks) ||
-        (in_place && (memcmp(first.placements, s->given[0].placements, sizeof first.placements) != 0 ||
-                      memcmp(first.placements, out.placements, sizeof out.placements) != 0))) {
+        (in_place &&
+         (memcmp(first.placements, s->given[0].placements, sizeof first.placements) != 0 ||
+          memcmp(first.placements, out.placements, sizeof out.placements) != 0))) {
         return DT_OK;
     }
     *bytes = 0;
@@ -211,7 +215,8 @@ static dt_status check_target(const search *s) {
     const dt_spec *target = dt_input(s->call, 0);
     const dt_spec *out = &s->given[OUT];
     if (target->mesh != out->mesh) {
-        return dt_invalid("cannot write a distributed result into a plain tensor; use full_tensor()");
+        return dt_invalid(
+            "cannot write a distributed result into a plain tensor; use full_tensor()");
     }
     if (target->ndim != out->ndim || memcmp(target->shape, out->shape, sizeof out->shape) != 0) {
         return dt_invalid("a result of shape %s does not fit the target's %s",

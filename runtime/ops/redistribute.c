@@ -1,4 +1,5 @@
-/* The cast comes first, so that data travels in the new dtype, unless that would change the value. */
+/* The cast comes first, so that data travels in the new dtype, unless that would change the value.
+ */
 #include "ops/redistribute.h"
 
 #include "ops/op.h"
@@ -20,7 +21,8 @@ static dt_status widen_terms(dt_tensor *tensor, dt_dtype dtype, dt_tensor **resu
 
 dt_status dt_convert(dt_tensor *tensor, const dt_spec *goal, bool wait, dt_tensor **result) {
     dt_dtype had = tensor->spec->dtype;
-    bool widens = dt_dtype_kind(had) == DT_KIND_FLOAT && dt_dtype_kind(goal->dtype) == DT_KIND_FLOAT &&
+    bool widens = dt_dtype_kind(had) == DT_KIND_FLOAT &&
+                  dt_dtype_kind(goal->dtype) == DT_KIND_FLOAT &&
                   dt_dtype_size(goal->dtype) > dt_dtype_size(had);
     dt_tensor *cast;
     DT_TRY(widens ? widen_terms(tensor, goal->dtype, &cast) : dt_cast(tensor, goal->dtype, &cast));

@@ -68,7 +68,8 @@ static dt_status average(dt_launch *work) {
 static dt_status locate(dt_launch *work) {
     unsigned dims;
     DT_TRY(keep_dims(work, &dims));
-    return work->device->locate(&work->out, &work->inputs[0], &work->inputs[1], dims, work->pieces[0]);
+    return work->device->locate(&work->out, &work->inputs[0], &work->inputs[1], dims,
+                                work->pieces[0]);
 }
 
 static dt_status giving(dt_dtype dtype, dt_typing *typing) {
@@ -136,9 +137,11 @@ static dt_status find_extreme(const dt_call *call, dt_tensor **result) {
     return status;
 }
 
-#define REDUCE(op, rule, body, how, commuting, ...)                                          \
-    {.name = #op, .inputs = 1, .self_contained = true, .signature = reducing, .typing = (rule), .kernel = (body), \
-     .reduction = (how), .passes = (commuting), .scales = 1, __VA_ARGS__}
+#define REDUCE(op, rule, body, how, commuting, ...)                                                \
+    {                                                                                              \
+        .name = #op, .inputs = 1, .self_contained = true, .signature = reducing, .typing = (rule), \
+        .kernel = (body), .reduction = (how), .passes = (commuting), .scales = 1, __VA_ARGS__      \
+    }
 
 static const dt_op rows[] = {
     REDUCE(sum, widening, reduce, DT_SUM, DT_LINEAR, ),
@@ -148,10 +151,23 @@ static const dt_op rows[] = {
     REDUCE(min, ordered, reduce, DT_MIN, 1U << DT_MIN, .exact = true),
     REDUCE(any, truth, reduce, DT_MAX, 1U << DT_MAX, ),
     REDUCE(all, truth, reduce, DT_MIN, 1U << DT_MIN, ),
-    {.name = "argmax", .inputs = 1, .self_contained = true, .compose = find_extreme, .reduction = DT_MAX},
-    {.name = "argmin", .inputs = 1, .self_contained = true, .compose = find_extreme, .reduction = DT_MIN},
-    {.name = "locate", .internal = true, .inputs = 2, .signature = reducing, .typing = position,
-     .kernel = locate, .reduction = DT_MIN},
+    {.name = "argmax",
+     .inputs = 1,
+     .self_contained = true,
+     .compose = find_extreme,
+     .reduction = DT_MAX},
+    {.name = "argmin",
+     .inputs = 1,
+     .self_contained = true,
+     .compose = find_extreme,
+     .reduction = DT_MIN},
+    {.name = "locate",
+     .internal = true,
+     .inputs = 2,
+     .signature = reducing,
+     .typing = position,
+     .kernel = locate,
+     .reduction = DT_MIN},
 };
 
 const dt_family dt_reduction_ops = {"reduction", rows, DT_COUNT(rows)};

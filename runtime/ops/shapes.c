@@ -178,7 +178,8 @@ static dt_status triangle(const dt_call *call, const char *comparison, dt_tensor
     const dt_spec *spec = dt_input(call, 0);
     int ndim = (int)spec->ndim;
     if (ndim < 2) {
-        return dt_invalid("needs at least 2 dims, not shape %s", dt_shape_text(ndim, spec->shape).chars);
+        return dt_invalid("needs at least 2 dims, not shape %s",
+                          dt_shape_text(ndim, spec->shape).chars);
     }
     dt_operand indices[2] = {{0}};
     dt_operand choice[] = {{0}, call->operands[0], {.scalar = {.kind = DT_KIND_BOOL}}};

@@ -3,8 +3,9 @@
 
 #include "ops/op.h"
 
-static const dt_family *const families[] = {&dt_elementwise_ops, &dt_reduction_ops, &dt_product_ops,
-                                            &dt_shape_ops,       &dt_lookup_ops,    &dt_network_ops};
+static const dt_family *const families[] = {&dt_elementwise_ops, &dt_reduction_ops,
+                                            &dt_product_ops,     &dt_shape_ops,
+                                            &dt_lookup_ops,      &dt_network_ops};
 
 const dt_attributes dt_no_attributes;
 
@@ -20,7 +21,8 @@ const dt_op *dt_op_at(int index, const char **family) {
 
 const dt_op *dt_op_find(const char *name) {
     for (int i = 0; i < DT_COUNT(families); i++) {
-        for (const dt_op *op = families[i]->rows; op < families[i]->rows + families[i]->count; op++) {
+        for (const dt_op *op = families[i]->rows; op < families[i]->rows + families[i]->count;
+             op++) {
             if (op->name[0] == name[0] && strcmp(op->name, name) == 0) {
                 return op;
             }

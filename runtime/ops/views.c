@@ -118,7 +118,8 @@ static dt_status bounds(dt_selector selector, int dim, int64_t size, dt_range *r
                           selector.lo, dim, size);
     }
     range->lo = clamp_bound(selector.lo, size);
-    range->hi = selector.step == 0 ? range->lo + 1 : dt_max(clamp_bound(selector.hi, size), range->lo);
+    range->hi =
+        selector.step == 0 ? range->lo + 1 : dt_max(clamp_bound(selector.hi, size), range->lo);
     return DT_OK;
 }
 

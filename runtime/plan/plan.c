@@ -40,7 +40,8 @@ static dt_status make_region(dt_region *region, const dt_piece *a, const dt_piec
 
 /* Makes room for one more record in an array whose capacity is a power of two. */
 static void *extend(void *array, int count, size_t size) {
-    return count & (count - 1) ? array : realloc(array, (size_t)dt_max(2 * (int64_t)count, 1) * size);
+    return count & (count - 1) ? array
+                               : realloc(array, (size_t)dt_max(2 * (int64_t)count, 1) * size);
 }
 
 static dt_status add_send(dt_step *step, int32_t rank, const dt_piece *held,

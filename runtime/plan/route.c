@@ -12,7 +12,8 @@ static unsigned reduced_axes(const dt_spec *from, const dt_spec *to) {
     for (int axis = 0; partial >> axis; axis++) {
         dt_placement placement = from->placements[axis];
         if (partial >> axis & 1) {
-            bool kept = from->mesh == to->mesh && dt_same_placement(placement, to->placements[axis]);
+            bool kept =
+                from->mesh == to->mesh && dt_same_placement(placement, to->placements[axis]);
             reduced |= (unsigned)!kept << axis;
             averaged = averaged || placement.reduction == DT_AVG;
         }

@@ -14,7 +14,7 @@ typedef struct dt_route {
 
     /* A new Partial sum or product gives each element to one rank of the axis. Ranks keep the cut
      * that they had, which moves nothing, or else the first rank keeps all. */
-    dt_spec wanted;     /* `to`, with the cuts that are kept */
+    dt_spec wanted;      /* `to`, with the cuts that are kept */
     unsigned first_only; /* of `to` */
     unsigned padded;     /* of `to`: either kind */
 } dt_route;

@@ -7,7 +7,9 @@
 #include "tensor/transfer.h"
 
 /* Mirrors of mirrors are walked by recursion, so their depth is limited. */
-enum { MAX_DEPTH = 1000 };
+enum {
+    MAX_DEPTH = 1000
+};
 
 static int depth_of(const dt_storage *storage) {
     int depth = 0;
@@ -24,7 +26,8 @@ static void note_equal(dt_mirror *mirror) {
 
 dt_status dt_tensor_mirror(dt_tensor *base, const dt_spec *spec, dt_tensor **result) {
     if (depth_of(base->storage) >= MAX_DEPTH) {
-        return dt_invalid("this is a view of a view, %d copies deep; clone() one of them", MAX_DEPTH);
+        return dt_invalid("this is a view of a view, %d copies deep; clone() one of them",
+                          MAX_DEPTH);
     }
     dt_mirror *mirror = malloc(sizeof *mirror);
     if (!mirror) {
@@ -114,9 +117,11 @@ dt_status dt_tensor_begin_write(const dt_tensor *tensor) {
             return dt_invalid("cannot write to an expanded tensor or a reshape of one, whose "
                               "elements share memory; clone() it first");
         }
-        if (!tensor->spec->mesh && level->storage->mirror && crosses_ranks(level->storage->mirror)) {
-            return dt_invalid("cannot write to the local piece of a view that holds data from other "
-                              "ranks; write to the view itself, or clone() it");
+        if (!tensor->spec->mesh && level->storage->mirror &&
+            crosses_ranks(level->storage->mirror)) {
+            return dt_invalid(
+                "cannot write to the local piece of a view that holds data from other "
+                "ranks; write to the view itself, or clone() it");
         }
         DT_TRY(dt_transfers_finish(level->storage, true));
     }

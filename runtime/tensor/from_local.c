@@ -31,12 +31,13 @@ static dt_status check_alike(const dt_mesh *mesh, const report *all) {
     for (int position = 1; position < mesh->size; position++) {
         const report *other = &all[position];
         if (other->dtype != all->dtype || other->ndim != all->ndim) {
-            return dt_invalid("pieces must have one dtype and number of dims, but rank %d has %s %s "
-                              "and rank %d has %s %s",
-                              mesh->ranks[0], dt_dtype_name((dt_dtype)all->dtype),
-                              dt_shape_text((int)all->ndim, all->shape).chars, mesh->ranks[position],
-                              dt_dtype_name((dt_dtype)other->dtype),
-                              dt_shape_text((int)other->ndim, other->shape).chars);
+            return dt_invalid(
+                "pieces must have one dtype and number of dims, but rank %d has %s %s "
+                "and rank %d has %s %s",
+                mesh->ranks[0], dt_dtype_name((dt_dtype)all->dtype),
+                dt_shape_text((int)all->ndim, all->shape).chars, mesh->ranks[position],
+                dt_dtype_name((dt_dtype)other->dtype),
+                dt_shape_text((int)other->ndim, other->shape).chars);
         }
     }
     return DT_OK;
@@ -50,7 +51,8 @@ static dt_status add_up(const dt_spec *spec, const report *all, const dt_spec **
         draft.shape[d] = 0;
         for (int position = 0; position < spec->mesh->size; position++) {
             if (dt_mesh_aligned(spec->mesh, position, 0, others) &&
-                __builtin_add_overflow(draft.shape[d], all ? all[position].shape[d] : spec->shape[d],
+                __builtin_add_overflow(draft.shape[d],
+                                       all ? all[position].shape[d] : spec->shape[d],
                                        &draft.shape[d])) {
                 return dt_invalid("the pieces are too large: their total size overflows");
             }
@@ -66,7 +68,8 @@ static dt_status misfit(const dt_spec *spec, const report *all, const report *mi
     for (int position = 0; position < spec->mesh->size; position++) {
         dt_piece piece;
         if (dt_piece_init(&piece, spec, position) == DT_OK) {
-            dt_text_add(&needed, "%s%s", position ? ", " : "", dt_shape_text(ndim, piece.shape).chars);
+            dt_text_add(&needed, "%s%s", position ? ", " : "",
+                        dt_shape_text(ndim, piece.shape).chars);
         }
         dt_piece_destroy(&piece);
         if (all) {
@@ -78,9 +81,10 @@ static dt_status misfit(const dt_spec *spec, const report *all, const report *mi
         dt_text_add(&found, "rank %d's piece of shape %s", dt_world.rank,
                     dt_shape_text(ndim, mine->shape).chars);
     }
-    return dt_invalid("%s %s not fit %s on %s, which cuts %s as %s", found.chars, all ? "do" : "does",
-                      dt_placements_text(spec).chars, dt_mesh_text(spec->mesh).chars,
-                      dt_shape_text(ndim, spec->shape).chars, needed.chars);
+    return dt_invalid("%s %s not fit %s on %s, which cuts %s as %s", found.chars,
+                      all ? "do" : "does", dt_placements_text(spec).chars,
+                      dt_mesh_text(spec->mesh).chars, dt_shape_text(ndim, spec->shape).chars,
+                      needed.chars);
 }
 
 static dt_status check_pieces(const dt_spec *spec, const report *all) {
@@ -89,7 +93,8 @@ static dt_status check_pieces(const dt_spec *spec, const report *all) {
     for (int position = 0; position < mesh->size; position++) {
         dt_piece piece;
         dt_status status = dt_piece_init(&piece, spec, position);
-        bool fits = memcmp(piece.shape, all[position].shape, (size_t)spec->ndim * sizeof(int64_t)) == 0;
+        bool fits =
+            memcmp(piece.shape, all[position].shape, (size_t)spec->ndim * sizeof(int64_t)) == 0;
         dt_piece_destroy(&piece);
         DT_TRY(status);
         if (!fits) {
@@ -132,7 +137,8 @@ static dt_status find_spec(dt_tensor *piece, const dt_mesh *mesh, const dt_place
             DT_TRY(checksum(piece, &mine.checksum));
         }
         report *all = calloc((size_t)mesh->size, sizeof *all);
-        dt_status status = all ? agree(mesh, placements, shape, &mine, all, result) : dt_no_memory();
+        dt_status status =
+            all ? agree(mesh, placements, shape, &mine, all, result) : dt_no_memory();
         free(all);
         return status;
     }

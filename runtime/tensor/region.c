@@ -32,7 +32,8 @@ void dt_block_in_tensor(const dt_block *block, const dt_region *region, const dt
     dt_tensor_array(tensor, array);
     int64_t offset = 0;
     for (int d = 0; d < array->ndim; d++) {
-        offset += (region->segments[d][block->from.box[d]].start + block->index[d]) * array->stride[d];
+        offset +=
+            (region->segments[d][block->from.box[d]].start + block->index[d]) * array->stride[d];
         array->shape[d] = block->shape[d];
     }
     array->data = (char *)array->data + offset * dt_dtype_size(array->dtype);

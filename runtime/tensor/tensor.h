@@ -22,9 +22,9 @@ typedef struct dt_tensor {
     const dt_spec *spec;
     dt_storage *storage;
     int64_t references;
-    uint64_t identity; /* the same on all ranks of the mesh; 0 for a plain tensor */
-    int64_t offset;    /* of the piece in the storage, in elements */
-    int64_t stride[DT_MAX_DIMS];        /* of the piece */
+    uint64_t identity;           /* the same on all ranks of the mesh; 0 for a plain tensor */
+    int64_t offset;              /* of the piece in the storage, in elements */
+    int64_t stride[DT_MAX_DIMS]; /* of the piece */
     int64_t global_stride[DT_MAX_DIMS]; /* what one rank would have, so no layout changes it */
 } dt_tensor;
 
@@ -74,7 +74,8 @@ static inline const dt_piece *dt_tensor_piece(const dt_tensor *tensor) {
 static inline void dt_tensor_array(const dt_tensor *tensor, dt_array *array) {
     const dt_piece *piece = dt_tensor_piece(tensor);
     dt_dtype dtype = tensor->spec->dtype;
-    array->data = piece->numel ? tensor->storage->data + tensor->offset * dt_dtype_size(dtype) : NULL;
+    array->data =
+        piece->numel ? tensor->storage->data + tensor->offset * dt_dtype_size(dtype) : NULL;
     array->dtype = dtype;
     array->ndim = (int16_t)piece->ndim;
     array->immediate = false;

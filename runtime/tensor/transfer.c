@@ -63,7 +63,8 @@ static dt_status unpack(void *context, int index, size_t offset, size_t bytes,
         dt_block block;
         dt_array out;
         dt_region_next(&receive->region, (int)s->to->spec->ndim,
-                       &s->cursors[step->send_count + index], (int64_t)(bytes - done) / size, &block);
+                       &s->cursors[step->send_count + index], (int64_t)(bytes - done) / size,
+                       &block);
         dt_block_in_tensor(&block, &receive->region, s->to, &out);
         for (int i = 0; i < step->terms; i++) {
             if (chunks[i]) {
@@ -90,7 +91,8 @@ static dt_status describe_stage(stage *s, const dt_signature *signature) {
     exchange->drain = unpack;
     exchange->context = s;
     for (int i = 0; i < step->send_count; i++) {
-        dt_exchange_send(exchange, i, step->sends[i].rank, (size_t)step->sends[i].region.numel * size);
+        dt_exchange_send(exchange, i, step->sends[i].rank,
+                         (size_t)step->sends[i].region.numel * size);
     }
     for (int i = 0; i < step->receive_count; i++) {
         dt_exchange_receive(exchange, i, step->receives[i].ranks, step->terms,

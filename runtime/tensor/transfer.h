@@ -14,7 +14,8 @@ typedef struct dt_traffic {
 extern dt_traffic dt_tensor_traffic;
 
 /* Puts from's value in `to`, which has the same shape and dtype and does not overlap it. This only
- * moves data: coherence.h is the caller's job. Unless `wait`, it may return while data is in flight. */
+ * moves data: coherence.h is the caller's job. Unless `wait`, it may return while data is in
+ * flight. */
 dt_status dt_transfer(dt_tensor *from, dt_tensor *to, bool wait);
 
 /* The same for two tensors whose pieces have one shape. It converts, and never communicates. */

@@ -1,0 +1,42 @@
+-- Assertions and set-up that the specs of the core share.
+
+local assert = require "luassert"
+local dt = require "dtlua"
+
+local expect = {}
+
+--- `fn` must fail, at a line of a spec, with a message that holds each fragment.
+function expect.failure(fn, ...)
+  local ok, message = pcall(fn)
+  assert.is_false(ok, "expected an error with: " .. table.concat({ ... }, ", "))
+  assert.matches("_spec%.lua:%d+: ", message)
+  for _, fragment in ipairs { ... } do
+    assert.matches(fragment, message, 1, true)
+  end
+end
+
+--- `fn` must move no tensor data. Gives its result.
+function expect.no_traffic(fn)
+  local before = dt.comm_stats()
+  local result = fn()
+  assert.same(before, dt.comm_stats())
+  return result
+end
+
+--- Defines a test for the first ranks of a job that has enough of them. The others sit it out.
+function expect.on_mesh(it, shape, name, test)
+  local size = 1
+  for _, length in ipairs(shape) do
+    size = size * length
+  end
+  if dt.world_size() >= size then
+    it(name, function()
+      local mesh = dt.mesh(shape)
+      if mesh:coordinate() then
+        mesh:use(test, mesh)
+      end
+    end)
+  end
+end
+
+return expect
