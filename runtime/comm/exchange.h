@@ -79,8 +79,8 @@ void dt_exchanges_poll(void);
 
 void dt_exchange_destroy(dt_exchange *exchange);
 
-/* For the job's start and end. `crowded` says that ranks outnumber cores. */
-dt_status dt_exchanges_open(bool crowded);
+/* For the job's start and end. */
+dt_status dt_exchanges_open(bool ranks_outnumber_cores);
 void dt_exchanges_close(void);
 
 #endif

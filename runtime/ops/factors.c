@@ -57,11 +57,10 @@ static dt_status bind_sizes(const dt_call *call, int input, dt_factors *factors)
             continue;
         }
         int64_t *known = &factors->size[factor];
-        bool first = *known < 0;
-        if (first) {
+        if (*known < 0) {
             *known = size;
-        } else if (factor == call->op->grouped && !(call->op->broadcasts >> input & 1) &&
-                   size > 0 && size < *known && *known % size == 0) {
+        } else if (factor == call->op->grouped && !may_broadcast(call, input, factor) && size > 0 &&
+                   size < *known && *known % size == 0) {
             factors->groups = size;
         } else if (size != *known) {
             return dt_invalid("shapes %s do not %s: dim %d of operand %d has size %" PRId64

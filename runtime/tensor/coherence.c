@@ -19,6 +19,11 @@ static int depth_of(const dt_storage *storage) {
     return depth;
 }
 
+static void count_write(dt_storage *storage, bool alone) {
+    storage->version++;
+    storage->local_version += alone;
+}
+
 static void note_equal(dt_mirror *mirror) {
     mirror->version = mirror->base->storage->version;
     mirror->local_version = mirror->base->storage->local_version;
@@ -67,7 +72,7 @@ static bool crosses_ranks(const dt_mirror *mirror) {
 }
 
 /* `alone` says that the user's tensor is plain, so that other ranks may not be making this call. */
-static dt_status settle(const dt_tensor *tensor, bool alone) { /* NOLINT(misc-no-recursion) */
+static dt_status settle(const dt_tensor *tensor, bool alone) {
     dt_storage *storage = tensor->storage;
     dt_mirror *mirror = storage->mirror;
     DT_TRY(dt_transfers_finish(storage, false));
@@ -86,8 +91,7 @@ static dt_status settle(const dt_tensor *tensor, bool alone) { /* NOLINT(misc-no
     }
     DT_TRY(dt_transfers_finish(storage, true));
     DT_TRY(reconcile(tensor, false));
-    storage->version++;
-    storage->local_version += local_change;
+    count_write(storage, local_change);
     note_equal(mirror);
     return DT_OK;
 }
@@ -107,38 +111,33 @@ static bool repeats_elements(const dt_tensor *tensor) {
     return false;
 }
 
-static const dt_tensor *base_of(const dt_tensor *tensor) {
-    return tensor->storage->mirror ? tensor->storage->mirror->base : NULL;
-}
-
 dt_status dt_tensor_begin_write(const dt_tensor *tensor) {
-    for (const dt_tensor *level = tensor; level; level = base_of(level)) {
+    for (const dt_tensor *level = tensor;; level = level->storage->mirror->base) {
         if (repeats_elements(level)) {
             return dt_invalid("cannot write to an expanded tensor or a reshape of one, whose "
                               "elements share memory; clone() it first");
         }
-        if (!tensor->spec->mesh && level->storage->mirror &&
-            crosses_ranks(level->storage->mirror)) {
+        DT_TRY(dt_transfers_finish(level->storage, true));
+        if (!level->storage->mirror) {
+            return dt_tensor_read(tensor);
+        }
+        if (!tensor->spec->mesh && crosses_ranks(level->storage->mirror)) {
             return dt_invalid(
                 "cannot write to the local piece of a view that holds data from other "
                 "ranks; write to the view itself, or clone() it");
         }
-        DT_TRY(dt_transfers_finish(level->storage, true));
     }
-    return dt_tensor_read(tensor);
 }
 
 dt_status dt_tensor_end_write(const dt_tensor *tensor) {
+    bool alone = !tensor->spec->mesh;
     dt_effects++;
-    for (const dt_tensor *level = tensor; level; level = base_of(level)) {
-        level->storage->version++;
-        level->storage->local_version += !tensor->spec->mesh;
-        if (level->storage->mirror) {
-            DT_TRY(reconcile(level, true));
-        }
-    }
-    for (const dt_tensor *level = tensor; level->storage->mirror; level = base_of(level)) {
-        note_equal(level->storage->mirror);
+    count_write(tensor->storage, alone);
+    for (; tensor->storage->mirror; tensor = tensor->storage->mirror->base) {
+        dt_mirror *mirror = tensor->storage->mirror;
+        DT_TRY(reconcile(tensor, true));
+        count_write(mirror->base->storage, alone);
+        note_equal(mirror);
     }
     return DT_OK;
 }

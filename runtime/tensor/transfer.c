@@ -123,17 +123,16 @@ static size_t cursor_bytes(const dt_step *step) {
     return (size_t)(step->send_count + step->receive_count) * sizeof(dt_cursor);
 }
 
-static dt_status add_stages(transfer *t, dt_tensor *const *route) {
+static dt_status add_stages(transfer *t, dt_tensor *from, dt_tensor *middle, dt_tensor *to) {
     const dt_plan *plan = t->plan;
     /* A rank outside the source's mesh may have skipped the calls that its identity comes from. */
-    dt_signature signature = {0, route[0]->spec->mesh->home < 0 ? 0 : route[0]->identity,
-                              plan->text.chars};
+    dt_signature signature = {0, from->spec->mesh->home < 0 ? 0 : from->identity, plan->text.chars};
     char *room = (char *)(t + 1);
     for (int i = 0; i < plan->step_count; i++) {
         stage *s = &t->stages[t->stage_count++];
         s->step = &plan->steps[i];
-        s->from = dt_tensor_retain(route[i]);
-        s->to = dt_tensor_retain(route[i + 1]);
+        s->from = dt_tensor_retain(middle && i == 1 ? middle : from);
+        s->to = dt_tensor_retain(middle && i == 0 ? middle : to);
         s->from->storage->transfers++;
         s->to->storage->transfers++;
         s->cursors = memset(room, 0, cursor_bytes(s->step));
@@ -163,7 +162,7 @@ static dt_status prepare(dt_plan *plan, dt_tensor *from, dt_tensor *to, transfer
         t->plan = plan;
         t->stage_count = 0;
         plan->references++;
-        status = add_stages(t, (dt_tensor *[]){from, middle ? middle : to, to});
+        status = add_stages(t, from, middle, to);
         if (status == DT_OK) {
             *result = t;
         } else {
