@@ -19,6 +19,8 @@ function checks.describe(value)
     return tostring(value)
   elseif kind == "cdata" and tostring(ffi.typeof(value)):find("dtlua_tensor") then
     return "a tensor"
+  elseif kind == "table" and type(getmetatable(value)) == "table" and getmetatable(value).__tostring then
+    return tostring(value)
   end
   return "a " .. kind
 end
@@ -98,6 +100,9 @@ function checks.list(op, what, value)
     raise(op, "%s must be a list, not %s", what, checks.describe(value))
   end
   local length, count = #value, 0
+  if next(value, length > 0 and length or nil) == nil and (length == 0 or next(value) == 1) then
+    return length -- without a loop, which would keep callers from being compiled; they find gaps as nil entries
+  end
   for _ in next, value do
     count = count + 1
   end

@@ -211,7 +211,8 @@ function factories.tensor(data, options)
     end
   end
   visit(data, 1)
-  return handles.make("tensor", C.dt_make_from_values, aim("tensor", shape, options, COMMON, dtype or C.DT_FLOAT32), flat)
+  local goal = aim("tensor", shape, options, COMMON, dtype or C.DT_FLOAT32)
+  return handles.make("tensor", C.dt_make_from_values, goal, flat)
 end
 
 ---The options that repeat x's dtype and layout, unless others are given.

@@ -46,7 +46,7 @@ handles.is_tensor = is_tensor
 ---@return ffi.cdata* handle
 function handles.of(op, x)
   if not is_tensor(x) then
-    local hint = type(x) == "table" and "; make one with dt.tensor" or ""
+    local hint = type(x) == "table" and not getmetatable(x) and "; make one with dt.tensor" or ""
     errors.raise(op, "needs a tensor, but got %s%s", checks.describe(x), hint)
   end
   return x.__handle
@@ -82,7 +82,7 @@ function handles.sweep(pinned)
   compact(1, is_reachable, pinned)
 end
 
-local statistics = ffi.new("dt_statistics")
+local statistics = ffi.new("dt_statistics") --[[@as any]]
 
 ---A collection takes time in proportion to the Lua heap, so a larger heap earns more slack.
 local function allow_growth()

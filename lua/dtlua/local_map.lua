@@ -110,7 +110,8 @@ local function local_map(fn, options)
   check_entries("out_shapes", options.out_shapes == nil and {} or options.out_shapes)
   checks.typed(OP, "reshard_inputs", options.reshard_inputs, "boolean", false)
   if options.out_shapes and #options.out_shapes ~= #options.out_placements then
-    errors.raise(OP, "out_shapes has %d entries, but out_placements has %d", #options.out_shapes, #options.out_placements)
+    errors.raise(OP, "out_shapes has %d entries, but out_placements has %d", #options.out_shapes,
+      #options.out_placements)
   end
   local fixed_mesh = options.mesh ~= nil and meshes.resolve(OP, options.mesh) or nil
 

@@ -24,7 +24,7 @@ local function find_library()
 end
 
 local path = find_library()
-local C = ffi.load(path)
+local C = ffi.load(path) --[[@as any]]
 ffi.cdef [[
 const char *dt_version(void);
 const char *dt_declarations(void);

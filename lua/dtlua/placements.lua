@@ -120,7 +120,8 @@ function placements.parse(text)
     elseif name == "StridedShard" and dim then
       list[#list + 1] = placements.StridedShard(tonumber(dim) --[[@as integer]], tonumber(factor) --[[@as integer]])
     else
-      raise(op, 'cannot read "%s"; write placements as in "[Shard(0), Replicate(), Partial(sum)]"', rest:sub(1, -2):sub(1, 60))
+      raise(op, 'cannot read "%s"; write placements as in "[Shard(0), Replicate(), Partial(sum)]"',
+        rest:sub(1, -2):sub(1, 60))
     end
     if #list > C.DT_MAX_AXES then
       raise(op, "a mesh has at most %d axes", C.DT_MAX_AXES)

@@ -5,8 +5,9 @@
  * dtypes, and never pass an empty `out`; inputs may be empty where a kernel reduces. Unless a
  * kernel says otherwise, arrays may have any strides, and `out` overlaps no input.
  *
- * A result depends on the values and shapes alone: not on addresses, on the number of threads, or,
- * for element-wise kernels, on an element's place in the array. That keeps replicas identical. */
+ * A result may depend on strides and on the instruction set, but not on addresses, on the number of
+ * threads, or, for element-wise kernels, on an element's place in the array. That keeps replicas
+ * identical. */
 #ifndef DT_DEVICE_DEVICE_H
 #define DT_DEVICE_DEVICE_H
 

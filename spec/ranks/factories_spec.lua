@@ -57,9 +57,9 @@ end)
 describe("random numbers", function()
   it("are Philox4x32-10, with one offset for each draw", function()
     dt.manual_seed(42)
-    local first, second = dt.rand({ 5 }, { placements = { S(0) } }):tolist(), dt.rand { 1 }:tolist()
-    assert.same({ 0x9ceaf0, 0x77f549, 0x12bf50, 0x5742b3, 0x029337, 0xfcdb21 },
-      { first[1] * 2 ^ 24, first[2] * 2 ^ 24, first[3] * 2 ^ 24, first[4] * 2 ^ 24, first[5] * 2 ^ 24, second[1] * 2 ^ 24 })
+    local first, second = dt.rand({ 5 }, { placements = { S(0) } }), dt.rand { 1 }
+    assert.same({ 0x9ceaf0, 0x77f549, 0x12bf50, 0x5742b3, 0x029337 }, (first * 2 ^ 24):tolist())
+    assert.equal(0xfcdb21, second:item() * 2 ^ 24)
   end)
 
   it("do not depend on the layout", function()

@@ -56,7 +56,8 @@ describe("a mesh", function()
       assert.same({ { { 0, 3 } }, { { 3, 5 } }, { { 5, 8 } }, { { 8, 10 } } },
         held(dt.zeros({ 10 }, { mesh = dt.mesh { 2, 2 }, placements = { S(0), S(0) } })))
       local strided = dt.arange(0, 9, { placements = { SS(0, 2) } })
-      assert.same({ { { 0, 2 }, { 5, 6 } }, { { 2, 4 }, { 6, 7 } }, { { 4, 5 }, { 7, 8 } }, { { 8, 9 } } }, held(strided))
+      assert.same({ { { 0, 2 }, { 5, 6 } }, { { 2, 4 }, { 6, 7 } }, { { 4, 5 }, { 7, 8 } }, { { 8, 9 } } },
+        held(strided))
       assert.same(({ { 0, 1, 5 }, { 2, 3, 6 }, { 4, 7 }, { 8 } })[rank + 1], strided:to_local():tolist())
     end)
   end
@@ -108,7 +109,7 @@ describe("distribute_tensor", function()
     assert.is_true(x == dt.distribute_tensor(x, nil, { S(0) }))
     expect.failure(function() dt.distribute_tensor(x, nil, { R }) end, "redistribute")
     expect.failure(function() dt.from_local(x) end, "already distributed")
-    expect.failure(function() dt.distribute_tensor(dt.ones { 3 }, nil, nil, { src_data_rank = size }) end, "src_data_rank")
+    expect.failure(function() dt.distribute_tensor(dt.ones { 3 }, nil, nil, { src_data_rank = size }) end, "positions")
     expect.failure(function() dt.distribute_tensor(dt.ones { 3 }, nil, nil, { src_data_rank = -1 }) end, "negative")
   end)
 end)

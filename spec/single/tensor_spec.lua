@@ -85,9 +85,9 @@ describe("bad input", function()
       seed = seed * 16807 % 2147483647
       return junk[seed % count + 1]
     end
-    local silent = { print = true, visualize_sharding = true, scope = true, free = true, keep = true, manual_seed = true }
+    local skipped = { print = true, visualize_sharding = true, scope = true, free = true, manual_seed = true }
     for name, fn in pairs(dt) do
-      for _ = 1, type(fn) == "function" and not silent[name] and 300 or 0 do
+      for _ = 1, type(fn) == "function" and not skipped[name] and 300 or 0 do
         local ok, message = pcall(dt.scope, function()
           local arguments = { any(#junk + 10) or any(10), any(#junk + 5), any(2 * #junk), any(4 * #junk) }
           fn(unpack(arguments, 1, 4))
@@ -166,7 +166,8 @@ end)
 
 describe("tostring", function()
   it("shows a plain tensor's values, shortened if there are many, and a distributed one's layout", function()
-    assert.equal("tensor([[1, 2.5],\n        [3, 4]], shape=[2, 2], dtype=float32)", tostring(dt.tensor { { 1, 2.5 }, { 3, 4 } }))
+    assert.equal("tensor([[1, 2.5],\n        [3, 4]], shape=[2, 2], dtype=float32)",
+      tostring(dt.tensor { { 1, 2.5 }, { 3, 4 } }))
     assert.equal("tensor([0, 1, 2, ..., 1997, 1998, 1999], shape=[2000], dtype=int64)", tostring(dt.arange(0, 2000)))
     assert.equal("dtensor(shape=[2], dtype=bool, placements=[Shard(0)], mesh(1))",
       tostring(dt.tensor({ true, false }, { placements = { dt.Shard(0) } })))

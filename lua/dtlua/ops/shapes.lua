@@ -155,7 +155,7 @@ end
 function ops.split(x, sizes, dim)
   dim = dim or 0
   local total = size_of("split", x, dim)
-  if type(sizes) == "number" then
+  if type(sizes) ~= "table" then
     if checks.integer("split", "the size", sizes) < 1 then
       errors.raise("split", "the size must be positive, not %d", sizes)
     end

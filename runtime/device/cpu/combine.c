@@ -1,6 +1,4 @@
 /* Reducing several arrays element by element, as collectives do with the ranks' terms. */
-#include <math.h>
-
 #include "device/cpu/cpu.h"
 #include "device/cpu/threads.h"
 #include "device/cpu/walk.h"
@@ -66,27 +64,27 @@ static void average_integers(const combine_job *job, const dt_walker *walker, in
     put(job, walker, buffer, DT_INT64, run);
 }
 
-/* Divides first wherever a sum of float64 terms has overflowed. */
-static void mend_overflow(const combine_job *job, const dt_walker *walker, double *means,
-                          int64_t run) {
-    double sums[DT_BLOCK];
+/* Each float type is summed in a wider one, so that nothing overflows and equal terms average to
+ * themselves. */
+static void average_float64(const combine_job *job, const dt_walker *walker, int64_t run) {
+    long double sums[DT_BLOCK];
     double buffer[DT_BLOCK];
-    double probe = 0;
-    dt_cpu_kernels.fold[DT_FORMULA_add][DT_FLOAT64](&probe, means, run);
-    if (isfinite(probe)) {
-        return;
+    for (int64_t j = 0; j < run; j++) {
+        sums[j] = -0.0L;
     }
     for (int i = 0; i < job->count; i++) {
         const double *term = dt_walker_stage(walker, buffer, DT_FLOAT64, &job->inputs[i], run);
         for (int64_t j = 0; j < run; j++) {
-            sums[j] = (i == 0 ? 0 : sums[j]) + term[j] / (double)job->divisor;
-            means[j] = i == job->count - 1 && !isfinite(means[j]) ? sums[j] : means[j];
+            sums[j] += term[j];
         }
     }
+    for (int64_t j = 0; j < run; j++) {
+        buffer[j] = (double)(sums[j] / job->divisor);
+    }
+    put(job, walker, buffer, DT_FLOAT64, run);
 }
 
-/* Sums in float64, so that narrower types cannot overflow and equal terms average to themselves.
- * A complex number counts as two floats. */
+/* The narrower types. A complex number counts as two floats. */
 static void average_floats(const combine_job *job, const dt_walker *walker, int64_t run) {
     dt_dtype dtype = job->out->dtype;
     dt_dtype part = dtype == DT_COMPLEX64 ? DT_FLOAT32 : dtype;
@@ -103,9 +101,6 @@ static void average_floats(const combine_job *job, const dt_walker *walker, int6
     }
     dt_cpu_move(widened, DT_FLOAT64, 1, &job->divisor, DT_INT64, 0, parts);
     dt_cpu_kernels.map[DT_FORMULA_div][DT_FLOAT64](sums, sums, widened, NULL, parts);
-    if (dtype == DT_FLOAT64) {
-        mend_overflow(job, walker, sums, run);
-    }
     if (dtype == DT_COMPLEX64) {
         dt_cpu_move(&buffer, part, 1, sums, DT_FLOAT64, 1, parts);
         put(job, walker, &buffer, dtype, run);
@@ -144,6 +139,8 @@ static void combine_runs(const void *context, int thread, int64_t begin, int64_t
             join_terms(job, &walker, run);
         } else if (whole) {
             average_integers(job, &walker, run);
+        } else if (job->out->dtype == DT_FLOAT64) {
+            average_float64(job, &walker, run);
         } else if (!average_dense_float32(job, &walker, run)) {
             average_floats(job, &walker, run);
         }
