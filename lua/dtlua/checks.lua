@@ -138,7 +138,8 @@ function checks.options(op, options, allowed)
   if options == nil then
     return NO_OPTIONS
   elseif type(options) ~= "table" then
-    raise(op, "unexpected argument %s; options go in a trailing table", checks.describe(options))
+    local hint = #allowed > 0 and "; options go in a trailing table" or ""
+    raise(op, "unexpected argument %s%s", checks.describe(options), hint)
   end
   for key in next, options do
     local known = false

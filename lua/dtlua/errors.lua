@@ -4,18 +4,31 @@ local errors = {}
 
 local library = debug.getinfo(1, "S").source:match("^(.*)errors%.lua$")
 
----@return string position "script.lua:14: ", or "" if the user's code is not on the stack
-local function user_position()
-  for level = 3, math.huge do
+local MAX_DEPTH = 200
+
+---The lines that are running now, as "file:line", innermost first.
+---@return string[] places of the user's code
+---@return string[] library_places
+function errors.running_lines()
+  local places, library_places = {}, {}
+  for level = 2, MAX_DEPTH do
     local frame = debug.getinfo(level, "Sl")
     if not frame then
       break
-    end
-    if frame.currentline > 0 and not (library and frame.source:sub(1, #library) == library) then
-      return ("%s:%d: "):format(frame.short_src, frame.currentline)
+    elseif frame.currentline > 0 and not frame.short_src:find "^%[?builtin" then
+      local list = library and frame.source:sub(1, #library) == library and library_places or places
+      list[#list + 1] = frame.short_src .. ":" .. frame.currentline
     end
   end
-  return ""
+  return places, library_places
+end
+
+---Starts a text with the user's innermost running line.
+---@param text string
+---@return string
+function errors.locate(text)
+  local place = errors.running_lines()[1]
+  return place and place .. ": " .. text or text
 end
 
 ---Throws "script.lua:14: op: text".
@@ -23,7 +36,7 @@ end
 ---@param format string
 ---@param ... any
 function errors.raise(op, format, ...)
-  error(("%s%s: %s"):format(user_position(), op, format:format(...)), 0)
+  error(errors.locate(op .. ": " .. format:format(...)), 0)
 end
 
 ---The number of insertions, deletions, replacements and swaps of neighbours between two words.
@@ -67,17 +80,54 @@ function errors.suggest(word, names)
   return best and (' (did you mean "%s"?)'):format(best) or ""
 end
 
----Calls `cleanup`, then passes on what `pcall` gave: the results, or the error as it was.
+local origin = { rethrown = false } -- of the latest error that `attempt` caught
+
+---Like `running_lines`, for a message handler, but of the place where the error was first raised.
+---@param value any
+---@return string[] places
+---@return string[] library_places
+function errors.origin(value)
+  if not (origin.rethrown and rawequal(origin.value, value)) then
+    origin.value, origin.places, origin.library_places = value, errors.running_lines()
+  end
+  origin.rethrown = false
+  return origin.places, origin.library_places
+end
+
+local function note_origin(value)
+  errors.origin(value)
+  return value
+end
+
+---Like pcall, for code that cleans up and then calls `rethrow`.
+---@param fn function
+---@param ... any
+---@return boolean ok
+---@return any ...
+function errors.attempt(fn, ...)
+  return xpcall(fn, note_origin, ...)
+end
+
+---Passes on what `attempt` gave: the results, or the error as it was.
+---@param ok boolean
+---@param ... any
+---@return any ...
+function errors.rethrow(ok, ...)
+  if not ok then
+    origin.rethrown = true
+    error((...), 0)
+  end
+  return ...
+end
+
+---The same, after calling `cleanup`.
 ---@param cleanup fun()
 ---@param ok boolean
 ---@param ... any
 ---@return any ...
 function errors.finally(cleanup, ok, ...)
   cleanup()
-  if not ok then
-    error((...), 0)
-  end
-  return ...
+  return errors.rethrow(ok, ...)
 end
 
 return errors

@@ -265,10 +265,7 @@ local function leave(start, ok, ...)
     first = first - 1
   end
   compact(first, is_spared, scopes)
-  if not ok then
-    error((...), 0)
-  end
-  return ...
+  return errors.rethrow(ok, ...)
 end
 
 ---Calls `fn`, then frees the tensors that it made, also after an error. Those that it returns, also inside
@@ -279,7 +276,7 @@ end
 function handles.scope(fn, ...)
   checks.callable("scope", fn)
   local start = births
-  return leave(start, pcall(fn, ...))
+  return leave(start, errors.attempt(fn, ...))
 end
 
 return handles

@@ -103,14 +103,13 @@ end
 local function read_goal(op, x, mesh, layout, options)
   local own = meshes.from_pointer(handles.info(op, x).mesh)
   if not meshes.is_mesh(mesh) and (mesh ~= nil or layout == nil) then
-    checks.no_more(op, options)
+    checks.no_more(op, mesh and options)
     mesh, layout, options = nil, mesh, layout
-    if layout == nil then
-      raise(op, "needs placements")
-    end
   end
   mesh = mesh or own
-  if not own then
+  if layout == nil then
+    raise(op, "needs placements")
+  elseif not own then
     return nil, nil, options -- C says that the tensor is plain
   end
   return meshes.pointer(mesh), placements.to_c(op, mesh, layout), options

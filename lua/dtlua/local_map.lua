@@ -60,25 +60,53 @@ local function conform(x, position, mesh, options)
     .. "reshard_inputs = true", position, tostring(x.placements), tostring(wanted)) --[[@as any]]
 end
 
+---Names the way in which a layout cuts a dim, and counts the ranks that share it.
+---@return string cuts
+---@return integer ranks
+local function cuts_of(mesh, layout, dim, ndim)
+  local cuts, ranks = "", 1
+  for axis, placement in ipairs(layout) do
+    if placement.dim == dim or placement.dim == dim - ndim then
+      cuts, ranks = ("%s%d/%d,"):format(cuts, axis, placement.split_factor or 1), ranks * mesh.shape[axis]
+    end
+  end
+  return cuts, ranks
+end
+
 ---A rank outside the mesh has no piece, but needs the results' shapes and dtypes. It learns them by running
 ---the function on zeros shaped like the first rank's piece.
+---@param x dt.Tensor
+---@param sizes table<string, integer> gets x's global sizes, by cuts and local size
 ---@return dt.Tensor
-local function stand_in(x)
+local function stand_in(x, sizes)
   local shape = {}
   for d, ranges in ipairs(layouts.local_ranges(x, x.mesh.ranks[1])) do
     shape[d] = 0
     for _, range in ipairs(ranges) do
       shape[d] = shape[d] + range[2] - range[1]
     end
+    sizes[cuts_of(x.mesh, x.placements, d - 1, x.ndim) .. shape[d]] = x:size(d - 1)
   end
   return factories.zeros(shape, { dtype = x.dtype, device = x.device })
+end
+
+---The global shape of a result made from stand-ins. A dim that is cut like an argument's, and has the same
+---local size, is as uneven as that one. Any other is taken to be even.
+---@return integer[]
+local function global_shape(piece, mesh, layout, sizes)
+  local shape = {}
+  for d, size in ipairs(piece.shape) do
+    local cuts, ranks = cuts_of(mesh, placements.resolve(OP, mesh, layout), d - 1, piece.ndim)
+    shape[d] = sizes[cuts .. size] or size * ranks
+  end
+  return shape
 end
 
 local function unlock()
   C.dt_lock_shared_stream(-1)
 end
 
-local function wrap_results(mesh, options, ...)
+local function wrap_results(mesh, options, sizes, ...)
   local results, count = { ... }, select("#", ...)
   if count ~= #options.out_placements then
     errors.raise(OP, "the function gave %d result%s, but out_placements has %d", count, count == 1 and "" or "s",
@@ -89,7 +117,8 @@ local function wrap_results(mesh, options, ...)
       errors.raise(OP, "result %d is %s, but its out_placements need a plain tensor; give false to pass it through",
         i, is_distributed(results[i]) and "already distributed" or checks.describe(results[i]))
     elseif layout then
-      local shape = options.out_shapes and options.out_shapes[i] or nil
+      local shape = options.out_shapes and options.out_shapes[i]
+        or not mesh:coordinate() and global_shape(results[i], mesh, layout, sizes) or nil
       results[i] = layouts.from_local(results[i], mesh, layout, { shape = shape })
     elseif not mesh:coordinate() then
       results[i] = nil -- it was made from stand-ins
@@ -121,17 +150,17 @@ local function local_map(fn, options)
       errors.raise(OP, "got %d argument%s, but in_placements has %d", count, count == 1 and "" or "s",
         #options.in_placements)
     end
-    local mesh = fixed_mesh
+    local mesh, sizes = fixed_mesh, {}
     for i = 1, count do
       if is_distributed(inputs[i]) then
         mesh = mesh or inputs[i].mesh
         local x = conform(inputs[i], i, mesh, options)
-        inputs[i] = mesh:coordinate() and layouts.to_local(x) or stand_in(x)
+        inputs[i] = mesh:coordinate() and layouts.to_local(x) or stand_in(x, sizes)
       end
     end
     mesh = meshes.resolve(OP, mesh)
     C.dt_lock_shared_stream(1)
-    return wrap_results(mesh, options, errors.finally(unlock, pcall(fn, unpack(inputs, 1, count))))
+    return wrap_results(mesh, options, sizes, errors.finally(unlock, errors.attempt(fn, unpack(inputs, 1, count))))
   end
 end
 

@@ -251,7 +251,7 @@ function Mesh:use(fn, ...)
   checks.callable("use", fn)
   local outer = current
   current = self
-  return errors.finally(function() current = outer end, pcall(fn, ...))
+  return errors.finally(function() current = outer end, errors.attempt(fn, ...))
 end
 
 return meshes

@@ -21,6 +21,7 @@ local function wrap(stream)
 end
 
 local shared = wrap(C.dt_default_generator())
+local in_use = {} -- anchors the latest stream, of which C may hold only the address
 
 ---@param op string
 ---@param generator any nil for the shared stream
@@ -30,7 +31,8 @@ function random.stream(op, generator)
   if not stream then
     errors.raise(op, "needs a generator from dt.generator(seed), but got %s", checks.describe(generator))
   end
-  return stream
+  in_use[1] = stream
+  return in_use[1]
 end
 
 ---A Lua number cannot hold every 64-bit seed, so FFI integers are taken too.

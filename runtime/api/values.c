@@ -1,4 +1,5 @@
 /* Entry points that make tensors, and that read their values and metadata. */
+#include <math.h>
 #include <stdlib.h>
 #include <string.h>
 
@@ -61,11 +62,13 @@ dt_status dt_make_pattern(const dt_target *target, int32_t kind, const dt_argume
     if (kind >= DT_MAKE_UNIFORM) {
         return dt_publish(dt_draw(spec, pattern, generator, &tensor), &tensor, result);
     }
-    if (kind != DT_MAKE_LOGSPACE && spec->shape[0] > 0) {
-        double steps = (double)(spec->shape[0] - 1);
-        double last = dt_scalar_real(pattern.a) + dt_scalar_real(pattern.b) * steps;
-        DT_TRY(dt_scalar_check(pattern.a, spec->dtype));
-        DT_TRY(dt_scalar_check(kind == DT_MAKE_ARANGE ? dt_real(last) : pattern.b, spec->dtype));
+    if (spec->shape[0] > 0) {
+        double first = dt_scalar_real(pattern.a);
+        double last = dt_scalar_real(pattern.b);
+        last = kind == DT_MAKE_ARANGE ? first + last * (double)(spec->shape[0] - 1) : last;
+        bool powers = kind == DT_MAKE_LOGSPACE;
+        DT_TRY(dt_scalar_check(dt_real(powers ? pow(base, first) : first), spec->dtype));
+        DT_TRY(dt_scalar_check(dt_real(powers ? pow(base, last) : last), spec->dtype));
     }
     DT_TRY(dt_generate(spec, &pattern, &tensor));
     return name_and_publish(DT_OK, tensor, result);

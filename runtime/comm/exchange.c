@@ -186,10 +186,12 @@ static dt_status check_signature(const dt_signature *mine, int rank, const dt_fr
             first ? theirs->text : mine->text);
     }
     if (theirs->identity && mine->identity && theirs->identity != mine->identity) {
-        return dt_fail(DT_ERROR_MISMATCH,
-                       "ranks %d and %d disagree: they gave different tensors to the same %s\n"
-                       "Every rank of a mesh must make and use its tensors in the same order.",
-                       low, high, mine->text);
+        return dt_fail(
+            DT_ERROR_MISMATCH,
+            "ranks %d and %d disagree: they gave different tensors to the same %s\n"
+            "Every rank of a mesh must make, change and use its tensors in the same order, and "
+            "with the same numbers. For values that differ by rank, use dt.from_local.",
+            low, high, mine->text);
     }
     return DT_OK;
 }
@@ -304,11 +306,11 @@ static dt_status time_out(const dt_exchange *exchange) {
             dt_text_add(&late, "%s%d", count++ ? ", " : "", lane->rank);
         }
     }
-    return dt_fail(
-        DT_ERROR_TIMEOUT,
-        "rank %d waited %g s for rank%s %s in: %s\nIf they are only slow, raise --timeout.",
-        dt_world.rank, dt_config.timeout, count == 1 ? "" : "s", late.chars,
-        exchange->signature.text);
+    return dt_fail(DT_ERROR_TIMEOUT,
+                   "rank %d waited %g s for rank%s %s in: %s\nEither they are waiting in another "
+                   "call, or they are slow and --timeout must be raised.",
+                   dt_world.rank, dt_config.timeout, count == 1 ? "" : "s", late.chars,
+                   exchange->signature.text);
 }
 
 typedef struct patience {

@@ -117,6 +117,9 @@ dt_status dt_assign(dt_tensor *target, const dt_selector *selectors, int count,
     dt_tensor *window;
     DT_TRY(dt_view_window(target, selectors, count, &window));
     dt_status status = write_window(window, dropped, value);
+    if (status == DT_OK && target->spec->mesh) {
+        target->identity = dt_mix_operand(window->identity, value);
+    }
     dt_tensor_release(window);
     return status;
 }

@@ -1,6 +1,5 @@
 /* The other half of dispatch: carrying out a decision on this rank. */
 
-#include "base/hash.h"
 #include "ops/assign.h"
 #include "ops/decide.h"
 #include "tensor/coherence.h"
@@ -107,16 +106,18 @@ static dt_status reduce_and_round(dt_tensor *terms, const dt_decision *decision,
     return status;
 }
 
+static uint64_t result_identity(const dt_call *call, const dt_decision *decision) {
+    uint64_t identity = decision->out->mesh ? decision->label : 0;
+    for (int i = 0; decision->out->mesh && i < call->count; i++) {
+        identity = dt_mix_operand(identity, &call->operands[i]);
+    }
+    return identity;
+}
+
 static dt_status run(const dt_call *call, const dt_decision *decision, dt_tensor **result) {
     dt_tensor *out;
     DT_TRY(dt_tensor_new(decision->out, &out));
-    if (out->spec->mesh) {
-        out->identity = decision->label;
-        for (int i = 0; i < call->count; i++) {
-            const dt_tensor *input = call->operands[i].tensor;
-            out->identity = dt_mix(out->identity, input ? input->identity : 0);
-        }
-    }
+    out->identity = result_identity(call, decision);
     dt_status status = compute(call, decision, out, false);
     if (status != DT_OK || !decision->reduced) {
         return dt_tensor_yield(status, out, result);
@@ -152,6 +153,7 @@ dt_status dt_dispatch_in_place(const dt_call *call) {
     if (decision->in_place) {
         DT_TRY(dt_tensor_begin_write(target));
         DT_TRY(compute(call, decision, target, true));
+        target->identity = result_identity(call, decision);
         return dt_tensor_end_write(target);
     }
     dt_operand value = {0};

@@ -140,6 +140,16 @@ static dt_status exponent_fits(const dt_call *call, const dt_typing *typing) {
     return numbers_fit(call, typing);
 }
 
+/* Checked here too, so that ranks with empty pieces fail with the others. */
+static dt_status divisor_fits(const dt_call *call, const dt_typing *typing) {
+    const dt_operand *divisor = &call->operands[1];
+    if (!divisor->tensor && dt_dtype_kind(typing->common) == DT_KIND_INTEGER &&
+        divisor->scalar.integer == 0) {
+        return dt_invalid("integer division by zero");
+    }
+    return numbers_fit(call, typing);
+}
+
 /* ---- Rows that need more than a formula ---- */
 
 static dt_status masked_fill(dt_launch *work) {
@@ -190,7 +200,7 @@ static const dt_op rows[] = {
     MAP(mul, 2, promoted, .passes = DT_LINEAR, .scales = 3),
     MAP(div, 2, floating, .passes = DT_LINEAR, .scales = 1, .domain = "nonzero"),
     MAP(pow, 2, numeric, .check_numbers = exponent_fits, .domain = "positive"),
-    MAP(remainder, 2, numeric, .check_numbers = numbers_fit, .domain = "nonzero"),
+    MAP(remainder, 2, numeric, .check_numbers = divisor_fits, .domain = "nonzero"),
     MAP(maximum, 2, promoted, .check_numbers = numbers_fit, .passes = 1U << DT_MAX, .joins = 3,
         .exact = true),
     MAP(minimum, 2, promoted, .check_numbers = numbers_fit, .passes = 1U << DT_MIN, .joins = 3,

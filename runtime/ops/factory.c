@@ -73,7 +73,13 @@ static dt_status check_draw(const dt_spec *spec, const dt_pattern *pattern) {
         if (pattern->a.integer >= pattern->b.integer) {
             return dt_invalid("the range [%.17g, %.17g) is empty", a, b);
         }
-        if (dtype == DT_COMPLEX64 || (dtype == DT_BOOL && (a < 0 || b > 2))) {
+        /* A float type holds every integer only up to its precision. */
+        double most = dtype == DT_BFLOAT16  ? 0x1p8
+                      : dtype == DT_FLOAT16 ? 0x1p11
+                      : dtype == DT_FLOAT32 ? 0x1p24
+                                            : INFINITY;
+        if (dtype == DT_COMPLEX64 || (dtype == DT_BOOL && (a < 0 || b > 2)) || a < -most ||
+            b - 1 > most) {
             return dt_invalid("the range [%.17g, %.17g) does not fit %s", a, b,
                               dt_dtype_name(dtype));
         }
@@ -109,7 +115,7 @@ static dt_status check_streams_agree(const dt_mesh *mesh, const dt_generator *mi
                 "the ranks' random streams differ: rank %d has seed %" PRIu64
                 " and has made %" PRIu64 " draws, but rank %d has seed %" PRIu64
                 " and has made %" PRIu64
-                "; give draws that differ between ranks their own dt.generator(seed)",
+                "; draw what differs between ranks as plain tensors, from a dt.generator(seed)",
                 mesh->ranks[0], all->seed, all->offset, mesh->ranks[i], all[i].seed, all[i].offset);
         }
     }

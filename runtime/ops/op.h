@@ -111,6 +111,9 @@ static inline const dt_spec *dt_input(const dt_call *call, int index) {
     return call->operands[index].tensor->spec;
 }
 
+/* Folds an operand into the identity of a result: x * 2 and x * 3 are different tensors. */
+uint64_t dt_mix_operand(uint64_t identity, const dt_operand *operand);
+
 /* The mesh that the operands share, or NULL if all are plain. */
 dt_status dt_common_mesh(const dt_call *call, const dt_mesh **mesh);
 

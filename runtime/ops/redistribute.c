@@ -19,13 +19,34 @@ static dt_status widen_terms(dt_tensor *tensor, dt_dtype dtype, dt_tensor **resu
     return dt_tensor_yield(dt_copy_piece(tensor, wide), wide, result);
 }
 
+/* Reduces the terms in their own dtype, straight into the goal's shards. */
+static dt_status reduce_then_cast(dt_tensor *tensor, const dt_spec *goal, dt_tensor **result) {
+    dt_spec draft = dt_spec_replicated(goal, dt_axes_of_kind(goal, DT_PARTIAL));
+    draft.dtype = tensor->spec->dtype;
+    const dt_spec *spec;
+    dt_tensor *reduced;
+    DT_TRY(dt_spec_intern(&draft, &spec));
+    DT_TRY(dt_tensor_move(tensor, spec, true, &reduced));
+    dt_status status = dt_cast(reduced, goal->dtype, result);
+    dt_tensor_release(reduced);
+    return status;
+}
+
 dt_status dt_convert(dt_tensor *tensor, const dt_spec *goal, bool wait, dt_tensor **result) {
     dt_dtype had = tensor->spec->dtype;
-    bool widens = dt_dtype_kind(had) == DT_KIND_FLOAT &&
-                  dt_dtype_kind(goal->dtype) == DT_KIND_FLOAT &&
-                  dt_dtype_size(goal->dtype) > dt_dtype_size(had);
     dt_tensor *cast;
-    DT_TRY(widens ? widen_terms(tensor, goal->dtype, &cast) : dt_cast(tensor, goal->dtype, &cast));
+    if (had == goal->dtype || !dt_axes_of_kind(tensor->spec, DT_PARTIAL)) {
+        DT_TRY(dt_cast(tensor, goal->dtype, &cast));
+    } else if (dt_dtype_kind(had) == DT_KIND_FLOAT && dt_dtype_kind(goal->dtype) == DT_KIND_FLOAT &&
+               dt_dtype_size(goal->dtype) > dt_dtype_size(had)) {
+        DT_TRY(widen_terms(tensor, goal->dtype, &cast));
+    } else {
+        DT_TRY(reduce_then_cast(tensor, goal, &cast));
+    }
+    if (cast != tensor && cast->spec == goal) {
+        *result = cast;
+        return DT_OK;
+    }
     dt_status status = dt_tensor_move(cast, goal, wait, result);
     dt_tensor_release(cast);
     return status;

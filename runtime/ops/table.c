@@ -1,6 +1,7 @@
 /* Finding rows of the op table, and the helpers that they share. */
 #include <string.h>
 
+#include "base/hash.h"
 #include "ops/op.h"
 
 static const dt_family *const families[] = {&dt_elementwise_ops, &dt_reduction_ops,
@@ -35,6 +36,18 @@ dt_status dt_run(const char *name, const dt_operand *operands, int count,
                  const dt_attributes *attributes, dt_tensor **result) {
     dt_call call = {dt_op_find(name), count, operands, attributes ? attributes : &dt_no_attributes};
     return call.op ? dt_dispatch(&call, result) : dt_invalid("there is no op \"%s\"", name);
+}
+
+uint64_t dt_mix_operand(uint64_t identity, const dt_operand *operand) {
+    if (operand->tensor) {
+        return dt_mix(identity, operand->tensor->identity);
+    }
+    double value = dt_scalar_real(operand->scalar);
+    uint64_t bits = 0;
+    if (value == value && value != 0) { /* NaNs and zeros come in several patterns */
+        memcpy(&bits, &value, sizeof bits);
+    }
+    return dt_mix(identity, bits);
 }
 
 dt_status dt_common_mesh(const dt_call *call, const dt_mesh **mesh) {

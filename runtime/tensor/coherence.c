@@ -6,9 +6,9 @@
 
 #include "tensor/transfer.h"
 
-/* Mirrors of mirrors are walked by recursion, so their depth is limited. */
+/* A mirror keeps its base alive, so a loop of x = view(x) would hold every copy that it made. */
 enum {
-    MAX_DEPTH = 1000
+    MAX_DEPTH = 16
 };
 
 static int depth_of(const dt_storage *storage) {
@@ -17,6 +17,19 @@ static int depth_of(const dt_storage *storage) {
         depth++;
     }
     return depth;
+}
+
+static dt_tensor *origin_of(dt_tensor *tensor) {
+    while (tensor->storage->mirror) {
+        tensor = tensor->storage->mirror->base;
+    }
+    return tensor;
+}
+
+static dt_status too_deep(const char *problem) {
+    return dt_invalid("this is a view of a view, over %d copies deep, and %s; clone() a view that "
+                      "should stand alone",
+                      MAX_DEPTH, problem);
 }
 
 static void count_write(dt_storage *storage, bool alone) {
@@ -30,10 +43,6 @@ static void note_equal(dt_mirror *mirror) {
 }
 
 dt_status dt_tensor_mirror(dt_tensor *base, const dt_spec *spec, dt_tensor **result) {
-    if (depth_of(base->storage) >= MAX_DEPTH) {
-        return dt_invalid("this is a view of a view, %d copies deep; clone() one of them",
-                          MAX_DEPTH);
-    }
     dt_mirror *mirror = malloc(sizeof *mirror);
     if (!mirror) {
         return dt_no_memory();
@@ -44,7 +53,8 @@ dt_status dt_tensor_mirror(dt_tensor *base, const dt_spec *spec, dt_tensor **res
         free(mirror);
         return status;
     }
-    mirror->base = dt_tensor_retain(base);
+    mirror->severed = depth_of(base->storage) >= MAX_DEPTH;
+    mirror->base = dt_tensor_retain(mirror->severed ? origin_of(base) : base);
     mirror->spec = dt_spec_retain(spec);
     note_equal(mirror);
     copy->storage->mirror = mirror;
@@ -84,6 +94,9 @@ static dt_status settle(const dt_tensor *tensor, bool alone) {
     if (base->version == mirror->version) {
         return DT_OK;
     }
+    if (mirror->severed) {
+        return too_deep("the original has changed");
+    }
     bool local_change = base->local_version != mirror->local_version;
     if (crosses_ranks(mirror) && (alone || local_change)) {
         return dt_invalid("this view holds data from other ranks, and its base has changed since; "
@@ -120,6 +133,9 @@ dt_status dt_tensor_begin_write(const dt_tensor *tensor) {
         DT_TRY(dt_transfers_finish(level->storage, true));
         if (!level->storage->mirror) {
             return dt_tensor_read(tensor);
+        }
+        if (level->storage->mirror->severed) {
+            return too_deep("a write cannot reach the original");
         }
         if (!tensor->spec->mesh && crosses_ranks(level->storage->mirror)) {
             return dt_invalid(

@@ -14,6 +14,7 @@ typedef struct dt_mirror {
     const dt_spec *spec; /* of the copy, which is dense and fills the storage */
     uint64_t version;    /* of the base's storage, when the two were last equal */
     uint64_t local_version;
+    bool severed; /* the end of a long chain: `base` is the original, and is only watched */
 } dt_mirror;
 
 /* A mirror of `base` in the layout `spec`, which may be base's own. */

@@ -83,6 +83,10 @@ describe("extremes and lookups", function()
     assert.same({ 9, 1 }, { x:max():item(), x:argmax():item() })
   end)
 
+  on(4, "fail on an empty shard as on the others", function()
+    expect.failure(function() print(placed({ 1, 9, 3 }, S(0), "int64") % 0) end, "division by zero")
+  end)
+
   on(2, "let NaN win on any rank", function()
     local x = placed({ 1, 2, 0 / 0, 3 }, S(0))
     local largest = x:max():item()

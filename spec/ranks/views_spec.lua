@@ -111,6 +111,24 @@ describe("a view", function()
     end)
   end)
 
+  it("of a view, over and over, holds bounded memory, and fails rather than go stale", function()
+    local original = dt.arange(0, 2000, { placements = { S(0) } })
+    collectgarbage()
+    local x, before = original, dt.memory_stats().live
+    for _ = 1, 1100 do
+      x = x:reshape { 40, 50 }:transpose(0, 1):flatten():reshape { 50, 40 }:transpose(0, 1):flatten()
+    end
+    assert.same({ 7, 8 }, x:slice(0, 7, 9):tolist())
+    collectgarbage()
+    assert.is_true(dt.memory_stats().live - before <= 17 * 2000 * 8)
+    for _ = 1, 20 do
+      x = x:reshape { 40, 50 }:transpose(0, 1):flatten()
+    end
+    expect.failure(function() x:zero_() end, "clone()")
+    original:zero_()
+    expect.failure(function() x:sum() end, "has changed")
+  end)
+
   it("writes to a rank's own piece through to_local", function()
     local x = dt.zeros({ size }, { placements = { S(0) } })
     x:to_local():fill_(dt.rank())

@@ -60,6 +60,16 @@ for transport, shared_memory in pairs { ["shared memory"] = "1", messages = "0" 
       ]], "different tensors")
     end)
 
+    it("are told when they swap tensors that differ only by a number or a write", function()
+      for _, pair in ipairs { "x * 1, x * 10", "x:clone(), x:clone():add_(x)", "x:clone(), x:clone():zero_()" } do
+        fails(disagree(([[
+          local x = dt.tensor({1, 2}, {placements = {S(0)}})
+          local a, b = %s
+          print((rank == 0 and a or b):full_tensor(), "unreachable")
+        ]]):format(pair)), "different tensors")
+      end
+    end)
+
     it("end the job when one alone has a bad id", function()
       fails(disagree [[
         local ids = dt.tensor({0, 9}, {dtype = "int64", placements = {S(0)}})
@@ -90,6 +100,23 @@ describe("a job", function()
     local code = [[dt.from_local(dt.tensor {rank + 1}, nil, {R})]]
     succeeds(run(2, code), "")
     fails(run(2, code, { options = { "--check" } }), "values differ")
+  end)
+
+  it("shows the callers of an error inside a scope", function()
+    fails(run(1, [[
+      local function inner() dt.ones {2}:sum(5) end
+      local function outer() inner() end
+      dt.mesh():use(function() dt.scope(outer) end)
+    ]]), ":1: sum", ":2\n", ":3\n")
+  end)
+
+  it("keeps a temporary generator alive while an op uses it", function()
+    succeeds(run(1, [[
+      local held = dt.generator(7)
+      local expected = dt.dropout(dt.ones {64}, 0.5, {generator = held})
+      jit.off(); collectgarbage("setpause", 0); collectgarbage("setstepmul", 1e6); collectgarbage()
+      print(dt.dropout(dt.ones {64}, 0.5, {generator = dt.generator(7)}):eq(expected):all():item())
+    ]]), "true\n")
   end)
 
   it("can be interrupted in a wait", function()

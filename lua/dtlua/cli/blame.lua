@@ -1,30 +1,10 @@
 -- Puts an uncaught error in terms of the user's own code: a message at their line, and its callers.
 
+local errors = require "dtlua.errors"
+
 local blame = {}
 
-local getinfo = debug.getinfo
-
-local MAX_CALLERS, MAX_DEPTH = 10, 200
-
--- What the names of dtlua's own chunks start with.
-local LIBRARY = getinfo(1, "S").source:match "^(.*/)cli/blame%.lua$"
-
----The lines of the user's code that are running now, as "file:line", innermost first.
----@return string[] places
----@return string[] library_places
-local function running_lines()
-  local places, library_places = {}, {}
-  for level = 2, MAX_DEPTH do
-    local frame = getinfo(level, "Sl")
-    if not frame then
-      break
-    elseif frame.currentline > 0 and not frame.short_src:find "^%[?builtin" then
-      local list = frame.source:sub(1, #LIBRARY) == LIBRARY and library_places or places
-      list[#list + 1] = frame.short_src .. ":" .. frame.currentline
-    end
-  end
-  return places, library_places
-end
+local MAX_CALLERS = 10
 
 ---@param value any
 ---@return string
@@ -42,20 +22,12 @@ local function text_of(value)
   return ("an error was raised with a %s value in place of a message"):format(type(value))
 end
 
----Starts a text with the user's innermost running line.
----@param text string
----@return string
-function blame.locate(text)
-  local place = running_lines()[1]
-  return place and place .. ": " .. text or text
-end
-
 ---For use as the handler of xpcall, while the stack still stands.
 ---@param value any what was raised
 ---@return {message: string, callers: string}
 function blame.describe(value)
   local message = text_of(value)
-  local places, library_places = running_lines()
+  local places, library_places = errors.origin(value)
   local place = message:match "^([^\n]-:%d+): "
   for _, library_place in ipairs(library_places) do
     place = place ~= library_place and place or nil

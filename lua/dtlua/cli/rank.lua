@@ -3,6 +3,7 @@
 local ffi = require "ffi"
 
 local blame = require "dtlua.cli.blame"
+local errors = require "dtlua.errors"
 local ordered_pairs = require "dtlua.cli.ordered_pairs"
 local report = require "dtlua.cli.report"
 local system = require "dtlua.cli.system"
@@ -74,9 +75,9 @@ function rank.run(request, root, joining)
   rawset(os, "exit", function(code, close)
     local status = exit_status(code)
     if status ~= 0 then
-      reporter.exit(status, blame.locate(("the script exited with status %d"):format(status)))
+      reporter.exit(status, errors.locate(("the script exited with status %d"):format(status)))
     end
-    finish(blame.locate)
+    finish(errors.locate)
     exit(0, close)
   end)
   rawset(_G, "pairs", ordered_pairs)

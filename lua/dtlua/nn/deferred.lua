@@ -5,6 +5,7 @@
 
 local Slot = require "dtlua.nn.slot"
 local checks = require "dtlua.checks"
+local errors = require "dtlua.errors"
 local placements = require "dtlua.placements"
 
 local deferred = {}
@@ -118,7 +119,7 @@ end
 local function restore(outer, ok, ...)
   local finished = sharded
   sharded = outer
-  if not ok then error((...), 0) end
+  errors.rethrow(ok, ...)
   for _, slot in ipairs(finished or {}) do
     slot:get()
   end
@@ -131,7 +132,7 @@ function deferred.suspend(fn, ...)
   local outer = sharded
   if not outer then return fn(...) end
   sharded = nil
-  return restore(outer, pcall(fn, ...))
+  return restore(outer, errors.attempt(fn, ...))
 end
 
 ---Calls `fn(...)` and returns its results. The parameters of the layers that it builds get memory only once
@@ -142,7 +143,7 @@ function deferred.run(fn, ...)
   checks.callable("deferred", fn)
   if sharded then return fn(...) end
   sharded = {}
-  return restore(nil, pcall(fn --[[@as function]], ...))
+  return restore(nil, errors.attempt(fn --[[@as function]], ...))
 end
 
 return deferred

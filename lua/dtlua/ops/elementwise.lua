@@ -60,14 +60,16 @@ end
 ---@param x dt.Tensor
 ---@param options? {approximate?: "none"|"tanh"}
 ---@return dt.Tensor
-function ops.gelu(x, options)
+function ops.gelu(x, options, extra)
+  checks.no_more("gelu", extra)
   return call.run("gelu", gelu_attributes("gelu", options), 1, x)
 end
 
 ---@param x dt.Tensor
 ---@param options? {approximate?: "none"|"tanh"}
 ---@return dt.Tensor x
-function ops.gelu_(x, options)
+function ops.gelu_(x, options, extra)
+  checks.no_more("gelu_", extra)
   return write("gelu_", call.rows.gelu, gelu_attributes("gelu_", options), 1, x)
 end
 
@@ -118,7 +120,8 @@ end
 ---@param x dt.Tensor
 ---@param value dt.Operand a number or a 0-d tensor
 ---@return dt.Tensor x
-function ops.fill_(x, value)
+function ops.fill_(x, value, extra)
+  checks.no_more("fill_", extra)
   if handles.is_tensor(value) and handles.info("fill_", value).ndim ~= 0 then
     errors.raise("fill_", "a tensor as the value must be 0-d; see copy_")
   end
@@ -127,7 +130,8 @@ end
 
 ---@param x dt.Tensor
 ---@return dt.Tensor x
-function ops.zero_(x)
+function ops.zero_(x, extra)
+  checks.no_more("zero_", extra)
   return overwrite("zero_", x, 0)
 end
 

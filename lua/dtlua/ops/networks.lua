@@ -32,7 +32,8 @@ end
 ---@param weight dt.Tensor [out, in]
 ---@param bias? dt.Tensor|false [out]
 ---@return dt.Tensor
-function ops.linear(x, weight, bias)
+function ops.linear(x, weight, bias, extra)
+  checks.no_more("linear", extra)
   return call.run("linear", nil, bias and 3 or 2, x, weight, bias)
 end
 
@@ -49,7 +50,8 @@ end
 ---@param dim integer
 ---@param ids dt.Tensor 1-D
 ---@return dt.Tensor
-function ops.index_select(x, dim, ids)
+function ops.index_select(x, dim, ids, extra)
+  checks.no_more("index_select", extra)
   return call.run("index_select", along("index_select", dim), 2, x, ids)
 end
 
@@ -84,7 +86,8 @@ end
 ---@param bias? dt.Tensor|false
 ---@param options? {eps?: number} default 1e-5
 ---@return dt.Tensor
-function ops.layer_norm(x, weight, bias, options)
+function ops.layer_norm(x, weight, bias, options, extra)
+  checks.no_more("layer_norm", extra)
   local attributes = with_epsilon("layer_norm", options, 1e-5)
   attributes.flag = bias and not weight and 1 or 0
   return call.run("layer_norm", attributes, 1 + (weight and 1 or 0) + (bias and 1 or 0), x, weight or bias, bias)
@@ -95,7 +98,8 @@ end
 ---@param weight? dt.Tensor|false
 ---@param options? {eps?: number} default: the machine epsilon of float32, or of float64 for that dtype
 ---@return dt.Tensor
-function ops.rms_norm(x, weight, options)
+function ops.rms_norm(x, weight, options, extra)
+  checks.no_more("rms_norm", extra)
   local double = handles.info("rms_norm", x).dtype == dtypes.codes.float64
   local attributes = with_epsilon("rms_norm", options, double and 2 ^ -52 or 2 ^ -23)
   return call.run("rms_norm", attributes, weight and 2 or 1, x, weight)
@@ -108,7 +112,8 @@ end
 ---@param v dt.Tensor
 ---@param options? {causal?: boolean, scale?: number, mask?: dt.Tensor}
 ---@return dt.Tensor
-function ops.attention(q, k, v, options)
+function ops.attention(q, k, v, options, extra)
+  checks.no_more("attention", extra)
   local op = "attention"
   options = checks.options(op, options, ATTENTION_OPTIONS)
   local attributes = call.attributes()
@@ -122,7 +127,8 @@ end
 ---@param p? number default 0.5
 ---@param options? {generator?: dt.Generator}
 ---@return dt.Tensor
-function ops.dropout(x, p, options)
+function ops.dropout(x, p, options, extra)
+  checks.no_more("dropout", extra)
   local attributes = call.attributes()
   attributes.real = checks.typed("dropout", "the probability", p, "number", 0.5)
   attributes.generator = random.stream("dropout", checks.options("dropout", options, DROPOUT_OPTIONS).generator)

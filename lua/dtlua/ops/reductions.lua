@@ -14,7 +14,8 @@ local OPTIONS = { "keepdim" }
 for _, row in ipairs(require "dtlua.op_table") do
   local op = row.name
   if row.family == "reduction" and not row.internal then
-    ops[op] = function(x, dims, options)
+    ops[op] = function(x, dims, options, extra)
+      checks.no_more(op, extra)
       if options == nil and type(dims) == "table" and dims[1] == nil then
         dims, options = nil, dims
       end

@@ -47,7 +47,8 @@ ops.permute = with_list("permute", "the list of dims")
 ---@param first? integer
 ---@param last? integer
 ---@return dt.Tensor
-function ops.flatten(x, first, last)
+function ops.flatten(x, first, last, extra)
+  checks.no_more("flatten", extra)
   return with_integers("flatten", x, 2, first or 0, last or -1)
 end
 
@@ -55,7 +56,8 @@ end
 ---@param a integer
 ---@param b integer
 ---@return dt.Tensor
-function ops.transpose(x, a, b)
+function ops.transpose(x, a, b, extra)
+  checks.no_more("transpose", extra)
   return with_integers("transpose", x, 2, a, b)
 end
 
@@ -63,14 +65,16 @@ end
 ---@param x dt.Tensor
 ---@param dim? integer
 ---@return dt.Tensor
-function ops.squeeze(x, dim)
+function ops.squeeze(x, dim, extra)
+  checks.no_more("squeeze", extra)
   return with_integers("squeeze", x, dim == nil and 0 or 1, dim)
 end
 
 ---@param x dt.Tensor
 ---@param dim integer
 ---@return dt.Tensor
-function ops.unsqueeze(x, dim)
+function ops.unsqueeze(x, dim, extra)
+  checks.no_more("unsqueeze", extra)
   return with_integers("unsqueeze", x, 1, dim)
 end
 
@@ -81,7 +85,8 @@ end
 ---@param hi? integer
 ---@param step? integer
 ---@return dt.Tensor
-function ops.slice(x, dim, lo, hi, step)
+function ops.slice(x, dim, lo, hi, step, extra)
+  checks.no_more("slice", extra)
   return with_integers("slice", x, 4, dim, lo or 0, (not hi or hi == math.huge) and END or hi, step or 1)
 end
 
@@ -89,7 +94,8 @@ end
 ---@param dim integer
 ---@param index integer
 ---@return dt.Tensor
-function ops.select(x, dim, index)
+function ops.select(x, dim, index, extra)
+  checks.no_more("select", extra)
   return with_integers("select", x, 2, dim, index)
 end
 
@@ -97,7 +103,8 @@ end
 ---@param x dt.Tensor
 ---@param diagonal? integer
 ---@return dt.Tensor
-function ops.tril(x, diagonal)
+function ops.tril(x, diagonal, extra)
+  checks.no_more("tril", extra)
   return with_integers("tril", x, 1, diagonal or 0)
 end
 
@@ -105,20 +112,23 @@ end
 ---@param x dt.Tensor
 ---@param diagonal? integer
 ---@return dt.Tensor
-function ops.triu(x, diagonal)
+function ops.triu(x, diagonal, extra)
+  checks.no_more("triu", extra)
   return with_integers("triu", x, 1, diagonal or 0)
 end
 
 ---@param x dt.Tensor
 ---@return dt.Tensor
-function ops.clone(x)
+function ops.clone(x, extra)
+  checks.no_more("clone", extra)
   return call.run("clone", nil, 1, x)
 end
 
 ---A view of x if its strides are row-major, otherwise a copy whose strides are.
 ---@param x dt.Tensor
 ---@return dt.Tensor
-function ops.contiguous(x)
+function ops.contiguous(x, extra)
+  checks.no_more("contiguous", extra)
   return call.run("contiguous", nil, 1, x)
 end
 
@@ -152,7 +162,8 @@ end
 ---@param sizes integer[]|integer
 ---@param dim? integer default 0
 ---@return dt.Tensor[]
-function ops.split(x, sizes, dim)
+function ops.split(x, sizes, dim, extra)
+  checks.no_more("split", extra)
   dim = dim or 0
   local total = size_of("split", x, dim)
   if type(sizes) ~= "table" then
@@ -176,7 +187,8 @@ end
 ---@param count integer
 ---@param dim? integer default 0
 ---@return dt.Tensor[]
-function ops.chunk(x, count, dim)
+function ops.chunk(x, count, dim, extra)
+  checks.no_more("chunk", extra)
   dim = dim or 0
   local total = size_of("chunk", x, dim)
   if checks.small_integer("chunk", "the count", count) < 1 then
@@ -193,7 +205,8 @@ local function joining(op)
   ---@param list dt.Tensor[]
   ---@param dim? integer default 0
   ---@return dt.Tensor
-  return function(list, dim)
+  return function(list, dim, extra)
+    checks.no_more(op, extra)
     local count = checks.list(op, "the first argument", list)
     local operands = arguments.array(count + 1)
     for i = 1, count do
