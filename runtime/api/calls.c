@@ -25,7 +25,10 @@ static dt_status call_op(const dt_op *op, const dt_argument *arguments, int coun
         status = dt_argument_operand(&arguments[i], &operands[i]);
     }
     if (status == DT_OK) {
-        dt_call call = {op, count, operands, attributes ? attributes : &dt_no_attributes};
+        dt_call call = {.op = op,
+                        .count = count,
+                        .operands = operands,
+                        .attributes = attributes ? attributes : &dt_no_attributes};
         status = result ? dt_dispatch(&call, result) : dt_dispatch_in_place(&call);
     }
     if (operands != few) {

@@ -44,8 +44,26 @@ typedef struct dt_pattern {
     uint64_t offset; /* and the low half of its counter; the high half is the block number */
 } dt_pattern;
 
+/* One step of an optimizer, with g for the gradient and w for the weights.
+ *   SGD:    g += decay * w;  with momentum, g = first = beta1 * first + g;  w -= rate * g
+ *   AdamW:  w *= 1 - rate * decay;  first += (1 - beta1) * (g - first);
+ *           second += (1 - beta2) * (g * g - second);
+ *           w -= rate * (first / correction1) / (sqrt(second / correction2) + epsilon) */
+typedef struct dt_update {
+    double rate;
+    double decay;
+    double beta1;
+    double beta2;
+    double epsilon;
+    double correction1;
+    double correction2;
+} dt_update;
+
 typedef struct dt_device {
     const char *name;
+
+    /* How its memory reaches other ranks, or NULL if that is the host's, which links can carry. */
+    const struct dt_fabric *fabric;
 
     /* Called once, before anything else, with the number of host threads that this rank may use. */
     dt_status (*start)(int threads);
@@ -99,7 +117,28 @@ typedef struct dt_device {
     dt_status (*take)(const dt_array *out, const dt_array *table, const dt_array *ids, int dim,
                       const dt_piece *piece);
 
-    /* The next three take one float dtype, except that `weight`, `bias` and `mask` may have their
+    /* The reverse of `take`: `out`, which is dense and holds `piece`, gets zeros, plus each slice
+     * of `values` at its id, in the order of the ids. `values` is not bool or complex, and `out`
+     * has its dtype or math dtype; half types accumulate in float32. */
+    dt_status (*put)(const dt_array *out, const dt_array *values, const dt_array *ids, int dim,
+                     const dt_piece *piece);
+
+    /* Like `take` and `put`, with an id for each element. `ids` has the shape of gather's `out`, or
+     * of scatter's `values`, which is that of the other array except along `dim`. */
+    dt_status (*gather)(const dt_array *out, const dt_array *table, const dt_array *ids, int dim,
+                        const dt_piece *piece);
+    dt_status (*scatter)(const dt_array *out, const dt_array *values, const dt_array *ids, int dim,
+                         const dt_piece *piece);
+
+    /* Running sums along a dim, from its end if `reverse`. `out` is dense, and int64 or a float.
+     * Elements are converted to its math dtype first. */
+    dt_status (*scan)(const dt_array *out, const dt_array *in, int dim, bool reverse);
+
+    /* `out` (dense, int64) gets the indices that sort `in`, which is not complex, along a dim; only
+     * the first ones, if it is shorter there. NaN is the largest, and equals keep their order. */
+    dt_status (*sort)(const dt_array *out, const dt_array *in, int dim, bool descending);
+
+    /* The next five take one float dtype, except that `weight`, `bias` and `mask` may have their
      * own. `out` is dense. */
 
     dt_status (*softmax)(const dt_array *out, const dt_array *in, int dim, bool logarithm);
@@ -107,6 +146,17 @@ typedef struct dt_device {
     /* Over the last dim: layer norm if `center`, else RMS norm. Weight and bias may be NULL. */
     dt_status (*normalize)(const dt_array *out, const dt_array *in, const dt_array *weight,
                            const dt_array *bias, double epsilon, bool center);
+
+    /* The gradient of normalize's `in`, given that of its `out`. */
+    dt_status (*normalize_backward)(const dt_array *out, const dt_array *grad, const dt_array *in,
+                                    const dt_array *weight, double epsilon, bool center);
+
+    /* Turns each pair in[..., t, j] and in[..., t, j + d / 2], where d is even, by the angle
+     * position * (1 / theta^(2j / d)), or back if `inverse`. The position is `offset` plus the
+     * global index of t in `piece`. The quotient, and then the product, are rounded to the math
+     * dtype. */
+    dt_status (*rotate)(const dt_array *out, const dt_array *in, const dt_piece *piece,
+                        int64_t offset, double theta, bool inverse);
 
     /* q [b, h, t, d], k [b, g, s, d] and v [b, g, s, e] give out [b, h, t, e], where head i uses
      * group i / (h / g). `mask` is NULL or [b, h, t, s]: bools that allow, or floats to add. If
@@ -116,6 +166,13 @@ typedef struct dt_device {
 
     /* Fills the dense `out` with the elements of `piece`. */
     dt_status (*generate)(const dt_array *out, const dt_piece *piece, const dt_pattern *pattern);
+
+    /* Updates `weights` (float32 or float64) and the moments, which share its dtype, in place. It
+     * is AdamW if there is a `second`, and SGD has momentum if there is a `first`. `grad` is any
+     * float. `rounded` is NULL, or a half type that gets the new weights. All are 1-D with a stride
+     * of 1. */
+    dt_status (*update)(const dt_update *rule, const dt_array *weights, const dt_array *grad,
+                        const dt_array *first, const dt_array *second, const dt_array *rounded);
 } dt_device;
 
 extern const dt_device dt_cpu_device;

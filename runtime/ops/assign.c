@@ -94,7 +94,8 @@ static dt_status write_window(dt_tensor *window, unsigned dropped, const dt_oper
     }
     const dt_mesh *mesh;
     dt_operand both[] = {{.tensor = window}, *value};
-    DT_TRY(dt_common_mesh(&(dt_call){&(dt_op){.numbers = true}, 2, both, NULL}, &mesh));
+    DT_TRY(dt_common_mesh(&(dt_call){.op = &(dt_op){.numbers = true}, .count = 2, .operands = both},
+                          &mesh));
     DT_TRY(dt_tensor_begin_write(window));
     dt_tensor *source = dt_tensor_retain(value->tensor);
     dt_status status = conform(&source, window, dropped);

@@ -17,7 +17,8 @@ typedef struct dt_attributes {
     int32_t flag;
     int64_t ints[DT_MAX_DIMS];
     double real;             /* never part of a decision */
-    dt_generator *generator; /* nor is this; NULL is the shared stream */
+    int64_t position;        /* nor is this, which may change at every call */
+    dt_generator *generator; /* nor this; NULL is the shared stream */
 } dt_attributes;
 
 /* What to take of one dim: the index `lo`, which drops the dim, or [lo, hi) in steps. */

@@ -119,7 +119,7 @@ static dt_status run(const dt_call *call, const dt_decision *decision, dt_tensor
     DT_TRY(dt_tensor_new(decision->out, &out));
     out->identity = result_identity(call, decision);
     dt_status status = compute(call, decision, out, false);
-    if (status != DT_OK || !decision->reduced) {
+    if (status != DT_OK || !decision->reduced || call->wide) {
         return dt_tensor_yield(status, out, result);
     }
     status = reduce_and_round(out, decision, result);

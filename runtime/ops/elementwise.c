@@ -1,5 +1,5 @@
 /* Element-wise ops: arithmetic, functions, comparisons, selection and casts. */
-#include "ops/op.h"
+#include "ops/derivative.h"
 
 static dt_status broadcasting(const dt_call *call, dt_text *text) {
     for (int i = 0; i < call->count; i++) {
@@ -244,6 +244,7 @@ dt_status dt_cast(dt_tensor *tensor, dt_dtype dtype, dt_tensor **result) {
         *result = dt_tensor_retain(tensor);
         return DT_OK;
     }
-    dt_call call = {rows, 1, &(dt_operand){.tensor = tensor}, &(dt_attributes){.flag = dtype}};
+    dt_call call = {
+        .op = rows, .attributes = &(dt_attributes){.flag = dtype}, DT_OPERANDS(dt_of(tensor))};
     return dt_dispatch(&call, result);
 }

@@ -27,6 +27,9 @@ typedef struct dt_call {
     int count;
     const dt_operand *operands;
     const dt_attributes *attributes;
+    const dt_spec *goal;          /* for "redistribute" */
+    const dt_selector *selectors; /* for "index" and "assign", whose flag counts them */
+    bool wide; /* a half-type Partial is left as its float32 terms, for the caller to reduce */
 } dt_call;
 
 typedef struct dt_typing {
@@ -47,6 +50,8 @@ typedef struct dt_launch {
 
 #define DT_LINEAR (1U << DT_SUM | 1U << DT_AVG)
 #define DT_ANY_REDUCTION ((1U << DT_REDUCTION_COUNT) - 1)
+
+struct dt_backward;
 
 typedef struct dt_op {
     const char *name;
@@ -73,6 +78,11 @@ typedef struct dt_op {
     unsigned scales; /* it is linear in each of these while the others are replicated */
     unsigned joins;  /* these must be Partial whenever the result is, like the operands of a sum */
     bool exact;      /* it only selects values, so half types lose nothing as Partials */
+
+    /* See derivative.h. A composite without one is differentiated through the rows that it runs. */
+    void (*derivative)(struct dt_backward *b);
+    uint8_t saves[DT_MAX_OPERANDS]; /* by operand, the mask of the values that its gradient needs */
+    bool any_precision;             /* the derivative takes a gradient of any float dtype */
 } dt_op;
 
 typedef struct dt_family {

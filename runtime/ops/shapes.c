@@ -1,8 +1,10 @@
 /* The shape family. Each row's ints are its Lua arguments, in order. */
 #include <stdlib.h>
 
+#include "ops/derivative.h"
 #include "ops/factory.h"
 #include "ops/join.h"
+#include "ops/redistribute.h"
 #include "ops/views.h"
 #include "tensor/transfer.h"
 
@@ -131,6 +133,11 @@ static dt_status clone_tensor(const dt_call *call, dt_tensor **result) {
     return dt_tensor_move(subject(call), dt_input(call, 0), true, result);
 }
 
+/* flag: return while data is in flight */
+static dt_status redistribute(const dt_call *call, dt_tensor **result) {
+    return dt_convert(subject(call), call->goal, !call->attributes->flag, result);
+}
+
 /* Decided by the global strides, so that the result is a copy in every layout or in none. */
 static dt_status contiguous(const dt_call *call, dt_tensor **result) {
     const dt_spec *spec = dt_input(call, 0);
@@ -151,7 +158,11 @@ static dt_status stack(const dt_call *call, dt_tensor **result) {
         status = insert_dim(call->operands[i].tensor, call->attributes->ints[0], &layers[i].tensor);
     }
     if (status == DT_OK) {
-        status = dt_cat(&(dt_call){call->op, call->count, layers, call->attributes}, result);
+        status = dt_cat(&(dt_call){.op = call->op,
+                                   .count = call->count,
+                                   .operands = layers,
+                                   .attributes = call->attributes},
+                        result);
     }
     for (int i = 0; i < call->count; i++) {
         dt_tensor_release(layers[i].tensor);
@@ -223,6 +234,7 @@ static const dt_op rows[] = {
     {.name = "triu", .inputs = 1, .compose = triu},
     {.name = "clone", .inputs = 1, .compose = clone_tensor},
     {.name = "contiguous", .inputs = 1, .compose = contiguous},
+    {.name = "redistribute", .internal = true, .inputs = 1, .compose = redistribute},
 };
 
 const dt_family dt_shape_ops = {"shape", rows, DT_COUNT(rows)};

@@ -2,7 +2,7 @@
 #include <string.h>
 
 #include "base/hash.h"
-#include "ops/op.h"
+#include "ops/derivative.h"
 
 static const dt_family *const families[] = {&dt_elementwise_ops, &dt_reduction_ops,
                                             &dt_product_ops,     &dt_shape_ops,
@@ -34,8 +34,15 @@ const dt_op *dt_op_find(const char *name) {
 
 dt_status dt_run(const char *name, const dt_operand *operands, int count,
                  const dt_attributes *attributes, dt_tensor **result) {
-    dt_call call = {dt_op_find(name), count, operands, attributes ? attributes : &dt_no_attributes};
+    dt_call call = {.op = dt_op_find(name),
+                    .count = count,
+                    .operands = operands,
+                    .attributes = attributes ? attributes : &dt_no_attributes};
     return call.op ? dt_dispatch(&call, result) : dt_invalid("there is no op \"%s\"", name);
+}
+
+void dt_pass_gradient(dt_backward *b) {
+    b->grads[0] = b->grad;
 }
 
 uint64_t dt_mix_operand(uint64_t identity, const dt_operand *operand) {

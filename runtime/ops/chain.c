@@ -1,0 +1,120 @@
+/* The steps of a chain. */
+#include "ops/chain.h"
+
+#include <string.h>
+
+#include "ops/assign.h"
+
+static const dt_operand nothing;
+
+dt_operand dt_chain_adopt(dt_chain *chain, dt_status status, dt_tensor *const *made) {
+    if (status != DT_OK) {
+        chain->status = chain->status == DT_OK ? status : chain->status;
+        return nothing;
+    }
+    if (chain->status == DT_OK && chain->count == DT_CHAIN_STEPS) {
+        chain->status = dt_invalid("a formula has more than %d steps", DT_CHAIN_STEPS);
+    }
+    if (chain->status != DT_OK) {
+        dt_tensor_release(*made);
+        return nothing;
+    }
+    chain->made[chain->count++] = *made;
+    return dt_of(*made);
+}
+
+dt_operand dt_chain_run(dt_chain *chain, const char *name, dt_call call) {
+    if (chain->status != DT_OK) {
+        return nothing;
+    }
+    call.op = dt_op_find(name);
+    call.attributes = call.attributes ? call.attributes : &dt_no_attributes;
+    dt_tensor *made = NULL;
+    return dt_chain_adopt(
+        chain, call.op ? dt_dispatch(&call, &made) : dt_invalid("there is no op \"%s\"", name),
+        &made);
+}
+
+dt_operand dt_chain_cast(dt_chain *chain, dt_operand x, dt_dtype dtype) {
+    if (!x.tensor || x.tensor->spec->dtype == dtype) {
+        return x;
+    }
+    return DT_DO_WITH(chain, "to", &(dt_attributes){.flag = dtype}, x);
+}
+
+dt_operand dt_chain_reshape(dt_chain *chain, dt_operand x, int64_t ndim, const int64_t *shape) {
+    size_t bytes = (size_t)ndim * sizeof *shape;
+    if (!x.tensor ||
+        (x.tensor->spec->ndim == ndim && memcmp(x.tensor->spec->shape, shape, bytes) == 0)) {
+        return x;
+    }
+    dt_attributes goal = {.count = (int32_t)ndim};
+    memcpy(goal.ints, shape, bytes);
+    return DT_DO_WITH(chain, "reshape", &goal, x);
+}
+
+static const dt_spec *intern(dt_chain *chain, const dt_spec *draft) {
+    const dt_spec *spec = NULL;
+    if (chain->status == DT_OK) {
+        chain->status = dt_spec_intern(draft, &spec);
+    }
+    return spec;
+}
+
+dt_operand dt_chain_move(dt_chain *chain, dt_operand x, const dt_spec *draft) {
+    if (!x.tensor || memcmp(x.tensor->spec, draft, sizeof *draft) == 0) {
+        return x;
+    }
+    return dt_chain_run(chain, "redistribute",
+                        (dt_call){.goal = intern(chain, draft), DT_OPERANDS(x)});
+}
+
+dt_operand dt_chain_settle(dt_chain *chain, dt_operand x) {
+    if (!x.tensor) {
+        return x;
+    }
+    const dt_spec *spec = x.tensor->spec;
+    dt_spec draft = dt_spec_replicated(spec, dt_axes_of_kind(spec, DT_PARTIAL));
+    return dt_chain_move(chain, x, &draft);
+}
+
+dt_operand dt_chain_detach(dt_chain *chain, dt_operand x) {
+    if (!x.tensor) {
+        return x;
+    }
+    dt_tensor *alias = NULL;
+    return dt_chain_adopt(chain, dt_tensor_alias(x.tensor, x.tensor->spec, &alias), &alias);
+}
+
+dt_operand dt_chain_full(dt_chain *chain, const dt_spec *draft, dt_scalar value) {
+    const dt_spec *spec = intern(chain, draft);
+    if (!spec) {
+        return nothing;
+    }
+    dt_tensor *made = NULL;
+    dt_operand full = dt_chain_adopt(chain, dt_tensor_new(spec, &made), &made);
+    if (full.tensor) {
+        chain->status = dt_fill(full.tensor, value);
+    }
+    return full;
+}
+
+void dt_chain_drop(dt_chain *chain, dt_operand x) {
+    for (int i = chain->count - 1; i >= 0; i--) {
+        if (chain->made[i] == x.tensor) {
+            dt_tensor_release(x.tensor);
+            chain->made[i] = chain->made[--chain->count];
+            return;
+        }
+    }
+}
+
+dt_status dt_chain_end(dt_chain *chain, dt_operand value, dt_tensor **result) {
+    if (chain->status == DT_OK && result) {
+        *result = dt_tensor_retain(value.tensor);
+    }
+    while (chain->count > 0) {
+        dt_tensor_release(chain->made[--chain->count]);
+    }
+    return chain->status;
+}

@@ -1,0 +1,32 @@
+/* What a row's derivative is given, and what it must give back.
+ *
+ * A derivative is a formula of distributed ops on global values, so the communication of backward
+ * comes from the same propagation as that of forward. It is never itself differentiated. */
+#ifndef DT_OPS_DERIVATIVE_H
+#define DT_OPS_DERIVATIVE_H
+
+#include "ops/chain.h"
+
+/* In a row's `saves`, beside the bits of the operands. */
+#define DT_RESULT (1U << DT_MAX_OPERANDS)
+
+typedef struct dt_backward {
+    dt_chain *chain;
+    const dt_call *call;         /* as it was made, but without the tensors that were not saved */
+    const dt_spec *const *specs; /* of the operands; NULL for a number */
+    const bool *wanted;          /* which operands need a gradient; at least one does */
+    dt_operand result;           /* if it was saved */
+
+    /* Has the result's shape and dtype. It is cut wherever the result was, and replicated wherever
+     * that was Partial. Where the result was replicated, it may lie in any way. */
+    dt_operand grad;
+
+    /* To be set for the wanted operands, in any layout and float dtype. One may have a shape that
+     * its operand was broadcast to, and is then summed. */
+    dt_operand *grads;
+} dt_backward;
+
+/* The derivative of a row that changes no value, such as a cast or a copy. */
+void dt_pass_gradient(dt_backward *b);
+
+#endif
