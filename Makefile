@@ -11,7 +11,7 @@ COMPILE_FLAGS = -std=c11 -D_GNU_SOURCE -fPIC -fvisibility=hidden -ffp-contract=o
 	$(INCLUDES)
 LIBRARIES := $(shell pkg-config --libs $(PACKAGES) 2>/dev/null) -lm -lpthread -ldl
 
-SOURCES := $(sort $(shell find runtime -name '*.c'))
+SOURCES := $(sort $(shell find runtime -name '*.c' -not -path 'runtime/device/cuda/*'))
 OBJECTS = $(SOURCES:%.c=$(BUILD)/%.o)
 
 .PHONY: all clean require-packages
