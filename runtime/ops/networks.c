@@ -1,8 +1,8 @@
 /* The fused ops of neural networks. */
 #include <math.h>
 
+#include "ops/derivative.h"
 #include "ops/factory.h"
-#include "ops/op.h"
 
 /* The first `count` operands are floats, and the result has the first one's dtype. */
 static dt_status floats(const dt_call *call, int count, dt_typing *typing) {
@@ -121,6 +121,40 @@ static dt_status attention(dt_launch *work) {
                                    attributes->flag);
 }
 
+/* ---- Rotary positions. position: of the first row. real: theta. flag: turn back ---- */
+
+static dt_status rope_signature(const dt_call *call, dt_text *text) {
+    const dt_spec *x = dt_input(call, 0);
+    if (x->ndim > 0 && x->shape[x->ndim - 1] % 2 != 0) {
+        return dt_invalid("turns pairs of elements, so the last dim of shape %s must be even",
+                          dt_shape_text((int)x->ndim, x->shape).chars);
+    }
+    dt_text_add(text, "...tD->...tD");
+    return DT_OK;
+}
+
+static dt_status rope_numbers(const dt_call *call, const dt_typing *typing) {
+    const dt_attributes *given = call->attributes;
+    (void)typing;
+    if (!(given->real > 0 && isfinite(given->real))) {
+        return dt_invalid("theta must be positive and finite, not %g", given->real);
+    }
+    return given->position < 0 ? dt_invalid("the offset is a position, so it cannot be negative")
+                               : DT_OK;
+}
+
+static dt_status rope(dt_launch *work) {
+    const dt_attributes *given = work->call->attributes;
+    return work->device->rotate(&work->out, work->inputs, work->pieces[0], given->position,
+                                given->real, given->flag);
+}
+
+static void rope_derivative(dt_backward *b) {
+    dt_attributes back = *b->call->attributes;
+    back.flag = !back.flag;
+    b->grads[0] = DT_DO_WITH(b->chain, "rope", &back, b->grad);
+}
+
 /* ---- Dropout. real: the probability of a zero ---- */
 
 static dt_status dropout(const dt_call *call, dt_tensor **result) {
@@ -184,6 +218,15 @@ static const dt_op rows[] = {
      .kernel = attention,
      .grouped = 'h',
      .broadcasts = 8},
+    {.name = "rope",
+     .inputs = 1,
+     .signature = rope_signature,
+     .typing = all_floats,
+     .check_numbers = rope_numbers,
+     .kernel = rope,
+     .passes = DT_LINEAR,
+     .scales = 1,
+     .derivative = rope_derivative},
     {.name = "dropout", .inputs = 1, .compose = dropout},
 };
 

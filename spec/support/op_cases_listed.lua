@@ -418,6 +418,17 @@ function cases.attention(add)
   add("attention", floats(1, 2, 2, 3), floats(1, 2, 3, 2), floats(1, 2, 3, 2)).refused = true
 end
 
+function cases.rope(add)
+  for _, shape in ipairs({{5, 4}, {2, 3, 2}, {1, 2, 3, 4}, {2, 22}, {0, 4}, {3, 0}}) do
+    add("rope", operand("float32", shape))
+  end
+  add("rope", floats(3, 6), {offset = 5, theta = 100})
+  add("rope", floats(2, 1, 2), {offset = 4000})
+  for _, dtype in ipairs(OTHER_FLOATS) do add("rope", operand(dtype, {3, 4}), {offset = 2}) end
+  add("rope", floats(2, 3)).refused = true
+  add("rope", floats(4)).refused = true
+end
+
 function cases.dropout(add)
   add("dropout", floats(5, 3), 0)
   add("dropout", floats(5, 3), 1)

@@ -11,6 +11,7 @@ local random = require "dtlua.random"
 local ops = {}
 
 local NORM_OPTIONS, ATTENTION_OPTIONS, DROPOUT_OPTIONS = { "eps" }, { "causal", "scale", "mask" }, { "generator" }
+local ROPE_OPTIONS = { "offset", "theta" }
 
 local function along(op, dim)
   local attributes = call.attributes()
@@ -120,6 +121,19 @@ function ops.attention(q, k, v, options, extra)
   attributes.flag = checks.typed(op, "causal", options.causal, "boolean", false)
   attributes.real = checks.typed(op, "scale", options.scale, "number", 0 / 0)
   return call.run(op, attributes, options.mask and 4 or 3, q, k, v, options.mask)
+end
+
+---Rotary positions on [..., time, dim]. Element j is paired with element j + dim / 2, as in Llama.
+---@param x dt.Tensor
+---@param options? {offset?: integer, theta?: number} the first row's position (default 0); default 10000
+---@return dt.Tensor
+function ops.rope(x, options, extra)
+  checks.no_more("rope", extra)
+  options = checks.options("rope", options, ROPE_OPTIONS)
+  local attributes = call.attributes()
+  attributes.position = checks.integer("rope", "the offset", options.offset or 0)
+  attributes.real = checks.typed("rope", "theta", options.theta, "number", 10000)
+  return call.run("rope", attributes, 1, x)
 end
 
 ---Zeros each element with probability p, and scales the others by 1 / (1 - p).

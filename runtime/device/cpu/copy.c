@@ -1,6 +1,4 @@
-/* Moving elements: copy, fill and take. */
-#include <inttypes.h>
-
+/* Moving elements: copy and fill. */
 #include "device/cpu/cpu.h"
 #include "device/cpu/threads.h"
 #include "device/cpu/walk.h"
@@ -121,90 +119,4 @@ dt_status dt_cpu_copy(const dt_array *out, const dt_array *in) {
 dt_status dt_cpu_fill(const dt_array *out, dt_element value) {
     dt_array in = {.data = &value, .dtype = out->dtype, .immediate = true};
     return dt_cpu_copy(out, &in);
-}
-
-typedef struct take_job {
-    const dt_array *table;
-    char *out;
-    const int64_t *places; /* in the piece, or -1 */
-    int64_t count;
-    int64_t step; /* from one slice of the table to the next, in bytes */
-    dt_walk outer, inner;
-    dt_element identity;
-} take_job;
-
-static void take_slice(const take_job *job, char *to, const char *from) {
-    dt_dtype dtype = job->table->dtype;
-    int64_t run = job->inner.size[0];
-    int64_t stride = dt_walk_stride(&job->inner, 0, job->table);
-    dt_walker walker;
-    dt_walker_init(&walker, &job->inner, 0);
-    for (int64_t done = 0; done < job->inner.numel; done += run) {
-        dt_cpu_move(to + done * dt_dtype_size(dtype), dtype, 1,
-                    from + dt_walker_offset(&walker, job->table), dtype, stride, run);
-        dt_walker_advance(&walker, run);
-    }
-}
-
-static void take_slices(const void *context, int thread, int64_t begin, int64_t end) {
-    const take_job *job = context;
-    dt_dtype dtype = job->table->dtype;
-    int64_t id = begin % job->count;
-    dt_walker outer;
-    (void)thread;
-    dt_walker_init(&outer, &job->outer, begin / job->count);
-    for (int64_t slice = begin; slice < end; slice++) {
-        char *to = job->out + slice * job->inner.numel * dt_dtype_size(dtype);
-        if (job->places[id] < 0) {
-            dt_cpu_move(to, dtype, 1, &job->identity, dtype, 0, job->inner.numel);
-        } else {
-            take_slice(job, to,
-                       dt_walker_address(&outer, job->table) + job->places[id] * job->step);
-        }
-        if (++id == job->count) {
-            id = 0;
-            dt_walker_advance(&outer, 1);
-        }
-    }
-}
-
-static dt_status find_places(int64_t *places, int64_t count, const dt_array *ids, int dim,
-                             const dt_piece *piece) {
-    dt_array dense = *ids;
-    dense.data = places;
-    dense.dtype = DT_INT64;
-    dt_dense_strides(dense.ndim, dense.shape, dense.stride);
-    DT_TRY(dt_cpu_copy(&dense, ids));
-    for (int64_t i = 0; i < count; i++) {
-        if (places[i] < 0 || places[i] >= piece->global[dim]) {
-            return dt_invalid("index %" PRId64 " is out of range for a dim of size %" PRId64,
-                              places[i], piece->global[dim]);
-        }
-        places[i] = dt_piece_local_index(piece, dim, places[i]);
-    }
-    return DT_OK;
-}
-
-dt_status dt_cpu_take(const dt_array *out, const dt_array *table, const dt_array *ids, int dim,
-                      const dt_piece *piece) {
-    int size = dt_dtype_size(table->dtype);
-    take_job job = {.table = table,
-                    .out = out->data,
-                    .count = dt_product(ids->ndim, ids->shape),
-                    .step = table->stride[dim] * size,
-                    .identity = dt_scalar_pack(dt_identity(DT_SUM, out->dtype), out->dtype)};
-    dt_walk_init(&job.outer, (1U << dim) - 1, table, NULL, 0);
-    dt_walk_init(&job.inner, ~((2U << dim) - 1), table, NULL, 0);
-
-    size_t bytes = (size_t)job.count * sizeof(int64_t);
-    void *places = NULL;
-    DT_TRY(dt_cpu_allocate(bytes, &places));
-    dt_status status = find_places(places, job.count, ids, dim, piece);
-    if (status == DT_OK) {
-        job.places = places;
-        dt_cpu_parallel(take_slices, &job, job.outer.numel * job.count,
-                        2 * job.inner.numel * size + DT_CACHE_LINE);
-    }
-    dt_cpu_release(places, bytes);
-    return status;
 }

@@ -27,9 +27,21 @@ dt_status dt_cpu_matmul(const dt_array *out, const dt_array *a, const dt_array *
                         const dt_array *bias);
 dt_status dt_cpu_take(const dt_array *out, const dt_array *table, const dt_array *ids, int dim,
                       const dt_piece *piece);
+dt_status dt_cpu_put(const dt_array *out, const dt_array *values, const dt_array *ids, int dim,
+                     const dt_piece *piece);
+dt_status dt_cpu_gather(const dt_array *out, const dt_array *table, const dt_array *ids, int dim,
+                        const dt_piece *piece);
+dt_status dt_cpu_scatter(const dt_array *out, const dt_array *values, const dt_array *ids, int dim,
+                         const dt_piece *piece);
+dt_status dt_cpu_scan(const dt_array *out, const dt_array *in, int dim, bool reverse);
+dt_status dt_cpu_sort(const dt_array *out, const dt_array *in, int dim, bool descending);
 dt_status dt_cpu_softmax(const dt_array *out, const dt_array *in, int dim, bool logarithm);
 dt_status dt_cpu_normalize(const dt_array *out, const dt_array *in, const dt_array *weight,
                            const dt_array *bias, double epsilon, bool center);
+dt_status dt_cpu_normalize_backward(const dt_array *out, const dt_array *grad, const dt_array *in,
+                                    const dt_array *weight, double epsilon, bool center);
+dt_status dt_cpu_rotate(const dt_array *out, const dt_array *in, const dt_piece *piece,
+                        int64_t offset, double theta, bool inverse);
 dt_status dt_cpu_attention(const dt_array *out, const dt_array *q, const dt_array *k,
                            const dt_array *v, const dt_array *mask, double scale, bool causal);
 dt_status dt_cpu_generate(const dt_array *out, const dt_piece *piece, const dt_pattern *pattern);

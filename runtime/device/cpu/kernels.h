@@ -28,6 +28,15 @@ typedef void dt_softmax_kernel(void *out, const void *in, int64_t count, bool lo
 typedef void dt_normalize_kernel(void *out, const void *in, const void *weight, const void *bias,
                                  int64_t count, double epsilon, bool center);
 
+/* `out` may be `grad`. */
+typedef void dt_normalize_backward_kernel(void *out, const void *grad, const void *in,
+                                          const void *weight, int64_t count, double epsilon,
+                                          bool center);
+
+/* `turns` holds a cosine for each pair, and then the sines. `out` may be `in`. */
+typedef void dt_rotate_kernel(void *out, const void *in, const void *turns, int64_t pairs,
+                              bool inverse);
+
 /* out [m, n] += a [m, k] times b [k, n]. `out` and `a` have b's math dtype and dense rows. A step
  * is the number of elements from one dense line to the next. */
 typedef struct dt_few_rows {
@@ -59,6 +68,8 @@ typedef struct dt_kernels {
 
     dt_softmax_kernel *softmax[DT_DTYPE_COUNT];
     dt_normalize_kernel *normalize[DT_DTYPE_COUNT];
+    dt_normalize_backward_kernel *normalize_backward[DT_DTYPE_COUNT];
+    dt_rotate_kernel *rotate[DT_DTYPE_COUNT];
 
     /* By b's dtype, any float. */
     dt_few_rows_kernel *dense_columns[DT_DTYPE_COUNT];

@@ -1,97 +1,211 @@
-/* Softmax and normalization: kernels that need a whole row at once. */
+/* Kernels that need a whole row at once: softmax, normalization, rotation and running sums. */
+#include <math.h>
+
 #include "device/cpu/cpu.h"
 #include "device/cpu/threads.h"
 #include "device/cpu/walk.h"
 
-typedef struct rows_job {
-    const dt_array *out;
-    const dt_array *in;
-    int dim;
-    dt_dtype math;
-    dt_walk rows;
-    char *scratch; /* a row for each thread */
-    size_t row_bytes;
+enum {
+    MOST_INPUTS = 2,
+    MOST_PARAMETERS = 2
+};
 
-    bool softmax;
-    bool logarithm;
-    const void *weight;
-    const void *bias;
+typedef struct rows_job rows_job;
+
+/* Makes row `number` from the inputs' rows. All are dense and of the math dtype, and `out` may be
+ * the first input. */
+typedef void row_kernel(const rows_job *job, void *out, const void *const *in, int64_t number);
+
+struct rows_job {
+    row_kernel *kernel;
+    int cost; /* of an element */
+    const dt_array *out;
+    const dt_array *inputs;
+    int input_count;
+    int dim;
+    const dt_array *parameters[MOST_PARAMETERS]; /* one row each, or NULL */
     double epsilon;
-    bool center;
-} rows_job;
+    bool flag;         /* the kernel's logarithm, center, inverse or reverse */
+    const char *turns; /* for each position, its cosines and then its sines */
+
+    /* Set by `run`. */
+    dt_dtype math;
+    int64_t count;
+    const void *staged[MOST_PARAMETERS];
+    dt_walk rows;
+    char *scratch; /* a row for each thread and input */
+    size_t row_bytes;
+};
 
 static void transform_rows(const void *context, int thread, int64_t begin, int64_t end) {
     const rows_job *job = context;
     const dt_array *out = job->out;
-    const dt_array *in = job->in;
-    int64_t count = in->shape[job->dim];
     bool direct = out->dtype == job->math && out->stride[job->dim] == 1;
-    void *buffer = job->scratch + (size_t)thread * job->row_bytes;
+    char *buffers = job->scratch + (size_t)thread * (size_t)job->input_count * job->row_bytes;
     dt_walker walker;
     dt_walker_init(&walker, &job->rows, begin);
-    for (int64_t i = begin; i < end; i++) {
-        const void *row = dt_cpu_stage(buffer, job->math, dt_walker_address(&walker, in), in->dtype,
-                                       in->stride[job->dim], count);
-        void *to = dt_walker_address(&walker, out);
-        void *result = direct ? to : buffer;
-        if (job->softmax) {
-            dt_cpu_kernels.softmax[job->math](result, row, count, job->logarithm, false);
-        } else {
-            dt_cpu_kernels.normalize[job->math](result, row, job->weight, job->bias, count,
-                                                job->epsilon, job->center);
+    for (int64_t number = begin; number < end; number++) {
+        const void *rows[MOST_INPUTS] = {NULL};
+        for (int i = 0; i < job->input_count; i++) {
+            const dt_array *in = &job->inputs[i];
+            rows[i] = dt_cpu_stage(buffers + (size_t)i * job->row_bytes, job->math,
+                                   dt_walker_address(&walker, in), in->dtype, in->stride[job->dim],
+                                   job->count);
         }
+        void *to = dt_walker_address(&walker, out);
+        job->kernel(job, direct ? to : buffers, rows, number);
         if (!direct) {
-            dt_cpu_move(to, out->dtype, out->stride[job->dim], buffer, job->math, 1, count);
+            dt_cpu_move(to, out->dtype, out->stride[job->dim], buffers, job->math, 1, job->count);
         }
         dt_walker_advance(&walker, 1);
     }
 }
 
-static const void *stage_parameter(const rows_job *job, void *buffer, const dt_array *parameter) {
-    if (!parameter) {
-        return NULL;
-    }
-    return dt_cpu_stage(buffer, job->math, parameter->data, parameter->dtype,
-                        parameter->stride[parameter->ndim - 1], job->in->shape[job->dim]);
-}
+static dt_status run(rows_job *job) {
+    job->math = dt_math_dtype(job->out->dtype);
+    job->count = job->out->shape[job->dim];
+    job->row_bytes = (size_t)dt_ceil_div(job->count * dt_dtype_size(job->math), 64) * 64;
+    dt_walk_init(&job->rows, ~(1U << job->dim), job->out, job->inputs, job->input_count);
 
-static dt_status run(rows_job *job, const dt_array *weight, const dt_array *bias) {
-    int64_t count = job->in->shape[job->dim];
-    int64_t cost = count * (job->softmax ? 32 : 16);
-    job->math = dt_math_dtype(job->in->dtype);
-    job->row_bytes = (size_t)dt_ceil_div(count * dt_dtype_size(job->math), 64) * 64;
-    dt_walk_init(&job->rows, ~(1U << job->dim), job->out, job->in, 1);
-
-    size_t threads = (size_t)dt_cpu_threads_for(job->rows.numel, cost);
-    size_t bytes = (threads + (job->softmax ? 0 : 2)) * job->row_bytes;
+    int64_t cost = job->count * job->cost;
+    size_t rows = (size_t)dt_cpu_threads_for(job->rows.numel, cost) * (size_t)job->input_count;
+    size_t bytes = (rows + !!job->parameters[0] + !!job->parameters[1]) * job->row_bytes;
     void *scratch = NULL;
     DT_TRY(dt_cpu_allocate(bytes, &scratch));
     job->scratch = scratch;
-    if (!job->softmax) {
-        job->weight = stage_parameter(job, job->scratch + threads * job->row_bytes, weight);
-        job->bias = stage_parameter(job, job->scratch + (threads + 1) * job->row_bytes, bias);
+    for (int i = 0; i < MOST_PARAMETERS; i++) {
+        const dt_array *row = job->parameters[i];
+        if (row) {
+            job->staged[i] = dt_cpu_stage(job->scratch + rows++ * job->row_bytes, job->math,
+                                          row->data, row->dtype, row->stride[0], job->count);
+        }
     }
     dt_cpu_parallel(transform_rows, job, job->rows.numel, cost);
     dt_cpu_release(scratch, bytes);
     return DT_OK;
 }
 
+static rows_job job_of(row_kernel *kernel, int cost, const dt_array *out, const dt_array *in,
+                       int dim, bool flag) {
+    return (rows_job){.kernel = kernel,
+                      .cost = cost,
+                      .out = out,
+                      .inputs = in,
+                      .input_count = 1,
+                      .dim = dim,
+                      .flag = flag};
+}
+
+static void softmax_row(const rows_job *job, void *out, const void *const *in, int64_t number) {
+    (void)number;
+    dt_cpu_kernels.softmax[job->math](out, in[0], job->count, job->flag, false);
+}
+
 dt_status dt_cpu_softmax(const dt_array *out, const dt_array *in, int dim, bool logarithm) {
-    rows_job job = {.out = out, .in = in, .dim = dim, .softmax = true, .logarithm = logarithm};
-    if (in->ndim > 0) {
-        return run(&job, NULL, NULL);
-    }
     dt_array one_out = {out->data, out->dtype, 1, false, {1}, {1}};
     dt_array one_in = {in->data, in->dtype, 1, false, {1}, {1}};
-    job.out = &one_out;
-    job.in = &one_in;
-    job.dim = 0;
-    return run(&job, NULL, NULL);
+    rows_job job = in->ndim > 0 ? job_of(softmax_row, 32, out, in, dim, logarithm)
+                                : job_of(softmax_row, 32, &one_out, &one_in, 0, logarithm);
+    return run(&job);
+}
+
+static void normalize_row(const rows_job *job, void *out, const void *const *in, int64_t number) {
+    (void)number;
+    dt_cpu_kernels.normalize[job->math](out, in[0], job->staged[0], job->staged[1], job->count,
+                                        job->epsilon, job->flag);
 }
 
 dt_status dt_cpu_normalize(const dt_array *out, const dt_array *in, const dt_array *weight,
                            const dt_array *bias, double epsilon, bool center) {
-    rows_job job = {
-        .out = out, .in = in, .dim = in->ndim - 1, .epsilon = epsilon, .center = center};
-    return run(&job, weight, bias);
+    rows_job job = job_of(normalize_row, 16, out, in, in->ndim - 1, center);
+    job.parameters[0] = weight;
+    job.parameters[1] = bias;
+    job.epsilon = epsilon;
+    return run(&job);
+}
+
+static void normalize_backward_row(const rows_job *job, void *out, const void *const *in,
+                                   int64_t number) {
+    (void)number;
+    dt_cpu_kernels.normalize_backward[job->math](out, in[0], in[1], job->staged[0], job->count,
+                                                 job->epsilon, job->flag);
+}
+
+dt_status dt_cpu_normalize_backward(const dt_array *out, const dt_array *grad, const dt_array *in,
+                                    const dt_array *weight, double epsilon, bool center) {
+    dt_array inputs[] = {*grad, *in};
+    rows_job job = job_of(normalize_backward_row, 24, out, inputs, in->ndim - 1, center);
+    job.input_count = DT_COUNT(inputs);
+    job.parameters[0] = weight;
+    job.epsilon = epsilon;
+    return run(&job);
+}
+
+static void rotate_row(const rows_job *job, void *out, const void *const *in, int64_t number) {
+    int64_t time = number % job->out->shape[job->dim - 1];
+    dt_cpu_kernels.rotate[job->math](out, in[0],
+                                     job->turns + time * job->count * dt_dtype_size(job->math),
+                                     job->count / 2, job->flag);
+}
+
+/* Fills a row of `turns` for each position. Row 0 is done last, and holds the frequencies. */
+static void tabulate_turns(dt_matrix turns, const dt_piece *piece, int64_t offset, double theta) {
+    int time = piece->ndim - 2;
+    int64_t pairs = turns.row_stride / 2;
+    dt_dtype math = turns.dtype;
+    for (int64_t j = 0; j < pairs; j++) {
+        double frequency = 1 / pow(theta, (double)j / (double)pairs);
+        dt_cpu_move(dt_matrix_from(turns, 0, j).data, math, 1, &frequency, DT_FLOAT64, 1, 1);
+    }
+    for (int64_t t = piece->shape[time] - 1; t >= 0; t--) {
+        char *cosines = dt_matrix_from(turns, t, 0).data;
+        char *sines = dt_matrix_from(turns, t, pairs).data;
+        int64_t position = offset + dt_piece_global_index(piece, time, t);
+        dt_cpu_move(sines, math, 1, &position, DT_INT64, 0, pairs);
+        dt_cpu_kernels.map[DT_FORMULA_mul][math](sines, sines, turns.data, NULL, pairs);
+        dt_cpu_kernels.map[DT_FORMULA_cos][math](cosines, sines, NULL, NULL, pairs);
+        dt_cpu_kernels.map[DT_FORMULA_sin][math](sines, sines, NULL, NULL, pairs);
+    }
+}
+
+dt_status dt_cpu_rotate(const dt_array *out, const dt_array *in, const dt_piece *piece,
+                        int64_t offset, double theta, bool inverse) {
+    int last = in->ndim - 1;
+    dt_dtype math = dt_math_dtype(in->dtype);
+    size_t bytes = (size_t)(in->shape[last - 1] * in->shape[last] * dt_dtype_size(math));
+    void *turns = NULL;
+    DT_TRY(dt_cpu_allocate(bytes, &turns));
+    tabulate_turns((dt_matrix){turns, math, in->shape[last], 1}, piece, offset, theta);
+    rows_job job = job_of(rotate_row, 12, out, in, last, inverse);
+    job.turns = turns;
+    dt_status status = run(&job);
+    dt_cpu_release(turns, bytes);
+    return status;
+}
+
+#define SCAN(T, TOTAL)                                      \
+    do {                                                    \
+        TOTAL total = 0;                                    \
+        for (int64_t done = 0; done < job->count; done++) { \
+            int64_t i = job->flag ? last - done : done;     \
+            total += ((const T *)in[0])[i];                 \
+            ((T *)out)[i] = (T)total;                       \
+        }                                                   \
+    } while (0)
+
+static void scan_row(const rows_job *job, void *out, const void *const *in, int64_t number) {
+    int64_t last = job->count - 1;
+    (void)number;
+    if (job->math == DT_FLOAT32) {
+        SCAN(float, double);
+    } else if (job->math == DT_FLOAT64) {
+        SCAN(double, double);
+    } else {
+        SCAN(uint64_t, uint64_t);
+    }
+}
+
+dt_status dt_cpu_scan(const dt_array *out, const dt_array *in, int dim, bool reverse) {
+    rows_job job = job_of(scan_row, 16, out, in, dim, reverse);
+    return run(&job);
 }

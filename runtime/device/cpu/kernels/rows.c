@@ -1,4 +1,4 @@
-/* Softmax and normalization of one row, in float32 and float64. */
+/* Softmax, normalization and rotation of one row, in float32 and float64. */
 #include "device/cpu/kernels/vector.h"
 
 /* Sums run in the lanes for this many elements, and then join a float64 total. */
@@ -21,4 +21,8 @@ void INSTALL(rows)(dt_kernels *kernels) {
     kernels->softmax[DT_FLOAT64] = softmax_doubles;
     kernels->normalize[DT_FLOAT32] = normalize_floats;
     kernels->normalize[DT_FLOAT64] = normalize_doubles;
+    kernels->normalize_backward[DT_FLOAT32] = normalize_backward_floats;
+    kernels->normalize_backward[DT_FLOAT64] = normalize_backward_doubles;
+    kernels->rotate[DT_FLOAT32] = rotate_floats;
+    kernels->rotate[DT_FLOAT64] = rotate_doubles;
 }
