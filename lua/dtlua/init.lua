@@ -5,6 +5,7 @@ local visualize = require "dtlua.visualize"
 
 ---@class dt: dt.Core
 local dt = {
+  data = require "dtlua.data",
   nn = require "dtlua.nn",
   parallel = require "dtlua.parallel",
   parallelize = require "dtlua.parallel.parallelize",

@@ -10,6 +10,7 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
+#include "base/numbers.h"
 #include "comm/comm.h"
 
 dt_status dt_in_file(const char *path, dt_status status) {
@@ -42,7 +43,7 @@ char *dt_path_join(const char *folder, const char *name) {
     return asprintf(&path, "%s%s%s", folder, slash, name) < 0 ? NULL : path;
 }
 
-dt_status dt_input_open(dt_input *input, const char *path) {
+dt_status dt_input_open(dt_input_file *input, const char *path) {
     /* Without O_NONBLOCK, opening a pipe would wait for a writer. */
     int descriptor = open(path, O_RDONLY | O_CLOEXEC | O_NONBLOCK);
     if (descriptor < 0) {
@@ -56,11 +57,11 @@ dt_status dt_input_open(dt_input *input, const char *path) {
         close(descriptor);
         return status == DT_OK ? dt_no_memory() : status;
     }
-    *input = (dt_input){copy, descriptor, facts.st_size};
+    *input = (dt_input_file){copy, descriptor, facts.st_size, facts.st_mtim};
     return DT_OK;
 }
 
-dt_status dt_input_read(const dt_input *input, int64_t offset, size_t bytes, void *to) {
+dt_status dt_input_read(const dt_input_file *input, int64_t offset, size_t bytes, void *to) {
     for (size_t done = 0; done < bytes;) {
         ssize_t count =
             pread(input->descriptor, (char *)to + done, bytes - done, offset + (off_t)done);
@@ -75,7 +76,30 @@ dt_status dt_input_read(const dt_input *input, int64_t offset, size_t bytes, voi
     return DT_OK;
 }
 
-dt_status dt_input_load(const dt_input *input, int64_t offset, size_t bytes, char **result) {
+void dt_input_prefetch(const dt_input_file *input, int64_t offset, int64_t bytes) {
+    const int64_t most = 128 << 10; /* Linux cuts a request to the disk's read-ahead size */
+    for (int64_t done = 0; done < bytes; done += most) {
+        (void)posix_fadvise(input->descriptor, offset + done, dt_min(most, bytes - done),
+                            POSIX_FADV_WILLNEED);
+    }
+}
+
+dt_status dt_input_check_unchanged(const dt_input_file *input) {
+    struct stat facts;
+    if (fstat(input->descriptor, &facts) != 0) {
+        return system_failure("read it");
+    }
+    if (facts.st_size != input->bytes) {
+        return dt_bad_file("the file had %" PRId64
+                           " bytes when it was opened, and now has %" PRId64,
+                           input->bytes, (int64_t)facts.st_size);
+    }
+    bool same = facts.st_mtim.tv_sec == input->modified.tv_sec &&
+                facts.st_mtim.tv_nsec == input->modified.tv_nsec;
+    return same ? DT_OK : dt_bad_file("the file was changed after it was opened");
+}
+
+dt_status dt_input_load(const dt_input_file *input, int64_t offset, size_t bytes, char **result) {
     char *block = malloc(bytes + 1);
     if (!block) {
         return dt_no_memory();
@@ -89,12 +113,12 @@ dt_status dt_input_load(const dt_input *input, int64_t offset, size_t bytes, cha
     return DT_OK;
 }
 
-void dt_input_close(dt_input *input) {
+void dt_input_close(dt_input_file *input) {
     if (input->path) {
         close(input->descriptor);
         free(input->path);
     }
-    *input = (dt_input){0};
+    *input = (dt_input_file){0};
 }
 
 /* O_EXCL makes the name unique, even among hosts that share the folder and repeat process ids. */

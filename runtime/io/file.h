@@ -2,6 +2,8 @@
 #ifndef DT_IO_FILE_H
 #define DT_IO_FILE_H
 
+#include <time.h>
+
 #include "io/stored.h"
 
 /* Puts a path before the text of a failure, and passes the status on. The other functions here
@@ -9,18 +11,25 @@
 dt_status dt_in_file(const char *path, dt_status status);
 
 /* A regular file that is open for reading. All zeros is a closed one. */
-typedef struct dt_input {
+typedef struct dt_input_file {
     char *path;
     int descriptor;
     int64_t bytes;
-} dt_input;
+    struct timespec modified;
+} dt_input_file;
 
-dt_status dt_input_open(dt_input *input, const char *path);
-dt_status dt_input_read(const dt_input *input, int64_t offset, size_t bytes, void *to);
+dt_status dt_input_open(dt_input_file *input, const char *path);
+dt_status dt_input_read(const dt_input_file *input, int64_t offset, size_t bytes, void *to);
+
+/* Has the system start reading into its cache, and does not wait for that. */
+void dt_input_prefetch(const dt_input_file *input, int64_t offset, int64_t bytes);
+
+/* Fails if the file has been written to since it was opened. */
+dt_status dt_input_check_unchanged(const dt_input_file *input);
 
 /* Reads into a new block, which the caller frees. */
-dt_status dt_input_load(const dt_input *input, int64_t offset, size_t bytes, char **result);
-void dt_input_close(dt_input *input);
+dt_status dt_input_load(const dt_input_file *input, int64_t offset, size_t bytes, char **result);
+void dt_input_close(dt_input_file *input);
 
 /* A new file that takes its name only when it is complete. All zeros is a closed one. */
 typedef struct dt_output {

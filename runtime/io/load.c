@@ -1,12 +1,13 @@
 /* Making a tensor from an array in a file.
  *
- * A piece is a series of runs of consecutive bytes. They are visited in the file's order, packed
- * into the staging block, decoded there, and sent to the device whenever the block is full. */
+ * A piece is a series of runs of consecutive bytes. They are packed into the staging block, decoded
+ * there, and sent to the device whenever the block is full. */
 #include "io/load.h"
 
 #include <stdlib.h>
 #include <string.h>
 
+#include "io/runs.h"
 #include "io/staging.h"
 #include "tensor/transfer.h"
 
@@ -17,18 +18,9 @@ enum {
     MAX_RUNS = 4096
 };
 
-/* One dim of the piece. */
-typedef struct extent {
-    const dt_range *ranges;
-    int64_t count;
-    int64_t step; /* bytes between neighbouring indices in the file */
-} extent;
-
 typedef struct loader {
-    const dt_input *input;
+    const dt_input_file *input;
     const dt_stored *stored;
-    int ndim;
-    extent dims[DT_MAX_DIMS]; /* the slowest in the file comes first */
     dt_staging staging;
     int64_t filled;  /* bytes of the staging block that have been read */
     int64_t claimed; /* those, and the bytes of the runs that wait */
@@ -102,14 +94,16 @@ static dt_status finish_block(loader *load) {
 }
 
 static bool can_join(const loader *load, dt_range run) {
-    return load->waiting < MAX_RUNS && run.lo - load->runs[load->waiting - 1].hi < MAX_GAP &&
+    int64_t gap = run.lo - load->runs[load->waiting - 1].hi;
+    return load->waiting < MAX_RUNS && gap >= 0 && gap < MAX_GAP &&
            run.hi - load->runs[0].lo <= WINDOW_BYTES;
 }
 
-static dt_status add_run(loader *load, int64_t lo, int64_t hi) {
-    while (lo < hi) {
+static dt_status add_run(void *context, dt_range bytes) {
+    loader *load = context;
+    while (bytes.lo < bytes.hi) {
         int64_t block_bytes = load->staging.count * load->stored->element_bytes;
-        dt_range run = {lo, dt_min(hi, lo + block_bytes - load->claimed)};
+        dt_range run = {bytes.lo, dt_min(bytes.hi, bytes.lo + block_bytes - load->claimed)};
         if (load->waiting > 0 && !can_join(load, run)) {
             DT_TRY(read_waiting(load));
         }
@@ -118,48 +112,26 @@ static dt_status add_run(loader *load, int64_t lo, int64_t hi) {
         if (load->claimed == block_bytes) {
             DT_TRY(finish_block(load));
         }
-        lo = run.hi;
+        bytes.lo = run.hi;
     }
     return DT_OK;
 }
 
-static dt_status add_runs(loader *load, int dim, int64_t offset) {
-    const extent *along = &load->dims[dim];
-    for (const dt_range *range = along->ranges; range < along->ranges + along->count; range++) {
-        if (dim == load->ndim - 1) {
-            DT_TRY(
-                add_run(load, offset + range->lo * along->step, offset + range->hi * along->step));
-            continue;
-        }
-        for (int64_t index = range->lo; index < range->hi; index++) {
-            DT_TRY(add_runs(load, dim + 1, offset + index * along->step));
-        }
+/* The tensor's piece, with its dims in the file's order. */
+static dt_array array_as_stored(const dt_stored *stored, const dt_tensor *tensor) {
+    dt_array array;
+    dt_tensor_array(tensor, &array);
+    for (int d = 0; stored->column_major && d < array.ndim; d++) {
+        array.shape[array.ndim - 1 - d] = dt_tensor_piece(tensor)->shape[d];
+        array.stride[array.ndim - 1 - d] = tensor->stride[d];
     }
-    return DT_OK;
+    return array;
 }
 
-/* Puts the piece's dims, and those of its array, in the file's order. The last dims that the piece
- * holds whole are left out, which makes them part of every run. */
-static void order_dims(loader *load, const dt_tensor *tensor, dt_array *array) {
+static dt_status read_piece(const dt_input_file *input, const dt_stored *stored,
+                            const dt_batch *batch, dt_tensor *tensor) {
     const dt_piece *piece = dt_tensor_piece(tensor);
-    dt_tensor_array(tensor, array);
-    int64_t step = load->stored->element_bytes;
-    load->ndim = 0;
-    for (int at = piece->ndim - 1; at >= 0; at--) {
-        int d = load->stored->column_major ? piece->ndim - 1 - at : at;
-        array->shape[at] = piece->shape[d];
-        array->stride[at] = tensor->stride[d];
-        load->dims[at] = (extent){piece->ranges[d], piece->count[d], step};
-        step *= piece->global[d];
-        if (load->ndim == 0 && piece->shape[d] < piece->global[d]) {
-            load->ndim = at + 1;
-        }
-    }
-}
-
-static dt_status read_piece(const dt_input *input, const dt_stored *stored, dt_tensor *tensor) {
-    int64_t numel = dt_tensor_piece(tensor)->numel;
-    if (numel == 0) {
+    if (piece->numel == 0) {
         return DT_OK;
     }
     loader *load = malloc(sizeof *load);
@@ -171,33 +143,38 @@ static dt_status read_piece(const dt_input *input, const dt_stored *stored, dt_t
     load->filled = 0;
     load->claimed = 0;
     load->waiting = 0;
-    dt_array array;
-    order_dims(load, tensor, &array);
+    dt_array array = array_as_stored(stored, tensor);
     dt_status status =
         dt_staging_open(&load->staging, tensor->storage->device, &array, stored->dtype);
     if (status == DT_OK) {
-        int64_t start = stored->offset;
-        status = load->ndim == 0 ? add_run(load, start, start + numel * stored->element_bytes)
-                                 : add_runs(load, 0, start);
+        status = dt_visit_runs(stored, batch, piece, add_run, load);
     }
     dt_staging_close(&load->staging);
     free(load);
     return status;
 }
 
-dt_status dt_load(const dt_input *input, const dt_stored *stored, const dt_load_options *options,
-                  dt_tensor **result) {
-    const dt_spec *spec;
-    DT_TRY(dt_spec_create(options->mesh, options->placements, options->device,
+dt_status dt_load_spec(const dt_stored *stored, const dt_load_options *options,
+                       const dt_spec **result) {
+    int64_t shape[DT_MAX_DIMS];
+    memcpy(shape, stored->shape, sizeof shape);
+    shape[0] = options->batch ? options->batch->size : shape[0];
+    return dt_spec_create(options->mesh, options->placements, options->device,
                           options->dtype == -1 ? stored->dtype : options->dtype, stored->ndim,
-                          stored->shape, &spec));
+                          shape, result);
+}
+
+dt_status dt_load(const dt_input_file *input, const dt_stored *stored,
+                  const dt_load_options *options, dt_tensor **result) {
+    const dt_spec *spec;
+    DT_TRY(dt_load_spec(stored, options, &spec));
     /* A file holds values, not terms, so Partial axes are made from replicated ones. */
     dt_spec draft = dt_spec_replicated(spec, dt_axes_of_kind(spec, DT_PARTIAL));
     const dt_spec *value_spec;
     DT_TRY(dt_spec_intern(&draft, &value_spec));
     dt_tensor *value;
     DT_TRY(dt_tensor_new(value_spec, &value));
-    dt_status status = read_piece(input, stored, value);
+    dt_status status = read_piece(input, stored, options->batch, value);
     if (status == DT_OK) {
         status = dt_tensor_as(value, spec, result);
     }

@@ -2,6 +2,7 @@
 #ifndef DT_IO_LOAD_H
 #define DT_IO_LOAD_H
 
+#include "io/batch.h"
 #include "io/file.h"
 #include "tensor/tensor.h"
 
@@ -11,10 +12,15 @@ typedef struct dt_load_options {
     const dt_mesh *mesh;            /* NULL for a plain tensor */
     const dt_placement *placements; /* NULL replicates */
     dt_device_kind device;          /* of a plain tensor */
+    const dt_batch *batch;          /* the indices of dim 0 to take; NULL for all */
 } dt_load_options;
 
+/* The spec of what dt_load would give. */
+dt_status dt_load_spec(const dt_stored *stored, const dt_load_options *options,
+                       const dt_spec **result);
+
 /* Never communicates. */
-dt_status dt_load(const dt_input *input, const dt_stored *stored, const dt_load_options *options,
-                  dt_tensor **result);
+dt_status dt_load(const dt_input_file *input, const dt_stored *stored,
+                  const dt_load_options *options, dt_tensor **result);
 
 #endif

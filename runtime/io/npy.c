@@ -4,17 +4,22 @@
 #include "io/npy_format.h"
 #include "io/save.h"
 
-static dt_status load(const dt_input *input, const dt_load_options *options, dt_tensor **result) {
+dt_status dt_npy_describe(const dt_input_file *input, dt_stored *stored) {
     char start[DT_NPY_MAX_HEADER];
     size_t bytes = (size_t)dt_min(input->bytes, sizeof start);
     DT_TRY(dt_input_read(input, 0, bytes, start));
+    return dt_npy_parse(start, bytes, input->bytes, stored);
+}
+
+static dt_status load(const dt_input_file *input, const dt_load_options *options,
+                      dt_tensor **result) {
     dt_stored stored;
-    DT_TRY(dt_npy_parse(start, bytes, input->bytes, &stored));
+    DT_TRY(dt_npy_describe(input, &stored));
     return dt_load(input, &stored, options, result);
 }
 
 dt_status dt_npy_load(const char *path, const dt_load_options *options, dt_tensor **result) {
-    dt_input input = {0};
+    dt_input_file input = {0};
     dt_status status = dt_input_open(&input, path);
     if (status == DT_OK) {
         status = load(&input, options, result);

@@ -16,7 +16,7 @@ static bool ends_with(const char *text, const char *suffix) {
 
 static dt_status read_header(dt_safetensors_file *file, const char *path) {
     DT_TRY(dt_input_open(&file->input, path));
-    const dt_input *input = &file->input;
+    const dt_input_file *input = &file->input;
     char start[DT_FOREIGN_BYTES];
     size_t start_bytes = (size_t)dt_min(input->bytes, sizeof start);
     DT_TRY(dt_input_read(input, 0, start_bytes, start));
@@ -66,7 +66,7 @@ static dt_status open_single(dt_safetensors *archive, const char *path) {
 }
 
 static dt_status read_index(const char *path, json_t **weight_map) {
-    dt_input input;
+    dt_input_file input;
     DT_TRY(dt_input_open(&input, path));
     char *json = NULL;
     dt_status status = input.bytes > DT_SAFETENSORS_MAX_JSON

@@ -7,7 +7,7 @@
 #include "io/save.h"
 
 typedef struct dt_safetensors_file {
-    dt_input input;
+    dt_input_file input;
     dt_safetensors_header header;
     int64_t data_offset;
     struct dt_safetensors_file *next;

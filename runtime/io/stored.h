@@ -14,6 +14,8 @@ typedef struct dt_stored {
     int ndim;
     int64_t shape[DT_MAX_DIMS];
     int64_t offset; /* of the first element, in bytes; it need not be aligned */
+    /* If not 0, rows are windows on a series of elements, and start this many elements apart. */
+    int64_t window_stride;
 } dt_stored;
 
 #define dt_bad_file(...) dt_fail(DT_ERROR_FILE, __VA_ARGS__)
