@@ -45,6 +45,8 @@ dt_status dt_cpu_rotate(const dt_array *out, const dt_array *in, const dt_piece 
 dt_status dt_cpu_attention(const dt_array *out, const dt_array *q, const dt_array *k,
                            const dt_array *v, const dt_array *mask, double scale, bool causal);
 dt_status dt_cpu_generate(const dt_array *out, const dt_piece *piece, const dt_pattern *pattern);
+dt_status dt_cpu_update(const dt_update *rule, const dt_array *weights, const dt_array *grad,
+                        const dt_array *first, const dt_array *second, const dt_array *rounded);
 
 /* The formula that joins two terms of a reduction. */
 static inline dt_formula dt_cpu_reduction_formula(dt_reduction reduction) {

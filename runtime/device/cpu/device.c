@@ -111,4 +111,5 @@ const dt_device dt_cpu_device = {
     .rotate = dt_cpu_rotate,
     .attention = dt_cpu_attention,
     .generate = dt_cpu_generate,
+    .update = dt_cpu_update,
 };

@@ -57,6 +57,10 @@ typedef void dt_philox_kernel(uint32_t *words, uint64_t seed, uint64_t offset, u
 typedef void dt_normal_kernel(void *out, const uint32_t *words, int64_t count, double mean,
                               double deviation);
 
+/* The moments may be NULL, as for dt_device's `update`. */
+typedef void dt_update_kernel(const dt_update *rule, void *weights, const void *grad, void *first,
+                              void *second, int64_t count);
+
 /* Indexed by math dtype unless a comment says otherwise. */
 typedef struct dt_kernels {
     dt_map_kernel *map[DT_FORMULA_COUNT][DT_DTYPE_COUNT];
@@ -77,13 +81,15 @@ typedef struct dt_kernels {
 
     dt_philox_kernel *philox;
     dt_normal_kernel *normal[DT_DTYPE_COUNT];
+
+    dt_update_kernel *update[DT_DTYPE_COUNT];
 } dt_kernels;
 
 extern dt_kernels dt_cpu_kernels;
 
 /* X(file, instruction set) for each file of kernels/, which defines dt_install_<file>_<set>. */
 #define DT_KERNEL_FILES(X, set) \
-    X(convert, set) X(elementwise, set) X(few_rows, set) X(random, set) X(rows, set)
+    X(convert, set) X(elementwise, set) X(few_rows, set) X(random, set) X(rows, set) X(update, set)
 
 #define DT_DECLARE_INSTALL(file, set) void dt_install_##file##_##set(dt_kernels *kernels);
 DT_KERNEL_FILES(DT_DECLARE_INSTALL, portable)

@@ -1,0 +1,171 @@
+/* The optimizers' step, in any layout.
+ *
+ * The kernel needs dense pieces of values, not of terms. Tensors nearly always lie that way, and
+ * are updated where they are. Any other is copied to such a layout, and back afterwards. */
+#include <string.h>
+
+#include "api/entry.h"
+#include "api/private_optimizers.h"
+#include "base/hash.h"
+#include "tensor/coherence.h"
+#include "tensor/transfer.h"
+
+enum {
+    PARAMETER,
+    MASTER,
+    FIRST,
+    SECOND,
+    GRAD, /* the only one that is not written */
+    ROLES
+};
+
+typedef struct operands {
+    dt_tensor *given[ROLES];
+    dt_tensor *staged[ROLES];
+    dt_array flat[ROLES];
+} operands;
+
+static dt_status find_operands(const dt_optimizer_step *step, dt_tensor **given) {
+    static const char *const names[] = {"parameter", "master copy", "state", "state", "gradient"};
+    const dt_handle handles[] = {step->parameter, step->master, step->first, step->second,
+                                 step->grad};
+    DT_TRY(dt_handle_get(step->parameter, &given[PARAMETER]));
+    const dt_spec *own = given[PARAMETER]->spec;
+    if (dt_dtype_kind(own->dtype) != DT_KIND_FLOAT) {
+        return dt_invalid("a parameter must be a float, not %s", dt_dtype_name(own->dtype));
+    }
+    for (int role = MASTER; role < ROLES; role++) {
+        if (!handles[role] && role != GRAD && !(role == MASTER && dt_is_half(own->dtype))) {
+            continue;
+        }
+        DT_TRY(dt_handle_get(handles[role], &given[role]));
+        const dt_spec *spec = given[role]->spec;
+        bool typed = role == GRAD ? dt_dtype_kind(spec->dtype) == DT_KIND_FLOAT
+                                  : spec->dtype == dt_math_dtype(own->dtype);
+        if (!typed || spec->mesh != own->mesh || spec->device != own->device ||
+            spec->ndim != own->ndim || memcmp(spec->shape, own->shape, sizeof own->shape) != 0) {
+            return dt_invalid("the %s of a %s parameter of shape %s has another shape, dtype, "
+                              "device or mesh",
+                              names[role], dt_dtype_name(own->dtype),
+                              dt_shape_text((int)own->ndim, own->shape).chars);
+        }
+    }
+    return DT_OK;
+}
+
+static dt_status stage(operands *o, int role) {
+    dt_tensor *tensor = o->given[role];
+    const dt_tensor *parameter = o->given[PARAMETER];
+    const dt_spec *spec = parameter->spec;
+    unsigned partial = dt_axes_of_kind(spec, DT_PARTIAL);
+    if (partial || spec->dtype != tensor->spec->dtype) {
+        dt_spec draft = dt_spec_replicated(spec, partial);
+        draft.dtype = tensor->spec->dtype;
+        DT_TRY(dt_spec_intern(&draft, &spec));
+    }
+    const dt_piece *piece = &dt_facts(spec)->local;
+    bool usable = dt_is_dense(piece->ndim, piece->shape, tensor->stride) &&
+                  !(role == GRAD && tensor->storage == parameter->storage);
+    DT_TRY(usable ? dt_tensor_as(tensor, spec, &o->staged[role])
+                  : dt_tensor_move(tensor, spec, true, &o->staged[role]));
+    dt_array *flat = &o->flat[role];
+    dt_tensor_array(o->staged[role], flat);
+    *flat = (dt_array){flat->data, flat->dtype, .ndim = 1, .shape = {piece->numel}, .stride = {1}};
+    return DT_OK;
+}
+
+/* The master keeps its extra digits wherever it still rounds to the parameter. */
+static dt_status refresh_master(const operands *o) {
+    const dt_device *device = o->staged[PARAMETER]->storage->device;
+    const dt_array *master = &o->flat[MASTER];
+    dt_tensor *scratch;
+    DT_TRY(dt_tensor_new(o->staged[PARAMETER]->spec, &scratch));
+    dt_array same = o->flat[PARAMETER];
+    same.data = scratch->storage->data;
+    dt_status status = device->copy(&same, master);
+    if (status == DT_OK) {
+        status =
+            device->map(DT_FORMULA_eq, DT_FLOAT32, &same, (dt_array[]){same, o->flat[PARAMETER]});
+    }
+    if (status == DT_OK) {
+        status = device->map(DT_FORMULA_where, DT_FLOAT32, master,
+                             (dt_array[]){same, *master, o->flat[PARAMETER]});
+    }
+    dt_tensor_release(scratch);
+    return status;
+}
+
+static dt_status run_kernel(const dt_optimizer_step *step, const operands *o) {
+    const dt_storage *storage = o->given[PARAMETER]->storage;
+    const dt_array *flat[ROLES];
+    for (int role = 0; role < ROLES; role++) {
+        flat[role] = o->given[role] ? &o->flat[role] : NULL;
+    }
+    if (flat[MASTER] && (double)storage->version != step->version) {
+        DT_TRY(refresh_master(o));
+    }
+    dt_update rule = {step->rate,    step->decay,       step->beta1,      step->beta2,
+                      step->epsilon, step->correction1, step->correction2};
+    return storage->device->update(&rule, flat[flat[MASTER] ? MASTER : PARAMETER], flat[GRAD],
+                                   flat[FIRST], flat[SECOND],
+                                   flat[MASTER] ? flat[PARAMETER] : NULL);
+}
+
+/* Ranks that step differently, say at different rates, are told when they next compare names. */
+static uint64_t digest(const dt_optimizer_step *step, const dt_tensor *grad) {
+    const double numbers[] = {step->rate,  step->decay,   step->beta1,
+                              step->beta2, step->epsilon, step->correction1};
+    uint64_t hash = grad->identity;
+    for (int i = 0; i < DT_COUNT(numbers); i++) {
+        hash = dt_mix_operand(hash, &(dt_operand){.scalar = dt_real(numbers[i])});
+    }
+    return hash;
+}
+
+static dt_status finish(dt_tensor *given, dt_tensor *staged, uint64_t change) {
+    if (staged != given) {
+        DT_TRY(dt_transfer(staged, given, true));
+    }
+    if (given->spec->mesh) {
+        given->identity = dt_mix(given->identity, change);
+    }
+    return dt_tensor_end_write(given);
+}
+
+static dt_status update(const dt_optimizer_step *step, operands *o) {
+    for (int role = 0; role < ROLES; role++) {
+        if (o->given[role]) {
+            DT_TRY(role == GRAD ? DT_OK : dt_tensor_begin_write(o->given[role]));
+            DT_TRY(stage(o, role));
+        }
+    }
+    if (o->flat[PARAMETER].shape[0] > 0) {
+        DT_TRY(run_kernel(step, o));
+    }
+    dt_effects++;
+    uint64_t change = digest(step, o->given[GRAD]);
+    for (int role = 0; role < GRAD; role++) {
+        if (o->given[role]) {
+            DT_TRY(finish(o->given[role], o->staged[role], change));
+        }
+    }
+    return DT_OK;
+}
+
+dt_status dt_optimize(const dt_optimizer_step *step) {
+    operands o = {0};
+    dt_trim_caches();
+    DT_TRY(find_operands(step, o.given));
+    dt_status status = update(step, &o);
+    for (int role = 0; role < ROLES; role++) {
+        dt_tensor_release(o.staged[role]);
+    }
+    return status;
+}
+
+dt_status dt_get_version(dt_handle tensor, double *version) {
+    dt_tensor *found;
+    DT_TRY(dt_handle_get(tensor, &found));
+    *version = (double)found->storage->version;
+    return DT_OK;
+}

@@ -1,0 +1,24 @@
+/* The optimizers' step, for the Lua layer. */
+#ifndef DT_API_PRIVATE_OPTIMIZERS_H
+#define DT_API_PRIVATE_OPTIMIZERS_H
+
+#include "dtlua.h"
+
+/* One parameter's step. The numbers are those of dt_update. A handle of 0 stands for no tensor:
+ * AdamW has both moments, SGD at most the first, and only a half type has a master. */
+typedef struct dt_optimizer_step {
+    double rate, decay, beta1, beta2, epsilon, correction1, correction2;
+    dt_handle parameter, grad, first, second, master;
+
+    /* What dt_get_version gave after the parameter's last step, or -1. If it was written since,
+     * the master takes over the elements that changed. */
+    double version;
+} dt_optimizer_step;
+
+/* The tensors may lie in any way on the parameter's mesh, and keep their layouts. */
+DT_API dt_status dt_optimize(const dt_optimizer_step *step);
+
+/* How often this rank has written to a tensor's storage. */
+DT_API dt_status dt_get_version(dt_handle tensor, double *version);
+
+#endif
