@@ -1,0 +1,58 @@
+# The CUDA module on an emulated GPU: its own sources, compiled by gcc and g++ against NVIDIA's
+# headers, and linked to spec/cuda/emulation in place of NVIDIA's libraries.
+
+EMULATED = $(BUILD)/emulated
+EMULATED_MODULE = $(EMULATED)/libdtlua_cuda.so
+
+EMULATED_INCLUDES = $(INCLUDES) -isystem $(EMULATED_CUDA_HOME)/include
+EMULATED_CUDA_HOME := $(or $(CUDA_HOME),$(patsubst %/bin/nvcc,%,$(shell command -v nvcc)),/usr/local/cuda)
+EMULATED_CXX_FLAGS = -std=c++17 -fPIC -fvisibility=hidden -ffp-contract=off -Wall -Wextra \
+	$(EMULATED_INCLUDES)
+
+# The compiler calls spec/cuda/emulation/accesses.cc before each load and store of a kernel.
+EMULATED_KERNEL_FLAGS = -O1 -g1 -x c++ -include spec/cuda/emulation/shim.h -Wno-unknown-pragmas \
+	-fno-strict-aliasing -fno-exceptions -fsanitize=kernel-address \
+	--param asan-instrumentation-with-call-threshold=0 --param asan-stack=0 --param asan-globals=0
+
+EMULATION_OBJECTS = $(patsubst %.cc,$(EMULATED)/%.o,$(wildcard spec/cuda/emulation/*.cc))
+EMULATED_MODULE_OBJECTS = $(patsubst %.c,$(EMULATED)/%.o,$(CUDA_C_SOURCES)) \
+	$(patsubst %.cu,$(EMULATED)/%.o,$(CUDA_KERNELS))
+
+.PHONY: emulated require-cuda-headers
+
+emulated: $(BUILD)/libdtlua.so $(BUILD)/dtlua-job $(EMULATED_MODULE)
+
+require-cuda-headers:
+	@for header in cuda_runtime.h cublas_v2.h curand_kernel.h nccl.h; do \
+		echo "#include <$$header>" | $(CXX) $(EMULATED_INCLUDES) -x c++ -M - >/dev/null 2>&1 || { \
+			echo "The emulated GPU needs $$header, which is not in $(EMULATED_CUDA_HOME)/include." \
+				"Install the CUDA toolkit and NCCL, or name their folder in CUDA_HOME." >&2; \
+			exit 1; }; \
+	done
+
+$(EMULATED)/%.o: %.c | require-packages require-cuda-headers
+	@mkdir -p $(@D)
+	@echo "cc $< (emulated)"
+	@$(CC) $(COMPILE_FLAGS) $(EMULATED_INCLUDES) $(CFLAGS) -MMD -MP -c $< -o $@
+
+$(EMULATED)/%.o: %.cu | require-packages require-cuda-headers
+	@mkdir -p $(@D)
+	@echo "c++ $< (emulated)"
+	@$(CXX) $(EMULATED_CXX_FLAGS) $(EMULATED_KERNEL_FLAGS) -MMD -MP -c $< -o $@
+
+$(EMULATED)/%.o: %.cc | require-packages require-cuda-headers
+	@mkdir -p $(@D)
+	@echo "c++ $<"
+	@$(CXX) $(EMULATED_CXX_FLAGS) -O2 -g1 -fcf-protection=none -MMD -MP -c $< -o $@
+
+EMULATION_LIBRARIES = $(shell pkg-config --libs openblas) -lpthread -ldl
+
+$(EMULATED_MODULE): $(EMULATED_MODULE_OBJECTS) $(EMULATION_OBJECTS)
+	@echo "link $@"
+	@$(CXX) -shared $(LDFLAGS) -Wl,-z,nodelete,-z,defs -o $@ $^ $(EMULATION_LIBRARIES)
+
+$(EMULATED)/scenarios: $(EMULATED)/spec/cuda/scenarios.o $(EMULATION_OBJECTS)
+	@echo "link $@"
+	@$(CXX) $(LDFLAGS) -o $@ $^ $(EMULATION_LIBRARIES)
+
+-include $(shell find $(EMULATED) -name '*.d' 2>/dev/null)

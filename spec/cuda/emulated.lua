@@ -1,0 +1,37 @@
+-- The emulated GPU's counts and injected failures, for specs. emulation/control.h describes them.
+
+local ffi = require "ffi"
+
+ffi.cdef [[
+int64_t dt_emulated_count(const char *name);
+void dt_emulated_fail(const char *failure, int64_t nth);
+]]
+
+local path = os.getenv "DTLUA_CUDA_MODULE" or ""
+local module = path:find "/emulated/[^/]*$" and ffi.load(path)
+
+--- `active` is false on the CPU and on a real GPU, where the functions cannot be used.
+local emulated = {active = module and true or false}
+
+function emulated.count(name)
+  return tonumber(module.dt_emulated_count(name))
+end
+
+--- How much each named count grows while `body` runs, by name.
+function emulated.during(names, body)
+  local counts = {}
+  for _, name in ipairs(names) do
+    counts[name] = emulated.count(name)
+  end
+  body()
+  for _, name in ipairs(names) do
+    counts[name] = emulated.count(name) - counts[name]
+  end
+  return counts
+end
+
+function emulated.fail(failure, nth)
+  module.dt_emulated_fail(failure, nth or 1)
+end
+
+return emulated
