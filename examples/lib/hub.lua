@@ -160,6 +160,19 @@ function Source:file(name)
   return find(self, {name})
 end
 
+---The same for a file that the model may lack: then nil. The cache remembers that, and does not ask again.
+function Source:optional_file(name)
+  local path = self.folder .. "/" .. name
+  local absent = path .. ".absent"
+  local function is_settled() return files.exists(path) or files.exists(absent) end
+  if self.url and not is_settled() then
+    with_lock(self.folder, function()
+      if not (is_settled() or download(self.url .. name, path)) then assert(io.open(absent, "w")):close() end
+    end)
+  end
+  return files.exists(path) and path or nil
+end
+
 ---The folder, once all of the model's weights are in it.
 function Source:weights()
   local path = find(self, {WEIGHTS, WEIGHTS_INDEX})

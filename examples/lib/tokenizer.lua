@@ -1,4 +1,4 @@
--- GPT-2's byte-level BPE tokenizer, read from a Hugging Face tokenizer.json.
+-- The byte-level BPE tokenizer of GPT-2 and SmolLM2, read from a Hugging Face tokenizer.json.
 
 local files = require "lib.files"
 local rex = require "rex_pcre2"
@@ -14,6 +14,10 @@ local WORD = rex.new((table.concat({
   "[SPACE]+(?![^SPACE])",
   "[SPACE]+",
 }, "|"):gsub("SPACE", [[\t-\r\x{85}\p{Z}]])))
+
+-- What a Digits step cuts a text into before that, by its setting individual_digits.
+local DIGITS = {[true] = rex.new [[(*UTF)\p{N}|\P{N}+]], [false] = rex.new [[(*UTF)\p{N}+|\P{N}+]]}
+local EVERYTHING = rex.new [[(?s).+]]
 
 -- The file spells each byte as a visible character: itself if it is one in Latin-1, and otherwise the
 -- next free code point from U+0100.
@@ -31,9 +35,17 @@ do
   end
 end
 
+-- The step of the pre_tokenizer that must be ByteLevel, and the Digits step before it, if there is one.
+local function find_splitters(description)
+  local splitter = description.pre_tokenizer or {}
+  local steps = splitter.type == "Sequence" and splitter.pretokenizers or {splitter}
+  if #steps == 2 and steps[1].type == "Digits" then return steps[2], steps[1] end
+  return (#steps == 1 or (#steps > 1 and steps[1].type ~= "ByteLevel")) and steps[1] or splitter
+end
+
 -- Names the first part of a tokenizer.json that would need more than this file does.
 local function find_unsupported(description)
-  local model, splitter = description.model or {}, description.pre_tokenizer or {}
+  local model, splitter = description.model or {}, find_splitters(description)
   if (model.type or "BPE") ~= "BPE" then return "the model " .. tostring(model.type) end
   if type(model.vocab) ~= "table" or type(model.merges) ~= "table" then
     return "a model without vocab and merges"
@@ -64,9 +76,12 @@ function Tokenizer.load(path)
   local description = files.read_json(path)
   local unsupported = find_unsupported(description)
   if unsupported then
-    error(("%s uses %s; only GPT-2's kind of tokenizer is supported"):format(path, unsupported), 0)
+    error(("%s uses %s; only byte-level tokenizers like GPT-2's are supported"):format(path, unsupported), 0)
   end
   local self = {ids = description.model.vocab, tokens = {}, merge_ranks = {}, added = {}}
+  local _, digits = find_splitters(description)
+  self.stretch = digits and DIGITS[digits.individual_digits == true] or EVERYTHING
+  self.has_fallback = description.model.unk_token or description.model.byte_fallback
   for token, id in pairs(self.ids) do
     self.tokens[id] = token
   end
@@ -79,12 +94,24 @@ function Tokenizer.load(path)
   return setmetatable(self, Tokenizer)
 end
 
--- Joins neighbouring symbols of a word, always the pair that was learned earliest, until none is known.
-local function merge_symbols(self, word)
+-- A word's symbols. Like the tokenizers library, this leaves out a byte that the vocabulary lacks.
+local function spell(self, word, skipped)
   local symbols = {}
   for i = 1, #word do
-    symbols[i] = SYMBOL_OF_BYTE[word:byte(i)]
+    local symbol = SYMBOL_OF_BYTE[word:byte(i)]
+    if self.ids[symbol] then
+      symbols[#symbols + 1] = symbol
+    elseif self.has_fallback then
+      error(("the tokenizer needs its unk_token or byte_fallback for %q, which is not supported"):format(word), 0)
+    else
+      skipped[#skipped + 1] = word:sub(i, i)
+    end
   end
+  return symbols
+end
+
+-- Joins neighbouring symbols, always the pair that was learned earliest, until none is known.
+local function merge_symbols(self, symbols)
   while true do
     local best, best_rank = nil, math.huge
     for i = 1, #symbols - 1 do
@@ -108,22 +135,24 @@ local function find_added(self, text, start)
   return first, first_id
 end
 
----The list of ids that spell a text.
+---The list of ids that spell a text, and a string of the bytes that had to be left out.
 function Tokenizer:encode(text)
   if not utf8.is_valid(text) then error("the text is not valid UTF-8", 0) end
-  local ids, start = {}, 1
+  local ids, skipped, start = {}, {}, 1
   while start <= #text do
     local position, added_id = find_added(self, text, start)
-    for word in rex.gmatch(text:sub(start, position - 1), WORD) do
-      for _, token in ipairs(merge_symbols(self, word)) do
-        ids[#ids + 1] = self.ids[token] or error(("the tokenizer cannot spell %q"):format(word), 0)
+    for stretch in rex.gmatch(text:sub(start, position - 1), self.stretch) do
+      for word in rex.gmatch(stretch, WORD) do
+        for _, token in ipairs(merge_symbols(self, spell(self, word, skipped))) do
+          ids[#ids + 1] = self.ids[token] or error(("the tokenizer cannot spell %q"):format(word), 0)
+        end
       end
     end
     if not added_id then break end
     ids[#ids + 1] = added_id
     start = position + #self.added[added_id]
   end
-  return ids
+  return ids, table.concat(skipped)
 end
 
 ---The bytes of one token, which may begin or end inside a character. Some models pad their vocabulary

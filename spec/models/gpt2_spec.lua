@@ -25,7 +25,7 @@ describe("GPT-2", function()
   it("has the tokens of the tokenizers library", function()
     local tokenizer = Tokenizer.load(source:file("tokenizer.json"))
     for _, case in ipairs(recorded.encodings) do
-      assert.same(case.ids, tokenizer:encode(case.text), case.text)
+      assert.same(case.ids, (tokenizer:encode(case.text)), case.text)
     end
   end)
 

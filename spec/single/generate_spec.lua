@@ -1,7 +1,9 @@
--- examples/generate.lua on a tiny model, against what transformers gives for the same weights.
+-- examples/generate.lua on tiny models, against what transformers gives for the same weights.
 
 local job = require "spec.support.job"
-local tiny = require "spec.support.tiny_gpt2"
+local tiny_models = require "spec.support.tiny_models"
+
+local tiny, llama = tiny_models.gpt2, tiny_models.llama
 
 local CASES = tiny.recorded.continuations
 local FIRST = CASES[1]
@@ -80,6 +82,7 @@ describe("generate.lua", function()
     assert.equal(1, select(2, result.stderr:gsub("usage:", "")))
     assert_fails(2, "either a prompt or --ids", generate(1, {"--model", folder}))
     assert_fails(2, "--ids needs whole numbers", generate(1, {"--ids", "1,,2"}))
+    assert_fails(2, '--dtype cannot be "int8"', generate(1, {"--dtype", "int8", "hello"}))
     assert_fails(2, "--tokens needs a whole number", generate(1, {"--tokens", "-1", "hello"}))
   end)
 
@@ -88,12 +91,49 @@ describe("generate.lua", function()
     assert_fails(1, "the id 331 is outside", run(folder, "331"))
     assert_fails(1, "there is no folder", run(folder .. "/missing"))
     assert_fails(1, "has no config.json", run(job.temp_dir()))
-    assert_fails(1, 'describes a "llama" model', run(tiny.make {config = {model_type = "llama"}}))
+    assert_fails(1, 'this is a "bert" model', run(tiny.make {config = {model_type = "bert"}}))
     assert_fails(1, "must divide n_embd", run(tiny.make {config = {n_head = 5}}))
     assert_fails(1, "have no h.1.mlp.c_fc.bias", run(tiny.make {omit = "h.1.mlp.c_fc.bias"}))
     local wider = tiny.make()
     assert(os.rename(tiny.make {config = {n_embd = 64}} .. "/config.json", wider .. "/config.json"))
     assert_fails(1, "wte.weight is 331 x 32, but config.json makes it 331 x 64", run(wider))
+  end)
+
+  describe("with a Llama", function()
+    local case = llama.recorded.continuations[1]
+
+    it("writes transformers' text, and names the bytes that the tokenizer leaves out", function()
+      local model = llama.make {prefix = "model.", dtype = "BF16"}
+      local result = generate(2, {"--model", model, "--tokens=24", "--dtype=float64", case.prompt .. "\4"})
+      assert.equal(case.prompt .. "\4" .. case.text .. "\n", result.stdout)
+      assert.matches("will not see the bytes 0x04", result.stderr)
+      assert_fails(1, "no token for any byte", generate(1, {"--model", model, "\4"}))
+    end)
+
+    it("stops at any end-of-sequence id of generation_config.json", function()
+      local model = llama.make()
+      job.write_file(model .. "/generation_config.json", ('{"eos_token_id": [2, %d]}'):format(case.ids[1]))
+      assert.equal(case.prompt .. "\n", generate(1, {"--model", model, case.prompt}).stdout)
+    end)
+
+    it("names the settings that it cannot follow", function()
+      package.path = job.root .. "/examples/?.lua;" .. package.path
+      local refusals = {
+        ['the RoPE scaling "llama3"'] = {rope_scaling = {rope_type = "llama3", factor = 8}},
+        ['the RoPE scaling "linear"'] = {rope_scaling = {type = "linear", factor = 2}},
+        ['the RoPE scaling "yarn"'] = {rope_parameters = {rope_type = "yarn"}},
+        ["rope_interleaved"] = {rope_interleaved = true},
+        ["partial_rotary_factor"] = {partial_rotary_factor = 0.5},
+        ["quantization_config"] = {quantization_config = {quant_method = "gptq"}},
+        ['the hidden_act "mish"'] = {hidden_act = "mish"},
+        ["num_key_value_heads (2) must divide num_attention_heads (9)"] = {num_key_value_heads = 2},
+        ["RoPE needs an even head_dim"] = {head_dim = 5},
+      }
+      for message, config in pairs(refusals) do
+        local path = llama.make {config = config} .. "/config.json"
+        assert.error_matches(function() require("lib.configs").read(path) end, path .. ": " .. message, 1, true)
+      end
+    end)
   end)
 
   describe("with a hub name", function()
@@ -115,6 +155,14 @@ describe("generate.lua", function()
 
       assert(os.rename(remote, remote .. ".gone"))
       assert.not_matches("100%%", assert_ids(FIRST, 2, "someone/tiny", env).stderr)
+    end)
+
+    it("remembers that a model has no generation_config.json", function()
+      tiny.make {folder = remote}
+      local args = {"--model", "someone/tiny", "--tokens=" .. #FIRST.ids, FIRST.prompt}
+      assert.equal(FIRST.prompt .. FIRST.text .. "\n", generate(2, args, env).stdout)
+      env.HF_ENDPOINT = "unreachable://"
+      assert.equal(FIRST.prompt .. FIRST.text .. "\n", generate(1, args, env).stdout)
     end)
 
     it("completes a sharded model whose download failed", function()

@@ -2,16 +2,17 @@
 
 local cjson = require "cjson"
 local job = require "spec.support.job"
-local tiny = require "spec.support.tiny_gpt2"
+local tiny_models = require "spec.support.tiny_models"
 
 package.path = job.root .. "/examples/?.lua;" .. package.path
 local Tokenizer = require "lib.tokenizer"
 local utf8 = require "lib.utf8"
 
-local PATH = tiny.fixtures .. "tiny_tokenizer.json"
+local tiny, llama = tiny_models.gpt2, tiny_models.llama
+local PATH, LLAMA_PATH = tiny.fixtures .. "tiny_tokenizer.json", llama.fixtures .. "tiny_tokenizer.json"
 
-local function load_changed(change)
-  local description = cjson.decode(job.read_file(PATH))
+local function load_changed(change, original)
+  local description = cjson.decode(job.read_file(original or PATH))
   change(description)
   local path = job.temp_dir() .. "/tokenizer.json"
   job.write_file(path, cjson.encode(description))
@@ -32,8 +33,26 @@ describe("the tokenizer", function()
 
   it("encodes as the tokenizers library does", function()
     for _, case in ipairs(tiny.recorded.encodings) do
-      assert.same(case.ids, tokenizer:encode(case.text), case.text)
+      assert.same(case.ids, (tokenizer:encode(case.text)), case.text)
     end
+  end)
+
+  it("splits off digits, one by one or in runs", function()
+    local singly = Tokenizer.load(LLAMA_PATH)
+    local in_runs = load_changed(function(file) file.pre_tokenizer.pretokenizers[1].individual_digits = false end,
+      LLAMA_PATH)
+    for _, case in ipairs(llama.recorded.encodings) do
+      assert.same(case.ids, (singly:encode(case.text)), case.text)
+    end
+    for _, case in ipairs(llama.recorded.digit_run_encodings) do
+      assert.same(case.ids, (in_runs:encode(case.text)), case.text)
+    end
+  end)
+
+  it("reports the bytes that it has no token for", function()
+    assert.equal("\4\6", select(2, Tokenizer.load(LLAMA_PATH):encode("a\4b \6")))
+    local with_unknown = load_changed(function(file) file.model.unk_token = "<|endoftext|>" end, LLAMA_PATH)
+    assert.error_matches(function() with_unknown:encode("a\4") end, "needs its unk_token")
   end)
 
   it("streams the text back in whole characters", function()
@@ -55,7 +74,7 @@ describe("the tokenizer", function()
       end
     end)
     local case = tiny.recorded.encodings[1]
-    assert.same(case.ids, older:encode(case.text))
+    assert.same(case.ids, (older:encode(case.text)))
   end)
 
   it("refuses text that is not UTF-8", function()
@@ -68,6 +87,9 @@ describe("the tokenizer", function()
     local changes = {
       ["the normalizer NFC"] = function(file) file.normalizer = {type = "NFC"} end,
       ["the pre_tokenizer Metaspace"] = function(file) file.pre_tokenizer = {type = "Metaspace"} end,
+      ["the pre_tokenizer Split"] = function(file)
+        file.pre_tokenizer = {type = "Sequence", pretokenizers = {{type = "Split"}, file.pre_tokenizer}}
+      end,
       ["the model Unigram"] = function(file) file.model.type = "Unigram" end,
       ["ignore_merges"] = function(file) file.model.ignore_merges = true end,
       ["lstrip"] = function(file) file.added_tokens[1].lstrip = true end,

@@ -219,7 +219,7 @@ local function place(columns, options)
       layout.mesh = source.mesh
     end
     if one_each then
-      layout.placements = given[i]
+      layout.placements = options.placements[i]
     end
     local _, distributed, _, device = target.parse(OP, layout)
     column.device = device or source.device or target.device(OP, nil)

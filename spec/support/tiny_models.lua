@@ -1,13 +1,9 @@
--- Writes a tiny GPT-2 as a Hugging Face folder. Its weights come from a formula, which
--- spec/fixtures/gpt2/record.py also gave to transformers to record what the model must say.
+-- Writes a tiny GPT-2 or Llama as a Hugging Face folder. Its weights come from a formula, which the record.py
+-- beside its fixtures also gave to transformers to record what the model must say.
 
 local cjson = require "cjson"
 local ffi = require "ffi"
 local job = require "spec.support.job"
-
-local tiny = {fixtures = job.root .. "/spec/fixtures/gpt2/"}
-
-tiny.recorded = cjson.decode(job.read_file(tiny.fixtures .. "tiny.json"))
 
 -- Multiples of 1/256 with at most seven significant bits, which both half types hold exactly.
 local function values(name, count)
@@ -18,7 +14,7 @@ local function values(name, count)
   for i = 1, count do
     state = state * 48271 % 2147483647
     list[i] = (state % 255 - 127) / 256
-    if name:match("ln_.*weight$") then list[i] = math.floor(list[i] * 8) / 8 + 1 end
+    if name:match("ln_.*weight$") or name:match("norm%.weight$") then list[i] = math.floor(list[i] * 8) / 8 + 1 end
   end
   return list
 end
@@ -39,7 +35,9 @@ local function encode(list, dtype)
 end
 
 -- The names and shapes of the stored tensors, as transformers writes them.
-local function list_tensors(config)
+local list_tensors = {}
+
+function list_tensors.gpt2(config)
   local width, inner, tensors = config.n_embd, config.n_inner or 4 * config.n_embd, {}
   local function add(name, shape, bias)
     table.insert(tensors, {name = name .. ".weight", shape = shape})
@@ -62,6 +60,32 @@ local function list_tensors(config)
   return tensors
 end
 
+function list_tensors.llama(config)
+  local width, inner, tensors = config.hidden_size, config.intermediate_size, {}
+  local head_dim = config.head_dim or width / config.num_attention_heads
+  local queries, keys = config.num_attention_heads * head_dim, config.num_key_value_heads * head_dim
+  local function add(name, shape, bias)
+    table.insert(tensors, {name = name .. ".weight", shape = shape})
+    if bias then table.insert(tensors, {name = name .. ".bias", shape = {shape[1]}}) end
+  end
+  add("embed_tokens", {config.vocab_size, width})
+  for layer = 0, config.num_hidden_layers - 1 do
+    local prefix = "layers." .. layer .. "."
+    add(prefix .. "input_layernorm", {width})
+    add(prefix .. "self_attn.q_proj", {queries, width}, config.attention_bias)
+    add(prefix .. "self_attn.k_proj", {keys, width}, config.attention_bias)
+    add(prefix .. "self_attn.v_proj", {keys, width}, config.attention_bias)
+    add(prefix .. "self_attn.o_proj", {width, queries}, config.attention_bias)
+    add(prefix .. "post_attention_layernorm", {width})
+    add(prefix .. "mlp.gate_proj", {inner, width}, config.mlp_bias)
+    add(prefix .. "mlp.up_proj", {inner, width}, config.mlp_bias)
+    add(prefix .. "mlp.down_proj", {width, inner}, config.mlp_bias)
+  end
+  add("norm", {width})
+  if not config.tie_word_embeddings then add("lm_head", {config.vocab_size, width}) end
+  return tensors
+end
+
 local function write_safetensors(path, tensors, dtype)
   local header, blocks, offset = {}, {}, 0
   for i, tensor in ipairs(tensors) do
@@ -81,7 +105,7 @@ end
 
 ---Writes the model and returns its folder. Options: `folder`; `config`, settings to change; `dtype`, as
 ---safetensors names it; `prefix` for the names; `shards`, how many files; `omit`, a tensor to leave out.
-function tiny.make(options)
+local function make(tiny, options)
   options = options or {}
   local folder, config = options.folder or job.temp_dir(), {}
   os.execute("mkdir -p " .. job.quote(folder))
@@ -94,7 +118,7 @@ function tiny.make(options)
   job.write_file(folder .. "/tokenizer.json", job.read_file(tiny.fixtures .. "tiny_tokenizer.json"))
 
   local shards, contents, weight_map = options.shards, {}, {}
-  for i, tensor in ipairs(list_tensors(config)) do
+  for i, tensor in ipairs(list_tensors[tiny.recorded.config.model_type](config)) do
     local file = shards and ("model-%05d-of-%05d.safetensors"):format(i % shards + 1, shards)
       or "model.safetensors"
     tensor.stored_name = (not tensor.name:match("^lm_head") and options.prefix or "") .. tensor.name
@@ -113,4 +137,11 @@ function tiny.make(options)
   return folder
 end
 
-return tiny
+local function family(name)
+  local tiny = {fixtures = job.root .. "/spec/fixtures/" .. name .. "/"}
+  tiny.recorded = cjson.decode(job.read_file(tiny.fixtures .. "tiny.json"))
+  function tiny.make(options) return make(tiny, options) end
+  return tiny
+end
+
+return {gpt2 = family "gpt2", llama = family "llama"}
