@@ -12,7 +12,7 @@ local placements = require "dtlua.placements"
 local random = require "dtlua.random"
 local target = require "dtlua.target"
 
----@class dt.Core: dt.Factories, dt.ElementwiseOps, dt.ShapeOps, dt.NetworkOps, dt.LayoutOps, dt.ValueOps
+---@class dt.Core: dt.Factories, dt.Ops, dt.LayoutOps, dt.ValueOps
 ---@field [string] any the element-wise ops and reductions of the op table
 local dt = {
   version = native.version,

@@ -5,7 +5,7 @@ local C = require("dtlua.native").C
 
 ---@class dt.OpRow
 ---@field name string
----@field family "elementwise"|"reduction"|"product"|"shape"|"lookup"|"network"
+---@field family "elementwise"|"reduction"|"product"|"shape"|"lookup"|"network"|"order"|"loss"
 ---@field domain "any"|"positive"|"nonzero"|"ids"
 ---@field inputs integer 0 for a list
 ---@field internal boolean

@@ -11,8 +11,10 @@ local placements = require "dtlua.placements"
 local printing = require "dtlua.printing"
 local values = require "dtlua.values"
 
+---@class dt.Ops: dt.ElementwiseOps, dt.ShapeOps, dt.NetworkOps, dt.OrderOps, dt.LossOps, dt.EinsumOps
+
 ---A plain tensor, or one distributed over a mesh. Metadata is global.
----@class dt.Tensor: dt.ElementwiseOps, dt.ShapeOps, dt.NetworkOps, dt.LayoutOps, dt.ValueOps
+---@class dt.Tensor: dt.Ops, dt.LayoutOps, dt.ValueOps
 ---@field shape integer[] a Lua list, so shape[1] is the size of dim 0
 ---@field ndim integer
 ---@field dtype dt.Dtype
@@ -38,6 +40,9 @@ for _, family in ipairs {
   require "dtlua.ops.reductions",
   require "dtlua.ops.shapes",
   require "dtlua.ops.networks",
+  require "dtlua.ops.orders",
+  require "dtlua.ops.losses",
+  require "dtlua.ops.einsum",
   require "dtlua.layouts",
   values,
 } do

@@ -21,6 +21,12 @@ typedef struct dt_attributes {
     dt_generator *generator; /* nor this; NULL is the shared stream */
 } dt_attributes;
 
+typedef enum dt_loss_reduction {
+    DT_LOSS_MEAN,
+    DT_LOSS_SUM,
+    DT_LOSS_NONE
+} dt_loss_reduction;
+
 /* What to take of one dim: the index `lo`, which drops the dim, or [lo, hi) in steps. */
 typedef struct dt_selector {
     int64_t lo;

@@ -62,6 +62,7 @@ static dt_status launch(const dt_call *call, const dt_decision *decision, dt_ten
     work.call = call;
     work.device = out->storage->device;
     work.math = decision->typing.math;
+    work.out_piece = dt_tensor_piece(out);
     dt_tensor_array(out, &work.out);
     for (int i = 0; i < call->count; i++) {
         /* Every rank has a number or a plain tensor, but only one may count it in a Partial. */

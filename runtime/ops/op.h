@@ -46,6 +46,7 @@ typedef struct dt_launch {
     dt_array out;
     dt_array inputs[DT_MAX_OPERANDS];
     const dt_piece *pieces[DT_MAX_OPERANDS];
+    const dt_piece *out_piece;
 } dt_launch;
 
 #define DT_LINEAR (1U << DT_SUM | 1U << DT_AVG)
@@ -92,7 +93,7 @@ typedef struct dt_family {
 } dt_family;
 
 extern const dt_family dt_elementwise_ops, dt_reduction_ops, dt_product_ops, dt_shape_ops,
-    dt_lookup_ops, dt_network_ops;
+    dt_lookup_ops, dt_network_ops, dt_attention_ops, dt_statistic_ops, dt_order_ops, dt_loss_ops;
 
 /* NULL past the end of the table. */
 const dt_op *dt_op_at(int index, const char **family);

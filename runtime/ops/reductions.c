@@ -1,20 +1,11 @@
 /* Reductions. ints: the dims, or none for all of them. flag: keep them, with size 1. */
-#include "ops/op.h"
-#include "tensor/transfer.h"
+#include <string.h>
+
+#include "ops/derivative.h"
+#include "ops/steps.h"
 
 static dt_status reduced_dims(const dt_call *call, unsigned *dims) {
-    int64_t ndim = dt_input(call, 0)->ndim;
-    *dims = call->attributes->count ? 0 : ~0U;
-    for (int i = 0; i < call->attributes->count; i++) {
-        int dim;
-        DT_TRY(dt_check_dim(call->attributes->ints[i], dt_max(ndim, 1), &dim));
-        if (*dims >> dim & 1) {
-            return dt_invalid("dim %d is listed twice", dim);
-        }
-        *dims |= 1U << dim;
-    }
-    *dims &= (1U << ndim) - 1;
-    return DT_OK;
+    return dt_listed_dims(dt_input(call, 0), call->attributes, dims);
 }
 
 static void add_result(const dt_call *call, unsigned dims, bool keep, dt_text *text) {
@@ -58,10 +49,7 @@ static dt_status reduce(dt_launch *work) {
 static dt_status average(dt_launch *work) {
     unsigned dims;
     DT_TRY(keep_dims(work, &dims));
-    int64_t count = 1;
-    for (int d = 0; dims >> d; d++) {
-        count *= dims >> d & 1 ? work->pieces[0]->global[d] : 1;
-    }
+    int64_t count = dt_count_along(dt_input(work->call, 0), dims);
     return work->device->reduce(DT_AVG, count, &work->out, work->inputs);
 }
 
@@ -83,12 +71,9 @@ static dt_status widening(const dt_call *call, dt_typing *typing) {
 }
 
 static dt_status inexact(const dt_call *call, dt_typing *typing) {
-    dt_dtype dtype = dt_input(call, 0)->dtype;
-    if (dt_dtype_kind(dtype) < DT_KIND_FLOAT) {
-        return dt_invalid("needs floating-point values, not %s; cast with to(\"float32\")",
-                          dt_dtype_name(dtype));
-    }
-    return giving(dtype, typing);
+    const dt_spec *spec = dt_input(call, 0);
+    DT_TRY(spec->dtype == DT_COMPLEX64 ? DT_OK : dt_check_floats(spec));
+    return giving(spec->dtype, typing);
 }
 
 static dt_status ordered(const dt_call *call, dt_typing *typing) {
@@ -119,22 +104,62 @@ static dt_status position(const dt_call *call, dt_typing *typing) {
 
 /* The extreme is found first, then the lowest global index that holds it. Neither gathers. */
 static dt_status find_extreme(const dt_call *call, dt_tensor **result) {
-    const dt_spec *spec = dt_input(call, 0);
-    dt_operand operands[2] = {{0}};
     dt_attributes kept = *call->attributes;
     kept.flag = 1;
+    dt_chain c = {0};
     /* Reduced once, so that both passes see the same roundings. */
-    dt_spec draft = dt_spec_replicated(spec, dt_axes_of_kind(spec, DT_PARTIAL));
-    DT_TRY(dt_spec_intern(&draft, &spec));
-    DT_TRY(dt_tensor_as(call->operands[0].tensor, spec, &operands[0].tensor));
-    const char *extreme = dt_reduction_name(call->op->reduction);
-    dt_status status = dt_run(extreme, operands, 1, &kept, &operands[1].tensor);
-    if (status == DT_OK) {
-        status = dt_run("locate", operands, 2, call->attributes, result);
-    }
-    dt_tensor_release(operands[0].tensor);
-    dt_tensor_release(operands[1].tensor);
-    return status;
+    dt_operand x = dt_chain_settle(&c, dt_chain_detach(&c, call->operands[0]));
+    dt_operand extreme = DT_DO_WITH(&c, dt_reduction_name(call->op->reduction), &kept, x);
+    return dt_chain_end(&c, DT_DO_WITH(&c, "locate", call->attributes, x, extreme), result);
+}
+
+/* ---- Derivatives ---- */
+
+/* The result's gradient, with the reduced dims kept. */
+static dt_operand kept_gradient(dt_backward *b, unsigned *dims) {
+    b->chain->status = dt_listed_dims(b->specs[0], b->call->attributes, dims);
+    return b->chain->status == DT_OK ? dt_chain_keep_dims(b->chain, b->grad, b->specs[0], *dims)
+                                     : b->grad;
+}
+
+static void spread(dt_backward *b, dt_operand grad) {
+    dt_attributes whole = {.count = (int32_t)b->specs[0]->ndim};
+    memcpy(whole.ints, b->specs[0]->shape, sizeof whole.ints);
+    b->grads[0] = DT_DO_WITH(b->chain, "expand", &whole, grad);
+}
+
+static void sum_derivative(dt_backward *b) {
+    unsigned dims;
+    spread(b, kept_gradient(b, &dims));
+}
+
+static void mean_derivative(dt_backward *b) {
+    unsigned dims;
+    dt_operand grad = kept_gradient(b, &dims);
+    spread(b, DT_DO(b->chain, "div", grad, dt_whole(dt_count_along(b->specs[0], dims))));
+}
+
+/* The product of an element's neighbours is 0 if they have a zero, and otherwise comes from that
+ * of all the elements that are not zero. */
+static void prod_derivative(dt_backward *b) {
+    dt_chain *c = b->chain;
+    unsigned dims;
+    dt_operand grad = kept_gradient(b, &dims);
+    dt_operand x = dt_chain_widen(c, dt_chain_settle(c, b->call->operands[0]));
+    dt_operand zero = DT_DO(c, "eq", x, dt_whole(0));
+    dt_operand alone = DT_DO(c, "eq", zero, dt_chain_reduce(c, "sum", zero, dims));
+    dt_operand factors = DT_DO(c, "masked_fill", x, zero, dt_whole(1));
+    dt_operand others = DT_DO(c, "div", dt_chain_reduce(c, "prod", factors, dims), factors);
+    b->grads[0] = DT_DO(c, "mul", grad, DT_DO(c, "where", alone, others, dt_whole(0)));
+}
+
+static void extreme_derivative(dt_backward *b) {
+    dt_chain *c = b->chain;
+    unsigned dims;
+    dt_operand grad = kept_gradient(b, &dims);
+    dt_operand x = dt_chain_settle(c, b->call->operands[0]);
+    dt_operand extreme = dt_chain_keep_dims(c, dt_chain_settle(c, b->result), b->specs[0], dims);
+    b->grads[0] = dt_chain_share_among_ties(c, x, extreme, grad, dims);
 }
 
 #define REDUCE(op, rule, body, how, commuting, ...)                                                \
@@ -144,11 +169,16 @@ static dt_status find_extreme(const dt_call *call, dt_tensor **result) {
     }
 
 static const dt_op rows[] = {
-    REDUCE(sum, widening, reduce, DT_SUM, DT_LINEAR, ),
-    REDUCE(mean, inexact, average, DT_SUM, DT_LINEAR, ),
-    REDUCE(prod, widening, reduce, DT_PRODUCT, 1U << DT_PRODUCT, ),
-    REDUCE(max, ordered, reduce, DT_MAX, 1U << DT_MAX, .exact = true),
-    REDUCE(min, ordered, reduce, DT_MIN, 1U << DT_MIN, .exact = true),
+    REDUCE(sum, widening, reduce, DT_SUM, DT_LINEAR, .derivative = sum_derivative,
+           .any_precision = true),
+    REDUCE(mean, inexact, average, DT_SUM, DT_LINEAR, .derivative = mean_derivative,
+           .any_precision = true),
+    REDUCE(prod, widening, reduce, DT_PRODUCT, 1U << DT_PRODUCT, .derivative = prod_derivative,
+           .saves = {1}),
+    REDUCE(max, ordered, reduce, DT_MAX, 1U << DT_MAX, .exact = true,
+           .derivative = extreme_derivative, .saves = {1 | DT_RESULT}),
+    REDUCE(min, ordered, reduce, DT_MIN, 1U << DT_MIN, .exact = true,
+           .derivative = extreme_derivative, .saves = {1 | DT_RESULT}),
     REDUCE(any, truth, reduce, DT_MAX, 1U << DT_MAX, ),
     REDUCE(all, truth, reduce, DT_MIN, 1U << DT_MIN, ),
     {.name = "argmax",

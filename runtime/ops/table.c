@@ -4,9 +4,9 @@
 #include "base/hash.h"
 #include "ops/derivative.h"
 
-static const dt_family *const families[] = {&dt_elementwise_ops, &dt_reduction_ops,
-                                            &dt_product_ops,     &dt_shape_ops,
-                                            &dt_lookup_ops,      &dt_network_ops};
+static const dt_family *const families[] = {
+    &dt_elementwise_ops, &dt_reduction_ops, &dt_product_ops,   &dt_shape_ops, &dt_lookup_ops,
+    &dt_network_ops,     &dt_attention_ops, &dt_statistic_ops, &dt_order_ops, &dt_loss_ops};
 
 const dt_attributes dt_no_attributes;
 

@@ -68,8 +68,10 @@ local function assert_none(failures)
   error(("%d failures:\n%s"):format(#failures, table.concat(failures, "\n", 1, math.min(#failures, 5))), 0)
 end
 
+local MOVERS = {to = true, embedding = true, index_select = true, gather = true, sort = true, topk = true}
+
 local function only_moves_data(group)
-  return group.family == "shape" or group.family == "lookup" or group.name == "to"
+  return group.family == "shape" or MOVERS[group.name]
 end
 
 ---- One rank against PyTorch ----

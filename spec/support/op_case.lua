@@ -131,8 +131,8 @@ end
 -- Runs the case on a list of tensors, one per input, and returns a list of results.
 function op_case.run(case, tensors)
   if case.random then dt.manual_seed(7) end
-  local result = (SYNTAX[case.op] or dt[case.op])(unpack(op_case.arguments_with(case, tensors)))
-  return dt.is_tensor(result) and {result} or result
+  local results = {(SYNTAX[case.op] or dt[case.op])(unpack(op_case.arguments_with(case, tensors)))}
+  return dt.is_tensor(results[1]) and results or results[1]
 end
 
 return op_case

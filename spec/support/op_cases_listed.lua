@@ -12,14 +12,13 @@ local OTHER_FLOATS = {"float16", "bfloat16", "float64"}
 local function floats(...) return operand("float32", {...}) end
 local function integers(...) return operand("int32", {...}) end
 local function mask(...) return operand("bool", {...}) end
-local function ids(shape, values) return operand("int64", shape, values) end
 
 local cases = {}
 
 -- The family of each group that has no row of its own.
 local families = {
   operators = "elementwise", fill = "elementwise", chunk = "shape", split = "shape", index = "shape",
-  assign = "shape",
+  assign = "shape", einsum = "product",
 }
 
 ---- Element-wise ----
@@ -175,6 +174,74 @@ for _, name in ipairs({"max", "min", "argmax", "argmin"}) do
   end
 end
 
+for _, name in ipairs({"var", "std"}) do
+  cases[name] = function(add)
+    for _, correction in ipairs({0, 2, 0.5, 9}) do add(name, floats(5, 3), 0, {correction = correction}) end
+    add(name, operand("float32", {4}, {4096, 4098})) -- defeats E[x^2] - E[x]^2
+    add(name, operand("float16", {4}, {60000, 60032}))
+    add(name, integers(5)).refused = true
+  end
+end
+
+function cases.logsumexp(add)
+  add("logsumexp", operand("float32", {3}, {1000, 999, -1000}))
+  add("logsumexp", operand("float32", {3, 2}, {-INFINITY, -INFINITY, INFINITY, 1, -INFINITY, 2}), 1)
+end
+
+function cases.norm(add)
+  for _, p in ipairs({0, 0.5, 1, 3, INFINITY, -INFINITY}) do
+    add("norm", floats(5, 3), 1, {p = p})
+    add("norm", operand("float32", {7}, "nonzero"), {p = p})
+    add("norm", operand("float32", {4, 3}, "special"), 1, {p = p, keepdim = true})
+    add("norm", floats(0, 2), 0, {p = p})
+  end
+  add("norm", operand("float16", {2}, {300, 400})) -- the squares overflow float16
+  add("norm", integers(5)).refused = true
+end
+
+---- Orders ----
+
+function cases.cumsum(add)
+  for _, call in ipairs({{{5, 3}, 0}, {{5, 3}, -1}, {{2, 12, 2}, 1}, {{19}, 0}, {{1, 2}, 0}, {{0, 4}, 1}, {{}, 0}}) do
+    add("cumsum", operand("float32", call[1]), call[2])
+  end
+  for _, dtype in ipairs(DTYPES) do add("cumsum", operand(dtype, {7}), 0) end
+  add("cumsum", operand("float32", {7}, {1, 2, INFINITY, 3, 4, -INFINITY, 5}), 0)
+  add("cumsum", operand("int8", {5}, {100}), 0)
+  add("cumsum", operand("bfloat16", {300}, {1}), 0) -- a running sum in bfloat16 would stop at 256
+  add("cumsum", floats(5, 3), 2).refused = true
+end
+
+function cases.sort(add)
+  for _, content in ipairs({"any", "ties", "special"}) do
+    add("sort", operand("float32", {5, 3}, content), 0)
+    add("sort", operand("float32", {2, 7}, content), {descending = true})
+  end
+  add("sort", operand("float32", {70}, "special"))
+  add("sort", floats(2, 3, 2), 1)
+  for _, shape in ipairs({{0, 4}, {2, 0}, {1}, {}}) do add("sort", operand("float32", shape)) end
+  for _, dtype in ipairs(DTYPES) do add("sort", operand(dtype, {5})) end
+  add("sort", operand("int64", {3}, {2 ^ 40 + 1, 2 ^ 40, -2 ^ 40}))
+  add("sort", floats(5, 3), 2).refused = true
+end
+
+function cases.topk(add)
+  for _, content in ipairs({"any", "ties", "special"}) do
+    add("topk", operand("float32", {13, 2}, content), 2, 0)
+    add("topk", operand("float32", {2, 17}, content), 3, {largest = false})
+  end
+  for _, k in ipairs({0, 1, 5}) do add("topk", floats(3, 5), k) end
+  -- What fills up the last rank's block must not win, even against these.
+  add("topk", operand("float32", {13}, {-INFINITY}), 2)
+  add("topk", operand("float32", {13}, {NAN}), 2, {largest = false})
+  add("topk", operand("int8", {13}, {127}), 2, {largest = false})
+  for _, dtype in ipairs(DTYPES) do add("topk", operand(dtype, {11}), 2) end
+  add("topk", floats(0, 4), 2)
+  add("topk", floats(), 1)
+  add("topk", floats(5), 6).refused = true
+  add("topk", floats(5), -1).refused = true
+end
+
 ---- Products ----
 
 function cases.matmul(add)
@@ -209,6 +276,32 @@ function cases.linear(add)
   end
   add("linear", floats(2, 3), floats(3, 4)).refused = true
   add("linear", floats(2, 3), floats(4, 3), floats(3)).refused = true
+end
+
+function cases.einsum(add)
+  local function einsum(equation, a, b) return add("einsum", equation, operand("float32", a), operand("float32", b)) end
+  einsum("ij,jk->ik", {5, 3}, {3, 2})
+  einsum("bij, bkj -> kbi", {2, 3, 2}, {2, 3, 2})
+  einsum("ijk,kjl->li", {2, 3, 2}, {2, 3, 3})
+  einsum("ab,cd->dbca", {2, 3}, {1, 2})
+  einsum("ij,ij->ij", {3, 2}, {3, 2})
+  einsum("ij,kl->ik", {3, 2}, {2, 3})
+  einsum("i,i", {5}, {5})
+  einsum("cb,bA", {2, 3}, {3, 4})
+  einsum(",i->i", {}, {3})
+  einsum("...ij,...j->...i", {2, 1, 2, 3}, {3, 3})
+  einsum("i...,...i", {3, 2}, {2, 2, 3})
+  einsum("...i,...i->i", {2, 3}, {3})
+  einsum("ij,jk->ik", {2, 1}, {3, 2})
+  einsum("iji,j->i", {3, 2, 3}, {2})
+  einsum("ii,jjj", {3, 3}, {2, 2, 2})
+  einsum("ij,jk->ik", {2, 0}, {0, 3})
+  for _, dtype in ipairs({"int64", "bfloat16", "float64"}) do
+    add("einsum", "ij,kj", operand(dtype, {2, 5}), operand(dtype, {3, 5}))
+  end
+  for _, equation in ipairs({"ij,jk->ii", "ij,jk->z", "ij,kj", "ii,jk", "i,jk", "ijk...,jk", "i1,1k", "ij", "i.,jk"}) do
+    einsum(equation, {2, 3}, {3, 2}).refused = true
+  end
 end
 
 ---- Shapes ----
@@ -319,126 +412,6 @@ function cases.assign(add)
   add("assign_", floats(5, 3), 0, floats(2)).refused = true
 end
 
----- Lookups ----
-
-local SPECIAL_ROWS = operand("float32", {4, 2}, {1, NAN, INFINITY, 2, -INFINITY, 3, 4, 5})
-
-function cases.embedding(add)
-  add("embedding", ids({5}, {4, 0, 2, 2, 3}), floats(5, 3))
-  add("embedding", ids({2, 3}, {6, 0, 1, 5, 3, 6}), floats(7, 2))
-  add("embedding", ids({}, {1}), floats(2, 3))
-  add("embedding", ids({0}, {0}), floats(5, 3))
-  add("embedding", ids({3}, {3, 1, 0}), SPECIAL_ROWS)
-  add("embedding", operand("int32", {3}, {0}), floats(1, 2))
-  for _, dtype in ipairs({"bool", "int64", "bfloat16"}) do
-    add("embedding", ids({3}, {2, 0, 4}), operand(dtype, {5, 2}))
-  end
-  add("embedding", operand("float32", {2}, {0, 1}), floats(5, 3)).refused = true
-end
-
-function cases.index_select(add)
-  add("index_select", floats(5, 3), 0, ids({4}, {4, 0, 2, 2}))
-  add("index_select", floats(5, 3), -1, ids({5}, {2, 0, 1}))
-  add("index_select", integers(2, 3, 2), 1, operand("int32", {2}, {2, 0}))
-  add("index_select", mask(7), 0, ids({3}, {6, 1, 3}))
-  add("index_select", SPECIAL_ROWS, 0, ids({3}, {3, 2, 0}))
-  add("index_select", floats(5, 3), 0, ids({0}, {0}))
-  add("index_select", floats(0, 3), 1, ids({2}, {2, 0}))
-  add("index_select", floats(5, 3), 2, ids({1}, {0})).refused = true
-end
-
----- Networks ----
-
-for _, name in ipairs({"softmax", "log_softmax"}) do
-  cases[name] = function(add)
-    add(name, floats(5, 3), 0)
-    add(name, floats(5, 3), -1)
-    add(name, floats(2, 3, 2), 1)
-    add(name, floats(19), 0)
-    add(name, floats(1, 2), 0)
-    add(name, floats(0, 4), 0)
-    add(name, floats(0, 4), 1)
-    add(name, operand("float32", {3}, {1000, 999, -1000}), 0)
-    add(name, operand("float32", {4, 2}, {1, -INFINITY, -INFINITY, -INFINITY, INFINITY, 1, NAN, 1}), 1)
-    for _, dtype in ipairs(OTHER_FLOATS) do add(name, operand(dtype, {2, 3}), 1) end
-    add(name, floats(5, 3), 2).refused = true
-  end
-end
-
-function cases.layer_norm(add)
-  for _, shape in ipairs({{3, 5}, {19}, {2, 2, 3}, {3, 1}, {0, 4}}) do
-    add("layer_norm", operand("float32", shape), floats(shape[#shape]), floats(shape[#shape]))
-  end
-  add("layer_norm", floats(2, 3), floats(3), floats(3), {eps = 0.5})
-  add("layer_norm", operand("float32", {4}, {4096, 4098}), floats(4), floats(4)) -- defeats E[x^2] - E[x]^2
-  add("layer_norm", SPECIAL_ROWS, floats(2), floats(2))
-  for _, dtype in ipairs(OTHER_FLOATS) do
-    add("layer_norm", operand(dtype, {2, 5}), operand(dtype, {5}), operand(dtype, {5}))
-  end
-  add("layer_norm", floats(2, 3), floats(2), floats(3)).refused = true
-end
-
-function cases.rms_norm(add)
-  for _, shape in ipairs({{3, 5}, {19}, {2, 2, 3}, {3, 1}, {0, 4}}) do
-    add("rms_norm", operand("float32", shape), floats(shape[#shape]), {eps = 1e-5})
-  end
-  add("rms_norm", operand("float32", {3}, {2 ^ -13, 2 ^ -12, 0}), floats(3)) -- shows the default eps
-  add("rms_norm", operand("float16", {3}, {300, -400, 500}), operand("float16", {3}), {eps = 1e-5})
-  for _, dtype in ipairs(OTHER_FLOATS) do
-    add("rms_norm", operand(dtype, {2, 5}), operand(dtype, {5}), {eps = 0.5})
-  end
-  add("rms_norm", floats(2, 3), floats(2)).refused = true
-end
-
-function cases.attention(add)
-  -- The sizes are batch, query heads, key heads, queries and keys.
-  local function attend(sizes, options, dtype)
-    local batch, heads, key_heads, queries, keys = unpack(sizes)
-    local q = operand(dtype or "float32", {batch, heads, queries, 2})
-    local k = operand(dtype or "float32", {batch, key_heads, keys, 2})
-    return add("attention", q, k, k, options)
-  end
-  attend({2, 3, 3, 2, 3}, {})
-  attend({1, 2, 2, 5, 5}, {causal = true})
-  attend({1, 2, 2, 3, 5}, {causal = true})
-  attend({1, 5, 5, 1, 7}, {causal = true, scale = 0.25})
-  attend({1, 4, 2, 2, 3}, {causal = true})
-  attend({1, 6, 3, 1, 3}, {})
-  attend({2, 3, 1, 1, 2}, {})
-  attend({0, 2, 2, 2, 2}, {})
-  attend({1, 2, 2, 3, 3}, {mask = operand("bool", {3, 3}, {1, 0, 1, 0, 1, 0, 0, 0, 0})})
-  attend({2, 2, 2, 2, 3}, {mask = floats(2, 1, 2, 3)})
-  attend({1, 4, 2, 2, 3}, {mask = floats(1, 4, 1, 3)})
-  for _, dtype in ipairs(OTHER_FLOATS) do attend({1, 2, 2, 2, 3}, {causal = true}, dtype) end
-  add("attention", floats(1, 2, 2, 3), floats(1, 2, 3, 3), floats(1, 2, 3, 2))
-  for _, heads in ipairs({{2, 1}, {2, 4}, {4, 2}}) do
-    add("attention", floats(1, 4, 1, 2), floats(1, heads[1], 3, 2), floats(1, heads[2], 3, 2)).optional = true
-  end
-  attend({1, 3, 2, 2, 2}, {}).refused = true
-  add("attention", floats(1, 2, 2, 3), floats(1, 2, 3, 2), floats(1, 2, 3, 2)).refused = true
-end
-
-function cases.rope(add)
-  for _, shape in ipairs({{5, 4}, {2, 3, 2}, {1, 2, 3, 4}, {2, 22}, {0, 4}, {3, 0}}) do
-    add("rope", operand("float32", shape))
-  end
-  add("rope", floats(3, 6), {offset = 5, theta = 100})
-  add("rope", floats(2, 1, 2), {offset = 4000})
-  for _, dtype in ipairs(OTHER_FLOATS) do add("rope", operand(dtype, {3, 4}), {offset = 2}) end
-  add("rope", floats(2, 3)).refused = true
-  add("rope", floats(4)).refused = true
-end
-
-function cases.dropout(add)
-  add("dropout", floats(5, 3), 0)
-  add("dropout", floats(5, 3), 1)
-  for _, shape in ipairs({{5, 3}, {2, 3, 4}, {0, 4}, {}}) do
-    add("dropout", operand("float32", shape, "nonzero"), 0.5).random = true
-  end
-  for _, dtype in ipairs(OTHER_FLOATS) do
-    add("dropout", operand(dtype, {9}, "nonzero"), 0.25).random = true
-  end
-  add("dropout", floats(3), 1.5).refused = true
-end
+for name, list in pairs(require "spec.support.op_cases_networks") do cases[name] = list end
 
 return {cases = cases, families = families}

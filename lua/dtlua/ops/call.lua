@@ -2,6 +2,7 @@
 
 local ffi = require "ffi"
 local arguments = require "dtlua.arguments"
+local checks = require "dtlua.checks"
 local handles = require "dtlua.handles"
 local C = require("dtlua.native").C
 
@@ -22,6 +23,15 @@ local set = arguments.set
 ---@return any attributes a cleared dt_attributes, valid until the next call
 function call.attributes()
   ffi.fill(attributes, ATTRIBUTE_BYTES)
+  return attributes
+end
+
+---@param op string
+---@param dim any
+---@return any attributes likewise, with the dim as its one int
+function call.along(op, dim)
+  call.attributes()
+  attributes.count, attributes.ints[0] = 1, checks.integer(op, "the dim", dim)
   return attributes
 end
 

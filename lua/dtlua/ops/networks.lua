@@ -13,11 +13,7 @@ local ops = {}
 local NORM_OPTIONS, ATTENTION_OPTIONS, DROPOUT_OPTIONS = { "eps" }, { "causal", "scale", "mask" }, { "generator" }
 local ROPE_OPTIONS = { "offset", "theta" }
 
-local function along(op, dim)
-  local attributes = call.attributes()
-  attributes.count, attributes.ints[0] = 1, checks.integer(op, "the dim", dim)
-  return attributes
-end
+local along = call.along
 
 ---Batched, with broadcasting. A vector counts as a row on the left and as a column on the right.
 ---@param a dt.Tensor
@@ -54,6 +50,27 @@ end
 function ops.index_select(x, dim, ids, extra)
   checks.no_more("index_select", extra)
   return call.run("index_select", along("index_select", dim), 2, x, ids)
+end
+
+---For a matrix and dim 1, result[i][j] is x[i][ids[i][j]].
+---@param x dt.Tensor
+---@param dim integer
+---@param ids dt.Tensor with as many dims as x
+---@return dt.Tensor
+function ops.gather(x, dim, ids, extra)
+  checks.no_more("gather", extra)
+  return call.run("gather", along("gather", dim), 2, x, ids)
+end
+
+---For a matrix and dim 1, a copy of x with each source[i][j] added to its element [i][ids[i][j]].
+---@param x dt.Tensor
+---@param dim integer
+---@param ids dt.Tensor with as many dims as x
+---@param source dt.Tensor
+---@return dt.Tensor
+function ops.scatter_add(x, dim, ids, source, extra)
+  checks.no_more("scatter_add", extra)
+  return call.run("scatter_add", along("scatter_add", dim), 3, x, ids, source)
 end
 
 ---@param x dt.Tensor

@@ -3,17 +3,25 @@
 local checks = require "dtlua.checks"
 local call = require "dtlua.ops.call"
 
+---@class dt.ReductionOptions
+---@field keepdim? boolean
+---@field correction? number of var and std, which divide by the count less this; default 1
+---@field p? number of norm: positive, 0 or infinite; default 2
+
 ---Over one dim, a list of dims, or all of them.
----@alias dt.Reduction fun(x: dt.Tensor, dims?: integer|integer[], options?: {keepdim?: boolean}): dt.Tensor
+---@alias dt.Reduction fun(x: dt.Tensor, dims?: integer|integer[], options?: dt.ReductionOptions): dt.Tensor
 
 ---@type table<string, dt.Reduction>
 local ops = {}
 
-local OPTIONS = { "keepdim" }
+-- The number that a row takes as an option, and its default.
+local PARAMETERS = { var = { "correction", 1 }, std = { "correction", 1 }, norm = { "p", 2 } }
 
 for _, row in ipairs(require "dtlua.op_table") do
   local op = row.name
   if row.family == "reduction" and not row.internal then
+    local parameter, default = unpack(PARAMETERS[op] or {})
+    local allowed = { "keepdim", parameter }
     ops[op] = function(x, dims, options, extra)
       checks.no_more(op, extra)
       if options == nil and type(dims) == "table" and dims[1] == nil then
@@ -25,7 +33,11 @@ for _, row in ipairs(require "dtlua.op_table") do
       elseif dims ~= nil then
         attributes.count, attributes.ints[0] = 1, checks.integer(op, "the dim", dims)
       end
-      attributes.flag = checks.typed(op, "keepdim", checks.options(op, options, OPTIONS).keepdim, "boolean", false)
+      options = checks.options(op, options, allowed)
+      attributes.flag = checks.typed(op, "keepdim", options.keepdim, "boolean", false)
+      if parameter then
+        attributes.real = checks.typed(op, parameter, options[parameter], "number", default)
+      end
       return call.run(op, attributes, 1, x)
     end
   end

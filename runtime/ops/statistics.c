@@ -1,0 +1,201 @@
+/* Reductions that are formulas of simpler ones, so that none gathers a sharded dim. Half types are
+ * computed in float32. ints and flag are as in reductions.c. */
+#include <math.h>
+
+#include "ops/derivative.h"
+#include "ops/steps.h"
+
+/* Gets x in its math dtype and with no Partial axes, and gives its result with the dims kept. */
+typedef dt_operand statistic(dt_chain *c, dt_operand x, unsigned dims, double parameter);
+
+static dt_operand prepared(dt_chain *c, dt_operand x) {
+    return dt_chain_widen(c, dt_chain_settle(c, x));
+}
+
+static dt_status compute(statistic *formula, const dt_call *call, dt_tensor **result) {
+    const dt_spec *spec = dt_input(call, 0);
+    unsigned dims;
+    DT_TRY(dt_check_floats(spec));
+    DT_TRY(dt_listed_dims(spec, call->attributes, &dims));
+    dt_chain c = {0};
+    dt_operand value = formula(&c, prepared(&c, call->operands[0]), dims, call->attributes->real);
+    if (!call->attributes->flag) {
+        value = dt_chain_drop_dims(&c, value, spec, dims);
+    }
+    return dt_chain_end(&c, dt_chain_cast(&c, value, spec->dtype), result);
+}
+
+/* What a derivative starts from. All are in the math dtype, and have the input's ndim. */
+typedef struct known {
+    unsigned dims;
+    dt_operand x;
+    dt_operand grad;
+} known;
+
+static dt_operand with_dims(dt_backward *b, dt_operand reduced, unsigned dims) {
+    return dt_chain_keep_dims(b->chain, dt_chain_widen(b->chain, reduced), b->specs[0], dims);
+}
+
+static known recall(dt_backward *b) {
+    known k = {0};
+    b->chain->status = dt_listed_dims(b->specs[0], b->call->attributes, &k.dims);
+    k.x = prepared(b->chain, b->call->operands[0]);
+    k.grad = with_dims(b, b->grad, k.dims);
+    return k;
+}
+
+/* ---- Norms. real: p ---- */
+
+static dt_operand norm_of(dt_chain *c, dt_operand x, unsigned dims, double p) {
+    if (p == 2) {
+        return DT_DO(c, "sqrt", dt_chain_reduce(c, "sum", DT_DO(c, "mul", x, x), dims));
+    }
+    if (p == 0) {
+        return dt_chain_reduce(c, "sum", DT_DO(c, "ne", x, dt_whole(0)), dims);
+    }
+    dt_operand size = DT_DO(c, "abs", x);
+    if (p == 1 || isinf(p)) {
+        return dt_chain_reduce(c, p == 1 ? "sum" : p > 0 ? "max" : "min", size, dims);
+    }
+    dt_operand total = dt_chain_reduce(c, "sum", DT_DO(c, "pow", size, dt_number(p)), dims);
+    return DT_DO(c, "pow", total, dt_number(1 / p));
+}
+
+static dt_status norm(const dt_call *call, dt_tensor **result) {
+    double p = call->attributes->real;
+    if (!(p >= 0 || isinf(p))) {
+        return dt_invalid("p must be 0, positive or infinite, not %g", p);
+    }
+    return compute(norm_of, call, result);
+}
+
+/* The gradient of |x|'s elements, for a p other than 0. It may be NaN where x is 0. */
+static dt_operand gradient_of_sizes(dt_chain *c, known k, dt_operand y, double p) {
+    if (p == 1) {
+        return k.grad;
+    }
+    dt_operand size = DT_DO(c, "abs", k.x);
+    if (isinf(p)) {
+        return dt_chain_share_among_ties(c, size, y, k.grad, k.dims);
+    }
+    return DT_DO(c, "mul", k.grad, DT_DO(c, "pow", DT_DO(c, "div", size, y), dt_number(p - 1)));
+}
+
+static void norm_derivative(dt_backward *b) {
+    dt_chain *c = b->chain;
+    double p = b->call->attributes->real;
+    if (p == 0) {
+        dt_spec draft = dt_spec_replicated(b->specs[0], dt_axes_of_kind(b->specs[0], DT_PARTIAL));
+        b->grads[0] = dt_chain_full(c, &draft, dt_integer(0));
+        return;
+    }
+    known k = recall(b);
+    dt_operand y = with_dims(b, b->result, k.dims);
+    dt_operand zero = dt_whole(0);
+    if (p == 2) {
+        dt_operand divisor =
+            DT_DO(c, "masked_fill", y, DT_DO(c, "eq", y, zero), dt_number(INFINITY));
+        b->grads[0] = DT_DO(c, "mul", DT_DO(c, "div", k.grad, divisor), k.x);
+        return;
+    }
+    dt_operand up = gradient_of_sizes(c, k, y, p);
+    dt_operand down = DT_DO(c, "neg", up);
+    dt_operand slope = DT_DO(c, "where", DT_DO(c, "lt", k.x, zero), down, up);
+    b->grads[0] = DT_DO(c, "where", DT_DO(c, "eq", k.x, zero), zero, slope);
+}
+
+/* ---- Variance. real: the correction ---- */
+
+/* The deviations add up to 0, so the gradient through the mean is 0 too. */
+static dt_operand deviations(dt_chain *c, dt_operand x, unsigned dims) {
+    return DT_DO(c, "sub", x, dt_chain_reduce(c, "mean", dt_chain_detach(c, x), dims));
+}
+
+static double degrees_of_freedom(dt_operand x, unsigned dims, double correction) {
+    return x.tensor ? fmax((double)dt_count_along(x.tensor->spec, dims) - correction, 0) : 0;
+}
+
+static dt_operand variance_of(dt_chain *c, dt_operand x, unsigned dims, double correction) {
+    dt_operand squares = DT_DO(c, "pow", deviations(c, x, dims), dt_whole(2));
+    return DT_DO(c, "div", dt_chain_reduce(c, "sum", squares, dims),
+                 dt_number(degrees_of_freedom(x, dims, correction)));
+}
+
+/* As a norm, so that equal elements have a gradient of 0. */
+static dt_operand deviation_of(dt_chain *c, dt_operand x, unsigned dims, double correction) {
+    dt_attributes kept = dt_keeping(dims);
+    kept.real = 2;
+    dt_operand length = DT_DO_WITH(c, "norm", &kept, deviations(c, x, dims));
+    return DT_DO(c, "div", length, dt_number(sqrt(degrees_of_freedom(x, dims, correction))));
+}
+
+static dt_status spread(statistic *formula, const dt_call *call, dt_tensor **result) {
+    if (!isfinite(call->attributes->real)) {
+        return dt_invalid("the correction must be finite, not %g", call->attributes->real);
+    }
+    return compute(formula, call, result);
+}
+
+static dt_status variance(const dt_call *call, dt_tensor **result) {
+    return spread(variance_of, call, result);
+}
+
+static dt_status deviation(const dt_call *call, dt_tensor **result) {
+    return spread(deviation_of, call, result);
+}
+
+/* ---- Logsumexp ---- */
+
+/* The largest element keeps exp from overflowing, unless it is infinite or there is none. */
+static dt_operand shift_for(dt_chain *c, dt_operand x, unsigned dims) {
+    if (!x.tensor || dt_count_along(x.tensor->spec, dims) == 0) {
+        return dt_whole(0);
+    }
+    dt_operand top = dt_chain_reduce(c, "max", x, dims);
+    dt_operand infinite = DT_DO(c, "eq", DT_DO(c, "abs", top), dt_number(INFINITY));
+    return DT_DO(c, "masked_fill", top, infinite, dt_whole(0));
+}
+
+static dt_operand logsumexp_of(dt_chain *c, dt_operand x, unsigned dims, double unused) {
+    (void)unused;
+    dt_operand shift = shift_for(c, x, dims);
+    dt_operand terms = DT_DO(c, "exp", DT_DO(c, "sub", x, shift));
+    return DT_DO(c, "add", DT_DO(c, "log", dt_chain_reduce(c, "sum", terms, dims)), shift);
+}
+
+/* Like exp and log, it takes integers as float32. */
+static dt_status logsumexp(const dt_call *call, dt_tensor **result) {
+    if (dt_dtype_kind(dt_input(call, 0)->dtype) >= DT_KIND_FLOAT) {
+        return compute(logsumexp_of, call, result);
+    }
+    dt_chain c = {0};
+    dt_operand x = dt_chain_cast(&c, call->operands[0], DT_FLOAT32);
+    return dt_chain_end(&c, DT_DO_WITH(&c, "logsumexp", call->attributes, x), result);
+}
+
+/* A half-type result is too coarse to be an exponent, so it is computed again. */
+static void logsumexp_derivative(dt_backward *b) {
+    dt_chain *c = b->chain;
+    known k = recall(b);
+    dt_operand y = dt_is_half(b->specs[0]->dtype) ? logsumexp_of(c, k.x, k.dims, 0)
+                                                  : with_dims(b, b->result, k.dims);
+    b->grads[0] = DT_DO(c, "mul", k.grad, DT_DO(c, "exp", DT_DO(c, "sub", k.x, y)));
+}
+
+static const dt_op rows[] = {
+    {.name = "var", .inputs = 1, .compose = variance},
+    {.name = "std", .inputs = 1, .compose = deviation},
+    {.name = "norm",
+     .inputs = 1,
+     .compose = norm,
+     .derivative = norm_derivative,
+     .saves = {1 | DT_RESULT}},
+    {.name = "logsumexp",
+     .inputs = 1,
+     .self_contained = true,
+     .compose = logsumexp,
+     .derivative = logsumexp_derivative,
+     .saves = {1 | DT_RESULT}},
+};
+
+const dt_family dt_statistic_ops = {"reduction", rows, DT_COUNT(rows)};
