@@ -1,13 +1,17 @@
 # The tests. To run a part: make test SPECS=spec/ranks/mesh_spec.lua RANKS=2,3 FILTER=pattern
 
 TEST_PROGRAMS = $(patsubst %.c,$(BUILD)/%,$(wildcard spec/c/*_test.c))
-SPECS ?= $(TEST_PROGRAMS) $(wildcard spec/single spec/ranks)
-RUNNER = $(DTLUA) -n 1 spec/support/runner.lua $(if $(RANKS),--ranks "$(RANKS)") \
+CUDA_TEST_PROGRAMS = $(filter $(BUILD)/spec/c/cuda_%,$(TEST_PROGRAMS))
+
+CPU_SPECS = $(or $(SPECS),$(filter-out $(CUDA_TEST_PROGRAMS),$(TEST_PROGRAMS)) spec/single spec/ranks)
+CUDA_SPECS = $(or $(SPECS),$(CUDA_TEST_PROGRAMS) spec/cuda spec/single spec/ranks)
+
+RUNNER = $(DTLUA) -n 1 --device cpu spec/support/runner.lua $(if $(RANKS),--ranks "$(RANKS)") \
 	$(if $(FILTER),--filter "$(FILTER)")
 
 SANITIZERS = -fsanitize=address,undefined -fno-sanitize-recover=all
 
-.PHONY: test test-full test-models test-sanitize test-programs
+.PHONY: test test-full test-models test-sanitize test-cuda-emulated test-programs
 
 $(TEST_PROGRAMS): %: %.o $(OBJECTS)
 	@echo "link $@"
@@ -16,8 +20,13 @@ $(TEST_PROGRAMS): %: %.o $(OBJECTS)
 test-programs: $(TEST_PROGRAMS)
 
 test: setup
-	@$(MAKE) $(SUBMAKE_FLAGS) --silent all $(filter $(TEST_PROGRAMS),$(SPECS))
-	@$(TEST_ENVIRONMENT) $(RUNNER) $(SPECS)
+	@$(MAKE) $(SUBMAKE_FLAGS) --silent all $(filter $(TEST_PROGRAMS),$(CPU_SPECS))
+	@$(TEST_ENVIRONMENT) $(RUNNER) $(CPU_SPECS)
+
+test-cuda-emulated: setup require-cuda-headers
+	@$(MAKE) $(SUBMAKE_FLAGS) --silent emulated $(EMULATED)/scenarios $(filter $(TEST_PROGRAMS),$(CUDA_SPECS))
+	@DTLUA_CUDA_MODULE="$(abspath $(EMULATED_MODULE))" DTLUA_TEST_SHARE=$${DTLUA_TEST_SHARE:-0.1} \
+		$(RUNNER) --on emulated $(CUDA_SPECS)
 
 test-full:
 	@DTLUA_TEST_FULL=1 $(MAKE) --no-print-directory test

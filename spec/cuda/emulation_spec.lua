@@ -2,7 +2,7 @@
 
 local job = require "spec.support.job"
 
-local program = assert(os.getenv "DTLUA_CUDA_MODULE"):gsub("[^/]*$", "", 1) .. "scenarios"
+local program = (os.getenv "DTLUA_CUDA_MODULE" or ""):gsub("[^/]*$", "", 1) .. "scenarios"
 
 --- All that a scenario prints, and whether it ended well.
 local function run(name, planted, env)
@@ -40,7 +40,7 @@ local FAULTS = {
   {"two NCCL ranks on one GPU", "shared_gpu", "2", "error 5"},
 }
 
-describe("the emulated GPU", function()
+describe("the #emulated GPU", function()
   for _, case in ipairs(FAULTS) do
     local fault, scenario, right, symptom = unpack(case)
     it("catches " .. fault, function()

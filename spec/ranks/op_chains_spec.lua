@@ -4,8 +4,9 @@
 local arrays = require "spec.support.arrays"
 local dt = require "dtlua"
 local layouts = require "spec.support.layouts"
+local sampling = require "spec.support.sampling"
 
-local PROGRAMS = os.getenv("DTLUA_TEST_FULL") == "1" and 2000 or 150
+local PROGRAMS = sampling.count(150, 2000)
 local STEPS = 12
 local SHAPES = {{6, 4}, {5, 3}, {4, 4}, {2, 3, 4}, {12}, {1, 7}}
 

@@ -5,13 +5,12 @@ local dt = require "dtlua"
 local groups = require "spec.support.op_cases"
 local layouts = require "spec.support.layouts"
 local op_case = require "spec.support.op_case"
-
-local FULL = os.getenv("DTLUA_TEST_FULL") == "1"
+local sampling = require "spec.support.sampling"
 
 -- How many combinations of layouts to try. The sample is shared among an op's cases and the meshes. The full
 -- limit is per case and mesh: it admits every layout of one input, and on 1-D meshes every pair and every
 -- triple of vectors.
-local SAMPLE_PER_OP = 160
+local SAMPLE_PER_OP = sampling.count(160)
 local FULL_LIMIT = 512
 
 local function parse_number(text)
@@ -193,7 +192,7 @@ end
 
 local function sweep(group, case, failures)
   local meshes, draw = layouts.meshes(), arrays.generator(case.name .. dt.world_size())
-  local limit = FULL and FULL_LIMIT or math.ceil(SAMPLE_PER_OP / #group.cases / #meshes)
+  local limit = sampling.full and FULL_LIMIT or math.ceil(SAMPLE_PER_OP / #group.cases / #meshes)
   local expected = evaluate_plain(case)
   for _, mesh in ipairs(meshes) do
     for number, combination in ipairs(combinations_of(case, mesh, limit, draw)) do

@@ -1,9 +1,9 @@
 local dt = require "dtlua"
 local expect = require "spec.support.expect"
+local sampling = require "spec.support.sampling"
 
 local S, SS, R, P = dt.Shard, dt.StridedShard, dt.Replicate(), dt.Partial
 local size, rank = dt.world_size(), dt.rank()
-local full = os.getenv "DTLUA_TEST_FULL" == "1"
 
 local function nested(shape, element)
   local count = 0
@@ -73,7 +73,7 @@ local function check_pairs(from_mesh, to_mesh, every)
         local x = counting(shape, from_mesh, from)
         for _, to in ipairs(layouts_of(to_mesh, #shape)) do
           seed = seed * 16807 % 2147483647
-          if full or seed % every == 0 then
+          if seed % sampling.every(every) == 0 then
             local y = x:redistribute(to_mesh, to)
             assert.same(to, y.placements)
             if to_mesh:coordinate() then

@@ -1,22 +1,20 @@
 -- Runs test programs and specs, each run under a time limit, and prints one report for them all.
 --
---     bin/dtlua spec/support/runner.lua [--ranks 2,3] [--filter PATTERN] [--timeout SECONDS] PATH...
+--     bin/dtlua spec/support/runner.lua [--on cpu|emulated|gpu] [--ranks 2,3] [--filter PATTERN]
+--       [--timeout SECONDS] PATH...
 --
 -- A path is a test program, a spec file or a folder of spec files. Files in a folder named `ranks` run on
--- 1, 2, 3 and 4 ranks, and their tests tagged #transport once more over small MPI messages. Others run once.
+-- several numbers of ranks, as runs.lua lists them. Others run once.
 
 local support = arg[0]:match "^(.*)runner%.lua$"
 package.path = support .. "../../?.lua;" .. package.path
 
 local job = require "spec.support.job"
+local runs = require "spec.support.runs"
 local verdicts = require "spec.support.verdicts"
 local system = require "dtlua.cli.system"
 
 local TIMED_OUT = 124
-local OVER_MESSAGES = {
-  title = "3 ranks, 64-byte MPI messages", ranks = 3, tag = "transport",
-  env = {DTLUA_SHARED_MEMORY = "0", DTLUA_CHUNK_BYTES = "64"},
-}
 
 local function usage(problem)
   io.stderr:write("runner: ", problem, "\n")
@@ -24,11 +22,11 @@ local function usage(problem)
 end
 
 local function parse(words)
-  local settings = {paths = {}, timeout = system.getenv "DTLUA_TEST_FULL" == "1" and 3600 or 600}
+  local settings = {paths = {}, on = "cpu", timeout = system.getenv "DTLUA_TEST_FULL" == "1" and 3600 or 600}
   while #words > 0 do
     local word = table.remove(words, 1)
     local name = word:match "^%-%-(.*)"
-    if name == "ranks" or name == "filter" or name == "timeout" then
+    if name == "on" or name == "ranks" or name == "filter" or name == "timeout" then
       settings[name] = table.remove(words, 1) or usage(word .. " needs a value")
     elseif name then
       usage("unknown option " .. word)
@@ -40,6 +38,7 @@ local function parse(words)
 end
 
 local settings = parse {...}
+local plan = runs.of(settings.on, settings.ranks) or usage("--on needs cpu, emulated or gpu")
 local totals, failures = {passed = 0, failed = 0, skipped = 0}, {}
 
 local function indent(text)
@@ -68,12 +67,19 @@ local function stage(title, body)
     tally.skipped > 0 and (", %d skipped"):format(tally.skipped) or "", tally.seconds))
 end
 
-local function run_programs(programs)
-  stage("C programs", function(tally)
+--- The time limit covers all the jobs of a run.
+local function time_left(tally)
+  return math.max(settings.timeout - tally.seconds, 0.01)
+end
+
+local function run_programs(run, programs)
+  stage(run.title, function(tally)
     for _, program in ipairs(programs) do
-      local result = job.shell("exec " .. job.quote(system.resolve(program)), {timeout = settings.timeout})
+      local command = "exec " .. job.quote(system.resolve(program))
+      local result = job.shell(command, {env = run.env, timeout = time_left(tally)})
       tally.seconds = tally.seconds + result.seconds
-      count(tally, result.status == 0 and "passed" or "failed", program, how_it_ended(result))
+      count(tally, result.status == 0 and "passed" or "failed", ("[%s] %s"):format(run.title, program),
+        how_it_ended(result))
     end
   end)
 end
@@ -96,6 +102,9 @@ end
 local function run_job(run, files, tally)
   local folder = job.temp_dir()
   local arguments = {folder, run.tag and "--tags=" .. run.tag or nil}
+  if run.without then
+    table.insert(arguments, "--exclude-tags=" .. run.without)
+  end
   if settings.filter then
     table.insert(arguments, "--filter=" .. settings.filter)
   end
@@ -104,18 +113,20 @@ local function run_job(run, files, tally)
   end
   local result = job.run {
     ranks = run.ranks, script = support .. "suite.lua", args = arguments, env = run.env,
-    timeout = settings.timeout,
+    timeout = time_left(tally),
   }
   tally.seconds = tally.seconds + result.seconds
 
   local merged = verdicts.merge(folder, run.ranks)
   local sound = merged.complete and result.status == 0
+  local timed_out = result.status == TIMED_OUT
   local ending = not sound and "the job " .. how_it_ended(result) or nil
   for i, test in ipairs(merged.tests) do
     local details = describe_problems(test, run.ranks)
     local status = test.status == "running" and "failed" or test.status
     if ending and status == "failed" and i == #merged.tests then
-      details, ending = details .. "\nThe rest of this file did not run: " .. ending, nil
+      details = ("%s\nThe rest of %s did not run: %s"):format(details, timed_out and "the files" or "this file", ending)
+      ending = nil
     end
     count(tally, status, ("[%s] %s"):format(run.title, test.name), (details:gsub("^\n", "")))
   end
@@ -130,7 +141,7 @@ local function run_job(run, files, tally)
     io.write("\n", indent(result.stdout .. result.stderr), "\n", (" "):rep(40))
   end
   local remaining = {}
-  for i = reached + 1, (sound or reached == 0) and 0 or #files do
+  for i = reached + 1, (sound or reached == 0 or timed_out) and 0 or #files do
     -- busted compiles every file before it runs any, so one that does not compile has been reported.
     remaining[#remaining + 1] = loadfile(files[i]) and files[i] or nil
   end
@@ -155,7 +166,9 @@ local function sort_paths()
     elseif path:find "%.lua$" or system.resolve(path .. "/.") then
       local listing = job.shell(("find %s -name '*_spec.lua' | LC_ALL=C sort"):format(job.quote(path))).stdout
       for file in listing:gmatch "[^\n]+" do
-        table.insert(("/" .. file):find "/ranks/" and on_ranks or once, file)
+        if plan.wants(file) then
+          table.insert(("/" .. file):find "/ranks/" and on_ranks or once, file)
+        end
       end
     else
       table.insert(programs, path)
@@ -166,17 +179,15 @@ end
 
 local scratch = job.temp_dir()
 system.setenv("TMPDIR", scratch)
+system.setenv("DTLUA_DEVICE", plan.device)
 
 local programs, once, on_ranks = sort_paths()
-if #programs > 0 then
-  run_programs(programs)
+for _, run in ipairs(#programs > 0 and plan.programs or {}) do
+  run_programs(run, programs)
 end
-run_specs({title = "one process", ranks = 1}, once)
-for ranks in (settings.ranks or "1,2,3,4"):gmatch "%d+" do
-  run_specs({title = ranks == "1" and "1 rank" or ranks .. " ranks", ranks = tonumber(ranks)}, on_ranks)
-end
-if not settings.ranks then
-  run_specs(OVER_MESSAGES, on_ranks)
+run_specs(plan.once, once)
+for _, run in ipairs(plan.on_ranks) do
+  run_specs(run, on_ranks)
 end
 os.execute("rm -rf " .. job.quote(scratch))
 

@@ -165,6 +165,10 @@ const char *cublasGetStatusString(cublasStatus_t status) {
     return cublasGetStatusName(status);
 }
 
+const char *cublasLtGetStatusString(cublasStatus_t status) {
+    return cublasGetStatusName(status);
+}
+
 cublasStatus_t cublasGemmStridedBatchedEx(
     cublasHandle_t handle, cublasOperation_t transa, cublasOperation_t transb, int m, int n, int k,
     const void *alpha, const void *A, cudaDataType Atype, int lda, long long strideA, const void *B,
