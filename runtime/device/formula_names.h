@@ -33,6 +33,9 @@
     X(silu, 1, FLOAT)       \
     X(gelu, 1, FLOAT)       \
     X(gelu_tanh, 1, FLOAT)  \
+    X(silu_backward, 2, FLOAT) \
+    X(gelu_backward, 2, FLOAT) \
+    X(gelu_tanh_backward, 2, FLOAT) \
     X(eq, 2, ALL)           \
     X(ne, 2, ALL)           \
     X(lt, 2, REAL)          \

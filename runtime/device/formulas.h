@@ -127,7 +127,24 @@ DT_INTEGER_FORMULAS(int64, int64_t, uint64_t)
     DT_UNARY(silu, name, T, a / (1 + dt_exp_##name(-a)))                                       \
     DT_UNARY(gelu, name, T, a * (S)0.5 * (1 + dt_erf_##name(a * (S)0.70710678118654752440)))   \
     DT_UNARY(gelu_tanh, name, T,                                                               \
-             a / (1 + dt_exp_##name((S)-1.5957691216057307118 * (a + (S)0.044715 * a * a * a))))
+             a / (1 + dt_exp_##name((S)-1.5957691216057307118 * (a + (S)0.044715 * a * a * a)))) \
+    DT_GRADIENT_FORMULAS(name, T, S)
+
+/* Each takes the gradient of the result, and the input. */
+#define DT_GRADIENT_FORMULAS(name, T, S)                                                       \
+    DT_FORMULA T dt_silu_backward_##name(T grad, T a) {                                        \
+        T gate = dt_sigmoid_##name(a);                                                         \
+        return grad * gate * (1 + a * (1 - gate));                                             \
+    }                                                                                          \
+    DT_FORMULA T dt_gelu_backward_##name(T grad, T a) {                                        \
+        T below = (S)0.5 * (1 + dt_erf_##name(a * (S)0.70710678118654752440));                 \
+        return grad * (below + a * (S)0.39894228040143267794 * dt_exp_##name((S)-0.5 * a * a)); \
+    }                                                                                          \
+    DT_FORMULA T dt_gelu_tanh_backward_##name(T grad, T a) {                                   \
+        T scaled = (S)1.5957691216057307118 * a;                                               \
+        T gate = dt_sigmoid_##name(scaled * (1 + (S)0.044715 * a * a));                        \
+        return grad * gate * (1 + (1 - gate) * scaled * (1 + (S)0.134145 * a * a));            \
+    }
 
 /* `f` is the suffix of the C library's functions for T. */
 #define DT_FLOAT_FORMULAS(name, T, f)                                \

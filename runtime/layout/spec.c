@@ -29,6 +29,15 @@ unsigned dt_axes_cutting(const dt_spec *spec, int dim) {
     return axes;
 }
 
+bool dt_spec_varies(const dt_spec *spec) {
+    for (int axis = 0; axis < dt_spec_axes(spec); axis++) {
+        if (spec->placements[axis].kind != DT_REPLICATE && spec->mesh->grid.shape[axis] > 1) {
+            return true;
+        }
+    }
+    return false;
+}
+
 dt_spec dt_spec_replicated(const dt_spec *spec, unsigned axes) {
     dt_spec result = *spec;
     for (int axis = 0; axis < DT_MAX_AXES; axis++) {

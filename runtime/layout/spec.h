@@ -74,6 +74,9 @@ static inline bool dt_same_placement(dt_placement a, dt_placement b) {
 unsigned dt_axes_of_kind(const dt_spec *spec, int kind);
 unsigned dt_axes_cutting(const dt_spec *spec, int dim);
 
+/* Whether the ranks of the mesh hold different things. */
+bool dt_spec_varies(const dt_spec *spec);
+
 /* The same value, replicated on the axes in a bit mask. */
 dt_spec dt_spec_replicated(const dt_spec *spec, unsigned axes);
 

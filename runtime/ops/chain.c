@@ -12,14 +12,13 @@ dt_operand dt_chain_adopt(dt_chain *chain, dt_status status, dt_tensor *const *m
         chain->status = chain->status == DT_OK ? status : chain->status;
         return nothing;
     }
-    if (chain->status == DT_OK && chain->count == DT_CHAIN_STEPS) {
-        chain->status = dt_invalid("a formula has more than %d steps", DT_CHAIN_STEPS);
+    if (chain->status == DT_OK) {
+        chain->status = DT_LIST_ADD(&chain->made, *made);
     }
     if (chain->status != DT_OK) {
         dt_tensor_release(*made);
         return nothing;
     }
-    chain->made[chain->count++] = *made;
     return dt_of(*made);
 }
 
@@ -53,7 +52,7 @@ dt_operand dt_chain_reshape(dt_chain *chain, dt_operand x, int64_t ndim, const i
     return DT_DO_WITH(chain, "reshape", &goal, x);
 }
 
-static const dt_spec *intern(dt_chain *chain, const dt_spec *draft) {
+const dt_spec *dt_chain_intern(dt_chain *chain, const dt_spec *draft) {
     const dt_spec *spec = NULL;
     if (chain->status == DT_OK) {
         chain->status = dt_spec_intern(draft, &spec);
@@ -66,7 +65,7 @@ dt_operand dt_chain_move(dt_chain *chain, dt_operand x, const dt_spec *draft) {
         return x;
     }
     return dt_chain_run(chain, "redistribute",
-                        (dt_call){.goal = intern(chain, draft), DT_OPERANDS(x)});
+                        (dt_call){.goal = dt_chain_intern(chain, draft), DT_OPERANDS(x)});
 }
 
 dt_operand dt_chain_settle(dt_chain *chain, dt_operand x) {
@@ -87,7 +86,7 @@ dt_operand dt_chain_detach(dt_chain *chain, dt_operand x) {
 }
 
 dt_operand dt_chain_full(dt_chain *chain, const dt_spec *draft, dt_scalar value) {
-    const dt_spec *spec = intern(chain, draft);
+    const dt_spec *spec = dt_chain_intern(chain, draft);
     if (!spec) {
         return nothing;
     }
@@ -100,10 +99,10 @@ dt_operand dt_chain_full(dt_chain *chain, const dt_spec *draft, dt_scalar value)
 }
 
 void dt_chain_drop(dt_chain *chain, dt_operand x) {
-    for (int i = chain->count - 1; i >= 0; i--) {
-        if (chain->made[i] == x.tensor) {
+    for (int64_t i = chain->made.count - 1; i >= 0; i--) {
+        if (chain->made.items[i] == x.tensor) {
             dt_tensor_release(x.tensor);
-            chain->made[i] = chain->made[--chain->count];
+            chain->made.items[i] = chain->made.items[--chain->made.count];
             return;
         }
     }
@@ -113,8 +112,10 @@ dt_status dt_chain_end(dt_chain *chain, dt_operand value, dt_tensor **result) {
     if (chain->status == DT_OK && result) {
         *result = dt_tensor_retain(value.tensor);
     }
-    while (chain->count > 0) {
-        dt_tensor_release(chain->made[--chain->count]);
+    for (int64_t i = 0; i < chain->made.count; i++) {
+        dt_tensor_release(chain->made.items[i]);
     }
+    free((void *)chain->made.items);
+    *chain = (dt_chain){.status = chain->status};
     return chain->status;
 }

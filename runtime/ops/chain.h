@@ -9,16 +9,12 @@
 #ifndef DT_OPS_CHAIN_H
 #define DT_OPS_CHAIN_H
 
+#include "base/list.h"
 #include "ops/op.h"
-
-enum {
-    DT_CHAIN_STEPS = 64
-};
 
 typedef struct dt_chain {
     dt_status status;
-    int count;
-    dt_tensor *made[DT_CHAIN_STEPS];
+    DT_LIST(dt_tensor *) made;
 } dt_chain;
 
 static inline dt_operand dt_of(dt_tensor *tensor) {
@@ -53,6 +49,9 @@ dt_operand dt_chain_run(dt_chain *chain, const char *name, dt_call call);
 /* Takes over what a function outside the table has put in *made, if it succeeded. No gradient
  * passes through such a step. */
 dt_operand dt_chain_adopt(dt_chain *chain, dt_status status, dt_tensor *const *made);
+
+/* NULL after a failure. */
+const dt_spec *dt_chain_intern(dt_chain *chain, const dt_spec *draft);
 
 /* Each gives x itself if it has that dtype, shape or layout already. */
 dt_operand dt_chain_cast(dt_chain *chain, dt_operand x, dt_dtype dtype);

@@ -133,22 +133,33 @@ static dt_status prepare(const dt_call *call, bool in_place, const dt_decision *
     return call->op->check_numbers ? call->op->check_numbers(call, &(*decision)->typing) : DT_OK;
 }
 
-dt_status dt_dispatch(const dt_call *call, dt_tensor **result) {
-    DT_TRY(check_operands(call));
+/* What is computed from a rank's own piece differs between ranks too, which backward must know. */
+static dt_status note_variation(dt_status status, const dt_call *call, dt_tensor *const *result) {
+    for (int i = 0; status == DT_OK && !(*result)->spec->mesh && i < call->count; i++) {
+        if (call->operands[i].tensor && call->operands[i].tensor->storage->varies) {
+            (*result)->storage->varies = true;
+            dt_tensor_origin(*result)->storage->varies = true;
+        }
+    }
+    return status;
+}
+
+dt_status dt_execute(const dt_call *call, dt_tensor **result) {
     if (call->op->compose) {
-        return call->op->compose(call, result);
+        return note_variation(call->op->compose(call, result), call, result);
     }
     const dt_decision *decision;
     DT_TRY(prepare(call, false, &decision));
-    return run(call, decision, result);
+    return note_variation(run(call, decision, result), call, result);
 }
 
-dt_status dt_dispatch_in_place(const dt_call *call) {
-    DT_TRY(check_operands(call));
+dt_status dt_check_in_place(const dt_call *call) {
+    const dt_decision *decision;
+    return prepare(call, true, &decision);
+}
+
+static dt_status run_in_place(const dt_call *call) {
     dt_tensor *target = call->operands[0].tensor;
-    if (!target || !call->op->numbers || call->op->compose) {
-        return dt_invalid("needs a tensor to write to");
-    }
     const dt_decision *decision;
     DT_TRY(prepare(call, true, &decision));
     if (decision->in_place) {
@@ -162,4 +173,24 @@ dt_status dt_dispatch_in_place(const dt_call *call) {
     dt_status status = dt_assign(target, NULL, 0, &value);
     dt_tensor_release(value.tensor);
     return status;
+}
+
+dt_status dt_execute_in_place(const dt_call *call) {
+    return note_variation(call->op->write ? call->op->write(call) : run_in_place(call), call,
+                          &call->operands[0].tensor);
+}
+
+const dt_recorder *dt_active_recorder;
+
+dt_status dt_dispatch(const dt_call *call, dt_tensor **result) {
+    DT_TRY(check_operands(call));
+    return dt_active_recorder ? dt_active_recorder->run(call, result) : dt_execute(call, result);
+}
+
+dt_status dt_dispatch_in_place(const dt_call *call) {
+    DT_TRY(check_operands(call));
+    if (!call->operands[0].tensor || !call->op->numbers || call->op->compose) {
+        return dt_invalid("needs a tensor to write to");
+    }
+    return dt_active_recorder ? dt_active_recorder->run_in_place(call) : dt_execute_in_place(call);
 }

@@ -64,6 +64,7 @@ typedef struct dt_op {
     int optional; /* how many of them may be left out */
 
     dt_status (*compose)(const dt_call *call, dt_tensor **result);
+    dt_status (*write)(const dt_call *call); /* for a row that runs only in place */
 
     dt_status (*signature)(const dt_call *call, dt_text *text);
     dt_status (*typing)(const dt_call *call, dt_typing *typing);
@@ -103,6 +104,20 @@ dt_status dt_dispatch(const dt_call *call, dt_tensor **result);
 
 /* Writes an element-wise op's result to its first operand. */
 dt_status dt_dispatch_in_place(const dt_call *call);
+
+/* Gets every call whose operands are of the right number and kind, in place of the two below. */
+typedef struct dt_recorder {
+    dt_status (*run)(const dt_call *call, dt_tensor **result);
+    dt_status (*run_in_place)(const dt_call *call);
+} dt_recorder;
+
+extern const dt_recorder *dt_active_recorder; /* or NULL */
+
+dt_status dt_execute(const dt_call *call, dt_tensor **result);
+dt_status dt_execute_in_place(const dt_call *call);
+
+/* Whether the result would fit the first operand. */
+dt_status dt_check_in_place(const dt_call *call);
 
 /* Drops cached decisions, plans and specs once there are many. Call only between ops. */
 void dt_trim_caches(void);

@@ -1,5 +1,5 @@
 /* Matrix products. */
-#include "ops/op.h"
+#include "ops/derivative.h"
 
 static dt_status one_dtype(const dt_call *call, dt_typing *typing) {
     dt_dtype dtype = dt_input(call, 0)->dtype;
@@ -52,13 +52,114 @@ static dt_status linear_signature(const dt_call *call, dt_text *text) {
     return DT_OK;
 }
 
-static dt_status linear(dt_launch *work) {
-    dt_array weight = work->inputs[1];
+static void transpose(dt_array *matrix) {
+    dt_array given = *matrix;
     for (int d = 0; d < 2; d++) {
-        work->inputs[1].shape[d] = weight.shape[1 - d];
-        work->inputs[1].stride[d] = weight.stride[1 - d];
+        matrix->shape[d] = given.shape[1 - d];
+        matrix->stride[d] = given.stride[1 - d];
     }
+}
+
+static dt_status linear(dt_launch *work) {
+    transpose(&work->inputs[1]);
     return matmul(work);
+}
+
+/* "abm,abn->mn": the sum of outer products that a weight's gradient is. Flattening the leading dims
+ * first would gather those that are cut unevenly, or on two axes. */
+static dt_status contract_signature(const dt_call *call, dt_text *text) {
+    dt_text leading = {""};
+    dt_add_factors(&leading, 'a', (int)dt_input(call, 0)->ndim - 1);
+    dt_text_add(text, "%sm,%sn->mn", leading.chars, leading.chars);
+    return DT_OK;
+}
+
+/* Merges the leading dims. If their strides do not allow that, *copy gets a block to release. */
+static dt_status as_matrix(const dt_device *device, dt_array *array, void **copy, size_t *bytes) {
+    int last = array->ndim - 1;
+    int64_t rows = 1;
+    int64_t step = array->shape[last];
+    bool even = true;
+    for (int d = last - 1; d >= 0; d--) {
+        step = rows == 1 && array->shape[d] > 1 ? array->stride[d] : step;
+        even = even && (array->shape[d] == 1 || array->stride[d] == step * rows);
+        rows *= array->shape[d];
+    }
+    *bytes = (size_t)(rows * array->shape[last] * dt_dtype_size(array->dtype));
+    if (!even && *bytes > 0) {
+        dt_array source = *array;
+        DT_TRY(device->allocate(*bytes, copy));
+        array->data = *copy;
+        dt_dense_strides(array->ndim, array->shape, array->stride);
+        DT_TRY(device->copy(array, &source));
+        step = array->shape[last];
+    }
+    *array = (dt_array){.data = array->data,
+                        .dtype = array->dtype,
+                        .ndim = 2,
+                        .shape = {rows, array->shape[last]},
+                        .stride = {step, array->stride[last]}};
+    return DT_OK;
+}
+
+static dt_status contract(dt_launch *work) {
+    void *copies[2] = {NULL, NULL};
+    size_t bytes[2];
+    dt_status status = DT_OK;
+    for (int i = 0; status == DT_OK && i < 2; i++) {
+        status = as_matrix(work->device, &work->inputs[i], &copies[i], &bytes[i]);
+    }
+    if (status == DT_OK) {
+        transpose(&work->inputs[0]);
+        status = work->device->matmul(&work->out, &work->inputs[0], &work->inputs[1], NULL);
+    }
+    for (int i = 0; i < 2; i++) {
+        if (copies[i]) {
+            work->device->release(copies[i], bytes[i]);
+        }
+    }
+    return status;
+}
+
+static void derive_matmul(dt_backward *b) {
+    dt_chain *c = b->chain;
+    dt_operand left = b->call->operands[0];
+    dt_operand right = b->call->operands[1];
+    dt_operand grad = b->grad;
+    bool is_row = b->specs[0]->ndim == 1;
+    bool is_column = b->specs[1]->ndim == 1;
+    if (is_column) {
+        grad = DT_DO_WITH(c, "unsqueeze", DT_INTS(-1), grad);
+    }
+    if (is_row) {
+        grad = DT_DO_WITH(c, "unsqueeze", DT_INTS(-2), grad);
+    }
+    if (b->wanted[0]) {
+        right = is_column ? DT_DO_WITH(c, "unsqueeze", DT_INTS(0), right)
+                          : DT_DO_WITH(c, "transpose", DT_INTS(-1, -2), right);
+        b->grads[0] = DT_DO_WIDE(c, "matmul", NULL, grad, right);
+    }
+    if (b->wanted[1]) {
+        left = is_row ? DT_DO_WITH(c, "unsqueeze", DT_INTS(0), left) : left;
+        dt_operand product =
+            b->specs[1]->ndim <= 2
+                ? DT_DO_WIDE(c, "contract", NULL, left, grad)
+                : DT_DO_WIDE(c, "matmul", NULL, DT_DO_WITH(c, "transpose", DT_INTS(-1, -2), left),
+                             grad);
+        b->grads[1] = is_column ? DT_DO_WITH(c, "squeeze", DT_INTS(1), product) : product;
+    }
+}
+
+static void derive_linear(dt_backward *b) {
+    if (b->wanted[0]) {
+        b->grads[0] = DT_DO_WIDE(b->chain, "matmul", NULL, b->grad, b->call->operands[1]);
+    }
+    if (b->wanted[1]) {
+        b->grads[1] = DT_DO_WIDE(b->chain, "contract", NULL, b->grad, b->call->operands[0]);
+    }
+    if (b->call->count == 3) {
+        b->grads[2] = b->grad;
+    }
 }
 
 static const dt_op rows[] = {
@@ -69,7 +170,9 @@ static const dt_op rows[] = {
      .typing = one_dtype,
      .kernel = matmul,
      .passes = DT_LINEAR,
-     .scales = 3},
+     .scales = 3,
+     .derivative = derive_matmul,
+     .saves = {2, 1}},
     {.name = "linear",
      .inputs = 3,
      .optional = 1,
@@ -79,7 +182,17 @@ static const dt_op rows[] = {
      .kernel = linear,
      .passes = DT_LINEAR,
      .scales = 3,
-     .joins = 4},
+     .joins = 4,
+     .derivative = derive_linear,
+     .saves = {2, 1, 0}},
+    {.name = "contract",
+     .internal = true,
+     .inputs = 2,
+     .signature = contract_signature,
+     .typing = one_dtype,
+     .kernel = contract,
+     .passes = DT_LINEAR,
+     .scales = 3},
 };
 
 const dt_family dt_product_ops = {"product", rows, DT_COUNT(rows)};

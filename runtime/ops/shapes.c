@@ -1,11 +1,13 @@
 /* The shape family. Each row's ints are its Lua arguments, in order. */
 #include <stdlib.h>
 
+#include "ops/assign.h"
 #include "ops/derivative.h"
 #include "ops/factory.h"
 #include "ops/join.h"
 #include "ops/redistribute.h"
 #include "ops/views.h"
+#include "tensor/coherence.h"
 #include "tensor/transfer.h"
 
 static dt_tensor *subject(const dt_call *call) {
@@ -19,6 +21,10 @@ static dt_status loose_dim(const dt_call *call, int index, int *dim) {
 
 static dt_status reshape(const dt_call *call, dt_tensor **result) {
     return dt_view_reshape(subject(call), call->attributes->count, call->attributes->ints, result);
+}
+
+static void derive_reshape(dt_backward *b) {
+    b->grads[0] = dt_chain_reshape(b->chain, b->grad, b->specs[0]->ndim, b->specs[0]->shape);
 }
 
 static dt_status expand(const dt_call *call, dt_tensor **result) {
@@ -91,6 +97,10 @@ static dt_status transpose(const dt_call *call, dt_tensor **result) {
     return dt_view_permute(subject(call), order, result);
 }
 
+static void derive_transpose(dt_backward *b) {
+    b->grads[0] = DT_DO_WITH(b->chain, "transpose", b->call->attributes, b->grad);
+}
+
 static dt_status permute(const dt_call *call, dt_tensor **result) {
     const dt_attributes *given = call->attributes;
     int64_t ndim = dt_input(call, 0)->ndim;
@@ -107,35 +117,126 @@ static dt_status permute(const dt_call *call, dt_tensor **result) {
     return dt_view_permute(subject(call), order, result);
 }
 
-static dt_status select_along(const dt_call *call, dt_selector selector, dt_tensor **result) {
-    int dim;
-    DT_TRY(dt_check_dim(call->attributes->ints[0], dt_input(call, 0)->ndim, &dim));
-    dt_selector selectors[DT_MAX_DIMS];
-    for (int d = 0; d <= dim; d++) {
-        selectors[d] = d == dim ? selector : (dt_selector){0, INT64_MAX, 1};
+static void derive_permute(dt_backward *b) {
+    const dt_attributes *given = b->call->attributes;
+    dt_attributes inverse = {.count = given->count};
+    for (int d = 0; d < given->count; d++) {
+        inverse.ints[(given->ints[d] + given->count) % given->count] = d;
     }
-    return dt_view_select(subject(call), selectors, dim + 1, result);
+    b->grads[0] = DT_DO_WITH(b->chain, "permute", &inverse, b->grad);
 }
 
-static dt_status slice(const dt_call *call, dt_tensor **result) {
+/* ---- Selecting. A slice has four ints, a select two, and an index its own selectors. ---- */
+
+static dt_status list_selectors(const dt_call *call, int64_t ndim, dt_selector *room,
+                                const dt_selector **selectors, int *count) {
     const int64_t *ints = call->attributes->ints;
-    if (ints[3] < 1) {
+    *selectors = call->selectors;
+    *count = call->attributes->flag;
+    if (call->attributes->count == 0) {
+        return DT_OK;
+    }
+    if (call->attributes->count == 4 && ints[3] < 1) {
         return dt_invalid("the step must be positive");
     }
-    return select_along(call, (dt_selector){ints[1], ints[2], ints[3]}, result);
+    int dim;
+    DT_TRY(dt_check_dim(ints[0], ndim, &dim));
+    for (int d = 0; d < dim; d++) {
+        room[d] = (dt_selector){0, INT64_MAX, 1};
+    }
+    room[dim] = (dt_selector){ints[1], ints[2], ints[3]};
+    *selectors = room;
+    *count = dim + 1;
+    return DT_OK;
 }
 
-static dt_status select_index(const dt_call *call, dt_tensor **result) {
-    return select_along(call, (dt_selector){call->attributes->ints[1], 0, 0}, result);
+static dt_status select_part(const dt_call *call, dt_tensor **result) {
+    dt_selector room[DT_MAX_DIMS];
+    const dt_selector *selectors;
+    int count;
+    DT_TRY(list_selectors(call, dt_input(call, 0)->ndim, room, &selectors, &count));
+    return dt_view_select(subject(call), selectors, count, result);
 }
+
+/* Zeros, with the gradient in the part. A Partial gradient stays one where that is free. */
+static void derive_selection(dt_backward *b) {
+    dt_chain *c = b->chain;
+    const dt_spec *grad = b->grad.tensor->spec;
+    dt_spec layout = *b->specs[0];
+    layout.dtype = grad->dtype;
+    for (int axis = 0; axis < dt_spec_axes(grad); axis++) {
+        if (!dt_is_sharded(layout.placements[axis])) {
+            bool partial = grad->placements[axis].kind == DT_PARTIAL;
+            layout.placements[axis] = partial ? grad->placements[axis] : dt_replicate();
+        }
+    }
+    dt_selector room[DT_MAX_DIMS];
+    const dt_selector *selectors = NULL;
+    int count = 0;
+    c->status = list_selectors(b->call, layout.ndim, room, &selectors, &count);
+    dt_operand target = b->grads[0] = dt_chain_full(c, &layout, dt_real(0));
+    if (count > 0 && selectors[count - 1].step > 1) {
+        target = DT_DO_WITH(c, "slice", b->call->attributes, target);
+        count = 0;
+    }
+    if (c->status == DT_OK) {
+        c->status = dt_assign(target.tensor, selectors, count, &b->grad);
+    }
+}
+
+static dt_status assign(const dt_call *call) {
+    return dt_assign(subject(call), call->selectors, call->attributes->flag, &call->operands[1]);
+}
+
+static void derive_assign(dt_backward *b) {
+    dt_chain *c = b->chain;
+    const dt_call *call = b->call;
+    if (b->wanted[1]) {
+        b->grads[1] = dt_chain_run(c, "index",
+                                   (dt_call){.attributes = call->attributes,
+                                             .selectors = call->selectors,
+                                             DT_OPERANDS(b->grad)});
+    }
+    if (b->wanted[0]) {
+        b->grads[0] = DT_DO(c, "clone", b->grad);
+    }
+    if (b->grads[0].tensor) {
+        dt_operand zero = dt_number(0);
+        c->status = dt_assign(b->grads[0].tensor, call->selectors, call->attributes->flag, &zero);
+    }
+}
+
+/* ---- Copying and joining ---- */
 
 static dt_status clone_tensor(const dt_call *call, dt_tensor **result) {
     return dt_tensor_move(subject(call), dt_input(call, 0), true, result);
 }
 
-/* flag: return while data is in flight */
+/* flag: return while data is in flight. ints: the dtype in which the gradient travels, if any */
 static dt_status redistribute(const dt_call *call, dt_tensor **result) {
     return dt_convert(subject(call), call->goal, !call->attributes->flag, result);
+}
+
+/* The gradient goes back the same way. If it is Partial, that waits for the source's other uses,
+ * so that they share one reduction. */
+static void derive_redistribute(dt_backward *b) {
+    const dt_spec *source = b->specs[0];
+    const dt_spec *grad = b->grad.tensor->spec;
+    const dt_attributes *given = b->call->attributes;
+    dt_spec layout = dt_spec_replicated(source, dt_axes_of_kind(source, DT_PARTIAL));
+    layout.dtype = given->count ? (dt_dtype)given->ints[0] : grad->dtype;
+    bool may_wait = !given->count && grad->mesh == source->mesh;
+    b->grads[0] = may_wait && dt_axes_of_kind(grad, DT_PARTIAL)
+                      ? b->grad
+                      : dt_chain_move(b->chain, b->grad, &layout);
+}
+
+/* A copy in another layout whose memory can be taken back: see dt_tensor_evict. */
+static dt_status lend(const dt_call *call, dt_tensor **result) {
+    DT_TRY(dt_tensor_mirror(subject(call), call->goal, result));
+    dt_mirror *mirror = (*result)->storage->mirror;
+    mirror->lent = !mirror->severed;
+    return DT_OK;
 }
 
 /* Decided by the global strides, so that the result is a copy in every layout or in none. */
@@ -170,6 +271,28 @@ static dt_status stack(const dt_call *call, dt_tensor **result) {
     free(layers);
     return status;
 }
+
+static void derive_cat(dt_backward *b) {
+    int64_t dim = (b->call->attributes->ints[0] + b->specs[0]->ndim) % b->specs[0]->ndim;
+    int64_t at = 0;
+    for (int i = 0; i < b->call->count; at += b->specs[i++]->shape[dim]) {
+        if (b->wanted[i]) {
+            int64_t end = at + b->specs[i]->shape[dim];
+            b->grads[i] = DT_DO_WITH(b->chain, "slice", DT_INTS(dim, at, end, 1), b->grad);
+        }
+    }
+}
+
+static void derive_stack(dt_backward *b) {
+    for (int i = 0; i < b->call->count; i++) {
+        if (b->wanted[i]) {
+            b->grads[i] =
+                DT_DO_WITH(b->chain, "select", DT_INTS(b->call->attributes->ints[0], i), b->grad);
+        }
+    }
+}
+
+/* ---- Triangles ---- */
 
 /* first, first + 1, ... along one of the last two dims of a matrix, cut as the matrix is there. */
 static dt_status count_along(const dt_spec *matrix, int dim, int64_t first, dt_tensor **result) {
@@ -218,23 +341,32 @@ static dt_status triu(const dt_call *call, dt_tensor **result) {
     return triangle(call, "ge", result);
 }
 
+#define ROW(op, count, body, derive, ...)                                           \
+    {                                                                               \
+        .name = #op, .inputs = (count), .compose = (body), .derivative = (derive), \
+        .any_precision = true, __VA_ARGS__                                          \
+    }
+
 static const dt_op rows[] = {
-    {.name = "reshape", .inputs = 1, .compose = reshape},
-    {.name = "flatten", .inputs = 1, .compose = flatten},
-    {.name = "transpose", .inputs = 1, .compose = transpose},
-    {.name = "permute", .inputs = 1, .compose = permute},
-    {.name = "squeeze", .inputs = 1, .compose = squeeze},
-    {.name = "unsqueeze", .inputs = 1, .compose = unsqueeze},
-    {.name = "expand", .inputs = 1, .compose = expand},
-    {.name = "slice", .inputs = 1, .compose = slice},
-    {.name = "select", .inputs = 1, .compose = select_index},
-    {.name = "cat", .compose = dt_cat},
-    {.name = "stack", .compose = stack},
-    {.name = "tril", .inputs = 1, .compose = tril},
-    {.name = "triu", .inputs = 1, .compose = triu},
-    {.name = "clone", .inputs = 1, .compose = clone_tensor},
-    {.name = "contiguous", .inputs = 1, .compose = contiguous},
-    {.name = "redistribute", .internal = true, .inputs = 1, .compose = redistribute},
+    ROW(reshape, 1, reshape, derive_reshape, ),
+    ROW(flatten, 1, flatten, derive_reshape, ),
+    ROW(transpose, 1, transpose, derive_transpose, ),
+    ROW(permute, 1, permute, derive_permute, ),
+    ROW(squeeze, 1, squeeze, derive_reshape, ),
+    ROW(unsqueeze, 1, unsqueeze, derive_reshape, ),
+    ROW(expand, 1, expand, dt_pass_gradient, ),
+    ROW(slice, 1, select_part, derive_selection, ),
+    ROW(select, 1, select_part, derive_selection, ),
+    ROW(cat, 0, dt_cat, derive_cat, ),
+    ROW(stack, 0, stack, derive_stack, ),
+    ROW(tril, 1, tril, NULL, ),
+    ROW(triu, 1, triu, NULL, ),
+    ROW(clone, 1, clone_tensor, dt_pass_gradient, ),
+    ROW(contiguous, 1, contiguous, dt_pass_gradient, ),
+    ROW(index, 1, select_part, derive_selection, .internal = true),
+    ROW(assign, 2, NULL, derive_assign, .internal = true, .numbers = true, .write = assign),
+    ROW(redistribute, 1, redistribute, derive_redistribute, .internal = true),
+    ROW(lend, 1, lend, derive_redistribute, .internal = true),
 };
 
 const dt_family dt_shape_ops = {"shape", rows, DT_COUNT(rows)};

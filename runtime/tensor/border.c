@@ -59,6 +59,8 @@ dt_status dt_tensor_to_local(dt_tensor *tensor, dt_tensor **result) {
     DT_TRY(dt_spec_create(NULL, NULL, spec->device, spec->dtype, spec->ndim,
                           dt_tensor_piece(tensor)->shape, &plain));
     DT_TRY(dt_tensor_alias(tensor, plain, result));
+    dt_tensor_pin(tensor);
+    tensor->storage->varies |= dt_spec_varies(spec);
     (*result)->identity = 0;
     memcpy((*result)->global_stride, tensor->stride, sizeof tensor->stride);
     return DT_OK;

@@ -19,13 +19,6 @@ static int depth_of(const dt_storage *storage) {
     return depth;
 }
 
-static dt_tensor *origin_of(dt_tensor *tensor) {
-    while (tensor->storage->mirror) {
-        tensor = tensor->storage->mirror->base;
-    }
-    return tensor;
-}
-
 static dt_status too_deep(const char *problem) {
     return dt_invalid("this is a view of a view, over %d copies deep, and %s; clone() a view that "
                       "should stand alone",
@@ -43,24 +36,48 @@ static void note_equal(dt_mirror *mirror) {
 }
 
 dt_status dt_tensor_mirror(dt_tensor *base, const dt_spec *spec, dt_tensor **result) {
-    dt_mirror *mirror = malloc(sizeof *mirror);
+    dt_mirror *mirror = calloc(1, sizeof *mirror);
     if (!mirror) {
         return dt_no_memory();
     }
+    mirror->severed = depth_of(base->storage) >= MAX_DEPTH;
+    /* An alias, since the tape may save this mirror, and must not be kept alive by it. */
+    const dt_tensor *watched = mirror->severed ? dt_tensor_origin(base) : base;
     dt_tensor *copy;
-    dt_status status = dt_tensor_move(base, spec, true, &copy);
+    dt_status status = dt_tensor_alias(watched, watched->spec, &mirror->base);
+    if (status == DT_OK) {
+        status = dt_tensor_move(base, spec, true, &copy);
+    }
     if (status != DT_OK) {
+        dt_tensor_release(mirror->base);
         free(mirror);
         return status;
     }
-    mirror->severed = depth_of(base->storage) >= MAX_DEPTH;
-    mirror->base = dt_tensor_retain(mirror->severed ? origin_of(base) : base);
     mirror->spec = dt_spec_retain(spec);
     note_equal(mirror);
     copy->storage->mirror = mirror;
+    copy->rewrites = base->rewrites;
     memcpy(copy->global_stride, base->global_stride, sizeof copy->global_stride);
     *result = copy;
     return DT_OK;
+}
+
+dt_status dt_tensor_evict(const dt_tensor *tensor) {
+    for (dt_storage *storage = tensor->storage; storage->mirror;
+         storage = storage->mirror->base->storage) {
+        if (storage->mirror->lent) {
+            DT_TRY(dt_transfers_finish(storage, true));
+            dt_storage_vacate(storage);
+            storage->mirror->evicted = true;
+        }
+    }
+    return DT_OK;
+}
+
+void dt_tensor_pin(const dt_tensor *tensor) {
+    for (; tensor->storage->mirror; tensor = tensor->storage->mirror->base) {
+        tensor->storage->mirror->lent = false;
+    }
 }
 
 /* Copies between a mirror and its base, in either direction. */
@@ -91,7 +108,8 @@ static dt_status settle(const dt_tensor *tensor, bool alone) {
     }
     DT_TRY(settle(mirror->base, alone));
     const dt_storage *base = mirror->base->storage;
-    if (base->version == mirror->version) {
+    bool changed = base->version != mirror->version;
+    if (!changed && !mirror->evicted) {
         return DT_OK;
     }
     if (mirror->severed) {
@@ -103,8 +121,14 @@ static dt_status settle(const dt_tensor *tensor, bool alone) {
                           "take the view again, or clone() it to keep the old values");
     }
     DT_TRY(dt_transfers_finish(storage, true));
+    if (!storage->data) {
+        DT_TRY(dt_storage_allocate(storage));
+    }
     DT_TRY(reconcile(tensor, false));
-    count_write(storage, local_change);
+    mirror->evicted = false;
+    if (changed) {
+        count_write(storage, local_change);
+    }
     note_equal(mirror);
     return DT_OK;
 }

@@ -15,10 +15,27 @@ typedef struct dt_mirror {
     uint64_t version;    /* of the base's storage, when the two were last equal */
     uint64_t local_version;
     bool severed; /* the end of a long chain: `base` is the original, and is only watched */
+    bool lent;    /* its memory may be taken back */
+    bool evicted; /* it has been, so the next read makes the copy again */
 } dt_mirror;
 
 /* A mirror of `base` in the layout `spec`, which may be base's own. */
 dt_status dt_tensor_mirror(dt_tensor *base, const dt_spec *spec, dt_tensor **result);
+
+/* The tensor whose memory a write would reach in the end. */
+static inline const dt_tensor *dt_tensor_origin(const dt_tensor *tensor) {
+    while (tensor->storage->mirror) {
+        tensor = tensor->storage->mirror->base;
+    }
+    return tensor;
+}
+
+/* Takes back the memory of the lent mirror that the tensor lies on, if there is one. All ranks of
+ * its mesh do so, since they must all make the copy again. */
+dt_status dt_tensor_evict(const dt_tensor *tensor);
+
+/* Stops that, for a tensor that a rank may read alone. */
+void dt_tensor_pin(const dt_tensor *tensor);
 
 dt_status dt_tensor_settle(const dt_tensor *tensor);
 

@@ -169,6 +169,7 @@ dt_status dt_tensor_from_local(dt_tensor *piece, const dt_mesh *mesh,
     DT_TRY(mesh->home < 0 ? dt_tensor_new(spec, result) : dt_tensor_alias(piece, spec, result));
     memcpy((*result)->global_stride, stride ? stride : dt_facts(spec)->stride,
            (size_t)spec->ndim * sizeof(int64_t));
+    piece->storage->varies |= dt_spec_varies(spec);
     dt_tensor_name(*result);
     return DT_OK;
 }

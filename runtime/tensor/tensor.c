@@ -10,29 +10,48 @@
 
 dt_memory dt_tensor_memory = {.limit = INT64_MAX};
 uint32_t dt_effects;
+uint64_t dt_storages_made;
 
 static dt_pool tensors;
 static dt_pool storages;
+
+dt_status dt_storage_allocate(dt_storage *storage) {
+    void *data = NULL;
+    dt_memory *memory = &dt_tensor_memory;
+    if (storage->bytes > 0 && storage->device->allocate(storage->bytes, &data) != DT_OK) {
+        return dt_fail(DT_ERROR_MEMORY, "out of %s memory: needed %s, while tensors hold %s",
+                       storage->device->name, dt_bytes_text((double)storage->bytes).chars,
+                       dt_bytes_text((double)memory->live).chars);
+    }
+    storage->data = data;
+    memory->live += (int64_t)storage->bytes;
+    memory->peak = dt_max(memory->peak, memory->live);
+    memory->pressure |= memory->live > memory->limit;
+    return DT_OK;
+}
+
+void dt_storage_vacate(dt_storage *storage) {
+    if (storage->data) {
+        storage->device->release(storage->data, storage->bytes);
+        dt_tensor_memory.live -= (int64_t)storage->bytes;
+        storage->data = NULL;
+    }
+}
 
 static dt_status new_storage(const dt_device *device, size_t bytes, dt_storage **result) {
     dt_storage *storage = dt_pool_take(&storages, sizeof *storage);
     if (!storage) {
         return dt_no_memory();
     }
-    void *data = NULL;
-    if (bytes > 0 && device->allocate(bytes, &data) != DT_OK) {
+    *storage = (dt_storage){
+        .device = device, .bytes = bytes, .references = 1, .serial = dt_storages_made++};
+    dt_status status = dt_storage_allocate(storage);
+    if (status == DT_OK) {
+        *result = storage;
+    } else {
         dt_pool_give(&storages, storage);
-        return dt_fail(DT_ERROR_MEMORY, "out of %s memory: needed %s, while tensors hold %s",
-                       device->name, dt_bytes_text((double)bytes).chars,
-                       dt_bytes_text((double)dt_tensor_memory.live).chars);
     }
-    *storage = (dt_storage){.device = device, .data = data, .bytes = bytes, .references = 1};
-    dt_memory *memory = &dt_tensor_memory;
-    memory->live += (int64_t)bytes;
-    memory->peak = dt_max(memory->peak, memory->live);
-    memory->pressure |= memory->live > memory->limit;
-    *result = storage;
-    return DT_OK;
+    return status;
 }
 
 /* Gives the base of a mirror that died, for the caller to release: chains can be long. */
@@ -46,10 +65,7 @@ static dt_tensor *release_storage(dt_storage *storage) {
         dt_spec_release(storage->mirror->spec);
         free(storage->mirror);
     }
-    if (storage->data) {
-        storage->device->release(storage->data, storage->bytes);
-        dt_tensor_memory.live -= (int64_t)storage->bytes;
-    }
+    dt_storage_vacate(storage);
     dt_pool_give(&storages, storage);
     return base;
 }
@@ -69,6 +85,8 @@ dt_status dt_tensor_new(const dt_spec *spec, dt_tensor **result) {
     tensor->references = 1;
     tensor->identity = 0;
     tensor->offset = 0;
+    tensor->history = NULL;
+    tensor->rewrites = 0;
     memcpy(tensor->stride, facts->local_stride, sizeof tensor->stride);
     memcpy(tensor->global_stride, facts->stride, sizeof tensor->global_stride);
     *result = tensor;
@@ -83,6 +101,7 @@ dt_status dt_tensor_alias(const dt_tensor *base, const dt_spec *spec, dt_tensor 
     *tensor = *base;
     tensor->spec = dt_spec_retain(spec);
     tensor->references = 1;
+    tensor->history = NULL;
     tensor->storage->references++;
     *result = tensor;
     return DT_OK;
@@ -91,10 +110,23 @@ dt_status dt_tensor_alias(const dt_tensor *base, const dt_spec *spec, dt_tensor 
 void dt_tensor_release(dt_tensor *tensor) {
     while (tensor && --tensor->references == 0) {
         dt_tensor *base = release_storage(tensor->storage);
+        dt_history_release(tensor->history);
         dt_spec_release(tensor->spec);
         dt_pool_give(&tensors, tensor);
         tensor = base;
     }
+}
+
+static void take_value(dt_tensor *tensor, dt_tensor value) {
+    value.references = tensor->references;
+    value.history = tensor->history;
+    *tensor = value;
+}
+
+void dt_tensor_swap(dt_tensor *a, dt_tensor *b) {
+    dt_tensor old = *a;
+    take_value(a, *b);
+    take_value(b, old);
 }
 
 void dt_tensor_name(dt_tensor *tensor) {

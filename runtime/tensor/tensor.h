@@ -16,7 +16,27 @@ typedef struct dt_storage {
     uint64_t version;       /* counts writes */
     uint64_t local_version; /* counts those through a plain tensor, which other ranks cannot see */
     struct dt_mirror *mirror;
+
+    /* For the tape. */
+    uint64_t serial;   /* in the order of making */
+    uint32_t rewrites; /* counts the writes that gradients pass through */
+    bool holds_leaf;
+    bool varies; /* it holds a rank's own part of a distributed value, or was computed from one */
 } dt_storage;
+
+extern uint64_t dt_storages_made;
+
+/* How a tensor was computed, in a form that only the tape knows. */
+typedef struct dt_history {
+    int64_t references;
+    void (*destroy)(struct dt_history *history);
+} dt_history;
+
+static inline void dt_history_release(dt_history *history) {
+    if (history && --history->references == 0) {
+        history->destroy(history);
+    }
+}
 
 typedef struct dt_tensor {
     const dt_spec *spec;
@@ -26,6 +46,8 @@ typedef struct dt_tensor {
     int64_t offset;              /* of the piece in the storage, in elements */
     int64_t stride[DT_MAX_DIMS]; /* of the piece */
     int64_t global_stride[DT_MAX_DIMS]; /* what one rank would have, so no layout changes it */
+    dt_history *history;
+    uint32_t rewrites; /* of its origin's storage, that its history accounts for */
 } dt_tensor;
 
 /* What this rank's tensors hold, and when the owner of their handles should look for dead ones. */
@@ -38,10 +60,14 @@ typedef struct dt_memory {
 
 extern dt_memory dt_tensor_memory;
 
+/* Gives a storage the memory for its bytes, and takes that back. Neither changes anything else. */
+dt_status dt_storage_allocate(dt_storage *storage);
+void dt_storage_vacate(dt_storage *storage);
+
 /* A dense tensor with no values yet, and no identity. The spec is interned. */
 dt_status dt_tensor_new(const dt_spec *spec, dt_tensor **result);
 
-/* Another tensor on the same storage, with base's offset, strides and identity. */
+/* Another tensor on the same storage, with base's offset, strides and identity, and no history. */
 dt_status dt_tensor_alias(const dt_tensor *base, const dt_spec *spec, dt_tensor **result);
 
 static inline dt_tensor *dt_tensor_retain(dt_tensor *tensor) {
@@ -51,6 +77,9 @@ static inline dt_tensor *dt_tensor_retain(dt_tensor *tensor) {
 
 /* Accepts NULL. Never communicates. */
 void dt_tensor_release(dt_tensor *tensor);
+
+/* Exchanges all but their owners and histories. */
+void dt_tensor_swap(dt_tensor *a, dt_tensor *b);
 
 /* The end of a function that makes a tensor: hands it over, or releases it after a failure. */
 static inline dt_status dt_tensor_yield(dt_status status, dt_tensor *tensor, dt_tensor **result) {

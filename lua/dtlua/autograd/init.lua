@@ -1,0 +1,184 @@
+-- Gradients: which tensors have them, and backward. `methods` and no_grad are public; the rest is not.
+
+local ffi = require "ffi"
+local callbacks = require "dtlua.autograd.callbacks"
+local checks = require "dtlua.checks"
+local dtypes = require "dtlua.dtypes"
+local errors = require "dtlua.errors"
+local handles = require "dtlua.handles"
+local meshes = require "dtlua.mesh"
+local native = require "dtlua.native"
+local call = require "dtlua.ops.call"
+local placements = require "dtlua.placements"
+
+local C, check = native.C, native.check
+
+---@class dt.GradientOps
+local methods = {}
+local autograd = { methods = methods }
+
+local answer = ffi.new("int32_t[1]")
+
+---@param op string
+---@param x any
+---@return integer tracking DT_UNTRACKED, DT_TRACKED_LEAF or DT_TRACKED_RESULT
+function autograd.tracking(op, x)
+  check(C.dt_get_tracking(handles.of(op, x), answer), op)
+  return answer[0]
+end
+
+---@param op string
+---@param x dt.Tensor
+---@param required? boolean
+---@return dt.Tensor x
+function autograd.require_if(op, x, required)
+  if required then
+    check(C.dt_set_requires_grad(handles.of(op, x), true), op)
+  end
+  return x
+end
+
+---Makes x a leaf whose gradient backward computes or, with false, stops that.
+---@param x dt.Tensor
+---@param required? boolean default true
+---@return dt.Tensor x
+function methods.requires_grad_(x, required, extra)
+  local op = "requires_grad_"
+  checks.no_more(op, extra)
+  check(C.dt_set_requires_grad(handles.of(op, x), checks.typed(op, "the argument", required, "boolean", true)), op)
+  return x
+end
+
+---The same value and memory, through which no gradient passes.
+---@param x dt.Tensor
+---@return dt.Tensor
+function methods.detach(x, extra)
+  checks.no_more("detach", extra)
+  return handles.make("detach", C.dt_make_detached, handles.of("detach", x))
+end
+
+-- The tape owns a gradient. This only makes each access give the same object while the script holds one.
+local grad_boxes = setmetatable({}, { __mode = "kv" })
+
+---@param x dt.Tensor
+---@return dt.Tensor?
+function autograd.get_grad(x)
+  local known = grad_boxes[x]
+  check(C.dt_compare_grad(handles.of("grad", x), known and handles.of("grad", known) or 0, answer), "grad")
+  if answer[0] == C.DT_GRAD_OTHER then
+    known = handles.keep(handles.make("grad", C.dt_get_grad, handles.of("grad", x)))
+    grad_boxes[x] = known
+    return known
+  end
+  return answer[0] == C.DT_GRAD_KNOWN and known or nil
+end
+
+---@param x dt.Tensor
+---@param grad? dt.Tensor
+function autograd.set_grad(x, grad)
+  check(C.dt_replace_grad(handles.of("grad", x), grad == nil and 0 or handles.of("grad", grad)), "grad")
+  grad_boxes[x] = grad and handles.keep(grad)
+end
+
+local function restore(enabled, ok, ...)
+  C.dt_enable_grad(enabled)
+  return errors.rethrow(ok, ...)
+end
+
+---Calls `fn` with recording on or off.
+---@param enabled boolean
+---@param fn function
+---@param ... any
+---@return any ...
+function autograd.with_recording(enabled, fn, ...)
+  local previous = C.dt_enable_grad(enabled)
+  return restore(previous, errors.attempt(fn, ...))
+end
+
+---@return boolean
+function autograd.is_recording()
+  local enabled = C.dt_enable_grad(false)
+  C.dt_enable_grad(enabled)
+  return enabled ~= 0
+end
+
+---Calls `fn` without recording: its results have no gradients, and it may write to leaves.
+---@param fn function
+---@param ... any
+---@return any ...
+function autograd.no_grad(fn, ...)
+  checks.callable("no_grad", fn)
+  return autograd.with_recording(false, fn, ...)
+end
+
+local function drive(state)
+  repeat
+    check(C.dt_backward_resume(state), "backward")
+    if state.need == C.DT_BACKWARD_COLLECT then
+      handles.collect()
+    elseif state.need ~= C.DT_BACKWARD_DONE then
+      callbacks.run(state)
+    end
+  until state.need == C.DT_BACKWARD_DONE
+end
+
+local BACKWARD_OPTIONS = { "sync", "retain_graph" }
+
+---Adds the gradient of x to the `grad` of each leaf that it depends on. With `sync = false`, data-parallel
+---gradients stay Partial until the next ordinary backward.
+---@param x dt.Tensor
+---@param grad? dt.Tensor needed unless x has one element
+---@param options? {sync?: boolean, retain_graph?: boolean}
+---@overload fun(x: dt.Tensor, options: {sync?: boolean, retain_graph?: boolean})
+function methods.backward(x, grad, options, extra)
+  local op = "backward"
+  checks.no_more(op, extra)
+  if options == nil and type(grad) == "table" and grad[1] == nil then
+    grad, options = nil, grad
+  end
+  options = checks.options(op, options, BACKWARD_OPTIONS)
+  local state = ffi.new("dt_backward_state")
+  handles.call(op, C.dt_backward_open, state, handles.of(op, x), grad and handles.of(op, grad) or 0,
+    checks.typed(op, "sync", options.sync, "boolean", true),
+    checks.typed(op, "retain_graph", options.retain_graph, "boolean", false))
+  local ok, problem = errors.attempt(drive, state)
+  C.dt_backward_close(state)
+  callbacks.drop_dead()
+  errors.rethrow(ok, problem)
+end
+
+---Has x's gradient reduced on a mesh axis once all its uses are summed, instead of passing on as a Partial.
+---@param x dt.Tensor
+---@param axis integer
+function autograd.reduce_gradient(x, axis)
+  check(C.dt_reduce_gradient(handles.of("reduce_gradient", x), axis), "reduce_gradient")
+end
+
+---A redistribute whose memory `release` gives back, though views or the tape hold the result. The next read,
+---as by backward, gathers it again. With a dtype, x is cast first.
+---@param x dt.Tensor
+---@param layout dt.Placements
+---@param dtype? dt.Dtype
+---@return dt.Tensor
+function autograd.gather(x, layout, dtype)
+  local op = "gather"
+  local info = handles.info(op, x)
+  local mesh, source = meshes.from_pointer(info.mesh) --[[@as dt.Mesh]], x
+  if dtype and dtypes.code(op, dtype) ~= info.dtype then
+    local attributes = call.attributes()
+    attributes.flag = dtypes.code(op, dtype)
+    source = call.run("to", attributes, 1, x)
+  end
+  local gathered = handles.make(op, C.dt_lend, handles.of(op, source), placements.to_c(op, mesh, layout))
+  if not rawequal(source, x) then
+    handles.free(source)
+  end
+  return gathered
+end
+
+---@param gathered dt.Tensor from `gather`
+function autograd.release(gathered)
+  check(C.dt_take_back(handles.of("release", gathered)), "release")
+end
+
+return autograd

@@ -1,0 +1,11 @@
+/* Reducing many Partial gradients in one collective. */
+#ifndef DT_AUTOGRAD_BUCKET_H
+#define DT_AUTOGRAD_BUCKET_H
+
+#include "autograd/leaves.h"
+
+/* Starts reducing the first delivery, together with the others that wait on the same axes of the
+ * same mesh and have its dtype. Their gradients become views of one buffer. */
+dt_status dt_bucket_reduce(dt_delivery *deliveries, int64_t count);
+
+#endif

@@ -1,0 +1,69 @@
+/* Fitting gradients to tensors, and calling derivatives. */
+#include "autograd/gradient.h"
+
+#include <stdlib.h>
+
+#include "ops/derivative.h"
+
+dt_operand dt_gradient_unbroadcast(dt_chain *c, dt_operand grad, const dt_spec *operand) {
+    const dt_spec *had = grad.tensor->spec;
+    dt_attributes dims = {.flag = had->ndim == operand->ndim};
+    for (int d = 0; d < had->ndim; d++) {
+        int64_t own = d + operand->ndim - had->ndim;
+        if (own < 0 || operand->shape[own] != had->shape[d]) {
+            dims.ints[dims.count++] = d;
+        }
+    }
+    if (dims.count > 0) {
+        grad = DT_DO_WIDE(c, "sum", &dims, grad);
+    }
+    return dt_chain_reshape(c, grad, operand->ndim, operand->shape);
+}
+
+/* Work is shared out as it was in forward. On a replicated axis a Partial gradient is left to go
+ * on, so that a weight's is reduced just once, at its leaf. */
+dt_operand dt_gradient_conform(dt_chain *c, dt_operand grad, const dt_node *node) {
+    const dt_spec *own = node->spec;
+    const dt_spec *had = grad.tensor->spec;
+    const dt_op *op = node->kind == DT_NODE_OP ? node->call.op : NULL;
+    dt_spec goal = *own;
+    goal.dtype = op && op->any_precision ? had->dtype : own->dtype;
+    unsigned reduced = goal.dtype == had->dtype && op ? node->reduce_axes : ~0U;
+    reduced = node->kind == DT_NODE_FROM_LOCAL && node->border.declared ? 0 : reduced;
+    for (int axis = 0; axis < dt_spec_axes(own); axis++) {
+        dt_placement lies = had->placements[axis];
+        if (own->placements[axis].kind == DT_PARTIAL) {
+            goal.placements[axis] = dt_replicate();
+        } else if (own->placements[axis].kind == DT_REPLICATE &&
+                   (!(reduced >> axis & 1) || (op && lies.kind != DT_PARTIAL))) {
+            goal.placements[axis] = lies;
+        }
+    }
+    return dt_chain_move(c, grad, &goal);
+}
+
+void dt_gradient_derive(dt_chain *c, const dt_node *node, dt_operand grad, dt_operand *grads) {
+    size_t count = (size_t)node->count;
+    dt_operand *operands = malloc(count * (sizeof(dt_operand) + sizeof(dt_spec *) + sizeof(bool)));
+    if (!operands) {
+        c->status = dt_no_memory();
+        return;
+    }
+    const dt_spec **specs = (const dt_spec **)(operands + count);
+    bool *wanted = (bool *)(specs + count);
+    for (size_t i = 0; i < count; i++) {
+        const dt_edge *edge = &node->inputs[i];
+        operands[i] = (dt_operand){node->saved_count ? node->saved[i].tensor : NULL, edge->scalar};
+        specs[i] = edge->spec;
+        wanted[i] = edge->node != NULL;
+    }
+    dt_call call = {.op = node->call.op,
+                    .count = node->count,
+                    .operands = operands,
+                    .attributes = &node->call.attributes,
+                    .goal = node->spec,
+                    .selectors = node->call.selectors};
+    dt_operand result = dt_of(node->saved_count ? node->saved[count].tensor : NULL);
+    call.op->derivative(&(dt_backward){c, &call, specs, wanted, result, grad, grads});
+    free(operands);
+}

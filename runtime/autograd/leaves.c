@@ -1,0 +1,245 @@
+/* A leaf's gradient: reducing it once per backward, and adding it to what the leaf has. */
+#include "autograd/leaves.h"
+
+#include "autograd/bucket.h"
+#include "autograd/record.h"
+#include "ops/chain.h"
+#include "tensor/coherence.h"
+
+/* Large enough to hide latency, and small enough to overlap with the rest of backward. */
+static const double BUCKET_BYTES = 25 << 20;
+
+/* The leaves that backward left Partial. They are retained, so that all ranks keep the same list
+ * whenever their collectors run. */
+static DT_LIST(dt_node *) unsynced;
+
+static dt_status make_leaf(dt_tensor *tensor, dt_node **leaf) {
+    if (dt_dtype_kind(tensor->spec->dtype) != DT_KIND_FLOAT) {
+        return dt_invalid("only floating-point tensors have gradients, and this one is %s",
+                          dt_dtype_name(tensor->spec->dtype));
+    }
+    *leaf = (dt_node *)tensor->history;
+    if (!*leaf) {
+        DT_TRY(dt_node_new(DT_NODE_LEAF, tensor->spec, NULL, 0, 0, leaf));
+        (*leaf)->leaf.frozen = true;
+        dt_node_attach(*leaf, tensor);
+    }
+    return (*leaf)->kind == DT_NODE_LEAF
+               ? DT_OK
+               : dt_invalid("the tensor is not a leaf, but was computed from one; detach() it");
+}
+
+dt_status dt_require_grad(dt_tensor *tensor, bool required) {
+    if (required == (dt_node_of(tensor) != NULL)) {
+        return DT_OK;
+    }
+    dt_node *leaf;
+    DT_TRY(make_leaf(tensor, &leaf));
+    leaf->leaf.frozen = !required;
+    dt_tensor_origin(tensor)->storage->holds_leaf = required;
+    dt_record_start();
+    return DT_OK;
+}
+
+dt_tensor *dt_grad_of(const dt_tensor *tensor) {
+    const dt_node *node = (const dt_node *)tensor->history;
+    return node && node->kind == DT_NODE_LEAF ? node->leaf.grad : NULL;
+}
+
+static dt_text spec_text(const dt_spec *spec) {
+    dt_text text = {""};
+    dt_text_add(&text, "%s %s on %s", dt_dtype_name(spec->dtype),
+                dt_shape_text((int)spec->ndim, spec->shape).chars,
+                spec->mesh ? dt_mesh_text(spec->mesh).chars : dt_device_of(spec->device)->name);
+    return text;
+}
+
+dt_status dt_set_grad(dt_tensor *tensor, dt_tensor *grad) {
+    if (grad == dt_grad_of(tensor)) {
+        return DT_OK;
+    }
+    if (grad) {
+        dt_spec given = dt_spec_replicated(grad->spec, ~0U);
+        dt_spec needed = dt_spec_replicated(tensor->spec, ~0U);
+        if (memcmp(&given, &needed, sizeof given) != 0) {
+            return dt_invalid("the gradient is %s, but the tensor is %s", spec_text(&given).chars,
+                              spec_text(&needed).chars);
+        }
+        if (grad->history || grad == tensor) {
+            return dt_invalid("a gradient cannot have gradients of its own; detach() it");
+        }
+    }
+    dt_node *leaf;
+    DT_TRY(make_leaf(tensor, &leaf));
+    dt_tensor_release(leaf->leaf.grad);
+    leaf->leaf.grad = grad ? dt_tensor_retain(grad) : NULL;
+    return DT_OK;
+}
+
+/* ---- Harvesting ---- */
+
+static bool is_behind(const dt_node *leaf) {
+    return leaf->leaf.grad && leaf->leaf.grad->spec != leaf->spec;
+}
+
+/* The leaf's layout, except on the axes whose reduction is put off. */
+static dt_spec layout_for_now(const dt_harvest *harvest, const dt_spec *leaf, const dt_spec *grad,
+                              unsigned *put_off) {
+    dt_spec layout = *leaf;
+    *put_off = 0;
+    for (int axis = 0; !dt_axes_of_kind(leaf, DT_PARTIAL) && axis < dt_spec_axes(leaf); axis++) {
+        dt_placement had = grad->placements[axis];
+        if (dt_same_placement(had, dt_partial(DT_SUM)) &&
+            (!harvest->sync || leaf->placements[axis].kind == DT_REPLICATE)) {
+            layout.placements[axis] = had;
+            layout.dtype = grad->dtype;
+            *put_off |= 1U << axis;
+        }
+    }
+    return layout;
+}
+
+/* Nobody else may see writes to a leaf's gradient, and it must not pin other memory. */
+static bool stands_alone(const dt_tensor *grad) {
+    const dt_spec_facts *facts = dt_facts(grad->spec);
+    return grad->references == 1 && grad->storage->references == 1 && !grad->storage->mirror &&
+           grad->storage->bytes == (size_t)(facts->local.numel * dt_dtype_size(grad->spec->dtype)) &&
+           dt_is_dense(facts->local.ndim, facts->local.shape, grad->stride) &&
+           dt_is_dense(facts->local.ndim, grad->spec->shape, grad->global_stride);
+}
+
+static dt_status flush(dt_harvest *harvest) {
+    dt_delivery *all = harvest->deliveries.items;
+    for (int64_t i = 0; i < harvest->deliveries.count; i++) {
+        if (all[i].waiting) {
+            DT_TRY(dt_bucket_reduce(all + i, harvest->deliveries.count - i));
+        }
+    }
+    harvest->waiting_bytes = 0;
+    return DT_OK;
+}
+
+static dt_status deliver(dt_harvest *harvest, dt_node *leaf, dt_tensor *grad, bool replaces) {
+    DT_TRY(DT_LIST_RESERVE(&harvest->deliveries, 1));
+    dt_chain c = {0};
+    unsigned put_off;
+    dt_spec layout = layout_for_now(harvest, leaf->spec, grad->spec, &put_off);
+    dt_delivery delivery = {leaf, NULL, harvest->sync ? put_off : 0, replaces};
+    dt_operand ready = dt_chain_move(&c, dt_of(grad), &layout);
+    if (ready.tensor && !delivery.waiting && !stands_alone(ready.tensor)) {
+        ready = DT_DO(&c, "clone", ready);
+    }
+    DT_TRY(dt_chain_end(&c, ready, &delivery.grad));
+    harvest->deliveries.items[harvest->deliveries.count++] = delivery;
+    dt_node_retain(leaf);
+    if (delivery.waiting) {
+        harvest->waiting_bytes += (double)dt_facts(leaf->spec)->numel * dt_dtype_size(layout.dtype);
+    }
+    return DT_OK;
+}
+
+dt_status dt_harvest_add(dt_harvest *harvest, dt_node *leaf, dt_tensor *grad) {
+    if (harvest->waiting_bytes >= BUCKET_BYTES) {
+        DT_TRY(flush(harvest));
+    }
+    if (!leaf->leaf.grad || (harvest->sync && !is_behind(leaf))) {
+        return deliver(harvest, leaf, grad, false);
+    }
+    dt_chain c = {0};
+    dt_operand total = DT_DO(&c, "add", dt_of(grad), dt_of(leaf->leaf.grad));
+    if (total.tensor) {
+        c.status = deliver(harvest, leaf, total.tensor, true);
+    }
+    return dt_chain_end(&c, total, NULL);
+}
+
+/* An earlier backward's leaf that this one missed. A backward on other meshes leaves it alone,
+ * since the leaf's other ranks may not be making that one. */
+static dt_node *find_straggler(const dt_harvest *harvest) {
+    for (int64_t i = 0; harvest->sync && i < unsynced.count; i++) {
+        dt_node *leaf = unsynced.items[i];
+        bool concerned = false;
+        bool delivered = !is_behind(leaf);
+        for (int64_t j = 0; !delivered && j < harvest->deliveries.count; j++) {
+            const dt_node *other = harvest->deliveries.items[j].leaf;
+            concerned = concerned || other->spec->mesh == leaf->spec->mesh;
+            delivered = other == leaf;
+        }
+        if (concerned && !delivered) {
+            return leaf;
+        }
+    }
+    return NULL;
+}
+
+static dt_status round_and_wait(dt_harvest *harvest) {
+    for (int64_t i = 0; i < harvest->deliveries.count; i++) {
+        dt_delivery *delivery = &harvest->deliveries.items[i];
+        dt_tensor *rounded;
+        DT_TRY(dt_tensor_read(delivery->grad));
+        if (harvest->sync) {
+            DT_TRY(dt_cast(delivery->grad, delivery->leaf->spec->dtype, &rounded));
+            dt_tensor_release(delivery->grad);
+            delivery->grad = rounded;
+        }
+    }
+    return DT_OK;
+}
+
+static dt_status commit(const dt_delivery *delivery) {
+    dt_node *leaf = delivery->leaf;
+    if (!leaf->leaf.grad) {
+        leaf->leaf.grad = dt_tensor_retain(delivery->grad);
+    } else if (delivery->replaces) {
+        dt_tensor_swap(leaf->leaf.grad, delivery->grad);
+    } else {
+        DT_TRY(dt_execute_in_place(
+            &(dt_call){.op = dt_op_find("add"),
+                       .attributes = &dt_no_attributes,
+                       DT_OPERANDS(dt_of(leaf->leaf.grad), dt_of(delivery->grad))}));
+    }
+    if (is_behind(leaf) && !leaf->leaf.unsynced) {
+        leaf->leaf.unsynced = true;
+        unsynced.items[unsynced.count++] = dt_node_retain(leaf);
+    }
+    return DT_OK;
+}
+
+static void prune_unsynced(void) {
+    int64_t kept = 0;
+    for (int64_t i = 0; i < unsynced.count; i++) {
+        dt_node *leaf = unsynced.items[i];
+        leaf->leaf.unsynced = is_behind(leaf);
+        if (leaf->leaf.unsynced) {
+            unsynced.items[kept++] = leaf;
+        } else {
+            dt_node_release(leaf);
+        }
+    }
+    unsynced.count = kept;
+}
+
+dt_status dt_harvest_finish(dt_harvest *harvest, bool *done) {
+    dt_node *straggler = find_straggler(harvest);
+    if (straggler) {
+        return deliver(harvest, straggler, straggler->leaf.grad, true);
+    }
+    DT_TRY(flush(harvest));
+    DT_TRY(round_and_wait(harvest));
+    DT_TRY(DT_LIST_RESERVE(&unsynced, harvest->deliveries.count));
+    dt_effects++;
+    for (int64_t i = 0; i < harvest->deliveries.count; i++) {
+        DT_TRY(commit(&harvest->deliveries.items[i]));
+    }
+    prune_unsynced();
+    *done = true;
+    return DT_OK;
+}
+
+void dt_harvest_destroy(dt_harvest *harvest) {
+    for (int64_t i = 0; i < harvest->deliveries.count; i++) {
+        dt_node_release(harvest->deliveries.items[i].leaf);
+        dt_tensor_release(harvest->deliveries.items[i].grad);
+    }
+    free(harvest->deliveries.items);
+}

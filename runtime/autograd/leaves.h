@@ -1,0 +1,37 @@
+/* Leaves, and bringing their gradients into their layouts. */
+#ifndef DT_AUTOGRAD_LEAVES_H
+#define DT_AUTOGRAD_LEAVES_H
+
+#include "autograd/node.h"
+#include "base/list.h"
+
+dt_status dt_require_grad(dt_tensor *tensor, bool required);
+
+/* NULL if there is none. It stays the same tensor until it is set. */
+dt_tensor *dt_grad_of(const dt_tensor *tensor);
+dt_status dt_set_grad(dt_tensor *tensor, dt_tensor *grad);
+
+typedef struct dt_delivery {
+    dt_node *leaf;
+    dt_tensor *grad;
+    unsigned waiting; /* the axes on which it is still to be reduced, in a bucket */
+    bool replaces;    /* it includes the leaf's present gradient */
+} dt_delivery;
+
+/* The gradients of one backward. No leaf changes until all are ready, so a failure loses nothing.
+ * A function that runs out of memory may be called again. */
+typedef struct dt_harvest {
+    bool sync;
+    double waiting_bytes;
+    DT_LIST(dt_delivery) deliveries;
+} dt_harvest;
+
+/* `grad` is the sum over all uses, in any layout and float dtype. */
+dt_status dt_harvest_add(dt_harvest *harvest, dt_node *leaf, dt_tensor *grad);
+
+/* Does a part of what is left, until it sets *done. */
+dt_status dt_harvest_finish(dt_harvest *harvest, bool *done);
+
+void dt_harvest_destroy(dt_harvest *harvest);
+
+#endif

@@ -1,0 +1,104 @@
+/* Making and freeing nodes. */
+#include "autograd/node.h"
+
+#include <stdlib.h>
+
+static uint64_t births;
+
+static void release_spec(const dt_spec *spec) {
+    if (spec) {
+        dt_spec_release(spec);
+    }
+}
+
+void dt_node_spend(dt_node *node) {
+    for (int i = 0; i < node->saved_count; i++) {
+        node->spent |= dt_saved_exists(&node->saved[i]);
+        dt_saved_clear(&node->saved[i]);
+    }
+    if (node->kind == DT_NODE_CUSTOM) {
+        dt_callback_release(node->custom.callback);
+        node->custom.callback = NULL;
+        node->spent = true;
+    }
+}
+
+static void free_node(dt_node *node) {
+    dt_node_spend(node);
+    if (node->kind == DT_NODE_LEAF) {
+        dt_tensor_release(node->leaf.grad);
+    } else if (node->kind == DT_NODE_OP) {
+        free(node->call.selectors);
+    } else if (node->kind == DT_NODE_CUSTOM) {
+        for (int i = 0; i < node->custom.count; i++) {
+            release_spec(node->custom.results[i]);
+        }
+        free((void *)node->custom.results);
+    } else if (node->kind != DT_NODE_OUTPUT) {
+        release_spec(node->border.declared);
+    }
+    for (int i = 0; i < node->count; i++) {
+        dt_node_release(node->inputs[i].node);
+        release_spec(node->inputs[i].spec);
+    }
+    release_spec(node->spec);
+    free(node);
+}
+
+/* Nodes that die meanwhile wait in a list, since a chain may be deeper than the stack. */
+static void destroy(dt_history *history) {
+    static dt_node *dead;
+    static bool busy;
+    ((dt_node *)history)->next_dead = dead;
+    dead = (dt_node *)history;
+    if (busy) {
+        return;
+    }
+    busy = true;
+    while (dead) {
+        dt_node *node = dead;
+        dead = node->next_dead;
+        free_node(node);
+    }
+    busy = false;
+}
+
+void dt_node_release(dt_node *node) {
+    dt_history_release(node ? &node->history : NULL);
+}
+
+dt_status dt_node_new(dt_node_kind kind, const dt_spec *spec, const dt_operand *operands, int count,
+                      int saved_count, dt_node **result) {
+    dt_node *node = calloc(1, sizeof *node + (size_t)count * sizeof(dt_edge) +
+                                  (size_t)saved_count * sizeof(dt_saved));
+    if (!node) {
+        return dt_no_memory();
+    }
+    node->history = (dt_history){1, destroy};
+    node->kind = kind;
+    node->birth = ++births;
+    node->spec = spec ? dt_spec_retain(spec) : NULL;
+    node->slot = -1;
+    node->saved_count = saved_count;
+    node->saved = (dt_saved *)(node->inputs + count);
+    node->count = count;
+    for (int i = 0; operands && i < count; i++) {
+        const dt_tensor *tensor = operands[i].tensor;
+        dt_node *source = dt_node_of(tensor);
+        node->inputs[i] =
+            (dt_edge){source ? dt_node_retain(source) : NULL,
+                      tensor ? dt_spec_retain(tensor->spec) : NULL, operands[i].scalar};
+    }
+    *result = node;
+    return DT_OK;
+}
+
+void dt_node_attach(dt_node *node, dt_tensor *tensor) {
+    dt_history_release(tensor->history);
+    tensor->history = &node->history;
+    tensor->rewrites = dt_tensor_origin(tensor)->storage->rewrites;
+}
+
+const char *dt_node_name(const dt_node *node) {
+    return node->kind == DT_NODE_OP ? node->call.op->name : "a custom_op";
+}

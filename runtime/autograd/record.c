@@ -1,0 +1,245 @@
+/* The recorder through which dispatch reaches the tape. */
+#include "autograd/record.h"
+
+#include <stdlib.h>
+#include <string.h>
+
+#include "ops/derivative.h"
+#include "tensor/coherence.h"
+
+static bool is_float(const dt_spec *spec) {
+    return dt_dtype_kind(spec->dtype) == DT_KIND_FLOAT;
+}
+
+dt_status dt_record_needed(const dt_operand *operands, int count, bool *needed) {
+    *needed = false;
+    for (int i = 0; dt_active_recorder && i < count; i++) {
+        const dt_tensor *tensor = operands[i].tensor;
+        if (!tensor) {
+            continue;
+        }
+        if (tensor->rewrites != dt_tensor_origin(tensor)->storage->rewrites) {
+            return dt_invalid(
+                "this tensor was changed through another view of its memory, by a write that "
+                "gradients pass through, and they cannot follow it here; write to the whole "
+                "tensor, as in x[index] = value, and take views afterwards");
+        }
+        DT_TRY(dt_replay_watch(tensor));
+        *needed = *needed || dt_node_of(tensor);
+    }
+    return DT_OK;
+}
+
+dt_status dt_detach(const dt_tensor *tensor, dt_tensor **result) {
+    DT_TRY(dt_tensor_alias(tensor, tensor->spec, result));
+    (*result)->rewrites = dt_tensor_origin(tensor)->storage->rewrites;
+    return DT_OK;
+}
+
+static unsigned values_needed(const dt_call *call) {
+    unsigned needed = 0;
+    for (int i = 0; call->op->inputs && i < call->count; i++) {
+        needed |= dt_node_of(call->operands[i].tensor) ? call->op->saves[i] : 0;
+    }
+    return needed;
+}
+
+static dt_status describe_call(const dt_call *call, const dt_tensor *result, dt_node *node) {
+    node->call.op = call->op;
+    node->call.attributes = *call->attributes;
+    node->call.attributes.generator = NULL;
+    if (call->selectors && call->attributes->flag > 0) {
+        size_t bytes = (size_t)call->attributes->flag * sizeof(dt_selector);
+        node->call.selectors = malloc(bytes);
+        if (!node->call.selectors) {
+            return dt_no_memory();
+        }
+        memcpy(node->call.selectors, call->selectors, bytes);
+    }
+    unsigned needed = values_needed(call);
+    for (int i = 0; i < node->saved_count - 1; i++) {
+        if ((needed >> i & 1) && call->operands[i].tensor) {
+            DT_TRY(dt_save(call->operands[i].tensor, &node->saved[i]));
+        }
+    }
+    return needed & DT_RESULT ? dt_save(result, &node->saved[call->count]) : DT_OK;
+}
+
+static dt_status add_node(const dt_call *call, dt_tensor *result) {
+    dt_node *node;
+    DT_TRY(dt_node_new(DT_NODE_OP, result->spec, call->operands, call->count,
+                       values_needed(call) ? call->count + 1 : 0, &node));
+    dt_status status = describe_call(call, result, node);
+    if (status == DT_OK) {
+        dt_node_attach(node, result);
+    } else {
+        dt_node_release(node);
+    }
+    return status;
+}
+
+static dt_status check_differentiable(const dt_spec *result, bool has_derivative) {
+    if (result->dtype == DT_COMPLEX64) {
+        return dt_invalid("gradients do not pass through complex64; detach() the operands");
+    }
+    return is_float(result) && !has_derivative
+               ? dt_invalid("has no derivative; detach() the operands, or use dt.no_grad")
+               : DT_OK;
+}
+
+static dt_status record(const dt_call *call, dt_tensor *made) {
+    for (int i = 0; i < call->count; i++) {
+        if (call->operands[i].tensor == made) {
+            return DT_OK;
+        }
+    }
+    DT_TRY(check_differentiable(made->spec, call->op->derivative || made->history));
+    return is_float(made->spec) && call->op->derivative ? add_node(call, made) : DT_OK;
+}
+
+static dt_status run(const dt_call *call, dt_tensor **result) {
+    bool needed;
+    DT_TRY(dt_record_needed(call->operands, call->count, &needed));
+    if (!needed) {
+        return dt_execute(call, result);
+    }
+    dt_tensor *made = NULL;
+    dt_record_enable(call->op->compose && !call->op->derivative);
+    dt_status status = dt_execute(call, &made);
+    dt_record_enable(true);
+    return dt_tensor_yield(status == DT_OK ? record(call, made) : status, made, result);
+}
+
+/* ---- Writes ---- */
+
+/* The target gets a new history. Other views of its memory cannot, so they are marked as behind. */
+static dt_status overwrite(const dt_call *assignment, const dt_call *as_recorded) {
+    dt_tensor *target = assignment->operands[0].tensor;
+    dt_record_enable(false);
+    dt_status status = dt_execute_in_place(assignment);
+    dt_record_enable(true);
+    DT_TRY(status);
+    dt_tensor_origin(target)->storage->rewrites++;
+    return add_node(as_recorded, target);
+}
+
+/* x:mul_(y) is recorded as x = x * y, with a copy of the old x if the derivative reads it. */
+static dt_status compute_and_overwrite(const dt_call *call) {
+    dt_tensor *target = call->operands[0].tensor;
+    dt_chain c = {.status = dt_check_in_place(call)};
+    dt_operand operands[DT_MAX_OPERANDS];
+    unsigned needed = values_needed(call);
+    for (int i = 0; c.status == DT_OK && i < call->count; i++) {
+        dt_operand operand = call->operands[i];
+        bool doomed = operand.tensor && (needed >> i & 1) &&
+                      dt_tensor_origin(operand.tensor)->storage ==
+                          dt_tensor_origin(target)->storage;
+        operands[i] = doomed ? DT_DO(&c, "clone", operand) : operand;
+    }
+    dt_operand value = dt_chain_run(
+        &c, call->op->name,
+        (dt_call){.count = call->count, .operands = operands, .attributes = call->attributes});
+    if (c.status == DT_OK) {
+        dt_call assignment = {.op = dt_op_find("assign"),
+                              .attributes = &dt_no_attributes,
+                              DT_OPERANDS(dt_of(target), value)};
+        dt_call copy = {
+            .op = dt_op_find("clone"), .attributes = &dt_no_attributes, DT_OPERANDS(value)};
+        c.status = overwrite(&assignment, &copy);
+    }
+    return dt_chain_end(&c, value, NULL);
+}
+
+static dt_status run_in_place(const dt_call *call) {
+    const dt_tensor *target = call->operands[0].tensor;
+    bool needed;
+    DT_TRY(dt_record_needed(call->operands, call->count, &needed));
+    if (needed) {
+        DT_TRY(check_differentiable(target->spec, true));
+    }
+    if (!needed || !is_float(target->spec)) {
+        dt_record_enable(false);
+        dt_status status = dt_execute_in_place(call);
+        dt_record_enable(true);
+        return status;
+    }
+    if (dt_tensor_origin(target)->storage->holds_leaf) {
+        return dt_invalid("cannot write to a leaf that requires a gradient, or to a view of one; "
+                          "do so inside dt.no_grad, or write to a clone()");
+    }
+    return call->op->write ? overwrite(call, call) : compute_and_overwrite(call);
+}
+
+/* ---- Switching ---- */
+
+static const dt_recorder tape = {run, run_in_place};
+static bool started;
+static bool enabled = true;
+
+bool dt_record_enable(bool wanted) {
+    bool previous = enabled;
+    enabled = wanted;
+    dt_active_recorder = started && enabled ? &tape : NULL;
+    return previous;
+}
+
+void dt_record_start(void) {
+    started = true;
+    dt_record_enable(enabled);
+}
+
+/* ---- Custom ops ---- */
+
+static dt_status describe_custom(dt_node *hub, int64_t callback, const dt_operand *saved,
+                                 const dt_operand *results, int count) {
+    DT_TRY(dt_callback_new(callback, &hub->custom.callback));
+    hub->custom.results = (const dt_spec **)calloc((size_t)count + 1, sizeof(dt_spec *));
+    if (!hub->custom.results) {
+        return dt_no_memory();
+    }
+    hub->custom.count = count;
+    for (int i = 0; i < count; i++) {
+        if (results[i].tensor && is_float(results[i].tensor->spec)) {
+            hub->custom.results[i] = dt_spec_retain(results[i].tensor->spec);
+        }
+    }
+    for (int i = 0; i < hub->saved_count; i++) {
+        if (saved[i].tensor) {
+            DT_TRY(dt_save(saved[i].tensor, &hub->saved[i]));
+        }
+    }
+    return DT_OK;
+}
+
+static dt_status add_output(dt_node *hub, int index, const dt_tensor *value, dt_tensor **result) {
+    dt_node *node;
+    DT_TRY(dt_node_new(DT_NODE_OUTPUT, value->spec, NULL, 1, 0, &node));
+    node->inputs[0].node = dt_node_retain(hub);
+    node->output = index;
+    dt_status status = dt_detach(value, result);
+    if (status == DT_OK) {
+        dt_node_attach(node, *result);
+    } else {
+        dt_node_release(node);
+    }
+    return status;
+}
+
+dt_status dt_record_custom(int64_t callback, const dt_operand *inputs, int input_count,
+                           const dt_operand *saved, int saved_count, dt_operand *results,
+                           int result_count) {
+    dt_node *hub = NULL;
+    dt_status status = dt_node_new(DT_NODE_CUSTOM, NULL, inputs, input_count, saved_count, &hub);
+    if (status == DT_OK) {
+        status = describe_custom(hub, callback, saved, results, result_count);
+    }
+    for (int i = 0; i < result_count; i++) {
+        const dt_tensor *value = results[i].tensor;
+        results[i].tensor = NULL;
+        if (status == DT_OK && value && hub->custom.results[i]) {
+            status = add_output(hub, i, value, &results[i].tensor);
+        }
+    }
+    dt_node_release(hub);
+    return status;
+}
