@@ -12,7 +12,7 @@ local placements = require "dtlua.placements"
 local random = require "dtlua.random"
 local target = require "dtlua.target"
 
----@class dt.Core: dt.Factories, dt.Ops, dt.LayoutOps, dt.ValueOps
+---@class dt.Core: dt.Factories, dt.Ops, dt.LayoutOps, dt.ValueOps, dt.GradientOps
 ---@field [string] any the element-wise ops and reductions of the op table
 local dt = {
   version = native.version,
@@ -29,6 +29,9 @@ local dt = {
   scope = handles.scope,
   keep = handles.keep,
   local_map = require "dtlua.local_map",
+  no_grad = require("dtlua.autograd").no_grad,
+  custom_op = require "dtlua.autograd.custom_op",
+  recompute = require "dtlua.autograd.recompute",
   print = require("dtlua.printing").print,
 }
 

@@ -2,6 +2,7 @@
 
 local ffi = require "ffi"
 local arguments = require "dtlua.arguments"
+local autograd = require "dtlua.autograd"
 local checks = require "dtlua.checks"
 local errors = require "dtlua.errors"
 local handles = require "dtlua.handles"
@@ -22,6 +23,7 @@ local DTYPE_OF_KIND = {
 
 local where = ffi.new("dt_target") --[[@as any]]
 local values = arguments.array(2)
+local requires_grad -- which goes with `where`
 
 ---@return any target a dt_target, valid until the next call
 local function aim(op, shape, options, allowed, default_dtype)
@@ -29,7 +31,14 @@ local function aim(op, shape, options, allowed, default_dtype)
   local dtype, mesh, placements, device = target.parse(op, options, allowed)
   where.dtype, where.mesh, where.placements = dtype < 0 and default_dtype or dtype, mesh, placements
   where.device = device == "cpu" and "cpu" or device == "cuda" and "cuda" or nil -- constants stay alive
+  requires_grad = options and options.requires_grad
   return where
+end
+
+---Makes the tensor that `aim` has described.
+---@return dt.Tensor
+local function make(op, fn, ...)
+  return autograd.require_if(op, handles.make(op, fn, ...), requires_grad)
 end
 
 local function default_dtype(value, slot)
@@ -41,14 +50,14 @@ end
 
 local function filled(op, shape, value, options)
   arguments.set(op, values[0], value)
-  return handles.make(op, C.dt_make_full, aim(op, shape, options, COMMON, default_dtype(value, values[0])), values)
+  return make(op, C.dt_make_full, aim(op, shape, options, COMMON, default_dtype(value, values[0])), values)
 end
 
 local function patterned(op, kind, a, b, goal, options)
   arguments.set_scalar(op, values[0], a)
   arguments.set_scalar(op, values[1], b)
   local base = checks.typed(op, "base", options and options.base, "number", 10)
-  return handles.make(op, C.dt_make_pattern, goal, kind, values, base, random.stream(op, options and options.generator))
+  return make(op, C.dt_make_pattern, goal, kind, values, base, random.stream(op, options and options.generator))
 end
 
 ---A tensor whose elements are not set.
@@ -56,7 +65,7 @@ end
 ---@param options? dt.FactoryOptions
 ---@return dt.Tensor
 function factories.empty(shape, options)
-  return handles.make("empty", C.dt_make_full, aim("empty", shape, options, COMMON, C.DT_FLOAT32), nil)
+  return make("empty", C.dt_make_full, aim("empty", shape, options, COMMON, C.DT_FLOAT32), nil)
 end
 
 ---@param shape integer[]
@@ -212,7 +221,7 @@ function factories.tensor(data, options)
   end
   visit(data, 1)
   local goal = aim("tensor", shape, options, COMMON, dtype or C.DT_FLOAT32)
-  return handles.make("tensor", C.dt_make_from_values, goal, flat)
+  return make("tensor", C.dt_make_from_values, goal, flat)
 end
 
 ---The options that repeat x's dtype and layout, unless others are given.

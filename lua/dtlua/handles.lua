@@ -99,6 +99,7 @@ local function collect(pinned)
   handles.sweep(pinned)
   allow_growth()
 end
+handles.collect = collect
 
 local function make_room()
   if pressure[0] ~= 0 or count >= count_limit then
@@ -124,6 +125,7 @@ local function adopt(handle)
   boxes[count], entries[count].handle, entries[count].birth = box, handle, births
   return box --[[@as dt.Tensor]]
 end
+handles.adopt = adopt
 
 ---After a failed call, collects if it ran out of memory and can safely be made again. The boxes of its
 ---arguments may be unreachable by now, so their handles are pinned.

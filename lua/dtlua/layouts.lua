@@ -1,6 +1,8 @@
 -- Spreading tensors over meshes, changing their layouts, and getting plain tensors back.
 
 local ffi = require "ffi"
+local autograd = require "dtlua.autograd"
+local border = require "dtlua.border"
 local checks = require "dtlua.checks"
 local dtypes = require "dtlua.dtypes"
 local errors = require "dtlua.errors"
@@ -15,11 +17,17 @@ local C, raise = native.C, errors.raise
 local layouts = {}
 
 local DISTRIBUTE_OPTIONS = { "src_data_rank" }
-local FROM_LOCAL_OPTIONS = { "shape", "stride", "run_check" }
-local REDISTRIBUTE_OPTIONS = { "async", "forward_dtype" }
+local FROM_LOCAL_OPTIONS = { "shape", "stride", "run_check", "grad_placements" }
+local TO_LOCAL_OPTIONS = { "grad_placements" }
+local REDISTRIBUTE_OPTIONS = { "async", "forward_dtype", "backward_dtype" }
+
+---@class dt.RedistributeOptions
+---@field async? boolean
+---@field forward_dtype? dt.Dtype
+---@field backward_dtype? dt.Dtype
 
 ---Spreads a plain tensor over a mesh. The values come from the rank at position `src_data_rank` (default 0)
----of `mesh.ranks`; with `false`, each rank cuts its piece from its own copy.
+---of `mesh.ranks`; with `false`, each rank cuts its piece from its own copy. The result is a new leaf.
 ---@param x dt.Tensor
 ---@param mesh? dt.Mesh
 ---@param layout? dt.Placements
@@ -33,67 +41,53 @@ function layouts.distribute_tensor(x, mesh, layout, options)
   if source and checks.small_integer(op, "src_data_rank", source) < 0 then
     raise(op, "src_data_rank cannot be negative; to use each rank's own copy, give false")
   end
+  local tracking = autograd.tracking(op, x)
+  if tracking == C.DT_TRACKED_RESULT and not distributed then
+    raise(op, "needs a leaf, since no gradient would go back to the tensor; detach() it, or use dt.from_local")
+  end
   local spread = handles.make(op, C.dt_distribute, handles.of(op, x), meshes.pointer(mesh),
     placements.to_c(op, mesh, layout), source == false and -1 or source or 0)
   if distributed then -- and, as C has checked, already in this layout
     handles.free(spread)
     return x
   end
-  return spread
+  return autograd.require_if(op, spread, tracking == C.DT_TRACKED_LEAF)
 end
-
-local function per_dim(what, list, ndim, array)
-  if list == nil then
-    return nil
-  elseif checks.integers("from_local", what, list, array) ~= ndim then
-    raise("from_local", "%s has %d entries, but the piece has %d dims", what, #list, ndim)
-  end
-  return array
-end
-
-local shape, stride = ffi.new("int64_t[?]", C.DT_MAX_DIMS), ffi.new("int64_t[?]", C.DT_MAX_DIMS)
 
 ---Wraps each rank's piece, without a copy. Unless the global `shape` is given, ranks exchange their sizes.
 ---`run_check` also compares replicas.
 ---@param piece dt.Tensor
 ---@param mesh? dt.Mesh
 ---@param layout? dt.Placements
----@param options? {shape?: integer[], stride?: integer[], run_check?: boolean}
+---@param options? {shape?: integer[], stride?: integer[], run_check?: boolean, grad_placements?: dt.Placements}
 ---@return dt.Tensor
 function layouts.from_local(piece, mesh, layout, options)
   local op = "from_local"
-  local info = handles.info(op, piece)
-  local ndim, dtype = info.ndim, info.dtype
-  mesh = meshes.resolve(op, mesh)
-  options = checks.options(op, options, FROM_LOCAL_OPTIONS)
-  if options.stride ~= nil and options.shape == nil then
-    raise(op, "stride needs shape too")
-  end
-  if options.shape ~= nil and info.mesh == nil and not mesh:coordinate() then
-    -- Outside the mesh only the dtype counts, so the empty result of to_local will do as a piece.
-    ndim = checks.integers(op, "shape", options.shape, shape)
-    ffi.fill(stride, ffi.sizeof(stride) or 0)
-    piece = handles.make(op, C.dt_from_host, stride, dtype, ndim, stride, nil)
-  end
-  return handles.make(op, C.dt_wrap_local, handles.of(op, piece), meshes.pointer(mesh),
-    placements.to_c(op, mesh, layout), per_dim("shape", options.shape, ndim, shape),
-    per_dim("stride", options.stride, ndim, stride), checks.typed(op, "run_check", options.run_check, "boolean", false))
+  handles.of(op, piece)
+  return border.wrap(piece, meshes.resolve(op, mesh), layout, checks.options(op, options, FROM_LOCAL_OPTIONS), {})
 end
 
----This rank's piece, as a plain tensor that shares its memory. Outside the mesh it is empty.
+---This rank's piece, as a plain tensor that shares its memory. Outside the mesh it is empty. `grad_placements`
+---says what the piece's gradients are, where backward cannot tell.
 ---@param x dt.Tensor
+---@param options? {grad_placements?: dt.Placements}
 ---@return dt.Tensor
-function layouts.to_local(x, extra)
-  checks.no_more("to_local", extra)
-  return handles.make("to_local", C.dt_to_local, handles.of("to_local", x))
+function layouts.to_local(x, options, extra)
+  local op = "to_local"
+  checks.no_more(op, extra)
+  local declared = checks.options(op, options, TO_LOCAL_OPTIONS).grad_placements
+  return border.track_piece(op, x, handles.make(op, C.dt_to_local, handles.of(op, x)), declared)
 end
 
 ---The global value, as a new plain tensor on every rank of the mesh.
 ---@param x dt.Tensor
+---@param options? {grad_placements?: dt.Placements}
 ---@return dt.Tensor
-function layouts.full_tensor(x, extra)
-  checks.no_more("full_tensor", extra)
-  return handles.make("full_tensor", C.dt_full_tensor, handles.of("full_tensor", x))
+function layouts.full_tensor(x, options, extra)
+  local op = "full_tensor"
+  checks.no_more(op, extra)
+  local declared = border.declared(op, x, checks.options(op, options, TO_LOCAL_OPTIONS).grad_placements)
+  return handles.make(op, C.dt_full_tensor, handles.of(op, x), declared)
 end
 
 ---Reads the arguments ([mesh,] placements [, options]).
@@ -117,18 +111,20 @@ end
 
 ---A copy in another layout, on any mesh. An async result waits on its first use, or on `wait`. With
 ---`forward_dtype`, the result has that dtype, and data travels in it where that keeps the value.
+---`backward_dtype` is the same for the gradient.
 ---@param x dt.Tensor
 ---@param mesh dt.Mesh
 ---@param layout? dt.Placements
----@param options? {async?: boolean, forward_dtype?: dt.Dtype}
+---@param options? dt.RedistributeOptions
 ---@return dt.Tensor
----@overload fun(x: dt.Tensor, layout: dt.Placements, options?: {async?: boolean, forward_dtype?: dt.Dtype}): dt.Tensor
+---@overload fun(x: dt.Tensor, layout: dt.Placements, options?: dt.RedistributeOptions): dt.Tensor
 function layouts.redistribute(x, mesh, layout, options)
   local op = "redistribute"
   local pointer, array, given = read_goal(op, x, mesh, layout, options)
   given = checks.options(op, given, REDISTRIBUTE_OPTIONS)
   local dtype = given.forward_dtype == nil and -1 or dtypes.code(op, given.forward_dtype)
-  return handles.make(op, C.dt_redistribute_as, handles.of(op, x), pointer, array, dtype,
+  local backward_dtype = given.backward_dtype == nil and -1 or dtypes.code(op, given.backward_dtype)
+  return handles.make(op, C.dt_redistribute_as, handles.of(op, x), pointer, array, dtype, backward_dtype,
     checks.typed(op, "async", given.async, "boolean", false))
 end
 

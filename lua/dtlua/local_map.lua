@@ -1,5 +1,6 @@
 -- local_map: running a function of plain tensors on each rank's pieces.
 
+local border = require "dtlua.border"
 local checks = require "dtlua.checks"
 local errors = require "dtlua.errors"
 local factories = require "dtlua.factories"
@@ -13,12 +14,13 @@ local C = require("dtlua.native").C
 ---@class dt.LocalMapOptions
 ---@field out_placements (dt.Placements|false)[] one per result
 ---@field in_placements? (dt.Placements|false)[] one per argument
+---@field in_grad_placements? (dt.Placements|false)[] one per argument: what its local gradients are
 ---@field mesh? dt.Mesh by default that of the first distributed argument
 ---@field reshard_inputs? boolean redistribute arguments that do not match in_placements, instead of failing
 ---@field out_shapes? (integer[]|false)[] global shapes, which save exchanging sizes
 
 local OP = "local_map"
-local OPTIONS = { "out_placements", "in_placements", "mesh", "reshard_inputs", "out_shapes" }
+local OPTIONS = { "out_placements", "in_placements", "in_grad_placements", "mesh", "reshard_inputs", "out_shapes" }
 
 local function is_distributed(value)
   return handles.is_tensor(value) and value.mesh ~= nil
@@ -30,6 +32,12 @@ local function check_entries(what, list)
     if entry ~= false and (type(entry) ~= "table" or placements.is_placement(entry)) then
       errors.raise(OP, "entry %d of %s must be a list or false, as in {{dt.Shard(0)}, false}", i, what)
     end
+  end
+end
+
+local function check_count(what, list, count)
+  if list and #list ~= count then
+    errors.raise(OP, "got %d argument%s, but %s has %d", count, count == 1 and "" or "s", what, #list)
   end
 end
 
@@ -106,7 +114,7 @@ local function unlock()
   C.dt_lock_shared_stream(-1)
 end
 
-local function wrap_results(mesh, options, sizes, ...)
+local function wrap_results(mesh, options, sizes, anchors, ...)
   local results, count = { ... }, select("#", ...)
   if count ~= #options.out_placements then
     errors.raise(OP, "the function gave %d result%s, but out_placements has %d", count, count == 1 and "" or "s",
@@ -119,7 +127,7 @@ local function wrap_results(mesh, options, sizes, ...)
     elseif layout then
       local shape = options.out_shapes and options.out_shapes[i]
         or not mesh:coordinate() and global_shape(results[i], mesh, layout, sizes) or nil
-      results[i] = layouts.from_local(results[i], mesh, layout, { shape = shape })
+      results[i] = border.wrap(results[i], mesh, layout, { shape = shape }, anchors)
     elseif not mesh:coordinate() then
       results[i] = nil -- it was made from stand-ins
     end
@@ -135,8 +143,9 @@ local function local_map(fn, options)
   checks.callable(OP, fn)
   options = checks.options(OP, options, OPTIONS)
   check_entries("out_placements", options.out_placements)
-  check_entries("in_placements", options.in_placements == nil and {} or options.in_placements)
-  check_entries("out_shapes", options.out_shapes == nil and {} or options.out_shapes)
+  for _, name in ipairs { "in_placements", "in_grad_placements", "out_shapes" } do
+    check_entries(name, options[name] == nil and {} or options[name])
+  end
   checks.typed(OP, "reshard_inputs", options.reshard_inputs, "boolean", false)
   if options.out_shapes and #options.out_shapes ~= #options.out_placements then
     errors.raise(OP, "out_shapes has %d entries, but out_placements has %d", #options.out_shapes,
@@ -146,21 +155,23 @@ local function local_map(fn, options)
 
   return function(...)
     local inputs, count = { ... }, select("#", ...)
-    if options.in_placements and #options.in_placements ~= count then
-      errors.raise(OP, "got %d argument%s, but in_placements has %d", count, count == 1 and "" or "s",
-        #options.in_placements)
-    end
-    local mesh, sizes = fixed_mesh, {}
+    check_count("in_placements", options.in_placements, count)
+    check_count("in_grad_placements", options.in_grad_placements, count)
+    local mesh, sizes, anchors = fixed_mesh, {}, {}
     for i = 1, count do
       if is_distributed(inputs[i]) then
         mesh = mesh or inputs[i].mesh
         local x = conform(inputs[i], i, mesh, options)
-        inputs[i] = mesh:coordinate() and layouts.to_local(x) or stand_in(x, sizes)
+        local piece = mesh:coordinate() and handles.make(OP, C.dt_to_local, handles.of(OP, x)) or stand_in(x, sizes)
+        inputs[i] = border.track_piece(OP, x, piece, options.in_grad_placements and options.in_grad_placements[i])
+        if piece.requires_grad then -- under a handle of its own, which the function cannot free
+          anchors[#anchors + 1] = handles.make(OP, C.dt_make_handle, handles.of(OP, piece))
+        end
       end
     end
     mesh = meshes.resolve(OP, mesh)
     C.dt_lock_shared_stream(1)
-    return wrap_results(mesh, options, sizes, errors.finally(unlock, errors.attempt(fn, unpack(inputs, 1, count))))
+    return wrap_results(mesh, options, sizes, anchors, errors.finally(unlock, errors.attempt(fn, unpack(inputs, 1, count))))
   end
 end
 

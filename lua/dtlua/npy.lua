@@ -1,5 +1,6 @@
 -- Loading and saving NumPy's .npy files.
 
+local autograd = require "dtlua.autograd"
 local handles = require "dtlua.handles"
 local native = require "dtlua.native"
 local paths = require "dtlua.paths"
@@ -15,7 +16,8 @@ local npy = {}
 ---@return dt.Tensor
 function npy.load(path, opts)
   paths.check("npy.load", path)
-  return (handles.make("npy.load", C.dt_npy_read, path, target.parse("npy.load", opts)))
+  local x = handles.make("npy.load", C.dt_npy_read, path, target.parse("npy.load", opts))
+  return (autograd.require_if("npy.load", x, opts and opts.requires_grad))
 end
 
 --- Saves a tensor's global value. All ranks of its mesh call this, and one writes.

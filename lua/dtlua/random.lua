@@ -22,6 +22,7 @@ end
 
 local shared = wrap(C.dt_default_generator())
 local in_use = {} -- anchors the latest stream, of which C may hold only the address
+local journals = {} -- of the calls of `noting` that are running
 
 ---@param op string
 ---@param generator any nil for the shared stream
@@ -31,8 +32,43 @@ function random.stream(op, generator)
   if not stream then
     errors.raise(op, "needs a generator from dt.generator(seed), but got %s", checks.describe(generator))
   end
+  for i = 1, #journals do
+    journals[i][stream] = journals[i][stream] or { stream.seed, stream.offset }
+  end
   in_use[1] = stream
   return in_use[1]
+end
+
+local function close_journal()
+  journals[#journals] = nil
+end
+
+---Calls `fn`, and notes in `journal` where each stream that it uses stood before.
+---@param journal table
+---@param fn function
+---@param ... any
+---@return any ...
+function random.noting(journal, fn, ...)
+  journals[#journals + 1] = journal
+  return errors.finally(close_journal, errors.attempt(fn, ...))
+end
+
+---@return table previous
+local function move_streams(positions)
+  local previous = {}
+  for stream, position in next, positions do
+    previous[stream] = { stream.seed, stream.offset }
+    stream.seed, stream.offset = position[1], position[2]
+  end
+  return previous
+end
+
+---Calls `fn` with the streams where the journal has them, and then puts them back.
+---@param journal table
+---@param fn function
+function random.replaying(journal, fn)
+  local present = move_streams(journal)
+  errors.finally(function() move_streams(present) end, errors.attempt(fn))
 end
 
 ---A Lua number cannot hold every 64-bit seed, so FFI integers are taken too.

@@ -1,6 +1,7 @@
 -- Reading and writing safetensors files, and the model folders that hold them.
 
 local ffi = require "ffi"
+local autograd = require "dtlua.autograd"
 local checks = require "dtlua.checks"
 local errors = require "dtlua.errors"
 local handles = require "dtlua.handles"
@@ -88,7 +89,8 @@ function File:read(name, opts)
   local op_name = "safetensors.read"
   local state = open_state_of(op_name, self)
   local index = entry_of(op_name, state, name).index
-  return (handles.make(op_name, C.dt_archive_read, state.archive, index, target.parse(op_name, opts)))
+  local x = handles.make(op_name, C.dt_archive_read, state.archive, index, target.parse(op_name, opts))
+  return (autograd.require_if(op_name, x, opts and opts.requires_grad))
 end
 
 --- Closes the file now, not when it is collected. Tensors that were read stay valid.

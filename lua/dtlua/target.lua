@@ -46,9 +46,7 @@ end
 ---@return string? device
 function target.parse(op, options, allowed)
   options = checks.options(op, options, allowed or COMMON)
-  if checks.typed(op, "requires_grad", options.requires_grad, "boolean", false) then
-    errors.raise(op, "requires_grad is not available: this version has no gradients")
-  end
+  checks.typed(op, "requires_grad", options.requires_grad, "boolean", false)
   local dtype = options.dtype == nil and -1 or dtypes.code(op, options.dtype)
   local device = options.device ~= nil and target.device(op, options.device) or nil
   if options.mesh == nil and options.placements == nil then

@@ -1,6 +1,7 @@
 -- The tensor type: its methods, fields and operators.
 
 local ffi = require "ffi"
+local autograd = require "dtlua.autograd"
 local dtypes = require "dtlua.dtypes"
 local errors = require "dtlua.errors"
 local factories = require "dtlua.factories"
@@ -10,17 +11,21 @@ local meshes = require "dtlua.mesh"
 local placements = require "dtlua.placements"
 local printing = require "dtlua.printing"
 local values = require "dtlua.values"
+local C = require("dtlua.native").C
 
 ---@class dt.Ops: dt.ElementwiseOps, dt.ShapeOps, dt.NetworkOps, dt.OrderOps, dt.LossOps, dt.EinsumOps
 
 ---A plain tensor, or one distributed over a mesh. Metadata is global.
----@class dt.Tensor: dt.Ops, dt.LayoutOps, dt.ValueOps
+---@class dt.Tensor: dt.Ops, dt.LayoutOps, dt.ValueOps, dt.GradientOps
 ---@field shape integer[] a Lua list, so shape[1] is the size of dim 0
 ---@field ndim integer
 ---@field dtype dt.Dtype
 ---@field device string
 ---@field mesh? dt.Mesh nil for a plain tensor
 ---@field placements? dt.Placement[]
+---@field requires_grad boolean
+---@field is_leaf boolean whether it was not computed from a tensor that requires a gradient
+---@field grad? dt.Tensor of a leaf, after backward
 ---@field [string] any the element-wise ops and reductions of the op table
 ---@field [integer|table] dt.Tensor
 ---@operator add(dt.Operand): dt.Tensor
@@ -45,6 +50,7 @@ for _, family in ipairs {
   require "dtlua.ops.einsum",
   require "dtlua.layouts",
   values,
+  autograd.methods,
 } do
   for name, op in next, family do
     ops[name] = op
@@ -79,6 +85,22 @@ function fields.placements(x)
   return mesh and placements.from_c(info.placements, mesh.ndim)
 end
 
+function fields.requires_grad(x)
+  return autograd.tracking("requires_grad", x) ~= C.DT_UNTRACKED
+end
+
+function fields.is_leaf(x)
+  return autograd.tracking("is_leaf", x) ~= C.DT_TRACKED_RESULT
+end
+
+fields.grad = autograd.get_grad
+
+local setters = { grad = autograd.set_grad }
+
+function setters.requires_grad(x, value)
+  ops.requires_grad_(x, value or false)
+end
+
 local function unknown(key)
   local names = {}
   for _, group in ipairs { ops, fields } do
@@ -103,10 +125,13 @@ ffi.metatype(handles.Box, {
     return ops[key] or (fields[key] or unknown(key))(x)
   end,
   __newindex = function(x, key, value)
-    if type(key) == "string" then
+    if type(key) ~= "string" then
+      indexing.set(x, key, value)
+    elseif setters[key] then
+      setters[key](x, value)
+    else
       errors.raise("tensor", 'cannot set the field "%s"', key)
     end
-    indexing.set(x, key, value)
   end,
   __add = ops.add,
   __sub = ops.sub,

@@ -2,8 +2,7 @@
 #include <stdlib.h>
 
 #include "api/entry.h"
-#include "ops/assign.h"
-#include "ops/views.h"
+#include "ops/chain.h"
 
 int32_t dt_get_op_info(int32_t index, dt_op_info *info) {
     const char *family;
@@ -69,7 +68,12 @@ dt_status dt_get_item(dt_handle tensor, const dt_selector *selectors, int32_t co
     dt_tensor *base;
     dt_tensor *view = NULL;
     DT_TRY(dt_handle_get(tensor, &base));
-    return dt_publish(dt_view_select(base, selectors, count, &view), &view, result);
+    static const dt_op *row;
+    dt_call call = {.op = dt_op_cached(&row, "index"),
+                    .attributes = &(dt_attributes){.flag = count},
+                    .selectors = selectors,
+                    DT_OPERANDS(dt_of(base))};
+    return dt_publish(dt_dispatch(&call, &view), &view, result);
 }
 
 dt_status dt_set_item(dt_handle tensor, const dt_selector *selectors, int32_t count,
@@ -79,5 +83,9 @@ dt_status dt_set_item(dt_handle tensor, const dt_selector *selectors, int32_t co
     dt_trim_caches();
     DT_TRY(dt_handle_get(tensor, &target));
     DT_TRY(dt_argument_operand(value, &operand));
-    return dt_assign(target, selectors, count, &operand);
+    static const dt_op *row;
+    return dt_dispatch_in_place(&(dt_call){.op = dt_op_cached(&row, "assign"),
+                                           .attributes = &(dt_attributes){.flag = count},
+                                           .selectors = selectors,
+                                           DT_OPERANDS(dt_of(target), operand)});
 }

@@ -2,8 +2,8 @@
 #include <stdlib.h>
 
 #include "api/entry.h"
+#include "autograd/local.h"
 #include "comm/comm.h"
-#include "ops/redistribute.h"
 #include "plan/plan.h"
 #include "tensor/border.h"
 #include "tensor/coherence.h"
@@ -51,11 +51,20 @@ dt_status dt_to_local(dt_handle tensor, dt_handle *result) {
     return dt_publish(dt_tensor_to_local(source, &piece), &piece, result);
 }
 
-dt_status dt_full_tensor(dt_handle tensor, dt_handle *result) {
+dt_status dt_full_tensor(dt_handle tensor, const dt_placement *declared, dt_handle *result) {
     dt_tensor *source;
-    dt_tensor *whole = NULL;
     DT_TRY(dt_handle_get(tensor, &source));
-    return dt_publish(dt_tensor_full(source, &whole), &whole, result);
+    dt_chain c = {.status = dt_tensor_check_member(source)};
+    dt_spec draft = dt_spec_replicated(source->spec, ~0U);
+    dt_operand whole =
+        dt_chain_run(&c, "redistribute",
+                     (dt_call){.goal = dt_chain_intern(&c, &draft), DT_OPERANDS(dt_of(source))});
+    dt_tensor *plain = NULL;
+    if (whole.tensor &&
+        dt_chain_adopt(&c, dt_tensor_to_local(whole.tensor, &plain), &plain).tensor) {
+        c.status = dt_record_to_local(whole.tensor, plain, declared);
+    }
+    return dt_publish(dt_chain_end(&c, dt_of(plain), &plain), &plain, result);
 }
 
 static dt_status find_goal(dt_handle handle, const dt_mesh *mesh, const dt_placement *placements,
@@ -71,17 +80,31 @@ static dt_status find_goal(dt_handle handle, const dt_mesh *mesh, const dt_place
 }
 
 dt_status dt_redistribute_as(dt_handle tensor, const dt_mesh *mesh, const dt_placement *placements,
-                             dt_dtype dtype, int32_t async, dt_handle *result) {
+                             dt_dtype dtype, dt_dtype backward_dtype, int32_t async,
+                             dt_handle *result) {
     dt_tensor *source;
     dt_tensor *moved = NULL;
     const dt_spec *goal;
     DT_TRY(find_goal(tensor, mesh, placements, dtype, &source, &goal));
-    return dt_publish(dt_convert(source, goal, !async, &moved), &moved, result);
+    if (backward_dtype >= 0 && dt_dtype_kind(backward_dtype) != DT_KIND_FLOAT) {
+        return dt_invalid("backward_dtype must be a floating-point type, not %s",
+                          dt_dtype_name(backward_dtype));
+    }
+    static const dt_op *row;
+    dt_attributes how = {.flag = async};
+    if (backward_dtype >= 0) {
+        how.ints[how.count++] = backward_dtype;
+    }
+    dt_call call = {.op = dt_op_cached(&row, "redistribute"),
+                    .attributes = &how,
+                    .goal = goal,
+                    DT_OPERANDS(dt_of(source))};
+    return dt_publish(dt_dispatch(&call, &moved), &moved, result);
 }
 
 dt_status dt_redistribute(dt_handle tensor, const dt_mesh *mesh, const dt_placement *placements,
                           dt_handle *result) {
-    return dt_redistribute_as(tensor, mesh, placements, -1, 0, result);
+    return dt_redistribute_as(tensor, mesh, placements, -1, -1, 0, result);
 }
 
 dt_status dt_wait(dt_handle tensor) {

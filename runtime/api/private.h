@@ -108,12 +108,12 @@ DT_API void dt_lock_shared_stream(int32_t change);
 DT_API dt_status dt_wrap_local(dt_handle piece, const dt_mesh *mesh, const dt_placement *placements,
                                const int64_t *shape, const int64_t *stride, int32_t check,
                                dt_handle *result);
-DT_API dt_status dt_full_tensor(dt_handle tensor, dt_handle *result);
+DT_API dt_status dt_full_tensor(dt_handle tensor, const dt_placement *declared, dt_handle *result);
 
-/* A dtype of -1 keeps the tensor's. */
+/* A dtype of -1 changes nothing. */
 DT_API dt_status dt_redistribute_as(dt_handle tensor, const dt_mesh *mesh,
-                                    const dt_placement *placements, dt_dtype dtype, int32_t async,
-                                    dt_handle *result);
+                                    const dt_placement *placements, dt_dtype dtype,
+                                    dt_dtype backward_dtype, int32_t async, dt_handle *result);
 DT_API dt_status dt_wait(dt_handle tensor);
 
 /* The next two give memory that lasts until either is called again. */

@@ -221,7 +221,7 @@ static dt_status merge_one(slot *s, bool *merged) {
 
 /* Hands each input its gradient, if it has one. */
 static dt_status hand_on(dt_pass *pass, const slot *s, dt_chain *c, const dt_operand *grads,
-                      dt_share share) {
+                         dt_share share) {
     const dt_node *node = s->node;
     flow *flows = calloc((size_t)node->count + 1, sizeof *flows);
     c->status = c->status == DT_OK && !flows ? dt_no_memory() : c->status;

@@ -83,7 +83,8 @@ dt_status dt_bucket_reduce(dt_delivery *deliveries, int64_t count) {
     const dt_spec *first = deliveries->grad->spec;
     int64_t length = 0;
     for (const dt_delivery *next = deliveries; next < deliveries + count; next++) {
-        length += belongs(next, first, deliveries->waiting) ? dt_tensor_piece(next->grad)->numel : 0;
+        length +=
+            belongs(next, first, deliveries->waiting) ? dt_tensor_piece(next->grad)->numel : 0;
     }
     const dt_mesh *group;
     const dt_spec *terms_spec;

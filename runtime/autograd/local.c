@@ -101,7 +101,8 @@ static dt_status ask(const dt_spec *whole, const char *why) {
         dt_placements_text(whole).chars, dt_shape_text((int)whole->ndim, whole->shape).chars, why);
 }
 
-/* The share as axes of `mesh`. Another mesh says something only if it treats all its ranks alike. */
+/* The share as axes of `mesh`. Another mesh says something only if it treats all its ranks alike.
+ */
 static bool translate(dt_share share, const dt_mesh *mesh, unsigned *summed) {
     *summed = share.summed;
     if (!share.mesh || share.mesh == mesh) {
@@ -113,7 +114,8 @@ static bool translate(dt_share share, const dt_mesh *mesh, unsigned *summed) {
         }
     }
     *summed = share.summed ? wide_axes(mesh) : 0;
-    return !share.summed || (share.summed == wide_axes(share.mesh) && share.mesh->size == mesh->size);
+    return !share.summed ||
+           (share.summed == wide_axes(share.mesh) && share.mesh->size == mesh->size);
 }
 
 /* Sets the gradient's placements. On the axes in *alike, the ranks must turn out to agree. */

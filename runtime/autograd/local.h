@@ -1,9 +1,9 @@
 /* Gradients at the border between distributed and plain tensors.
  *
  * Local code cannot tell what its gradients mean, so each carries its `dt_share`. One that entered
- * through a Shard or Partial axis is a summand: the other ranks of that axis hold the rest. One that
- * entered through a Replicate axis is whole. Gradients with different shares are kept apart until
- * they leave local code, where the share gives their layout. */
+ * through a Shard or Partial axis is a summand: the other ranks of that axis hold the rest. One
+ * that entered through a Replicate axis is whole. Gradients with different shares are kept apart
+ * until they leave local code, where the share gives their layout. */
 #ifndef DT_AUTOGRAD_LOCAL_H
 #define DT_AUTOGRAD_LOCAL_H
 

@@ -3,6 +3,8 @@
 
 #include <stdlib.h>
 
+#include "tensor/coherence.h"
+
 static uint64_t births;
 
 static void release_spec(const dt_spec *spec) {

@@ -131,9 +131,9 @@ static dt_status compute_and_overwrite(const dt_call *call) {
     unsigned needed = values_needed(call);
     for (int i = 0; c.status == DT_OK && i < call->count; i++) {
         dt_operand operand = call->operands[i];
-        bool doomed = operand.tensor && (needed >> i & 1) &&
-                      dt_tensor_origin(operand.tensor)->storage ==
-                          dt_tensor_origin(target)->storage;
+        bool doomed =
+            operand.tensor && (needed >> i & 1) &&
+            dt_tensor_origin(operand.tensor)->storage == dt_tensor_origin(target)->storage;
         operands[i] = doomed ? DT_DO(&c, "clone", operand) : operand;
     }
     dt_operand value = dt_chain_run(

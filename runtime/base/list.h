@@ -31,10 +31,10 @@ static inline dt_status dt_list_grow(void *items, int64_t *capacity, int64_t nee
 }
 
 /* Both give a status. After a reservation, adding that many more cannot fail. */
-#define DT_LIST_RESERVE(list, more)                                                \
+#define DT_LIST_RESERVE(list, more)                                                 \
     dt_list_grow((void *)&(list)->items, &(list)->capacity, (list)->count + (more), \
                  sizeof(__typeof__(*(list)->items)))
-#define DT_LIST_ADD(list, item)                                                         \
+#define DT_LIST_ADD(list, item)                                                           \
     (DT_LIST_RESERVE(list, 1) == DT_OK ? ((list)->items[(list)->count++] = (item), DT_OK) \
                                        : DT_ERROR_MEMORY)
 

@@ -8,45 +8,45 @@
  *   INEXACT  floats and complex64
  *   FLOAT    floats
  *   BOOL     bool */
-#define DT_FORMULAS(X)      \
-    X(add, 2, ALL)          \
-    X(sub, 2, ALL)          \
-    X(mul, 2, ALL)          \
-    X(div, 2, INEXACT)      \
-    X(pow, 2, ALL)          \
-    X(remainder, 2, REAL)   \
-    X(maximum, 2, REAL)     \
-    X(minimum, 2, REAL)     \
-    X(neg, 1, ALL)          \
-    X(abs, 1, ALL)          \
-    X(floor, 1, REAL)       \
-    X(relu, 1, REAL)        \
-    X(exp, 1, FLOAT)        \
-    X(log, 1, FLOAT)        \
-    X(sqrt, 1, FLOAT)       \
-    X(rsqrt, 1, FLOAT)      \
-    X(sin, 1, FLOAT)        \
-    X(cos, 1, FLOAT)        \
-    X(tanh, 1, FLOAT)       \
-    X(erf, 1, FLOAT)        \
-    X(sigmoid, 1, FLOAT)    \
-    X(silu, 1, FLOAT)       \
-    X(gelu, 1, FLOAT)       \
-    X(gelu_tanh, 1, FLOAT)  \
-    X(silu_backward, 2, FLOAT) \
-    X(gelu_backward, 2, FLOAT) \
+#define DT_FORMULAS(X)              \
+    X(add, 2, ALL)                  \
+    X(sub, 2, ALL)                  \
+    X(mul, 2, ALL)                  \
+    X(div, 2, INEXACT)              \
+    X(pow, 2, ALL)                  \
+    X(remainder, 2, REAL)           \
+    X(maximum, 2, REAL)             \
+    X(minimum, 2, REAL)             \
+    X(neg, 1, ALL)                  \
+    X(abs, 1, ALL)                  \
+    X(floor, 1, REAL)               \
+    X(relu, 1, REAL)                \
+    X(exp, 1, FLOAT)                \
+    X(log, 1, FLOAT)                \
+    X(sqrt, 1, FLOAT)               \
+    X(rsqrt, 1, FLOAT)              \
+    X(sin, 1, FLOAT)                \
+    X(cos, 1, FLOAT)                \
+    X(tanh, 1, FLOAT)               \
+    X(erf, 1, FLOAT)                \
+    X(sigmoid, 1, FLOAT)            \
+    X(silu, 1, FLOAT)               \
+    X(gelu, 1, FLOAT)               \
+    X(gelu_tanh, 1, FLOAT)          \
+    X(silu_backward, 2, FLOAT)      \
+    X(gelu_backward, 2, FLOAT)      \
     X(gelu_tanh_backward, 2, FLOAT) \
-    X(eq, 2, ALL)           \
-    X(ne, 2, ALL)           \
-    X(lt, 2, REAL)          \
-    X(le, 2, REAL)          \
-    X(gt, 2, REAL)          \
-    X(ge, 2, REAL)          \
-    X(isnan, 1, ALL)        \
-    X(logical_and, 2, BOOL) \
-    X(logical_or, 2, BOOL)  \
-    X(logical_not, 1, BOOL) \
-    X(clamp, 3, REAL)       \
+    X(eq, 2, ALL)                   \
+    X(ne, 2, ALL)                   \
+    X(lt, 2, REAL)                  \
+    X(le, 2, REAL)                  \
+    X(gt, 2, REAL)                  \
+    X(ge, 2, REAL)                  \
+    X(isnan, 1, ALL)                \
+    X(logical_and, 2, BOOL)         \
+    X(logical_or, 2, BOOL)          \
+    X(logical_not, 1, BOOL)         \
+    X(clamp, 3, REAL)               \
     X(where, 3, ALL)
 
 typedef enum dt_formula {

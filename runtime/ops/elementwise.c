@@ -189,14 +189,14 @@ static dt_status convert(dt_launch *work) {
 #define WHERE(mask) DO("where", mask, b->grad, dt_number(0))
 #define EXCEPT_WHERE(mask) DO("where", mask, dt_number(0), b->grad)
 
-#define UNARY(op, value)                         \
+#define UNARY(op, value)                      \
     static void derive_##op(dt_backward *b) { \
-        b->grads[0] = value;                     \
+        b->grads[0] = value;                  \
     }
-#define BINARY(op, of_x, of_y)                   \
+#define BINARY(op, of_x, of_y)                \
     static void derive_##op(dt_backward *b) { \
-        GRADIENT(0, of_x);                       \
-        GRADIENT(1, of_y);                       \
+        GRADIENT(0, of_x);                    \
+        GRADIENT(1, of_y);                    \
     }
 #define TIMES(slope) DO("mul", b->grad, slope)
 #define SCALED(value, factor) DO("mul", value, dt_number(factor))
@@ -230,9 +230,9 @@ static void derive_pow(dt_backward *b) {
     dt_dtype dtype = b->grad.tensor->spec->dtype;
     if (b->wanted[0] && !Y.tensor) {
         double power = dt_scalar_real(Y.scalar);
-        b->grads[0] = power == 0
-                          ? dt_chain_full(b->chain, b->grad.tensor->spec, dt_real(0))
-                          : TIMES(SCALED(power == 2 ? X : DO("pow", X, dt_number(power - 1)), power));
+        b->grads[0] =
+            power == 0 ? dt_chain_full(b->chain, b->grad.tensor->spec, dt_real(0))
+                       : TIMES(SCALED(power == 2 ? X : DO("pow", X, dt_number(power - 1)), power));
     } else if (b->wanted[0]) {
         dt_operand power = dt_chain_cast(b->chain, Y, dtype);
         dt_operand slope = DO("mul", power, DO("pow", X, DO("sub", power, dt_number(1))));
@@ -241,7 +241,8 @@ static void derive_pow(dt_backward *b) {
     if (b->wanted[1]) {
         dt_operand base = dt_chain_cast(b->chain, X, dtype);
         double number = dt_scalar_real(X.scalar);
-        dt_operand slope = DO("mul", b->result, X.tensor ? DO("log", base) : dt_number(log(number)));
+        dt_operand slope =
+            DO("mul", b->result, X.tensor ? DO("log", base) : dt_number(log(number)));
         dt_operand flat = DO("logical_and", X.tensor ? DO("eq", X, zero) : dt_whole(number == 0),
                              DO("ge", Y, zero));
         b->grads[1] = TIMES(DO("where", flat, zero, slope));
@@ -357,7 +358,8 @@ static const dt_op rows[] = {
     MAP(where, 3, choosing, .check_numbers = numbers_fit, .passes = DT_ANY_REDUCTION, .joins = 6,
         .exact = true, DERIVE(where, 0, 1, 1)),
     ROW(masked_fill, 3, masking, .kernel = masked_fill, .formula = DT_FORMULA_where,
-        .check_numbers = numbers_fit, .passes = DT_ANY_REDUCTION, .joins = 5, .exact = true, DERIVE(masked_fill, 2, 0, 2)),
+        .check_numbers = numbers_fit, .passes = DT_ANY_REDUCTION, .joins = 5, .exact = true,
+        DERIVE(masked_fill, 2, 0, 2)),
 };
 
 const dt_family dt_elementwise_ops = {"elementwise", rows, DT_COUNT(rows)};

@@ -100,6 +100,11 @@ extern const dt_family dt_elementwise_ops, dt_reduction_ops, dt_product_ops, dt_
 const dt_op *dt_op_at(int index, const char **family);
 const dt_op *dt_op_find(const char *name);
 
+/* For a hot path, which keeps the row in a static variable. */
+static inline const dt_op *dt_op_cached(const dt_op **row, const char *name) {
+    return *row = *row ? *row : dt_op_find(name);
+}
+
 dt_status dt_dispatch(const dt_call *call, dt_tensor **result);
 
 /* Writes an element-wise op's result to its first operand. */

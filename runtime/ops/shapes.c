@@ -341,10 +341,10 @@ static dt_status triu(const dt_call *call, dt_tensor **result) {
     return triangle(call, "ge", result);
 }
 
-#define ROW(op, count, body, derive, ...)                                           \
-    {                                                                               \
+#define ROW(op, count, body, derive, ...)                                          \
+    {                                                                              \
         .name = #op, .inputs = (count), .compose = (body), .derivative = (derive), \
-        .any_precision = true, __VA_ARGS__                                          \
+        .any_precision = true, __VA_ARGS__                                         \
     }
 
 static const dt_op rows[] = {

@@ -66,26 +66,12 @@ dt_status dt_tensor_to_local(dt_tensor *tensor, dt_tensor **result) {
     return DT_OK;
 }
 
-static dt_status replicated_spec(const dt_tensor *tensor, const dt_spec **result) {
-    DT_TRY(dt_tensor_check_member(tensor));
-    dt_spec draft = dt_spec_replicated(tensor->spec, ~0U);
-    return dt_spec_intern(&draft, result);
-}
-
-dt_status dt_tensor_full(dt_tensor *tensor, dt_tensor **result) {
-    const dt_spec *spec;
-    dt_tensor *whole;
-    DT_TRY(replicated_spec(tensor, &spec));
-    DT_TRY(dt_tensor_move(tensor, spec, true, &whole));
-    dt_status status = dt_tensor_to_local(whole, result);
-    dt_tensor_release(whole);
-    return status;
-}
-
 dt_status dt_tensor_download(dt_tensor *tensor, void *host) {
     const dt_spec *spec;
     dt_tensor *whole;
-    DT_TRY(replicated_spec(tensor, &spec));
+    DT_TRY(dt_tensor_check_member(tensor));
+    dt_spec draft = dt_spec_replicated(tensor->spec, ~0U);
+    DT_TRY(dt_spec_intern(&draft, &spec));
     DT_TRY(dt_is_dense((int)spec->ndim, spec->shape, tensor->stride)
                ? dt_tensor_as(tensor, spec, &whole)
                : dt_tensor_move(tensor, spec, true, &whole));

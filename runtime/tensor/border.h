@@ -17,9 +17,6 @@ dt_status dt_tensor_from_local(dt_tensor *piece, const dt_mesh *mesh,
 /* Outside the mesh, the piece has shape [0]. */
 dt_status dt_tensor_to_local(dt_tensor *tensor, dt_tensor **result);
 
-/* The global value, as a new plain tensor. */
-dt_status dt_tensor_full(dt_tensor *tensor, dt_tensor **result);
-
 /* Copies the global value to the host, in row-major order. */
 dt_status dt_tensor_download(dt_tensor *tensor, void *host);
 

@@ -109,10 +109,9 @@ local function record(backward, ctx, inputs, results)
   local saved, outputs, argument_count = saved_by[ctx] or pack(), { n = results.n }, inputs.n
   local values = to_c(inputs, saved, results)
   local number = callbacks.add(function(state)
-    autograd.with_recording(false, handles.scope, answer, state, backward, ctx, outputs, saved, argument_count)
+    autograd.with_recording(false, answer, state, backward, ctx, outputs, saved, argument_count)
   end)
   native.check(C.dt_track_custom(number, values, inputs.n, saved.n, results.n), OP)
-  saved_by[ctx] = nil
   for i = 1, saved.n do
     if is_tensor(saved[i]) then
       saved[i] = IN_TAPE
@@ -129,9 +128,11 @@ end
 local FIELDS = { "forward", "backward" }
 local tracks = ffi.new("int32_t[1]")
 
+---@alias dt.CustomPass fun(ctx: dt.CustomContext, ...: any): ...: any
+
 ---Makes an op from a forward, which runs without recording, and a backward, which takes the gradient of each
 ---result and gives that of each argument.
----@param definition {forward: fun(ctx: dt.CustomContext, ...: any): any, backward: fun(ctx: dt.CustomContext, ...: any): any}
+---@param definition {forward: dt.CustomPass, backward: dt.CustomPass}
 ---@return function
 local function custom_op(definition)
   checks.options(OP, checks.typed(OP, "the definition", definition, "table"), FIELDS)
@@ -149,6 +150,7 @@ local function custom_op(definition)
     if needed then
       record(backward, ctx, inputs, results)
     end
+    saved_by[ctx] = nil
     return unpack(results, 1, results.n)
   end
 end

@@ -32,7 +32,7 @@ for _, row in ipairs(require "dtlua.op_table") do
       checks.no_more(op, d)
     end
   end
-  if row.family == "elementwise" then
+  if row.family == "elementwise" and not row.internal then
     ops[name] = function(a, b, c, d)
       refuse_extra(name, b, c, d)
       return handles.make(name, C.dt_op_call, pointer, call.operands(name, count, a, b, c), count, nil)
@@ -75,7 +75,7 @@ end
 
 for _, suffix in ipairs { "", "_" } do
   local op = "clamp" .. suffix
-  local both, at_least, at_most = ops[op], ops["maximum" .. suffix], ops["minimum" .. suffix]
+  local both = ops[op]
   ops[op] = function(x, lo, hi, extra)
     if lo and hi then
       return both(x, lo, hi, extra)
@@ -83,7 +83,12 @@ for _, suffix in ipairs { "", "_" } do
       errors.raise(op, "needs a lower or an upper bound")
     end
     checks.no_more(op, extra)
-    return (lo and at_least or at_most)(x, lo or hi)
+    local row, attributes = lo and call.rows.maximum or call.rows.minimum, call.attributes()
+    attributes.flag = 1 -- at the bound, x still gets the whole gradient
+    if suffix == "_" then
+      return write(op, row, attributes, 2, x, lo or hi)
+    end
+    return handles.make(op, C.dt_op_call, row, call.operands(op, 2, x, lo or hi), 2, attributes)
   end
 end
 

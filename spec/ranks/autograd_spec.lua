@@ -1,0 +1,377 @@
+-- The tape: leaves, accumulation, writes, custom ops and recomputation. Expected values are worked by hand.
+
+local dt = require "dtlua"
+local expect = require "spec.support.expect"
+
+local S, R, P = dt.Shard, dt.Replicate(), dt.Partial
+local size = dt.world_size()
+
+local function leaf(values, placement, dtype)
+  return dt.tensor(values, { placements = { placement or S(0) }, dtype = dtype, requires_grad = true })
+end
+
+local function constant(values, placement, dtype)
+  return dt.tensor(values, { placements = { placement or S(0) }, dtype = dtype })
+end
+
+local function collectives(fn)
+  local before = dt.comm_stats().collectives
+  fn()
+  return dt.comm_stats().collectives - before
+end
+
+local function live_bytes()
+  collectgarbage()
+  collectgarbage()
+  return dt.memory_stats().live
+end
+
+describe("a leaf", function()
+  it("gets its gradient in its own layout", function()
+    for _, placement in ipairs { S(0), dt.StridedShard(0, 2), R, P(), P "avg", P "max" } do
+      local w = leaf({ 1, 2, 3 }, placement)
+      dt.sum(w * constant { 4, 5, 6 } * w):backward()
+      assert.same({ 8, 20, 36 }, w.grad:tolist())
+      assert.same({ placement }, w.grad.placements)
+    end
+  end)
+
+  it("accumulates into one object, until it is cleared", function()
+    local w = leaf({ 1, 2 }, R)
+    assert.is_nil(w.grad)
+    dt.sum(w * constant { 3, 4 }):backward()
+    local grad = w.grad
+    dt.scope(function() dt.sum(w * constant { 1, 1 }):backward() end)
+    assert.is_true(rawequal(grad, w.grad))
+    assert.same({ 4, 5 }, grad:tolist())
+    w.grad = nil
+    assert.is_nil(w.grad)
+    w:sum():backward()
+    assert.same({ { 1, 1 }, { 4, 5 } }, { w.grad:tolist(), grad:tolist() })
+  end)
+
+  it("owns its gradient's memory", function()
+    local a, b, given = leaf { 1, 2 }, leaf { 3, 4 }, constant { 5, 6 }
+    dt.add(a, b):backward(given)
+    a.grad:mul_(10)
+    assert.same({ { 50, 60 }, { 5, 6 }, { 5, 6 } }, { a.grad:tolist(), b.grad:tolist(), given:tolist() })
+  end)
+
+  it("keeps a gradient that was made in a scope", function()
+    local w = leaf { 1, 2 }
+    dt.scope(function()
+      dt.sum(w * 3):backward()
+      assert.is_not_nil(w.grad)
+    end)
+    assert.same({ 3, 3 }, w.grad:tolist())
+  end)
+
+  it("takes an assigned gradient of its own kind only", function()
+    local w, grad = leaf { 1, 2 }, constant { 5, 6 }
+    w.grad = grad
+    w:sum():backward()
+    assert.is_true(rawequal(grad, w.grad))
+    assert.same({ 6, 7 }, grad:tolist())
+    expect.failure(function() w.grad = constant { 1, 2, 3 } end, "float32 [3]", "float32 [2]")
+    expect.failure(function() w.grad = dt.tensor { 1, 2 } end, "but the tensor is")
+    expect.failure(function() w.grad = w * 2 end, "detach")
+    expect.failure(function() (w * 2).grad = grad end, "not a leaf")
+  end)
+
+  it("is a float, and can be frozen", function()
+    expect.failure(function() leaf({ 1 }, R, "int64") end, "floating-point", "int64")
+    local w = leaf { 1, 2 }
+    assert.same({ true, true, true, false }, { w.requires_grad, w.is_leaf, (w * 2).requires_grad, (w * 2).is_leaf })
+    expect.failure(function() (w * 2):requires_grad_(false) end, "not a leaf")
+    assert.is_false(w:gt(1).requires_grad or w:detach().requires_grad or dt.no_grad(dt.mul, w, 2).requires_grad)
+    w.requires_grad = false
+    assert.is_false((w * 2).requires_grad)
+  end)
+
+  it("is what distribute_tensor takes and makes", function()
+    local plain = dt.tensor({ 1, 2, 3 }, { requires_grad = true })
+    local spread = dt.distribute_tensor(plain, nil, { S(0) })
+    dt.sum(spread * 2):backward()
+    assert.same({ 2, 2, 2 }, spread.grad:tolist())
+    assert.is_nil(plain.grad)
+    assert.is_false(dt.distribute_tensor(plain:detach()).requires_grad)
+    expect.failure(function() dt.distribute_tensor(plain * 2) end, "needs a leaf")
+  end)
+
+  it("may be a plain number among distributed tensors", function()
+    local scale = dt.tensor(2, { requires_grad = true })
+    dt.sum(constant { 1, 2, 3 } * scale):backward()
+    assert.is_nil(scale.grad.mesh)
+    assert.equal(6, scale.grad:item())
+  end)
+end)
+
+describe("backward", function()
+  it("needs a gradient that fits a root of several elements", function()
+    local y = leaf { 1, 2 } * 2
+    expect.failure(function() y:backward() end, "[2]", "needs its gradient")
+    expect.failure(function() y:backward(constant { 1, 2, 3 }) end, "shape [2]", "[3]")
+    expect.failure(function() y:backward(dt.tensor { 1, 2 }) end, "must be distributed")
+    expect.failure(function() y:backward { synch = false } end, '"sync"')
+    expect.failure(function() constant({ 1 }):backward() end, "requires_grad")
+  end)
+
+  it("frees what it has used, unless asked not to", function()
+    local w = dt.ones({ 4096 * size }, { placements = { S(0) }, requires_grad = true })
+    local before = live_bytes()
+    local loss = dt.scope(function() return w:exp():exp():sum() end)
+    assert.is_true(live_bytes() - before >= 2 * 16384)
+    loss:backward { retain_graph = true }
+    loss:backward()
+    assert.near(16384, live_bytes() - before, 64)
+    assert.near(2 * math.exp(math.exp(1) + 1), w.grad[0]:item(), 1e-4)
+    expect.failure(function() loss:backward() end, "earlier backward", "retain_graph")
+  end)
+
+  it("runs and frees a chain deeper than the C stack", function()
+    local w = dt.tensor(0, { requires_grad = true })
+    local total = w
+    for _ = 1, size == 1 and 200000 or 1000 do
+      total = total + w
+    end
+    total:backward()
+    total:free()
+    assert.equal(size == 1 and 200001 or 1001, w.grad:item())
+  end)
+
+  it("changes no gradient if it fails", function()
+    local a, b = leaf { 1, 2 }, leaf { 3, 4 }
+    local broken = dt.custom_op { forward = function(_, x) return x * 1 end, backward = function() error "no" end }
+    local loss = broken(a):sum() + b:sum()
+    expect.failure(function() loss:backward() end, "no")
+    assert.same({}, { a.grad, b.grad })
+    assert.is_true((a * 1).requires_grad)
+  end)
+
+  it("passes between meshes, and through casts", function()
+    local first, last = dt.mesh({ 1 }, { ranks = { 0 } }), dt.mesh({ 1 }, { ranks = { size - 1 } })
+    local w = leaf { 1, 2, 3 }
+    local moved = w:redistribute(first, { R }, { forward_dtype = "float64" }):redistribute(last, { S(0) }, { async = true })
+    dt.sum(moved * moved):backward()
+    assert.same({ "float32", { 2, 4, 6 } }, { w.grad.dtype, w.grad:tolist() })
+  end)
+
+  it("moves a gradient in backward_dtype", function()
+    local w = leaf { 1, 2, 3 }
+    w:redistribute({ R }, { backward_dtype = "bfloat16" }):backward(constant({ 257, 1, 2 }, R))
+    assert.same({ "float32", { 256, 1, 2 } }, { w.grad.dtype, w.grad:tolist() })
+    expect.failure(function() w:redistribute({ R }, { backward_dtype = "int32" }) end, "floating-point")
+  end)
+
+  it("splits a tie in maximum, but not at the bound of a clamp", function()
+    local a, b = leaf { -1, 0, 1 }, leaf { -1, 0, 1 }
+    dt.sum(a:maximum(0) + b:clamp(0)):backward()
+    assert.same({ { 0, 0.5, 1 }, { 0, 1, 1 } }, { a.grad:tolist(), b.grad:tolist() })
+  end)
+end)
+
+describe("data-parallel gradients", function()
+  local x = {}
+  for i = 1, 2 * size do
+    x[i] = { i, 1 }
+  end
+  local total = size * (2 * size + 1)
+  local shared = size > 1 and 1 or 0
+
+  local function model(dtype)
+    local w, b = leaf({ { 1, 0 }, { 0, 1 } }, R), leaf({ 0, 0 }, R)
+    return w, b, function() return dt.linear(constant(x, S(0), dtype), w:to(dtype), b:to(dtype)) end
+  end
+
+  for _, dtype in ipairs { "float32", "bfloat16" } do
+    it("are reduced together, and only by an ordinary backward: " .. dtype, function()
+      local w, b, forward = model(dtype)
+      local ones = dt.ones_like(forward())
+      assert.equal(0, collectives(function() forward():backward(ones, { sync = false }) end))
+      assert.same({ P() }, w.grad.placements)
+      local grad = w.grad
+      assert.equal(shared, collectives(function() forward():backward(ones) end))
+      assert.is_true(rawequal(grad, w.grad))
+      assert.same({ { R }, { R } }, { w.grad.placements, b.grad.placements })
+      assert.same({ { 2 * total, 4 * size }, { 2 * total, 4 * size } }, w.grad:tolist())
+      assert.same({ 4 * size, 4 * size }, b.grad:tolist())
+    end)
+  end
+
+  it("are reduced by the next ordinary backward, even if it does not reach them", function()
+    local w, _, forward = model "float32"
+    forward():sum():backward { sync = false }
+    leaf({ 1 }, R):sum():backward()
+    assert.same({ R }, w.grad.placements)
+    assert.same({ { total, 2 * size }, { total, 2 * size } }, w.grad:to_local():tolist())
+  end)
+
+  expect.on_mesh(it, { 2, 2 }, "share a bucket though another axis cuts them unevenly", function()
+    local rows = dt.tensor({ { 1, 2, 3 }, { 10, 20, 30 } }, { placements = { S(0), S(1) } })
+    local a = dt.ones({ 3 }, { placements = { R, S(0) }, requires_grad = true })
+    local b = dt.ones({ 1, 3 }, { placements = { R, S(1) }, requires_grad = true })
+    local y = rows * a + b
+    assert.equal(1, collectives(function() y:backward(dt.ones_like(y)) end))
+    assert.same({ { 11, 22, 33 }, { { 2, 2, 2 } } }, { a.grad:tolist(), b.grad:tolist() })
+  end)
+end)
+
+describe("a write", function()
+  it("to a leaf or its view needs no_grad", function()
+    local w = leaf { 1, 2 }
+    expect.failure(function() w:add_(1) end, "leaf", "no_grad")
+    expect.failure(function() w[0] = 1 end, "leaf")
+    expect.failure(function() w:reshape({ 2, 1 }):zero_() end, "leaf")
+    assert.same({ 1, 2 }, w:tolist())
+    dt.no_grad(function() w:to_local():add_(1) end)
+    assert.same({ 2, 3 }, w:tolist())
+  end)
+
+  it("to a saved tensor is an error, also through a view or a piece", function()
+    for _, write in ipairs {
+      function(x) x:add_(1) end,
+      function(x) x[{ { 1, 3 } }]:zero_() end,
+      function(x) x:to_local():zero_() end,
+    } do
+      local x = constant { 1, 2, 3, 4 }
+      local loss = dt.sum(leaf { 1, 1, 1, 1 } * x)
+      write(x)
+      expect.failure(function() loss:backward() end, "mul needs", "changed in place")
+    end
+  end)
+
+  it("in place is differentiated", function()
+    local a, b = leaf { 1, 2, 3 }, leaf({ 4, -5, 6 }, R)
+    local y = a * 1
+    y:mul_(b):relu_()
+    y:mul_(y):sum():backward()
+    assert.same({ { 32, 0, 216 }, { 8, 0, 108 } }, { a.grad:tolist(), b.grad:tolist() })
+  end)
+
+  it("by index cuts off what it overwrites, and reaches what it writes", function()
+    local a, b = leaf { 1, 2, 3, 4 }, leaf({ 5 }, R)
+    local y = a * 2
+    y[{ { 1, 3 } }] = b * 3
+    y[0] = 7
+    dt.sum(y * constant { 1, 10, 100, 1000 }):backward()
+    assert.same({ { 0, 0, 0, 2000 }, { 330 } }, { a.grad:tolist(), b.grad:tolist() })
+  end)
+
+  it("gives a buffer a history", function()
+    local w, buffer = leaf { 1, 2 }, dt.zeros({ 3, 2 }, { placements = { S(0) } })
+    buffer[1] = w * w
+    buffer[1]:sum():backward()
+    assert.same({ 2, 4 }, w.grad:tolist())
+  end)
+
+  it("through one view is an error in the others, and not a wrong gradient", function()
+    local buffer = dt.zeros({ 3, 2 }, { placements = { S(0) } })
+    buffer[1]:copy_(leaf { 1, 2 })
+    expect.failure(function() buffer:sum() end, "another view", "x[index] = value")
+    assert.equal(3, buffer:detach():sum():item())
+  end)
+end)
+
+describe("custom_op", function()
+  local scaled_square = dt.custom_op {
+    forward = function(ctx, x, factor)
+      ctx:save(x, factor)
+      return x * x * factor, x + 1, x:gt(0), "text"
+    end,
+    backward = function(ctx, of_square, of_sum)
+      local x, factor = ctx:saved()
+      return of_square * x * 2 * factor + of_sum
+    end,
+  }
+
+  it("runs its backward, with zeros for the results that were not used", function()
+    local w = leaf { 1, 2, 3 }
+    local loss = dt.scope(function()
+      local square, _, positive, text = scaled_square(w * 1, 5)
+      assert.same({ true, false, "text" }, { square.requires_grad, positive.requires_grad, text })
+      return square:sum()
+    end)
+    loss:backward()
+    assert.same({ 10, 20, 30 }, w.grad:tolist())
+    local square, sum = scaled_square(w, 1)
+    dt.sum(square + sum * 100):backward()
+    assert.same({ 112, 124, 136 }, w.grad:tolist())
+  end)
+
+  it("notices a changed saved tensor", function()
+    local x = leaf { 1, 2 } * 1
+    local loss = scaled_square(x, 1):sum()
+    dt.no_grad(dt.zero_, x)
+    expect.failure(function() loss:backward() end, "custom_op needs", "changed in place")
+  end)
+
+  it("refuses gradients that do not fit", function()
+    local function giving(backward, ...)
+      dt.custom_op { forward = function(_, x) return x * 2 end, backward = backward }(leaf { 1, 2 }, ...):sum():backward()
+    end
+    expect.failure(function() giving(function(_, grad) return grad:sum() end) end, "argument 1", "shape [2]")
+    expect.failure(function() giving(function(_, grad) return grad, grad end) end, "2 results", "1 argument")
+    expect.failure(function() giving(function(_, grad) return grad end, leaf { 1 }) end, "1 result", "2 arguments")
+    expect.failure(function() giving(function() return 1 end) end, "must be a tensor")
+    expect.failure(function() giving(print, { leaf { 1 } }) end, "argument 2 is a table")
+    expect.failure(function() dt.custom_op { forward = print } end, "backward must be a function")
+  end)
+
+  it("lets go of its closure with the graph", function()
+    local witness = setmetatable({}, { __mode = "v" })
+    dt.scope(function()
+      dt.custom_op {
+        forward = function(ctx, x)
+          witness[1] = ctx
+          return x * 1
+        end,
+        backward = print,
+      }(leaf { 1 })
+    end)
+    leaf({ 1 }):sum():backward()
+    live_bytes()
+    assert.is_nil(witness[1])
+  end)
+end)
+
+describe("recompute", function()
+  local function gradients(wrap)
+    dt.manual_seed(3)
+    local own = dt.generator(4)
+    local w = dt.randn({ 8, 8 }, { placements = { S(0) }, requires_grad = true })
+    local x = dt.randn({ 6, 8 }, { placements = { R }, requires_grad = true })
+    local function inner(h) return h:matmul(w):dropout(0.3):tanh() end
+    local function outer(h) return wrap(inner, h:sin()):dropout(0.3, { generator = own }):matmul(w) end
+    dt.scope(function() return wrap(outer, wrap(outer, x * 1)):sum() end):backward()
+    return { w.grad:tolist(), x.grad:tolist(), dt.default_generator():state(), own:state() }
+  end
+
+  it("gives the same gradients and random streams, also nested and for upvalues", function()
+    assert.same(gradients(function(fn, h) return fn(h) end), gradients(dt.recompute))
+  end)
+
+  it("keeps none of the function's tensors, and runs it once more", function()
+    local w, calls = dt.ones({ 4096 * size }, { placements = { S(0) }, requires_grad = true }), 0
+    local before = live_bytes()
+    local loss = dt.recompute(function(x)
+      calls = calls + 1
+      return x:sin():sin():sin():sum()
+    end, w)
+    assert.near(0, live_bytes() - before, 64)
+    loss:backward()
+    assert.equal(2, calls)
+    assert.near(math.cos(1) * math.cos(math.sin(1)) * math.cos(math.sin(math.sin(1))), w.grad[0]:item(), 1e-6)
+  end)
+
+  it("refuses to run on changed tensors, or to run other ops", function()
+    local w, shift, calls = leaf { 1, 2 }, constant { 1, 1 }, 0
+    local loss = dt.recompute(function() return (w + shift):exp():sum() end)
+    shift:add_(1)
+    expect.failure(function() loss:backward() end, "dt.recompute needs", "changed in place")
+    loss = dt.recompute(function()
+      calls = calls + 1
+      return calls == 1 and w:exp():sum() or w:sum()
+    end)
+    expect.failure(function() loss:backward() end, "other ops the second time")
+  end)
+end)
