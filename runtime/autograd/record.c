@@ -59,10 +59,10 @@ static dt_status describe_call(const dt_call *call, const dt_tensor *result, dt_
     unsigned needed = values_needed(call);
     for (int i = 0; i < node->saved_count - 1; i++) {
         if ((needed >> i & 1) && call->operands[i].tensor) {
-            DT_TRY(dt_save(call->operands[i].tensor, &node->saved[i]));
+            DT_TRY(dt_saved_set(call->operands[i].tensor, &node->saved[i]));
         }
     }
-    return needed & DT_RESULT ? dt_save(result, &node->saved[call->count]) : DT_OK;
+    return needed & DT_RESULT ? dt_saved_set(result, &node->saved[call->count]) : DT_OK;
 }
 
 static dt_status add_node(const dt_call *call, dt_tensor *result) {
@@ -205,7 +205,7 @@ static dt_status describe_custom(dt_node *hub, int64_t callback, const dt_operan
     }
     for (int i = 0; i < hub->saved_count; i++) {
         if (saved[i].tensor) {
-            DT_TRY(dt_save(saved[i].tensor, &hub->saved[i]));
+            DT_TRY(dt_saved_set(saved[i].tensor, &hub->saved[i]));
         }
     }
     return DT_OK;

@@ -101,7 +101,7 @@ static dt_status collect(dt_replay *replay, const dt_tensor *tensor) {
     return next->awaited && !next->made.tensor ? keep(tensor, &next->made) : DT_OK;
 }
 
-dt_status dt_save(const dt_tensor *tensor, dt_saved *saved) {
+dt_status dt_saved_set(const dt_tensor *tensor, dt_saved *saved) {
     dt_replay *replay = innermost;
     if (!replay) {
         return keep(tensor, saved);

@@ -28,7 +28,7 @@ static inline bool dt_saved_exists(const dt_saved *saved) {
     return saved->tensor || saved->replay;
 }
 
-dt_status dt_save(const dt_tensor *tensor, dt_saved *saved);
+dt_status dt_saved_set(const dt_tensor *tensor, dt_saved *saved);
 void dt_saved_clear(dt_saved *saved);
 
 /* Fails if the value, or one that its replay reads, has been written since. */
