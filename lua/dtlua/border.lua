@@ -59,6 +59,10 @@ local shape, stride = ffi.new("int64_t[?]", C.DT_MAX_DIMS), ffi.new("int64_t[?]"
 function border.wrap(piece, mesh, layout, options, anchors)
   local op = "from_local"
   local info = handles.info(op, piece)
+  if info.mesh == nil and ffi.string(info.device) ~= mesh.device then -- first, so that gradients follow the move
+    piece = handles.make(op, C.dt_to_device, handles.of(op, piece), mesh.device)
+    info = handles.info(op, piece)
+  end
   local ndim, dtype, wrapped = info.ndim, info.dtype, piece
   if options.stride ~= nil and options.shape == nil then
     raise(op, "stride needs shape too")

@@ -1,10 +1,10 @@
 /* Entry points for the job as a whole. */
 #include <stdio.h>
-#include <stdlib.h>
 
 #include "api/entry.h"
+#include "base/exit.h"
 #include "base/settings.h"
-#include "comm/comm.h"
+#include "comm/communicators.h"
 #include "tensor/transfer.h"
 
 static enum {
@@ -33,6 +33,20 @@ static void leave_job(int status, void *unused) {
     }
 }
 
+static dt_status start_devices(void) {
+    dt_device_kind kind;
+    DT_TRY(dt_devices_start(&(dt_device_job){
+        .rank = dt_world.rank,
+        .host_position = dt_comm_host_position(),
+        .threads = dt_config.threads ? dt_config.threads : dt_comm_cores(),
+        .attend = dt_exchanges_attend,
+        .find_least = dt_comm_find_least,
+    }));
+    DT_TRY(dt_device_find(NULL, &kind));
+    const dt_fabric *fabric = dt_device_of(kind)->fabric;
+    return fabric ? dt_communicators_survey(fabric) : DT_OK;
+}
+
 dt_status dt_init(void) {
     if (phase != NEW) {
         return phase == RUNNING ? DT_OK : dt_invalid("this rank has left the job");
@@ -40,9 +54,9 @@ dt_status dt_init(void) {
     DT_TRY(dt_settings_load());
     phase = ENDED; /* MPI cannot be started twice, even after a failure */
     DT_TRY(dt_comm_start());
-    DT_TRY(dt_devices_start(dt_config.threads ? dt_config.threads : dt_comm_cores()));
+    DT_TRY(start_devices());
     phase = RUNNING;
-    return on_exit(leave_job, NULL) == 0 ? DT_OK : dt_no_memory();
+    return dt_set_exit_handler(leave_job);
 }
 
 dt_status dt_finalize(void) {
@@ -50,7 +64,7 @@ dt_status dt_finalize(void) {
         return DT_OK;
     }
     phase = ENDED;
-    DT_TRY(dt_transfers_finish_all());
+    DT_TRY(dt_synchronize());
     return dt_comm_stop();
 }
 
@@ -79,15 +93,9 @@ double dt_clock(void) {
     return dt_seconds();
 }
 
-static const dt_device *default_device(void) {
-    dt_device_kind kind = DT_DEVICE_CPU;
-    dt_device_find(NULL, &kind);
-    return dt_device_of(kind);
-}
-
 dt_status dt_synchronize(void) {
     DT_TRY(dt_transfers_finish_all());
-    return default_device()->synchronize();
+    return dt_devices_synchronize();
 }
 
 dt_status dt_device_name(const char *wanted, const char **name) {
@@ -105,8 +113,10 @@ const uint32_t *dt_effect_count(void) {
     return &dt_effects;
 }
 
+/* A GPU fills the usual allowance in less time than a collection takes, so it gets more. */
 void dt_allow_growth(double bytes) {
-    dt_tensor_memory.limit = dt_tensor_memory.live + (int64_t)bytes;
+    int64_t least = (int64_t)(dt_devices_memory_bytes() / 64);
+    dt_tensor_memory.limit = dt_tensor_memory.live + dt_max((int64_t)bytes, least);
     dt_tensor_memory.pressure = 0;
 }
 
@@ -114,7 +124,7 @@ void dt_get_statistics(dt_statistics *statistics) {
     *statistics = (dt_statistics){
         .live = (double)dt_tensor_memory.live,
         .peak = (double)dt_tensor_memory.peak,
-        .cached = (double)default_device()->cached_bytes(),
+        .cached = (double)dt_devices_cached_bytes(),
         .collectives = (double)dt_tensor_traffic.collectives,
         .bytes_sent = (double)dt_tensor_traffic.bytes_sent,
         .bytes_received = (double)dt_tensor_traffic.bytes_received,

@@ -4,6 +4,7 @@
 #include "api/entry.h"
 #include "autograd/local.h"
 #include "comm/comm.h"
+#include "ops/redistribute.h"
 #include "plan/plan.h"
 #include "tensor/border.h"
 #include "tensor/coherence.h"
@@ -35,8 +36,11 @@ dt_status dt_wrap_local(dt_handle piece, const dt_mesh *mesh, const dt_placement
     dt_tensor *plain;
     dt_tensor *wrapped = NULL;
     DT_TRY(get_with_mesh(piece, mesh, &plain));
-    return dt_publish(dt_tensor_from_local(plain, mesh, placements, shape, stride, check, &wrapped),
-                      &wrapped, result);
+    DT_TRY(dt_change_device(plain, mesh->grid.device, &plain));
+    dt_status status =
+        dt_tensor_from_local(plain, mesh, placements, shape, stride, check, &wrapped);
+    dt_tensor_release(plain);
+    return dt_publish(status, &wrapped, result);
 }
 
 dt_status dt_from_local(dt_handle piece, const dt_mesh *mesh, const dt_placement *placements,
@@ -105,6 +109,15 @@ dt_status dt_redistribute_as(dt_handle tensor, const dt_mesh *mesh, const dt_pla
 dt_status dt_redistribute(dt_handle tensor, const dt_mesh *mesh, const dt_placement *placements,
                           dt_handle *result) {
     return dt_redistribute_as(tensor, mesh, placements, -1, -1, 0, result);
+}
+
+dt_status dt_to_device(dt_handle tensor, const char *device, dt_handle *result) {
+    dt_tensor *source;
+    dt_tensor *moved = NULL;
+    dt_device_kind kind;
+    DT_TRY(dt_handle_get(tensor, &source));
+    DT_TRY(dt_device_find(device, &kind));
+    return dt_publish(dt_change_device(source, kind, &moved), &moved, result);
 }
 
 dt_status dt_wait(dt_handle tensor) {

@@ -114,6 +114,7 @@ DT_API dt_status dt_full_tensor(dt_handle tensor, const dt_placement *declared, 
 DT_API dt_status dt_redistribute_as(dt_handle tensor, const dt_mesh *mesh,
                                     const dt_placement *placements, dt_dtype dtype,
                                     dt_dtype backward_dtype, int32_t async, dt_handle *result);
+DT_API dt_status dt_to_device(dt_handle tensor, const char *device, dt_handle *result);
 DT_API dt_status dt_wait(dt_handle tensor);
 
 /* The next two give memory that lasts until either is called again. */

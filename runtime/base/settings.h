@@ -7,12 +7,15 @@
 #include "base/status.h"
 
 typedef struct dt_settings {
-    const char *device; /* "auto", "cpu" or "cuda" */
-    int threads;        /* 0 divides the host's cores among its ranks */
-    double timeout;     /* seconds that a rank waits for another */
-    bool check;         /* compare replicas that the user declares */
-    bool shared_memory; /* between the ranks of a host */
-    size_t chunk_bytes; /* the most data in one message */
+    const char *device;      /* "auto", "cpu" or "cuda" */
+    int threads;             /* 0 divides the host's cores among its ranks */
+    double timeout;          /* seconds that a rank waits for another */
+    bool check;              /* compare replicas that the user declares */
+    bool shared_memory;      /* between the ranks of a host */
+    size_t chunk_bytes;      /* the most data in one message */
+    const char *cuda_module; /* NULL for the one beside the library */
+    bool tf32;               /* whether float32 products on CUDA may use TF32 */
+    bool cuda_cache;         /* off, every block has its own bounds, for a memory checker */
 } dt_settings;
 
 /* Valid after dt_settings_load. */

@@ -19,6 +19,13 @@ void dt_comm_abort(int status);
 /* This rank's share of its host's cores. */
 int dt_comm_cores(void);
 
+/* This rank's number among those of its host. */
+int dt_comm_host_position(void);
+
+/* Replaces a number with the least of all ranks'. It cannot time out, so it is for the start only.
+ */
+dt_status dt_comm_find_least(int *number);
+
 /* Gives every rank of a mesh (NULL for the whole job) the `bytes` of each, by position. With no
  * bytes it is a barrier. `what` is the signature: ranks that give different texts get an error.
  * Outside the mesh it does nothing. */

@@ -105,6 +105,12 @@ void dt_exchange_receive(dt_exchange *exchange, int index, const int32_t *ranks,
         (dt_intake){.ranks = ranks, .count = count, .receive = index, .bytes = bytes};
 }
 
+void dt_exchange_greet(dt_exchange *exchange, int32_t rank) {
+    if (rank != dt_world.rank) {
+        lane_to(exchange, rank);
+    }
+}
+
 void dt_exchange_post(dt_exchange *exchange) {
     for (dt_lane *lane = exchange->lanes; lane < exchange->lanes + exchange->lane_count; lane++) {
         lane->sequence = peers[lane->rank].posted++;
@@ -287,6 +293,15 @@ void dt_exchanges_poll(void) {
 }
 
 /* ---- Waiting ---- */
+
+bool dt_exchanges_attend(void) {
+    dt_exchanges_poll();
+    bool ended = interrupted;
+    if (ended) {
+        interrupted = 0;
+    }
+    return ended;
+}
 
 double dt_seconds(void) {
     struct timespec now;

@@ -69,6 +69,10 @@ void dt_exchange_send(dt_exchange *exchange, int index, int32_t rank, size_t byt
 void dt_exchange_receive(dt_exchange *exchange, int index, const int32_t *ranks, int count,
                          size_t bytes);
 
+/* Swaps signatures with a rank, whether or not data goes either way. This rank itself is ignored.
+ */
+void dt_exchange_greet(dt_exchange *exchange, int32_t rank);
+
 /* Takes the exchange's place in the order of each link. It must not move or be destroyed until it
  * is finished or a wait has failed. */
 void dt_exchange_post(dt_exchange *exchange);
@@ -77,7 +81,14 @@ void dt_exchange_post(dt_exchange *exchange);
 dt_status dt_exchange_wait(const dt_exchange *exchange);
 void dt_exchanges_poll(void);
 
+/* One turn of a wait for something else: polls, and tells whether dt_interrupt has ended it. */
+bool dt_exchanges_attend(void);
+
 void dt_exchange_destroy(dt_exchange *exchange);
+
+/* dt_comm_share on a mesh that holds this rank, under the caller's own signature. */
+dt_status dt_comm_share_signed(const dt_mesh *mesh, const dt_signature *signature, const void *mine,
+                               size_t bytes, void *all);
 
 /* For the job's start and end. */
 dt_status dt_exchanges_open(bool ranks_outnumber_cores);

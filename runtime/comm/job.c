@@ -5,7 +5,7 @@
 
 #include "base/numbers.h"
 #include "base/settings.h"
-#include "comm/exchange.h"
+#include "comm/communicators.h"
 #include "comm/link.h"
 
 dt_job dt_world = {0, 1};
@@ -14,6 +14,7 @@ size_t dt_frame_capacity;
 static MPI_Comm world = MPI_COMM_NULL;
 static bool owns_mpi;
 static int cores = 1;
+static int host_position;
 
 dt_status dt_mpi(int code) {
     if (code == MPI_SUCCESS) {
@@ -53,6 +54,7 @@ static dt_status start_mpi(void) {
 static dt_status open_links(MPI_Comm host) {
     int host_ranks;
     DT_TRY(dt_mpi(MPI_Comm_size(host, &host_ranks)));
+    DT_TRY(dt_mpi(MPI_Comm_rank(host, &host_position)));
     cpu_set_t mine = allowed_cores();
     cpu_set_t all;
     DT_TRY(dt_mpi(MPI_Allreduce(&mine, &all, sizeof all, MPI_BYTE, MPI_BOR, host)));
@@ -102,6 +104,7 @@ dt_status dt_comm_stop(void) {
     /* MPI_Finalize cannot be cancelled, so ranks first agree that all of them are done. One that
      * still waits for this rank gets this signature in place of the one that it expects. */
     DT_TRY(dt_comm_share(NULL, "the end of the program", NULL, 0, NULL));
+    dt_communicators_close();
     dt_exchanges_close();
     dt_messages_close();
     dt_window_close();
@@ -117,4 +120,14 @@ void dt_comm_abort(int status) {
 
 int dt_comm_cores(void) {
     return cores;
+}
+
+int dt_comm_host_position(void) {
+    return host_position;
+}
+
+dt_status dt_comm_find_least(int *number) {
+    return world == MPI_COMM_NULL
+               ? DT_OK
+               : dt_mpi(MPI_Allreduce(MPI_IN_PLACE, number, 1, MPI_INT, MPI_MIN, world));
 }

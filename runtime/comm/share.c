@@ -24,21 +24,12 @@ static dt_status drain(void *context, int position, size_t offset, size_t bytes,
     return DT_OK;
 }
 
-dt_status dt_comm_share(const dt_mesh *mesh, const char *what, const void *mine, size_t bytes,
-                        void *all) {
-    if (!mesh) {
-        DT_TRY(dt_mesh_intern(dt_world, 1, &dt_world.size, NULL, 0, NULL, DT_DEVICE_CPU, &mesh));
-    }
-    if (mesh->home < 0) {
-        return DT_OK;
-    }
+dt_status dt_comm_share_signed(const dt_mesh *mesh, const dt_signature *signature, const void *mine,
+                               size_t bytes, void *all) {
     sharing shared = {mine, all, bytes};
     dt_exchange exchange;
     DT_TRY(dt_exchange_init(&exchange, 2 * mesh->size));
-    exchange.signature.digest = dt_hash(what, strlen(what), dt_mix(mesh->entry.hash, bytes));
-    dt_text text = {""};
-    dt_text_add(&text, "%s on %s", what, dt_mesh_text(mesh).chars);
-    exchange.signature.text = text.chars;
+    exchange.signature = *signature;
     exchange.fill = fill;
     exchange.drain = drain;
     exchange.context = &shared;
@@ -52,4 +43,19 @@ dt_status dt_comm_share(const dt_mesh *mesh, const char *what, const void *mine,
     dt_status status = dt_exchange_wait(&exchange);
     dt_exchange_destroy(&exchange);
     return status;
+}
+
+dt_status dt_comm_share(const dt_mesh *mesh, const char *what, const void *mine, size_t bytes,
+                        void *all) {
+    if (!mesh) {
+        DT_TRY(dt_mesh_intern(dt_world, 1, &dt_world.size, NULL, 0, NULL, DT_DEVICE_CPU, &mesh));
+    }
+    if (mesh->home < 0) {
+        return DT_OK;
+    }
+    dt_text text = {""};
+    dt_text_add(&text, "%s on %s", what, dt_mesh_text(mesh).chars);
+    dt_signature signature = {
+        .digest = dt_hash(what, strlen(what), dt_mix(mesh->entry.hash, bytes)), .text = text.chars};
+    return dt_comm_share_signed(mesh, &signature, mine, bytes, all);
 }

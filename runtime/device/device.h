@@ -65,6 +65,9 @@ typedef struct dt_device {
     /* How its memory reaches other ranks, or NULL if that is the host's, which links can carry. */
     const struct dt_fabric *fabric;
 
+    /* How much memory of its own it has, once started. */
+    size_t memory_bytes;
+
     /* Called once, before anything else, with the number of host threads that this rank may use. */
     dt_status (*start)(int threads);
 
@@ -74,6 +77,8 @@ typedef struct dt_device {
     void (*release)(void *block, size_t bytes);
     size_t (*cached_bytes)(void);
 
+    /* `upload` and `download` are done with the host's memory when they return. `download` and
+     * `synchronize` wait for all earlier work, and report bad data that its kernels met. */
     dt_status (*upload)(void *to, const void *host, size_t bytes);
     dt_status (*download)(void *host, const void *from, size_t bytes);
     dt_status (*synchronize)(void);

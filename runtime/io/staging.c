@@ -79,7 +79,7 @@ dt_status dt_staging_upload(const dt_staging *staging) {
         dt_array scratch = scratch_array(staging);
         DT_TRY(device->copy(&staging->block, &scratch));
     }
-    return device->synchronize();
+    return DT_OK;
 }
 
 dt_status dt_staging_download(const dt_staging *staging) {
@@ -89,8 +89,7 @@ dt_status dt_staging_download(const dt_staging *staging) {
         DT_TRY(device->copy(&scratch, &staging->block));
     }
     const void *from = staging->scratch ? staging->scratch : staging->block.data;
-    DT_TRY(device->download(staging->host, from, host_bytes(staging, staging->count)));
-    return device->synchronize();
+    return device->download(staging->host, from, host_bytes(staging, staging->count));
 }
 
 void dt_staging_advance(dt_staging *staging) {

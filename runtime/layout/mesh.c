@@ -129,6 +129,29 @@ dt_status dt_mesh_intern(dt_job job, int ndim, const int32_t *shape, const int32
     return status;
 }
 
+dt_status dt_mesh_on(const dt_mesh *mesh, dt_device_kind device, const dt_mesh **result) {
+    const dt_grid *grid = &mesh->grid;
+    if (grid->device == device) {
+        *result = mesh;
+        return DT_OK;
+    }
+    const char *names[DT_MAX_AXES];
+    for (int axis = 0; axis < DT_MAX_AXES; axis++) {
+        names[axis] = grid->names[axis];
+    }
+    dt_job job = {0, grid->world_size};
+    while (mesh->positions[job.rank] != mesh->home) {
+        job.rank++;
+    }
+    return dt_mesh_intern(job, grid->ndim, grid->shape, mesh->ranks, mesh->size,
+                          *names[0] ? names : NULL, device, result);
+}
+
+bool dt_same_grid(const dt_mesh *a, const dt_mesh *b) {
+    return a == b || (a && b && memcmp(&a->grid, &b->grid, offsetof(dt_grid, device)) == 0 &&
+                      memcmp(a->ranks, b->ranks, (size_t)a->size * sizeof(int32_t)) == 0);
+}
+
 bool dt_mesh_aligned(const dt_mesh *mesh, int a, int b, unsigned axes) {
     for (int axis = 0; axes >> axis; axis++) {
         if ((axes >> axis & 1) &&

@@ -7,7 +7,9 @@
 
 typedef int32_t dt_device_kind;
 enum {
-    DT_DEVICE_CPU = 0
+    DT_DEVICE_CPU = 0,
+    DT_DEVICE_CUDA,
+    DT_DEVICE_COUNT
 };
 
 enum {
@@ -44,6 +46,12 @@ typedef struct dt_job {
 dt_status dt_mesh_intern(dt_job job, int ndim, const int32_t *shape, const int32_t *ranks,
                          int rank_count, const char *const *names, dt_device_kind device,
                          const dt_mesh **result);
+
+/* The same mesh on a device. */
+dt_status dt_mesh_on(const dt_mesh *mesh, dt_device_kind device, const dt_mesh **result);
+
+/* Whether two meshes, or NULLs, differ at most in their device. */
+bool dt_same_grid(const dt_mesh *a, const dt_mesh *b);
 
 static inline int dt_mesh_coordinate(const dt_mesh *mesh, int position, int axis) {
     return position / mesh->step[axis] % mesh->grid.shape[axis];

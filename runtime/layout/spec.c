@@ -202,6 +202,15 @@ dt_status dt_spec_intern(const dt_spec *draft, const dt_spec **result) {
     return add(&spec, hash, result);
 }
 
+dt_status dt_spec_on(const dt_spec *spec, dt_device_kind device, const dt_spec **result) {
+    dt_spec draft = *spec;
+    draft.device = device;
+    if (spec->mesh) {
+        DT_TRY(dt_mesh_on(spec->mesh, device, &draft.mesh));
+    }
+    return dt_spec_intern(&draft, result);
+}
+
 bool dt_specs_need_sweep(void) {
     return dt_table_is_due(&specs);
 }

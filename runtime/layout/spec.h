@@ -94,6 +94,9 @@ dt_status dt_spec_create(const dt_mesh *mesh, const dt_placement *placements, dt
 /* Checks the shape and interns. The result lasts until the next sweep, unless it is retained. */
 dt_status dt_spec_intern(const dt_spec *draft, const dt_spec **result);
 
+/* The same layout on a device, interned. */
+dt_status dt_spec_on(const dt_spec *spec, dt_device_kind device, const dt_spec **result);
+
 static inline const dt_spec *dt_spec_retain(const dt_spec *spec) {
     dt_facts(spec)->references++;
     return spec;

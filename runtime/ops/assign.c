@@ -28,6 +28,15 @@ dt_status dt_fill(const dt_tensor *tensor, dt_scalar value) {
     return tensor->storage->device->fill(&array, dt_scalar_pack(value, array.dtype));
 }
 
+dt_status dt_check_target_device(const dt_spec *target, const dt_spec *value) {
+    if (target->device == DT_DEVICE_CPU && value->device != DT_DEVICE_CPU) {
+        return dt_invalid("the operands are on different devices, cpu and %s; move the value with "
+                          "x:to(\"cpu\")",
+                          dt_device_of(value->device)->name);
+    }
+    return DT_OK;
+}
+
 /* The value's shape with a dim of size 1 wherever an index drops one of the window's. */
 static dt_status align_shape(const dt_spec *value, const dt_spec *window, unsigned dropped,
                              int64_t *shape) {
@@ -60,12 +69,16 @@ static dt_status advance(dt_status status, dt_tensor **tensor, dt_tensor *const 
     return status;
 }
 
-/* Gives *value the window's mesh, dtype and shape, and memory of its own if the two share any. */
+/* Gives *value the window's device, mesh, dtype and shape, and its own memory if the two share any.
+ */
 static dt_status conform(dt_tensor **value, const dt_tensor *window, unsigned dropped) {
     const dt_spec *goal = window->spec;
     int64_t shape[DT_MAX_DIMS];
     dt_tensor *next = NULL;
     DT_TRY(align_shape((*value)->spec, goal, dropped, shape));
+    if ((*value)->spec->device != goal->device) {
+        DT_TRY(advance(dt_tensor_on(*value, goal->device, &next), value, &next));
+    }
     if ((*value)->spec->mesh != goal->mesh) {
         const dt_spec *spec;
         DT_TRY(dt_tensor_read(*value));
@@ -96,6 +109,7 @@ static dt_status write_window(dt_tensor *window, unsigned dropped, const dt_oper
     dt_operand both[] = {{.tensor = window}, *value};
     DT_TRY(dt_common_mesh(&(dt_call){.op = &(dt_op){.numbers = true}, .count = 2, .operands = both},
                           &mesh));
+    DT_TRY(dt_check_target_device(window->spec, value->tensor->spec));
     DT_TRY(dt_tensor_begin_write(window));
     dt_tensor *source = dt_tensor_retain(value->tensor);
     dt_status status = conform(&source, window, dropped);

@@ -41,7 +41,9 @@ static dt_status gather_inputs(const dt_call *call, const dt_decision *decision,
             continue;
         }
         const dt_spec *spec = given->spec->mesh ? decision->inputs[i] : given->spec;
-        if (overlaps(given, target)) {
+        if (spec->device != decision->out->device) {
+            DT_TRY(dt_tensor_on(given, decision->out->device, &inputs[i]));
+        } else if (overlaps(given, target)) {
             DT_TRY(dt_tensor_move(given, spec, true, &inputs[i]));
         } else if (i > 0 && given == call->operands[i - 1].tensor && inputs[i - 1]->spec == spec) {
             inputs[i] = dt_tensor_retain(inputs[i - 1]); /* x * x moves x once */

@@ -145,7 +145,10 @@ static inline const dt_spec *dt_input(const dt_call *call, int index) {
 /* Folds an operand into the identity of a result: x * 2 and x * 3 are different tensors. */
 uint64_t dt_mix_operand(uint64_t identity, const dt_operand *operand);
 
-/* The mesh that the operands share, or NULL if all are plain. */
+/* The device that the operands share. A plain 0-d tensor on the CPU goes with any. */
+dt_status dt_common_device(const dt_call *call, dt_device_kind *device);
+
+/* The mesh that the operands share, or NULL if all are plain. It checks their devices too. */
 dt_status dt_common_mesh(const dt_call *call, const dt_mesh **mesh);
 
 /* Stretches an array to a shape, aligning their last dims. */

@@ -3,6 +3,7 @@
 #include <math.h>
 #include <string.h>
 
+#include "ops/assign.h"
 #include "ops/decide.h"
 #include "ops/factors.h"
 #include "plan/plan.h"
@@ -190,6 +191,7 @@ static dt_status describe_operands(search *s) {
     const dt_call *call = s->call;
     dt_spec *out = &s->given[OUT];
     DT_TRY(dt_common_mesh(call, &out->mesh));
+    DT_TRY(dt_common_device(call, &out->device));
     DT_TRY(call->op->typing(call, &s->typing));
     DT_TRY(dt_factors_bind(call, &s->factors));
     s->axes = dt_spec_axes(out);
@@ -202,11 +204,11 @@ static dt_status describe_operands(search *s) {
     for (int i = 0; i < call->count; i++) {
         if (call->operands[i].tensor) {
             s->given[i] = *dt_input(call, i);
-            out->device = s->given[i].device;
         } else {
             s->given[i].dtype = s->typing.math;
         }
         s->given[i].mesh = out->mesh;
+        s->given[i].device = out->device;
     }
     return DT_OK;
 }
@@ -218,6 +220,7 @@ static dt_status check_target(const search *s) {
         return dt_invalid(
             "cannot write a distributed result into a plain tensor; use full_tensor()");
     }
+    DT_TRY(dt_check_target_device(target, out));
     if (target->ndim != out->ndim || memcmp(target->shape, out->shape, sizeof out->shape) != 0) {
         return dt_invalid("a result of shape %s does not fit the target's %s",
                           dt_shape_text((int)out->ndim, out->shape).chars,

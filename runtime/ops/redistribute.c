@@ -51,3 +51,16 @@ dt_status dt_convert(dt_tensor *tensor, const dt_spec *goal, bool wait, dt_tenso
     dt_tensor_release(cast);
     return status;
 }
+
+dt_status dt_change_device(dt_tensor *tensor, dt_device_kind device, dt_tensor **result) {
+    if (tensor->spec->device == device) {
+        *result = dt_tensor_retain(tensor);
+        return DT_OK;
+    }
+    dt_call call = {.op = dt_op_find("redistribute"),
+                    .count = 1,
+                    .operands = &(dt_operand){.tensor = tensor},
+                    .attributes = &dt_no_attributes};
+    DT_TRY(dt_spec_on(tensor->spec, device, &call.goal));
+    return dt_dispatch(&call, result);
+}

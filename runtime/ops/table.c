@@ -57,7 +57,28 @@ uint64_t dt_mix_operand(uint64_t identity, const dt_operand *operand) {
     return dt_mix(identity, bits);
 }
 
+dt_status dt_common_device(const dt_call *call, dt_device_kind *device) {
+    const dt_spec *first = NULL;
+    for (int i = 0; i < call->count; i++) {
+        const dt_spec *spec = call->operands[i].tensor ? dt_input(call, i) : NULL;
+        if (!spec || (!spec->mesh && spec->ndim == 0 && spec->device == DT_DEVICE_CPU)) {
+            continue;
+        }
+        if (first && spec->device != first->device) {
+            const char *name = dt_device_of(first->device)->name;
+            return dt_invalid("the operands are on different devices, %s and %s; move one, as in "
+                              "x:to(\"%s\")",
+                              name, dt_device_of(spec->device)->name, name);
+        }
+        first = spec;
+    }
+    *device = first ? first->device : DT_DEVICE_CPU;
+    return DT_OK;
+}
+
 dt_status dt_common_mesh(const dt_call *call, const dt_mesh **mesh) {
+    dt_device_kind device;
+    DT_TRY(dt_common_device(call, &device));
     const dt_spec *plain = NULL;
     *mesh = NULL;
     for (int i = 0; i < call->count; i++) {

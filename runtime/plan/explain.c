@@ -38,6 +38,10 @@ static dt_status print_traffic(FILE *out, const dt_spec *from, const dt_spec *to
 }
 
 static dt_status print_plan(FILE *out, const dt_spec *from, const dt_spec *to) {
+    if (from->device != to->device) { /* such a move is made on the CPU */
+        DT_TRY(dt_spec_on(from, DT_DEVICE_CPU, &from));
+        DT_TRY(dt_spec_on(to, DT_DEVICE_CPU, &to));
+    }
     dt_plan *plan;
     DT_TRY(dt_plan_for(from, to, 0, &plan));
     fputs(plan->text.chars, out);

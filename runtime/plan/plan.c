@@ -141,9 +141,8 @@ static dt_status plan_receives(dt_step *step, const dt_route *route, int32_t ran
     return status;
 }
 
-static dt_status add_step(dt_plan *plan, const dt_spec *from, const dt_spec *to) {
+static dt_status make_step(dt_step *step, const dt_spec *from, const dt_spec *to, int32_t rank) {
     dt_route route = dt_route_make(from, to);
-    dt_step *step = &plan->steps[plan->step_count++];
     step->from = dt_spec_retain(from);
     step->to = dt_spec_retain(to);
     step->terms = route.terms;
@@ -158,8 +157,31 @@ static dt_status add_step(dt_plan *plan, const dt_spec *from, const dt_spec *to)
             step->padding = to->placements[axis].reduction;
         }
     }
-    DT_TRY(plan_sends(step, &route, plan->rank));
-    return plan_receives(step, &route, plan->rank);
+    DT_TRY(plan_sends(step, &route, rank));
+    return plan_receives(step, &route, rank);
+}
+
+static void destroy_step(dt_step *step) {
+    for (int i = 0; i < step->send_count; i++) {
+        destroy_region(&step->sends[i].region);
+    }
+    for (int i = 0; i < step->receive_count; i++) {
+        destroy_region(&step->receives[i].region);
+        destroy_region(&step->receives[i].own);
+        free(step->receives[i].ranks);
+    }
+    free(step->sends);
+    free(step->receives);
+    dt_spec_release(step->from);
+    dt_spec_release(step->to);
+}
+
+static void drop_all_reduce(dt_plan *plan) {
+    if (plan->all_reduce) {
+        destroy_step(plan->all_reduce);
+        free(plan->all_reduce);
+        plan->all_reduce = NULL;
+    }
 }
 
 static bool discard(dt_entry *entry) {
@@ -167,20 +189,10 @@ static bool discard(dt_entry *entry) {
     if (plan->references > 0) {
         return false;
     }
-    for (dt_step *step = plan->steps; step < plan->steps + plan->step_count; step++) {
-        for (int i = 0; i < step->send_count; i++) {
-            destroy_region(&step->sends[i].region);
-        }
-        for (int i = 0; i < step->receive_count; i++) {
-            destroy_region(&step->receives[i].region);
-            destroy_region(&step->receives[i].own);
-            free(step->receives[i].ranks);
-        }
-        free(step->sends);
-        free(step->receives);
-        dt_spec_release(step->from);
-        dt_spec_release(step->to);
+    for (int i = 0; i < plan->step_count; i++) {
+        destroy_step(&plan->steps[i]);
     }
+    drop_all_reduce(plan);
     free(plan);
     return true;
 }
@@ -202,10 +214,10 @@ static dt_status build(dt_plan *plan, const dt_spec *from, const dt_spec *to) {
     if (dt_route_stopover(from, to, &draft)) {
         const dt_spec *middle;
         DT_TRY(dt_spec_intern(&draft, &middle));
-        DT_TRY(add_step(plan, from, middle));
+        DT_TRY(make_step(&plan->steps[plan->step_count++], from, middle, plan->rank));
         from = middle;
     }
-    DT_TRY(add_step(plan, from, to));
+    DT_TRY(make_step(&plan->steps[plan->step_count++], from, to, plan->rank));
     return dt_table_insert(&plans, &plan->entry);
 }
 
@@ -232,6 +244,47 @@ dt_status dt_plan_for(const dt_spec *from, const dt_spec *to, int32_t rank, dt_p
         discard(&plan->entry);
     }
     return status;
+}
+
+static dt_status find_all_reduce(dt_plan *plan, const dt_spec *from, const dt_spec *to) {
+    dt_collective direct;
+    DT_TRY(dt_collective_find(from, to, plan->rank, &direct));
+    if (direct.kind != DT_ALL_REDUCE) {
+        return DT_OK;
+    }
+    plan->all_reduce = calloc(1, sizeof *plan->all_reduce);
+    if (!plan->all_reduce) {
+        return dt_no_memory();
+    }
+    plan->all_reduce->collective = direct;
+    dt_status status = make_step(plan->all_reduce, from, to, plan->rank);
+    if (status != DT_OK) {
+        drop_all_reduce(plan);
+    }
+    return status;
+}
+
+dt_status dt_plan_find_collectives(dt_plan *plan) {
+    if (plan->has_collectives) {
+        return DT_OK;
+    }
+    const dt_spec *from = plan->steps[0].from;
+    const dt_spec *to = plan->steps[plan->step_count - 1].to;
+    unsigned axes = 0;
+    for (dt_step *step = plan->steps; step < plan->steps + plan->step_count; step++) {
+        DT_TRY(dt_collective_find(step->from, step->to, plan->rank, &step->collective));
+        axes |= dt_moving_axes(step->from, step->to);
+    }
+    double bytes;
+    DT_TRY(dt_plan_cost(from, to, &bytes));
+    if (bytes > 0) {
+        DT_TRY(dt_group_along(from, to, axes, plan->rank, &plan->group));
+    }
+    if (plan->step_count == 2) {
+        DT_TRY(find_all_reduce(plan, from, to));
+    }
+    plan->has_collectives = true;
+    return DT_OK;
 }
 
 bool dt_plans_need_sweep(void) {

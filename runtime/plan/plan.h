@@ -6,7 +6,7 @@
 #ifndef DT_PLAN_PLAN_H
 #define DT_PLAN_PLAN_H
 
-#include "layout/spec.h"
+#include "plan/collective.h"
 
 /* Local indices along one dim. */
 typedef struct dt_segment {
@@ -47,7 +47,12 @@ typedef struct dt_step {
     dt_receive *receives;
     int64_t bytes_sent;
     int64_t bytes_received;
+    dt_collective collective; /* see dt_plan_find_collectives */
 } dt_step;
+
+static inline bool dt_step_communicates(const dt_step *step) {
+    return step->bytes_sent > 0 || step->bytes_received > 0;
+}
 
 typedef struct dt_plan {
     dt_entry entry; /* the hash is the same on every rank */
@@ -56,11 +61,20 @@ typedef struct dt_plan {
     int step_count;
     dt_step steps[2];
     dt_text text; /* "all-gather of float32 [4], [Shard(0)] to [Replicate()] on mesh(2)" */
+
+    /* Set by dt_plan_find_collectives. */
+    bool has_collectives;
+    const dt_mesh
+        *group; /* holds the groups of both steps; NULL if no group of the mesh moves data */
+    dt_step *all_reduce; /* two steps as one, if together they are an all-reduce */
 } dt_plan;
 
 /* The cached plan of one world rank. The interned specs have the same shape and dtype. The plan
  * lasts until the next sweep, unless `references` is raised. */
 dt_status dt_plan_for(const dt_spec *from, const dt_spec *to, int32_t rank, dt_plan **result);
+
+/* Adds what a library of collectives needs to know, unless the plan has it already. */
+dt_status dt_plan_find_collectives(dt_plan *plan);
 
 bool dt_plans_need_sweep(void);
 void dt_plans_sweep(void);

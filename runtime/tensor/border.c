@@ -27,8 +27,10 @@ dt_status dt_tensor_distribute(dt_tensor *plain, const dt_mesh *mesh,
     DT_TRY(dt_tensor_read(plain));
 
     /* The plain tensor is a replicated one, on the whole mesh or on a mesh of its one source. */
-    const dt_mesh *holders = mesh;
-    if (source >= 0) {
+    const dt_mesh *holders;
+    if (source < 0) {
+        DT_TRY(dt_mesh_on(mesh, given->device, &holders));
+    } else {
         DT_TRY(dt_mesh_intern(dt_world, 1, (int32_t[]){1}, &mesh->ranks[source], 1, NULL,
                               given->device, &holders));
     }

@@ -1,8 +1,16 @@
-/* Cutting a region's stream of elements into strided blocks. */
+/* Cutting a region's stream of elements into strided blocks that a kernel can take. */
 #include "tensor/region.h"
 
-void dt_region_next(const dt_region *region, int ndim, dt_cursor *cursor, int64_t limit,
-                    dt_block *block) {
+typedef struct dt_block {
+    dt_cursor from;
+    int64_t index[DT_MAX_DIMS]; /* of its first element within the box */
+    int64_t shape[DT_MAX_DIMS];
+    int64_t numel;
+} dt_block;
+
+/* Takes the largest block of at most `limit` elements that starts at the cursor. */
+static void next_block(const dt_region *region, int ndim, dt_cursor *cursor, int64_t limit,
+                       dt_block *block) {
     block->from = *cursor;
     block->numel = 1;
     int64_t box_numel = 1;
@@ -27,8 +35,8 @@ void dt_region_next(const dt_region *region, int ndim, dt_cursor *cursor, int64_
     }
 }
 
-void dt_block_in_tensor(const dt_block *block, const dt_region *region, const dt_tensor *tensor,
-                        dt_array *array) {
+static void block_in_tensor(const dt_block *block, const dt_region *region, const dt_tensor *tensor,
+                            dt_array *array) {
     dt_tensor_array(tensor, array);
     int64_t offset = 0;
     for (int d = 0; d < array->ndim; d++) {
@@ -39,8 +47,81 @@ void dt_block_in_tensor(const dt_block *block, const dt_region *region, const dt
     array->data = (char *)array->data + offset * dt_dtype_size(array->dtype);
 }
 
-void dt_block_in_buffer(const dt_array *like, const void *data, dt_array *array) {
+/* The same shape, dense, at `data`. */
+static void block_in_buffer(const dt_array *like, const void *data, dt_array *array) {
     *array = *like;
     array->data = (void *)data;
     dt_dense_strides(array->ndim, array->shape, array->stride);
+}
+
+char *dt_region_address(const dt_region *region, const dt_tensor *tensor) {
+    dt_block block;
+    dt_array array;
+    next_block(region, (int)tensor->spec->ndim, &(dt_cursor){0}, region->numel, &block);
+    block_in_tensor(&block, region, tensor, &array);
+    bool whole = block.numel == region->numel;
+    return whole && dt_is_dense(array.ndim, array.shape, array.stride) ? array.data : NULL;
+}
+
+static dt_status copy_blocks(const dt_region *region, const dt_tensor *tensor, dt_cursor *cursor,
+                             int64_t count, const char *buffer, bool packing) {
+    const dt_device *device = tensor->storage->device;
+    while (count > 0) {
+        dt_block block;
+        dt_array strided;
+        dt_array packed;
+        next_block(region, (int)tensor->spec->ndim, cursor, count, &block);
+        block_in_tensor(&block, region, tensor, &strided);
+        block_in_buffer(&strided, buffer, &packed);
+        DT_TRY(packing ? device->copy(&packed, &strided) : device->copy(&strided, &packed));
+        buffer += block.numel * dt_dtype_size(strided.dtype);
+        count -= block.numel;
+    }
+    return DT_OK;
+}
+
+dt_status dt_region_pack(const dt_region *region, const dt_tensor *tensor, dt_cursor *cursor,
+                         size_t bytes, void *buffer) {
+    int64_t count = (int64_t)bytes / dt_dtype_size(tensor->spec->dtype);
+    return copy_blocks(region, tensor, cursor, count, buffer, true);
+}
+
+dt_status dt_region_unpack(const dt_region *region, const dt_tensor *tensor, const void *buffer) {
+    return copy_blocks(region, tensor, &(dt_cursor){0}, region->numel, buffer, false);
+}
+
+dt_status dt_step_unpack(const dt_step *step, const dt_receive *receive, const dt_tensor *from,
+                         const dt_tensor *to, dt_cursor *cursor, size_t bytes,
+                         const void *const *chunks, dt_array *terms) {
+    const dt_device *device = to->storage->device;
+    int size = dt_dtype_size(to->spec->dtype);
+    for (size_t done = 0; done < bytes;) {
+        dt_block block;
+        dt_array out;
+        next_block(&receive->region, (int)to->spec->ndim, cursor, (int64_t)(bytes - done) / size,
+                   &block);
+        block_in_tensor(&block, &receive->region, to, &out);
+        for (int i = 0; i < step->terms; i++) {
+            if (chunks[i]) {
+                block_in_buffer(&out, (const char *)chunks[i] + done, &terms[i]);
+            } else {
+                block_in_tensor(&block, &receive->own, from, &terms[i]);
+            }
+        }
+        DT_TRY(step->terms == 1
+                   ? device->copy(&out, terms)
+                   : device->combine(step->reduction, step->divisor, &out, terms, step->terms));
+        done += (size_t)(block.numel * size);
+    }
+    return DT_OK;
+}
+
+dt_status dt_step_pad(const dt_step *step, const dt_tensor *to) {
+    if (!step->padded) {
+        return DT_OK;
+    }
+    dt_array all;
+    dt_tensor_array(to, &all);
+    return to->storage->device->fill(
+        &all, dt_scalar_pack(dt_identity(step->padding, all.dtype), all.dtype));
 }

@@ -1,4 +1,4 @@
-/* Cutting a region's stream of elements into strided blocks that a kernel can take. */
+/* Moving a region's stream of elements between a tensor and dense buffers. */
 #ifndef DT_TENSOR_REGION_H
 #define DT_TENSOR_REGION_H
 
@@ -11,22 +11,24 @@ typedef struct dt_cursor {
     int64_t at;               /* row-major, within the box */
 } dt_cursor;
 
-typedef struct dt_block {
-    dt_cursor from;
-    int64_t index[DT_MAX_DIMS]; /* of its first element within the box */
-    int64_t shape[DT_MAX_DIMS];
-    int64_t numel;
-} dt_block;
+/* Where the region starts, if its elements lie side by side and in order there. Otherwise NULL. */
+char *dt_region_address(const dt_region *region, const dt_tensor *tensor);
 
-/* Takes the largest block of at most `limit` elements that starts at the cursor. */
-void dt_region_next(const dt_region *region, int ndim, dt_cursor *cursor, int64_t limit,
-                    dt_block *block);
+/* Copies the next `bytes` of the region to a buffer on the tensor's device. */
+dt_status dt_region_pack(const dt_region *region, const dt_tensor *tensor, dt_cursor *cursor,
+                         size_t bytes, void *buffer);
 
-/* The block in a tensor's memory. */
-void dt_block_in_tensor(const dt_block *block, const dt_region *region, const dt_tensor *tensor,
-                        dt_array *array);
+/* Copies the whole region from such a buffer. */
+dt_status dt_region_unpack(const dt_region *region, const dt_tensor *tensor, const void *buffer);
 
-/* The same shape, dense, at `data`. */
-void dt_block_in_buffer(const dt_array *like, const void *data, dt_array *array);
+/* Fills in the next `bytes` of what a step receives, reducing its terms. `chunks` has a buffer for
+ * each term, or NULL for this rank's own, which is read from `from`. `terms` is room for as many.
+ */
+dt_status dt_step_unpack(const dt_step *step, const dt_receive *receive, const dt_tensor *from,
+                         const dt_tensor *to, dt_cursor *cursor, size_t bytes,
+                         const void *const *chunks, dt_array *terms);
+
+/* Call before unpacking, to set the elements that the step does not receive. */
+dt_status dt_step_pad(const dt_step *step, const dt_tensor *to);
 
 #endif

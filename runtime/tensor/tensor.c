@@ -18,7 +18,11 @@ static dt_pool storages;
 dt_status dt_storage_allocate(dt_storage *storage) {
     void *data = NULL;
     dt_memory *memory = &dt_tensor_memory;
-    if (storage->bytes > 0 && storage->device->allocate(storage->bytes, &data) != DT_OK) {
+    dt_status status = storage->bytes ? storage->device->allocate(storage->bytes, &data) : DT_OK;
+    if (status != DT_OK) {
+        if (storage->device->memory_bytes) {
+            return status; /* a device with memory of its own words this best */
+        }
         return dt_fail(DT_ERROR_MEMORY, "out of %s memory: needed %s, while tensors hold %s",
                        storage->device->name, dt_bytes_text((double)storage->bytes).chars,
                        dt_bytes_text((double)memory->live).chars);

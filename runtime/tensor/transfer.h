@@ -13,12 +13,13 @@ typedef struct dt_traffic {
 
 extern dt_traffic dt_tensor_traffic;
 
-/* Puts from's value in `to`, which has the same shape and dtype and does not overlap it. This only
- * moves data: coherence.h is the caller's job. Unless `wait`, it may return while data is in
- * flight. */
+/* Puts from's value in `to`, which has the same shape and dtype, does not overlap it, and may be on
+ * any device. This only moves data: coherence.h is the caller's job. Unless `wait`, the result must
+ * not be used before dt_transfers_finish. */
 dt_status dt_transfer(dt_tensor *from, dt_tensor *to, bool wait);
 
-/* The same for two tensors whose pieces have one shape. It converts, and never communicates. */
+/* The same for two tensors on one device whose pieces have one shape. It converts, and never
+ * communicates. */
 dt_status dt_copy_piece(const dt_tensor *from, const dt_tensor *to);
 
 /* Finishes the transfers that write to a storage and, if `readers`, those that read it. */
@@ -34,5 +35,8 @@ dt_status dt_tensor_move(dt_tensor *tensor, const dt_spec *spec, bool wait, dt_t
 
 /* The same, or the tensor itself if it has that layout already. */
 dt_status dt_tensor_as(dt_tensor *tensor, const dt_spec *spec, dt_tensor **result);
+
+/* The same for its own layout on a device. */
+dt_status dt_tensor_on(dt_tensor *tensor, dt_device_kind device, dt_tensor **result);
 
 #endif

@@ -212,6 +212,93 @@ static double play_step(dt_plan *const *plans, int ranks, int index, const holdi
     return received;
 }
 
+/* ---- Collectives ---- */
+
+static int collectives_seen[DT_ALL_REDUCE + 1];
+
+/* Index 2 is the all-reduce that may stand for both steps. */
+static const dt_step *step_of(const dt_plan *plan, int index) {
+    return index < 2 ? &plan->steps[index] : plan->all_reduce;
+}
+
+static bool same_region(const dt_region *a, const dt_region *b) {
+    bool same = a->numel == b->numel;
+    for (int d = 0; same && d < DT_MAX_DIMS && a->count[d]; d++) {
+        same = a->count[d] == b->count[d] &&
+               !memcmp(a->segments[d], b->segments[d], (size_t)a->count[d] * sizeof(dt_segment));
+    }
+    return same;
+}
+
+/* The step's sends and receives must be exactly what the library's call would do. */
+static void check_collective(const dt_step *step, int rank) {
+    const dt_collective *c = &step->collective;
+    bool reduces = c->kind == DT_REDUCE_SCATTER || c->kind == DT_ALL_REDUCE;
+    bool sends = c->kind != DT_BROADCAST || c->group->ranks[c->root] == rank;
+    bool receives = step->to->mesh->positions[rank] >= 0;
+    REQUIRE(!step->padded && c->count > 0 && step->terms == (reduces ? c->group->size : 1));
+    REQUIRE(step->send_count == (sends ? c->group->size - 1 : 0));
+    REQUIRE(step->receive_count == (c->kind == DT_ALL_GATHER ? c->group->size : receives));
+    for (int i = 0; i < step->send_count; i++) {
+        REQUIRE(step->sends[i].region.numel == c->count);
+        REQUIRE(c->kind == DT_REDUCE_SCATTER ||
+                same_region(&step->sends[i].region, &step->sends[0].region));
+    }
+    for (int i = 0; i < step->receive_count; i++) {
+        const dt_receive *receive = &step->receives[i];
+        REQUIRE(receive->region.numel == c->count);
+        REQUIRE(c->kind != DT_BROADCAST || receive->ranks[0] == c->group->ranks[c->root]);
+        REQUIRE(c->kind == DT_REDUCE_SCATTER || !receive->own.numel ||
+                same_region(&receive->own, &step->sends[0].region));
+    }
+}
+
+static bool same_ranks(const dt_mesh *a, const dt_mesh *b) {
+    return a && b && a->entry.hash == b->entry.hash;
+}
+
+/* A rank's peers are in its group, and all members say the same of it. */
+static void check_group(dt_plan *const *plans, int rank, int index) {
+    const dt_step *step = step_of(plans[rank], index);
+    const dt_collective *mine = &step->collective;
+    if (!mine->group) {
+        REQUIRE(!dt_step_communicates(step) && mine->kind == DT_SEND_RECEIVE);
+        return;
+    }
+    for (int i = 0; i < step->send_count; i++) {
+        REQUIRE(mine->group->positions[step->sends[i].rank] >= 0);
+    }
+    REQUIRE(mine->group->ranks[mine->group->home] == rank);
+    bool used = false;
+    for (int position = 0; position < mine->group->size; position++) {
+        const dt_plan *member = plans[mine->group->ranks[position]];
+        REQUIRE(step_of(member, index) && same_ranks(member->group, plans[rank]->group));
+        const dt_collective *theirs = &step_of(member, index)->collective;
+        REQUIRE(same_ranks(theirs->group, mine->group) && theirs->kind == mine->kind);
+        REQUIRE(theirs->count == mine->count && theirs->root == mine->root);
+        used = used || dt_step_communicates(step_of(member, index));
+    }
+    REQUIRE(used);
+    collectives_seen[mine->kind]++;
+    if (mine->kind != DT_SEND_RECEIVE) {
+        check_collective(step, rank);
+    }
+}
+
+static void check_groups(dt_plan *const *plans, int ranks) {
+    for (int rank = 0; rank < ranks; rank++) {
+        REQUIRE(dt_plan_find_collectives(plans[rank]) == DT_OK);
+    }
+    for (int rank = 0; rank < ranks; rank++) {
+        for (int index = 0; index < plans[rank]->step_count; index++) {
+            check_group(plans, rank, index);
+        }
+        if (plans[rank]->all_reduce) {
+            check_group(plans, rank, 2);
+        }
+    }
+}
+
 /* ---- Cases ---- */
 
 static const dt_mesh *random_mesh(int ranks) {
@@ -277,6 +364,9 @@ static void check_move(int ranks, const dt_spec *from, const dt_spec *to) {
     }
     double cost;
     REQUIRE(dt_plan_cost(from, to, &cost) == DT_OK && cost == received);
+    if (ranks <= 16) {
+        check_groups(plans, ranks);
+    }
 }
 
 /* A rank of an all-reduce receives under twice the tensor, however many ranks there are. */
@@ -310,6 +400,9 @@ int main(void) {
         situation = "";
         dt_plans_sweep();
         dt_specs_sweep();
+    }
+    for (int kind = 0; kind < DT_COUNT(collectives_seen); kind++) {
+        REQUIRE(collectives_seen[kind] > 20);
     }
     for (int ranks = 2; ranks <= 4096; ranks *= 2) {
         check_all_reduce_traffic(ranks);

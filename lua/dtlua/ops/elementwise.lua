@@ -5,7 +5,6 @@ local dtypes = require "dtlua.dtypes"
 local errors = require "dtlua.errors"
 local handles = require "dtlua.handles"
 local call = require "dtlua.ops.call"
-local target = require "dtlua.target"
 local C = require("dtlua.native").C
 
 ---@class dt.ElementwiseOps
@@ -100,8 +99,7 @@ function ops.to(x, goal, extra)
   local had = handles.info("to", x).dtype
   checks.no_more("to", extra)
   if goal == "cpu" or goal == "cuda" then
-    target.device("to", goal) -- fails unless it is the CPU, where every tensor is
-    return x
+    return x.device == goal and x or handles.make("to", C.dt_to_device, handles.of("to", x), goal)
   end
   local attributes = call.attributes()
   attributes.flag = dtypes.code("to", goal)

@@ -1,0 +1,154 @@
+/* The caching allocator. A block may be used again as soon as it is released, because its next user
+ * runs later on the compute stream, or in a batch that starts from there. The exception is a block
+ * released during a batch, which is held until the compute stream has joined that batch. */
+#include <stdlib.h>
+
+#include "base/pool.h"
+#include "base/text.h"
+#include "device/cuda/host.h"
+
+#define UNIT ((size_t)256)
+#define LARGEST_STEP ((size_t)32 << 20)
+
+enum {
+    BIN_COUNT = 256,
+    MAX_UNCACHED = 4096 /* blocks that wait to be freed when there is no caching */
+};
+
+typedef struct idle_block {
+    struct idle_block *next;
+    void *data;
+    size_t size;
+    dt_batch batch; /* that it is held for */
+} idle_block;
+
+static dt_pool records;
+static idle_block *bins[BIN_COUNT];
+static idle_block *held; /* oldest first */
+static idle_block **held_end = &held;
+
+static size_t used_bytes;
+static size_t idle_bytes;
+static size_t idle_count;
+
+/* Sizes go up in eight steps per doubling, of 256 bytes at least and 32 MiB at most. */
+static size_t step_of(size_t bytes) {
+    size_t step = ((size_t)1 << (63 - __builtin_clzll((bytes - 1) | 8 * UNIT))) / 8;
+    return step < LARGEST_STEP ? step : LARGEST_STEP;
+}
+
+static size_t block_size(size_t bytes) {
+    size_t step = dt_cuda_host.caching ? step_of(bytes) : 1;
+    return (bytes + step - 1) & ~(step - 1);
+}
+
+/* Each size up to 2 GiB has a bin to itself. */
+static idle_block **bin_of(size_t size) {
+    int shift = __builtin_ctzll(step_of(size));
+    return &bins[(8 * (size_t)(shift - 8) + (size >> shift)) % BIN_COUNT];
+}
+
+static void put_in_bin(idle_block *block) {
+    idle_block **bin = bin_of(block->size);
+    block->next = *bin;
+    *bin = block;
+}
+
+static void stop_holding(void) {
+    while (held && held->batch <= dt_cuda_last_joined()) {
+        idle_block *block = held;
+        held = block->next;
+        held_end = held ? held_end : &held;
+        put_in_bin(block);
+    }
+}
+
+static void *take(idle_block **link) {
+    idle_block *block = *link;
+    void *data = block->data;
+    *link = block->next;
+    idle_bytes -= block->size;
+    idle_count--;
+    dt_pool_give(&records, block);
+    return data;
+}
+
+static void *take_cached(size_t size) {
+    stop_holding();
+    for (idle_block **link = bin_of(size); *link; link = &(*link)->next) {
+        if ((*link)->size == size) {
+            return take(link);
+        }
+    }
+    return NULL;
+}
+
+/* cudaFree would wait for the GPU too, but with no way out. */
+dt_status dt_cuda_empty_cache(void) {
+    DT_TRY(dt_cuda_drain());
+    stop_holding();
+    for (idle_block **bin = bins; idle_count > 0 && bin < bins + BIN_COUNT; bin++) {
+        while (*bin) {
+            DT_CUDA_TRY(cudaFree, take(bin));
+        }
+    }
+    return DT_OK;
+}
+
+static dt_status out_of_memory(size_t bytes) {
+    size_t available = 0;
+    size_t total = 0;
+    (void)cudaMemGetInfo(&available, &total);
+    return dt_fail(
+        DT_ERROR_MEMORY,
+        "out of cuda memory: needed %s, while tensors hold %s; the GPU has %s free of %s",
+        dt_bytes_text((double)bytes).chars, dt_bytes_text((double)used_bytes).chars,
+        dt_bytes_text((double)available).chars, dt_bytes_text((double)total).chars);
+}
+
+static dt_status allocate_new(size_t bytes, void **block) {
+    size_t size = block_size(bytes);
+    if (!dt_cuda_host.caching && idle_count > MAX_UNCACHED) {
+        DT_TRY(dt_cuda_empty_cache());
+    }
+    dt_status status = dt_cuda_check(cudaMalloc(block, size), "cudaMalloc");
+    if (status == DT_ERROR_MEMORY) {
+        DT_TRY(dt_cuda_empty_cache());
+        status = dt_cuda_check(cudaMalloc(block, size), "cudaMalloc");
+    }
+    return status == DT_ERROR_MEMORY ? out_of_memory(bytes) : status;
+}
+
+dt_status dt_cuda_allocate(size_t bytes, void **block) {
+    size_t size = block_size(bytes);
+    void *data = dt_cuda_host.caching ? take_cached(size) : NULL;
+    if (!data) {
+        DT_TRY(allocate_new(bytes, &data));
+    }
+    used_bytes += size;
+    *block = data;
+    return DT_OK;
+}
+
+void dt_cuda_release(void *block, size_t bytes) {
+    size_t size = block_size(bytes);
+    used_bytes -= size;
+    idle_block *idle = dt_pool_take(&records, sizeof *idle);
+    if (!idle) {
+        (void)cudaFree(block); /* which waits for the block's users */
+        return;
+    }
+    *idle = (idle_block){.data = block, .size = size, .batch = dt_cuda_open_batch()};
+    idle_bytes += size;
+    idle_count++;
+    if (idle->batch) {
+        *held_end = idle;
+        held_end = &idle->next;
+    } else {
+        put_in_bin(idle);
+    }
+}
+
+size_t dt_cuda_cached_bytes(void) {
+    return idle_bytes;
+}

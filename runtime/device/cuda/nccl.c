@@ -1,0 +1,209 @@
+/* NCCL as the device's fabric.
+ *
+ * Communicators are non-blocking, so that making one, and connecting its ranks at first use, can
+ * time out like any other wait. Such a call has put nothing on the stream until the communicator
+ * stops saying ncclInProgress, so each is followed by a poll. */
+#include <nccl.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "device/cuda/host.h"
+
+/* NCCL takes its buffers from the GPU, not from the cache, and more of them as ranks connect. */
+#define HEADROOM ((size_t)1 << 30)
+
+_Static_assert(sizeof(dt_fabric_id) == sizeof(ncclUniqueId), "an id must hold NCCL's");
+
+struct dt_communicator {
+    struct dt_communicator *next;
+    ncclComm_t nccl; /* NULL once it is aborted or destroyed */
+};
+
+static dt_communicator *communicators; /* newest first */
+
+static dt_status check(ncclResult_t result) {
+    if (result == ncclSuccess || result == ncclInProgress) {
+        return DT_OK;
+    }
+    const char *detail = ncclGetLastError(NULL);
+    return dt_fail(DT_ERROR_TRANSPORT, "NCCL failed on rank %d: %s%s%s", dt_cuda_host.rank,
+                   ncclGetErrorString(result), detail && *detail ? ": " : "", detail ? detail : "");
+}
+
+static dt_status is_ready(void *communicator, bool *ready) {
+    ncclResult_t state = ncclSuccess;
+    DT_TRY(check(ncclCommGetAsyncError(((dt_communicator *)communicator)->nccl, &state)));
+    *ready = state != ncclInProgress;
+    return check(state);
+}
+
+dt_status dt_cuda_check_communicators(void) {
+    for (dt_communicator *next = communicators; next; next = next->next) {
+        bool ready;
+        if (next->nccl) {
+            DT_TRY(is_ready(next, &ready));
+        }
+    }
+    return DT_OK;
+}
+
+/* In a group, because aborting one frees memory, which waits for the kernels of the others. */
+void dt_cuda_abort_communicators(void) {
+    ncclGroupStart();
+    for (dt_communicator *next = communicators; next; next = next->next) {
+        if (next->nccl) {
+            ncclCommAbort(next->nccl);
+            next->nccl = NULL;
+        }
+    }
+    ncclGroupEnd();
+}
+
+/* ---- Communicators ---- */
+
+static dt_status make_id(dt_fabric_id *id) {
+    ncclUniqueId made;
+    DT_TRY(check(ncclGetUniqueId(&made)));
+    memcpy(id, &made, sizeof made);
+    return DT_OK;
+}
+
+static dt_status make_room(void) {
+    size_t available;
+    size_t total;
+    DT_CUDA_TRY(cudaMemGetInfo, &available, &total);
+    return available < HEADROOM && dt_cuda_cached_bytes() > HEADROOM / 16 ? dt_cuda_empty_cache()
+                                                                          : DT_OK;
+}
+
+static dt_status initialise(dt_communicator *made, const dt_fabric_id *id, int size, int position) {
+    ncclUniqueId unique;
+    memcpy(&unique, id, sizeof unique);
+    ncclConfig_t config = NCCL_CONFIG_INITIALIZER;
+    config.blocking = 0;
+    DT_TRY(make_room());
+    DT_TRY(check(ncclCommInitRankConfig(&made->nccl, size, unique, position, &config)));
+    return dt_cuda_poll(is_ready, made, "making a communicator");
+}
+
+static dt_status connect_ranks(const dt_fabric_id *id, int size, int position,
+                               dt_communicator **result) {
+    DT_TRY(dt_cuda_check_usable());
+    dt_communicator *made = malloc(sizeof *made);
+    if (!made) {
+        return dt_cuda_give_up(dt_no_memory());
+    }
+    *made = (dt_communicator){.next = communicators};
+    communicators = made;
+    dt_status status = initialise(made, id, size, position);
+    if (status != DT_OK) {
+        return dt_cuda_give_up(status);
+    }
+    *result = made;
+    return DT_OK;
+}
+
+/* Destroying may wait for the other members. All go back through the order of making, in which
+ * they met without a cycle. */
+static void disconnect_all(void) {
+    for (dt_communicator *next = communicators; next; next = next->next) {
+        if (next->nccl) {
+            ncclCommDestroy(next->nccl);
+            next->nccl = NULL;
+        }
+    }
+}
+
+/* ---- Calls, all within a batch ---- */
+
+static dt_status enqueued(dt_communicator *among, ncclResult_t result) {
+    DT_TRY(check(result));
+    return dt_cuda_poll(is_ready, among, dt_cuda_open_batch_text());
+}
+
+static dt_status open_group(void) {
+    return check(ncclGroupStart());
+}
+
+static dt_status send_bytes(dt_communicator *among, int peer, const void *data, size_t bytes) {
+    return check(ncclSend(data, bytes, ncclUint8, peer, among->nccl, dt_cuda.stream));
+}
+
+static dt_status receive_bytes(dt_communicator *among, int peer, void *data, size_t bytes) {
+    return check(ncclRecv(data, bytes, ncclUint8, peer, among->nccl, dt_cuda.stream));
+}
+
+static dt_status close_group(dt_communicator *among, dt_status status) {
+    ncclResult_t result = ncclGroupEnd();
+    return status == DT_OK ? enqueued(among, result) : status;
+}
+
+static dt_status broadcast(dt_communicator *among, int root, void *out, const void *in,
+                           size_t bytes) {
+    return enqueued(among,
+                    ncclBroadcast(in, out, bytes, ncclUint8, root, among->nccl, dt_cuda.stream));
+}
+
+static dt_status all_gather(dt_communicator *among, void *out, const void *in, size_t bytes) {
+    return enqueued(among, ncclAllGather(in, out, bytes, ncclUint8, among->nccl, dt_cuda.stream));
+}
+
+/* NCCL has no int16, rounds a half type after each term, drops NaN from a maximum, averages by a
+ * rounded factor, and would add bools to 2. */
+static bool can_reduce(dt_reduction reduction, dt_dtype dtype) {
+    if (dtype == DT_INT16 || dt_is_half(dtype)) {
+        return false;
+    }
+    return reduction == DT_SUM ? dtype != DT_BOOL
+                               : (reduction == DT_MAX || reduction == DT_MIN) &&
+                                     dt_dtype_kind(dtype) <= DT_KIND_INTEGER;
+}
+
+static ncclDataType_t type_of(dt_dtype dtype) {
+    static const ncclDataType_t types[DT_DTYPE_COUNT] = {
+        [DT_BOOL] = ncclUint8,      [DT_UINT8] = ncclUint8,       [DT_INT8] = ncclInt8,
+        [DT_INT32] = ncclInt32,     [DT_INT64] = ncclInt64,       [DT_FLOAT32] = ncclFloat32,
+        [DT_FLOAT64] = ncclFloat64, [DT_COMPLEX64] = ncclFloat32,
+    };
+    return types[dtype];
+}
+
+static size_t count_of(dt_dtype dtype, size_t elements) {
+    return dtype == DT_COMPLEX64 ? 2 * elements : elements;
+}
+
+static ncclRedOp_t op_of(dt_reduction reduction) {
+    return reduction == DT_SUM ? ncclSum : reduction == DT_MAX ? ncclMax : ncclMin;
+}
+
+static dt_status reduce_scatter(dt_communicator *among, dt_reduction reduction, dt_dtype dtype,
+                                void *out, const void *in, size_t count) {
+    return enqueued(among, ncclReduceScatter(in, out, count_of(dtype, count), type_of(dtype),
+                                             op_of(reduction), among->nccl, dt_cuda.stream));
+}
+
+static dt_status all_reduce(dt_communicator *among, dt_reduction reduction, dt_dtype dtype,
+                            void *out, const void *in, size_t count) {
+    return enqueued(among, ncclAllReduce(in, out, count_of(dtype, count), type_of(dtype),
+                                         op_of(reduction), among->nccl, dt_cuda.stream));
+}
+
+const dt_fabric dt_cuda_fabric = {
+    .bus = dt_cuda_bus,
+    .make_id = make_id,
+    .connect = connect_ranks,
+    .disconnect_all = disconnect_all,
+    .begin = dt_cuda_begin,
+    .end = dt_cuda_end,
+    .join = dt_cuda_join,
+    .last_finished = dt_cuda_last_finished,
+    .open_group = open_group,
+    .send = send_bytes,
+    .receive = receive_bytes,
+    .close_group = close_group,
+    .broadcast = broadcast,
+    .all_gather = all_gather,
+    .can_reduce = can_reduce,
+    .reduce_scatter = reduce_scatter,
+    .all_reduce = all_reduce,
+};

@@ -1,0 +1,30 @@
+/* What passes between the runtime and a device that is loaded as a module. */
+#ifndef DT_DEVICE_MODULE_H
+#define DT_DEVICE_MODULE_H
+
+#include "device/device.h"
+#include "device/fabric.h"
+
+/* The sizes catch most modules from another build whose version nobody raised. */
+#define DT_MODULE_ENTRY dt_module_open_v1
+#define DT_MODULE_LAYOUT \
+    ((uint64_t)sizeof(dt_device) << 32 | (uint64_t)sizeof(dt_fabric) << 16 | DT_FORMULA_COUNT)
+
+typedef struct dt_module_host {
+    uint64_t layout;
+    void (*set_error)(const char *text);
+
+    /* Called at each turn of a wait, so that other ranks are served. True if interrupted. */
+    bool (*attend)(void);
+
+    int rank;
+    int host_position; /* among the ranks of its host */
+    double timeout;
+    bool tf32;
+    bool caching;
+} dt_module_host;
+
+/* Gives a device that is still to be started. The first two fields of `host` never change. */
+typedef dt_status dt_module_open(const dt_module_host *host, const dt_device **device);
+
+#endif
