@@ -2,7 +2,7 @@
 
 LINT_APT_PACKAGES = lua-check clang-format clang-tidy shellcheck
 
-C_FILES = $(sort $(shell find $(wildcard runtime launcher spec examples bench) -name '*.[ch]'))
+C_FILES = $(sort $(shell find $(wildcard runtime launcher spec examples bench) -name '*.[ch]' -o -name '*.cu' -o -name '*.cuh'))
 TIDY_STAMPS = $(patsubst %.c,$(BUILD)/%.tidy,$(SOURCES) $(wildcard launcher/*.c))
 
 .PHONY: lint lint-format lint-lua lint-types lint-shell lint-warnings lint-tidy format

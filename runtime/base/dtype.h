@@ -4,6 +4,7 @@
 
 #include <stdbool.h>
 
+#include "base/numbers.h"
 #include "base/status.h"
 
 enum {
@@ -79,7 +80,7 @@ static inline double dt_scalar_real(dt_scalar scalar) {
 }
 
 /* Truncates, with one answer on every machine: NaN gives 0, and what does not fit saturates. */
-static inline int64_t dt_truncate(double value) {
+DT_EVERYWHERE int64_t dt_truncate(double value) {
     if (value >= 0x1p63) {
         return INT64_MAX;
     }

@@ -4,18 +4,25 @@
 
 #include <stdint.h>
 
+/* A helper that CUDA kernels may call too. */
+#ifdef __CUDACC__
+#define DT_EVERYWHERE static inline __host__ __device__
+#else
+#define DT_EVERYWHERE static inline
+#endif
+
 #define DT_COUNT(array) ((int)(sizeof(array) / sizeof((array)[0])))
 
-static inline int64_t dt_min(int64_t a, int64_t b) {
+DT_EVERYWHERE int64_t dt_min(int64_t a, int64_t b) {
     return a < b ? a : b;
 }
 
-static inline int64_t dt_max(int64_t a, int64_t b) {
+DT_EVERYWHERE int64_t dt_max(int64_t a, int64_t b) {
     return a > b ? a : b;
 }
 
 /* For a >= 0 and b > 0. */
-static inline int64_t dt_ceil_div(int64_t a, int64_t b) {
+DT_EVERYWHERE int64_t dt_ceil_div(int64_t a, int64_t b) {
     return a / b + (a % b != 0);
 }
 

@@ -29,7 +29,7 @@ static void put(const combine_job *job, const dt_walker *walker, void *values, d
 /* Half types are rounded once, after the last term. */
 static void join_terms(const combine_job *job, const dt_walker *walker, int64_t run) {
     dt_dtype math = dt_math_dtype(job->out->dtype);
-    dt_map_kernel *kernel = dt_cpu_kernels.map[dt_cpu_reduction_formula(job->reduction)][math];
+    dt_map_kernel *kernel = dt_cpu_kernels.map[dt_reduction_formula(job->reduction)][math];
     bool direct = !job->stream && dt_walk_is_dense(&job->walk, job->out, math, run);
     dt_buffer partial;
     dt_buffer buffer;
@@ -154,12 +154,9 @@ static void combine_runs(const void *context, int thread, int64_t begin, int64_t
 
 dt_status dt_cpu_combine(dt_reduction reduction, int64_t divisor, const dt_array *out,
                          const dt_array *inputs, int count) {
-    dt_formula formula = dt_cpu_reduction_formula(reduction);
+    dt_formula formula = dt_reduction_formula(reduction);
     dt_dtype math = dt_math_dtype(out->dtype);
-    if (!dt_cpu_kernels.map[formula][math]) {
-        return dt_invalid("%s is not defined for %s", dt_reduction_name(reduction),
-                          dt_dtype_name(math));
-    }
+    DT_TRY(dt_check_reduction(reduction, math));
     if (count == 1 && (reduction != DT_AVG || divisor == 1)) {
         return dt_cpu_copy(out, inputs);
     }

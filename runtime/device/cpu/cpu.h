@@ -2,7 +2,7 @@
 #ifndef DT_DEVICE_CPU_CPU_H
 #define DT_DEVICE_CPU_CPU_H
 
-#include "device/device.h"
+#include "device/conventions.h"
 
 /* Like the rest of the device, the allocator belongs to the calling thread: not to tasks. */
 dt_status dt_cpu_allocate(size_t bytes, void **block);
@@ -47,19 +47,5 @@ dt_status dt_cpu_attention(const dt_array *out, const dt_array *q, const dt_arra
 dt_status dt_cpu_generate(const dt_array *out, const dt_piece *piece, const dt_pattern *pattern);
 dt_status dt_cpu_update(const dt_update *rule, const dt_array *weights, const dt_array *grad,
                         const dt_array *first, const dt_array *second, const dt_array *rounded);
-
-/* The formula that joins two terms of a reduction. */
-static inline dt_formula dt_cpu_reduction_formula(dt_reduction reduction) {
-    switch (reduction) {
-    case DT_MAX:
-        return DT_FORMULA_maximum;
-    case DT_MIN:
-        return DT_FORMULA_minimum;
-    case DT_PRODUCT:
-        return DT_FORMULA_mul;
-    default:
-        return DT_FORMULA_add;
-    }
-}
 
 #endif

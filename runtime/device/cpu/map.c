@@ -134,16 +134,13 @@ static bool has_zero(const dt_array *out, const dt_array *in, dt_dtype math) {
     return false;
 }
 
-/* As in PyTorch, these two exponents mean a square and a square root. */
 static dt_status raise_to_immediate(dt_dtype math, const dt_array *out, const dt_array *inputs) {
-    dt_element converted = dt_scalar_pack(dt_scalar_unpack(inputs[1].data, inputs[1].dtype), math);
-    dt_scalar exponent = dt_scalar_unpack(&converted, math);
-    if (dt_scalar_real(exponent) == 2 && exponent.imag == 0) {
+    dt_formula formula = dt_power_formula(dt_immediate_value(&inputs[1], math));
+    if (formula == DT_FORMULA_mul) {
         dt_array twice[2] = {inputs[0], inputs[0]};
-        return apply(DT_FORMULA_mul, math, out, twice);
+        return apply(formula, math, out, twice);
     }
-    bool root = exponent.kind == DT_KIND_FLOAT && exponent.real == 0.5;
-    return apply(root ? DT_FORMULA_sqrt : DT_FORMULA_pow, math, out, inputs);
+    return apply(formula, math, out, inputs);
 }
 
 dt_status dt_cpu_map(dt_formula formula, dt_dtype math, const dt_array *out,

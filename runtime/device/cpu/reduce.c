@@ -185,27 +185,18 @@ static dt_status reduce_in_segments(reduce_job *job, dt_formula formula, int64_t
     return DT_OK;
 }
 
-static dt_status reduce_nothing(dt_reduction reduction, int64_t divisor, const dt_array *out) {
-    dt_scalar value = dt_identity(reduction, out->dtype);
-    if (reduction == DT_SUM || reduction == DT_AVG) {
-        value = dt_real(0.0 / (double)divisor);
-    }
-    return dt_cpu_fill(out, dt_scalar_pack(value, out->dtype));
-}
-
 dt_status dt_cpu_reduce(dt_reduction reduction, int64_t divisor, const dt_array *out,
                         const dt_array *in) {
-    dt_formula formula = dt_cpu_reduction_formula(reduction);
-    if (!dt_cpu_kernels.fold[formula][dt_math_dtype(out->dtype)] ||
-        (reduction == DT_AVG && dt_dtype_kind(out->dtype) < DT_KIND_FLOAT)) {
-        return dt_invalid("%s is not defined for %s", dt_reduction_name(reduction),
-                          dt_dtype_name(out->dtype));
+    dt_formula formula = dt_reduction_formula(reduction);
+    DT_TRY(dt_check_reduction(reduction, out->dtype));
+    if (reduction == DT_AVG && dt_dtype_kind(out->dtype) < DT_KIND_FLOAT) {
+        return dt_undefined_reduction(reduction, out->dtype);
     }
     if (reduction != DT_AVG) {
         divisor = 1;
     }
     if (dt_product(in->ndim, in->shape) == 0) {
-        return reduce_nothing(reduction, divisor, out);
+        return dt_cpu_fill(out, dt_empty_reduction(reduction, divisor, out->dtype));
     }
     reduce_job job;
     plan(&job, formula, divisor, out, in);

@@ -1,5 +1,6 @@
 /* Philox4x32-10, and normal values from its words by the Box-Muller transform. */
 #include "device/cpu/kernels/vector.h"
+#include "device/patterns.h"
 
 #include <Random123/philox.h>
 
@@ -78,12 +79,11 @@ static void philox_by_vector(uint32_t *words, uint64_t seed, uint64_t offset, ui
 #endif
 
 INLINE float unit_floats(const uint32_t *words, int64_t draw) {
-    return (float)(int32_t)(words[draw] >> 8) * 0x1p-24F;
+    return dt_float_unit(words[draw]);
 }
 
 INLINE double unit_doubles(const uint32_t *words, int64_t draw) {
-    return (double)(int64_t)(((uint64_t)words[2 * draw] << 32 | words[2 * draw + 1]) >> 11) *
-           0x1p-53;
+    return dt_double_unit(dt_wide_draw(words[2 * draw], words[2 * draw + 1]));
 }
 
 enum {

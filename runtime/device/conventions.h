@@ -1,0 +1,55 @@
+/* Small decisions that every device must make alike. */
+#ifndef DT_DEVICE_CONVENTIONS_H
+#define DT_DEVICE_CONVENTIONS_H
+
+#include "device/device.h"
+
+/* An immediate input of `map`, converted to the math dtype. */
+static inline dt_scalar dt_immediate_value(const dt_array *input, dt_dtype math) {
+    dt_element converted = dt_scalar_pack(dt_scalar_unpack(input->data, input->dtype), math);
+    return dt_scalar_unpack(&converted, math);
+}
+
+/* As in PyTorch, two immediate exponents mean a square (`mul` by itself) and a square root. */
+static inline dt_formula dt_power_formula(dt_scalar exponent) {
+    if (dt_scalar_real(exponent) == 2 && exponent.imag == 0) {
+        return DT_FORMULA_mul;
+    }
+    bool root = exponent.kind == DT_KIND_FLOAT && exponent.real == 0.5;
+    return root ? DT_FORMULA_sqrt : DT_FORMULA_pow;
+}
+
+/* The formula that joins two terms of a reduction. */
+static inline dt_formula dt_reduction_formula(dt_reduction reduction) {
+    switch (reduction) {
+    case DT_MAX:
+        return DT_FORMULA_maximum;
+    case DT_MIN:
+        return DT_FORMULA_minimum;
+    case DT_PRODUCT:
+        return DT_FORMULA_mul;
+    default:
+        return DT_FORMULA_add;
+    }
+}
+
+static inline dt_status dt_undefined_reduction(dt_reduction reduction, dt_dtype dtype) {
+    return dt_invalid("%s is not defined for %s", dt_reduction_name(reduction),
+                      dt_dtype_name(dtype));
+}
+
+static inline dt_status dt_check_reduction(dt_reduction reduction, dt_dtype dtype) {
+    bool ordered = reduction == DT_MAX || reduction == DT_MIN;
+    return ordered && dtype == DT_COMPLEX64 ? dt_undefined_reduction(reduction, dtype)
+                                            : (dt_status)DT_OK;
+}
+
+/* What `reduce` gives for no terms. */
+static inline dt_element dt_empty_reduction(dt_reduction reduction, int64_t divisor,
+                                            dt_dtype dtype) {
+    bool sum = reduction == DT_SUM || reduction == DT_AVG;
+    return dt_scalar_pack(sum ? dt_real(0.0 / (double)divisor) : dt_identity(reduction, dtype),
+                          dtype);
+}
+
+#endif

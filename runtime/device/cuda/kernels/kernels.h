@@ -1,0 +1,62 @@
+/* The kernel entries of the CUDA device. device.h says what they do. This header is C and C++. */
+#ifndef DT_DEVICE_CUDA_KERNELS_KERNELS_H
+#define DT_DEVICE_CUDA_KERNELS_KERNELS_H
+
+#include "device/cuda/context.h"
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+dt_status dt_cuda_copy(const dt_array *out, const dt_array *in);
+dt_status dt_cuda_fill(const dt_array *out, dt_element value);
+dt_status dt_cuda_map(dt_formula formula, dt_dtype math, const dt_array *out,
+                      const dt_array *inputs);
+dt_status dt_cuda_combine(dt_reduction reduction, int64_t divisor, const dt_array *out,
+                          const dt_array *inputs, int count);
+dt_status dt_cuda_reduce(dt_reduction reduction, int64_t divisor, const dt_array *out,
+                         const dt_array *in);
+dt_status dt_cuda_locate(const dt_array *out, const dt_array *in, const dt_array *target,
+                         unsigned dims, const dt_piece *piece);
+dt_status dt_cuda_matmul(const dt_array *out, const dt_array *a, const dt_array *b,
+                         const dt_array *bias);
+dt_status dt_cuda_take(const dt_array *out, const dt_array *table, const dt_array *ids, int dim,
+                       const dt_piece *piece);
+dt_status dt_cuda_put(const dt_array *out, const dt_array *values, const dt_array *ids, int dim,
+                      const dt_piece *piece);
+dt_status dt_cuda_gather(const dt_array *out, const dt_array *table, const dt_array *ids, int dim,
+                         const dt_piece *piece);
+dt_status dt_cuda_scatter(const dt_array *out, const dt_array *values, const dt_array *ids, int dim,
+                          const dt_piece *piece);
+dt_status dt_cuda_scan(const dt_array *out, const dt_array *in, int dim, bool reverse);
+dt_status dt_cuda_sort(const dt_array *out, const dt_array *in, int dim, bool descending);
+dt_status dt_cuda_softmax(const dt_array *out, const dt_array *in, int dim, bool logarithm);
+dt_status dt_cuda_normalize(const dt_array *out, const dt_array *in, const dt_array *weight,
+                            const dt_array *bias, double epsilon, bool center);
+dt_status dt_cuda_normalize_backward(const dt_array *out, const dt_array *grad, const dt_array *in,
+                                     const dt_array *weight, double epsilon, bool center);
+dt_status dt_cuda_rotate(const dt_array *out, const dt_array *in, const dt_piece *piece,
+                         int64_t offset, double theta, bool inverse);
+dt_status dt_cuda_attention(const dt_array *out, const dt_array *q, const dt_array *k,
+                            const dt_array *v, const dt_array *mask, double scale, bool causal);
+dt_status dt_cuda_generate(const dt_array *out, const dt_piece *piece, const dt_pattern *pattern);
+dt_status dt_cuda_update(const dt_update *rule, const dt_array *weights, const dt_array *grad,
+                         const dt_array *first, const dt_array *second, const dt_array *rounded);
+
+/* The parts of those that live in another file. */
+
+/* `copy` between different dtypes. */
+dt_status dt_cuda_convert(const dt_array *out, const dt_array *in);
+
+/* `matmul` for the dtypes that cuBLAS lacks. */
+dt_status dt_cuda_integer_matmul(const dt_array *out, const dt_array *a, const dt_array *b,
+                                 const dt_array *bias);
+
+/* The table that the entries were installed in. */
+extern const dt_device *dt_cuda_device;
+
+#ifdef __cplusplus
+}
+#endif
+
+#endif
