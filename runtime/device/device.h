@@ -65,6 +65,9 @@ typedef struct dt_device {
     /* How its memory reaches other ranks, or NULL if that is the host's, which links can carry. */
     const struct dt_fabric *fabric;
 
+    /* NULL if launching kernels one by one costs nothing extra. */
+    const struct dt_graphs *graphs;
+
     /* How much memory of its own it has, once started. */
     size_t memory_bytes;
 
