@@ -13,4 +13,5 @@ record-ops: all
 	$(WITH_THIS_BUILD) LUA_PATH='lua/?.lua;lua/?/init.lua;;' luajit spec/fixtures/list_op_cases.lua \
 		> $(BUILD)/op_cases.jsonl
 	bench/python spec/fixtures/record_op_results.py < $(BUILD)/op_cases.jsonl > $(BUILD)/op_results.txt
-	mv $(BUILD)/op_results.txt spec/fixtures/op_results.txt
+	bench/python spec/fixtures/record_op_results.py --gradients < $(BUILD)/op_cases.jsonl > $(BUILD)/op_gradients.txt
+	mv $(BUILD)/op_results.txt $(BUILD)/op_gradients.txt spec/fixtures/

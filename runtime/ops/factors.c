@@ -31,7 +31,8 @@ static term read_term(const char **text) {
     term t = {.leading = strncmp(*text, "...", 3) == 0};
     t.letters = *text + (t.leading ? 3 : 0);
     t.count = (int)strcspn(t.letters, ",-");
-    *text = t.letters + t.count + strspn(t.letters + t.count, ",->");
+    const char *end = t.letters + t.count;
+    *text = end + (*end == ',' ? 1 : strspn(end, "->"));
     return t;
 }
 

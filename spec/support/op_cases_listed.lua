@@ -176,7 +176,8 @@ end
 
 for _, name in ipairs({"var", "std"}) do
   cases[name] = function(add)
-    for _, correction in ipairs({0, 2, 0.5, 9}) do add(name, floats(5, 3), 0, {correction = correction}) end
+    for _, correction in ipairs({0, 2, 0.5}) do add(name, floats(5, 3), 0, {correction = correction}) end
+    add(name, floats(5, 3), 0, {correction = 9}).no_terms = true
     add(name, operand("float32", {4}, {4096, 4098})) -- defeats E[x^2] - E[x]^2
     add(name, operand("float16", {4}, {60000, 60032}))
     add(name, integers(5)).refused = true
@@ -310,8 +311,8 @@ end
 local function shape_op(name, calls, refusals)
   cases[name] = function(add)
     local function call(dtype, entry) return add(name, operand(dtype, entry[1]), unpack(entry, 2)) end
-    for _, entry in ipairs(calls) do call("int32", entry) end
-    for _, dtype in ipairs({"bool", "bfloat16", "float64", "complex64"}) do call(dtype, calls[1]) end
+    for _, entry in ipairs(calls) do call("float32", entry) end
+    for _, dtype in ipairs({"bool", "int32", "bfloat16", "float64", "complex64"}) do call(dtype, calls[1]) end
     for _, entry in ipairs(refusals or {}) do call("int32", entry).refused = true end
   end
 end
@@ -374,8 +375,8 @@ shape_op("index", {
 function cases.cat(add)
   add("cat", {floats(2, 3), floats(3, 3)}, 0)
   add("cat", {floats(5, 1), floats(5, 2)}, -1)
-  add("cat", {integers(4), integers(4), integers(4)}, 0)
-  add("cat", {integers(2, 0, 2), integers(2, 3, 2)}, 1)
+  add("cat", {floats(4), floats(4), floats(4)}, 0)
+  add("cat", {floats(2, 0, 2), floats(2, 3, 2)}, 1)
   add("cat", {integers(0, 2), integers(0, 1)}, 1)
   add("cat", {mask(5)}, 0)
   add("cat", {floats(2), operand("complex64", {3})}, 0)
@@ -387,7 +388,7 @@ function cases.cat(add)
 end
 
 function cases.stack(add)
-  for _, dim in ipairs({0, 1, -1}) do add("stack", {integers(3, 2), integers(3, 2)}, dim) end
+  for _, dim in ipairs({0, 1, -1}) do add("stack", {floats(3, 2), floats(3, 2)}, dim) end
   add("stack", {floats(), floats(), floats()}, 0)
   add("stack", {floats(0), floats(0)}, 1)
   add("stack", {integers(3), operand("float64", {3})}, 0)
