@@ -2,6 +2,7 @@
 #include <math.h>
 
 #include "ops/derivative.h"
+#include "ops/steps.h"
 
 static dt_status broadcasting(const dt_call *call, dt_text *text) {
     for (int i = 0; i < call->count; i++) {
@@ -206,7 +207,9 @@ BINARY(add, b->grad, b->grad)
 BINARY(sub, b->grad, DO("neg", b->grad))
 BINARY(mul, TIMES(Y), TIMES(X))
 BINARY(div, DO("div", b->grad, Y), TIMES(DO("neg", DO("div", DO("div", X, Y), Y))))
-BINARY(remainder, b->grad, TIMES(DO("neg", DO("floor", DO("div", X, Y)))))
+/* A quotient of separate terms, or in a half type, could round across a whole number. */
+#define EXACT(value) dt_chain_widen(b->chain, dt_chain_settle(b->chain, value))
+BINARY(remainder, b->grad, TIMES(DO("neg", DO("floor", DO("div", EXACT(X), EXACT(Y))))))
 
 UNARY(neg, DO("neg", b->grad))
 UNARY(abs, DO("sub", WHERE(DO("gt", X, dt_number(0))), WHERE(DO("lt", X, dt_number(0)))))

@@ -45,9 +45,22 @@ local function plain_gradients(case, inputs, storage)
   return gradients
 end
 
-local function first_difference(expected, actual, positions, slack)
+local function has_dtype(case, dtype)
+  for _, input in ipairs(case.inputs) do
+    if input.dtype == dtype then return true end
+  end
+  return false
+end
+
+-- A half type anywhere in the case limits the precision of all its gradients.
+local function first_difference(case, expected, actual, positions, slack)
+  local coarsest = has_dtype(case, "bfloat16") and "bfloat16" or has_dtype(case, "float16") and "float16"
   for _, position in ipairs(positions) do
-    local problem = arrays.difference(expected[position], actual[position], slack)
+    local a, b = expected[position], actual[position]
+    if a.dtype == b.dtype and a.dtype ~= "bfloat16" and (coarsest or has_dtype(case, "float32")) then
+      a, b = unpack(converted({a, b}, coarsest or "float32"))
+    end
+    local problem = arrays.difference(a, b, coarsest and 4 or slack)
     if problem then return ("the gradient of input %d: %s"):format(position - 1, problem) end
   end
 end
@@ -72,7 +85,7 @@ local function judge_recorded(case)
   local positions, expected = gradient_case.variables(case), {}
   for i, position in ipairs(positions) do expected[position] = recording[case.name][i] end
   for _, storage in ipairs(arrays.STORAGES) do
-    local problem = first_difference(expected, plain_gradients(case, case.inputs, storage), positions, 4)
+    local problem = first_difference(case, expected, plain_gradients(case, case.inputs, storage), positions, 4)
     if problem then return storage .. ": " .. problem end
   end
 end
@@ -95,7 +108,7 @@ local function weighted_sum(case, inputs)
 end
 
 local function judge_differences(case)
-  if case.op == "to" and case.arguments[2] ~= "float64" then return nil end
+  if (case.op == "to" and case.arguments[2] ~= "float64") or not has_dtype(case, "float32") then return nil end
   -- The inputs are multiples of 1/4. Unequal shifts take them away from ties and kinks.
   local count = 0
   local inputs = converted(case.inputs, "float64", function(value)
@@ -124,7 +137,7 @@ end
 ---- Half types against float64 ----
 
 local function judge_halves(case)
-  if case.op == "to" then return nil end
+  if case.op == "to" or not has_dtype(case, "float32") then return nil end
   for _, input in ipairs(case.inputs) do
     for _, value in ipairs(input.values) do
       if math.abs(value) > 16 or value * 4 % 1 ~= 0 then return nil end -- a half type may round it
@@ -136,7 +149,8 @@ local function judge_halves(case)
     for _, position in ipairs(positions) do
       expected[position] = arrays.from_tensor(arrays.to_tensor(expected[position]):to(dtype))
     end
-    local problem = first_difference(expected, plain_gradients(case, converted(case.inputs, dtype)), positions, 4)
+    local half = {inputs = converted(case.inputs, dtype)}
+    local problem = first_difference(half, expected, plain_gradients(case, half.inputs), positions)
     if problem then return dtype .. ": " .. problem end
   end
 end
@@ -165,22 +179,15 @@ local function judge_placed(trial, expected)
       return ("the gradient of input %d lies as %s"):format(position - 1, placed)
     end
   end
-  return first_difference(expected, actual, positions, 32)
+  return first_difference(case, expected, actual, positions, 32)
 end
 
--- One case in four is swept in bfloat16, whose Partials take other paths.
 local function sweep(cases, failures)
-  for number, case in ipairs(cases) do
-    local variants = {{case = case, share = 1}}
-    if number % 4 == 1 and case.op ~= "to" then
-      variants[2] = {case = setmetatable({inputs = converted(case.inputs, "bfloat16")}, {__index = case}), share = 0.5}
-    end
-    for _, variant in ipairs(variants) do
-      local expected = plain_gradients(case, variant.case.inputs)
-      op_sweep.run(variant.case, variant.share * SAMPLE_PER_OP / #cases, failures, function(trial)
-        return select(2, pcall(judge_placed, trial, expected))
-      end)
-    end
+  for _, case in ipairs(cases) do
+    local expected = plain_gradients(case, case.inputs)
+    op_sweep.run(case, SAMPLE_PER_OP / #cases, failures, function(trial)
+      return select(2, pcall(judge_placed, trial, expected))
+    end)
   end
 end
 
@@ -207,7 +214,7 @@ for _, group in ipairs(groups) do
       end)
     elseif not NO_GRADIENT[group.name] then
       it("has a case", function()
-        assert(#cases > 0, "list a float32 case in spec/support/op_cases_listed.lua, or add the row to NO_GRADIENT")
+        assert(#cases > 0, "list a case in spec/support/op_cases_listed.lua, or add the row to NO_GRADIENT")
       end)
       it("is PyTorch's", function() judge_each(cases, judge_recorded) end)
       it("agrees with finite differences in float64", function() judge_each(cases, judge_differences) end)

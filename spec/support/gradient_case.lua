@@ -21,17 +21,12 @@ local function all_finite(array)
   return true
 end
 
--- Whether the case may have gradients to test: its floats are float32 and finite, and it has some. Tests of other
--- precisions convert these cases.
+-- Whether the case may have gradients to test: it has float inputs, and they are small and finite.
 function gradient_case.applies(case)
-  local found = false
   for _, input in ipairs(case.inputs) do
-    if arrays.is_inexact(input.dtype) and not input.plain then
-      if input.dtype ~= "float32" or not all_finite(input) then return false end
-      found = true
-    end
+    if input.dtype == "complex64" or #input.values > 100 or not all_finite(input) then return false end
   end
-  return found and not (case.refused or case.optional or case.no_terms)
+  return #gradient_case.variables(case) > 0 and not (case.refused or case.optional or case.no_terms)
 end
 
 -- The positions of the inputs that can have a gradient.
