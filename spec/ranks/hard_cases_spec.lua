@@ -22,8 +22,23 @@ describe("means", function()
   on(2, "divide by the global count", function()
     local x = placed({ 1, 2, 6 }, S(0))
     assert.near(3, x:mean():item(), 1e-6)
-    assert.near(7, (((x - x:mean()) ^ 2):sum() / 2):item(), 1e-5)
-    assert.near(13.6667, ((x - dt.zeros_like(x)) ^ 2):mean():item(), 1e-4)
+    assert.near(7, x:var():item(), 1e-5)
+    assert.near(13.6667, dt.mse_loss(x, dt.zeros_like(x)):item(), 1e-4)
+  end)
+
+  on(2, "do so in their gradients", function()
+    local x = placed({ 1, 2, 6 }, S(0), "float64"):requires_grad_()
+    x:mean():backward()
+    assert.same({ 1 / 3, 1 / 3, 1 / 3 }, x.grad:tolist())
+    x = placed({ 1, 2, 6, 3 }, S(0)):requires_grad_()
+    dt.mse_loss(x, placed({ 0, 0, 0, 0 }, S(0))):backward()
+    assert.same({ 0.5, 1, 3, 1.5 }, x.grad:tolist())
+  end)
+
+  on(2, "count only the labels that are not ignored", function()
+    local scores, ids = placed({ { -1 }, { -2 }, { -6 }, { -9 } }, S(0)), placed({ 0, 0, 0, -100 }, S(0), "int64")
+    local loss = dt.nll_loss(scores, ids)
+    assert.equal(3, expect.no_traffic(function() return loss:item() end))
   end)
 end)
 
@@ -89,9 +104,26 @@ describe("extremes and lookups", function()
 
   on(2, "let NaN win on any rank", function()
     local x = placed({ 1, 2, 0 / 0, 3 }, S(0))
-    local largest = x:max():item()
-    assert.is_true(largest ~= largest)
+    assert.is_true(x:max():isnan():item())
+    assert.is_true(x:norm({ p = math.huge }):isnan():item())
     assert.equal(2, x:argmax():item())
+  end)
+
+  on(2, "share a gradient among ties on different ranks", function()
+    local x = placed({ 5, 1, 5, 2 }, S(0)):requires_grad_()
+    x:max():backward()
+    assert.same({ 0.5, 0, 0.5, 0 }, x.grad:tolist())
+  end)
+
+  on(2, "refuse an id that is no class, on every rank that has it", function()
+    local x = placed({ { 1, 2, 3 }, { 4, 5, 6 } }, S(1))
+    for _, id in ipairs { 3, -1 } do
+      local ids, message = placed({ 0, id }, R, "int64"), ("index %d is out of range for a dim of size 3"):format(id)
+      expect.failure(function() dt.cross_entropy(x, ids) end, "cross_entropy", message)
+      expect.failure(function() dt.nll_loss(x, ids) end, "nll_loss", message)
+      expect.failure(function() x:gather(1, ids:unsqueeze(1)) end, "gather", message)
+      expect.failure(function() x:scatter_add(1, ids:unsqueeze(1), placed({ { 1 }, { 2 } }, R)) end, "scatter_add", message)
+    end
   end)
 
   on(2, "check ids against the whole table, and can be added", function()
@@ -124,6 +156,27 @@ describe("views and writes", function()
       return q * k + v
     end)
     assert.same({ { 8, 14 }, { S(0) } }, { result:tolist(), result.placements })
+  end)
+end)
+
+describe("orders", function()
+  on(2, "run across ranks", function()
+    local x = placed({ 3, 1, 4, 1.5, 5 }, S(0))
+    local values, indices = x:topk(2)
+    assert.same({ 3, 4, 8, 9.5, 14.5 }, x:cumsum(0):tolist())
+    assert.same({ { 5, 4 }, { 4, 2 } }, { values:tolist(), indices:tolist() })
+  end)
+end)
+
+describe("random numbers", function()
+  local function draws(options)
+    dt.manual_seed(3)
+    return { dt.rand({ 4 }, options):tolist(), dt.zeros({ 4 }, options):normal_():tolist(),
+      dt.dropout(dt.ones({ 8 }, options), 0.5):tolist() }
+  end
+
+  it("are those of one rank", function()
+    assert.same(draws(), draws { placements = { S(0) } })
   end)
 end)
 

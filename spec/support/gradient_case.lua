@@ -14,7 +14,7 @@ function gradient_case.is_finite(value)
   return math.abs(value) < math.huge
 end
 
-local function all_finite(array)
+function gradient_case.all_finite(array)
   for _, value in ipairs(array.values) do
     if not gradient_case.is_finite(value) then return false end
   end
@@ -24,7 +24,7 @@ end
 -- Whether the case may have gradients to test: it has float inputs, and they are small and finite.
 function gradient_case.applies(case)
   for _, input in ipairs(case.inputs) do
-    if input.dtype == "complex64" or #input.values > 100 or not all_finite(input) then return false end
+    if input.dtype == "complex64" or #input.values > 100 or not gradient_case.all_finite(input) then return false end
   end
   return #gradient_case.variables(case) > 0 and not (case.refused or case.optional or case.no_terms)
 end

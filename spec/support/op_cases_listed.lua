@@ -179,7 +179,7 @@ for _, name in ipairs({"var", "std"}) do
     for _, correction in ipairs({0, 2, 0.5}) do add(name, floats(5, 3), 0, {correction = correction}) end
     add(name, floats(5, 3), 0, {correction = 9}).no_terms = true
     add(name, operand("float32", {4}, {4096, 4098})) -- defeats E[x^2] - E[x]^2
-    add(name, operand("float16", {4}, {60000, 60032}))
+    add(name, operand("float16", {4}, {60000, 60064}))
     add(name, integers(5)).refused = true
   end
 end
