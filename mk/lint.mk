@@ -2,7 +2,8 @@
 
 LINT_APT_PACKAGES = lua-check clang-format clang-tidy shellcheck
 
-C_FILES = $(sort $(shell find $(wildcard runtime launcher spec examples bench) -name '*.[ch]' -o -name '*.cu' -o -name '*.cuh'))
+C_FILES = $(sort $(shell find $(wildcard runtime launcher spec examples bench) -name '*.[ch]' \
+	-o -name '*.cc' -o -name '*.cu' -o -name '*.cuh'))
 TIDY_STAMPS = $(patsubst %.c,$(BUILD)/%.tidy,$(SOURCES) $(wildcard launcher/*.c))
 
 .PHONY: lint lint-format lint-lua lint-types lint-shell lint-warnings lint-tidy format
@@ -24,7 +25,7 @@ lint-types:
 		--logpath="$(abspath $(BUILD))/language-server"
 
 lint-shell:
-	@shellcheck $$(grep -rlE '^#!.*[/ ](ba)?sh$$' bin scripts .ci)
+	@shellcheck $$(grep -rlE '^#!.*[/ ](ba)?sh$$' bin scripts spec .ci)
 
 lint-warnings:
 	@$(MAKE) --no-print-directory --silent BUILD=$(BUILD)/strict CFLAGS="-O2 -Werror" all test-programs
