@@ -4,10 +4,8 @@
 EMULATED = $(BUILD)/emulated
 EMULATED_MODULE = $(EMULATED)/libdtlua_cuda.so
 
-EMULATED_INCLUDES = $(INCLUDES) -isystem $(EMULATED_CUDA_HOME)/include
-EMULATED_CUDA_HOME := $(or $(CUDA_HOME),$(patsubst %/bin/nvcc,%,$(shell command -v nvcc)),/usr/local/cuda)
 EMULATED_CXX_FLAGS = -std=c++17 -fPIC -fvisibility=hidden -ffp-contract=off -Wall -Wextra \
-	$(EMULATED_INCLUDES)
+	$(INCLUDES) $(CUDA_INCLUDES)
 
 # The compiler calls spec/cuda/emulation/accesses.cc before each load and store of a kernel.
 EMULATED_KERNEL_FLAGS = -O1 -g1 -x c++ -include spec/cuda/emulation/shim.h -Wno-unknown-pragmas \
@@ -23,17 +21,18 @@ EMULATED_MODULE_OBJECTS = $(patsubst %.c,$(EMULATED)/%.o,$(CUDA_C_SOURCES)) \
 emulated: $(BUILD)/libdtlua.so $(BUILD)/dtlua-job $(EMULATED_MODULE)
 
 require-cuda-headers:
-	@for header in cuda_runtime.h cublas_v2.h curand_kernel.h nccl.h; do \
-		echo "#include <$$header>" | $(CXX) $(EMULATED_INCLUDES) -x c++ -M - >/dev/null 2>&1 || { \
-			echo "The emulated GPU needs $$header, which is not in $(EMULATED_CUDA_HOME)/include." \
-				"Install the CUDA toolkit and NCCL, or name their folder in CUDA_HOME." >&2; \
+	@for header in cuda_runtime.h cublasLt.h curand_kernel.h nccl.h; do \
+		printf '#if !__has_include(<%s>)\n#error\n#endif\n' $$header | \
+			$(CXX) $(CUDA_INCLUDES) -x c++ -E - >/dev/null 2>&1 || { \
+			echo "The emulated GPU needs $$header, which $(CXX) does not find. Install the CUDA" \
+				"toolkit and NCCL, and put nvcc on PATH or name their folders in CUDA_HOME and NCCL_HOME." >&2; \
 			exit 1; }; \
 	done
 
 $(EMULATED)/%.o: %.c | require-packages require-cuda-headers
 	@mkdir -p $(@D)
 	@echo "cc $< (emulated)"
-	@$(CC) $(COMPILE_FLAGS) $(EMULATED_INCLUDES) $(CFLAGS) -MMD -MP -c $< -o $@
+	@$(CC) $(COMPILE_FLAGS) $(CUDA_INCLUDES) $(CFLAGS) -MMD -MP -c $< -o $@
 
 $(EMULATED)/%.o: %.cu | require-packages require-cuda-headers
 	@mkdir -p $(@D)

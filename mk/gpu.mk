@@ -1,15 +1,15 @@
 # Checking dtlua on a real GPU: on this machine, or from a bundle on one with no network.
 
 GPU_BUNDLE = $(BUILD)/dtlua-gpu.tar.gz
-GPU_PREREQUISITES = all $(BUILD)/libdtlua_cuda.so $(CUDA_TEST_PROGRAMS)
+GPU_PREREQUISITES = all cuda $(CUDA_TEST_PROGRAMS)
 
 .PHONY: test-gpu gpu-bundle rehearse-gpu-bundle
 
-test-gpu: setup require-cuda-headers
+test-gpu: setup require-cuda
 	@$(MAKE) $(SUBMAKE_FLAGS) --silent $(GPU_PREREQUISITES)
 	@BUILD="$(BUILD)" spec/cuda/gpu/check $(or $(PARTS),kernels specs nccl sanitizer)
 
-gpu-bundle: setup require-cuda-headers
+gpu-bundle: setup require-cuda
 	@$(MAKE) $(SUBMAKE_FLAGS) --silent $(GPU_PREREQUISITES)
 	@spec/cuda/gpu/pack $(BUILD) $(GPU_BUNDLE)
 

@@ -288,8 +288,13 @@ void product_with_bias() {
 int rank;
 ncclComm_t comm;
 
+bool is_patient(int polls) {
+    usleep(polls > 10 ? 1000 : 0);
+    return polls < 1000;
+}
+
 ncclResult_t settle(ncclResult_t result) {
-    while (result == ncclInProgress) {
+    for (int polls = 0; result == ncclInProgress && is_patient(polls); polls++) {
         MUST(ncclCommGetAsyncError(comm, &result));
     }
     return result;
@@ -335,8 +340,7 @@ void show_on_rank_0(const float *values, int count) {
     ncclResult_t error = ncclSuccess;
     for (int polls = 0; !error && cudaStreamQuery(first) == cudaErrorNotReady; polls++) {
         MUST(ncclCommGetAsyncError(comm, &error));
-        error = polls > 1000 ? ncclInProgress : error;
-        usleep(polls > 10 ? 1000 : 0);
+        error = is_patient(polls) ? error : ncclInProgress;
     }
     if (error) {
         puts(error == ncclInProgress ? "never finishes" : ncclGetErrorString(error));
@@ -367,14 +371,24 @@ void in_progress() {
     }
 }
 
-void group() {
-    join();
+float *swap(bool grouped) {
     float *in = sequence(10 * rank, 2), *out = allocate(2);
-    MUST(planted ? ncclSuccess : ncclGroupStart());
+    MUST(grouped ? ncclGroupStart() : ncclSuccess);
     MUST(settle(ncclSend(in, 2, ncclFloat, 1 - rank, comm, first)));
     MUST(settle(ncclRecv(out, 2, ncclFloat, 1 - rank, comm, first)));
-    MUST(planted ? ncclSuccess : settle(ncclGroupEnd()));
-    show_on_rank_0(out, 2);
+    MUST(grouped ? settle(ncclGroupEnd()) : ncclSuccess);
+    return out;
+}
+
+void group() {
+    join();
+    swap(true);
+    show_on_rank_0(swap(!planted), 2);
+}
+
+void first_use() {
+    join();
+    show_on_rank_0(swap(!planted), 2);
 }
 
 void host_buffer() {
@@ -428,6 +442,7 @@ const struct {
     SCENARIO(counts),
     SCENARIO(in_progress),
     SCENARIO(group),
+    SCENARIO(first_use),
     SCENARIO(host_buffer),
     SCENARIO(maximum),
     SCENARIO(shared_gpu),

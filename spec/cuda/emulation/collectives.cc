@@ -4,12 +4,25 @@
 #include <algorithm>
 #include <cmath>
 #include <cstring>
+#include <utility>
 
 namespace emulation {
 namespace {
 
 bool is_collective(const Terms &terms) {
     return terms.operation != Operation::send && terms.operation != Operation::receive;
+}
+
+Channel own_channel(const Terms &terms) {
+    return is_collective(terms)                 ? collectives
+           : terms.operation == Operation::send ? sends
+                                                : receives;
+}
+
+Channel peer_channel(const Terms &terms) {
+    return is_collective(terms)                 ? collectives
+           : terms.operation == Operation::send ? receives
+                                                : sends;
 }
 
 /* Integers wrap. Floats round at every step, and their maximum and minimum drop NaN. */
@@ -98,9 +111,7 @@ void start(Call &call) {
     const char *name = operation_names[static_cast<int>(call.operation)];
     require_reachable(name, call.in, call.in_bytes());
     require_reachable(name, call.out, call.out_bytes());
-    Channel channel = is_collective(call)                 ? collectives
-                      : call.operation == Operation::send ? sends
-                                                          : receives;
+    Channel channel = own_channel(call);
     size_t bytes = call.in_bytes() ? call.count * size_of(call.type) : 0;
     for (int peer = 0; peer < call.comm->size(); peer++) {
         if (involves(call, peer)) {
@@ -115,9 +126,7 @@ void start(Call &call) {
 }
 
 bool collect(Call &call) {
-    Channel channel = is_collective(call)                 ? collectives
-                      : call.operation == Operation::send ? receives
-                                                          : sends;
+    Channel channel = peer_channel(call);
     bool complete = true;
     for (int peer = 0; peer < call.comm->size(); peer++) {
         std::deque<std::string> &inbox = call.comm->wire.peers[peer].inbox[channel];
@@ -207,6 +216,26 @@ size_t Call::out_bytes() const {
         return 0;
     }
     return count * size_of(type) * (operation == Operation::all_gather ? comm->size() : 1);
+}
+
+bool connect_group(const std::vector<Call> &calls) {
+    bool connected = true;
+    for (const Call &call : calls) {
+        Wire &wire = call.comm->wire;
+        for (int rank = 0; rank < call.comm->size(); rank++) {
+            if (rank == wire.rank || !involves(call, rank)) {
+                continue;
+            }
+            Peer &peer = wire.peers[rank];
+            if (!std::exchange(peer.opened[own_channel(call)], true)) {
+                peer.post(openings, std::to_string(own_channel(call)));
+            }
+            const std::deque<std::string> &theirs = peer.inbox[openings];
+            connected &=
+                std::count(theirs.begin(), theirs.end(), std::to_string(peer_channel(call))) > 0;
+        }
+    }
+    return connected;
 }
 
 /* A group joins all of its streams, and follows the earlier work of its communicators. */

@@ -44,6 +44,10 @@ struct Call : Terms {
 
 size_t size_of(ncclDataType_t type);
 
+/* NCCL connects two ranks when they first need it, and the hosts of both must take part. Says
+ * whether the connections that a group needs are made. */
+bool connect_group(const std::vector<Call> &calls);
+
 /* Queues the calls of one group. They start together, and none ends before its peers have begun. */
 void enqueue_group(std::vector<Call> calls);
 

@@ -83,9 +83,11 @@ void continue_call(ncclComm_t comm) {
         comm->state = continue_joining(comm);
     } else if (comm->finalized) {
         comm->state = is_drained(comm) ? ncclSuccess : comm->state;
-    } else {
+    } else if (connect_group(*comm->unqueued)) {
         comm->state = ncclSuccess;
         enqueue_group(std::exchange(*comm->unqueued, {}));
+    } else {
+        serve_peers();
     }
 }
 

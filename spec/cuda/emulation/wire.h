@@ -13,6 +13,7 @@ namespace emulation {
 
 enum Channel {
     greetings,
+    openings, /* of the channels below, at their first use */
     collectives,
     sends,
     receives,
@@ -25,6 +26,7 @@ struct Peer {
     std::deque<std::string> inbox[channel_count];
     std::string incoming, outgoing;
     size_t written = 0;
+    bool opened[channel_count] = {};
 
     void post(Channel channel, const std::string &message);
     void flush();
