@@ -2,6 +2,8 @@
 #ifndef DT_DEVICE_CONVENTIONS_H
 #define DT_DEVICE_CONVENTIONS_H
 
+#include <math.h>
+
 #include "device/device.h"
 
 /* An immediate input of `map`, converted to the math dtype. */
@@ -50,6 +52,26 @@ static inline dt_element dt_empty_reduction(dt_reduction reduction, int64_t divi
     bool sum = reduction == DT_SUM || reduction == DT_AVG;
     return dt_scalar_pack(sum ? dt_real(0.0 / (double)divisor) : dt_identity(reduction, dtype),
                           dtype);
+}
+
+/* `sort` compares unsigned keys. This one is a float64's, given its bits. */
+DT_EVERYWHERE uint64_t dt_float_key(uint64_t bits) {
+    const uint64_t sign = (uint64_t)1 << 63;
+    const uint64_t infinity = (uint64_t)0x7ff << 52;
+    uint64_t size = bits & ~sign;
+    if (size > infinity) {
+        return UINT64_MAX;
+    }
+    return bits & sign ? sign - size : sign + size;
+}
+
+DT_EVERYWHERE uint64_t dt_integer_key(uint64_t bits) {
+    return bits ^ (uint64_t)1 << 63;
+}
+
+/* The angle by which `rotate` turns a pair for each position. */
+DT_EVERYWHERE double dt_turn_frequency(double theta, int64_t pair, int64_t pairs) {
+    return 1 / pow(theta, (double)pair / (double)pairs);
 }
 
 #endif

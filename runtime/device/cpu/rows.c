@@ -154,7 +154,7 @@ static void tabulate_turns(dt_matrix turns, const dt_piece *piece, int64_t offse
     int64_t pairs = turns.row_stride / 2;
     dt_dtype math = turns.dtype;
     for (int64_t j = 0; j < pairs; j++) {
-        double frequency = 1 / pow(theta, (double)j / (double)pairs);
+        double frequency = dt_turn_frequency(theta, j, pairs);
         dt_cpu_move(dt_matrix_from(turns, 0, j).data, math, 1, &frequency, DT_FLOAT64, 1, 1);
     }
     for (int64_t t = piece->shape[time] - 1; t >= 0; t--) {

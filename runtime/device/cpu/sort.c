@@ -8,8 +8,6 @@ enum {
     MOST_INSERTED = 64
 };
 
-#define SIGN_BIT ((uint64_t)1 << 63)
-
 typedef struct entry {
     uint64_t key;
     int64_t index;
@@ -24,16 +22,6 @@ typedef struct sort_job {
     entry *scratch; /* two rows for each thread */
 } sort_job;
 
-/* Of a float64, given its bits. */
-static uint64_t float_key(uint64_t bits) {
-    static const uint64_t infinity = (uint64_t)0x7ff << 52;
-    uint64_t size = bits & ~SIGN_BIT;
-    if (size > infinity) {
-        return UINT64_MAX;
-    }
-    return bits & SIGN_BIT ? SIGN_BIT - size : SIGN_BIT + size;
-}
-
 static void make_entries(const sort_job *job, entry *entries, const char *row) {
     const dt_array *in = job->in;
     bool floats = dt_dtype_kind(in->dtype) == DT_KIND_FLOAT;
@@ -42,7 +30,7 @@ static void make_entries(const sort_job *job, entry *entries, const char *row) {
                 in->shape[job->dim]);
     for (int64_t i = 0; i < in->shape[job->dim]; i++) {
         uint64_t bits = entries[i].key;
-        entries[i] = (entry){(floats ? float_key(bits) : bits ^ SIGN_BIT) ^ flip, i};
+        entries[i] = (entry){(floats ? dt_float_key(bits) : dt_integer_key(bits)) ^ flip, i};
     }
 }
 

@@ -1,5 +1,9 @@
 /* The optimizers' arithmetic, in float32 and float64. */
 #include "device/cpu/kernels/vector.h"
+#include "device/updates.h"
+
+DT_UPDATE_FORMULAS(floats, floats, float)
+DT_UPDATE_FORMULAS(doubles, doubles, double)
 
 #define SCALAR float
 #define VECTOR floats

@@ -40,9 +40,7 @@ template <class Unit> __global__ void __launch_bounds__(BLOCK) copy_units(JOB(co
 dt_status copy_in_units(copy_job *job, dt_loops *loops, int size) {
     int unit = size;
     if (loops->stride[0][0] == size && (!job->in || loops->stride[0][1] == size)) {
-        unit = (int)dt_min(dt_loops_alignment(loops, 0, job->out),
-                           dt_loops_alignment(loops, 1, job->in));
-        unit = (int)dt_min(unit, dt_alignment((uint64_t)(loops->size[0] * size)));
+        unit = dt_loops_unit(loops, size, job->out, job->in);
         dt_loops_widen(loops, unit / size);
     }
     return with_unit_type(unit, [&](auto type) {
@@ -170,8 +168,6 @@ dt_status dt_cuda_fill(const dt_array *out, dt_element value) {
     copy_job job;
     job.out = (char *)out->data;
     job.in = nullptr;
-    for (int i = 0; i < DT_VECTOR_BYTES; i += size) {
-        memcpy((char *)&job.value + i, value.bytes, size);
-    }
+    job.value = repeated(value, size);
     return copy_in_units(&job, &loops, size);
 }

@@ -99,6 +99,15 @@ template <class F> dt_status with_wide_type(dt_dtype dtype, F use) {
     }
 }
 
+/* An element of `size` bytes, as any such unit. */
+inline uint4 repeated(dt_element value, int size) {
+    uint4 unit;
+    for (int i = 0; i < DT_VECTOR_BYTES; i += size) {
+        memcpy((char *)&unit + i, value.bytes, size);
+    }
+    return unit;
+}
+
 template <class To, class From> DEVICE To bits_as(const From &from) {
     static_assert(sizeof(To) <= sizeof(From));
     To to;
@@ -172,6 +181,14 @@ template <class M, class Set = any_dtype> DEVICE M load_one(const char *from, dt
 template <class Set = any_dtype, class M> DEVICE void store_one(char *to, dt_dtype dtype, M value) {
     const M values[1] = {value};
     store_some<Set>(to, dtype, 0, 1, values);
+}
+
+DEVICE void sine_and_cosine(float angle, float *sine, float *cosine) {
+    sincosf(angle, sine, cosine);
+}
+
+DEVICE void sine_and_cosine(double angle, double *sine, double *cosine) {
+    sincos(angle, sine, cosine);
 }
 
 /* The formulas that join two terms of a reduction, for the wide types. */

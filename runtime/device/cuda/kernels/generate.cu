@@ -54,15 +54,9 @@ DEVICE uint4 philox(const dt_pattern_plan &plan, int64_t block) {
 }
 
 template <class M> DEVICE void box_muller(const dt_pattern_plan &plan, M u, M v, M *pair) {
-    M angle = v * (M)(2 * M_PI);
-    M radius, sine, cosine;
-    if constexpr (is<M, float>) {
-        radius = sqrtf(-2 * logf(1 - u));
-        sincosf(angle, &sine, &cosine);
-    } else {
-        radius = sqrt(-2 * log(1 - u));
-        sincos(angle, &sine, &cosine);
-    }
+    M radius = sqrt(-2 * log(1 - u));
+    M sine, cosine;
+    sine_and_cosine(v * (M)(2 * M_PI), &sine, &cosine);
     pair[0] = radius * cosine * (M)plan.b + (M)plan.a;
     pair[1] = radius * sine * (M)plan.b + (M)plan.a;
 }

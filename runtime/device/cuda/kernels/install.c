@@ -9,6 +9,21 @@ dt_status dt_cuda_install_kernels(dt_device *device) {
     device->fill = dt_cuda_fill;
     device->map = dt_cuda_map;
     device->combine = dt_cuda_combine;
+    device->reduce = dt_cuda_reduce;
+    device->locate = dt_cuda_locate;
+    device->matmul = dt_cuda_matmul;
+    device->take = dt_cuda_take;
+    device->put = dt_cuda_put;
+    device->gather = dt_cuda_gather;
+    device->scatter = dt_cuda_scatter;
+    device->scan = dt_cuda_scan;
+    device->sort = dt_cuda_sort;
+    device->softmax = dt_cuda_softmax;
+    device->normalize = dt_cuda_normalize;
+    device->normalize_backward = dt_cuda_normalize_backward;
+    device->rotate = dt_cuda_rotate;
+    device->attention = dt_cuda_attention;
     device->generate = dt_cuda_generate;
+    device->update = dt_cuda_update;
     return DT_OK;
 }

@@ -81,8 +81,14 @@ template <class... Arrays> dt_loops loops_over(unsigned dims, const Arrays *...a
     return loops;
 }
 
+/* These two treat a 0-d array as a row of one element. */
+
 inline int64_t byte_stride(const dt_array *array, int dim) {
-    return array->stride[dim] * dt_dtype_size(array->dtype);
+    return (array->ndim > 0 ? array->stride[dim] : 1) * dt_dtype_size(array->dtype);
+}
+
+inline int64_t row_length(const dt_array *array, int dim) {
+    return array->ndim > 0 ? array->shape[dim] : 1;
 }
 
 /* The least power of two that is at least `count`, but no more than `most`. */

@@ -57,6 +57,11 @@ int dt_loops_alignment(const dt_loops *loops, int operand, const void *data) {
     return dt_alignment(bits);
 }
 
+int dt_loops_unit(const dt_loops *loops, int size, const void *first, const void *second) {
+    return dt_alignment((uint64_t)(loops->size[0] * size | dt_loops_alignment(loops, 0, first) |
+                                   dt_loops_alignment(loops, 1, second)));
+}
+
 void dt_loops_widen(dt_loops *loops, int64_t factor) {
     loops->size[0] = dt_ceil_div(loops->size[0], factor);
     for (int j = 0; j < DT_MOST_OPERANDS; j++) {
@@ -111,8 +116,10 @@ bool dt_array_is_dense(const dt_array *array) {
     return true;
 }
 
-dt_array dt_index_operand(int dim, int64_t step) {
-    dt_array array = {.dtype = DT_UINT8};
-    array.stride[dim] = step;
-    return array;
+dt_array dt_broadcast_ones(const dt_array *array) {
+    dt_array result = *array;
+    for (int d = 0; d < array->ndim; d++) {
+        result.stride[d] = array->shape[d] == 1 ? 0 : array->stride[d];
+    }
+    return result;
 }

@@ -35,6 +35,9 @@ static inline int dt_alignment(uint64_t bits) {
 /* The alignment that all of an operand's innermost runs have, if the first is at `data`. */
 int dt_loops_alignment(const dt_loops *loops, int operand, const void *data);
 
+/* The widest unit in which the first two operands' innermost runs, which are dense, can move. */
+int dt_loops_unit(const dt_loops *loops, int size, const void *first, const void *second);
+
 /* Makes the innermost loop step over `factor` elements at a time. The last step may be short. */
 void dt_loops_widen(dt_loops *loops, int64_t factor);
 
@@ -70,8 +73,7 @@ static inline int64_t dt_array_numel(const dt_array *array) {
 
 bool dt_array_is_dense(const dt_array *array);
 
-/* Where `array` has no memory, it stands in for an operand whose offsets are indices: `step` along
- * one dim, and 0 along the others. */
-dt_array dt_index_operand(int dim, int64_t step);
+/* The array with a stride of 0 wherever its size is 1, so that it can follow a larger one. */
+dt_array dt_broadcast_ones(const dt_array *array);
 
 #endif

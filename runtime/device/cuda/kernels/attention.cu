@@ -1,0 +1,447 @@
+/* Attention with an online softmax, so that the scores never reach memory.
+ *
+ * A running result is kept relative to the largest score so far, and is scaled down when a larger
+ * one comes. Two such results merge in the same way. */
+#include "device/cuda/kernels/groups.cuh"
+
+using namespace dt;
+
+namespace {
+
+struct operand {
+    char *data;
+    int64_t stride[4];
+
+    DEVICE char *at(int64_t batch, int64_t head, int64_t row, int64_t column) const {
+        return data + batch * stride[0] + head * stride[1] + row * stride[2] + column * stride[3];
+    }
+};
+
+struct attention_job {
+    operand out, q, k, v, mask; /* mask.data is NULL if there is none */
+    dt_dtype dtype, mask_dtype;
+    int64_t queries, keys, depth, width;
+    double scale;
+    bool causal;
+
+    /* A block has one part of one band of the queries of one head. */
+    int64_t blocks;
+    dt_divider parts, bands, heads, heads_per_group;
+
+    /* For decoding, where a band is one query and a part is some of the keys. */
+    int threads_per_key;
+    int64_t keys_per_part;
+    void *partials; /* for each block: its results, its largest score and its total */
+};
+
+struct block_place {
+    int64_t part, band, head, group, batch;
+
+    DEVICE block_place(const attention_job &job, int64_t block) {
+        part = divide(block, job.parts);
+        band = divide(block, job.bands);
+        group = head = divide(block, job.heads);
+        batch = block;
+        divide(group, job.heads_per_group);
+    }
+};
+
+DEVICE int64_t visible_keys(const attention_job &job, int64_t query) {
+    return job.causal ? query + 1 + job.keys - job.queries : job.keys;
+}
+
+struct any_mask {
+    template <class F> static DEVICE void choose(dt_dtype dtype, F use) {
+        return dtype == DT_BOOL ? use(tag<boolean>()) : any_float::choose(dtype, use);
+    }
+};
+
+/* Scales and masks one query's products with N keys, which are `step` apart from `key` on. Those
+ * from `end` on are hidden. */
+template <class M, int N>
+DEVICE void to_scores(M (&products)[N], const attention_job &job, const block_place &at,
+                      int64_t query, int64_t key, int step, int64_t end) {
+    int count = 0;
+    UNROLLED for (int i = 0; i < N; i++) {
+        bool visible = key + i * step < end;
+        products[i] = visible ? products[i] * (M)job.scale : -INFINITY;
+        count += visible;
+    }
+    if (job.mask.data && count > 0) {
+        M terms[N];
+        load_some<any_mask>(terms, job.mask.at(at.batch, at.head, query, key), job.mask_dtype,
+                            step * job.mask.stride[3], count);
+        UNROLLED for (int i = 0; i < N; i++) {
+            if (job.mask_dtype == DT_BOOL) {
+                products[i] = terms[i] != 0 ? products[i] : -INFINITY;
+            } else if (i < count) {
+                products[i] += terms[i];
+            }
+        }
+    }
+}
+
+/* Turns scores into weights and adds them to `total`. Returns the factor for earlier results.
+ * `threads` neighbours hold other scores of the same query. */
+template <class M, int N> DEVICE M to_weights(M (&scores)[N], M &best, M &total, int threads) {
+    M before = best;
+    UNROLLED for (int i = 0; i < N; i++) {
+        best = larger(best, scores[i]);
+    }
+    best = group_largest(best, threads);
+    M shift = shift_for(best);
+    M factor = exponential(before - shift);
+    total *= factor;
+    UNROLLED for (int i = 0; i < N; i++) {
+        scores[i] = exponential(scores[i] - shift);
+        total += scores[i];
+    }
+    return factor;
+}
+
+template <class M> DEVICE M weighted_mean(M sum, M total) {
+    return total == 0 ? 0 : sum / total;
+}
+
+/* ---- Few queries: the time goes to reading the keys and values, so blocks share them out ---- */
+
+constexpr int DECODE_BLOCK = 128;
+constexpr int MOST_DECODED_QUERIES = 4;
+constexpr int64_t FEWEST_KEYS_PER_PART = 256;
+constexpr int64_t ENOUGH_DECODE_BLOCKS = 1024;
+
+/* Joins the results of the block's groups, each of which has seen some of the keys. */
+template <class T, class M, int W>
+DEVICE void finish_part(const attention_job &job, int64_t block, const block_place &at,
+                        const M (&sums)[W], M best, M total) {
+    __shared__ M scaled[DECODE_BLOCK * W];
+    M largest = group_largest(best, DECODE_BLOCK);
+    M factor = exponential(best - shift_for(largest));
+    bool leads = (threadIdx.x & (job.threads_per_key - 1)) == 0;
+    total = group_sum(leads ? total * factor : 0, DECODE_BLOCK);
+    UNROLLED for (int i = 0; i < W; i++) {
+        scaled[threadIdx.x * W + i] = sums[i] * factor;
+    }
+    __syncthreads();
+    M *partial = job.partials ? (M *)job.partials + block * (job.width + 2) : nullptr;
+    ROLLED for (int column = threadIdx.x; column < job.width; column += DECODE_BLOCK) {
+        M sum = 0;
+        ROLLED for (int i = column; i < DECODE_BLOCK * W; i += job.threads_per_key * W) {
+            sum += scaled[i];
+        }
+        if (partial) {
+            partial[column] = sum;
+        } else {
+            *(T *)job.out.at(at.batch, at.head, at.band, column) =
+                convert<T>(weighted_mean(sum, total));
+        }
+    }
+    if (partial && threadIdx.x == 0) {
+        partial[job.width] = largest;
+        partial[job.width + 1] = total;
+    }
+}
+
+/* A group of threads takes a key at a time, each with one pack of the query, key and value. */
+template <class T> __global__ void __launch_bounds__(DECODE_BLOCK) decode(JOB(attention_job)) {
+    using M = math_of<T>;
+    constexpr int W = LANES<T>;
+    int groups = DECODE_BLOCK / job.threads_per_key;
+    int group = threadIdx.x / job.threads_per_key;
+    int column = threadIdx.x % job.threads_per_key * W;
+    int depth = at_most<W>(job.depth - column);
+    int width = at_most<W>(job.width - column);
+    FOR_EACH_BLOCK (block, job.blocks) {
+        block_place at(job, block);
+        int64_t begin = at.part * job.keys_per_part;
+        int64_t end = dt_min(begin + job.keys_per_part, visible_keys(job, at.band));
+        pack<T> packed;
+        M query[W];
+        packed.load(job.q.at(at.batch, at.head, at.band, column), job.q.stride[3], depth);
+        packed.unpack(query);
+        M sums[W] = {};
+        M best = -INFINITY;
+        M total = 0;
+        ROLLED for (int64_t first = begin + group; first - group < end; first += BATCH * groups) {
+            pack<T> keys[BATCH] = {};
+            pack<T> values[BATCH] = {};
+            UNROLLED for (int p = 0; p < BATCH; p++) {
+                int64_t key = first + p * groups;
+                if (key < end) {
+                    keys[p].load(job.k.at(at.batch, at.group, key, column), job.k.stride[3], depth);
+                    values[p].load(job.v.at(at.batch, at.group, key, column), job.v.stride[3],
+                                   width);
+                }
+            }
+            M scores[BATCH] = {};
+            M x[W];
+            UNROLLED for (int p = 0; p < BATCH; p++) {
+                keys[p].unpack(x);
+                UNROLLED for (int i = 0; i < W; i++) {
+                    scores[p] = fma(query[i], x[i], scores[p]);
+                }
+            }
+            ROLLED for (int distance = 1; distance < job.threads_per_key; distance *= 2) {
+                UNROLLED for (int p = 0; p < BATCH; p++) {
+                    scores[p] += exchange(scores[p], distance);
+                }
+            }
+            to_scores(scores, job, at, at.band, first, groups, end);
+            M factor = to_weights(scores, best, total, 1);
+            UNROLLED for (int p = 0; p < BATCH; p++) {
+                values[p].unpack(x);
+                UNROLLED for (int i = 0; i < W; i++) {
+                    sums[i] = fma(scores[p], x[i], p == 0 ? sums[i] * factor : sums[i]);
+                }
+            }
+        }
+        finish_part<T>(job, block, at, sums, best, total);
+    }
+}
+
+template <class M> __global__ void __launch_bounds__(BLOCK) merge_parts(JOB(attention_job)) {
+    int64_t parts = job.parts.value;
+    int64_t size = job.width + 2;
+    FOR_EACH_ITEM (item, job.blocks / parts * job.width) {
+        int64_t block = item / job.width * parts;
+        int64_t column = item % job.width;
+        const M *partials = (const M *)job.partials + block * size;
+        M largest = -INFINITY;
+        for (int64_t part = 0; part < parts; part++) {
+            largest = larger(largest, partials[part * size + job.width]);
+        }
+        M sum = 0;
+        M total = 0;
+        for (int64_t part = 0; part < parts; part++, partials += size) {
+            M factor = exponential(partials[job.width] - shift_for(largest));
+            sum = fma(partials[column], factor, sum);
+            total = fma(partials[job.width + 1], factor, total);
+        }
+        block_place at(job, block);
+        store_one<any_float>(job.out.at(at.batch, at.head, at.band, column), job.dtype,
+                             weighted_mean(sum, total));
+    }
+}
+
+template <class T> dt_status run_decode(attention_job *job, int64_t heads) {
+    int64_t rows = heads * job->queries;
+    int64_t parts = dt_min(dt_ceil_div(job->keys, FEWEST_KEYS_PER_PART),
+                           dt_ceil_div(ENOUGH_DECODE_BLOCKS, rows));
+    job->threads_per_key =
+        power_of_two(dt_ceil_div(dt_max(job->depth, job->width), LANES<T>), WARP);
+    job->keys_per_part = dt_ceil_div(job->keys, parts);
+    job->parts = dt_make_divider(parts);
+    job->bands = dt_make_divider(job->queries);
+    job->blocks = rows * parts;
+    if (parts == 1) {
+        return launch("attention", decode<T>, job->blocks, DECODE_BLOCK, *job);
+    }
+    scratch memory;
+    math_of<T> *partials = nullptr;
+    DT_TRY(memory.take(job->blocks * (job->width + 2), &partials));
+    job->partials = partials;
+    DT_TRY(launch("attention", decode<T>, job->blocks, DECODE_BLOCK, *job));
+    return launch_items("attention", merge_parts<math_of<T>>, rows * job->width, *job);
+}
+
+/* ---- Many queries: square tiles in shared memory, and a smaller square in each thread ---- */
+
+constexpr int SIDE = 16; /* of a block, in threads */
+constexpr int SLABS = 2; /* tiles of results that a block keeps; wider values take more parts */
+
+/* Thread (x, y) has the rows y + SIDE * i of every tile. Of the scores it has the columns
+ * x + SIDE * j, and of the results the R columns from R * x. */
+template <class M> struct tile {
+    static constexpr int R = LANES<M>;
+    static constexpr int SIZE = SIDE * R;
+
+    struct alignas(DT_VECTOR_BYTES) vector {
+        M at[R];
+    };
+    vector rows[SIZE][SIDE + 1]; /* padded against bank conflicts */
+
+    /* Reads as much of the tile at `corner` as exists, and makes the rest 0. */
+    template <class T>
+    DEVICE void load(const operand &array, const char *corner, int64_t height, int64_t width) {
+        int x = threadIdx.x % SIDE;
+        int y = threadIdx.x / SIDE;
+        const char *from = corner + y * array.stride[2] + x * R * array.stride[3];
+        pack<T, R> packs[R];
+        UNROLLED for (int i = 0; i < R; i++, from += SIDE * array.stride[2]) {
+            packs[i].load(from, array.stride[3],
+                          y + SIDE * i < height ? at_most<R>(width - x * R) : 0);
+        }
+        UNROLLED for (int i = 0; i < R; i++) {
+            vector values;
+            packs[i].unpack(values.at);
+            rows[y + SIDE * i][x] = values;
+        }
+    }
+};
+
+/* sums += a times b, or times b's transpose, over the first `length` columns of a. */
+template <bool TRANSPOSED, class M, int R>
+DEVICE void add_product(M (&sums)[R][R], const tile<M> &a, const tile<M> &b, int64_t length) {
+    int x = threadIdx.x % SIDE;
+    int y = threadIdx.x / SIDE;
+    int steps = (at_most<SIDE * R>(length) + R - 1) / R;
+    _Pragma("unroll 2") for (int step = 0; step < steps; step++) {
+        typename tile<M>::vector left[R], right[R];
+        UNROLLED for (int i = 0; i < R; i++) {
+            left[i] = a.rows[y + SIDE * i][step];
+            right[i] = TRANSPOSED ? b.rows[x + SIDE * i][step] : b.rows[R * step + i][x];
+        }
+        UNROLLED for (int n = 0; n < R; n++) {
+            UNROLLED for (int i = 0; i < R; i++) {
+                UNROLLED for (int j = 0; j < R; j++) {
+                    M other = TRANSPOSED ? right[j].at[n] : right[n].at[j];
+                    sums[i][j] = fma(left[i].at[n], other, sums[i][j]);
+                }
+            }
+        }
+    }
+}
+
+template <class T> struct band {
+    using M = math_of<T>;
+    static constexpr int R = tile<M>::R;
+    static constexpr int SIZE = tile<M>::SIZE;
+
+    const attention_job &job;
+    const block_place &at;
+    tile<M> &left;  /* queries, and then weights */
+    tile<M> &right; /* keys, and then values */
+    int64_t first_query;
+    int64_t first_column;
+    M sums[SLABS][R][R] = {};
+    M best[R] = {};
+    M total[R] = {};
+
+    DEVICE int64_t query(int i) const {
+        return first_query + threadIdx.x / SIDE + SIDE * i;
+    }
+
+    /* Leaves the weights of a tile of keys in `left`. */
+    DEVICE void weigh(int64_t key, int64_t keys) {
+        M scores[R][R] = {};
+        ROLLED for (int64_t d = 0; d < job.depth; d += SIZE) {
+            left.template load<T>(job.q, job.q.at(at.batch, at.head, first_query, d),
+                                  job.queries - first_query, job.depth - d);
+            right.template load<T>(job.k, job.k.at(at.batch, at.group, key, d), keys,
+                                   job.depth - d);
+            __syncthreads();
+            add_product<true>(scores, left, right, job.depth - d);
+            __syncthreads();
+        }
+        UNROLLED for (int i = 0; i < R; i++) {
+            int x = threadIdx.x % SIDE;
+            int64_t end = query(i) < job.queries ? visible_keys(job, query(i)) : 0;
+            to_scores(scores[i], job, at, query(i), key + x, SIDE, end);
+            M factor = to_weights(scores[i], best[i], total[i], SIDE);
+            UNROLLED for (int j = 0; j < R; j++) {
+                int column = x + SIDE * j;
+                left.rows[threadIdx.x / SIDE + SIDE * i][column / R].at[column % R] = scores[i][j];
+                UNROLLED for (int slab = 0; slab < SLABS; slab++) {
+                    sums[slab][i][j] *= factor;
+                }
+            }
+        }
+    }
+
+    DEVICE void add_values(int64_t key, int64_t keys) {
+        UNROLLED for (int slab = 0; slab < SLABS; slab++) {
+            int64_t column = first_column + slab * SIZE;
+            if (column < job.width) {
+                right.template load<T>(job.v, job.v.at(at.batch, at.group, key, column), keys,
+                                       job.width - column);
+                __syncthreads();
+                add_product<false>(sums[slab], left, right, keys);
+                __syncthreads();
+            }
+        }
+    }
+
+    DEVICE void store() {
+        UNROLLED for (int i = 0; i < R; i++) {
+            M factor = weighted_mean((M)1, group_sum(total[i], SIDE));
+            UNROLLED for (int slab = 0; slab < SLABS; slab++) {
+                int64_t column = first_column + slab * SIZE + threadIdx.x % SIDE * R;
+                UNROLLED for (int j = 0; j < R; j++) {
+                    sums[slab][i][j] *= factor;
+                }
+                pack<T, R>::of(sums[slab][i])
+                    .store(job.out.at(at.batch, at.head, query(i), column), sizeof(T),
+                           query(i) < job.queries ? at_most<R>(job.width - column) : 0);
+            }
+        }
+    }
+};
+
+template <class T> __global__ void __launch_bounds__(SIDE *SIDE) attend_tiles(JOB(attention_job)) {
+    constexpr int SIZE = band<T>::SIZE;
+    __shared__ tile<math_of<T>> left, right;
+    FOR_EACH_BLOCK (block, job.blocks) {
+        block_place at(job, block);
+        /* Under a causal mask the last bands have the most work, so they go first. */
+        band<T> mine = {
+            job, at, left, right, (job.bands.value - 1 - at.band) * SIZE, at.part * SLABS * SIZE};
+        UNROLLED for (int i = 0; i < band<T>::R; i++) {
+            mine.best[i] = -INFINITY;
+        }
+        int64_t end = visible_keys(job, dt_min(mine.first_query + SIZE, job.queries) - 1);
+        ROLLED for (int64_t key = 0; key < end; key += SIZE) {
+            mine.weigh(key, end - key);
+            mine.add_values(key, end - key);
+        }
+        mine.store();
+    }
+}
+
+template <class T> dt_status run_tiles(attention_job *job, int64_t heads) {
+    job->parts = dt_make_divider(dt_ceil_div(job->width, SLABS * band<T>::SIZE));
+    job->bands = dt_make_divider(dt_ceil_div(job->queries, band<T>::SIZE));
+    job->blocks = heads * job->bands.value * job->parts.value;
+    return launch("attention", attend_tiles<T>, job->blocks, SIDE * SIDE, *job);
+}
+
+operand operand_of(const dt_array *array) {
+    operand result = {(char *)array->data, {}};
+    for (int d = 0; d < 4; d++) {
+        result.stride[d] = byte_stride(array, d);
+    }
+    return result;
+}
+
+} // namespace
+
+dt_status dt_cuda_attention(const dt_array *out, const dt_array *q, const dt_array *k,
+                            const dt_array *v, const dt_array *mask, double scale, bool causal) {
+    if (k->shape[2] == 0) {
+        return dt_cuda_fill(out, dt_element());
+    }
+    attention_job job = {};
+    job.out = operand_of(out);
+    job.q = operand_of(q);
+    job.k = operand_of(k);
+    job.v = operand_of(v);
+    if (mask) {
+        job.mask = operand_of(mask);
+        job.mask_dtype = mask->dtype;
+    }
+    job.dtype = q->dtype;
+    job.queries = q->shape[2];
+    job.keys = k->shape[2];
+    job.depth = q->shape[3];
+    job.width = out->shape[3];
+    job.scale = scale;
+    job.causal = causal;
+    job.heads = dt_make_divider(q->shape[1]);
+    job.heads_per_group = dt_make_divider(q->shape[1] / k->shape[1]);
+    return with_float_type(q->dtype, [&](auto type) {
+        using T = TYPE_OF(type);
+        int64_t heads = q->shape[0] * q->shape[1];
+        bool fits_warp = dt_max(job.depth, job.width) <= WARP * LANES<T>;
+        return job.queries <= MOST_DECODED_QUERIES && fits_warp ? run_decode<T>(&job, heads)
+                                                                : run_tiles<T>(&job, heads);
+    });
+}

@@ -1,0 +1,195 @@
+/* Element-wise kernels with more operands than `map` has: rotation and the optimizers' step. */
+#include "device/cuda/kernels/packs.cuh"
+
+extern "C" {
+#include "device/updates.h"
+}
+
+using namespace dt;
+
+namespace {
+
+/* ---- rotate ---- */
+
+/* The operands of the sweep. */
+enum {
+    OUT,
+    IN,
+    TURNS, /* for each position, a cosine for each pair and then the sines */
+    COLUMN
+};
+
+struct rotate_job {
+    dt_sweep sweep; /* over the first half of each row, in packs */
+    char *data[3];
+    int64_t step[3]; /* within a pack */
+    int64_t half[3]; /* to the other element of a pair */
+    int64_t columns;
+
+    int64_t positions;
+    dt_divider pairs;
+    dt_held held;
+    int64_t offset;
+    double theta;
+    bool inverse;
+};
+
+template <class M> __global__ void __launch_bounds__(BLOCK) tabulate_turns(JOB(rotate_job)) {
+    int64_t pairs = job.pairs.value;
+    FOR_EACH_ITEM (item, job.positions * pairs) {
+        int64_t time = item;
+        int64_t pair = divide(time, job.pairs);
+        M angle = (M)(job.offset + global_run(job.held, time).lo) *
+                  (M)dt_turn_frequency(job.theta, pair, pairs);
+        M *turns = (M *)job.data[TURNS] + 2 * pairs * time;
+        M sine;
+        sine_and_cosine(angle, &sine, &turns[pair]);
+        turns[pairs + pair] = job.inverse ? -sine : sine;
+    }
+}
+
+template <class T> __global__ void __launch_bounds__(BLOCK) rotate(JOB(rotate_job)) {
+    using M = math_of<T>;
+    constexpr int W = LANES<T>;
+    FOR_EACH_ITEM (item, job.sweep.items) {
+        place<4> at(job.sweep, item);
+        int count = at_most<W>(job.columns - at.offset[COLUMN]);
+        auto address = [&](int j, int side) {
+            return job.data[j] + at.offset[j] + side * job.half[j];
+        };
+        pack<T> in[2];
+        pack<M, W> turns[2];
+        UNROLLED for (int side = 0; side < 2; side++) {
+            in[side].load(address(IN, side), job.step[IN], count);
+            turns[side].load(address(TURNS, side), job.step[TURNS], count);
+        }
+        M x[W], y[W];
+        in[0].unpack(x);
+        in[1].unpack(y);
+        UNROLLED for (int i = 0; i < W; i++) {
+            M turned = x[i] * turns[0][i] - y[i] * turns[1][i];
+            y[i] = y[i] * turns[0][i] + x[i] * turns[1][i];
+            x[i] = turned;
+        }
+        pack<T>::of(x).store(address(OUT, 0), job.step[OUT], count);
+        pack<T>::of(y).store(address(OUT, 1), job.step[OUT], count);
+    }
+}
+
+/* ---- update ---- */
+
+constexpr int W = 4;
+
+struct update_job {
+    dt_update_factors factors;
+    char *weights, *first, *second, *rounded;
+    const char *grad;
+    dt_dtype grad_dtype, rounded_dtype;
+    int64_t numel;
+};
+
+template <class M> DEVICE M stepped(const update_job &job, M w, M g, M *first, M *second) {
+    if constexpr (is<M, float>) {
+        return job.second ? dt_adamw_float32(&job.factors, w, g, first, second)
+                          : dt_sgd_float32(&job.factors, w, g, first, job.first != nullptr);
+    } else {
+        return job.second ? dt_adamw_float64(&job.factors, w, g, first, second)
+                          : dt_sgd_float64(&job.factors, w, g, first, job.first != nullptr);
+    }
+}
+
+template <class M> __global__ void __launch_bounds__(BLOCK) update(JOB(update_job)) {
+    char *const state[3] = {job.weights, job.first, job.second};
+    FOR_EACH_ITEM (item, dt_ceil_div(job.numel, W)) {
+        int count = at_most<W>(job.numel - item * W);
+        pack<M, W> packs[3] = {};
+        UNROLLED for (int j = 0; j < 3; j++) {
+            if (state[j]) {
+                packs[j].load(state[j] + item * W * sizeof(M), sizeof(M), count);
+            }
+        }
+        M grad[W] = {};
+        any_float::choose(job.grad_dtype, [&](auto type) {
+            using T = TYPE_OF(type);
+            pack<T, W> packed;
+            packed.load(job.grad + item * W * sizeof(T), sizeof(T), count);
+            packed.unpack(grad);
+        });
+        M values[3][W];
+        UNROLLED for (int j = 0; j < 3; j++) {
+            packs[j].unpack(values[j]);
+        }
+        UNROLLED for (int i = 0; i < W; i++) {
+            values[0][i] = stepped(job, values[0][i], grad[i], &values[1][i], &values[2][i]);
+        }
+        UNROLLED for (int j = 0; j < 3; j++) {
+            if (state[j]) {
+                pack<M, W>::of(values[j]).store(state[j] + item * W * sizeof(M), sizeof(M), count);
+            }
+        }
+        if (job.rounded && job.rounded_dtype == DT_FLOAT16) {
+            pack<float16, W>::of(values[0]).store(job.rounded + item * W * 2, 2, count);
+        } else if (job.rounded) {
+            pack<bfloat16, W>::of(values[0]).store(job.rounded + item * W * 2, 2, count);
+        }
+    }
+}
+
+char *data_of(const dt_array *array) {
+    return array ? (char *)array->data : nullptr;
+}
+
+} // namespace
+
+dt_status dt_cuda_rotate(const dt_array *out, const dt_array *in, const dt_piece *piece,
+                         int64_t offset, double theta, bool inverse) {
+    int last = in->ndim - 1;
+    int64_t pairs = in->shape[last] / 2;
+    scratch memory;
+    rotate_job job;
+    job.positions = in->shape[last - 1];
+    job.pairs = dt_make_divider(pairs);
+    job.offset = offset;
+    job.theta = theta;
+    job.inverse = inverse;
+    DT_TRY(dt_held_init(&job.held, &memory, piece, last - 1));
+
+    dt_array turns = {nullptr, dt_math_dtype(in->dtype), in->ndim, false, {}, {}};
+    turns.stride[last - 1] = 2 * pairs;
+    turns.stride[last] = 1;
+    DT_TRY(dt_scratch_take(&memory, job.positions * byte_stride(&turns, last - 1), &turns.data));
+    dt_array first_half = *out;
+    first_half.shape[last] = pairs;
+    const dt_array *arrays[3] = {&first_half, in, &turns};
+    dt_loops loops;
+    dt_loops_init(&loops, DT_EVERY_DIM, arrays, 3);
+    for (int j = 0; j < 3; j++) {
+        job.data[j] = (char *)arrays[j]->data;
+        job.step[j] = loops.stride[0][j];
+        job.half[j] = pairs * byte_stride(arrays[j], last);
+    }
+    job.columns = loops.size[0];
+    loops.stride[0][COLUMN] = 1;
+    return with_float_type(in->dtype, [&](auto type) {
+        using T = TYPE_OF(type);
+        dt_loops_widen(&loops, LANES<T>);
+        dt_sweep_init(&job.sweep, &loops, 1);
+        DT_TRY(launch_items("rotate", tabulate_turns<math_of<T>>, job.positions * pairs, job));
+        return launch_items("rotate", rotate<T>, job.sweep.items, job);
+    });
+}
+
+dt_status dt_cuda_update(const dt_update *rule, const dt_array *weights, const dt_array *grad,
+                         const dt_array *first, const dt_array *second, const dt_array *rounded) {
+    update_job job = {dt_update_factors_of(rule),
+                      data_of(weights),
+                      data_of(first),
+                      data_of(second),
+                      data_of(rounded),
+                      data_of(grad),
+                      grad->dtype,
+                      rounded ? rounded->dtype : weights->dtype,
+                      weights->shape[0]};
+    auto kernel = weights->dtype == DT_FLOAT64 ? update<double> : update<float>;
+    return launch_items("update", kernel, dt_ceil_div(job.numel, W), job);
+}

@@ -1,0 +1,269 @@
+/* Softmax and normalization: kernels that need a whole row at once. A row of up to 16 KiB is read
+ * from memory once. */
+#include "device/cuda/kernels/groups.cuh"
+
+using namespace dt;
+
+namespace {
+
+/* The operands of the sweep. */
+enum {
+    IN,
+    OUT,
+    GRAD
+};
+
+struct parameter {
+    const char *data; /* or NULL */
+    int64_t stride;
+};
+
+struct rows_job {
+    grouping groups;
+    char *data[3];
+    int64_t stride[3]; /* along a row */
+    int64_t length;
+    parameter weight, bias;
+    double epsilon;
+    bool center;
+    bool logarithm;
+};
+
+template <class T> __global__ void __launch_bounds__(BLOCK) softmax(JOB(rows_job)) {
+    using M = math_of<T>;
+    constexpr int W = LANES<T>;
+    FOR_EACH_ROW (row, job.groups) {
+        place<2> at(job.groups.rows, row);
+        share<W> mine(job.groups, row, job.length);
+        row_reader<T> in = {mine, job.data[IN] + at.offset[IN], job.stride[IN],
+                            convert<T>(-INFINITY)};
+        M best = -INFINITY;
+        M total = 0; /* of exp(x - best) */
+        FOR_EACH_BATCH (start, mine) {
+            in.fetch(start, true);
+            M before = best;
+            in.visit(start, [&](M(&x)[W], int) {
+                UNROLLED for (int i = 0; i < W; i++) {
+                    best = larger(best, x[i]);
+                }
+            });
+            M shift = shift_for(best);
+            M sum = 0;
+            in.visit(start, [&](M(&x)[W], int) {
+                UNROLLED for (int i = 0; i < W; i++) {
+                    sum += exponential(x[i] - shift);
+                }
+            });
+            total = total * exponential(before - shift) + sum;
+        }
+        M largest = group_largest(best, job.groups.threads);
+        total = group_sum(total * exponential(best - largest), job.groups.threads);
+        M scale = job.logarithm ? (M)log(total) : 1 / total;
+        FOR_EACH_BATCH (start, mine) {
+            in.fetch(start, false);
+            in.visit(start, [&](M(&x)[W], int p) {
+                UNROLLED for (int i = 0; i < W; i++) {
+                    x[i] -= largest;
+                    x[i] = job.logarithm ? x[i] - scale : exponential(x[i]) * scale;
+                }
+                mine.template store<T>(job.data[OUT] + at.offset[OUT], job.stride[OUT], start + p,
+                                       x);
+            });
+        }
+    }
+}
+
+/* A row is normalized as (x - mean) * factor. */
+template <class M> struct moments {
+    M mean;
+    M factor;
+};
+
+/* The variance is taken about the mean, which loses nothing to cancellation. */
+template <class T> DEVICE moments<math_of<T>> measure(const rows_job &job, row_reader<T> &in) {
+    using M = math_of<T>;
+    constexpr int W = LANES<T>;
+    M mean = 0;
+    M moment = 0;
+    ROLLED for (int pass = 0; pass <= job.center; pass++) {
+        bool square = pass == job.center;
+        M sum = 0;
+        mean = moment;
+        FOR_EACH_BATCH (start, in.mine) {
+            in.fetch(start, pass == 0);
+            in.visit(start, [&](M(&x)[W], int p) {
+                int count = in.mine.count(start + p);
+                M part = 0;
+                UNROLLED for (int i = 0; i < W; i++) {
+                    M offset = x[i] - mean;
+                    part = i < count ? fma(offset, square ? offset : 1, part) : part;
+                }
+                sum += part;
+            });
+        }
+        moment = group_sum(sum, job.groups.threads) / (M)job.length;
+    }
+    return {mean, 1 / (M)sqrt(moment + (M)job.epsilon)};
+}
+
+template <class P, class M, int W, class F>
+DEVICE void apply_parameter(M (&x)[W], const share<W> &mine, parameter of, int64_t number,
+                            F apply) {
+    if (of.data) {
+        M values[W];
+        mine.template load<P>(of.data, of.stride, number).unpack(values);
+        UNROLLED for (int i = 0; i < W; i++) {
+            x[i] = apply(x[i], values[i]);
+        }
+    }
+}
+
+template <class P, class M, int W>
+DEVICE void weigh(M (&x)[W], const share<W> &mine, parameter weight, int64_t number) {
+    apply_parameter<P>(x, mine, weight, number, [](M a, M b) { return a * b; });
+}
+
+/* P is the type of the weight and the bias. */
+template <class T, class P> __global__ void __launch_bounds__(BLOCK) normalize(JOB(rows_job)) {
+    using M = math_of<T>;
+    constexpr int W = LANES<T>;
+    FOR_EACH_ROW (row, job.groups) {
+        place<2> at(job.groups.rows, row);
+        share<W> mine(job.groups, row, job.length);
+        row_reader<T> in = {mine, job.data[IN] + at.offset[IN], job.stride[IN], T()};
+        moments<M> of = measure(job, in);
+        FOR_EACH_BATCH (start, mine) {
+            in.fetch(start, false);
+            in.visit(start, [&](M(&x)[W], int p) {
+                UNROLLED for (int i = 0; i < W; i++) {
+                    x[i] = (x[i] - of.mean) * of.factor;
+                }
+                weigh<P>(x, mine, job.weight, start + p);
+                apply_parameter<P>(x, mine, job.bias, start + p, [](M a, M b) { return a + b; });
+                mine.template store<T>(job.data[OUT] + at.offset[OUT], job.stride[OUT], start + p,
+                                       x);
+            });
+        }
+    }
+}
+
+/* With y for the normalized row and g for grad * weight: (g - mean(g) - y mean(g y)) * factor. The
+ * first pass finds the two means, and the second writes. */
+template <class T, class P>
+__global__ void __launch_bounds__(BLOCK, 2) normalize_backward(JOB(rows_job)) {
+    using M = math_of<T>;
+    constexpr int W = LANES<T>;
+    FOR_EACH_ROW (row, job.groups) {
+        place<3> at(job.groups.rows, row);
+        share<W> mine(job.groups, row, job.length);
+        row_reader<T> in = {mine, job.data[IN] + at.offset[IN], job.stride[IN], T()};
+        row_reader<T> grad = {mine, job.data[GRAD] + at.offset[GRAD], job.stride[GRAD], T()};
+        moments<M> of = measure(job, in);
+        M shift = 0;
+        M slope = 0;
+        ROLLED for (int pass = 0; pass < 2; pass++) {
+            FOR_EACH_BATCH (start, mine) {
+                in.fetch(start, false);
+                grad.fetch(start, pass == 0);
+                in.visit(start, [&](M(&y)[W], int p) {
+                    M g[W];
+                    grad.packs[p].unpack(g);
+                    weigh<P>(g, mine, job.weight, start + p);
+                    UNROLLED for (int i = 0; i < W; i++) {
+                        y[i] = (y[i] - of.mean) * of.factor;
+                    }
+                    if (pass == 0) {
+                        int count = mine.count(start + p);
+                        UNROLLED for (int i = 0; i < W; i++) {
+                            shift += g[i];
+                            slope = i < count ? fma(g[i], y[i], slope) : slope;
+                        }
+                        return;
+                    }
+                    UNROLLED for (int i = 0; i < W; i++) {
+                        g[i] = fma(-y[i], slope, g[i] - shift) * of.factor;
+                    }
+                    mine.template store<T>(job.data[OUT] + at.offset[OUT], job.stride[OUT],
+                                           start + p, g);
+                });
+            }
+            if (pass == 0) {
+                shift = job.center ? group_sum(shift, job.groups.threads) / (M)job.length : 0;
+                slope = group_sum(slope, job.groups.threads) / (M)job.length;
+            }
+        }
+    }
+}
+
+rows_job plan(const dt_array *const *arrays, int count, int dim) {
+    rows_job job = {};
+    for (int j = 0; j < count; j++) {
+        job.data[j] = (char *)arrays[j]->data;
+        job.stride[j] = byte_stride(arrays[j], dim);
+    }
+    job.length = row_length(arrays[IN], dim);
+    int size = dt_dtype_size(arrays[IN]->dtype);
+    dt_loops rows;
+    dt_loops_init(&rows, ~(1U << dim), arrays, count);
+    job.groups = plan_groups(&rows, job.length, size, DT_VECTOR_BYTES / size, job.stride, count);
+    return job;
+}
+
+dt_status stage_parameter(parameter *staged, scratch *memory, const dt_array *given,
+                          dt_dtype dtype) {
+    if (given) {
+        dt_array row = {given->data,
+                        given->dtype,
+                        1,
+                        false,
+                        {given->shape[given->ndim - 1]},
+                        {given->stride[given->ndim - 1]}};
+        if (row.dtype != dtype) {
+            DT_TRY(dt_scratch_stage(memory, &row, dtype));
+        }
+        *staged = {(const char *)row.data, byte_stride(&row, 0)};
+    }
+    return DT_OK;
+}
+
+/* With three arrays, it is the backward pass. */
+dt_status run_normalize(const dt_array *const *arrays, int count, const dt_array *weight,
+                        const dt_array *bias, double epsilon, bool center) {
+    dt_dtype dtype = arrays[IN]->dtype;
+    rows_job job = plan(arrays, count, (int)dt_max(arrays[IN]->ndim - 1, 0));
+    job.epsilon = epsilon;
+    job.center = center;
+    bool alike = (!weight || weight->dtype == dtype) && (!bias || bias->dtype == dtype);
+    scratch memory;
+    DT_TRY(stage_parameter(&job.weight, &memory, weight, alike ? dtype : dt_math_dtype(dtype)));
+    DT_TRY(stage_parameter(&job.bias, &memory, bias, alike ? dtype : dt_math_dtype(dtype)));
+    return with_float_type(dtype, [&](auto type) {
+        using T = TYPE_OF(type);
+        auto forward = alike ? normalize<T, T> : normalize<T, math_of<T>>;
+        auto backward = alike ? normalize_backward<T, T> : normalize_backward<T, math_of<T>>;
+        return launch_groups("normalize", count == 2 ? forward : backward, job);
+    });
+}
+
+} // namespace
+
+dt_status dt_cuda_softmax(const dt_array *out, const dt_array *in, int dim, bool logarithm) {
+    const dt_array *arrays[] = {in, out};
+    rows_job job = plan(arrays, 2, in->ndim > 0 ? dim : 0);
+    job.logarithm = logarithm;
+    return with_float_type(in->dtype, [&](auto type) {
+        return launch_groups("softmax", softmax<TYPE_OF(type)>, job);
+    });
+}
+
+dt_status dt_cuda_normalize(const dt_array *out, const dt_array *in, const dt_array *weight,
+                            const dt_array *bias, double epsilon, bool center) {
+    const dt_array *arrays[] = {in, out};
+    return run_normalize(arrays, 2, weight, bias, epsilon, center);
+}
+
+dt_status dt_cuda_normalize_backward(const dt_array *out, const dt_array *grad, const dt_array *in,
+                                     const dt_array *weight, double epsilon, bool center) {
+    const dt_array *arrays[] = {in, out, grad};
+    return run_normalize(arrays, 3, weight, nullptr, epsilon, center);
+}
