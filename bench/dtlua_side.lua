@@ -5,7 +5,7 @@
 local dt = require "dtlua"
 
 local root = arg[0]:match("^(.*)bench/[^/]*$") or "../"
-package.path = root .. "examples/?.lua;" .. package.path
+package.path = ("%sbench/?.lua;%sexamples/?.lua;%s"):format(root, root, package.path)
 
 local SAMPLES = 5
 local CALLS_PER_SCOPE = 64
@@ -124,5 +124,6 @@ end
 for index = 5, #arg do
   local work = arg[index]
   local time = work == "gpt2" and time_decoding or work:match("^add") and time_add or time_reshard
-  time(work)
+  if work:match("^kernel%-") then time = require "dtlua_kernels" end
+  time(work, measure)
 end

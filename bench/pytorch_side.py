@@ -133,13 +133,13 @@ def run_rank(rank, store, seconds, folder, prompt, expected, works):
     dist.destroy_process_group()
 
 
-def run_transformers(folder, prompt, expected):
+def run_transformers(folder, prompt, expected, device="cpu"):
     import transformers
 
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
     torch.set_num_threads(RANKS)
-    model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32).eval()
+    model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32).to(device).eval()
     report("version", "transformers", transformers.__version__)
     keyword = "cache" if "cache" in inspect.signature(model.forward).parameters else "past_key_values"
 
@@ -147,7 +147,7 @@ def run_transformers(folder, prompt, expected):
         options = {keyword: transformers.DynamicCache(), "use_cache": True}
 
         def step(ids):
-            logits = model(torch.tensor([ids]), **options).logits
+            logits = model(torch.tensor([ids], device=device), **options).logits
             return logits[0, -1].argmax().item()
 
         return step

@@ -1,22 +1,24 @@
--- Times dtlua beside PyTorch on 2 ranks of one thread. Every round runs each system once, as a job of its
--- own, so that a machine whose speed drifts treats them alike. Each job checks a result before it times it.
+-- Times dtlua beside PyTorch, on 2 CPU ranks of one thread or on one GPU. Every round runs each system once, as a job
+-- of its own, so that a machine whose speed drifts treats them alike. Each job checks a result before it times it.
 
 local USAGE = [[
 usage: make bench BENCH='options', or luajit bench/run.lua [options]
 
+  --device D    cpu or cuda (default: cuda if dtlua finds a GPU)
+  --small       with cuda, tiny sizes, which only show that the benchmark runs
   --rows A,B    only the rows whose names contain one of these, such as add, 4KiB, Partial or GPT-2
   --alone       time only dtlua; needs no Python
   --rounds N    how many times each system is started (default 3)
   --seconds S   the least time spent sampling a row in a round (default 0.5)
   --tokens N    how many tokens GPT-2 decodes after the first, at most 32 (default 32)
-  --model DIR   a folder with the published GPT-2 124M (default: download it to dtlua's cache)
+  --model DIR   a folder with the published GPT-2 124M (default: with cpu, download it to dtlua's cache;
+                with cuda, use random weights)
   --json FILE   also write the figures to this file
 ]]
 
 local root = arg[0]:match("^(.*)bench/[^/]*$") or "../"
 package.path = ("%sbench/?.lua;%sexamples/?.lua;%s"):format(root, root, package.path)
 
-local all_rows = require "rows"
 local report = require "report"
 
 -- "The capital of France is", and how transformers continues it.
@@ -45,6 +47,14 @@ local SYSTEMS = {
   {name = "transformers", command = "OMP_NUM_THREADS=2 " .. PYTORCH .. " transformers"},
 }
 
+local PYTORCH_CUDA = quote(root .. "bench/python") .. " -B " .. quote(root .. "bench/pytorch_cuda.py") .. " cuda"
+local CUDA_SYSTEMS = {
+  {name = "dtlua", command = quote(root .. "bin/dtlua") .. " --device cuda " .. quote(root .. "bench/dtlua_side.lua")},
+  {name = "PyTorch", command = PYTORCH_CUDA .. " torch"},
+  {name = "DTensor", command = PYTORCH_CUDA .. " torch"},
+  {name = "transformers", command = PYTORCH_CUDA .. " transformers"},
+}
+
 local function number_up_to(limit, whole)
   return function(text)
     local value = tonumber(text)
@@ -53,6 +63,7 @@ local function number_up_to(limit, whole)
 end
 
 local PARSERS = {
+  device = function(text) return (text == "cpu" or text == "cuda") and text or nil end,
   rows = tostring,
   rounds = number_up_to(1000, true),
   seconds = number_up_to(3600),
@@ -68,8 +79,8 @@ local function parse_options()
     if name == "help" then
       io.write(USAGE)
       os.exit(0)
-    elseif name == "alone" then
-      options.alone = true
+    elseif name == "alone" or name == "small" then
+      options[name] = true
     elseif PARSERS[name] then
       index = index + 1
       options[name] = arg[index] and PARSERS[name](arg[index])
@@ -82,7 +93,7 @@ local function parse_options()
   return options
 end
 
-local function select_rows(words)
+local function select_rows(all_rows, words)
   if not words then return all_rows end
   local wanted, rows = {}, {}
   for word in (words .. ","):gmatch("(.-),") do
@@ -123,7 +134,7 @@ end
 local function run_job(system, works, options, samples, versions)
   local words = {
     system.command, options.seconds, quote(options.model or ""), table.concat(PROMPT_IDS, ","),
-    table.concat(EXPECTED_IDS, ",", 1, options.tokens + 1), table.concat(works, " "),
+    options.expected or table.concat(EXPECTED_IDS, ",", 1, options.tokens + 1), table.concat(works, " "),
   }
   local output = output_of(table.concat(words, " ") .. " </dev/null && echo done")
   if not output:match("done\n$") then fail(1, "the %s job failed", system.name) end
@@ -145,18 +156,35 @@ local function fetch_gpt2()
   return source:weights()
 end
 
+-- A GPU machine is often offline, and the weights' values do not change the time.
+local function make_random_gpt2(options)
+  options.scratch = output_of("mktemp -d"):match("[^\n]+") or fail(1, "cannot make a temporary folder")
+  options.expected = output_of(table.concat({
+    quote(root .. "bin/dtlua"), "--device cpu", quote(root .. "bench/random_gpt2.lua"), quote(options.scratch),
+    options.small and "small" or "full", table.concat(PROMPT_IDS, ","), options.tokens + 1,
+  }, " ")):match("[%d,]+") or fail(1, "cannot make a model in %s", options.scratch)
+  return options.scratch
+end
+
+local function default_device()
+  return output_of(quote(root .. "bin/dtlua") .. [[ -e 'io.write(require("dtlua").default_device())']])
+end
+
 local function main()
   local options = parse_options()
-  local rows = select_rows(options.rows)
+  local on_gpu = (options.device or default_device()) == "cuda"
+  local systems = on_gpu and CUDA_SYSTEMS or SYSTEMS
+  local all_rows = on_gpu and require("cuda_rows")(options.small and "small" or "full") or require "rows"
+  local rows = select_rows(all_rows, options.rows)
   local json_file
   if options.json then json_file = io.open(options.json, "w") or fail(2, "cannot write %s", options.json) end
   for _, row in ipairs(rows) do
-    if row.work == "gpt2" then options.model = options.model or fetch_gpt2() end
+    if row.work == "gpt2" then options.model = options.model or on_gpu and make_random_gpt2(options) or fetch_gpt2() end
   end
 
   local samples, versions = {}, {}
   for round = 1, options.rounds do
-    for _, system in ipairs(options.alone and {SYSTEMS[1]} or SYSTEMS) do
+    for _, system in ipairs(options.alone and {systems[1]} or systems) do
       local works = works_for(system, rows)
       if #works > 0 then
         io.stderr:write(("round %d of %d: %s\n"):format(round, options.rounds, system.name))
@@ -166,14 +194,19 @@ local function main()
     end
   end
 
+  for _, name in ipairs(options.scratch and {"/model.safetensors", "/config.json", ""} or {}) do
+    os.remove(options.scratch .. name)
+  end
+
   local results = report.results(rows, samples)
   local machine = {
     processor = output_of("cat /proc/cpuinfo"):match("model name%s*: ([^\n]*)") or jit.arch,
     cores = tonumber(output_of("nproc")),
   }
-  print(("%s, %d cores. float32, 2 ranks of one thread; transformers has 2 threads."):format(
-    machine.processor, machine.cores))
-  for _, name in ipairs({"PyTorch", "transformers"}) do
+  local setting = on_gpu and "One rank on one GPU; float32 unless named."
+    or "float32, 2 ranks of one thread; transformers has 2 threads."
+  print(("%s, %d cores. %s"):format(machine.processor, machine.cores, setting))
+  for _, name in ipairs({"GPU", "PyTorch", "transformers"}) do
     if versions[name] then print(name .. " " .. versions[name]) end
   end
   print(("Time per call: the median of %d rounds (fastest-slowest).\n"):format(options.rounds))

@@ -4,7 +4,7 @@ local job = require "spec.support.job"
 local report = require "bench.report"
 
 local function bench(options)
-  return job.shell("luajit bench/run.lua " .. options, {cwd = job.root})
+  return job.shell("luajit bench/run.lua --device cpu " .. options, {cwd = job.root})
 end
 
 describe("the benchmark", function()

@@ -1,0 +1,88 @@
+"""Times PyTorch on one GPU, on the works of cuda_rows.lua, with the method and the output of pytorch_side.py.
+
+    pytorch_cuda.py DEVICE torch|transformers SECONDS MODEL_FOLDER PROMPT_IDS EXPECTED_IDS WORK...
+
+DEVICE is cuda, or cpu to try this script where there is no GPU.
+"""
+
+import os
+import sys
+import tempfile
+
+import torch
+import torch.distributed as dist
+from pytorch_side import measure, report, run_transformers
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.tensor import DTensor, Shard
+
+WIDTH = 1024
+
+
+def pattern(rows, columns, device):
+    return (torch.arange(rows * columns, dtype=torch.int32, device=device) % 7 - 3).float().reshape(rows, columns)
+
+
+def prepare_kernel(kind, size, device):
+    """The twins of those in dtlua_kernels.lua, and the plain copy that sets the bar for them."""
+    if kind == "copy":
+        source = pattern(3 * size // WIDTH, WIDTH, device)
+        target = torch.empty_like(source)
+        return lambda: target.copy_(source)
+    if kind == "pack":
+        return pattern(3 * size // WIDTH, 2 * WIDTH, device)[:, WIDTH:].contiguous
+    if kind == "add":
+        x = pattern(2 * size // WIDTH, WIDTH, device)
+        y = x * 2
+        return lambda: x + y
+    if kind == "sum":
+        return pattern(6 * size // WIDTH, WIDTH, device).sum
+    a, b = (torch.randn(size, size, dtype=torch.bfloat16, device=device) for _ in range(2))
+    return lambda: a @ b
+
+
+def prepare_sharded_add(device):
+    mesh = init_device_mesh(device, (1,))
+    whole = pattern(8, 8, device)
+    x, y = (DTensor.from_local(each, mesh, [Shard(0)]) for each in (whole, whole * 2))
+    if not torch.equal((x + y).to_local(), whole * 3):
+        raise RuntimeError("add gave a wrong result")
+    return lambda: x + y
+
+
+def time_work(work, device, seconds):
+    if work == "add":
+        op = prepare_sharded_add(device)
+    else:
+        kind, size = work.removeprefix("kernel-").split(":")
+        op = prepare_kernel(kind, int(size), device)
+
+    def loop(count):
+        for _ in range(count):
+            op()
+        getattr(torch, device).synchronize()
+
+    measure(work, loop, seconds)
+
+
+def main():
+    device, system, seconds, folder, prompt, expected, *works = sys.argv[1:]
+    if device == "cuda":
+        if not torch.cuda.is_available():
+            sys.exit("PyTorch finds no GPU")
+        torch.cuda.set_device(0)
+        report("version", "GPU", torch.cuda.get_device_name().replace(" ", "_"))
+    report("version", "PyTorch", torch.__version__)
+    if system == "transformers":
+        run_transformers(folder, *([int(word) for word in ids.split(",")] for ids in (prompt, expected)), device)
+        return
+    torch.set_grad_enabled(False)
+    os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
+    with tempfile.TemporaryDirectory() as scratch:
+        dist.init_process_group("gloo", init_method=f"file://{scratch}/store", rank=0, world_size=1)
+        for work in works:
+            time_work(work, device, float(seconds))
+        dist.destroy_process_group()
+
+
+if __name__ == "__main__":
+    main()
