@@ -36,7 +36,7 @@ endif
 
 cuda: $(BUILD)/libdtlua_cuda.so
 
-ifneq ($(and $(CUDA_KERNELS),$(CUDA_FOUND)$(filter 1,$(CUDA))),)
+ifneq ($(CUDA_FOUND)$(filter 1,$(CUDA)),)
 all: cuda
 lint-tidy: $(CUDA_OWN_C:%.c=$(BUILD)/%.tidy)
 endif
