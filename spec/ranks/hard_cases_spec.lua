@@ -116,13 +116,13 @@ describe("extremes and lookups", function()
   end)
 
   on(2, "refuse an id that is no class, on every rank that has it", function()
-    local x = placed({ { 1, 2, 3 }, { 4, 5, 6 } }, S(1))
+    local x, source = placed({ { 1, 2, 3 }, { 4, 5, 6 } }, S(1)), placed({ { 1 }, { 2 } }, R)
     for _, id in ipairs { 3, -1 } do
       local ids, message = placed({ 0, id }, R, "int64"), ("index %d is out of range for a dim of size 3"):format(id)
       expect.failure(function() dt.cross_entropy(x, ids) end, "cross_entropy", message)
       expect.failure(function() dt.nll_loss(x, ids) end, "nll_loss", message)
       expect.failure(function() x:gather(1, ids:unsqueeze(1)) end, "gather", message)
-      expect.failure(function() x:scatter_add(1, ids:unsqueeze(1), placed({ { 1 }, { 2 } }, R)) end, "scatter_add", message)
+      expect.failure(function() x:scatter_add(1, ids:unsqueeze(1), source) end, "scatter_add", message)
     end
   end)
 
