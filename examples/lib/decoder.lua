@@ -65,7 +65,7 @@ function Decoder:generate(prompt, count)
   end
   return function()
     if start + #unread > capacity then return nil end
-    local id = dt.scope(step)
+    local id = dt.scope(dt.no_grad, step)
     unread, start = {id}, start + #unread
     return id
   end

@@ -69,7 +69,7 @@ end
 ---@param op string
 ---@param value any
 function checks.callable(op, value)
-  local metatable = type(value) == "table" and getmetatable(value)
+  local metatable = (type(value) == "table" or type(value) == "userdata") and getmetatable(value)
   if type(value) ~= "function" and not (type(metatable) == "table" and metatable.__call) then
     raise(op, "needs a function, but got %s", checks.describe(value))
   end

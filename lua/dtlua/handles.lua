@@ -205,6 +205,15 @@ function handles.info(op, x)
   return info
 end
 
+local version = ffi.new("double[1]")
+
+---How often this rank has written to a tensor's memory; nil if the tensor was freed.
+---@param x any
+---@return number?
+function handles.version(x)
+  return C.dt_get_version(x.__handle, version) == 0 and version[0] or nil
+end
+
 ---Frees a tensor's memory now, unless views or pending transfers still use it.
 ---@param x dt.Tensor
 function handles.free(x)

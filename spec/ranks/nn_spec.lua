@@ -221,7 +221,7 @@ describe("load_state_dict", function()
     sharded.weight = dt.distribute_tensor(sharded.weight, mesh, {dt.Shard(0)})
     for _, opts in ipairs {{}, {placements = {dt.Shard(1)}}, {placements = {dt.Partial()}}} do
       for _, module in ipairs {sharded, plain} do
-        module.weight:zero_()
+        dt.no_grad(dt.zero_, module.weight)
         module:load_state_dict({weight = dt.tensor(rows, opts)})
         assert.same(rows, module.weight:tolist())
       end
@@ -299,8 +299,10 @@ describe("deferred", function()
     local model = Tied(7, 4)
     model.noise = nn.Parameter(dt.randn({2}))
     model.extra = nn.Linear(4, 3):to("bfloat16"):to("float32")
-    model.head.bias:normal_(0, 0.02)
-    model.norm.weight:mul_(3)
+    dt.no_grad(function()
+      model.head.bias:normal_(0, 0.02)
+      model.norm.weight:mul_(3)
+    end)
     return model
   end
 
@@ -362,5 +364,60 @@ describe("deferred", function()
   it("ends when its function fails", function()
     assert.error_matches(function() nn.deferred(error, "stop") end, "stop")
     assert.is_true(dt.is_tensor(nn.Linear(1, 1).weight))
+  end)
+end)
+
+describe("a parameter's gradient", function()
+  local function trainable(module)
+    local flags = {}
+    for name, parameter in module:named_parameters() do
+      assert.is_true(parameter.is_leaf, name)
+      flags[name] = parameter.requires_grad
+    end
+    return flags
+  end
+
+  it("is required of floats, unless they are frozen", function()
+    local module = nn.Module()
+    module.gain = nn.Parameter(dt.ones({2}, {requires_grad = true}) * 2)
+    module.fixed = nn.Parameter(dt.ones({2}), {requires_grad = false})
+    module.count = nn.Parameter(dt.ones({2}, {dtype = "int64"}))
+    module.again = nn.Parameter(module.fixed)
+    module:register_buffer("mean", dt.ones({2}))
+    assert.same({gain = true, fixed = false, count = false}, trainable(module))
+    assert.same({gain = false, fixed = false, count = false}, trainable(module:requires_grad_(false)))
+    assert.same({gain = true, fixed = true, count = false}, trainable(module:requires_grad_()))
+    assert.is_false(module.mean.requires_grad)
+  end)
+
+  it("stays required, or not, through every change of the tensor", function()
+    local function make()
+      local layer = nn.Linear(2, 3)
+      layer.bias:requires_grad_(false)
+      return layer
+    end
+    for _, change in ipairs {
+      function(layer) layer:to("bfloat16") end,
+      function(layer) layer:load_state_dict(nn.Linear(2, 3):state_dict()) end,
+      function(layer) layer.weight, layer.bias = dt.ones({3, 2}), dt.ones({3}) end,
+      function(layer) layer.weight, layer.bias = layer.weight * 2, layer.weight:sum(1) end,
+      function(layer) dt.parallelize(dt.distribute_module(layer), nil, {[""] = dt.parallel.Colwise()}) end,
+      function(layer) dt.no_grad(dt.fully_shard, layer) end,
+    } do
+      for _, layer in ipairs {make(), nn.deferred(make)} do
+        change(layer)
+        assert.same({weight = true, bias = false}, trainable(layer))
+      end
+    end
+  end)
+
+  it("follows it through sharding and casting, until zero_grad", function()
+    local layer = nn.Linear(2, 2)
+    layer(dt.tensor({{3, 4}})):sum():backward()
+    dt.scope(function() dt.fully_shard(layer):to("float64") end)
+    local grad = layer.weight.grad
+    assert.same({"float64", layer.weight.placements, {{3, 4}, {3, 4}}}, {grad.dtype, grad.placements, grad:tolist()})
+    layer:zero_grad()
+    assert.is_nil(layer.weight.grad)
   end)
 end)

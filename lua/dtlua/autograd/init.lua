@@ -17,6 +17,10 @@ local C, check = native.C, native.check
 local methods = {}
 local autograd = { methods = methods }
 
+---While set, a `recompute` that starts will call its function again through this.
+---@type (fun(fn: function, ...: any))?
+autograd.surround_replay = nil
+
 local answer = ffi.new("int32_t[1]")
 
 ---@param op string

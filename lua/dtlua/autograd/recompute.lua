@@ -42,8 +42,13 @@ local function recompute(fn, ...)
     return fn(...)
   end
   local held, mesh, journal = hold(...), meshes.resolve(OP, nil), {}
+  local surround = autograd.surround_replay
   local function again()
-    mesh:use(fn, unpack(held, 1, held.n))
+    if surround then
+      mesh:use(surround, fn, unpack(held, 1, held.n))
+    else
+      mesh:use(fn, unpack(held, 1, held.n))
+    end
   end
   native.check(C.dt_begin_recompute(callbacks.add(function()
     close(errors.attempt(autograd.with_recording, true, handles.scope, random.replaying, journal, again))

@@ -53,6 +53,11 @@ function methods.copy_(stand_in, source)
   return Slot.of(stand_in):copy_from(deferred.resolve(source))
 end
 
+function methods.requires_grad_(stand_in, wanted)
+  Slot.of(stand_in):require_grad(checks.typed("requires_grad_", "the argument", wanted, "boolean", true))
+  return stand_in
+end
+
 function methods.size(stand_in, dim)
   local shape = stand_in.shape
   local size = type(dim) == "number" and shape[dim < 0 and #shape + dim + 1 or dim + 1]
@@ -81,7 +86,10 @@ local StandIn = {
 
 function StandIn.__index(stand_in, key)
   local metadata = Slot.of(stand_in):metadata()
-  if key == "dtype" or key == "device" or key == "mesh" then return metadata[key] end
+  if key == "dtype" or key == "device" or key == "mesh" or key == "requires_grad" or key == "grad" then
+    return metadata[key]
+  end
+  if key == "is_leaf" then return true end
   if key == "shape" then return {unpack(metadata.shape)} end
   if key == "placements" then
     return metadata.mesh and placements.resolve("placements", metadata.mesh, metadata.placements)

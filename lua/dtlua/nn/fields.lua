@@ -2,6 +2,7 @@
 
 local Slot = require "dtlua.nn.slot"
 local checks = require "dtlua.checks"
+local conform = require "dtlua.nn.conform"
 local deferred = require "dtlua.nn.deferred"
 local dt = require "dtlua.core"
 local errors = require "dtlua.errors"
@@ -21,9 +22,11 @@ local errors = require "dtlua.errors"
 ---@field values table<string, any> child modules and ordinary values
 ---@field pre_hooks {fn: function}[]
 ---@field hooks {fn: function}[]
+---@field call function? what calling it does, if hooks.surround has changed that
 ---@field distributed boolean? whether distribute_module was applied
 ---@field styled_axes table<integer, boolean>? the mesh axes on which parallelize gave it a style
 ---@field replicates_inputs boolean? whether it was the root of a parallelize
+---@field releases boolean? whether it frees the parameters that fully_shard gathers during its calls
 
 local fields = {}
 
@@ -48,17 +51,6 @@ end
 
 function fields.mark_parameter(tensor)
   is_parameter[tensor] = true
-end
-
----Whether two tensors, or recipes, lie in the same way.
----@return boolean
-function fields.same_layout(a, b)
-  if a.mesh ~= b.mesh then return false end
-  local others = b.placements
-  for axis, placement in ipairs(a.mesh and a.placements or {}) do
-    if placement ~= others[axis] then return false end
-  end
-  return true
 end
 
 local function describe_layout(tensor)
@@ -108,12 +100,12 @@ end
 local function replace_tensor(state, field, tensor)
   local slot = field.slot
   local old, owner = slot:metadata(), slot.laid_out_by
-  if owner and owner ~= field and tensor.mesh and not fields.same_layout(old, tensor) then
+  if owner and owner ~= field and tensor.mesh and not conform.same_layout(old, tensor) then
     errors.raise(state.class_name, "%q is tied to a %s that is %s, so it cannot be %s; give both one layout, "
       .. "or untie it by assigning nil first", field.name, field.kind, describe_layout(old),
       describe_layout(tensor))
   end
-  slot:set(tensor)
+  slot:replace(tensor, is_parameter[tensor])
   slot.laid_out_by = tensor.mesh and (owner or field) or nil
 end
 
@@ -212,6 +204,17 @@ function fields.slots(op_name, root, accept)
     end
   end, true)
   return entries
+end
+
+local function holds_parameter(field)
+  return field.kind == "parameter"
+end
+
+---Like `slots`, without the buffers.
+---@param op_name string
+---@return {slot: dtlua.nn.Slot, names: string[]}[]
+function fields.parameters(op_name, root)
+  return fields.slots(op_name, root, holds_parameter)
 end
 
 ---Replicates every parameter and buffer of a tree that is still plain.

@@ -68,10 +68,22 @@ local function call(module, state, ...)
   return run_hooks(module, state, inputs, forward(module, unpack_list(inputs)))
 end
 
+---Runs `enter` before each call of a module and its hooks, and `leave` after it, even if it fails.
+---@param state dtlua.nn.State
+---@param enter fun()
+---@param leave fun()
+function hooks.surround(state, enter, leave)
+  local inner = state.call or call
+  state.call = function(...)
+    enter()
+    return errors.finally(leave, errors.attempt(inner, ...))
+  end
+end
+
 ---Carries out `module(...)`.
 ---@param state dtlua.nn.State
 function hooks.call(module, state, ...)
-  return deferred.suspend(call, module, state, ...)
+  return deferred.suspend(state.call or call, module, state, ...)
 end
 
 return hooks

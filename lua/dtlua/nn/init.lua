@@ -23,14 +23,21 @@ local nn = {
   deferred = deferred.run,
 }
 
----Marks a tensor so that assigning it to a module's field makes it a parameter, and returns it.
----@generic Tensor
----@param tensor Tensor
----@return Tensor
-function nn.Parameter(tensor)
-  if not (dt.is_tensor(tensor) or Slot.of(tensor)) then
+---Marks a tensor so that assigning it to a module's field makes it a parameter, and returns it. The result of
+---an op is detached first.
+---@param tensor dt.Tensor
+---@param opts {requires_grad: boolean?}? by default a float requires grad, unless it is a frozen parameter
+---@return dt.Tensor
+function nn.Parameter(tensor, opts)
+  local slot = Slot.of(tensor)
+  if not (dt.is_tensor(tensor) or slot) then
     errors.raise("Parameter", "needs a tensor, got %s", checks.describe(tensor))
   end
+  local frozen = slot and slot.is_parameter and not tensor.requires_grad
+  local wanted = checks.typed("Parameter", "requires_grad",
+    checks.options("Parameter", opts, {"requires_grad"}).requires_grad, "boolean",
+    Slot.is_trainable(tensor.dtype) and not frozen)
+  tensor = (tensor.is_leaf and tensor or tensor:detach()):requires_grad_(wanted)
   fields.mark_parameter(tensor)
   return tensor
 end

@@ -29,7 +29,6 @@ end
 -- Gives a layer a parameter that `method` fills: at once, or later under dt.nn.deferred.
 local function add_parameter(layer, name, shape, opts, method, ...)
   local slot = Slot.deferred(shape, opts.dtype or "float32", opts.device or dt.default_device())
-  slot.is_parameter = true
   slot:fill(method, ...)
   if not deferred.is_active() then slot:get() end
   fields.register(fields.state("init", layer), name, "parameter", slot)

@@ -60,7 +60,8 @@ local function instantiate(class, ...)
     local value = values[name]
     if type(value) ~= "nil" then return value end
     local field = by_name[name]
-    if field then return deferred.read(field.slot) end
+    local slot = field and field.slot
+    if slot then return slot.reader and slot:reader() or deferred.read(slot) end
     if type(name) == "number" then
       errors.raise(class_name, "cannot be indexed by a number; a list of modules has :get(i), from 0")
     end
@@ -216,6 +217,24 @@ end
 ---@return string[] unexpected
 function Module:load_state_dict(tensors, opts)
   return state_dict.load(self, tensors, opts)
+end
+
+---Sets the gradient of every parameter to nil.
+function Module:zero_grad()
+  for _, entry in ipairs(fields.parameters("zero_grad", self)) do
+    if entry.slot.tensor then entry.slot.tensor.grad = nil end
+  end
+end
+
+---Freezes the floating-point parameters of the whole tree, or lets them be trained.
+---@param wanted boolean? true by default
+---@return self
+function Module:requires_grad_(wanted)
+  wanted = checks.typed("requires_grad_", "the argument", wanted, "boolean", true)
+  for _, entry in ipairs(fields.parameters("requires_grad_", self)) do
+    if Slot.is_trainable(entry.slot:metadata().dtype) then entry.slot:require_grad(wanted) end
+  end
+  return self
 end
 
 ---Sets `training` on the whole tree.

@@ -4,12 +4,14 @@
 -- new tensor, and so does anything else that follows the slot instead of holding the tensor.
 -- A deferred slot has a recipe for its tensor in place of the tensor.
 
+local conform = require "dtlua.nn.conform"
 local dt = require "dtlua.core"
 
 ---@class dtlua.nn.Recipe
 ---@field shape integer[]
 ---@field dtype string what the tensor will have, after `conversions`
 ---@field device string likewise
+---@field requires_grad boolean
 ---@field mesh any
 ---@field placements table?
 ---@field fill {method: string, arguments: table, dtype: string, random_state: table?}? none: left unset
@@ -21,18 +23,37 @@ local dt = require "dtlua.core"
 ---@field is_parameter boolean? whether a field has held it as a parameter
 ---@field stand_in table? what a deferred slot's field reads as inside dt.nn.deferred
 ---@field laid_out_by table? the field through which the tensor was given its distributed layout
+---@field sharding dtlua.parallel.Sharding? set by dt.fully_shard
+---@field reader (fun(slot: dtlua.nn.Slot): any)? what its fields read as, where that is not nil
 local Slot = {}
 Slot.__index = Slot
 
 -- Modules keep slots alive and slots keep tensors alive; this only finds the way back.
 local slot_of = setmetatable({}, {__mode = "kv"})
 
+-- The same, from the tensors that a slot held before it was sharded, cast or moved.
+local former_slot_of = setmetatable({}, {__mode = "kv"})
+
+local TRAINABLE = {float16 = true, bfloat16 = true, float32 = true, float64 = true}
 local RANDOM_FILLS = {uniform_ = true, normal_ = true}
 
 ---The slot whose current tensor or stand-in is `value`.
 ---@return dtlua.nn.Slot?
 function Slot.of(value)
   return slot_of[value]
+end
+
+---Like `of`, but also for a tensor from before the slot was sharded, cast or moved.
+---@return dtlua.nn.Slot?
+function Slot.following(value)
+  return slot_of[value] or former_slot_of[value]
+end
+
+---Whether tensors of a dtype can have gradients.
+---@param dtype string
+---@return boolean
+function Slot.is_trainable(dtype)
+  return TRAINABLE[dtype] == true
 end
 
 ---The slot of a tensor, which is new unless the tensor has one.
@@ -46,13 +67,16 @@ function Slot.holding(tensor)
   return slot
 end
 
----A slot whose tensor is not made yet.
+---A parameter's slot whose tensor is not made yet.
 ---@param shape integer[]
 ---@param dtype string
 ---@param device string
 ---@return dtlua.nn.Slot
 function Slot.deferred(shape, dtype, device)
-  return setmetatable({recipe = {shape = shape, dtype = dtype, device = device, conversions = {}}}, Slot)
+  local recipe = {
+    shape = shape, dtype = dtype, device = device, requires_grad = Slot.is_trainable(dtype), conversions = {},
+  }
+  return setmetatable({recipe = recipe, is_parameter = true}, Slot)
 end
 
 ---Makes this very tensor the slot's.
@@ -61,6 +85,37 @@ function Slot:set(tensor)
   if self.tensor and slot_of[self.tensor] == self then slot_of[self.tensor] = nil end
   self.tensor, self.recipe = tensor, nil
   slot_of[tensor] = self
+end
+
+local function carry_grad(old, new)
+  new.grad = conform.to_layout(old.grad, new):to(new.dtype)
+end
+
+---Puts another tensor in place of the slot's. A parameter stays a leaf, and if the tensor is the old one in a new
+---layout or dtype, it takes over the gradient.
+---@param exact boolean? whether the tensor alone says if it requires grad; otherwise one that did still does
+function Slot:replace(tensor, exact)
+  local old = self.tensor
+  if self.is_parameter then
+    tensor = tensor.is_leaf and tensor or tensor:detach():requires_grad_(exact == true)
+    if not exact and self:metadata().requires_grad and TRAINABLE[tensor.dtype] then tensor:requires_grad_() end
+  end
+  if old and conform.same_shape(old, tensor)
+    and not (conform.same_layout(old, tensor) and old.dtype == tensor.dtype and old.device == tensor.device) then
+    if old.grad and tensor.requires_grad and not tensor.grad then dt.scope(carry_grad, old, tensor) end
+    former_slot_of[old] = self
+  end
+  self:set(tensor)
+end
+
+---@param wanted boolean
+function Slot:require_grad(wanted)
+  local recipe = self.recipe
+  if recipe and (TRAINABLE[recipe.dtype] or not wanted) then
+    recipe.requires_grad = wanted
+  else
+    self:get():requires_grad_(wanted)
+  end
 end
 
 ---@param stand_in table
@@ -81,7 +136,7 @@ end
 function Slot:fill(method, ...)
   local recipe = self.recipe
   if not recipe then
-    self.tensor[method](self.tensor, ...)
+    dt.no_grad(self.tensor[method], self.tensor, ...)
     return
   end
   local random_state = RANDOM_FILLS[method] and dt.default_generator():state() or nil
@@ -117,17 +172,16 @@ end
 
 ---The tensor, which a deferred slot makes now: on each rank, only that rank's piece.
 function Slot:get()
-  if self.recipe then self:set(dt.scope(make, self.recipe)) end
+  if self.recipe then self:replace(dt.scope(make, self.recipe)) end
   return self.tensor
 end
 
 ---Overwrites every element with `copy_`, so a deferred slot skips its own values.
 function Slot:copy_from(source)
   local recipe = self.recipe
-  if not recipe then return self.tensor:copy_(source) end
-  local tensor = make(setmetatable({fill = false}, {__index = recipe}))
-  tensor:copy_(source)
-  self:set(tensor)
+  local tensor = recipe and make(setmetatable({fill = false}, {__index = recipe})) or self.tensor
+  dt.no_grad(tensor.copy_, tensor, source)
+  if recipe then self:replace(tensor) end
   return tensor
 end
 
@@ -138,9 +192,9 @@ function Slot:distribute(mesh, placements)
   if recipe then
     recipe.mesh, recipe.placements, recipe.device = mesh, placements, mesh.device
   elseif tensor.mesh then
-    self:set(tensor:redistribute(mesh, placements))
+    self:replace(dt.no_grad(tensor.redistribute, tensor, mesh, placements))
   else
-    self:set(dt.distribute_tensor(tensor, mesh, placements))
+    self:replace(dt.no_grad(dt.distribute_tensor, tensor, mesh, placements))
   end
 end
 
@@ -154,7 +208,7 @@ function Slot:convert(property, value)
     recipe[property] = value
     if property == "dtype" then table.insert(recipe.conversions, value) end
   else
-    self:set(self:get():to(value))
+    self:replace(dt.no_grad(dt.to, self:get(), value))
   end
 end
 

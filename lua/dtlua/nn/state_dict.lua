@@ -1,6 +1,7 @@
 -- Reading and loading all the tensors of a module by name.
 
 local checks = require "dtlua.checks"
+local conform = require "dtlua.nn.conform"
 local deferred = require "dtlua.nn.deferred"
 local dt = require "dtlua.core"
 local errors = require "dtlua.errors"
@@ -71,15 +72,7 @@ local function match(module, tensors)
 end
 
 local function load_one(slot, value)
-  local target = slot:metadata()
-  if not target.mesh then
-    value = (value.mesh and value:full_tensor() or value):to(target.device)
-  elseif not value.mesh then
-    value = dt.distribute_tensor(value, target.mesh, target.placements)
-  elseif not fields.same_layout(value, target) then
-    value = value:redistribute(target.mesh, target.placements)
-  end
-  slot:copy_from(value)
+  slot:copy_from(conform.to_layout(value, slot:metadata()))
 end
 
 ---@param tensors table<string, any>
@@ -101,7 +94,7 @@ function state_dict.load(module, tensors, opts)
       table.concat(faults, ", and "))
   end
   for _, load in ipairs(loads) do
-    dt.scope(load_one, load.slot, load.value)
+    dt.scope(dt.no_grad, load_one, load.slot, load.value)
   end
   return missing, unexpected
 end

@@ -21,7 +21,6 @@ function parallel.Colwise(opts)
   return setmetatable({
     name = "Colwise",
     parts = parts,
-    replicates = "input",
     placements = {
       [layers.Linear] = {weight = rows, bias = rows},
       [layers.Embedding] = parts == 1 and {weight = dt.Shard(1)} or nil,
@@ -29,7 +28,8 @@ function parallel.Colwise(opts)
   }, Style)
 end
 
----Shards a Linear by its input features, or an Embedding by its vocabulary. The output is reduced.
+---Shards a Linear by its input features, or an Embedding by its vocabulary. The output is reduced: into shards
+---of the sequence if the plan has a SequenceParallel, and otherwise onto every rank.
 ---@param opts {}? there are no options yet
 ---@return dtlua.parallel.Style
 function parallel.Rowwise(opts)
@@ -37,11 +37,22 @@ function parallel.Rowwise(opts)
   return setmetatable({
     name = "Rowwise",
     parts = 1,
-    replicates = "output",
     placements = {
       [layers.Linear] = {weight = dt.Shard(1), bias = dt.Replicate()},
       [layers.Embedding] = {weight = dt.Shard(0)},
     },
+  }, Style)
+end
+
+---Gives a module, such as a norm, its input in shards of the sequence. Its parameters stay replicated.
+---@param opts {sequence_dim: integer?}? by default -2, the dim before the features
+---@return dtlua.parallel.Style
+function parallel.SequenceParallel(opts)
+  local dim = checks.options("SequenceParallel", opts, {"sequence_dim"}).sequence_dim
+  return setmetatable({
+    name = "SequenceParallel",
+    parts = 1,
+    sequence_dim = dim == nil and -2 or checks.integer("SequenceParallel", "sequence_dim", dim),
   }, Style)
 end
 

@@ -3,25 +3,18 @@
 -- The whole plan is matched and checked before anything changes.
 
 local Style = require "dtlua.parallel.style"
+local activations = require "dtlua.parallel.activations"
+local axes = require "dtlua.parallel.axes"
 local checks = require "dtlua.checks"
 local deferred = require "dtlua.nn.deferred"
 local dt = require "dtlua.core"
 local errors = require "dtlua.errors"
 local fields = require "dtlua.nn.fields"
-local hooks = require "dtlua.nn.hooks"
+local fully_shard = require "dtlua.parallel.fully_shard"
 local meshes = require "dtlua.mesh"
 
 local OP = "parallelize"
 local REPLICATE = dt.Replicate()
-
--- The position of the chosen axis in a list of placements.
-local function find_axis(mesh, axis)
-  if axis == nil then
-    if mesh.ndim == 1 then return 1 end
-    errors.raise(OP, "the mesh has %d axes; say which one to shard over with {axis = ...}", mesh.ndim)
-  end
-  return meshes.axis(OP, mesh, axis) + 1
-end
 
 local function sorted_patterns(plan)
   if type(plan) ~= "table" or getmetatable(plan) == Style then
@@ -56,8 +49,10 @@ end
 
 -- Lists the layers that the plan names, in the module's order.
 local function match_plan(root, plan)
-  local patterns, targets, used, spellings = sorted_patterns(plan), {}, {}, {}
+  local patterns, targets, used, spellings, state_of = sorted_patterns(plan), {}, {}, {}, {}
   fields.walk(OP, root, function(name, _, state)
+    local parent = state_of[name:match("^(.*)%.") or ""]
+    state_of[name] = state
     table.insert(spellings, name)
     table.insert(spellings, (name:gsub("%f[^.%z]%d+%f[.%z]", "*")))
     local found
@@ -67,7 +62,7 @@ local function match_plan(root, plan)
           errors.raise(OP, "the patterns %q and %q overlap: both match %q", found, pattern, name)
         end
         found, used[pattern] = pattern, true
-        table.insert(targets, {name = name, state = state, style = plan[pattern]})
+        table.insert(targets, {name = name, state = state, parent = parent, style = plan[pattern]})
       end
     end
   end, true)
@@ -81,6 +76,7 @@ end
 
 -- The style's placements for the layer's class, or for the nearest class that it extends.
 local function find_placements(target)
+  if not target.style.placements then return {} end
   local class = target.state.class
   while class and not target.style.placements[class] do
     class = getmetatable(class).__index
@@ -93,21 +89,16 @@ local function find_placements(target)
 end
 
 -- A parameter's new placements: `placement` on the axis, and what it has now on the others.
-local function plan_parameter(name, metadata, placement, mesh, axis)
-  if metadata.mesh and metadata.mesh ~= mesh then
-    errors.raise(OP, "%q is on %s, not on %s; pass the whole mesh, and choose its axis with {axis = ...}",
-      name, tostring(metadata.mesh), tostring(mesh))
-  end
-  local placements = {}
-  for i = 1, mesh.ndim do
-    placements[i] = metadata.mesh and metadata.placements[i] or REPLICATE
-  end
-  if placements[axis] ~= REPLICATE and placements[axis] ~= placement then
+local function plan_parameter(name, slot, placement, mesh, axis)
+  local placements = axes.placements(OP, name, slot, mesh)
+  if slot.sharding and slot.sharding.axis == axis then
+    errors.raise(OP, "%q is fully sharded on this axis; tensor parallelism needs an axis of its own", name)
+  elseif placements[axis] ~= REPLICATE and placements[axis] ~= placement then
     errors.raise(OP, "%q is %s on this axis already, so it cannot be %s", name, tostring(placements[axis]),
       tostring(placement))
   end
   placements[axis] = placement
-  return placements
+  return fully_shard.place(slot, placements)
 end
 
 -- Lists the parameters to shard, each once, with their new placements.
@@ -128,7 +119,7 @@ local function plan_parameters(targets, mesh, axis)
             metadata.shape[1])
         end
         if not earlier then
-          local placements = plan_parameter(name, metadata, placement, mesh, axis)
+          local placements = plan_parameter(name, slot, placement, mesh, axis)
           change_of[slot] = {name = name, field = field, placements = placements}
           table.insert(changes, change_of[slot])
         elseif earlier.placements[axis] ~= placement then
@@ -142,39 +133,6 @@ local function plan_parameters(targets, mesh, axis)
   return changes
 end
 
--- Makes a tensor whole on one axis; the other axes keep their placements.
-local function replicate_on(x, mesh, axis)
-  if not dt.is_dtensor(x) or x.mesh ~= mesh or x.placements[axis] == REPLICATE then return x end
-  local placements = {unpack(x.placements)}
-  placements[axis] = REPLICATE
-  return x:redistribute(mesh, placements)
-end
-
--- Every rank runs the same script, so a plain input is taken to be the same on all of them.
-local function replicate_plain_inputs(state, mesh)
-  if state.replicates_inputs then return end
-  state.replicates_inputs = true
-  hooks.add(state, "pre_hooks", function(_, inputs)
-    for i = 1, table.maxn(inputs) do
-      if dt.is_tensor(inputs[i]) and not inputs[i].mesh then
-        inputs[i] = dt.distribute_tensor(inputs[i], mesh, nil, {src_data_rank = false})
-      end
-    end
-  end)
-end
-
-local function add_hooks(state, style, mesh, axis)
-  state.styled_axes = state.styled_axes or {}
-  if state.styled_axes[axis] then return end -- a layer that the plan reached under two names
-  state.styled_axes[axis] = true
-  replicate_plain_inputs(state, mesh)
-  if style.replicates == "input" then
-    hooks.add(state, "pre_hooks", function(_, inputs) inputs[1] = replicate_on(inputs[1], mesh, axis) end)
-  else
-    hooks.add(state, "hooks", function(_, _, output) return replicate_on(output, mesh, axis) end)
-  end
-end
-
 ---Shards the layers that a plan names over one axis of a mesh, and replicates the parameters and buffers
 ---that are still plain. Changes the module in place, and returns it.
 ---@param module dtlua.nn.Module
@@ -185,7 +143,7 @@ end
 local function parallelize(module, mesh, plan, opts)
   local state = fields.state(OP, module)
   mesh = meshes.resolve(OP, mesh)
-  local axis = find_axis(mesh, checks.options(OP, opts, {"axis"}).axis)
+  local axis = axes.find(OP, mesh, checks.options(OP, opts, {"axis"}).axis)
   local targets = match_plan(module, plan)
 
   for _, change in ipairs(plan_parameters(targets, mesh, axis)) do
@@ -194,10 +152,8 @@ local function parallelize(module, mesh, plan, opts)
     slot.laid_out_by = slot.laid_out_by or change.field
   end
   fields.replicate_plain(OP, module, mesh)
-  replicate_plain_inputs(state, mesh)
-  for _, target in ipairs(targets) do
-    add_hooks(target.state, target.style, mesh, axis)
-  end
+  activations.replicate_plain_inputs(state, mesh)
+  activations.add_hooks(targets, mesh, axis)
   return module
 end
 

@@ -2,9 +2,10 @@
 
 ---@class dtlua.parallel.Style
 ---@field name string
----@field placements table<dtlua.nn.Module, table<string, any>> by class, each parameter's on the mesh axis
+---@field placements table<dtlua.nn.Module, table<string, any>>? by class, each parameter's on the mesh axis;
+---nil if it takes any module and shards nothing
 ---@field parts integer how many equal matrices the weight's rows hold
----@field replicates "input"|"output" the side of the layer that is whole on the mesh axis
+---@field sequence_dim integer? of SequenceParallel
 local Style = {}
 
 function Style:__tostring()

@@ -1,0 +1,139 @@
+-- The optimizer object: groups of parameters, their settings, and the step.
+
+local State = require "dtlua.optim.state"
+local checks = require "dtlua.checks"
+local errors = require "dtlua.errors"
+local ffi = require "ffi"
+local parameters = require "dtlua.optim.parameters"
+local settings = require "dtlua.optim.settings"
+local state_dict = require "dtlua.optim.state_dict"
+
+---@class dtlua.optim.Optimizer
+---@field lr number|dtlua.optim.Schedule reads as the first group's next rate; assigning it sets every group's
+---@field param_groups dtlua.optim.Settings[] each group's settings, which may be changed between steps
+local Optimizer = {}
+
+---@class dtlua.optim.Private
+---@field algorithm dtlua.optim.Algorithm
+---@field groups dtlua.optim.Settings[]
+---@field members dtlua.optim.State[][] for each group
+---@field step integer how many steps were taken
+
+---@param op string
+---@return dtlua.optim.Private
+local function private(op, optimizer)
+  local metatable = type(optimizer) == "table" and getmetatable(optimizer)
+  local own = type(metatable) == "table" and metatable.optimizer_state
+  if not own then errors.raise(op, "needs an optimizer; call it as optimizer:%s()", op) end
+  return own --[[@as dtlua.optim.Private]]
+end
+
+local request = ffi.new("dt_optimizer_step") --[[@as any]]
+
+---Updates the parameters that have a gradient.
+function Optimizer:step(extra)
+  local own, rates = private("step", self), {}
+  checks.no_more("step", extra)
+  if #own.groups ~= #own.members then
+    errors.raise("step", "groups cannot be added to param_groups or removed from it; make a new optimizer")
+  end
+  for g, group in ipairs(own.groups) do
+    settings.check("step", own.algorithm, group)
+    rates[g] = settings.rate("step", group, own.step)
+  end
+  for g, group in ipairs(own.groups) do
+    local betas, moments = group.betas, own.algorithm.moments(group)
+    request.rate, request.decay, request.epsilon = rates[g], group.weight_decay, group.eps or 0
+    request.beta1, request.beta2 = betas and betas[1] or group.momentum, betas and betas[2] or 0
+    for _, state in ipairs(own.members[g]) do
+      state:update("step", request, moments)
+    end
+  end
+  own.step = own.step + 1
+end
+
+---Sets each parameter's gradient to nil.
+function Optimizer:zero_grad(extra)
+  local own = private("zero_grad", self)
+  checks.no_more("zero_grad", extra)
+  for _, states in ipairs(own.members) do
+    for _, state in ipairs(states) do
+      local parameter = state:parameter()
+      if parameter then parameter.grad = nil end
+    end
+  end
+end
+
+---The settings, and each parameter's state in order: the tensors themselves, not copies.
+---@return dtlua.optim.StateDict
+function Optimizer:state_dict()
+  return state_dict.collect(private("state_dict", self))
+end
+
+---Copies the settings and the state from a `state_dict`, whose tensors may have any layout.
+---@param saved dtlua.optim.StateDict
+function Optimizer:load_state_dict(saved)
+  state_dict.load(private("load_state_dict", self), saved)
+end
+
+local FIELDS = {"lr", "param_groups", "step", "zero_grad", "state_dict", "load_state_dict"}
+
+---@param own dtlua.optim.Private
+local function publish(own)
+  local name = own.algorithm.name
+  return setmetatable({}, {
+    optimizer_state = own,
+    __tostring = function() return name end,
+    __index = function(_, key)
+      if key == "lr" then return settings.rate(name, own.groups[1], own.step) end
+      return key == "param_groups" and own.groups or Optimizer[key]
+    end,
+    __newindex = function(_, key, value)
+      if key ~= "lr" then
+        errors.raise(name, 'cannot set "%s"%s; set lr, or a field of one of param_groups', tostring(key),
+          errors.suggest(key, FIELDS))
+      end
+      settings.check_one(name, "lr", value)
+      for _, group in ipairs(own.groups) do
+        group.lr = value
+      end
+    end,
+  })
+end
+
+local function is_group(value)
+  return type(value) == "table" and getmetatable(value) == nil
+end
+
+local function read_groups(op, algorithm, given)
+  if not (is_group(given) and is_group(given[1])) then return {{params = given}} end
+  local keys = {"params", unpack(algorithm.names)}
+  for g = 1, checks.list(op, "the groups", given) do
+    if not (is_group(given[g]) and given[g].params) then
+      errors.raise(op, "group %d must be a table such as {params = list, lr = 0.1}", g)
+    end
+    checks.options(op, given[g], keys)
+  end
+  return given
+end
+
+---@param algorithm dtlua.optim.Algorithm
+---@param params any
+---@param opts dtlua.optim.Settings?
+---@return dtlua.optim.Optimizer
+return function(algorithm, params, opts)
+  local op = algorithm.name
+  local defaults = settings.merge(op, algorithm, algorithm.defaults, checks.options(op, opts, algorithm.names))
+  local own, group_of = {algorithm = algorithm, groups = {}, members = {}, step = 0}, {}
+  for g, group in ipairs(read_groups(op, algorithm, params)) do
+    own.groups[g], own.members[g] = settings.merge(op, algorithm, defaults, group), {}
+    for i, source in ipairs(parameters.read(op, group.params)) do
+      if group_of[source] then
+        errors.raise(op, "groups %d and %d share a parameter; a tied one goes in only one", group_of[source], g)
+      end
+      group_of[source], own.members[g][i] = g, State.new(source)
+    end
+  end
+  if not next(group_of) then errors.raise(op, "got no parameters") end
+  return publish(own)
+end

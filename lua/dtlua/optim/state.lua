@@ -1,0 +1,109 @@
+-- What an optimizer keeps for one parameter, and the step that uses it.
+
+local Slot = require "dtlua.nn.slot"
+local conform = require "dtlua.nn.conform"
+local dt = require "dtlua.core"
+local errors = require "dtlua.errors"
+local handles = require "dtlua.handles"
+local parameters = require "dtlua.optim.parameters"
+local C = require("dtlua.native").C
+
+---@class dtlua.optim.State
+---@field source dtlua.optim.Source
+---@field step integer how many updates the parameter has had
+---@field tensors table<string, dt.Tensor> the moments and the master weights, by their names in a state_dict
+---@field fitted dt.Tensor? the tensor whose layout and dtype they were made for
+---@field needs_master boolean? whether that is of a half type
+---@field version number of the parameter's memory after its last update, or -1
+local State = {}
+State.__index = State
+
+---In a fixed order, since moving them communicates.
+State.TENSORS = {"momentum_buffer", "exp_avg", "exp_avg_sq", "master"}
+
+local HALF = {float16 = true, bfloat16 = true}
+
+---@param source dtlua.optim.Source
+---@return dtlua.optim.State
+function State.new(source)
+  if dt.is_tensor(source) then dt.keep(source --[[@as dt.Tensor]]) end
+  return setmetatable({source = source, step = 0, tensors = {}, version = -1}, State)
+end
+
+---The parameter's tensor now.
+---@param make boolean? whether to make a deferred one, in place of giving nil
+---@return dt.Tensor
+function State:parameter(make)
+  self.source = dt.is_tensor(self.source) and Slot.following(self.source) or self.source
+  return parameters.current(self.source) or (make and self.source:get() or nil) --[[@as dt.Tensor]]
+end
+
+local function state_dtype(parameter)
+  return parameter.dtype == "float64" and "float64" or "float32"
+end
+
+---Follows a parameter that was sharded, cast, moved or replaced.
+---@param op string
+function State:refit(op, parameter)
+  local tensors = self.tensors
+  if not HALF[parameter.dtype] then tensors.master = nil end
+  for _, name in ipairs(State.TENSORS) do
+    local tensor = tensors[name]
+    if tensor and not conform.same_shape(tensor, parameter) then
+      errors.raise(op, "a parameter of shape [%s] was replaced by one of shape [%s]; make a new optimizer",
+        table.concat(tensor.shape, ", "), table.concat(parameter.shape, ", "))
+    end
+    tensors[name] = tensor and dt.keep(conform.to_layout(tensor, parameter):to(state_dtype(parameter)))
+  end
+  self.fitted, self.version = parameter, -1
+  self.needs_master = HALF[parameter.dtype]
+end
+
+---One of the tensors, which is made if it is not there yet.
+---@param name string
+---@return dt.Tensor
+function State:get(name)
+  if not self.tensors[name] then
+    local parameter = self.fitted --[[@as dt.Tensor]]
+    local tensor = dt.keep(dt.zeros_like(parameter, {dtype = state_dtype(parameter)}))
+    if name == "master" then dt.no_grad(tensor.copy_, tensor, parameter) end
+    self.tensors[name] = tensor
+  end
+  return self.tensors[name]
+end
+
+---Makes the state fit the parameter, and hold all that a step needs.
+---@param op string
+---@param moments string[]
+function State:prepare(op, parameter, moments)
+  if not rawequal(self.fitted, parameter) then self:refit(op, parameter) end
+  for _, name in ipairs(moments) do
+    self:get(name)
+  end
+  if self.needs_master then self:get("master") end
+end
+
+local function handle_of(op, tensor)
+  return tensor and handles.of(op, tensor) or 0
+end
+
+---Updates the parameter, if it has a gradient.
+---@param op string
+---@param request any a dt_optimizer_step that holds the group's numbers
+---@param moments string[]
+function State:update(op, request, moments)
+  local parameter = self:parameter()
+  local grad = parameter and parameters.borrow_grad(op, parameter)
+  if not grad then return end
+  self:prepare(op, parameter, moments)
+  local tensors, step = self.tensors, self.step + 1
+  request.correction1, request.correction2 = 1 - request.beta1 ^ step, 1 - request.beta2 ^ step
+  request.parameter, request.grad = handles.of(op, parameter), handles.of(op, grad)
+  request.first, request.second = handle_of(op, tensors[moments[1]]), handle_of(op, tensors[moments[2]])
+  request.master, request.version = handle_of(op, tensors.master), self.version
+  handles.call(op, C.dt_optimize, request)
+  handles.free(grad)
+  self.step, self.version = step, tensors.master and handles.version(parameter) or -1
+end
+
+return State

@@ -1,0 +1,125 @@
+-- Reading and loading an optimizer's settings and state.
+
+local State = require "dtlua.optim.state"
+local checks = require "dtlua.checks"
+local conform = require "dtlua.nn.conform"
+local dt = require "dtlua.core"
+local errors = require "dtlua.errors"
+local settings = require "dtlua.optim.settings"
+
+local state_dict = {}
+
+local OP = "load_state_dict"
+
+---@class dtlua.optim.StateDict
+---@field algorithm string
+---@field step integer
+---@field param_groups dtlua.optim.Settings[] without the `lr` of a group that has a schedule
+---@field state table[] for each parameter, in order: its `step`, and its tensors by name
+
+local function collect_one(state, moments)
+  local parameter = state:parameter(true)
+  -- A fresh optimizer lists every tensor that it will have, so that a checkpoint can fill them in place.
+  if parameter.requires_grad or next(state.tensors) then state:prepare("state_dict", parameter, moments) end
+  local entry = {step = state.step}
+  for _, name in ipairs(State.TENSORS) do
+    entry[name] = state.tensors[name]
+  end
+  return entry
+end
+
+---@param own dtlua.optim.Private
+---@return dtlua.optim.StateDict
+function state_dict.collect(own)
+  local saved = {algorithm = own.algorithm.name, step = own.step, param_groups = {}, state = {}}
+  for g, group in ipairs(own.groups) do
+    saved.param_groups[g] = settings.merge("state_dict", own.algorithm, group)
+    if type(group.lr) == "function" then saved.param_groups[g].lr = nil end
+    for _, state in ipairs(own.members[g]) do
+      table.insert(saved.state, collect_one(state, own.algorithm.moments(group)))
+    end
+  end
+  return saved
+end
+
+local function check_length(what, list, needed)
+  if checks.list(OP, what, list) ~= needed then
+    errors.raise(OP, "%s has %d entries, but the optimizer has %d", what, #list, needed)
+  end
+end
+
+local function check_step(what, step)
+  if checks.integer(OP, what, step) < 0 then errors.raise(OP, "%s cannot be negative, got %d", what, step) end
+end
+
+local ENTRY_KEYS = {"step", unpack(State.TENSORS)}
+
+local function check_entry(position, entry, state, moments)
+  local what = ("state[%d]"):format(position)
+  checks.options(OP, checks.typed(OP, what, entry, "table"), ENTRY_KEYS)
+  check_step(what .. ".step", entry.step)
+  local parameter = state:parameter(true)
+  for _, name in ipairs(State.TENSORS) do
+    local value = entry[name]
+    if type(value) ~= "nil" and not dt.is_tensor(value) then
+      errors.raise(OP, "%s.%s must be a tensor, got %s", what, name, checks.describe(value))
+    elseif value and not conform.same_shape(value, parameter) then
+      errors.raise(OP, "%s.%s has shape [%s], but its parameter has shape [%s]; parameters are matched by their "
+        .. "order", what, name, table.concat(value.shape, ", "), table.concat(parameter.shape, ", "))
+    end
+  end
+  -- Adam's corrections assume that its moments have seen every step.
+  if #moments == 2 and entry.step > 0 and not (entry[moments[1]] and entry[moments[2]]) then
+    errors.raise(OP, "%s has had steps, so it needs %s and %s", what, moments[1], moments[2])
+  end
+end
+
+local function load_entry(entry, state)
+  local parameter = state:parameter(true)
+  state:refit(OP, parameter)
+  state.step = entry.step
+  for _, name in ipairs(State.TENSORS) do
+    local value = entry[name]
+    if not value or (name == "master" and not state.needs_master) then
+      state.tensors[name] = nil
+    elseif not rawequal(value, state.tensors[name]) then
+      state:get(name):copy_(conform.to_layout(value, parameter))
+    end
+  end
+end
+
+---Checks everything before it changes anything.
+---@param own dtlua.optim.Private
+---@param saved dtlua.optim.StateDict
+function state_dict.load(own, saved)
+  local algorithm, groups, states = own.algorithm, {}, {}
+  if type(saved) ~= "table" or saved.algorithm ~= algorithm.name then
+    errors.raise(OP, "needs the state_dict of an optimizer of the same kind, %s, got %s", algorithm.name,
+      type(saved) == "table" and saved.algorithm and "one of " .. tostring(saved.algorithm) or checks.describe(saved))
+  end
+  check_step("step", saved.step)
+  check_length("param_groups", saved.param_groups, #own.groups)
+  for g, group in ipairs(own.groups) do
+    groups[g] = settings.merge(OP, algorithm, group, checks.options(OP, saved.param_groups[g], algorithm.names))
+    if type(group.lr) == "function" then groups[g].lr = group.lr end
+    for _, state in ipairs(own.members[g]) do
+      table.insert(states, state)
+    end
+  end
+  check_length("state", saved.state, #states)
+  for i, state in ipairs(states) do
+    check_entry(i, saved.state[i], state, algorithm.moments(algorithm.defaults))
+  end
+
+  for i, state in ipairs(states) do
+    dt.scope(dt.no_grad, load_entry, saved.state[i], state)
+  end
+  for g, group in ipairs(own.groups) do
+    for _, name in ipairs(algorithm.names) do
+      group[name] = groups[g][name]
+    end
+  end
+  own.step = saved.step
+end
+
+return state_dict

@@ -1,0 +1,141 @@
+-- The hooks that lay out the inputs and outputs of the layers in a plan.
+
+local autograd = require "dtlua.autograd"
+local checks = require "dtlua.checks"
+local dt = require "dtlua.core"
+local handles = require "dtlua.handles"
+local hooks = require "dtlua.nn.hooks"
+
+local activations = {}
+
+local REPLICATE = dt.Replicate()
+
+local function replicate_plain(x, mesh)
+  if not x.requires_grad then return dt.distribute_tensor(x, mesh, nil, {src_data_rank = false}) end
+  -- distribute_tensor would make a new leaf, and x would get no gradient.
+  return dt.from_local(x:to(mesh.device), mesh, nil, {shape = x.shape})
+end
+
+---Every rank runs the same script, so a module's plain inputs are taken to be the same on all of them.
+---@param state dtlua.nn.State
+---@param mesh dt.Mesh
+function activations.replicate_plain_inputs(state, mesh)
+  if state.replicates_inputs then return end
+  state.replicates_inputs = true
+  hooks.add(state, "pre_hooks", function(_, inputs)
+    for i = 1, table.maxn(inputs) do
+      if dt.is_tensor(inputs[i]) and not inputs[i].mesh then inputs[i] = replicate_plain(inputs[i], mesh) end
+    end
+  end)
+end
+
+local function is_on(x, mesh)
+  return dt.is_tensor(x) and x.mesh == mesh
+end
+
+-- Gives x a placement on one axis; the other axes keep theirs.
+local function place(x, axis, placement)
+  local placements = x.placements
+  if placements[axis] == placement then return x end
+  placements[axis] = placement
+  return x:redistribute(placements)
+end
+
+-- One position's vector of features has no sequence to cut.
+local function cut_sequence(x, dim)
+  if dim == nil or x.ndim < 2 then return REPLICATE end
+  return dt.Shard(checks.dim("SequenceParallel", dim, x.ndim))
+end
+
+---The input that a Colwise layer last gathered, while its parent runs. Separate q, k and v layers share it, and
+---so share one collective forward and one backward.
+---@class dtlua.parallel.Shared
+---@field running boolean?
+---@field input dt.Tensor?
+---@field whole dt.Tensor?
+---@field versions number? the sum of both tensors' versions then
+
+local function versions(x, whole)
+  local own = handles.version(whole) -- nil once a scope has freed it
+  return own and own + handles.version(x)
+end
+
+---@param shared dtlua.parallel.Shared
+local function gather_input(x, axis, shared)
+  local whole = shared.whole
+  if whole and rawequal(shared.input, x) and shared.versions == versions(x, whole)
+    and whole.requires_grad == (x.requires_grad and autograd.is_recording()) then
+    return whole
+  end
+  whole = place(x, axis, REPLICATE)
+  if shared.running then shared.input, shared.whole, shared.versions = x, whole, versions(x, whole) end
+  return whole
+end
+
+-- Gives each module that has several Colwise children something for them to share.
+local function share_among_siblings(targets)
+  local counts, shared_by = {}, {}
+  for _, target in ipairs(targets) do
+    local parent = target.style.name == "Colwise" and target.parent
+    if parent then counts[parent] = (counts[parent] or 0) + 1 end
+    if parent and counts[parent] == 2 then
+      local shared = {}
+      shared_by[parent] = shared
+      hooks.surround(parent, function() shared.running = true end,
+        function() shared.running, shared.input, shared.whole = false, nil, nil end)
+    end
+  end
+  return shared_by
+end
+
+local function add_colwise(state, mesh, axis, shared)
+  hooks.add(state, "pre_hooks", function(_, inputs)
+    local x = inputs[1]
+    if not is_on(x, mesh) then return end
+    if x.placements[axis] ~= REPLICATE then
+      inputs[1] = gather_input(x, axis, shared) -- whose backward reduces the gradient into x's layout
+    elseif x.requires_grad then
+      autograd.reduce_gradient(x, axis - 1)
+    end
+  end)
+end
+
+local function add_rowwise(state, mesh, axis, sequence_dim)
+  hooks.add(state, "hooks", function(_, _, output)
+    if is_on(output, mesh) then return place(output, axis, cut_sequence(output, sequence_dim)) end
+  end)
+end
+
+local function add_sequence_parallel(state, mesh, axis, sequence_dim)
+  hooks.add(state, "pre_hooks", function(_, inputs)
+    local x = inputs[1]
+    if is_on(x, mesh) then inputs[1] = place(x, axis, cut_sequence(x, sequence_dim)) end
+  end)
+end
+
+---@param targets {state: dtlua.nn.State, parent: dtlua.nn.State?, style: dtlua.parallel.Style}[]
+---@param mesh dt.Mesh
+---@param axis integer
+function activations.add_hooks(targets, mesh, axis)
+  local shared_by, sequence_dim = share_among_siblings(targets), nil
+  for _, target in ipairs(targets) do
+    sequence_dim = sequence_dim or target.style.sequence_dim
+  end
+  for _, target in ipairs(targets) do
+    local state, style = target.state, target.style
+    state.styled_axes = state.styled_axes or {}
+    if not state.styled_axes[axis] then -- the plan may reach a layer under two names
+      state.styled_axes[axis] = true
+      activations.replicate_plain_inputs(state, mesh)
+      if style.name == "Colwise" then
+        add_colwise(state, mesh, axis, shared_by[target.parent] or {})
+      elseif style.name == "Rowwise" then
+        add_rowwise(state, mesh, axis, sequence_dim)
+      else
+        add_sequence_parallel(state, mesh, axis, style.sequence_dim)
+      end
+    end
+  end
+end
+
+return activations
