@@ -1,34 +1,51 @@
 /* The body of rows.c, for a VECTOR of SCALAR. */
 #define V(name) JOIN(name, VECTOR)
 
+/* The second, if either is NaN. */
+#ifndef LARGER
+#define LARGER(a, b) V(select)((a) > (b), a, b)
+#endif
+
 /* Passes over NaN, which reaches the result through the sum. */
-static SCALAR V(largest)(const SCALAR *in, int64_t count) {
+INLINE SCALAR V(largest)(const SCALAR *in, int64_t count) {
     VECTOR best = V(splat)(-INFINITY);
-    for (int64_t i = 0; i < count; i += V(LANES)) {
-        VECTOR x = V(load_some)(in + i, count - i, -INFINITY);
-        best = V(select)(x > best, x, best);
+    UNROLL_BY(4) for (int64_t i = 0; i < count - count % V(LANES); i += V(LANES)) {
+        VECTOR x = V(load)(in + i);
+        best = LARGER(x, best);
     }
-    SCALAR result = best[0];
-    for (int i = 1; i < V(LANES); i++) {
-        result = best[i] > result ? best[i] : result;
+    if (count % V(LANES) != 0) {
+        VECTOR x = V(load_some)(in + count - count % V(LANES), count % V(LANES), -INFINITY);
+        best = LARGER(x, best);
     }
-    return result;
+    SCALAR lanes[V(LANES)];
+    V(store)(lanes, best);
+    UNROLL for (int half = V(LANES) / 2; half > 0; half /= 2) {
+        UNROLL for (int i = 0; i < half; i++) {
+            lanes[i] = lanes[i + half] > lanes[i] ? lanes[i + half] : lanes[i];
+        }
+    }
+    return lanes[0];
 }
 
-/* Sums exp(in - shift), and keeps the terms unless `out` is NULL. Terms too small to be normal
- * numbers become 0 here, because masks make them common and the library is slow on them. */
-static double V(exponentiate)(SCALAR *out, const SCALAR *in, int64_t count, SCALAR shift) {
-    const VECTOR zero = {0};
+/* Sums exp(in - shift), and keeps the terms unless `out` is NULL. */
+INLINE double V(exponentiate)(SCALAR *out, const SCALAR *in, int64_t count, SCALAR shift) {
     double total = 0;
     for (int64_t start = 0; start < count; start += SUM_BLOCK) {
-        VECTOR sum = zero;
-        for (int64_t i = start; i < dt_min(start + SUM_BLOCK, count); i += V(LANES)) {
-            VECTOR x = V(load_some)(in + i, count - i, -INFINITY) - shift;
-            JOIN(VECTOR, mask) tiny = x < SMALLEST_EXPONENT;
-            VECTOR term = V(select)(tiny, zero, V(dt_exp)(V(select)(tiny, zero, x)));
+        int64_t end = dt_min(start + SUM_BLOCK, count);
+        int64_t i = start;
+        VECTOR sum = {0};
+        UNROLL_BY(2) for (; i + V(LANES) <= end; i += V(LANES)) {
+            VECTOR term = V(decay)(V(load)(in + i) - shift);
             sum += term;
             if (out) {
-                V(store_some)(out + i, count - i, term);
+                V(store)(out + i, term);
+            }
+        }
+        if (i < end) {
+            VECTOR term = V(decay)(V(load_some)(in + i, end - i, -INFINITY) - shift);
+            sum += term;
+            if (out) {
+                V(store_some)(out + i, end - i, term);
             }
         }
         total += V(total)(sum);
@@ -44,32 +61,49 @@ static void V(softmax)(void *result, const void *row, int64_t count, bool logari
     if (zero_if_masked && shift == -INFINITY) {
         shift = 0;
     }
-    double total = V(exponentiate)(logarithm ? NULL : out, in, count, shift);
     if (logarithm) {
-        SCALAR log_total = (SCALAR)log(total);
+        SCALAR log_total = (SCALAR)log(V(exponentiate)(NULL, in, count, shift));
         INDEPENDENT for (int64_t i = 0; i < count; i++) {
             out[i] = in[i] - shift - log_total;
         }
-    } else if (total != 0) {
-        SCALAR factor = (SCALAR)(1 / total);
-        for (int64_t i = 0; i < count; i++) {
-            out[i] *= factor;
-        }
+        return;
+    }
+    SCALAR total = (SCALAR)V(exponentiate)(out, in, count, shift);
+    SCALAR factor = total != 0 ? 1 / total : 0;
+    for (int64_t i = 0; i < count; i += V(LANES)) {
+        V(store_some)(out + i, count - i, V(load_some)(out + i, count - i, 0) * factor);
     }
 }
 
-/* The mean of in - center, or of its square. */
+/* The sum of in - center, or of its square. Short rows wait on their additions, so those run in
+ * several chains. */
 INLINE double V(moment)(const SCALAR *in, int64_t count, SCALAR center, bool square) {
     double total = 0;
     for (int64_t start = 0; start < count; start += SUM_BLOCK) {
-        VECTOR sum = {0};
-        for (int64_t i = start; i < dt_min(start + SUM_BLOCK, count); i += V(LANES)) {
-            VECTOR x = V(load_some)(in + i, count - i, center) - center;
-            sum += square ? x * x : x;
+        int64_t end = dt_min(start + SUM_BLOCK, count);
+        int64_t i = start;
+        VECTOR sums[4] = {0};
+        for (; i + 4 * (int64_t)V(LANES) <= end; i += 4 * (int64_t)V(LANES)) {
+            UNROLL for (int64_t chain = 0; chain < 4; chain++) {
+                VECTOR x = V(load)(in + i + chain * V(LANES)) - center;
+                sums[chain] += square ? x * x : x;
+            }
         }
-        total += V(total)(sum);
+        for (; i < end; i += V(LANES)) {
+            VECTOR x = V(load_some)(in + i, end - i, center) - center;
+            sums[0] += square ? x * x : x;
+        }
+        total += V(total)((sums[0] + sums[1]) + (sums[2] + sums[3]));
     }
-    return total / (double)count;
+    return total;
+}
+
+/* Gives 1 / deviation. The mean is 0 unless `center`. */
+INLINE SCALAR V(measure)(const SCALAR *in, int64_t count, double epsilon, bool center,
+                         SCALAR *mean) {
+    double share = 1 / (double)count;
+    *mean = center ? (SCALAR)(V(moment)(in, count, 0, false) / (double)count) : 0;
+    return (SCALAR)(1 / sqrt(V(moment)(in, count, *mean, true) * share + epsilon));
 }
 
 static void V(normalize)(void *result, const void *row, const void *weights, const void *biases,
@@ -78,17 +112,18 @@ static void V(normalize)(void *result, const void *row, const void *weights, con
     const SCALAR *in = row;
     const SCALAR *weight = weights;
     const SCALAR *bias = biases;
-    SCALAR mean = center ? (SCALAR)V(moment)(in, count, 0, false) : 0;
-    SCALAR factor = (SCALAR)(1 / sqrt(V(moment)(in, count, mean, true) + epsilon));
-    for (int64_t i = 0; i < count; i += V(LANES)) {
-        VECTOR x = (V(load_some)(in + i, count - i, 0) - mean) * factor;
-        if (weight) {
-            x *= V(load_some)(weight + i, count - i, 0);
-        }
-        if (bias) {
-            x += V(load_some)(bias + i, count - i, 0);
-        }
-        V(store_some)(out + i, count - i, x);
+    SCALAR mean;
+    SCALAR factor = V(measure)(in, count, epsilon, center, &mean);
+    int64_t i = 0;
+    for (; i + V(LANES) <= count; i += V(LANES)) {
+        VECTOR x = (V(load)(in + i) - mean) * factor;
+        x = weight ? x * V(load)(weight + i) : x;
+        V(store)(out + i, bias ? x + V(load)(bias + i) : x);
+    }
+    for (; i < count; i++) {
+        SCALAR x = (in[i] - mean) * factor;
+        x = weight ? x * weight[i] : x;
+        out[i] = bias ? x + bias[i] : x;
     }
 }
 
@@ -102,8 +137,8 @@ static void V(normalize_backward)(void *result, const void *grad, const void *ro
                                   const void *weight, int64_t count, double epsilon, bool center) {
     SCALAR *out = result;
     const SCALAR *in = row;
-    SCALAR mean = center ? (SCALAR)V(moment)(in, count, 0, false) : 0;
-    SCALAR factor = (SCALAR)(1 / sqrt(V(moment)(in, count, mean, true) + epsilon));
+    SCALAR mean;
+    SCALAR factor = V(measure)(in, count, epsilon, center, &mean);
     double total = 0;
     double dot = 0;
     for (int64_t start = 0; start < count; start += SUM_BLOCK) {
@@ -145,4 +180,4 @@ static void V(rotate)(void *result, const void *row, const void *turns, int64_t 
 #undef V
 #undef SCALAR
 #undef VECTOR
-#undef SMALLEST_EXPONENT
+#undef LARGER
