@@ -28,7 +28,14 @@ local EXPECTED_IDS = {
   2066, 13, 198, 198, 464, 4141, 2066, 318, 262, 3139, 286, 262, 4141,
 }
 
+local scratch -- the folder of a model with random weights
+
+local function remove_scratch()
+  for _, name in ipairs(scratch and {"/model.safetensors", "/config.json", ""} or {}) do os.remove(scratch .. name) end
+end
+
 local function fail(status, format, ...)
+  remove_scratch()
   io.stderr:write("bench: ", format:format(...), "\n")
   os.exit(status)
 end
@@ -158,12 +165,12 @@ end
 
 -- A GPU machine is often offline, and the weights' values do not change the time.
 local function make_random_gpt2(options)
-  options.scratch = output_of("mktemp -d"):match("[^\n]+") or fail(1, "cannot make a temporary folder")
+  scratch = output_of("mktemp -d"):match("[^\n]+") or fail(1, "cannot make a temporary folder")
   options.expected = output_of(table.concat({
-    quote(root .. "bin/dtlua"), "--device cpu", quote(root .. "bench/random_gpt2.lua"), quote(options.scratch),
+    quote(root .. "bin/dtlua"), "--device cpu", quote(root .. "bench/random_gpt2.lua"), quote(scratch),
     options.small and "small" or "full", table.concat(PROMPT_IDS, ","), options.tokens + 1,
-  }, " ")):match("[%d,]+") or fail(1, "cannot make a model in %s", options.scratch)
-  return options.scratch
+  }, " ")):match("[%d,]+") or fail(1, "cannot make a model in %s", scratch)
+  return scratch
 end
 
 local function default_device()
@@ -194,9 +201,7 @@ local function main()
     end
   end
 
-  for _, name in ipairs(options.scratch and {"/model.safetensors", "/config.json", ""} or {}) do
-    os.remove(options.scratch .. name)
-  end
+  remove_scratch()
 
   local results = report.results(rows, samples)
   local machine = {

@@ -1,5 +1,6 @@
 /* Entry points for the job as a whole. */
 #include <stdio.h>
+#include <unistd.h>
 
 #include "api/entry.h"
 #include "base/exit.h"
@@ -30,6 +31,8 @@ static void leave_job(int status, void *unused) {
     if (status == 0 && phase == RUNNING && dt_finalize() != DT_OK) {
         fprintf(stderr, "dtlua: %s\n", dt_last_error());
         dt_comm_abort(1);
+        fflush(NULL);
+        _exit(1); /* a lone rank has no job to abort, and the status cannot otherwise be changed */
     }
 }
 

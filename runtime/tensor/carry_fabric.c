@@ -5,6 +5,7 @@
 #include "comm/communicators.h"
 #include "tensor/carriers.h"
 #include "tensor/region.h"
+#include "tensor/transfer.h"
 
 /* Dense memory for the fabric: a stretch of a tensor if there is one, or else scratch. */
 typedef struct buffer {
@@ -307,26 +308,34 @@ static void add_peers(const leg *l, dt_exchange *exchange) {
     }
 }
 
-/* Compares signatures on the host, and makes any communicator that is needed for the first time. */
-static dt_status meet(journey *j, const dt_plan *plan, const dt_tensor *from) {
-    dt_signature signature = dt_transfer_signature(plan, from);
+static dt_status compare_signatures(const journey *j, int most_peers,
+                                    const dt_signature *signature) {
     dt_exchange exchange;
-    DT_TRY(dt_exchange_init(&exchange, plan->group->size));
-    exchange.signature = signature;
+    DT_TRY(dt_exchange_init(&exchange, most_peers));
+    exchange.signature = *signature;
     for (const leg *l = j->legs; l < j->legs + j->leg_count; l++) {
         add_peers(l, &exchange);
     }
-    dt_count_transfer(plan);
     dt_exchange_post(&exchange);
     dt_status status = dt_exchange_wait(&exchange);
     dt_exchange_destroy(&exchange);
-    for (leg *l = j->legs; status == DT_OK && l < j->legs + j->leg_count; l++) {
+    return status;
+}
+
+/* What ranks do on the host before they enqueue anything. */
+static dt_status meet(journey *j, const dt_plan *plan, const dt_tensor *from) {
+    dt_signature signature = dt_transfer_signature(plan, from);
+    if (!dt_transfers_agreed) {
+        DT_TRY(compare_signatures(j, plan->group->size, &signature));
+    }
+    dt_count_transfer(plan);
+    for (leg *l = j->legs; l < j->legs + j->leg_count; l++) {
         const dt_mesh *group = l->step->collective.group;
         if (group) {
-            status = dt_communicator_for(l->device->fabric, group, &signature, &l->among);
+            DT_TRY(dt_communicator_for(l->device->fabric, group, &signature, &l->among));
         }
     }
-    return status;
+    return DT_OK;
 }
 
 static dt_status run_legs(const journey *j) {

@@ -7,6 +7,7 @@
 #include "tensor/coherence.h"
 
 dt_traffic dt_tensor_traffic;
+bool dt_transfers_agreed;
 
 /* A transfer that has been started. With neither links nor a batch, it is over already. */
 typedef struct flight {

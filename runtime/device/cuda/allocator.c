@@ -1,6 +1,7 @@
 /* The caching allocator. A block may be used again as soon as it is released, because its next user
- * runs later on the compute stream, or in a batch that starts from there. The exception is a block
- * released during a batch, which is held until the compute stream has joined that batch. */
+ * runs later on the compute stream, or in a batch that starts from there. The exceptions are blocks
+ * released during a batch, which are held until the compute stream has joined that batch, or during
+ * a capture, which stay with the graph. */
 #include <stdlib.h>
 
 #include "base/pool.h"
@@ -15,17 +16,17 @@ enum {
     MAX_UNCACHED = 4096 /* blocks that wait to be freed when there is no caching */
 };
 
-typedef struct idle_block {
-    struct idle_block *next;
+struct dt_cuda_block {
+    dt_cuda_block *next;
     void *data;
     size_t size;
     dt_batch batch; /* that it is held for */
-} idle_block;
+};
 
 static dt_pool records;
-static idle_block *bins[BIN_COUNT];
-static idle_block *held; /* oldest first */
-static idle_block **held_end = &held;
+static dt_cuda_block *bins[BIN_COUNT];
+static dt_cuda_block *held; /* oldest first */
+static dt_cuda_block **held_end = &held;
 
 static size_t used_bytes;
 static size_t idle_bytes;
@@ -43,51 +44,58 @@ static size_t block_size(size_t bytes) {
 }
 
 /* Each size up to 2 GiB has a bin to itself. */
-static idle_block **bin_of(size_t size) {
+static dt_cuda_block **bin_of(size_t size) {
     int shift = __builtin_ctzll(step_of(size));
     return &bins[(8 * (size_t)(shift - 8) + (size >> shift)) % BIN_COUNT];
 }
 
-static void put_in_bin(idle_block *block) {
-    idle_block **bin = bin_of(block->size);
+static void put_in_bin(dt_cuda_block *block) {
+    dt_cuda_block **bin = bin_of(block->size);
     block->next = *bin;
     *bin = block;
 }
 
 static void stop_holding(void) {
     while (held && held->batch <= dt_cuda_last_joined()) {
-        idle_block *block = held;
+        dt_cuda_block *block = held;
         held = block->next;
         held_end = held ? held_end : &held;
         put_in_bin(block);
     }
 }
 
-static void *take(idle_block **link) {
-    idle_block *block = *link;
+static void *unlink_block(dt_cuda_block **link) {
+    dt_cuda_block *block = *link;
     void *data = block->data;
     *link = block->next;
-    idle_bytes -= block->size;
-    idle_count--;
     dt_pool_give(&records, block);
     return data;
 }
 
+static void *take(dt_cuda_block **link) {
+    idle_bytes -= (*link)->size;
+    idle_count--;
+    return unlink_block(link);
+}
+
+static dt_cuda_block **find(dt_cuda_block **link, size_t size) {
+    while (*link && (*link)->size != size) {
+        link = &(*link)->next;
+    }
+    return link;
+}
+
 static void *take_cached(size_t size) {
     stop_holding();
-    for (idle_block **link = bin_of(size); *link; link = &(*link)->next) {
-        if ((*link)->size == size) {
-            return take(link);
-        }
-    }
-    return NULL;
+    dt_cuda_block **link = find(bin_of(size), size);
+    return *link ? take(link) : NULL;
 }
 
 /* cudaFree would wait for the GPU too, but with no way out. */
 dt_status dt_cuda_empty_cache(void) {
     DT_TRY(dt_cuda_drain());
     stop_holding();
-    for (idle_block **bin = bins; idle_count > 0 && bin < bins + BIN_COUNT; bin++) {
+    for (dt_cuda_block **bin = bins; idle_count > 0 && bin < bins + BIN_COUNT; bin++) {
         while (*bin) {
             DT_CUDA_TRY(cudaFree, take(bin));
         }
@@ -108,11 +116,12 @@ static dt_status out_of_memory(size_t bytes) {
 
 static dt_status allocate_new(size_t bytes, void **block) {
     size_t size = block_size(bytes);
-    if (!dt_cuda_host.caching && idle_count > MAX_UNCACHED) {
+    bool may_wait = !dt_cuda_capture.open;
+    if (may_wait && !dt_cuda_host.caching && idle_count > MAX_UNCACHED) {
         DT_TRY(dt_cuda_empty_cache());
     }
     dt_status status = dt_cuda_check(cudaMalloc(block, size), "cudaMalloc");
-    if (status == DT_ERROR_MEMORY) {
+    if (may_wait && status == DT_ERROR_MEMORY) {
         DT_TRY(dt_cuda_empty_cache());
         status = dt_cuda_check(cudaMalloc(block, size), "cudaMalloc");
     }
@@ -121,6 +130,11 @@ static dt_status allocate_new(size_t bytes, void **block) {
 
 dt_status dt_cuda_allocate(size_t bytes, void **block) {
     size_t size = block_size(bytes);
+    dt_cuda_block **own = find(&dt_cuda_capture.scratch, size);
+    if (*own) { /* a graph's kernels run one after another, so they can share */
+        *block = unlink_block(own);
+        return DT_OK;
+    }
     void *data = dt_cuda_host.caching ? take_cached(size) : NULL;
     if (!data) {
         DT_TRY(allocate_new(bytes, &data));
@@ -130,22 +144,40 @@ dt_status dt_cuda_allocate(size_t bytes, void **block) {
     return DT_OK;
 }
 
+static void make_idle(dt_cuda_block *block) {
+    used_bytes -= block->size;
+    idle_bytes += block->size;
+    idle_count++;
+    block->batch = dt_cuda_open_batch();
+    if (block->batch) {
+        block->next = NULL;
+        *held_end = block;
+        held_end = &block->next;
+    } else {
+        put_in_bin(block);
+    }
+}
+
+/* If the host has no memory for a record, the block is lost, since freeing it might not be safe. */
 void dt_cuda_release(void *block, size_t bytes) {
-    size_t size = block_size(bytes);
-    used_bytes -= size;
-    idle_block *idle = dt_pool_take(&records, sizeof *idle);
-    if (!idle) {
-        (void)cudaFree(block); /* which waits for the block's users */
+    dt_cuda_block *record = dt_pool_take(&records, sizeof *record);
+    if (!record) {
         return;
     }
-    *idle = (idle_block){.data = block, .size = size, .batch = dt_cuda_open_batch()};
-    idle_bytes += size;
-    idle_count++;
-    if (idle->batch) {
-        *held_end = idle;
-        held_end = &idle->next;
+    *record = (dt_cuda_block){.data = block, .size = block_size(bytes)};
+    if (dt_cuda_capture.open) {
+        record->next = dt_cuda_capture.scratch;
+        dt_cuda_capture.scratch = record;
     } else {
-        put_in_bin(idle);
+        make_idle(record);
+    }
+}
+
+void dt_cuda_release_scratch(dt_cuda_block *scratch) {
+    while (scratch) {
+        dt_cuda_block *next = scratch->next;
+        make_idle(scratch);
+        scratch = next;
     }
 }
 

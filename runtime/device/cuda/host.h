@@ -54,6 +54,23 @@ size_t dt_cuda_cached_bytes(void);
 /* Waits for the GPU, and gives it back the blocks that nothing uses. */
 dt_status dt_cuda_empty_cache(void);
 
+/* A list of blocks that were released during a capture, and so belong to its graph. */
+typedef struct dt_cuda_block dt_cuda_block;
+void dt_cuda_release_scratch(dt_cuda_block *scratch);
+
+/* ---- graphs.c ---- */
+
+extern const struct dt_graphs dt_cuda_graphs;
+
+/* What the kernels that are being recorded have asked for. */
+typedef struct dt_cuda_recording {
+    bool open;
+    bool may_fault;
+    dt_cuda_block *scratch;
+} dt_cuda_recording;
+
+extern dt_cuda_recording dt_cuda_capture;
+
 /* ---- staging.c ---- */
 
 dt_status dt_cuda_open_staging(void);

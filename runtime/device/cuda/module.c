@@ -110,6 +110,7 @@ dt_status DT_MODULE_ENTRY(const dt_module_host *host, const dt_device **result) 
     device = (dt_device){
         .name = "cuda",
         .fabric = &dt_cuda_fabric,
+        .graphs = &dt_cuda_graphs,
         .start = start,
         .allocate = dt_cuda_allocate,
         .release = dt_cuda_release,

@@ -55,6 +55,7 @@ dt_status dt_cuda_open_staging(void) {
 
 dt_cuda_fault *dt_cuda_watch_faults(void) {
     watching = true;
+    dt_cuda_capture.may_fault = true;
     return fault;
 }
 
@@ -99,6 +100,9 @@ static dt_status next_upload_slot(void) {
 }
 
 dt_status dt_cuda_upload(void *to, const void *host, size_t bytes) {
+    if (dt_cuda_capture.open) { /* a replay would copy whatever the slot holds by then */
+        return dt_fail(DT_ERROR_DEVICE, "an upload cannot be recorded in a graph");
+    }
     for (size_t done = 0; done < bytes;) {
         if (filled == SLOT_BYTES) {
             DT_TRY(next_upload_slot());

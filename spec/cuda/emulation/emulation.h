@@ -100,6 +100,14 @@ bool advance(Mark mark);
 void wait_for(Mark mark);
 void wait_for_device();
 
+/* graphs.cc */
+
+bool is_capturing(cudaStream_t stream);
+void capture(cudaStream_t stream, Work work);
+
+/* For a call that waits for a stream, or for all if it is null: ends their captures in failure. */
+bool spoils_capture(const char *call, const cudaStream_t *stream);
+
 /* nccl.cc: runs the work that other ranks are waiting for. */
 void serve_peers();
 

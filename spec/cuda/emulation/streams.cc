@@ -102,6 +102,10 @@ void retire_old_work() {
 }
 
 Mark append(cudaStream_t stream, Work work, Mark awaited) {
+    if (is_capturing(stream)) {
+        capture(stream, std::move(work));
+        return end_of(stream);
+    }
     resolve(stream)->queue.push_back({++last_serial, std::move(work), awaited});
     if (last_serial % queue_depth == 0) {
         retire_old_work();
@@ -134,6 +138,12 @@ void block_until(Mark mark) {
     }
 }
 
+void refuse_events_in_capture(cudaStream_t stream) {
+    if (is_capturing(stream)) {
+        fault("events on a stream that is being captured are not emulated");
+    }
+}
+
 cudaError_t refuse_handle(const char *call) {
     return refuse(call, "not a live stream or event of this GPU", cudaErrorInvalidResourceHandle);
 }
@@ -150,6 +160,7 @@ Mark enqueue(cudaStream_t stream, Work work) {
 }
 
 void enqueue_wait(cudaStream_t stream, Mark mark) {
+    refuse_events_in_capture(stream);
     if (!is_reached(mark) && resolve(mark.stream) != resolve(stream)) {
         append(stream, nullptr, mark);
     }
@@ -194,11 +205,13 @@ bool advance(Mark mark) {
 }
 
 void wait_for(Mark mark) {
+    spoils_capture("a blocking call", &mark.stream);
     count("waits");
     block_until(mark);
 }
 
 void wait_for_device() {
+    spoils_capture("a blocking call", nullptr);
     count("waits");
     for (cudaStream_t stream : streams) {
         advance(end_of(stream));
@@ -251,6 +264,9 @@ cudaError_t cudaStreamDestroy(cudaStream_t stream) {
 
 cudaError_t cudaStreamQuery(cudaStream_t stream) {
     Entry entry(__func__);
+    if (spoils_capture(__func__, &stream)) {
+        return failed(cudaErrorStreamCaptureUnsupported);
+    }
     return is_stream(stream) ? poll(resolve(stream)->polls, end_of(stream))
                              : refuse_handle(__func__);
 }
@@ -298,6 +314,7 @@ cudaError_t cudaEventRecord(cudaEvent_t event, cudaStream_t stream) {
     if (!is_stream(stream) || !events.count(event)) {
         return refuse_handle(__func__);
     }
+    refuse_events_in_capture(stream);
     if (event->timed) {
         enqueue(stream, [event] {
             if (events.count(event)) {
