@@ -133,7 +133,9 @@ static dt_status finish(dt_tensor *given, dt_tensor *staged, uint64_t change) {
 }
 
 static dt_status update(const dt_optimizer_step *step, operands *o) {
-    for (int role = 0; role < ROLES; role++) {
+    DT_TRY(dt_tensor_begin_write(o->given[PARAMETER]));
+    DT_TRY(stage(o, PARAMETER));
+    for (int role = MASTER; role < ROLES; role++) {
         if (o->given[role]) {
             DT_TRY(role == GRAD ? DT_OK : dt_tensor_begin_write(o->given[role]));
             DT_TRY(stage(o, role));

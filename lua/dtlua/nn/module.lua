@@ -230,9 +230,9 @@ end
 ---@param wanted boolean? true by default
 ---@return self
 function Module:requires_grad_(wanted)
-  wanted = checks.typed("requires_grad_", "the argument", wanted, "boolean", true)
+  checks.typed("requires_grad_", "the argument", wanted, "boolean", true)
   for _, entry in ipairs(fields.parameters("requires_grad_", self)) do
-    if Slot.is_trainable(entry.slot:metadata().dtype) then entry.slot:require_grad(wanted) end
+    if Slot.is_trainable(entry.slot:metadata().dtype) then entry.slot:require_grad(wanted ~= false) end
   end
   return self
 end

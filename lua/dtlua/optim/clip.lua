@@ -21,7 +21,8 @@ local PLAIN = {} -- in place of a mesh
 -- Terms have no norm, so a gradient that was left Partial is reduced, once for both this and the step.
 local function settled_grad(parameter)
   local grad = parameters.borrow_grad(OP, parameter)
-  local placements, partial = grad and grad.placements or {}, false
+  if not grad then return nil end
+  local placements, partial = grad.placements or {}, false
   for axis, placement in ipairs(placements) do
     if placement ~= REPLICATE and not placement.dim then
       local own = parameter.placements[axis]
@@ -34,7 +35,7 @@ local function settled_grad(parameter)
 end
 
 ---@return dtlua.optim.Bundle[]
----@return string dtype in which to add
+---@return dt.Dtype dtype in which to add
 local function bundle_by_mesh(sources)
   local bundles, bundle_of, dtype = {}, {}, "float32"
   for _, source in ipairs(sources) do
@@ -105,7 +106,7 @@ end
 -- The ranks that exchange sums: those of the meshes. But sub-meshes along different axes, which cross, differ
 -- from rank to rank, and plain tensors are on every rank. Then only the whole job is a group that all agree on.
 local function find_group(bundles)
-  local member, ranks, whole, largest = {}, {}, false, nil
+  local member, ranks, whole, largest = {}, {}, false, bundles[1].mesh or bundles[2].mesh
   for i, bundle in ipairs(bundles) do
     local mesh = bundle.mesh
     whole = whole or not mesh
@@ -115,7 +116,7 @@ local function find_group(bundles)
     for _, rank in ipairs(mesh and mesh.ranks or {}) do
       member[rank] = true
     end
-    if mesh and not (largest and #largest.ranks >= #mesh.ranks) then largest = mesh end
+    if mesh and #mesh.ranks > #largest.ranks then largest = mesh end
   end
   for rank = 0, dt.world_size() - 1 do
     ranks[#ranks + 1] = (whole or member[rank]) and rank or nil

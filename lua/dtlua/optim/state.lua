@@ -38,6 +38,7 @@ function State:parameter(make)
   return parameters.current(self.source) or (make and self.source:get() or nil) --[[@as dt.Tensor]]
 end
 
+---@return dt.Dtype
 local function state_dtype(parameter)
   return parameter.dtype == "float64" and "float64" or "float32"
 end
