@@ -67,6 +67,12 @@ describe("a data loader", function()
     assert.same({unpack(order, 1, 5)}, y:tolist())
   end)
 
+  it("brings the rows of a tensor on the CPU to the mesh's device", function()
+    local x = shuffled(whole:to("cpu"), dt.mesh(), {dt.Shard(0)}):next()
+    assert.equal(dt.default_device(), x.device)
+    assert.same(expected(0, 0), arrays.from_tensor(x))
+  end)
+
   it("takes batches from a distributed tensor", function()
     for _, placement in ipairs {dt.Replicate(), dt.Shard(0), dt.Shard(1)} do
       local x = shuffled(dt.distribute_tensor(whole, dt.mesh(), {placement}), nil, {dt.Shard(0)}):next()
