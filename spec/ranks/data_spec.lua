@@ -6,6 +6,7 @@ local dt = require "dtlua"
 local expect = require "spec.support.expect"
 local files = require "spec.support.files"
 local layouts = require "spec.support.layouts"
+local sampling = require "spec.support.sampling"
 
 local function shuffled(source, mesh, placements)
   return dt.data.loader(source, {batch_size = 5, shuffle = true, seed = 9, mesh = mesh, placements = placements})
@@ -41,7 +42,9 @@ describe("a data loader", function()
 
   it("gives the one-rank batches in every layout, without communicating", function()
     for _, mesh in ipairs(layouts.meshes()) do
-      for _, layout in ipairs(layouts.all(mesh, expected(0, 0))) do
+      local all = layouts.all(mesh, expected(0, 0))
+      for number = 1, #all, sampling.every(1) do
+        local layout = all[number]
         local text = layouts.text(layouts.placements(layout))
         local loader = shuffled(all_sources(), mesh, layouts.placements(layout))
         for position = 0, 10, 5 do

@@ -2,6 +2,7 @@
 
 local dt = require "dtlua"
 local job = require "spec.support.job"
+local sampling = require "spec.support.sampling"
 local tiny = require("spec.support.tiny_models").llama
 
 package.path = job.root .. "/examples/?.lua;" .. package.path
@@ -10,9 +11,9 @@ local pretrained = require "lib.pretrained"
 local recorded = tiny.recorded
 
 local function assert_continues(case, model)
-  local ids = {}
-  for id in model:generate(case.prompt_ids, #case.ids) do ids[#ids + 1] = id end
-  assert.same(case.ids, ids)
+  local ids, count = {}, sampling.count(#case.ids, #case.ids)
+  for id in model:generate(case.prompt_ids, count) do ids[#ids + 1] = id end
+  assert.same({unpack(case.ids, 1, count)}, ids)
 end
 
 describe("a Llama", function()
