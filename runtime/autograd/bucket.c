@@ -8,26 +8,49 @@
 #include "tensor/coherence.h"
 #include "tensor/transfer.h"
 
-static bool belongs(const dt_delivery *delivery, const dt_spec *first, unsigned axes) {
-    const dt_spec *spec = delivery->grad->spec;
-    return delivery->waiting == axes && spec->mesh == first->mesh && spec->dtype == first->dtype;
+/* A fabric's order of summing may differ between groups. So where that matters, a bucket's mesh
+ * also has the axes on which other groups hold the same terms, and the plan keeps them equal. */
+static unsigned replica_axes(const dt_spec *spec, unsigned axes) {
+    int terms = 1;
+    unsigned others = 0;
+    for (int axis = 0; axis < dt_spec_axes(spec); axis++) {
+        int size = spec->mesh->grid.shape[axis];
+        terms *= axes >> axis & 1 ? size : 1;
+        others |= (unsigned)(size > 1 && spec->placements[axis].kind == DT_REPLICATE) << axis;
+    }
+    return terms > 2 && dt_device_of(spec->device)->fabric ? others : 0;
 }
 
-/* The ranks that differ from this one on `axes` only. Outside the mesh, those of the first rank. */
-static dt_status group_of(const dt_mesh *mesh, unsigned axes, const dt_mesh **group) {
+static bool belongs(const dt_delivery *delivery, const dt_spec *first, unsigned axes) {
+    const dt_spec *spec = delivery->grad->spec;
+    return delivery->waiting == axes && spec->mesh == first->mesh && spec->dtype == first->dtype &&
+           replica_axes(spec, axes) == replica_axes(first, axes);
+}
+
+/* The ranks that differ from this one on `axes` only, then with a second axis for `replicas` if
+ * there are any. Outside the mesh, those of the first rank. */
+static dt_status group_of(const dt_mesh *mesh, unsigned axes, unsigned replicas,
+                          const dt_mesh **group) {
     int32_t *ranks = malloc((size_t)mesh->size * sizeof *ranks);
     if (!ranks) {
         return dt_no_memory();
     }
-    int32_t size = 0;
-    unsigned others = ((1U << mesh->grid.ndim) - 1) & ~axes;
-    for (int position = 0; position < mesh->size; position++) {
-        if (dt_mesh_aligned(mesh, position, (int)dt_max(mesh->home, 0), others)) {
-            ranks[size++] = mesh->ranks[position];
+    int32_t shape[] = {0, -1};
+    int count = 0;
+    unsigned all = (1U << mesh->grid.ndim) - 1;
+    for (int term = 0; term < mesh->size; term++) {
+        if (!dt_mesh_aligned(mesh, term, (int)dt_max(mesh->home, 0), all & ~axes)) {
+            continue;
+        }
+        shape[0]++;
+        for (int position = 0; position < mesh->size; position++) {
+            if (dt_mesh_aligned(mesh, position, term, all & ~replicas)) {
+                ranks[count++] = mesh->ranks[position];
+            }
         }
     }
-    dt_status status =
-        dt_mesh_intern(dt_world, 1, &size, ranks, size, NULL, mesh->grid.device, group);
+    dt_status status = dt_mesh_intern(dt_world, replicas ? 2 : 1, shape, ranks, count, NULL,
+                                      mesh->grid.device, group);
     free(ranks);
     return status;
 }
@@ -89,9 +112,10 @@ dt_status dt_bucket_reduce(dt_delivery *deliveries, int64_t count) {
     const dt_mesh *group;
     const dt_spec *terms_spec;
     const dt_spec *sums_spec;
-    dt_placement partial = dt_partial(DT_SUM);
-    DT_TRY(group_of(first->mesh, deliveries->waiting, &group));
-    DT_TRY(dt_spec_create(group, &partial, 0, first->dtype, 1, &length, &terms_spec));
+    dt_placement partial[] = {dt_partial(DT_SUM), dt_replicate()};
+    DT_TRY(group_of(first->mesh, deliveries->waiting, replica_axes(first, deliveries->waiting),
+                    &group));
+    DT_TRY(dt_spec_create(group, partial, 0, first->dtype, 1, &length, &terms_spec));
     DT_TRY(dt_spec_create(group, NULL, 0, first->dtype, 1, &length, &sums_spec));
     dt_tensor *terms;
     dt_tensor *sums = NULL;

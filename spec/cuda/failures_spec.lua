@@ -149,14 +149,16 @@ describe("a job on the emulated GPU #emulated", function()
       "at the end of", "waited 1.5 s for NCCL in: all-gather of int64 [4]")
   end)
 
-  it("sums in the order of the mesh where two groups hold the same terms", function()
+  it("sums in the order of the mesh where two groups hold the same terms, also in a gradient", function()
     local result = run(6, FAIL .. [[
       local term = dt.full({6}, ({1e8, 1, -1e8})[rank % 3 + 1])
       local total = dt.from_local(term, dt.mesh {2, 3}, {R, dt.Partial()}):full_tensor():sum()
+      local weight = dt.ones({6}, {mesh = dt.mesh {2, 3}, requires_grad = true});
+      (weight * dt.from_local(term:unsqueeze(0), weight.mesh, {R, S(0)})):sum():backward()
       local count = require("spec.cuda.emulated").count
-      dt.print(total, count "ncclAllReduce" + count "ncclReduceScatter")
+      dt.print(total, weight.grad:sum(), count "ncclAllReduce" + count "ncclReduceScatter")
     ]])
-    assert.same({0, "0\t0\n"}, {result.status, result.stdout}, result.stderr)
+    assert.same({0, "0\t0\t0\n"}, {result.status, result.stdout}, result.stderr)
   end)
 
   it("can be interrupted while it waits for NCCL", function()
