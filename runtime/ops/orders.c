@@ -180,11 +180,9 @@ static dt_operand block_starts(dt_chain *c, const dt_spec *spec, int dim) {
     }
     dt_pattern steps = {
         .kind = DT_PATTERN_ARANGE, .a = dt_integer(0), .b = dt_integer(block_length(spec, dim))};
-    const dt_spec *interned = NULL;
+    const dt_spec *interned = dt_chain_intern(c, &draft);
     dt_tensor *made = NULL;
-    dt_status status = dt_spec_intern(&draft, &interned);
-    return dt_chain_adopt(c, status == DT_OK ? dt_generate(interned, &steps, &made) : status,
-                          &made);
+    return dt_chain_adopt(c, interned ? dt_generate(interned, &steps, &made) : c->status, &made);
 }
 
 /* Each block nominates `count` elements, and only those travel. The padding sorts last. */

@@ -127,7 +127,8 @@ describe("no communication is done by", function()
   free("the maximum of Partial maxima", dt.maximum, {dt.Partial("max"), 5}, {dt.Partial("max"), 5})
   free("filling a Partial sum", calling("fill_", 5), {SUM, 5})
 
-  for _, op in ipairs({"sum", "mean", "prod", "max", "min", "any", "all", "argmax", "argmin"}) do
+  for _, op in ipairs({"sum", "mean", "prod", "max", "min", "any", "all", "argmax", "argmin", "var", "std", "norm",
+    "logsumexp", "cumsum", "sort"}) do
     free(op .. " over a whole dim", calling(op, 1), {S0, 5, 3})
   end
   for _, op in ipairs({"sum", "mean", "prod", "max", "min"}) do
@@ -141,6 +142,8 @@ describe("no communication is done by", function()
   free("matmul by the inner dim of one operand", dt.matmul, {R, 5, 3}, {S0, 3, 7})
   free("matmul by batch", dt.matmul, {S0, 5, 2, 3}, {S0, 5, 3, 2})
   free("matmul of a Partial sum", dt.matmul, {SUM, 5, 3}, {R, 3, 7})
+  free("einsum by uneven rows", function(a, b) return dt.einsum("bsd,de->bse", a, b) end, {S0, 5, 3, 2}, {R, 2, 3})
+  free("einsum by uneven batch", function(a) return dt.einsum("bhtd,bhsd->bhts", a, a) end, {S1, 2, 5, 3, 2})
   free("linear by outputs", dt.linear, {R, 5, 3}, {S0, 7, 3}, {S0, 7})
   free("linear by inputs", dt.linear, {S1, 5, 3}, {S1, 7, 3}, {R, 7})
 

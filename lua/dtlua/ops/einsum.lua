@@ -137,17 +137,28 @@ local function add_sizes(shape, term, labels)
   return shape
 end
 
-local function as_matrices(term, batch, rows, columns)
-  local shape = add_sizes({}, term, batch)
-  for _, labels in ipairs { rows, columns } do
-    local size = 1
+-- Makes one dim of each string of labels.
+local function regroup(term, groups)
+  local shape = {}
+  for i, labels in ipairs(groups) do
+    shape[i] = 1
     for label in labels:gmatch(".") do
-      size = size * size_of(term, label)
+      shape[i] = shape[i] * size_of(term, label)
     end
-    shape[#shape + 1] = size
   end
-  arrange(term, batch .. rows .. columns)
+  arrange(term, table.concat(groups))
   return (term.tensor:reshape(shape))
+end
+
+-- Joining dims can lose an uneven cut, so those in front of the matrices stay apart if there is room.
+local function with_leading(labels, rows, columns)
+  local groups = {}
+  for group in labels:gmatch(#labels + 2 <= #DIGITS and "." or ".+") do
+    groups[#groups + 1] = group
+  end
+  groups[#groups + 1] = rows
+  groups[#groups + 1] = columns
+  return groups
 end
 
 local function contract(left, right, output)
@@ -163,7 +174,9 @@ local function contract(left, right, output)
   local columns = keep(output, function(label) return not has(left.labels, label) end)
   local inner = keep(left.labels, function(label) return not has(output, label) end)
   local shape = add_sizes(add_sizes({}, left, batch .. rows), right, columns)
-  local a, b = as_matrices(left, batch, rows, inner), as_matrices(right, batch, inner, columns)
+  local leading = batch == "" and rows:sub(1, -2) or ""
+  local a = regroup(left, with_leading(batch .. leading, rows:sub(#leading + 1), inner))
+  local b = regroup(right, with_leading(batch, inner, columns))
   local matrices = handles.make("einsum", C.dt_op_call, call.rows.matmul, call.operands("einsum", 2, a, b), 2, nil)
   local product = { tensor = matrices:reshape(shape), labels = batch .. rows .. columns }
   arrange(product, output)
