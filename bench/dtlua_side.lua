@@ -121,9 +121,23 @@ local function time_decoding(work)
   report(work, decode())
 end
 
+local function time_training(work)
+  local settings = require("lib.files").read_json(root .. "bench/small_gpt.json")
+  local step = require("dtlua_gpt")(settings, work:match(":(.*)"))
+  for _, expected in ipairs(settings.losses) do
+    local loss = step():item()
+    local message = ("%s gave the loss %f, not %f"):format(work, loss, expected)
+    assert(math.abs(loss - expected) <= settings.tolerance, message)
+  end
+  measure(work, function(count)
+    for _ = 1, count do step() end
+  end)
+end
+
+local TIMERS = {add = time_add, gpt2 = time_decoding, kernel = require "dtlua_kernels", train = time_training}
+
 for index = 5, #arg do
   local work = arg[index]
-  local time = work == "gpt2" and time_decoding or work:match("^add") and time_add or time_reshard
-  if work:match("^kernel%-") then time = require "dtlua_kernels" end
+  local time = TIMERS[work:match("^%w+")] or time_reshard
   time(work, measure)
 end

@@ -114,6 +114,26 @@ def time_decoding(start_decoder, prompt, expected):
     report("sample", "gpt2", decode())
 
 
+@torch.enable_grad()
+def time_training(work, mesh, seconds):
+    import pytorch_gpt
+
+    settings = pytorch_gpt.read_settings()
+    make_step = pytorch_gpt.tensor_parallel_step if work == "train:tp" else pytorch_gpt.data_parallel_step
+    step = make_step(settings, mesh)
+    for expected in settings["losses"]:
+        loss = step() / RANKS
+        dist.all_reduce(loss)
+        if not abs(loss.item() - expected) <= settings["tolerance"]:
+            raise RuntimeError(f"{work} gave the loss {loss.item()}, not {expected}")
+
+    def loop(count):
+        for _ in range(count):
+            step()
+
+    measure(work, loop, seconds)
+
+
 def run_rank(rank, store, seconds, folder, prompt, expected, works):
     torch.set_num_threads(1)
     torch.set_grad_enabled(False)
@@ -126,6 +146,8 @@ def run_rank(rank, store, seconds, folder, prompt, expected, works):
 
             model = pytorch_gpt2.load(folder, mesh)
             time_decoding(lambda: model.start_decoder(len(prompt) + len(expected)), prompt, expected)
+        elif work.startswith("train:"):
+            time_training(work, mesh, seconds)
         elif work == "add":
             time_add(work, mesh, seconds)
         else:

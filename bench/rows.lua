@@ -32,4 +32,8 @@ end
 rows[#rows + 1] = {name = "GPT-2 token", work = "gpt2", peer = "DTensor", target = 3}
 rows[#rows + 1] = {name = "GPT-2 token", work = "gpt2", peer = "transformers", target = 1.5}
 
+-- The small GPT of small_gpt.json: forward, backward and AdamW.
+rows[#rows + 1] = {name = "Training step, tensor parallel", work = "train:tp", peer = "DTensor", target = 2.5}
+rows[#rows + 1] = {name = "Training step, data parallel", work = "train:dp", peer = "DDP", target = 1.2}
+
 return rows

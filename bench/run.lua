@@ -6,7 +6,7 @@ usage: make bench BENCH='options', or luajit bench/run.lua [options]
 
   --device D    cpu or cuda (default: cuda if dtlua finds a GPU)
   --small       with cuda, tiny sizes, which only show that the benchmark runs
-  --rows A,B    only the rows whose names contain one of these, such as add, 4KiB, Partial or GPT-2
+  --rows A,B    only the rows whose names contain one of these, such as add, 4KiB, GPT-2 or Training
   --alone       time only dtlua; needs no Python
   --rounds N    how many times each system is started (default 3)
   --seconds S   the least time spent sampling a row in a round (default 0.5)
@@ -51,6 +51,7 @@ local SYSTEMS = {
     .. quote(root .. "bench/dtlua_side.lua")},
   {name = "DTensor", command = "OMP_NUM_THREADS=1 " .. PYTORCH .. " dtensor"},
   {name = "DTensor, tuned malloc", command = KEEP_PAGES .. " OMP_NUM_THREADS=1 " .. PYTORCH .. " dtensor"},
+  {name = "DDP", command = "OMP_NUM_THREADS=1 " .. PYTORCH .. " dtensor"},
   {name = "transformers", command = "OMP_NUM_THREADS=2 " .. PYTORCH .. " transformers"},
 }
 

@@ -18,5 +18,5 @@ setup:
 
 run: setup
 	@$(MAKE) $(SUBMAKE_FLAGS) --silent all
-	@echo "bin/dtlua -n 2 examples/sharded.lua"
-	@$(DTLUA) -n 2 examples/sharded.lua
+	@echo "bin/dtlua -n 2 examples/train.lua"
+	@$(DTLUA) -n 2 examples/train.lua

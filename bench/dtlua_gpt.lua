@@ -1,0 +1,48 @@
+-- The training step of the small GPT in examples/, with the weights and the batch of pytorch_gpt.py.
+
+local GPT = require "lib.gpt"
+local dt = require "dtlua"
+
+local SYMBOLS = 256
+
+-- Values from -1 to 1.
+local function noise(shape, phase)
+  local count = 1
+  for _, size in ipairs(shape) do count = count * size end
+  local positions = dt.arange(0, count, {dtype = "float64"})
+  return (positions * positions + phase):sin():reshape(shape)
+end
+
+local function set_weights(model)
+  local phase = 0
+  for name, parameter in model:named_parameters() do
+    if not name:find("norm") then parameter:copy_(noise(parameter.shape, phase) / 8) end
+    phase = phase + 1
+  end
+end
+
+---Returns a function that takes a step and gives its loss. `axis` is "tp" or "dp".
+local function stepper(settings, axis)
+  local mesh = dt.mesh({-1}, {names = {axis}})
+  local model = GPT(setmetatable({dropout = 0}, {__index = settings.model}))
+  dt.no_grad(set_weights, model)
+  dt.parallelize(model, mesh, axis == "tp" and GPT.plan() or {})
+  local optimizer = dt.optim.AdamW(model)
+
+  local context = settings.model.context
+  local tokens = (noise({settings.batch_size, context + 1}, 0):abs() * (SYMBOLS - 1)):to("int64")
+  local placements = {axis == "dp" and dt.Shard(0) or dt.Replicate()}
+  local ids = dt.distribute_tensor(tokens:slice(1, 0, context), mesh, placements)
+  local targets = dt.distribute_tensor(tokens:slice(1, 1, context + 1), mesh, placements)
+
+  local function step()
+    optimizer:zero_grad()
+    local loss = dt.cross_entropy(model(ids), targets)
+    loss:backward()
+    optimizer:step()
+    return loss
+  end
+  return function() return dt.scope(step) end
+end
+
+return stepper

@@ -1,0 +1,116 @@
+"""The small GPT of examples/lib/gpt.lua in PyTorch, without dropout, and its step under DTensor and DDP.
+
+It is written to be fast: query, key and value are one product, attention and AdamW are the fused ones, and under
+tensor parallelism only the projections see DTensors. Run as a script, it records the losses in small_gpt.json.
+"""
+
+import json
+import math
+from pathlib import Path
+
+import torch
+import torch.nn.functional as F
+from torch import nn
+from torch.distributed.tensor import Replicate
+from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
+
+SYMBOLS = 256
+SETTINGS = Path(__file__).with_name("small_gpt.json")
+
+
+class Block(nn.Module):
+    def __init__(self, width, heads):
+        super().__init__()
+        self.head_width = width // heads
+        self.norm1 = nn.LayerNorm(width)
+        self.qkv = nn.Linear(width, 3 * width)
+        self.out = nn.Linear(width, width)
+        self.norm2 = nn.LayerNorm(width)
+        self.up = nn.Linear(width, 4 * width)
+        self.down = nn.Linear(4 * width, width)
+
+    def forward(self, x):
+        """The rows of qkv are in the order (q/k/v, head, dim), within each rank's shard."""
+        q, k, v = (part.unflatten(2, (-1, self.head_width)).transpose(1, 2)
+                   for part in self.qkv(self.norm1(x)).chunk(3, 2))
+        x = x + self.out(F.scaled_dot_product_attention(q, k, v, is_causal=True).transpose(1, 2).flatten(2))
+        return x + self.down(F.gelu(self.up(self.norm2(x))))
+
+
+class GPT(nn.Module):
+    def __init__(self, layers, width, heads, context):
+        super().__init__()
+        self.input = nn.ModuleDict(dict(bytes=nn.Embedding(SYMBOLS, width), positions=nn.Embedding(context, width)))
+        self.blocks = nn.Sequential(*(Block(width, heads) for _ in range(layers)))
+        self.norm = nn.LayerNorm(width)
+        self.head = nn.Linear(width, SYMBOLS, bias=False)
+
+    def forward(self, ids, targets):
+        x = self.input["bytes"](ids) + self.input["positions"].weight[: ids.size(1)]
+        return F.cross_entropy(self.head(self.norm(self.blocks(x))).flatten(0, 1), targets.flatten())
+
+
+def noise(shape, phase):
+    """Values from -1 to 1, the same as those of `noise` in dtlua_gpt.lua."""
+    return (torch.arange(math.prod(shape), dtype=torch.float64) ** 2 + phase).sin().reshape(shape)
+
+
+def start(settings):
+    """The model with the benchmark's weights, and its batch."""
+    model = GPT(**settings["model"])
+    with torch.no_grad():
+        for phase, (name, parameter) in enumerate(model.named_parameters()):
+            if "norm" not in name:
+                parameter.copy_(noise(parameter.shape, phase) / 8)
+    tokens = (noise((settings["batch_size"], settings["model"]["context"] + 1), 0).abs() * (SYMBOLS - 1)).long()
+    return model, tokens[:, :-1].contiguous(), tokens[:, 1:].contiguous()
+
+
+def stepper(model, ids, targets):
+    # One fused call cannot mix DTensors with plain tensors.
+    groups = {}
+    for parameter in model.parameters():
+        groups.setdefault(type(parameter), []).append(parameter)
+    optimizer = torch.optim.AdamW([dict(params=group) for group in groups.values()], fused=True)
+
+    def step():
+        optimizer.zero_grad()
+        loss = model(ids, targets)
+        loss.backward()
+        optimizer.step()
+        return loss.detach()
+
+    return step
+
+
+def tensor_parallel_step(settings, mesh):
+    model, ids, targets = start(settings)
+    for block in model.blocks:  # so that a shard of the rows holds its heads' queries, keys and values
+        for parameter in block.qkv.parameters():
+            parameter.data = parameter.data.unflatten(0, (3, mesh.size(), -1)).transpose(0, 1).flatten(0, 2)
+    plan = {
+        "blocks.*.qkv": ColwiseParallel(),
+        "blocks.*.out": RowwiseParallel(),
+        "blocks.*.up": ColwiseParallel(),
+        "blocks.*.down": RowwiseParallel(),
+        "head": ColwiseParallel(output_layouts=Replicate()),
+    }
+    return stepper(parallelize_module(model, mesh, plan, src_data_rank=None), ids, targets)
+
+
+def data_parallel_step(settings, mesh):
+    """Its loss is that of this rank's half of the batch."""
+    model, *batch = start(settings)
+    model = nn.parallel.DistributedDataParallel(model, gradient_as_bucket_view=True, static_graph=True)
+    return stepper(model, *(each.chunk(mesh.size())[mesh.get_local_rank()] for each in batch))
+
+
+def read_settings():
+    return json.loads(SETTINGS.read_text())
+
+
+if __name__ == "__main__":
+    recorded = read_settings()
+    one_process = stepper(*start(recorded))
+    recorded["losses"] = [round(one_process().item(), 6) for _ in range(5)]
+    SETTINGS.write_text(json.dumps(recorded, indent=2) + "\n")

@@ -1,0 +1,97 @@
+-- A small GPT over bytes: the model as it would be written for one device, and a plan that shards it.
+
+local dt = require "dtlua"
+local nn = dt.nn
+
+local SYMBOLS = 256
+
+local Input = nn.Module:extend("Input")
+
+function Input:init(config)
+  self.bytes = nn.Embedding(SYMBOLS, config.width)
+  self.positions = nn.Embedding(config.context, config.width)
+  self.dropout = nn.Dropout(config.dropout)
+end
+
+function Input:forward(ids)
+  return self.dropout(self.bytes(ids) + self.positions.weight:slice(0, 0, ids:size(1)))
+end
+
+local Block = nn.Module:extend("Block")
+
+function Block:init(config)
+  local width = config.width
+  self.heads = config.heads
+  self.norm1 = nn.LayerNorm(width)
+  self.qkv = nn.Linear(width, 3 * width)
+  self.out = nn.Linear(width, width)
+  self.norm2 = nn.LayerNorm(width)
+  self.up = nn.Linear(width, 4 * width)
+  self.down = nn.Linear(4 * width, width)
+  self.dropout = nn.Dropout(config.dropout)
+end
+
+function Block:attend(x)
+  local qkv = self.qkv(x):reshape({x:size(0), x:size(1), 3, self.heads, -1})
+  local function part(i) return qkv:select(2, i):transpose(1, 2) end -- [batch, heads, time, dim]
+  local mixed = dt.attention(part(0), part(1), part(2), {causal = true})
+  return self.out(mixed:transpose(1, 2):flatten(2, 3))
+end
+
+function Block:forward(x)
+  x = x + self.dropout(self:attend(self.norm1(x)))
+  return x + self.dropout(self.down(self.up(self.norm2(x)):gelu()))
+end
+
+---`GPT{layers=, width=, heads=, context=, dropout=}`
+local GPT = nn.Module:extend("GPT")
+
+function GPT:init(config)
+  self.context = config.context
+  self.input = Input(config)
+  self.blocks = nn.Sequential()
+  for _ = 1, config.layers do
+    self.blocks:append(Block(config))
+  end
+  self.norm = nn.LayerNorm(config.width)
+  self.head = nn.Linear(config.width, SYMBOLS, {bias = false})
+end
+
+---The float32 logits [batch, time, 256] of the byte after each of ids [batch, time].
+function GPT:forward(ids)
+  return self.head(self.norm(self.blocks(self.input(ids)))):to("float32")
+end
+
+---Draws `count` bytes that could follow a text. A lower temperature favours the likelier ones.
+function GPT:sample(prompt, count, temperature)
+  local function draw(text)
+    local ids = dt.tensor({{text:byte(-self.context, -1)}}, {dtype = "int64"})
+    local weights = (self(ids)[{0, -1}] / temperature):softmax(0)
+    -- Of clocks that ring at exponential times, each is the first in proportion to its rate.
+    return (weights / -dt.rand({SYMBOLS}, {mesh = weights.mesh}):log()):argmax():item()
+  end
+  local text = prompt
+  for _ = 1, count do
+    text = text .. string.char(dt.no_grad(dt.scope, draw, text))
+  end
+  return text:sub(#prompt + 1)
+end
+
+---For `dt.parallelize`: attention is sharded by head, the MLP by its hidden units, and the head by symbol.
+---With `sequence_parallel`, what lies between them is sharded by position.
+function GPT.plan(sequence_parallel)
+  local Colwise, Rowwise = dt.parallel.Colwise, dt.parallel.Rowwise
+  local by_position = sequence_parallel and dt.parallel.SequenceParallel() or nil
+  return {
+    ["blocks.*.norm1"] = by_position,
+    ["blocks.*.qkv"] = Colwise {fused = 3},
+    ["blocks.*.out"] = Rowwise(),
+    ["blocks.*.norm2"] = by_position,
+    ["blocks.*.up"] = Colwise(),
+    ["blocks.*.down"] = Rowwise(),
+    ["norm"] = by_position,
+    ["head"] = Colwise(),
+  }
+end
+
+return GPT

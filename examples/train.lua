@@ -1,0 +1,84 @@
+-- Trains a small GPT on the bytes of a text. The flags change how the work is spread, but not the losses.
+--
+--   bin/dtlua examples/train.lua
+--   bin/dtlua -n 2 examples/train.lua --mesh tp=2 --data my.txt
+--   bin/dtlua -n 4 examples/train.lua --mesh dp=2,tp=2 --fsdp --sequence-parallel
+
+local here = debug.getinfo(1, "S").source:match("^@(.*/)") or "./"
+package.path = here .. "?.lua;" .. package.path
+
+local GPT = require "lib.gpt"
+local command = require "lib.command"
+local dt = require "dtlua"
+local progress = require "lib.progress"
+local text = require "lib.text"
+
+local options = command.parse [[
+usage: dtlua [-n RANKS] train.lua [options]
+
+How to spread the work:
+  --mesh AXES               data- and tensor-parallel sizes, as in dp=2,tp=2; by default all ranks are dp
+  --fsdp                    shard the parameters, gradients and optimizer state over dp
+  --sequence-parallel       shard the activations between layers over tp
+
+Training:
+  --data FILE               any text; by default a short story that comes with dtlua
+  --steps N                 optimizer steps (default 300)
+  --batch-size N            sequences in a step, over all ranks (default 16)
+  --lr RATE                 the highest learning rate (default 0.004)
+  --dropout P               (default 0.1)
+  --dtype float32|bfloat16  to compute in; the optimizer keeps float32 weights (default float32)
+  --seed WHOLE              of the weights, the batches and dropout (default 0)
+  --sample WHOLE            how many bytes the model writes at the end (default 240)
+
+The model:
+  --layers N                (default 4)
+  --width N                 (default 128)
+  --heads N                 (default 4)
+  --context N               bytes in a sequence (default 64)
+]]
+if options.width % options.heads ~= 0 then
+  command.refuse("--heads (%d) must divide --width (%d)", options.heads, options.width)
+end
+
+local mesh = command.mesh(options.mesh, {"dp", "tp"})
+dt.manual_seed(options.seed)
+
+-- Each rank reads only its part of each batch.
+local windows, opening = text.windows(options.data or here .. "ferry.txt", options.context)
+local loader = dt.data.loader(windows, {
+  batch_size = options.batch_size, shuffle = true, seed = options.seed,
+  mesh = mesh, placements = {dp = dt.Shard(0)},
+})
+
+-- Under `deferred`, each rank makes only its pieces of the weights, with the values that one rank would give them.
+local model = dt.nn.deferred(function()
+  local gpt = GPT(options):to(options.dtype)
+  dt.parallelize(gpt, mesh, GPT.plan(options.sequence_parallel), {axis = "tp"})
+  return options.fsdp and dt.fully_shard(gpt, mesh, {axis = "dp"}) or gpt
+end)
+
+-- From here on, the program is the one for a single device.
+local schedule = {steps = options.steps, warmup = math.floor(options.steps / 20), final = options.lr / 10}
+local optimizer = dt.optim.AdamW(model, {lr = dt.optim.schedules.cosine(options.lr, schedule), betas = {0.9, 0.99}})
+
+local function train_step(ids, targets)
+  optimizer:zero_grad()
+  local loss = dt.cross_entropy(model(ids), targets)
+  loss:backward()
+  dt.clip_grad_norm(model, 1)
+  optimizer:step()
+  return loss
+end
+
+local report = progress(options.steps)
+for step = 1, options.steps do
+  local ids, targets = loader:next()
+  local loss = dt.scope(train_step, ids, targets) -- a scope is optional: it frees the step's tensors sooner
+  report(step, loss:item(), ids:numel())
+end
+
+if options.sample > 0 then
+  local sample = model:eval():sample(opening, options.sample, 0.5)
+  dt.print("\nThe model continues the start of the text:\n\n" .. text.printable(opening .. sample))
+end
