@@ -294,7 +294,8 @@ cublasStatus_t cublasLtMatmulPreferenceSetAttribute(cublasLtMatmulPreference_t p
     return set(__func__, pref, attr, buf, sizeInBytes);
 }
 
-/* The algorithm that it finds uses all the alignment and workspace that the preference promises. */
+/* The algorithm that it finds uses all the alignment that the preference promises, and some of the
+ * workspace: without the cache, every product allocates and poisons that anew. */
 cublasStatus_t cublasLtMatmulAlgoGetHeuristic(
     cublasLtHandle_t /*lightHandle*/, cublasLtMatmulDesc_t operationDesc,
     cublasLtMatrixLayout_t Adesc, cublasLtMatrixLayout_t Bdesc, cublasLtMatrixLayout_t Cdesc,
@@ -314,8 +315,8 @@ cublasStatus_t cublasLtMatmulAlgoGetHeuristic(
     for (size_t i = 0; i < std::size(alignments); i++) {
         result.algo.data[i] = attributes_of(preference).get<uint32_t>(alignments[i]);
     }
-    result.workspaceSize = result.algo.data[std::size(alignments)] =
-        attributes_of(preference).get<uint64_t>(CUBLASLT_MATMUL_PREF_MAX_WORKSPACE_BYTES);
+    result.workspaceSize = result.algo.data[std::size(alignments)] = std::min<uint64_t>(
+        4096, attributes_of(preference).get<uint64_t>(CUBLASLT_MATMUL_PREF_MAX_WORKSPACE_BYTES));
     return CUBLAS_STATUS_SUCCESS;
 }
 
