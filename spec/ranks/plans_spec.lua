@@ -2,6 +2,7 @@
 
 local dt = require "dtlua"
 local expect = require "spec.support.expect"
+local sampling = require "spec.support.sampling"
 local transformer = require "spec.support.transformer"
 local nn, parallel, R, S = dt.nn, dt.parallel, dt.Replicate(), dt.Shard
 
@@ -87,7 +88,8 @@ describe("a plan", function()
     it("gives one rank's loss and gradients: " .. table.concat({"data", unpack(steps)}, ", "), function()
       local reference = build(config)
       local expected = backward(reference, batch(config, 3))
-      for _, grid in ipairs(grids) do
+      for g = #grids, #grids + 1 - sampling.count(#grids, #grids), -1 do
+        local grid = grids[g]
         local model = build(config, grid, steps)
         assert.equal(#reference:parameters(), #model:parameters())
         assert.near(expected, backward(model, batch(config, 3, grid)), 1e-12)
