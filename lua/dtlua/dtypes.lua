@@ -4,9 +4,7 @@ local checks = require "dtlua.checks"
 local errors = require "dtlua.errors"
 local C = require("dtlua.native").C
 
----@alias dt.Dtype
----| "bool" | "uint8" | "int8" | "int16" | "int32" | "int64"
----| "float16" | "bfloat16" | "float32" | "float64" | "complex64"
+---@alias dt.Dtype "bool"|"uint8"|"int8"|"int16"|"int32"|"int64"|"float16"|"bfloat16"|"float32"|"float64"|"complex64"
 
 local ALL = {
   "bool", "uint8", "int8", "int16", "int32", "int64", "float16", "bfloat16", "float32", "float64", "complex64",
