@@ -96,6 +96,7 @@ HELPER void end_case(void) {
         gpu->release(last->block, last->shift + last->bytes);
     }
     free_arrays();
+    SUCCEEDS(gpu->synchronize());
 }
 
 HELPER const char *described(const char *what, const dt_array *array) {
