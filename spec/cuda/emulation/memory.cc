@@ -17,6 +17,7 @@ namespace {
 
 constexpr size_t alignment = 256;
 constexpr size_t most_poison = size_t{32} << 20;
+constexpr size_t quarantine = size_t{16} << 20;
 const size_t page = sysconf(_SC_PAGESIZE);
 
 auto &allocations = *new std::map<uintptr_t, Allocation>;
@@ -33,8 +34,13 @@ bool is_in_arena(uintptr_t address) {
     return address >= arena && address < arena_end;
 }
 
-size_t whole_pages(size_t bytes) {
-    return (bytes + page - 1) / page * page;
+size_t round_up(size_t bytes, size_t unit) {
+    return (bytes + unit - 1) / unit * unit;
+}
+
+/* With a gap, so that an overrun does not land in the next allocation. */
+size_t padded(size_t bytes) {
+    return round_up(bytes, alignment) + 4 * alignment;
 }
 
 /* Returning repeats the access, under the handler that was there before. */
@@ -74,13 +80,16 @@ void set_access(bool open) {
     }
 }
 
-/* Goes on from the last allocation, so that a freed address stays invalid for long. */
+/* Goes on from the last allocation, so that a freed address stays invalid for a while. */
 uintptr_t find_room(size_t bytes) {
+    if (cursor - arena > 2 * (used + allocations.size() * padded(1)) + quarantine) {
+        cursor = arena;
+    }
     for (uintptr_t at : {cursor, arena}) {
         auto next = allocations.lower_bound(at);
         for (; next != allocations.end() && is_in_arena(next->first) && next->first < at + bytes;
              ++next) {
-            at = whole_pages(next->second.end + alignment);
+            at = padded(next->second.end);
         }
         if (at + bytes <= arena_end) {
             cursor = at + bytes;
@@ -99,11 +108,14 @@ cudaError_t release(const char *call, void *address, Space space) {
         return refuse(call, "the pointer does not come from the matching allocation call");
     }
     wait_for_device();
-    size_t bytes = found->second.end - found->second.begin;
+    uintptr_t begin = found->second.begin;
+    size_t bytes = found->second.end - begin;
     allocations.erase(found);
     if (space == Space::device) {
         used -= bytes;
-        madvise(address, whole_pages(bytes), MADV_DONTNEED);
+        if (bytes > quarantine) {
+            madvise(pointer(round_up(begin, page)), bytes / page * page - page, MADV_DONTNEED);
+        }
     } else {
         munmap(address, bytes);
     }
@@ -198,7 +210,7 @@ cudaError_t cudaMalloc(void **devPtr, size_t size) {
         return cudaSuccess;
     }
     bool fits = !fails_now(Failure::allocation) && size <= settings().memory - used;
-    uintptr_t at = fits ? find_room(whole_pages(size + alignment)) : 0;
+    uintptr_t at = fits ? find_room(padded(size)) : 0;
     if (!at) {
         return failed(cudaErrorMemoryAllocation);
     }
