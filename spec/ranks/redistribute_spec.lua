@@ -138,7 +138,7 @@ describe("redistribute #transport", function()
     end
   end)
 
-  it("reduces in the order of the mesh, so that replicas are identical", function()
+  it("reduces in the order of the mesh, so that replicas are identical #cpu", function()
     local terms = { 1e8, 1, -1e8, 1 }
     local total = dt.from_local(dt.full({ 50 }, terms[rank + 1]), nil, { P() }):redistribute { R }
     assert.same(nested({ 50 }, function() return ({ 1e8, 1e8, 0, 1 })[size] end), total:to_local():tolist())
@@ -218,7 +218,7 @@ describe("an async redistribute #transport", function()
   end)
 
   if size >= 3 then
-    it("returns before its other ranks have started", function()
+    it("returns before its other ranks have started #cpu", function()
       local x = dt.arange(0, count, { mesh = dt.mesh { 2 }, placements = { S(0) } })
       local relay = { dt.mesh({ 2 }, { ranks = { 0, 2 } }), dt.mesh({ 2 }, { ranks = { 2, 1 } }) }
       local y = rank == 0 and x:redistribute({ R }, { async = true })

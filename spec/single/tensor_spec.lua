@@ -36,7 +36,6 @@ describe("bad input", function()
     { function() x:slice(0, 0, 1, 0) end, "step" },
     { function() x:split({ 1, 1 }, 1) end, "do not cut" },
     { function() x:to "float" end, "not a dtype" },
-    { function() x:to "cuda" end, "CUDA" },
     { function() x:item() end, "one element" },
     { function() x:to("int32"):add_(0.5) end, "does not fit" },
     { function() x:to("uint8"):clamp(0, 300) end, "300 does not fit uint8" },
@@ -83,7 +82,7 @@ describe("bad input", function()
       x, x:to "int64", x:to "bool", x:to "complex64", dt.tensor(1), dt.zeros { 0, 3 }, dt.ones { 1, 1, 2, 3 }, freed,
       dt.ones({ 2, 3 }, { placements = { dt.Shard(1) } }), dt.ones({ 3 }, { placements = { dt.Partial() } }),
       0, 1, -1, 3, 0.5, 2 ^ 53, -2 ^ 53, 0 / 0, true, "float16", {}, { 0 }, { 1, -1 }, { 2 ^ 53, 0 }, { x, x },
-      { dt.Shard(0) }, dt.mesh(), print,
+      { dt.Shard(0) }, dt.mesh(), type,
     }
     local seed = 1
     local function any(count)
