@@ -167,6 +167,22 @@ static double complex on_complex(dt_formula formula, double complex a, double co
     }
 }
 
+/* The derivative of an activation, or NaN if the formula is none. */
+static double slope_of(dt_formula formula, double x) {
+    double scale = sqrt(2 / M_PI);
+    double t = tanh(scale * (x + 0.044715 * pow(x, 3)));
+    switch (formula) {
+    case DT_FORMULA_silu_backward:
+        return (1 + tanh(x / 2)) / 2 + x / 4 * (1 - pow(tanh(x / 2), 2));
+    case DT_FORMULA_gelu_backward:
+        return erfc(-x / sqrt(2)) / 2 + x * exp(-x * x / 2) / sqrt(2 * M_PI);
+    case DT_FORMULA_gelu_tanh_backward:
+        return (1 + t) / 2 + x / 2 * (1 - t * t) * scale * (1 + 3 * 0.044715 * x * x);
+    default:
+        return NAN;
+    }
+}
+
 static void check_element(dt_formula formula, dt_dtype math, const dt_array *out, int64_t index,
                           const dt_scalar *x) {
     const char *name = formulas[formula].name;
@@ -178,6 +194,15 @@ static void check_element(dt_formula formula, dt_dtype math, const dt_array *out
                                           x[1].real + I * x[1].imag, x[2].real + I * x[2].imag);
         expect(name, out, index, (dt_scalar){DT_KIND_COMPLEX, 0, creal(value), cimag(value)},
                2 * epsilon_of(math) * cabs(value));
+    } else if (!isnan(slope_of(formula, 0))) {
+        /* As in PyTorch, terms overflow at the ends of the range, and the rounding of a gate near 1
+         * is multiplied by up to a cubic. */
+        double grad = x[0].real;
+        double units = 4 + pow(fmin(fabs(x[1].real), 8), 3) / 4;
+        if (fabs(grad) < 1e30 && fabs(x[1].real) < 1e10) {
+            expect(name, out, index, cast(dt_real(grad * slope_of(formula, x[1].real)), math),
+                   units * epsilon_of(math) * fabs(grad) + (math == DT_FLOAT32 ? 1e-36 : 1e-305));
+        }
     } else {
         double value = on_reals(formula, x[0].real, x[1].real, x[2].real);
         double tolerance = 0;
