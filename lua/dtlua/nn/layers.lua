@@ -104,7 +104,7 @@ function Dropout:init(p)
 end
 
 function Dropout:forward(x)
-  return self.training and dt.dropout(x, self.p) or x
+  return self.training and self.p ~= 0 and dt.dropout(x, self.p) or x
 end
 
 ---`ReLU()`

@@ -61,6 +61,13 @@ static void draw(const generate_job *job, void *to, int64_t first, int64_t count
     if (plan.kind == DT_PATTERN_NORMAL) {
         dtype = wide ? DT_FLOAT64 : DT_FLOAT32;
         dt_cpu_kernels.normal[dtype](&run, words, blocks * per_block, plan.a, plan.b);
+    } else if (plan.kind == DT_PATTERN_UNIFORM && job->out->dtype == DT_FLOAT32 && plan.a == 0 &&
+               plan.b == 1) {
+        /* The unit values themselves, for dropout above all. Whole blocks compile to vectors. */
+        dtype = DT_FLOAT32;
+        for (int64_t i = 0; i < 4 * blocks; i++) {
+            run.floats[i] = dt_float_unit(words[i]);
+        }
     } else if (plan.kind == DT_PATTERN_UNIFORM) {
         for (int64_t i = 0; i < skipped + count; i++) {
             double unit =
