@@ -104,6 +104,8 @@ static void products(void) {
     check_matmul(DT_BFLOAT16, (product){1, 1, 2, 9, 4200}, DENSE, TRANSPOSED);
     check_matmul(DT_FLOAT16, (product){1, 1, 2, 9, 4200}, SPREAD, DENSE);
     check_matmul(DT_FLOAT32, (product){1, 1, 530, 270, 30}, TRANSPOSED, PADDED);
+    check_matmul(DT_FLOAT32, (product){1, 1, 44, 277, 301}, PADDED, TRANSPOSED);
+    check_matmul(DT_FLOAT32, (product){1, 2, 23, 41, 513}, DENSE, PADDED);
     check_matmul(DT_FLOAT64, (product){1, 2, 700, 1, 50}, DENSE, DENSE);
     check_matmul(DT_BFLOAT16, (product){1, 1, 20, 280, 530}, DENSE, TRANSPOSED);
     check_matmul(DT_FLOAT16, (product){1, 1, 32, 150, 259}, DENSE, TRANSPOSED);

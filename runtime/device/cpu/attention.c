@@ -97,17 +97,15 @@ static void attend_band(const attention_job *job, int thread, int64_t batch, int
     char *workspace = dt_cpu_workspace(thread);
     dt_matrix scores = {job->scratch + (size_t)thread * job->scratch_bytes, job->math, keys, 1};
     dt_matrix results = {dt_matrix_from(scores, rows, 0).data, job->math, width, 1};
-    clear(scores, rows * (keys + width));
+    dt_matrix none = {0};
     if (keys > 0) {
-        if (depth > 0) {
-            dt_cpu_add_product(scores, dt_matrix_from(head_of(&job->q, batch, head), first, 0),
-                               dt_matrix_transposed(head_of(job->k, batch, group)), rows, keys,
-                               depth, workspace);
-        }
+        dt_cpu_product(scores, none, dt_matrix_from(head_of(&job->q, batch, head), first, 0),
+                       dt_matrix_transposed(head_of(job->k, batch, group)), rows, keys, depth,
+                       workspace);
         weigh(job, scores, batch, head, first, rows);
-        dt_cpu_add_product(results, scores, head_of(job->v, batch, group), rows, width, keys,
-                           workspace);
     }
+    dt_cpu_product(results, none, scores, head_of(job->v, batch, group), rows, width, keys,
+                   workspace);
     dt_matrix_copy(dt_matrix_from(head_of(&job->out, batch, head), first, 0), results, rows, width);
 }
 

@@ -49,6 +49,23 @@ typedef struct dt_few_rows {
 
 typedef void dt_few_rows_kernel(const dt_few_rows *product);
 
+typedef struct dt_floats {
+    const float *data;
+    int64_t row_stride, column_stride;
+} dt_floats;
+
+/* out [m, n] = addend + a [m, k] times b [k, n], for k > 0. `b` has dense rows or dense columns.
+ * The others have dense rows, but `addend` may have no data. */
+typedef struct dt_float_product {
+    float *out;
+    int64_t out_step;
+    dt_floats addend, a, b;
+    int64_t m, n, k;
+} dt_float_product;
+
+/* The workspace has 256 KiB. */
+typedef void dt_float_product_kernel(const dt_float_product *product, void *workspace);
+
 /* Writes the four words of each of `count` blocks, from block number `first`. */
 typedef void dt_philox_kernel(uint32_t *words, uint64_t seed, uint64_t offset, uint64_t first,
                               int64_t count);
@@ -79,6 +96,8 @@ typedef struct dt_kernels {
     dt_few_rows_kernel *dense_columns[DT_DTYPE_COUNT];
     dt_few_rows_kernel *dense_rows[DT_DTYPE_COUNT];
 
+    dt_float_product_kernel *float_product; /* or NULL */
+
     dt_philox_kernel *philox;
     dt_normal_kernel *normal[DT_DTYPE_COUNT];
 
@@ -88,8 +107,10 @@ typedef struct dt_kernels {
 extern dt_kernels dt_cpu_kernels;
 
 /* X(file, instruction set) for each file of kernels/, which defines dt_install_<file>_<set>. */
-#define DT_KERNEL_FILES(X, set) \
-    X(convert, set) X(elementwise, set) X(few_rows, set) X(random, set) X(rows, set) X(update, set)
+#define DT_KERNEL_FILES(X, set)                                                      \
+    X(convert, set)                                                                  \
+    X(elementwise, set) X(few_rows, set) X(product, set) X(random, set) X(rows, set) \
+        X(update, set)
 
 #define DT_DECLARE_INSTALL(file, set) void dt_install_##file##_##set(dt_kernels *kernels);
 DT_KERNEL_FILES(DT_DECLARE_INSTALL, portable)

@@ -26,16 +26,18 @@ static void multiply_tile(const matmul_job *job, int64_t batch, int64_t row, int
     if (out.dtype != accumulator) {
         sums = (dt_matrix){workspace + 2 * (size_t)DT_PANEL_BYTES, accumulator, width, 1};
     }
-    dt_matrix_copy(sums, dt_matrix_from(job->bias, 0, column), height, width);
+    dt_matrix a = job->a;
+    dt_matrix b = job->b;
     if (job->k > 0) {
         dt_walker walker;
         dt_walker_init(&walker, &job->batches, batch);
-        dt_matrix a = dt_matrix_from(job->a, row, 0);
-        dt_matrix b = dt_matrix_from(job->b, 0, column);
+        a = dt_matrix_from(a, row, 0);
+        b = dt_matrix_from(b, 0, column);
         a.data += dt_walker_offset(&walker, &job->operands[0]);
         b.data += dt_walker_offset(&walker, &job->operands[1]);
-        dt_cpu_add_product(sums, a, b, height, width, job->k, workspace);
     }
+    dt_matrix bias = job->bias.data ? dt_matrix_from(job->bias, 0, column) : job->bias;
+    dt_cpu_product(sums, bias, a, b, height, width, job->k, workspace);
     if (out.dtype != accumulator) {
         dt_matrix_copy(out, sums, height, width);
     }
@@ -117,12 +119,10 @@ static void choose_tiles(matmul_job *job) {
 dt_status dt_cpu_matmul(const dt_array *out, const dt_array *a, const dt_array *b,
                         const dt_array *bias) {
     int batch_dims = out->ndim - 2;
-    dt_element zero = {0};
     matmul_job job = {.operands = {*a, *b},
                       .out = {out->data, out->dtype, out->shape[batch_dims + 1], 1},
                       .a = last_two_dims(a),
                       .b = last_two_dims(b),
-                      .bias = {(char *)&zero, dt_accumulator_dtype(b->dtype), 0, 0},
                       .m = out->shape[batch_dims],
                       .n = out->shape[batch_dims + 1],
                       .k = a->shape[batch_dims + 1]};

@@ -1,4 +1,4 @@
-/* One matrix product on one thread: by our few-row kernels, by OpenBLAS, or by plain loops. */
+/* One matrix product on one thread: by our own kernels, by OpenBLAS, or by plain loops. */
 #include "device/cpu/product.h"
 
 #include <limits.h>
@@ -8,9 +8,10 @@
 #include "device/cpu/kernels.h"
 
 enum {
-    FEW_ROWS_DEPTH = 4096,  /* terms per kernel call: bounds the rounding error and a's copy */
-    FEW_ROWS_WIDTH = 32768, /* elements of out that a dense_rows call keeps in cache */
-    LONGEST_CALL = 1 << 20  /* OpenBLAS counts in int */
+    FEW_ROWS_DEPTH = 4096,     /* terms per kernel call: bounds the rounding error and a's copy */
+    FEW_ROWS_WIDTH = 32768,    /* elements of out that a dense_rows call keeps in cache */
+    FLOAT_KERNEL_DEPTH = 1024, /* with more terms, OpenBLAS's copies pay for themselves */
+    LONGEST_CALL = 1 << 20     /* OpenBLAS counts in int */
 };
 
 static dt_matrix pack_rows(char *panel, dt_dtype dtype, dt_matrix from, int64_t rows,
@@ -126,8 +127,31 @@ static void add_blocks(dt_matrix out, dt_matrix a, dt_matrix b, int64_t m, int64
     }
 }
 
-void dt_cpu_add_product(dt_matrix out, dt_matrix a, dt_matrix b, int64_t m, int64_t n, int64_t k,
-                        char *workspace) {
+static dt_floats as_floats(dt_matrix matrix) {
+    return (dt_floats){(const float *)matrix.data, matrix.row_stride, matrix.column_stride};
+}
+
+static bool suits_float_kernel(dt_matrix addend, dt_matrix a, dt_matrix b, int64_t m, int64_t k) {
+    return dt_cpu_kernels.float_product && a.dtype == DT_FLOAT32 && b.dtype == DT_FLOAT32 &&
+           a.column_stride == 1 && (b.column_stride == 1 || b.row_stride == 1) &&
+           (!addend.data || (addend.dtype == DT_FLOAT32 && addend.column_stride == 1)) && k > 0 &&
+           k <= FLOAT_KERNEL_DEPTH && !dt_has_few_rows(b, m, k);
+}
+
+void dt_cpu_product(dt_matrix out, dt_matrix addend, dt_matrix a, dt_matrix b, int64_t m, int64_t n,
+                    int64_t k, char *workspace) {
+    if (suits_float_kernel(addend, a, b, m, k)) {
+        dt_cpu_kernels.float_product(&(dt_float_product){(float *)out.data, out.row_stride,
+                                                         as_floats(addend), as_floats(a),
+                                                         as_floats(b), m, n, k},
+                                     workspace);
+        return;
+    }
+    dt_element zero = {0};
+    dt_matrix_copy(out, addend.data ? addend : (dt_matrix){(char *)&zero, out.dtype, 0, 0}, m, n);
+    if (k == 0) {
+        return;
+    }
     if (dt_has_few_rows(b, m, k)) {
         add_few_rows(out, a, b, m, n, k, workspace);
         return;

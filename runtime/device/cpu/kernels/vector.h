@@ -52,54 +52,73 @@ enum {
     LANES_doubles = VECTOR_BYTES / 8
 };
 
-/* V is a vector of the scalar type S. The "some" forms move count <= LANES elements. */
-#define VECTOR_BASICS(V, S)                                           \
-    INLINE V splat_##V(S value) {                                     \
-        return value - (V){0};                                        \
-    }                                                                 \
-    INLINE V load_##V(const S *from) {                                \
-        V vector;                                                     \
-        memcpy(&vector, from, sizeof vector);                         \
-        return vector;                                                \
-    }                                                                 \
-    INLINE void store_##V(S to[], V vector) {                         \
-        memcpy(to, &vector, sizeof vector);                           \
-    }                                                                 \
-    INLINE V load_some_##V(const S *from, int64_t count, S padding) { \
-        if (count >= LANES_##V) {                                     \
-            return load_##V(from);                                    \
-        }                                                             \
-        V vector = splat_##V(padding);                                \
-        memcpy(&vector, from, (size_t)count * sizeof(S));             \
-        return vector;                                                \
-    }                                                                 \
-    INLINE void store_some_##V(S to[], int64_t count, V vector) {     \
-        if (count >= LANES_##V) {                                     \
-            store_##V(to, vector);                                    \
-        } else {                                                      \
-            V copy = vector;                                          \
-            memcpy(to, &copy, (size_t)count * sizeof(S));             \
-        }                                                             \
-    }                                                                 \
-    INLINE V select_##V(V##_mask mask, V yes, V no) {                 \
-        return (V)((mask & (V##_mask)yes) | (~mask & (V##_mask)no));  \
-    }                                                                 \
-    INLINE S total_##V(V vector) {                                    \
-        typedef S part __attribute__((vector_size(16)));              \
-        part parts[VECTOR_BYTES / 16];                                \
-        memcpy(parts, &vector, sizeof parts);                         \
-        UNROLL for (int i = 1; i < VECTOR_BYTES / 16; i++) {          \
-            parts[0] += parts[i];                                     \
-        }                                                             \
-        S sum = parts[0][0];                                          \
-        UNROLL for (int i = 1; i < (int)(16 / sizeof(S)); i++) {      \
-            sum += parts[0][i];                                       \
-        }                                                             \
-        return sum;                                                   \
+/* Loads and stores of the first count < LANES elements. A call of memcpy would do, but a loop that
+ * might make one keeps its vectors in memory. `suffix` is that of the intrinsics for V. */
+#if VECTOR_BYTES == 64
+#define FIRST_LANES(count) ((1U << dt_max(count, 0)) - 1)
+#define LOAD_FIRST(V, suffix, from, count, rest) \
+    _mm512_mask_loadu_##suffix(rest, FIRST_LANES(count), from)
+#define STORE_FIRST(V, suffix, to, count, vector) \
+    _mm512_mask_storeu_##suffix(to, FIRST_LANES(count), vector)
+#elif VECTOR_BYTES == 32
+#define FIRST_floats(count) ((floats_mask){0, 1, 2, 3, 4, 5, 6, 7} < (int32_t)(count))
+#define FIRST_doubles(count) ((doubles_mask){0, 1, 2, 3} < (count))
+#define LOAD_FIRST(V, suffix, from, count, rest) \
+    select_##V(FIRST_##V(count), _mm256_maskload_##suffix(from, (__m256i)FIRST_##V(count)), rest)
+#define STORE_FIRST(V, suffix, to, count, vector) \
+    _mm256_maskstore_##suffix(to, (__m256i)FIRST_##V(count), vector)
+#else
+#define LOAD_FIRST(V, suffix, from, count, rest) \
+    *(V *)memcpy((V[]){rest}, from, (size_t)dt_max(count, 0) * sizeof *(from))
+#define STORE_FIRST(V, suffix, to, count, vector) \
+    memcpy(to, (V[]){vector}, (size_t)dt_max(count, 0) * sizeof *(to))
+#endif
+
+/* V is a vector of the scalar type S. The "some" forms move at most `count` elements. */
+#define VECTOR_BASICS(V, S, suffix)                                    \
+    INLINE V splat_##V(S value) {                                      \
+        return value - (V){0};                                         \
+    }                                                                  \
+    INLINE V load_##V(const S *from) {                                 \
+        V vector;                                                      \
+        memcpy(&vector, from, sizeof vector);                          \
+        return vector;                                                 \
+    }                                                                  \
+    INLINE void store_##V(S to[], V vector) {                          \
+        memcpy(to, &vector, sizeof vector);                            \
+    }                                                                  \
+    INLINE V select_##V(V##_mask mask, V yes, V no) {                  \
+        return (V)((mask & (V##_mask)yes) | (~mask & (V##_mask)no));   \
+    }                                                                  \
+    INLINE V load_some_##V(const S *from, int64_t count, S padding) {  \
+        if (count >= LANES_##V) {                                      \
+            return load_##V(from);                                     \
+        }                                                              \
+        return LOAD_FIRST(V, suffix, from, count, splat_##V(padding)); \
+    }                                                                  \
+    INLINE void store_some_##V(S to[], int64_t count, V vector) {      \
+        if (count >= LANES_##V) {                                      \
+            store_##V(to, vector);                                     \
+        } else {                                                       \
+            STORE_FIRST(V, suffix, to, count, vector);                 \
+        }                                                              \
+    }                                                                  \
+    INLINE S total_##V(V vector) {                                     \
+        typedef S part __attribute__((vector_size(16)));               \
+        part parts[VECTOR_BYTES / 16];                                 \
+        memcpy(parts, &vector, sizeof parts);                          \
+        UNROLL for (int i = 1; i < VECTOR_BYTES / 16; i++) {           \
+            parts[0] += parts[i];                                      \
+        }                                                              \
+        S sum = parts[0][0];                                           \
+        UNROLL for (int i = 1; i < (int)(16 / sizeof(S)); i++) {       \
+            sum += parts[0][i];                                        \
+        }                                                              \
+        return sum;                                                    \
     }
 
-VECTOR_BASICS(floats, float)
-VECTOR_BASICS(doubles, double)
+VECTOR_BASICS(floats, float, ps)
+VECTOR_BASICS(doubles, double, pd)
 
 /* A formula applied to one lane after another. */
 #define BY_LANE(formula, V, name)               \

@@ -1,0 +1,153 @@
+/* float32 products under AVX2. OpenBLAS copies both factors and adds to a result that has to be
+ * filled first, which costs a tenth of the time at the sizes of a small model, and a quarter at
+ * those of an attention head. Here only b is copied, a block at a time that stays in the
+ * second-level cache, and `out` is written once for each block. A few rows of a stay in the first
+ * level while they sweep across that block.
+ *
+ * An element's value depends only on its own row and column, wherever the product is cut. */
+#include "device/cpu/kernels/vector.h"
+
+#if VECTOR_BYTES == 32
+
+enum {
+    ROWS = 6, /* by two vectors, which with two of b and one of a fill the registers */
+    STRIP = 2 * LANES_floats,
+    DEPTH = 256,
+    BLOCK_FLOATS = 1 << 16
+};
+
+/* ---- Copying b into strips of STRIP columns, each dense and padded with zeros ---- */
+
+static void pack_row_by_row(float *block, const float *b, int64_t step, int64_t k, int64_t n) {
+    for (int64_t i = 0; i < k; i++) {
+        for (int64_t j = 0; j < n; j += STRIP) {
+            const float *from = b + i * step + j;
+            float *to = block + j * k + i * STRIP;
+            store_floats(to, load_some_floats(from, n - j, 0));
+            store_floats(to + LANES_floats,
+                         load_some_floats(from + LANES_floats, n - j - LANES_floats, 0));
+        }
+    }
+}
+
+/* Four dense columns, of which `present` exist, into a strip. */
+static void pack_four_columns(float *to, const float *b, int64_t step, int64_t k, int64_t present) {
+    int64_t i = 0;
+    for (; present >= 4 && i + 4 <= k; i += 4) {
+        __m128 lines[4];
+        UNROLL for (int j = 0; j < 4; j++) {
+            lines[j] = _mm_loadu_ps(b + j * step + i);
+        }
+        _MM_TRANSPOSE4_PS(lines[0], lines[1], lines[2], lines[3]);
+        UNROLL for (int j = 0; j < 4; j++) {
+            _mm_storeu_ps(to + (i + j) * STRIP, lines[j]);
+        }
+    }
+    for (; i < k; i++) {
+        for (int j = 0; j < 4; j++) {
+            to[i * STRIP + j] = j < present ? b[j * step + i] : 0;
+        }
+    }
+}
+
+static void pack_block(float *block, dt_floats b, int64_t k, int64_t n) {
+    if (b.column_stride == 1) {
+        pack_row_by_row(block, b.data, b.row_stride, k, n);
+        return;
+    }
+    for (int64_t j = 0; j < dt_ceil_div(n, STRIP) * STRIP; j += 4) {
+        pack_four_columns(block + (j - j % STRIP) * k + j % STRIP,
+                          b.data + dt_min(j, n - 1) * b.column_stride, b.column_stride, k, n - j);
+    }
+}
+
+/* ---- Multiplying. The inlined functions get `rows` as a constant, and unroll into registers. ----
+ */
+
+INLINE void multiply_tile(const dt_float_product *p, int rows, const float *strip, int64_t column) {
+    floats sums[ROWS][2] = {0};
+    const float *a = p->a.data;
+    UNROLL_BY(4) for (int64_t i = 0; i < p->k; i++) {
+        floats left = load_floats(strip + i * STRIP);
+        floats right = load_floats(strip + i * STRIP + LANES_floats);
+        UNROLL for (int r = 0; r < rows; r++) {
+            floats factor = splat_floats(a[r * p->a.row_stride + i]);
+            sums[r][0] = dt_multiply_add_floats(factor, left, sums[r][0]);
+            sums[r][1] = dt_multiply_add_floats(factor, right, sums[r][1]);
+        }
+    }
+    UNROLL for (int half = 0; half < 2; half++) {
+        int64_t j = column + (int64_t)half * LANES_floats;
+        UNROLL for (int r = 0; r < rows; r++) {
+            if (p->addend.data) {
+                sums[r][half] +=
+                    load_some_floats(p->addend.data + r * p->addend.row_stride + j, p->n - j, 0);
+            }
+            store_some_floats(p->out + r * p->out_step + j, p->n - j, sums[r][half]);
+        }
+    }
+}
+
+static dt_floats from(dt_floats matrix, int64_t row, int64_t column) {
+    if (matrix.data) {
+        matrix.data += row * matrix.row_stride + column * matrix.column_stride;
+    }
+    return matrix;
+}
+
+static dt_float_product below(dt_float_product p, int64_t rows) {
+    p.m -= rows;
+    p.out += rows * p.out_step;
+    p.a = from(p.a, rows, 0);
+    p.addend = from(p.addend, rows, 0);
+    return p;
+}
+
+INLINE void multiply_rows(const dt_float_product *p, int rows, const float *block) {
+    for (int64_t j = 0; j < p->n; j += STRIP) {
+        multiply_tile(p, rows, block + j * p->k, j);
+    }
+}
+
+static void multiply_block(dt_float_product p, const float *block) {
+    /* Eight rows go as two fours, since fewer sums than eight wait for each other. */
+    for (; p.m >= ROWS && p.m != 8; p = below(p, ROWS)) {
+        multiply_rows(&p, ROWS, block);
+    }
+    for (; p.m >= 4; p = below(p, 4)) {
+        multiply_rows(&p, 4, block);
+    }
+    for (; p.m > 0; p = below(p, 1)) {
+        multiply_rows(&p, 1, block);
+    }
+}
+
+static void multiply(const dt_float_product *whole, void *workspace) {
+    int64_t width = BLOCK_FLOATS / dt_min(whole->k, DEPTH) / STRIP * STRIP;
+    for (int64_t j = 0; j < whole->n; j += width) {
+        dt_float_product part = *whole;
+        part.out += j;
+        part.addend = from(whole->addend, 0, j);
+        part.n = dt_min(width, whole->n - j);
+        for (int64_t i = 0; i < whole->k; i += DEPTH) {
+            part.a = from(whole->a, 0, i);
+            part.k = dt_min(DEPTH, whole->k - i);
+            pack_block(workspace, from(whole->b, i, j), part.k, part.n);
+            multiply_block(part, workspace);
+            part.addend = (dt_floats){part.out, part.out_step, 1};
+        }
+    }
+}
+
+void INSTALL(product)(dt_kernels *kernels) {
+    kernels->float_product = multiply;
+}
+
+#else
+
+/* OpenBLAS has its own kernels for small products under AVX-512, and knows other processors. */
+void INSTALL(product)(dt_kernels *kernels) {
+    kernels->float_product = NULL;
+}
+
+#endif
