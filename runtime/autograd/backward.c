@@ -12,7 +12,8 @@
 typedef struct flow {
     dt_tensor *grad;
     dt_share share;
-    int output; /* of a custom node */
+    int output;    /* of a custom node */
+    bool writable; /* nothing else has its memory */
 } flow;
 
 typedef struct slot {
@@ -210,6 +211,7 @@ static dt_status merge_one(slot *s, bool *merged) {
                 (a->output == b->output && dt_same_share(a->share, b->share))) {
                 dt_chain c = {0};
                 DT_TRY(replace_flow(a, &c, DT_DO(&c, "add", dt_of(a->grad), dt_of(b->grad))));
+                a->writable = true;
                 remove_flow(s, j);
                 *merged = true;
                 return DT_OK;
@@ -217,6 +219,22 @@ static dt_status merge_one(slot *s, bool *merged) {
         }
     }
     return DT_OK;
+}
+
+static bool accumulates(const dt_node *node) {
+    return node->kind == DT_NODE_OP && node->call.op->accumulates;
+}
+
+/* The gradient that the slot's first input has so far, if the node may add to it in place. */
+static dt_tensor *find_so_far(const dt_pass *pass, const slot *s, dt_share share) {
+    const slot *input = accumulates(s->node) ? input_of(pass, s, 0) : NULL;
+    for (int64_t i = 0; input && i < input->flows.count; i++) {
+        const flow *f = &input->flows.items[i];
+        if (f->writable && (f->grad->spec->mesh || dt_same_share(f->share, share))) {
+            return f->grad;
+        }
+    }
+    return NULL;
 }
 
 /* Hands each input its gradient, if it has one. */
@@ -235,6 +253,7 @@ static dt_status hand_on(dt_pass *pass, const slot *s, dt_chain *c, const dt_ope
         dt_operand grad = spec ? dt_gradient_unbroadcast(&own, grads[i], spec) : grads[i];
         flows[i].share = spec && spec->mesh ? (dt_share){0} : share;
         flows[i].output = node->kind == DT_NODE_OUTPUT ? node->output : 0;
+        flows[i].writable = i == 0 && accumulates(node);
         if (grad.tensor && grad.tensor->spec->mesh && spec && !spec->mesh) {
             grad = dt_gradient_of_plain(&own, spec, grad, &flows[i].share);
         }
@@ -270,7 +289,7 @@ static dt_status pass_through(dt_pass *pass, slot *s) {
     }
     dt_share share = f->share;
     if (node->kind == DT_NODE_OP) {
-        dt_gradient_derive(&c, node, dt_of(f->grad), grads);
+        dt_gradient_derive(&c, node, dt_of(f->grad), find_so_far(pass, s, share), grads);
     } else if (node->kind == DT_NODE_TO_LOCAL) {
         grads[0] = dt_gradient_of_whole(&c, node, dt_of(f->grad), share);
     } else if (node->kind == DT_NODE_FROM_LOCAL) {

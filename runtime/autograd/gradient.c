@@ -42,7 +42,8 @@ dt_operand dt_gradient_conform(dt_chain *c, dt_operand grad, const dt_node *node
     return dt_chain_move(c, grad, &goal);
 }
 
-void dt_gradient_derive(dt_chain *c, const dt_node *node, dt_operand grad, dt_operand *grads) {
+void dt_gradient_derive(dt_chain *c, const dt_node *node, dt_operand grad, dt_tensor *so_far,
+                        dt_operand *grads) {
     size_t count = (size_t)node->count;
     dt_operand *operands = malloc(count * (sizeof(dt_operand) + sizeof(dt_spec *) + sizeof(bool)));
     if (!operands) {
@@ -64,6 +65,6 @@ void dt_gradient_derive(dt_chain *c, const dt_node *node, dt_operand grad, dt_op
                     .goal = node->spec,
                     .selectors = node->call.selectors};
     dt_operand result = dt_of(node->saved_count ? node->saved[count].tensor : NULL);
-    call.op->derivative(&(dt_backward){c, &call, specs, wanted, result, grad, grads});
+    call.op->derivative(&(dt_backward){c, &call, specs, wanted, result, grad, grads, so_far});
     free(operands);
 }

@@ -12,6 +12,7 @@ dt_operand dt_gradient_unbroadcast(dt_chain *c, dt_operand grad, const dt_spec *
 dt_operand dt_gradient_conform(dt_chain *c, dt_operand grad, const dt_node *node);
 
 /* Runs an op's derivative. `grads` has a place for each operand. */
-void dt_gradient_derive(dt_chain *c, const dt_node *node, dt_operand grad, dt_operand *grads);
+void dt_gradient_derive(dt_chain *c, const dt_node *node, dt_operand grad, dt_tensor *so_far,
+                        dt_operand *grads);
 
 #endif

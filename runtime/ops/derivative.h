@@ -24,6 +24,10 @@ typedef struct dt_backward {
     /* To be set for the wanted operands, in any layout and float dtype. One may have a shape that
      * its operand was broadcast to, and is then summed. */
     dt_operand *grads;
+
+    /* For a row that `accumulates`: what the first operand's other uses have given it, if that may
+     * be written to. A derivative that adds to it leaves grads[0] unset. */
+    dt_tensor *so_far;
 } dt_backward;
 
 /* The derivative of a row that changes no value, such as a cast or a copy. */

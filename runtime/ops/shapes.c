@@ -1,6 +1,7 @@
 /* The shape family. Each row's ints are its Lua arguments, in order. */
 #include <stdlib.h>
 
+#include "layout/reshape.h"
 #include "ops/assign.h"
 #include "ops/derivative.h"
 #include "ops/factory.h"
@@ -158,6 +159,41 @@ static dt_status select_part(const dt_call *call, dt_tensor **result) {
     return dt_view_select(subject(call), selectors, count, result);
 }
 
+/* Whether every rank holds the same elements of both, as the same kind of term. */
+static dt_status lie_alike(const dt_spec *a, const dt_spec *b, bool *alike) {
+    *alike = a->dtype == b->dtype;
+    for (int axis = 0; axis < dt_spec_axes(a); axis++) {
+        *alike =
+            *alike && (dt_same_placement(a->placements[axis], b->placements[axis]) ||
+                       (dt_is_sharded(a->placements[axis]) && dt_is_sharded(b->placements[axis])));
+    }
+    return *alike && a->mesh ? dt_same_ownership(a, b, alike) : DT_OK;
+}
+
+/* Adds the gradient to its window of `so_far`, unless that would move data. The parts of a split
+ * then share one tensor, where each would have filled and added a whole one. */
+static bool add_to_window(dt_backward *b, const dt_selector *selectors, int count) {
+    dt_chain *c = b->chain;
+    dt_tensor *made = NULL;
+    dt_operand window =
+        dt_chain_adopt(c, dt_view_window(b->so_far, selectors, count, &made), &made);
+    const dt_spec *spec = window.tensor ? window.tensor->spec : NULL;
+    dt_operand grad = spec ? dt_chain_reshape(c, b->grad, spec->ndim, spec->shape) : window;
+    bool alike = false;
+    c->status = grad.tensor ? lie_alike(spec, grad.tensor->spec, &alike) : c->status;
+    if (c->status != DT_OK || !alike) {
+        return false;
+    }
+    dt_operand part =
+        dt_chain_adopt(c, dt_tensor_alias(window.tensor, grad.tensor->spec, &made), &made);
+    if (part.tensor) {
+        c->status = dt_execute_in_place(&(dt_call){
+            .op = dt_op_find("add"), .attributes = &dt_no_attributes, DT_OPERANDS(part, grad)});
+        b->so_far->identity = part.tensor->identity;
+    }
+    return true;
+}
+
 /* Zeros, with the gradient in the part. A Partial gradient stays one where that is free. */
 static void derive_selection(dt_backward *b) {
     dt_chain *c = b->chain;
@@ -174,8 +210,12 @@ static void derive_selection(dt_backward *b) {
     const dt_selector *selectors = NULL;
     int count = 0;
     c->status = list_selectors(b->call, layout.ndim, room, &selectors, &count);
+    bool stepped = count > 0 && selectors[count - 1].step > 1;
+    if (c->status != DT_OK || (b->so_far && !stepped && add_to_window(b, selectors, count))) {
+        return;
+    }
     dt_operand target = b->grads[0] = dt_chain_full(c, &layout, dt_real(0));
-    if (count > 0 && selectors[count - 1].step > 1) {
+    if (stepped) {
         target = DT_DO_WITH(c, "slice", b->call->attributes, target);
         count = 0;
     }
@@ -355,15 +395,15 @@ static const dt_op rows[] = {
     ROW(squeeze, 1, squeeze, derive_reshape, ),
     ROW(unsqueeze, 1, unsqueeze, derive_reshape, ),
     ROW(expand, 1, expand, dt_pass_gradient, ),
-    ROW(slice, 1, select_part, derive_selection, ),
-    ROW(select, 1, select_part, derive_selection, ),
+    ROW(slice, 1, select_part, derive_selection, .accumulates = true),
+    ROW(select, 1, select_part, derive_selection, .accumulates = true),
     ROW(cat, 0, dt_cat, derive_cat, ),
     ROW(stack, 0, stack, derive_stack, ),
     ROW(tril, 1, tril, NULL, ),
     ROW(triu, 1, triu, NULL, ),
     ROW(clone, 1, clone_tensor, dt_pass_gradient, ),
     ROW(contiguous, 1, contiguous, dt_pass_gradient, ),
-    ROW(index, 1, select_part, derive_selection, .internal = true),
+    ROW(index, 1, select_part, derive_selection, .accumulates = true, .internal = true),
     ROW(assign, 2, NULL, derive_assign, .internal = true, .numbers = true, .write = assign),
     ROW(redistribute, 1, redistribute, derive_redistribute, .internal = true),
     ROW(lend, 1, lend, derive_redistribute, .internal = true),

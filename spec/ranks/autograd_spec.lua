@@ -106,6 +106,43 @@ describe("a leaf", function()
   end)
 end)
 
+describe("the parts of one tensor", function()
+  it("add their gradients where they overlap, in every layout", function()
+    local rows = { { 1, 2, 3, 4 }, { 5, 6, 7, 8 }, { 9, 10, 11, 12 } }
+    for _, placement in ipairs { S(0), S(1), dt.StridedShard(1, 2), R, P() } do
+      for _, other in ipairs { S(0), R, P() } do
+        local w = leaf(rows, placement)
+        local x = w * 1
+        local function weighed(part, values) return dt.sum(part * constant(values, other)) end
+        local loss = weighed(x:slice(1, 0, 2), { { 1, 2 }, { 3, 4 }, { 5, 6 } })
+          + weighed(x:slice(1, 2, 4), { { 10, 20 }, { 30, 40 }, { 50, 60 } })
+          + weighed(x:select(1, 1), { 100, 200, 300 })
+          + weighed(x[{ 2, { 1, 4 } }], { 1000, 2000, 3000 })
+          + weighed(x:slice(0, 0, 3, 2):select(1, 0), { 7, 8 })
+          + x:slice(1, 2, 2):sum()
+          + x:sum()
+        loss:backward()
+        assert.same({ { 9, 103, 11, 21 }, { 4, 205, 31, 41 }, { 14, 1307, 2051, 3061 } }, w.grad:tolist())
+      end
+    end
+  end)
+
+  it("leave alone a gradient that the script or another tensor has", function()
+    local a, b, given = leaf({ 1, 2 }, R), leaf({ 3, 4 }, R), constant({ 1, 1 }, R)
+    local first = a[0];
+    (a + b + first):backward(given)
+    assert.same({ { 3, 1 }, { 1, 1 }, { 1, 1 } }, { a.grad:tolist(), b.grad:tolist(), given:tolist() })
+  end)
+
+  it("join their gradients with no communication, if the split needed none", function()
+    local w = dt.ones({ 8, 1024 * size }, { placements = { dt.StridedShard(1, 4) }, requires_grad = true })
+    local parts = w:chunk(4, 1)
+    local total, ones = parts[1] + parts[2] + parts[3] + parts[4], dt.ones_like(parts[1])
+    assert.equal(0, collectives(function() total:backward(ones) end))
+    assert.is_true(w.grad:eq(1):all():item())
+  end)
+end)
+
 describe("backward", function()
   it("needs a gradient that fits a root of several elements", function()
     local y = leaf { 1, 2 } * 2
