@@ -32,6 +32,7 @@ local dt = {
   no_grad = require("dtlua.autograd").no_grad,
   custom_op = require "dtlua.autograd.custom_op",
   recompute = require "dtlua.autograd.recompute",
+  capture = require "dtlua.capture",
   print = require("dtlua.printing").print,
 }
 

@@ -171,7 +171,8 @@ local function local_map(fn, options)
     end
     mesh = meshes.resolve(OP, mesh)
     C.dt_lock_shared_stream(1)
-    return wrap_results(mesh, options, sizes, anchors, errors.finally(unlock, errors.attempt(fn, unpack(inputs, 1, count))))
+    return wrap_results(mesh, options, sizes, anchors,
+      errors.finally(unlock, errors.attempt(fn, unpack(inputs, 1, count))))
   end
 end
 

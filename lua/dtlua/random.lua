@@ -3,6 +3,7 @@
 local ffi = require "ffi"
 local checks = require "dtlua.checks"
 local errors = require "dtlua.errors"
+local tracing = require "dtlua.capture.tracing"
 local C = require("dtlua.native").C
 
 ---A Philox stream. Each random op uses one offset.
@@ -35,6 +36,7 @@ function random.stream(op, generator)
   for i = 1, #journals do
     journals[i][stream] = journals[i][stream] or { stream.seed, stream.offset }
   end
+  tracing.use_stream(stream, false)
   in_use[1] = stream
   return in_use[1]
 end
@@ -88,6 +90,7 @@ end
 ---@return dt.Generator self
 function Generator:manual_seed(seed)
   local stream = random.stream("manual_seed", self)
+  tracing.use_stream(stream, true)
   stream.seed, stream.offset = word("manual_seed", "the seed", seed), 0
   return self
 end
@@ -95,6 +98,7 @@ end
 ---@return {seed: integer, offset: integer}
 function Generator:state()
   local stream = random.stream("state", self)
+  tracing.refuse("state", "read a random stream's state")
   return { seed = readable(stream.seed), offset = readable(stream.offset) }
 end
 
@@ -102,6 +106,7 @@ end
 function Generator:set_state(state)
   local stream = random.stream("set_state", self)
   state = checks.options("set_state", state, { "seed", "offset" })
+  tracing.use_stream(stream, true)
   stream.seed, stream.offset = word("set_state", "the seed", state.seed), word("set_state", "the offset", state.offset)
 end
 
@@ -109,7 +114,9 @@ end
 ---@param seed integer
 ---@return dt.Generator
 function random.generator(seed)
-  return wrap(ffi.new("dt_generator", word("generator", "the seed", seed), 0))
+  local stream = ffi.new("dt_generator", word("generator", "the seed", seed), 0)
+  tracing.use_stream(stream, true)
+  return wrap(stream)
 end
 
 ---The stream that plain and distributed tensors share.

@@ -7,6 +7,7 @@
 #include "api/entry.h"
 #include "api/private_optimizers.h"
 #include "base/hash.h"
+#include "program/program.h"
 #include "tensor/coherence.h"
 #include "tensor/transfer.h"
 
@@ -22,8 +23,13 @@ enum {
 typedef struct operands {
     dt_tensor *given[ROLES];
     dt_tensor *staged[ROLES];
-    dt_array flat[ROLES];
 } operands;
+
+/* The details of the work, whose tensors go by role. */
+typedef struct updating {
+    dt_update rule;
+    bool stale_master; /* the parameter may have been written since its last step */
+} updating;
 
 static dt_status find_operands(const dt_optimizer_step *step, dt_tensor **given) {
     static const char *const names[] = {"parameter", "master copy", "state", "state", "gradient"};
@@ -66,49 +72,56 @@ static dt_status stage(operands *o, int role) {
     const dt_piece *piece = &dt_facts(spec)->local;
     bool usable = dt_is_dense(piece->ndim, piece->shape, tensor->stride) &&
                   !(role == GRAD && tensor->storage == parameter->storage);
-    DT_TRY(usable ? dt_tensor_as(tensor, spec, &o->staged[role])
-                  : dt_tensor_move(tensor, spec, true, &o->staged[role]));
-    dt_array *flat = &o->flat[role];
-    dt_tensor_array(o->staged[role], flat);
-    *flat = (dt_array){flat->data, flat->dtype, .ndim = 1, .shape = {piece->numel}, .stride = {1}};
-    return DT_OK;
+    return usable ? dt_tensor_as(tensor, spec, &o->staged[role])
+                  : dt_tensor_move(tensor, spec, true, &o->staged[role]);
 }
 
 /* The master keeps its extra digits wherever it still rounds to the parameter. */
-static dt_status refresh_master(const operands *o) {
-    const dt_device *device = o->staged[PARAMETER]->storage->device;
-    const dt_array *master = &o->flat[MASTER];
-    dt_tensor *scratch;
-    DT_TRY(dt_tensor_new(o->staged[PARAMETER]->spec, &scratch));
-    dt_array same = o->flat[PARAMETER];
-    same.data = scratch->storage->data;
+static dt_status refresh_master(const dt_device *device, const dt_array *master,
+                                const dt_array *parameter) {
+    dt_array same = *parameter;
+    size_t bytes = (size_t)(same.shape[0] * dt_dtype_size(same.dtype));
+    DT_TRY(device->allocate(bytes, &same.data));
     dt_status status = device->copy(&same, master);
     if (status == DT_OK) {
-        status =
-            device->map(DT_FORMULA_eq, DT_FLOAT32, &same, (dt_array[]){same, o->flat[PARAMETER]});
+        status = device->map(DT_FORMULA_eq, DT_FLOAT32, &same, (dt_array[]){same, *parameter});
     }
     if (status == DT_OK) {
         status = device->map(DT_FORMULA_where, DT_FLOAT32, master,
-                             (dt_array[]){same, *master, o->flat[PARAMETER]});
+                             (dt_array[]){same, *master, *parameter});
     }
-    dt_tensor_release(scratch);
+    device->release(same.data, bytes);
     return status;
 }
 
-static dt_status run_kernel(const dt_optimizer_step *step, const operands *o) {
-    const dt_storage *storage = o->given[PARAMETER]->storage;
-    const dt_array *flat[ROLES];
+static dt_status run_kernel(const dt_work *work) {
+    const updating *details = work->details;
+    const dt_device *device = work->tensors[PARAMETER]->storage->device;
+    int64_t numel = dt_tensor_piece(work->tensors[PARAMETER])->numel;
+    if (numel == 0) {
+        return DT_OK;
+    }
+    dt_array arrays[ROLES];
+    const dt_array *flat[ROLES] = {NULL};
     for (int role = 0; role < ROLES; role++) {
-        flat[role] = o->given[role] ? &o->flat[role] : NULL;
+        dt_array *array = &arrays[role];
+        if (work->tensors[role]) {
+            dt_tensor_array(work->tensors[role], array);
+            *array =
+                (dt_array){array->data, array->dtype, .ndim = 1, .shape = {numel}, .stride = {1}};
+            flat[role] = array;
+        }
     }
-    if (flat[MASTER] && (double)storage->version != step->version) {
-        DT_TRY(refresh_master(o));
+    if (flat[MASTER] && details->stale_master) {
+        DT_TRY(refresh_master(device, flat[MASTER], &arrays[PARAMETER]));
     }
-    dt_update rule = {step->rate,    step->decay,       step->beta1,      step->beta2,
-                      step->epsilon, step->correction1, step->correction2};
-    return storage->device->update(&rule, flat[flat[MASTER] ? MASTER : PARAMETER], flat[GRAD],
-                                   flat[FIRST], flat[SECOND],
-                                   flat[MASTER] ? flat[PARAMETER] : NULL);
+    return device->update(&details->rule, flat[flat[MASTER] ? MASTER : PARAMETER], flat[GRAD],
+                          flat[FIRST], flat[SECOND], flat[MASTER] ? flat[PARAMETER] : NULL);
+}
+
+static dt_update read_rule(const dt_optimizer_step *step) {
+    return (dt_update){step->rate,    step->decay,       step->beta1,      step->beta2,
+                       step->epsilon, step->correction1, step->correction2};
 }
 
 /* Ranks that step differently, say at different rates, are told when they next compare names. */
@@ -141,9 +154,18 @@ static dt_status update(const dt_optimizer_step *step, operands *o) {
             DT_TRY(stage(o, role));
         }
     }
-    if (o->flat[PARAMETER].shape[0] > 0) {
-        DT_TRY(run_kernel(step, o));
-    }
+    updating details = {read_rule(step),
+                        dt_capturing ||
+                            (double)o->given[PARAMETER]->storage->version != step->version};
+    dt_work work = {DT_WORK_UPDATE,
+                    "optimizer step",
+                    run_kernel,
+                    .reads = UINT8_MAX,
+                    .writes = (1 << GRAD) - 1,
+                    .details = &details,
+                    .detail_bytes = sizeof details};
+    memcpy((void *)work.tensors, (const void *)o->staged, sizeof o->staged);
+    DT_TRY(dt_perform(&work));
     dt_effects++;
     uint64_t change = digest(step, o->given[GRAD]);
     for (int role = 0; role < GRAD; role++) {
@@ -163,6 +185,10 @@ dt_status dt_optimize(const dt_optimizer_step *step) {
         dt_tensor_release(o.staged[role]);
     }
     return status;
+}
+
+void dt_set_program_step(dt_program *program, int32_t index, const dt_optimizer_step *step) {
+    *program->updates.items[index] = read_rule(step);
 }
 
 dt_status dt_get_version(dt_handle tensor, double *version) {

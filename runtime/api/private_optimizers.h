@@ -21,4 +21,9 @@ DT_API dt_status dt_optimize(const dt_optimizer_step *step);
 /* How often this rank has written to a tensor's storage. */
 DT_API dt_status dt_get_version(dt_handle tensor, double *version);
 
+/* Gives a program's n-th step the numbers for its next replay. The handles do not count. */
+struct dt_program;
+DT_API void dt_set_program_step(struct dt_program *program, int32_t index,
+                                const dt_optimizer_step *step);
+
 #endif

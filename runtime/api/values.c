@@ -74,13 +74,17 @@ dt_status dt_make_pattern(const dt_target *target, int32_t kind, const dt_argume
     return name_and_publish(DT_OK, tensor, result);
 }
 
+static dt_status send_to_device(const dt_work *work) {
+    const dt_storage *storage = work->tensors[0]->storage;
+    return storage->bytes ? storage->device->upload(storage->data, work->details, storage->bytes)
+                          : DT_OK;
+}
+
 static dt_status upload(const void *data, const dt_spec *spec, dt_tensor **result) {
-    dt_tensor *tensor;
-    DT_TRY(dt_tensor_new(spec, &tensor));
-    const dt_storage *storage = tensor->storage;
-    dt_status status =
-        storage->bytes ? storage->device->upload(storage->data, data, storage->bytes) : DT_OK;
-    return dt_tensor_yield(status, tensor, result);
+    dt_work work = {DT_WORK_UPLOAD, "constant", send_to_device, .writes = 1, .details = data};
+    DT_TRY(dt_tensor_new(spec, work.tensors));
+    work.detail_bytes = work.tensors[0]->storage->bytes;
+    return dt_tensor_yield(dt_perform(&work), work.tensors[0], result);
 }
 
 dt_status dt_from_host(const void *data, dt_dtype dtype, int32_t ndim, const int64_t *shape,

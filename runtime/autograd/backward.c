@@ -36,6 +36,7 @@ struct dt_pass {
 /* ---- Listing the nodes ---- */
 
 static dt_status check_node(const dt_node *node) {
+    DT_TRY(dt_record_check_passable(node));
     if (node->spent) {
         return dt_invalid("an earlier backward has freed what %s needs; run the forward again, or "
                           "give that backward {retain_graph = true}",

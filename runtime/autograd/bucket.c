@@ -1,58 +1,24 @@
-/* The ranks that sum a gradient hold the same piece of it, however its other axes cut it. So they
- * lay their pieces end to end, and all-reduce that as one vector on a mesh of their own. */
+/* The gradients are copied into a bundle, whose sum they then become views of. */
 #include "autograd/bucket.h"
 
 #include "base/hash.h"
-#include "comm/comm.h"
-#include "ops/chain.h"
+#include "layout/bundle.h"
 #include "tensor/coherence.h"
 #include "tensor/transfer.h"
 
-/* A fabric's order of summing may differ between groups. So where that matters, a bucket's mesh
- * also has the axes on which other groups hold the same terms, and the plan keeps them equal. */
-static unsigned replica_axes(const dt_spec *spec, unsigned axes) {
-    int terms = 1;
-    unsigned others = 0;
-    for (int axis = 0; axis < dt_spec_axes(spec); axis++) {
-        int size = spec->mesh->grid.shape[axis];
-        terms *= axes >> axis & 1 ? size : 1;
-        others |= (unsigned)(size > 1 && spec->placements[axis].kind == DT_REPLICATE) << axis;
-    }
-    return terms > 2 && dt_device_of(spec->device)->fabric ? others : 0;
-}
-
+/* A fabric's order of summing may differ between groups. The plan keeps replicas equal all the
+ * same, if the bundle shows them. */
 static bool belongs(const dt_delivery *delivery, const dt_spec *first, unsigned axes) {
     const dt_spec *spec = delivery->grad->spec;
     return delivery->waiting == axes && spec->mesh == first->mesh && spec->dtype == first->dtype &&
-           replica_axes(spec, axes) == replica_axes(first, axes);
+           dt_axes_of_kind(spec, DT_REPLICATE) == dt_axes_of_kind(first, DT_REPLICATE);
 }
 
-/* The ranks that differ from this one on `axes` only, then with a second axis for `replicas` if
- * there are any. Outside the mesh, those of the first rank. */
-static dt_status group_of(const dt_mesh *mesh, unsigned axes, unsigned replicas,
-                          const dt_mesh **group) {
-    int32_t *ranks = malloc((size_t)mesh->size * sizeof *ranks);
-    if (!ranks) {
-        return dt_no_memory();
-    }
-    int32_t shape[] = {0, -1};
-    int count = 0;
-    unsigned all = (1U << mesh->grid.ndim) - 1;
-    for (int term = 0; term < mesh->size; term++) {
-        if (!dt_mesh_aligned(mesh, term, (int)dt_max(mesh->home, 0), all & ~axes)) {
-            continue;
-        }
-        shape[0]++;
-        for (int position = 0; position < mesh->size; position++) {
-            if (dt_mesh_aligned(mesh, position, term, all & ~replicas)) {
-                ranks[count++] = mesh->ranks[position];
-            }
-        }
-    }
-    dt_status status = dt_mesh_intern(dt_world, replicas ? 2 : 1, shape, ranks, count, NULL,
-                                      mesh->grid.device, group);
-    free(ranks);
-    return status;
+static dt_status advance(const dt_spec *member, int64_t *offset) {
+    int64_t room;
+    DT_TRY(dt_largest_piece(member, &room));
+    *offset += room;
+    return DT_OK;
 }
 
 static dt_status view_at(const dt_tensor *flat, const dt_spec *spec, int64_t offset,
@@ -74,7 +40,7 @@ static dt_status pack(const dt_delivery *deliveries, int64_t count, dt_tensor *f
             dt_status status = dt_copy_piece(next->grad, view);
             dt_tensor_release(view);
             DT_TRY(status);
-            offset += dt_tensor_piece(next->grad)->numel;
+            DT_TRY(advance(next->grad->spec, &offset));
             flat->identity = dt_mix(flat->identity + 1, next->grad->identity);
         }
     }
@@ -93,10 +59,10 @@ static dt_status unpack(dt_delivery *deliveries, int64_t count, const dt_tensor 
             DT_TRY(dt_spec_intern(&draft, &spec));
             DT_TRY(view_at(sums, spec, offset, &view));
             view->identity = next->grad->identity;
-            offset += dt_tensor_piece(view)->numel;
             dt_tensor_release(next->grad);
             next->grad = view;
             next->waiting = 0;
+            DT_TRY(advance(spec, &offset));
         }
     }
     return DT_OK;
@@ -106,17 +72,14 @@ dt_status dt_bucket_reduce(dt_delivery *deliveries, int64_t count) {
     const dt_spec *first = deliveries->grad->spec;
     int64_t length = 0;
     for (const dt_delivery *next = deliveries; next < deliveries + count; next++) {
-        length +=
-            belongs(next, first, deliveries->waiting) ? dt_tensor_piece(next->grad)->numel : 0;
+        DT_TRY(belongs(next, first, deliveries->waiting) ? advance(next->grad->spec, &length)
+                                                         : DT_OK);
     }
-    const dt_mesh *group;
     const dt_spec *terms_spec;
     const dt_spec *sums_spec;
-    dt_placement partial[] = {dt_partial(DT_SUM), dt_replicate()};
-    DT_TRY(group_of(first->mesh, deliveries->waiting, replica_axes(first, deliveries->waiting),
-                    &group));
-    DT_TRY(dt_spec_create(group, partial, 0, first->dtype, 1, &length, &terms_spec));
-    DT_TRY(dt_spec_create(group, NULL, 0, first->dtype, 1, &length, &sums_spec));
+    dt_spec reduced = dt_spec_replicated(first, deliveries->waiting);
+    DT_TRY(dt_bundle_spec(first, deliveries->waiting, 1, length, &terms_spec));
+    DT_TRY(dt_bundle_spec(&reduced, deliveries->waiting, 1, length, &sums_spec));
     dt_tensor *terms;
     dt_tensor *sums = NULL;
     DT_TRY(dt_tensor_new(terms_spec, &terms));

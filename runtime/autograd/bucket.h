@@ -5,7 +5,7 @@
 #include "autograd/leaves.h"
 
 /* Starts reducing the first delivery, together with the others that wait on the same axes of the
- * same mesh and have its dtype. Their gradients become views of one buffer. */
+ * same mesh and are replicated and typed like it. Their gradients become views of one buffer. */
 dt_status dt_bucket_reduce(dt_delivery *deliveries, int64_t count);
 
 #endif

@@ -13,6 +13,15 @@ static const double BUCKET_BYTES = 25 << 20;
  * whenever their collectors run. */
 static DT_LIST(dt_node *) unsynced;
 
+void (*dt_leaf_observer)(dt_node *leaf, bool reading);
+
+static dt_tensor *grad_of(dt_node *leaf, bool reading) {
+    if (dt_leaf_observer) {
+        dt_leaf_observer(leaf, reading);
+    }
+    return leaf->leaf.grad;
+}
+
 static dt_status make_leaf(dt_tensor *tensor, dt_node **leaf) {
     if (dt_dtype_kind(tensor->spec->dtype) != DT_KIND_FLOAT) {
         return dt_invalid("only floating-point tensors have gradients, and this one is %s",
@@ -22,6 +31,7 @@ static dt_status make_leaf(dt_tensor *tensor, dt_node **leaf) {
     if (!*leaf) {
         DT_TRY(dt_node_new(DT_NODE_LEAF, tensor->spec, NULL, 0, 0, leaf));
         (*leaf)->leaf.frozen = true;
+        (*leaf)->leaf.serial = tensor->storage->serial;
         dt_node_attach(*leaf, tensor);
     }
     return (*leaf)->kind == DT_NODE_LEAF
@@ -41,9 +51,13 @@ dt_status dt_require_grad(dt_tensor *tensor, bool required) {
     return DT_OK;
 }
 
+static dt_node *leaf_of(const dt_tensor *tensor) {
+    dt_node *node = (dt_node *)tensor->history;
+    return node && node->kind == DT_NODE_LEAF ? node : NULL;
+}
+
 dt_tensor *dt_grad_of(const dt_tensor *tensor) {
-    const dt_node *node = (const dt_node *)tensor->history;
-    return node && node->kind == DT_NODE_LEAF ? node->leaf.grad : NULL;
+    return leaf_of(tensor) ? grad_of(leaf_of(tensor), true) : NULL;
 }
 
 static dt_text spec_text(const dt_spec *spec) {
@@ -55,7 +69,7 @@ static dt_text spec_text(const dt_spec *spec) {
 }
 
 dt_status dt_set_grad(dt_tensor *tensor, dt_tensor *grad) {
-    if (grad == dt_grad_of(tensor)) {
+    if (grad == (leaf_of(tensor) ? grad_of(leaf_of(tensor), false) : NULL)) {
         return DT_OK;
     }
     if (grad) {
@@ -71,7 +85,7 @@ dt_status dt_set_grad(dt_tensor *tensor, dt_tensor *grad) {
     }
     dt_node *leaf;
     DT_TRY(make_leaf(tensor, &leaf));
-    dt_tensor_release(leaf->leaf.grad);
+    dt_tensor_release(grad_of(leaf, false));
     leaf->leaf.grad = grad ? dt_tensor_retain(grad) : NULL;
     return DT_OK;
 }
@@ -143,7 +157,7 @@ dt_status dt_harvest_add(dt_harvest *harvest, dt_node *leaf, dt_tensor *grad) {
     if (harvest->waiting_bytes >= BUCKET_BYTES) {
         DT_TRY(flush(harvest));
     }
-    if (!leaf->leaf.grad || (harvest->sync && !is_behind(leaf))) {
+    if (!grad_of(leaf, true) || (harvest->sync && !is_behind(leaf))) {
         return deliver(harvest, leaf, grad, false);
     }
     dt_chain c = {0};
@@ -187,17 +201,13 @@ static dt_status round_and_wait(dt_harvest *harvest) {
     return DT_OK;
 }
 
-static dt_status commit(const dt_delivery *delivery) {
-    dt_node *leaf = delivery->leaf;
-    if (!leaf->leaf.grad) {
-        leaf->leaf.grad = dt_tensor_retain(delivery->grad);
-    } else if (delivery->replaces) {
-        dt_tensor_swap(leaf->leaf.grad, delivery->grad);
+dt_status dt_leaf_take(dt_node *leaf, dt_tensor *grad, bool in_place) {
+    DT_TRY(DT_LIST_RESERVE(&unsynced, 1));
+    if (in_place && leaf->leaf.grad) {
+        dt_tensor_swap(leaf->leaf.grad, grad);
     } else {
-        DT_TRY(dt_execute_in_place(
-            &(dt_call){.op = dt_op_find("add"),
-                       .attributes = &dt_no_attributes,
-                       DT_OPERANDS(dt_of(leaf->leaf.grad), dt_of(delivery->grad))}));
+        dt_tensor_release(leaf->leaf.grad);
+        leaf->leaf.grad = grad ? dt_tensor_retain(grad) : NULL;
     }
     if (is_behind(leaf) && !leaf->leaf.unsynced) {
         leaf->leaf.unsynced = true;
@@ -206,7 +216,21 @@ static dt_status commit(const dt_delivery *delivery) {
     return DT_OK;
 }
 
-static void prune_unsynced(void) {
+static dt_status commit(const dt_delivery *delivery) {
+    dt_tensor *had = delivery->leaf->leaf.grad;
+    if (!had || delivery->replaces) {
+        return dt_leaf_take(delivery->leaf, delivery->grad, true);
+    }
+    return dt_execute_in_place(&(dt_call){.op = dt_op_find("add"),
+                                          .attributes = &dt_no_attributes,
+                                          DT_OPERANDS(dt_of(had), dt_of(delivery->grad))});
+}
+
+int64_t dt_unsynced_count(void) {
+    return unsynced.count;
+}
+
+void dt_unsynced_prune(void) {
     int64_t kept = 0;
     for (int64_t i = 0; i < unsynced.count; i++) {
         dt_node *leaf = unsynced.items[i];
@@ -223,7 +247,7 @@ static void prune_unsynced(void) {
 dt_status dt_harvest_finish(dt_harvest *harvest, bool *done) {
     dt_node *straggler = find_straggler(harvest);
     if (straggler) {
-        return deliver(harvest, straggler, straggler->leaf.grad, true);
+        return deliver(harvest, straggler, grad_of(straggler, true), true);
     }
     DT_TRY(flush(harvest));
     DT_TRY(round_and_wait(harvest));
@@ -232,7 +256,7 @@ dt_status dt_harvest_finish(dt_harvest *harvest, bool *done) {
     for (int64_t i = 0; i < harvest->deliveries.count; i++) {
         DT_TRY(commit(&harvest->deliveries.items[i]));
     }
-    prune_unsynced();
+    dt_unsynced_prune();
     *done = true;
     return DT_OK;
 }

@@ -11,6 +11,16 @@ dt_status dt_require_grad(dt_tensor *tensor, bool required);
 dt_tensor *dt_grad_of(const dt_tensor *tensor);
 dt_status dt_set_grad(dt_tensor *tensor, dt_tensor *grad);
 
+/* Told before a leaf's gradient is read or set, unless it is NULL. */
+extern void (*dt_leaf_observer)(dt_node *leaf, bool reading);
+
+/* Makes `grad`, or NULL, the leaf's gradient. With `in_place`, the present one takes its value. */
+dt_status dt_leaf_take(dt_node *leaf, dt_tensor *grad, bool in_place);
+
+/* The leaves that the next ordinary backward must reduce. */
+int64_t dt_unsynced_count(void);
+void dt_unsynced_prune(void);
+
 typedef struct dt_delivery {
     dt_node *leaf;
     dt_tensor *grad;

@@ -101,6 +101,10 @@ void dt_node_attach(dt_node *node, dt_tensor *tensor) {
     tensor->rewrites = dt_tensor_origin(tensor)->storage->rewrites;
 }
 
+uint64_t dt_node_births(void) {
+    return births;
+}
+
 const char *dt_node_name(const dt_node *node) {
     return node->kind == DT_NODE_OP ? node->call.op->name : "a custom_op";
 }

@@ -12,7 +12,8 @@ typedef enum dt_node_kind {
     DT_NODE_TO_LOCAL,
     DT_NODE_FROM_LOCAL, /* inputs after the first are only kept in the graph: see local.h */
     DT_NODE_CUSTOM,     /* it has no tensor of its own */
-    DT_NODE_OUTPUT      /* one result of its input, a custom node */
+    DT_NODE_OUTPUT,     /* one result of its input, a custom node */
+    DT_NODE_SEALED      /* a result of a captured program, which backward cannot enter */
 } dt_node_kind;
 
 typedef struct dt_edge {
@@ -34,8 +35,9 @@ typedef struct dt_node {
     union {
         struct {
             dt_tensor *grad;
-            bool frozen;   /* it holds a gradient, but requires none */
-            bool unsynced; /* it is on the list of those that the next backward must reduce */
+            bool frozen;     /* it holds a gradient, but requires none */
+            bool unsynced;   /* it is on the list of those that the next backward must reduce */
+            uint64_t serial; /* of its tensor's storage */
         } leaf;
         struct {
             const dt_op *op;
@@ -83,6 +85,9 @@ void dt_node_attach(dt_node *node, dt_tensor *tensor);
 
 /* Frees what only the node's backward needs. */
 void dt_node_spend(dt_node *node);
+
+/* How many have been made. */
+uint64_t dt_node_births(void);
 
 /* For messages. */
 const char *dt_node_name(const dt_node *node);

@@ -188,6 +188,33 @@ void dt_record_start(void) {
     dt_record_enable(enabled);
 }
 
+bool dt_record_is_enabled(void) {
+    return enabled;
+}
+
+/* ---- The bounds of a captured program ---- */
+
+static uint64_t fence;
+
+void dt_record_fence(bool up) {
+    fence = up ? dt_node_births() : 0;
+}
+
+dt_status dt_record_check_passable(const dt_node *node) {
+    if (node->kind == DT_NODE_SEALED || (node->kind != DT_NODE_LEAF && node->birth <= fence)) {
+        return dt_invalid("gradients do not pass into or out of a captured program; capture the "
+                          "whole step with its backward, or detach() the tensor");
+    }
+    return DT_OK;
+}
+
+dt_status dt_record_seal(dt_tensor *tensor) {
+    dt_node *node;
+    DT_TRY(dt_node_new(DT_NODE_SEALED, tensor->spec, NULL, 0, 0, &node));
+    dt_node_attach(node, tensor);
+    return DT_OK;
+}
+
 /* ---- Custom ops ---- */
 
 static dt_status describe_custom(dt_node *hub, int64_t callback, const dt_operand *saved,

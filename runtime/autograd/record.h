@@ -7,6 +7,15 @@
 /* Gives the previous setting. Recording is on at the start. */
 bool dt_record_enable(bool enabled);
 
+bool dt_record_is_enabled(void);
+
+/* While the fence is up, backward may pass only through what has been recorded since. */
+void dt_record_fence(bool up);
+dt_status dt_record_check_passable(const dt_node *node);
+
+/* Gives a tensor a history that backward refuses to enter. */
+dt_status dt_record_seal(dt_tensor *tensor);
+
 /* Until the first tensor requires a gradient, dispatch does not visit the tape at all. */
 void dt_record_start(void);
 

@@ -4,6 +4,7 @@
 #include <stdlib.h>
 
 #include "tensor/tensor.h"
+#include "tensor/work.h"
 
 enum {
     BLOCK_BYTES = 512 << 10
@@ -39,6 +40,8 @@ static void select_block(dt_staging *staging) {
 
 dt_status dt_staging_open(dt_staging *staging, const dt_device *device, const dt_array *array,
                           dt_dtype host_dtype) {
+    *staging = (dt_staging){0};
+    DT_TRY(dt_check_not_capturing("read or write a file"));
     int64_t numel = dt_product(array->ndim, array->shape);
     bool dense = dt_is_dense(array->ndim, array->shape, array->stride);
     dt_array flat = {

@@ -18,14 +18,26 @@ bool dt_holds_padding(const dt_spec *spec, dt_scalar *identity) {
     return false;
 }
 
-dt_status dt_fill(const dt_tensor *tensor, dt_scalar value) {
+static dt_status fill(const dt_work *work) {
+    const dt_tensor *tensor = work->tensors[0];
     if (dt_tensor_piece(tensor)->numel == 0) {
         return DT_OK;
     }
+    dt_scalar value = *(const dt_scalar *)work->details;
     dt_holds_padding(tensor->spec, &value);
     dt_array array;
     dt_tensor_array(tensor, &array);
     return tensor->storage->device->fill(&array, dt_scalar_pack(value, array.dtype));
+}
+
+dt_status dt_fill(const dt_tensor *tensor, dt_scalar value) {
+    return dt_perform(&(dt_work){DT_WORK_KERNEL,
+                                 "fill",
+                                 fill,
+                                 {(dt_tensor *)tensor},
+                                 .writes = 1,
+                                 .details = &value,
+                                 .detail_bytes = sizeof value});
 }
 
 dt_status dt_check_target_device(const dt_spec *target, const dt_spec *value) {

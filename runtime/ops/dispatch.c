@@ -54,26 +54,61 @@ static dt_status gather_inputs(const dt_call *call, const dt_decision *decision,
     return DT_OK;
 }
 
-static dt_status launch(const dt_call *call, const dt_decision *decision, dt_tensor *const *inputs,
-                        const dt_tensor *out) {
+/* The details of a primitive's work. Its tensors are the result, and then the operands. */
+typedef struct launching {
+    const dt_op *op;
+    int count;
+    dt_dtype math;
+    dt_element numbers[DT_MAX_OPERANDS]; /* for those that have no tensor */
+    dt_attributes attributes;
+} launching;
+
+static dt_status run_kernel(const dt_work *work) {
+    const launching *details = work->details;
+    const dt_tensor *out = work->tensors[0];
     if (dt_tensor_piece(out)->numel == 0) {
         return DT_OK;
     }
-    dt_launch work;
-    dt_element numbers[DT_MAX_OPERANDS];
-    work.call = call;
-    work.device = out->storage->device;
-    work.math = decision->typing.math;
-    work.out_piece = dt_tensor_piece(out);
-    dt_tensor_array(out, &work.out);
+    dt_operand operands[DT_MAX_OPERANDS];
+    dt_call call = {details->op, details->count, operands, .attributes = &details->attributes};
+    dt_launch launch;
+    launch.call = &call;
+    launch.device = out->storage->device;
+    launch.math = details->math;
+    launch.out_piece = dt_tensor_piece(out);
+    dt_tensor_array(out, &launch.out);
+    for (int i = 0; i < call.count; i++) {
+        operands[i].tensor = work->tensors[i + 1];
+        if (operands[i].tensor) {
+            dt_tensor_array(operands[i].tensor, &launch.inputs[i]);
+            launch.pieces[i] = dt_tensor_piece(operands[i].tensor);
+        } else {
+            launch.inputs[i] = (dt_array){
+                .data = (void *)&details->numbers[i], .dtype = launch.math, .immediate = true};
+        }
+    }
+    return call.op->kernel(&launch);
+}
+
+static dt_status launch(const dt_call *call, const dt_decision *decision, dt_tensor *const *inputs,
+                        dt_tensor *out) {
+    launching details = {call->op, call->count, decision->typing.math,
+                         .attributes = *call->attributes};
+    dt_work work = {DT_WORK_KERNEL,
+                    call->op->name,
+                    run_kernel,
+                    {out},
+                    .reads = UINT8_MAX - 1,
+                    .writes = 1,
+                    .details = &details,
+                    .detail_bytes = sizeof details};
     for (int i = 0; i < call->count; i++) {
         /* Every rank has a number or a plain tensor, but only one may count it in a Partial. */
         dt_scalar value = call->operands[i].scalar;
         bool padded =
             (!inputs[i] || !inputs[i]->spec->mesh) && dt_holds_padding(decision->inputs[i], &value);
         if (inputs[i] && !padded) {
-            dt_tensor_array(inputs[i], &work.inputs[i]);
-            work.pieces[i] = dt_tensor_piece(inputs[i]);
+            work.tensors[i + 1] = inputs[i];
             continue;
         }
         if (dt_is_half(decision->typing.common) && decision->typing.out == DT_BOOL) {
@@ -81,16 +116,17 @@ static dt_status launch(const dt_call *call, const dt_decision *decision, dt_ten
             dt_element rounded = dt_scalar_pack(value, decision->typing.common);
             value = dt_scalar_unpack(&rounded, decision->typing.common);
         }
-        numbers[i] = dt_scalar_pack(value, work.math);
-        work.inputs[i] = (dt_array){.data = &numbers[i], .dtype = work.math, .immediate = true};
+        details.numbers[i] = dt_scalar_pack(value, details.math);
     }
-    return call->op->kernel(&work);
+    return dt_perform(&work);
 }
 
 static dt_status compute(const dt_call *call, const dt_decision *decision, dt_tensor *out,
                          bool in_place) {
     dt_tensor *inputs[DT_MAX_OPERANDS] = {NULL};
+    dt_work_is_implicit = true;
     dt_status status = gather_inputs(call, decision, in_place ? out : NULL, inputs);
+    dt_work_is_implicit = false;
     if (status == DT_OK) {
         status = launch(call, decision, inputs, out);
     }
@@ -146,9 +182,25 @@ static dt_status note_variation(dt_status status, const dt_call *call, dt_tensor
     return status;
 }
 
+static dt_status do_nothing(const dt_work *work) {
+    (void)work;
+    return DT_OK;
+}
+
+static dt_status compose(const dt_call *call, dt_tensor **result) {
+    dt_tensor *made;
+    DT_TRY(call->op->compose(call, &made));
+    dt_tensor *base = call->operands[0].tensor;
+    bool is_view = dt_work_observer && base && made != base && made->storage == base->storage;
+    return dt_tensor_yield(is_view ? dt_perform(&(dt_work){DT_WORK_VIEW, call->op->name, do_nothing,
+                                                           .tensors = {made, base}})
+                                   : DT_OK,
+                           made, result);
+}
+
 dt_status dt_execute(const dt_call *call, dt_tensor **result) {
     if (call->op->compose) {
-        return note_variation(call->op->compose(call, result), call, result);
+        return note_variation(compose(call, result), call, result);
     }
     const dt_decision *decision;
     DT_TRY(prepare(call, false, &decision));

@@ -43,7 +43,9 @@ static dt_status generate_complex(const dt_tensor *tensor, dt_pattern pattern) {
     return status;
 }
 
-static dt_status generate(const dt_tensor *tensor, const dt_pattern *pattern) {
+static dt_status generate(const dt_work *work) {
+    const dt_tensor *tensor = work->tensors[0];
+    const dt_pattern *pattern = &((const dt_drawing *)work->details)->pattern;
     dt_scalar identity;
     if (dt_tensor_piece(tensor)->numel == 0) {
         return DT_OK;
@@ -59,10 +61,21 @@ static dt_status generate(const dt_tensor *tensor, const dt_pattern *pattern) {
     return tensor->storage->device->generate(&out, dt_tensor_piece(tensor), pattern);
 }
 
+static dt_status make(const dt_spec *spec, const dt_drawing *drawing, dt_tensor **result) {
+    static const char *const names[] = {"arange", "linspace", "logspace",
+                                        "rand",   "randn",    "randint"};
+    dt_work work = {drawing->generator ? DT_WORK_DRAW : DT_WORK_KERNEL,
+                    names[drawing->pattern.kind],
+                    generate,
+                    .writes = 1,
+                    .details = drawing,
+                    .detail_bytes = sizeof *drawing};
+    DT_TRY(dt_tensor_new(spec, work.tensors));
+    return dt_tensor_yield(dt_perform(&work), work.tensors[0], result);
+}
+
 dt_status dt_generate(const dt_spec *spec, const dt_pattern *pattern, dt_tensor **result) {
-    dt_tensor *tensor;
-    DT_TRY(dt_tensor_new(spec, &tensor));
-    return dt_tensor_yield(generate(tensor, pattern), tensor, result);
+    return make(spec, &(dt_drawing){*pattern, NULL}, result);
 }
 
 static dt_status check_draw(const dt_spec *spec, const dt_pattern *pattern) {
@@ -102,7 +115,7 @@ static dt_status check_draw(const dt_spec *spec, const dt_pattern *pattern) {
     return DT_OK;
 }
 
-static dt_status check_streams_agree(const dt_mesh *mesh, const dt_generator *mine) {
+dt_status dt_check_streams_agree(const dt_mesh *mesh, const dt_generator *mine) {
     if (!mesh || mesh->home < 0 || mesh->size == 1) {
         return DT_OK;
     }
@@ -135,8 +148,8 @@ dt_status dt_draw(const dt_spec *spec, dt_pattern pattern, dt_generator *generat
     pattern.seed = generator->seed;
     pattern.offset = generator->offset;
     dt_tensor *tensor;
-    DT_TRY(dt_generate(spec, &pattern, &tensor));
-    dt_status status = check_streams_agree(spec->mesh, generator);
+    DT_TRY(make(spec, &(dt_drawing){pattern, generator}, &tensor));
+    dt_status status = dt_check_streams_agree(spec->mesh, generator);
     dt_effects++;
     if (status == DT_OK) {
         generator->offset++;

@@ -4,7 +4,13 @@
 #define DT_OPS_FACTORY_H
 
 #include "ops/attributes.h"
-#include "tensor/tensor.h"
+#include "tensor/work.h"
+
+/* The details of the work that makes a tensor from a pattern. */
+typedef struct dt_drawing {
+    dt_pattern pattern;
+    dt_generator *generator; /* NULL unless it is random */
+} dt_drawing;
 
 /* The stream that plain and distributed tensors share. */
 extern dt_generator dt_shared_stream;
@@ -14,6 +20,8 @@ extern int dt_shared_stream_locks;
 
 /* The result has no identity yet. */
 dt_status dt_generate(const dt_spec *spec, const dt_pattern *pattern, dt_tensor **result);
+
+dt_status dt_check_streams_agree(const dt_mesh *mesh, const dt_generator *mine);
 
 /* Takes the pattern's seed and offset from the generator (NULL for the shared stream), once the
  * ranks of the mesh are seen to agree on them. */

@@ -40,7 +40,7 @@ typedef struct dt_typing {
 
 /* One rank's work. `out` is not empty. */
 typedef struct dt_launch {
-    const dt_call *call;
+    const dt_call *call; /* its numbers are only in `inputs` */
     const dt_device *device;
     dt_dtype math;
     dt_array out;

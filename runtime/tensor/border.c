@@ -71,6 +71,7 @@ dt_status dt_tensor_to_local(dt_tensor *tensor, dt_tensor **result) {
 dt_status dt_tensor_download(dt_tensor *tensor, void *host) {
     const dt_spec *spec;
     dt_tensor *whole;
+    DT_TRY(dt_check_not_capturing("read a value"));
     DT_TRY(dt_tensor_check_member(tensor));
     dt_spec draft = dt_spec_replicated(tensor->spec, ~0U);
     DT_TRY(dt_spec_intern(&draft, &spec));

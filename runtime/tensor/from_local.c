@@ -7,6 +7,7 @@
 #include "comm/comm.h"
 #include "tensor/border.h"
 #include "tensor/coherence.h"
+#include "tensor/work.h"
 
 /* What a rank tells the others about its piece. */
 typedef struct report {
@@ -19,7 +20,10 @@ typedef struct report {
 static dt_status checksum(dt_tensor *piece, uint64_t *result) {
     size_t bytes = (size_t)(dt_facts(piece->spec)->numel * dt_dtype_size(piece->spec->dtype));
     void *host = malloc(bytes + 1);
+    bool capturing = dt_capturing; /* the script never sees this value */
+    dt_capturing = false;
     dt_status status = host ? dt_tensor_download(piece, host) : dt_no_memory();
+    dt_capturing = capturing;
     if (status == DT_OK) {
         *result = dt_hash(host, bytes, 0);
     }

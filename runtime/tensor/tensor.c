@@ -91,6 +91,7 @@ dt_status dt_tensor_new(const dt_spec *spec, dt_tensor **result) {
     tensor->offset = 0;
     tensor->history = NULL;
     tensor->rewrites = 0;
+    tensor->binding = 0;
     memcpy(tensor->stride, facts->local_stride, sizeof tensor->stride);
     memcpy(tensor->global_stride, facts->stride, sizeof tensor->global_stride);
     *result = tensor;

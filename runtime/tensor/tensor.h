@@ -22,6 +22,8 @@ typedef struct dt_storage {
     uint32_t rewrites; /* counts the writes that gradients pass through */
     bool holds_leaf;
     bool varies; /* it holds a rank's own part of a distributed value, or was computed from one */
+
+    int32_t mark; /* 0, except while a program compares its buffers */
 } dt_storage;
 
 extern uint64_t dt_storages_made;
@@ -48,6 +50,7 @@ typedef struct dt_tensor {
     int64_t global_stride[DT_MAX_DIMS]; /* what one rank would have, so no layout changes it */
     dt_history *history;
     uint32_t rewrites; /* of its origin's storage, that its history accounts for */
+    uint32_t binding;  /* marks an input of the program being captured, and its views */
 } dt_tensor;
 
 /* What this rank's tensors hold, and when the owner of their handles should look for dead ones. */

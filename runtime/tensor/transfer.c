@@ -39,12 +39,22 @@ void dt_count_transfer(const dt_plan *plan) {
     dt_effects += bytes > 0;
 }
 
-dt_status dt_copy_piece(const dt_tensor *from, const dt_tensor *to) {
+static dt_status copy_piece(const dt_work *work) {
+    const dt_tensor *to = work->tensors[0];
     dt_array source;
     dt_array out;
-    dt_tensor_array(from, &source);
+    dt_tensor_array(work->tensors[1], &source);
     dt_tensor_array(to, &out);
     return dt_tensor_piece(to)->numel ? to->storage->device->copy(&out, &source) : DT_OK;
+}
+
+static const dt_work copying = {DT_WORK_COPY, "copy", copy_piece, .reads = 2, .writes = 1};
+
+dt_status dt_copy_piece(const dt_tensor *from, const dt_tensor *to) {
+    dt_work work = copying;
+    work.tensors[0] = (dt_tensor *)to;
+    work.tensors[1] = (dt_tensor *)from;
+    return dt_perform(&work);
 }
 
 /* ---- Starting ---- */
@@ -100,7 +110,11 @@ static dt_status start(flight *f) {
 static dt_status land(const flight *f) {
     if (f->links) {
         DT_TRY(dt_exchange_wait(dt_links_last_exchange(f->links)));
-        return f->stand_in ? dt_copy_across(f->stand_in, f->to) : DT_OK;
+        dt_observer observer = dt_work_observer; /* which has seen the transfer as a whole */
+        dt_work_observer = NULL;
+        dt_status status = f->stand_in ? dt_copy_across(f->stand_in, f->to) : DT_OK;
+        dt_work_observer = observer;
+        return status;
     }
     return f->batch ? f->to->storage->device->fabric->join(f->batch) : DT_OK;
 }
@@ -146,11 +160,10 @@ static dt_status start_async(dt_tensor *from, dt_tensor *to) {
     return status;
 }
 
-dt_status dt_transfer(dt_tensor *from, dt_tensor *to, bool wait) {
-    if (from->spec == to->spec) {
-        return dt_copy_piece(from, to);
-    }
-    if (!wait) {
+static dt_status transfer(const dt_work *work) {
+    dt_tensor *to = work->tensors[0];
+    dt_tensor *from = work->tensors[1];
+    if (!*(const bool *)work->details) {
         return start_async(from, to);
     }
     flight f = {.from = from, .to = to};
@@ -160,6 +173,25 @@ dt_status dt_transfer(dt_tensor *from, dt_tensor *to, bool wait) {
     }
     unload(&f);
     return status;
+}
+
+dt_work dt_move_work(const dt_spec *from, const dt_spec *to, bool wait) {
+    static const bool waiting[] = {false, true};
+    return from == to ? copying
+                      : (dt_work){DT_WORK_TRANSFER,
+                                  "reshard",
+                                  transfer,
+                                  .reads = 2,
+                                  .writes = 1,
+                                  .details = &waiting[wait],
+                                  .detail_bytes = sizeof(bool)};
+}
+
+dt_status dt_transfer(dt_tensor *from, dt_tensor *to, bool wait) {
+    dt_work work = dt_move_work(from->spec, to->spec, wait);
+    work.tensors[0] = to;
+    work.tensors[1] = from;
+    return dt_perform(&work);
 }
 
 dt_status dt_transfers_finish(const dt_storage *storage, bool readers) {

@@ -2,7 +2,7 @@
 #ifndef DT_TENSOR_TRANSFER_H
 #define DT_TENSOR_TRANSFER_H
 
-#include "tensor/tensor.h"
+#include "tensor/work.h"
 
 /* Tensor data that this rank has exchanged. */
 typedef struct dt_traffic {
@@ -21,6 +21,9 @@ extern bool dt_transfers_agreed;
  * any device. This only moves data: coherence.h is the caller's job. Unless `wait`, the result must
  * not be used before dt_transfers_finish. */
 dt_status dt_transfer(dt_tensor *from, dt_tensor *to, bool wait);
+
+/* That as work, which lacks only its tensors. */
+dt_work dt_move_work(const dt_spec *from, const dt_spec *to, bool wait);
 
 /* The same for two tensors on one device whose pieces have one shape. It converts, and never
  * communicates. */

@@ -188,7 +188,8 @@ describe("backward", function()
   it("passes between meshes, and through casts", function()
     local first, last = dt.mesh({ 1 }, { ranks = { 0 } }), dt.mesh({ 1 }, { ranks = { size - 1 } })
     local w = leaf { 1, 2, 3 }
-    local moved = w:redistribute(first, { R }, { forward_dtype = "float64" }):redistribute(last, { S(0) }, { async = true })
+    local moved = w:redistribute(first, { R }, { forward_dtype = "float64" })
+    moved = moved:redistribute(last, { S(0) }, { async = true })
     dt.sum(moved * moved):backward()
     assert.same({ "float32", { 2, 4, 6 } }, { w.grad.dtype, w.grad:tolist() })
   end)
@@ -344,7 +345,8 @@ describe("custom_op", function()
 
   it("refuses gradients that do not fit", function()
     local function giving(backward, ...)
-      dt.custom_op { forward = function(_, x) return x * 2 end, backward = backward }(leaf { 1, 2 }, ...):sum():backward()
+      local op = dt.custom_op { forward = function(_, x) return x * 2 end, backward = backward }
+      op(leaf { 1, 2 }, ...):sum():backward()
     end
     expect.failure(function() giving(function(_, grad) return grad:sum() end) end, "argument 1", "shape [2]")
     expect.failure(function() giving(function(_, grad) return grad, grad end) end, "2 results", "1 argument")

@@ -4,6 +4,7 @@ local checks = require "dtlua.checks"
 local deferred = require "dtlua.nn.deferred"
 local dt = require "dtlua.core"
 local errors = require "dtlua.errors"
+local tracing = require "dtlua.capture.tracing"
 
 local hooks = {}
 
@@ -58,6 +59,7 @@ end
 
 local function call(module, state, ...)
   local forward = module.forward
+  tracing.watch(state.values, "training")
   if not forward then errors.raise(state.class_name, "has no forward method, so it cannot be called") end
   if #state.pre_hooks == 0 and #state.hooks == 0 then return forward(module, ...) end
   local inputs = {...}

@@ -6,6 +6,7 @@
 
 local conform = require "dtlua.nn.conform"
 local dt = require "dtlua.core"
+local tracing = require "dtlua.capture.tracing"
 
 ---@class dtlua.nn.Recipe
 ---@field shape integer[]
@@ -172,7 +173,8 @@ end
 
 ---The tensor, which a deferred slot makes now: on each rank, only that rank's piece.
 function Slot:get()
-  if self.recipe then self:replace(dt.scope(make, self.recipe)) end
+  if self.recipe then self:replace(tracing.once(dt.scope, make, self.recipe)) end
+  tracing.watch(self, "tensor")
   return self.tensor
 end
 

@@ -7,6 +7,8 @@ local ffi = require "ffi"
 local parameters = require "dtlua.optim.parameters"
 local settings = require "dtlua.optim.settings"
 local state_dict = require "dtlua.optim.state_dict"
+local tracing = require "dtlua.capture.tracing"
+local C = require("dtlua.native").C
 
 ---@class dtlua.optim.Optimizer
 ---@field lr number|dtlua.optim.Schedule reads as the first group's next rate; assigning it sets every group's
@@ -30,26 +32,85 @@ end
 
 local request = ffi.new("dt_optimizer_step") --[[@as any]]
 
----Updates the parameters that have a gradient.
-function Optimizer:step(extra)
-  local own, rates = private("step", self), {}
-  checks.no_more("step", extra)
+---@param own dtlua.optim.Private
+---@return number[] rates for each group
+local function check_settings(own, step)
+  local rates = {}
   if #own.groups ~= #own.members then
     errors.raise("step", "groups cannot be added to param_groups or removed from it; make a new optimizer")
   end
   for g, group in ipairs(own.groups) do
     settings.check("step", own.algorithm, group)
-    rates[g] = settings.rate("step", group, own.step)
+    rates[g] = settings.rate("step", group, step)
   end
+  return rates
+end
+
+local function request_for(group, rate)
+  local betas = group.betas
+  request.rate, request.decay, request.epsilon = rate, group.weight_decay, group.eps or 0
+  request.beta1, request.beta2 = betas and betas[1] or group.momentum, betas and betas[2] or 0
+end
+
+---A program fits only while a parameter's state is the tensors that it was recorded with.
+---@param state dtlua.optim.State
+local function guard_state(own, g, state)
+  local parameter, moments, tensors = state.fitted, own.algorithm.moments(own.groups[g]), {}
+  for _, name in ipairs(State.TENSORS) do
+    tensors[name] = state.tensors[name]
+  end
+  return function()
+    local same = rawequal(state:parameter(), parameter) and own.algorithm.moments(own.groups[g]) == moments
+    for _, name in ipairs(State.TENSORS) do
+      same = same and rawequal(tensors[name], state.tensors[name])
+    end
+    return same
+  end
+end
+
+---Has each replay of the program being captured read this step's numbers anew, and count the step.
+---@param own dtlua.optim.Private
+---@param notes dtlua.Notes
+---@param updated {g: integer, state: dtlua.optim.State}[]
+local function repeat_in_replays(own, notes, updated)
+  local first, steps_ahead, ahead = notes.updates, notes.steps[own] or 0, {}
+  notes.updates, notes.steps[own] = first + #updated, steps_ahead + 1
+  for i, entry in ipairs(updated) do
+    ahead[i] = notes.steps[entry.state] or 0
+    notes.steps[entry.state] = ahead[i] + 1
+    table.insert(notes.guards, guard_state(own, entry.g, entry.state))
+  end
+  table.insert(notes.before, function(program)
+    local rates = check_settings(own, own.step + steps_ahead)
+    for i, entry in ipairs(updated) do
+      request_for(own.groups[entry.g], rates[entry.g])
+      entry.state:correct(request, ahead[i])
+      C.dt_set_program_step(program, first + i - 1, request)
+    end
+  end)
+  table.insert(notes.after, function()
+    for _, entry in ipairs(updated) do
+      entry.state:advance()
+    end
+    own.step = own.step + 1
+  end)
+end
+
+---Updates the parameters that have a gradient.
+function Optimizer:step(extra)
+  local own, notes, updated = private("step", self), tracing.notes, {}
+  checks.no_more("step", extra)
+  local rates = check_settings(own, own.step)
   for g, group in ipairs(own.groups) do
-    local betas, moments = group.betas, own.algorithm.moments(group)
-    request.rate, request.decay, request.epsilon = rates[g], group.weight_decay, group.eps or 0
-    request.beta1, request.beta2 = betas and betas[1] or group.momentum, betas and betas[2] or 0
+    request_for(group, rates[g])
     for _, state in ipairs(own.members[g]) do
-      state:update("step", request, moments)
+      if state:update("step", request, own.algorithm.moments(group)) and notes then
+        table.insert(updated, {g = g, state = state})
+      end
     end
   end
   own.step = own.step + 1
+  if notes then repeat_in_replays(own, notes, updated) end
 end
 
 ---Sets each parameter's gradient to nil.

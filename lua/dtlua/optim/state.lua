@@ -6,6 +6,7 @@ local dt = require "dtlua.core"
 local errors = require "dtlua.errors"
 local handles = require "dtlua.handles"
 local parameters = require "dtlua.optim.parameters"
+local tracing = require "dtlua.capture.tracing"
 local C = require("dtlua.native").C
 
 ---@class dtlua.optim.State
@@ -88,23 +89,38 @@ local function handle_of(op, tensor)
   return tensor and handles.of(op, tensor) or 0
 end
 
+---Adds Adam's corrections to a request for the parameter's next update.
+---@param request any a dt_optimizer_step
+---@param ahead integer how many of its updates come before this one, but have not been counted yet
+function State:correct(request, ahead)
+  local step = self.step + 1 + ahead
+  request.correction1, request.correction2 = 1 - request.beta1 ^ step, 1 - request.beta2 ^ step
+end
+
+---Counts an update that has been made.
+function State:advance()
+  self.step, self.version = self.step + 1, self.tensors.master and handles.version(self.fitted) or -1
+end
+
 ---Updates the parameter, if it has a gradient.
 ---@param op string
 ---@param request any a dt_optimizer_step that holds the group's numbers
 ---@param moments string[]
+---@return boolean updated
 function State:update(op, request, moments)
   local parameter = self:parameter()
   local grad = parameter and parameters.borrow_grad(op, parameter)
-  if not grad then return end
-  self:prepare(op, parameter, moments)
-  local tensors, step = self.tensors, self.step + 1
-  request.correction1, request.correction2 = 1 - request.beta1 ^ step, 1 - request.beta2 ^ step
-  request.parameter, request.grad = handles.of(op, parameter), handles.of(op, grad)
+  if not grad then return false end
+  tracing.once(self.prepare, self, op, parameter, moments)
+  local tensors = self.tensors
+  self:correct(request, 0)
+  request.parameter, request.version = handles.of(op, parameter), self.version
+  request.grad, request.master = handles.of(op, grad), handle_of(op, tensors.master)
   request.first, request.second = handle_of(op, tensors[moments[1]]), handle_of(op, tensors[moments[2]])
-  request.master, request.version = handle_of(op, tensors.master), self.version
   handles.call(op, C.dt_optimize, request)
   handles.free(grad)
-  self.step, self.version = step, tensors.master and handles.version(parameter) or -1
+  self:advance()
+  return true
 end
 
 return State

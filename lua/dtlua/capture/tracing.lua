@@ -1,0 +1,80 @@
+-- How the rest of the Lua layer takes part in a capture. Outside one, nothing here has any effect.
+
+local errors = require "dtlua.errors"
+local native = require "dtlua.native"
+
+local C = native.C
+
+---What a program needs of Lua at each replay.
+---@class dtlua.Notes
+---@field guards (fun(): boolean)[] it fits a call only while all hold
+---@field before (fun(program: ffi.cdata*))[]
+---@field after fun()[]
+---@field updates integer how many optimizer steps of parameters it has so far
+---@field steps table<any, integer> the same by optimizer, and by parameter
+---@field seen table<any, boolean> what it has noted, and must keep alive
+
+local tracing = {
+  ---@type dtlua.Notes? of the program being recorded
+  notes = nil,
+  paused = 0,
+}
+
+---Whether this is the first time that the program being recorded meets an object.
+---@param object any
+---@return boolean
+function tracing.meets(object)
+  local notes = tracing.notes
+  if not notes or notes.seen[object] then
+    return false
+  end
+  notes.seen[object] = true
+  return true
+end
+
+---Makes the program being recorded depend on a field of a table.
+---@param owner table
+---@param key any
+function tracing.watch(owner, key)
+  if tracing.meets(owner) then
+    local value = owner[key]
+    table.insert(tracing.notes.guards, function() return rawequal(owner[key], value) end)
+  end
+end
+
+---Call before a random stream is used.
+---@param stream any a dt_generator
+---@param seeding boolean
+function tracing.use_stream(stream, seeding)
+  if tracing.notes then
+    tracing.meets(stream)
+    native.check(C.dt_capture_stream(stream, seeding), "capture")
+  end
+end
+
+---Calls `fn`, whose work is to be done only this once, as when state is first made.
+---@param fn function
+---@param ... any
+---@return any ...
+function tracing.once(fn, ...)
+  local notes = tracing.notes
+  if not notes then
+    return fn(...)
+  end
+  native.check(C.dt_capture_pause(), "capture")
+  tracing.notes, tracing.paused = nil, tracing.paused + 1
+  return errors.finally(function()
+    tracing.notes, tracing.paused = notes, tracing.paused - 1
+    C.dt_capture_resume()
+  end, errors.attempt(fn, ...))
+end
+
+---@param op string
+---@param what string completes "cannot ..."
+function tracing.refuse(op, what)
+  if tracing.notes then
+    errors.raise(op, "cannot %s inside dt.capture: later calls replay the ops without running the function", what)
+  end
+end
+
+return tracing

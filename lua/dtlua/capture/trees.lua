@@ -1,0 +1,114 @@
+-- Arguments and results as trees: tables without a metatable are looked into, and all else is a leaf.
+
+local errors = require "dtlua.errors"
+local handles = require "dtlua.handles"
+
+local is_tensor = handles.is_tensor
+local trees = {}
+
+local MAX_DEPTH = 32
+
+---A tree without its tensors.
+---@class dtlua.Outline
+---@field tensor? integer the position of the tensor that stood here, from 0
+---@field value? any
+---@field keys? any[]
+---@field children? dtlua.Outline[]
+
+local function is_branch(value)
+  return type(value) == "table" and getmetatable(value) == nil
+end
+
+---Numbers before strings, so that every rank lists the tensors in one order.
+local function comes_first(a, b)
+  if type(a) ~= type(b) then
+    return type(a) < type(b)
+  end
+  return (type(a) == "number" or type(a) == "string") and a < b
+end
+
+---@param value any
+---@param tensors dt.Tensor[] gets the tensors
+---@param depth? integer
+---@return dtlua.Outline
+function trees.outline(value, tensors, depth)
+  if is_tensor(value) then
+    tensors[#tensors + 1] = value
+    return { tensor = #tensors - 1 }
+  elseif not is_branch(value) then
+    return { value = value }
+  elseif depth == MAX_DEPTH then
+    errors.raise("capture", "tables are nested more than %d deep, or hold themselves", MAX_DEPTH)
+  end
+  local keys, children = {}, {}
+  for key in next, value do
+    keys[#keys + 1] = key
+  end
+  table.sort(keys, comes_first)
+  for i, key in ipairs(keys) do
+    children[i] = trees.outline(value[key], tensors, (depth or 0) + 1)
+  end
+  return { keys = keys, children = children }
+end
+
+---Two numbers are the same only if no op can tell them apart.
+local function same_leaf(a, b)
+  if type(a) == "number" and type(b) == "number" then
+    return a == b and (a ~= 0 or 1 / a == 1 / b) or a ~= a and b ~= b
+  end
+  return rawequal(a, b) or type(a) == "cdata" and type(b) == "cdata" and tostring(a) == tostring(b)
+end
+
+---@param a dtlua.Outline
+---@param b dtlua.Outline
+---@return boolean
+function trees.same(a, b)
+  if not (a.keys and b.keys) then
+    return a.tensor == b.tensor and a.keys == b.keys and same_leaf(a.value, b.value)
+  end
+  for i = 1, math.max(#a.keys, #b.keys) do
+    if not (rawequal(a.keys[i], b.keys[i]) and trees.same(a.children[i], b.children[i])) then
+      return false
+    end
+  end
+  return true
+end
+
+---@param outline dtlua.Outline
+---@param tensors dt.Tensor[]
+---@return any tree
+function trees.fill(outline, tensors)
+  if not outline.keys then
+    return outline.tensor and tensors[outline.tensor + 1] or outline.value
+  end
+  local tree = {}
+  for i, key in ipairs(outline.keys) do
+    tree[key] = trees.fill(outline.children[i], tensors)
+  end
+  return tree
+end
+
+---The same for the values of a call, with less work.
+---@param tensors dt.Tensor[]
+---@param ... any
+---@return dtlua.Outline[]
+function trees.outline_all(tensors, ...)
+  local outlines = {}
+  for i = 1, select("#", ...) do
+    outlines[i] = trees.outline((select(i, ...)), tensors)
+  end
+  return outlines
+end
+
+---@param outlines dtlua.Outline[]
+---@param tensors dt.Tensor[]
+---@return any ...
+function trees.fill_all(outlines, tensors)
+  local values = {}
+  for i = 1, #outlines do
+    values[i] = trees.fill(outlines[i], tensors)
+  end
+  return unpack(values, 1, #outlines)
+end
+
+return trees

@@ -1,0 +1,34 @@
+/* Static programs, for the Lua layer: see program/trace.h and program/replay.h. */
+#ifndef DT_API_PRIVATE_PROGRAMS_H
+#define DT_API_PRIVATE_PROGRAMS_H
+
+#include "ops/attributes.h"
+
+struct dt_program;
+
+/* Each replaces the handles with new ones, and leaves the old ones as they are. */
+DT_API dt_status dt_capture_begin(dt_handle *arguments, int32_t count);
+DT_API dt_status dt_capture_end(dt_handle *results, int32_t count, int32_t fold, int32_t merge,
+                                struct dt_program **program);
+
+DT_API void dt_capture_abandon(void);
+DT_API dt_status dt_capture_pause(void);
+DT_API void dt_capture_resume(void);
+DT_API dt_status dt_capture_stream(dt_generator *generator, int32_t seeding);
+
+/* Looks at the programs of one function, newest first, of which those in the mask `eligible` suit
+ * the script. Gives the index of the one that all ranks will replay, or -1. */
+DT_API dt_status dt_capture_choose(struct dt_program *const *programs, int32_t program_count,
+                                   uint32_t eligible, const dt_handle *arguments, int32_t count,
+                                   int32_t *chosen);
+
+DT_API dt_status dt_capture_replay(struct dt_program *program, const dt_handle *arguments,
+                                   dt_handle *results);
+
+/* The text lasts until the next call. */
+DT_API dt_status dt_capture_describe(const struct dt_program *program, int32_t stage, int32_t rank,
+                                     const char **text);
+
+DT_API void dt_capture_free(struct dt_program *program);
+
+#endif

@@ -1,0 +1,30 @@
+/* The layouts of bundles. */
+#include "layout/bundle.h"
+
+dt_status dt_bundle_spec(const dt_spec *like, unsigned axes, int64_t rows, int64_t length,
+                         const dt_spec **result) {
+    dt_spec draft = {.mesh = like->mesh,
+                     .device = like->device,
+                     .dtype = like->dtype,
+                     .ndim = 3,
+                     .shape = {1, rows, length}};
+    for (int axis = 0; axis < dt_spec_axes(like); axis++) {
+        dt_placement had = like->placements[axis];
+        if (axes >> axis & 1) {
+            draft.placements[axis] = dt_is_sharded(had) ? dt_cut(1, 1) : had;
+        } else if (had.kind != DT_REPLICATE) {
+            draft.placements[axis] = dt_cut(0, 1);
+            draft.shape[0] *= like->mesh->grid.shape[axis];
+        }
+    }
+    return dt_spec_intern(&draft, result);
+}
+
+/* Every cut gives its first rank a full share. */
+dt_status dt_largest_piece(const dt_spec *spec, int64_t *numel) {
+    dt_piece first;
+    dt_status status = dt_piece_init(&first, spec, 0);
+    *numel = first.numel;
+    dt_piece_destroy(&first);
+    return status;
+}

@@ -1,0 +1,56 @@
+/* Work: one use of tensor memory, after everything about it has been decided.
+ *
+ * Kernels, copies and transfers are all done through dt_perform, so an observer sees whatever ops,
+ * views, backward and optimizers come down to, and can do it again on other memory. Every rank
+ * performs the same work on distributed tensors, also where its pieces are empty. */
+#ifndef DT_TENSOR_WORK_H
+#define DT_TENSOR_WORK_H
+
+#include "tensor/tensor.h"
+
+enum {
+    DT_WORK_TENSORS = 5
+};
+
+typedef enum dt_work_kind {
+    DT_WORK_KERNEL,   /* it only launches kernels, and the same ones every time */
+    DT_WORK_COPY,     /* a kernel that gives the first tensor the second one's piece */
+    DT_WORK_TRANSFER, /* the same for its value; the details are a bool, whether to wait */
+    DT_WORK_UPLOAD,   /* from the details */
+    DT_WORK_DRAW,     /* the details are a dt_drawing */
+    DT_WORK_UPDATE,   /* the details start with a dt_update */
+    DT_WORK_VIEW      /* nothing is done: the first tensor is a new view of the second */
+} dt_work_kind;
+
+typedef struct dt_work {
+    dt_work_kind kind;
+    const char *name;
+    dt_status (*run)(const struct dt_work *work);
+    dt_tensor *tensors[DT_WORK_TENSORS]; /* any may be NULL */
+    uint8_t reads;                       /* masks of the tensors */
+    uint8_t writes;
+    const void *details; /* plain data, which an observer may copy */
+    size_t detail_bytes;
+} dt_work;
+
+/* It must run the work, and is not called for the work that this does in turn. */
+typedef dt_status (*dt_observer)(const dt_work *work);
+extern dt_observer dt_work_observer; /* or NULL */
+
+dt_status dt_perform_observed(const dt_work *work);
+
+static inline dt_status dt_perform(const dt_work *work) {
+    return dt_work_observer ? dt_perform_observed(work) : work->run(work);
+}
+
+/* Set while an op brings its operands into the layouts that it has chosen. */
+extern bool dt_work_is_implicit;
+
+/* Set while a program is being captured. What the script does with a value cannot be recorded, so
+ * nothing may then pass between tensors and the script or files. */
+extern bool dt_capturing;
+
+/* `what` completes "cannot ...". */
+dt_status dt_check_not_capturing(const char *what);
+
+#endif
