@@ -4,6 +4,7 @@ local ffi = require "ffi"
 local handles = require "dtlua.handles"
 local native = require "dtlua.native"
 local shapes = require "dtlua.ops.shapes"
+local target = require "dtlua.target"
 
 local C = native.C
 local printing = {}
@@ -60,11 +61,17 @@ function printing.describe(x)
     return "tensor(freed)"
   end
   local about = ("shape=%s, dtype=%s"):format(tostring(x.shape), x.dtype)
+  if x.device ~= target.device("tostring", nil) then
+    about = about .. ", device=" .. x.device
+  end
   if x.mesh then
     return ("dtensor(%s, placements=%s, %s)"):format(about, tostring(x.placements), tostring(x.mesh))
   end
-  local readable, text = pcall(handles.scope, value_text, x, #"tensor(")
-  return readable and ("tensor(%s, %s)"):format(text, about) or ("tensor(%s)"):format(about)
+  -- A stale view has no values to show. Other failures, such as a kernel's deferred fault, must not be lost.
+  if not pcall(handles.call, "tostring", C.dt_wait, handles.of("tostring", x)) then
+    return ("tensor(%s)"):format(about)
+  end
+  return ("tensor(%s, %s)"):format(handles.scope(value_text, x, #"tensor("), about)
 end
 
 ---The text of the lowest rank that has one.

@@ -45,6 +45,13 @@ describe("a fault in a kernel", function()
     assert.same({{1, 1}}, dt.embedding(ids {3}, dt.ones {4, 2}):tolist())
   end)
 
+  it("is not swallowed by tostring, which names a device other than the default", function()
+    dt.embedding(ids {7}, dt.ones {4, 2})
+    expect.failure(function() return (tostring(dt.ones {1})) end, "index 7")
+    assert.equal("tensor([1], shape=[1], dtype=float32)", tostring(dt.ones {1}))
+    assert.equal("tensor([1], shape=[1], dtype=float32, device=cpu)", tostring(dt.ones {1}:to "cpu"))
+  end)
+
   it("is raised by synchronize", function()
     local _ = ids {5, 6} % ids {2, 0}
     expect.failure(function() dt.synchronize() end, "integer division by zero")

@@ -11,9 +11,13 @@
 #define UNIT ((size_t)256)
 #define LARGEST_STEP ((size_t)32 << 20)
 
+/* With no caching, released blocks still wait to be freed together, since freeing waits for the
+ * GPU. */
+#define MOST_UNCACHED_BYTES ((size_t)256 << 20)
+
 enum {
     BIN_COUNT = 256,
-    MAX_UNCACHED = 4096 /* blocks that wait to be freed when there is no caching */
+    MOST_UNCACHED = 4096
 };
 
 struct dt_cuda_block {
@@ -117,7 +121,8 @@ static dt_status out_of_memory(size_t bytes) {
 static dt_status allocate_new(size_t bytes, void **block) {
     size_t size = block_size(bytes);
     bool may_wait = !dt_cuda_capture.open;
-    if (may_wait && !dt_cuda_host.caching && idle_count > MAX_UNCACHED) {
+    if (may_wait && !dt_cuda_host.caching &&
+        (idle_count > MOST_UNCACHED || idle_bytes > MOST_UNCACHED_BYTES)) {
         DT_TRY(dt_cuda_empty_cache());
     }
     dt_status status = dt_cuda_check(cudaMalloc(block, size), "cudaMalloc");
