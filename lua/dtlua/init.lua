@@ -5,6 +5,7 @@ local visualize = require "dtlua.visualize"
 
 ---@class dt: dt.Core
 local dt = {
+  checkpoint = require "dtlua.checkpoint",
   data = require "dtlua.data",
   nn = require "dtlua.nn",
   optim = require "dtlua.optim",

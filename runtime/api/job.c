@@ -6,6 +6,7 @@
 #include "base/exit.h"
 #include "base/settings.h"
 #include "comm/communicators.h"
+#include "io/checkpoint/save.h"
 #include "tensor/transfer.h"
 
 static enum {
@@ -67,6 +68,10 @@ dt_status dt_finalize(void) {
         return DT_OK;
     }
     phase = ENDED;
+    dt_status status = dt_checkpoint_finish();
+    if (status != DT_OK) {
+        return dt_fail(status, "an async checkpoint.save failed: %s", dt_last_error());
+    }
     DT_TRY(dt_synchronize());
     return dt_comm_stop();
 }

@@ -1,11 +1,11 @@
-/* The text of the latest error. */
+/* The text of the latest error, on each thread. */
 #include "base/status.h"
 
 #include <stdarg.h>
 #include <stdio.h>
 #include <string.h>
 
-static char last_error[2048];
+static _Thread_local char last_error[2048];
 
 void dt_set_error(const char *format, ...) {
     char text[sizeof last_error];

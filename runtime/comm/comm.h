@@ -32,6 +32,9 @@ dt_status dt_comm_find_least(int *number);
 dt_status dt_comm_share(const dt_mesh *mesh, const char *what, const void *mine, size_t bytes,
                         void *all);
 
+/* The same for the whole job, where all know that rank r gives sizes[r] bytes. */
+dt_status dt_comm_share_uneven(const char *what, const void *mine, const size_t *sizes, void *all);
+
 /* Monotonic. */
 double dt_seconds(void);
 

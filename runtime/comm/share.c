@@ -8,7 +8,16 @@ typedef struct sharing {
     const char *mine;
     char *all;
     size_t bytes;
+    const size_t *sizes; /* by position, in place of `bytes`; or NULL */
 } sharing;
+
+static size_t start_of(const sharing *shared, int position) {
+    size_t start = (size_t)position * shared->bytes;
+    for (int before = 0; shared->sizes && before < position; before++) {
+        start += shared->sizes[before];
+    }
+    return start;
+}
 
 static dt_status fill(void *context, int position, size_t offset, size_t bytes, void *chunk) {
     (void)position;
@@ -19,14 +28,12 @@ static dt_status fill(void *context, int position, size_t offset, size_t bytes, 
 static dt_status drain(void *context, int position, size_t offset, size_t bytes,
                        const void *const *chunks) {
     sharing *shared = context;
-    memcpy(shared->all + (size_t)position * shared->bytes + offset,
+    memcpy(shared->all + start_of(shared, position) + offset,
            chunks[0] ? chunks[0] : shared->mine + offset, bytes);
     return DT_OK;
 }
 
-dt_status dt_comm_share_signed(const dt_mesh *mesh, const dt_signature *signature, const void *mine,
-                               size_t bytes, void *all) {
-    sharing shared = {mine, all, bytes};
+static dt_status share(const dt_mesh *mesh, const dt_signature *signature, sharing shared) {
     dt_exchange exchange;
     DT_TRY(dt_exchange_init(&exchange, 2 * mesh->size));
     exchange.signature = *signature;
@@ -35,9 +42,11 @@ dt_status dt_comm_share_signed(const dt_mesh *mesh, const dt_signature *signatur
     exchange.context = &shared;
     for (int position = 0; position < mesh->size; position++) {
         if (position != mesh->home) {
-            dt_exchange_send(&exchange, position, mesh->ranks[position], bytes);
+            dt_exchange_send(&exchange, position, mesh->ranks[position],
+                             shared.sizes ? shared.sizes[mesh->home] : shared.bytes);
         }
-        dt_exchange_receive(&exchange, position, &mesh->ranks[position], 1, bytes);
+        dt_exchange_receive(&exchange, position, &mesh->ranks[position], 1,
+                            shared.sizes ? shared.sizes[position] : shared.bytes);
     }
     dt_exchange_post(&exchange);
     dt_status status = dt_exchange_wait(&exchange);
@@ -45,8 +54,12 @@ dt_status dt_comm_share_signed(const dt_mesh *mesh, const dt_signature *signatur
     return status;
 }
 
-dt_status dt_comm_share(const dt_mesh *mesh, const char *what, const void *mine, size_t bytes,
-                        void *all) {
+dt_status dt_comm_share_signed(const dt_mesh *mesh, const dt_signature *signature, const void *mine,
+                               size_t bytes, void *all) {
+    return share(mesh, signature, (sharing){mine, all, bytes, NULL});
+}
+
+static dt_status share_named(const dt_mesh *mesh, const char *what, sharing shared) {
     if (!mesh) {
         DT_TRY(dt_mesh_intern(dt_world, 1, &dt_world.size, NULL, 0, NULL, DT_DEVICE_CPU, &mesh));
     }
@@ -56,6 +69,16 @@ dt_status dt_comm_share(const dt_mesh *mesh, const char *what, const void *mine,
     dt_text text = {""};
     dt_text_add(&text, "%s on %s", what, dt_mesh_text(mesh).chars);
     dt_signature signature = {
-        .digest = dt_hash(what, strlen(what), dt_mix(mesh->entry.hash, bytes)), .text = text.chars};
-    return dt_comm_share_signed(mesh, &signature, mine, bytes, all);
+        .digest = dt_hash(what, strlen(what), dt_mix(mesh->entry.hash, shared.bytes)),
+        .text = text.chars};
+    return share(mesh, &signature, shared);
+}
+
+dt_status dt_comm_share(const dt_mesh *mesh, const char *what, const void *mine, size_t bytes,
+                        void *all) {
+    return share_named(mesh, what, (sharing){mine, all, bytes, NULL});
+}
+
+dt_status dt_comm_share_uneven(const char *what, const void *mine, const size_t *sizes, void *all) {
+    return share_named(NULL, what, (sharing){mine, all, 0, sizes});
 }

@@ -19,7 +19,7 @@ dt_status dt_in_file(const char *path, dt_status status) {
 
 /* Running out of descriptors counts as running out of memory, because it has the same cure: the
  * owner of the handles collects the dead ones and tries again. */
-static dt_status system_failure(const char *action) {
+dt_status dt_system_failure(const char *action) {
     dt_status status = errno == EMFILE || errno == ENOMEM ? DT_ERROR_MEMORY : DT_ERROR_FILE;
     return dt_fail(status, "cannot %s: %s", action, strerror(errno));
 }
@@ -43,15 +43,18 @@ char *dt_path_join(const char *folder, const char *name) {
     return asprintf(&path, "%s%s%s", folder, slash, name) < 0 ? NULL : path;
 }
 
-dt_status dt_input_open(dt_input_file *input, const char *path) {
+static dt_status open_input(dt_input_file *input, int folder, const char *path, int flags) {
     /* Without O_NONBLOCK, opening a pipe would wait for a writer. */
-    int descriptor = open(path, O_RDONLY | O_CLOEXEC | O_NONBLOCK);
+    int descriptor = openat(folder, path, O_RDONLY | O_CLOEXEC | O_NONBLOCK | flags);
+    if (descriptor < 0 && errno == ELOOP && flags & O_NOFOLLOW) {
+        return dt_bad_file("this is a symbolic link; put the file itself in its place");
+    }
     if (descriptor < 0) {
-        return system_failure("open it");
+        return dt_system_failure("open it");
     }
     struct stat facts;
     dt_status status =
-        fstat(descriptor, &facts) == 0 ? check_regular(&facts) : system_failure("open it");
+        fstat(descriptor, &facts) == 0 ? check_regular(&facts) : dt_system_failure("open it");
     char *copy = status == DT_OK ? strdup(path) : NULL;
     if (!copy) {
         close(descriptor);
@@ -59,6 +62,14 @@ dt_status dt_input_open(dt_input_file *input, const char *path) {
     }
     *input = (dt_input_file){copy, descriptor, facts.st_size, facts.st_mtim};
     return DT_OK;
+}
+
+dt_status dt_input_open(dt_input_file *input, const char *path) {
+    return open_input(input, AT_FDCWD, path, 0);
+}
+
+dt_status dt_input_open_in(dt_input_file *input, int folder, const char *name) {
+    return open_input(input, folder, name, O_NOFOLLOW);
 }
 
 dt_status dt_input_read(const dt_input_file *input, int64_t offset, size_t bytes, void *to) {
@@ -70,7 +81,7 @@ dt_status dt_input_read(const dt_input_file *input, int64_t offset, size_t bytes
         } else if (count == 0) {
             return dt_bad_file("the file was cut short after it was opened");
         } else if (errno != EINTR) {
-            return system_failure("read it");
+            return dt_system_failure("read it");
         }
     }
     return DT_OK;
@@ -87,7 +98,7 @@ void dt_input_prefetch(const dt_input_file *input, int64_t offset, int64_t bytes
 dt_status dt_input_check_unchanged(const dt_input_file *input) {
     struct stat facts;
     if (fstat(input->descriptor, &facts) != 0) {
-        return system_failure("read it");
+        return dt_system_failure("read it");
     }
     if (facts.st_size != input->bytes) {
         return dt_bad_file("the file had %" PRId64
@@ -136,7 +147,7 @@ static dt_status create_temporary(dt_output *output) {
             output->temporary = path;
             return DT_OK;
         }
-        dt_status status = errno == EEXIST ? DT_OK : system_failure("create it");
+        dt_status status = errno == EEXIST ? DT_OK : dt_system_failure("create it");
         free(path);
         DT_TRY(status);
     }
@@ -149,13 +160,13 @@ dt_status dt_output_open(dt_output *output, const char *path) {
     if (exists) {
         DT_TRY(check_regular(&old));
     } else if (errno != ENOENT) {
-        return system_failure("create it");
+        return dt_system_failure("create it");
     }
     /* As if it were written in place, the old file keeps its mode, and a link to it stays one. */
     output->path = exists ? realpath(path, NULL) : strdup(path);
     output->folder = output->path ? dt_path_folder(output->path) : NULL;
     if (!output->folder) {
-        return system_failure("create it");
+        return dt_system_failure("create it");
     }
     DT_TRY(create_temporary(output));
     if (exists) {
@@ -164,21 +175,25 @@ dt_status dt_output_open(dt_output *output, const char *path) {
     return DT_OK;
 }
 
-dt_status dt_output_write(dt_output *output, const void *data, size_t bytes) {
+dt_status dt_write_all(int descriptor, const void *data, size_t bytes) {
     for (size_t done = 0; done < bytes;) {
-        ssize_t count = write(output->descriptor, (const char *)data + done, bytes - done);
+        ssize_t count = write(descriptor, (const char *)data + done, bytes - done);
         if (count >= 0) {
             done += (size_t)count;
         } else if (errno != EINTR) {
-            return system_failure("write it");
+            return dt_system_failure("write it");
         }
     }
     return DT_OK;
 }
 
+dt_status dt_output_write(dt_output *output, const void *data, size_t bytes) {
+    return dt_write_all(output->descriptor, data, bytes);
+}
+
 dt_status dt_output_commit(dt_output *output) {
     if (fsync(output->descriptor) != 0 || rename(output->temporary, output->path) != 0) {
-        return system_failure("write it");
+        return dt_system_failure("write it");
     }
     close(output->descriptor);
     free(output->temporary);

@@ -10,6 +10,11 @@
  * leave that to their callers. */
 dt_status dt_in_file(const char *path, dt_status status);
 
+/* The failure that errno tells of, as "cannot <action>: <reason>". */
+dt_status dt_system_failure(const char *action);
+
+dt_status dt_write_all(int descriptor, const void *data, size_t bytes);
+
 /* A regular file that is open for reading. All zeros is a closed one. */
 typedef struct dt_input_file {
     char *path;
@@ -19,6 +24,10 @@ typedef struct dt_input_file {
 } dt_input_file;
 
 dt_status dt_input_open(dt_input_file *input, const char *path);
+
+/* The same for a name in an open folder. It refuses a symbolic link. */
+dt_status dt_input_open_in(dt_input_file *input, int folder, const char *name);
+
 dt_status dt_input_read(const dt_input_file *input, int64_t offset, size_t bytes, void *to);
 
 /* Has the system start reading into its cache, and does not wait for that. */

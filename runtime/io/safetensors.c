@@ -250,32 +250,23 @@ dt_status dt_safetensors_load(const dt_safetensors_tensor *tensor, const dt_load
     return DT_OK;
 }
 
-/* Putting the widest dtypes first aligns every tensor, though the format allows no gaps. */
 static int compare_places(const void *a, const void *b) {
     const dt_named_tensor *first = a;
     const dt_named_tensor *second = b;
-    int order =
-        dt_dtype_size(second->tensor->spec->dtype) - dt_dtype_size(first->tensor->spec->dtype);
-    return order ? order : strcmp(first->name, second->name);
+    return dt_safetensors_compare(first->tensor->spec->dtype, first->name,
+                                  second->tensor->spec->dtype, second->name);
 }
 
 static dt_status place_entries(const dt_named_tensor *tensors, size_t count,
                                dt_safetensors_entry *entries) {
-    int64_t offset = 0;
     for (size_t i = 0; i < count; i++) {
-        dt_spec_facts *facts = dt_facts(tensors[i].tensor->spec);
-        dt_spec *spec = &facts->spec;
+        dt_spec *spec = &dt_facts(tensors[i].tensor->spec)->spec;
         entries[i] = (dt_safetensors_entry){.name = tensors[i].name,
                                             .type = dt_safetensors_type_of(spec->dtype),
                                             .ndim = spec->ndim,
-                                            .shape = spec->shape,
-                                            .begin = offset};
-        if (__builtin_add_overflow(offset, facts->numel * dt_dtype_size(spec->dtype), &offset)) {
-            return dt_invalid("the size of the file overflows");
-        }
-        entries[i].end = offset;
+                                            .shape = spec->shape};
     }
-    return DT_OK;
+    return dt_safetensors_place(entries, count);
 }
 
 dt_status dt_safetensors_save(const char *path, dt_named_tensor *tensors, size_t count,

@@ -286,6 +286,24 @@ dt_status dt_safetensors_parse_index(const char *json, size_t bytes, json_t **we
 
 /* ---- Writing ---- */
 
+int dt_safetensors_compare(dt_dtype a, const char *a_name, dt_dtype b, const char *b_name) {
+    int order = dt_dtype_size(b) - dt_dtype_size(a);
+    return order ? order : strcmp(a_name, b_name);
+}
+
+dt_status dt_safetensors_place(dt_safetensors_entry *entries, size_t count) {
+    int64_t offset = 0;
+    for (dt_safetensors_entry *entry = entries; entry < entries + count; entry++) {
+        int64_t bytes = dt_product((int)entry->ndim, entry->shape) * (entry->type->bits / 8);
+        entry->begin = offset;
+        if (__builtin_add_overflow(offset, bytes, &offset)) {
+            return dt_invalid("the size of the file overflows");
+        }
+        entry->end = offset;
+    }
+    return DT_OK;
+}
+
 /* Takes over `value`. jansson refuses text that is not UTF-8, by giving NULL for such a value. */
 static dt_status put(json_t *object, const char *what, const char *key, json_t *value) {
     if (json_object_get(object, key)) {

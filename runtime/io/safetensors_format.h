@@ -53,6 +53,12 @@ dt_status dt_safetensors_parse_index(const char *json, size_t bytes, json_t **we
 
 const dt_safetensors_type *dt_safetensors_type_of(dt_dtype dtype);
 
+/* Sets `begin` and `end` so that the entries' data follow each other in the order given. */
+dt_status dt_safetensors_place(dt_safetensors_entry *entries, size_t count);
+
+/* The order of a file's data. Widest first aligns every tensor, though the format has no gaps. */
+int dt_safetensors_compare(dt_dtype a, const char *a_name, dt_dtype b, const char *b_name);
+
 /* Makes all that comes before the data, in a block for the caller to free. Sorts the entries by
  * name. `metadata` holds `pairs` keys, each followed by its value. */
 dt_status dt_safetensors_format(dt_safetensors_entry *entries, size_t count,

@@ -8,7 +8,7 @@
 #include <stdlib.h>
 
 #include "comm/comm.h"
-#include "io/file.h"
+#include "io/agree.h"
 #include "io/staging.h"
 #include "tensor/coherence.h"
 #include "tensor/transfer.h"
@@ -57,22 +57,6 @@ static dt_status find_group(const dt_named_tensor *tensors, size_t count, const 
     return status;
 }
 
-/* Gives every rank the error text of the one at a position. */
-static dt_status share_failure(const dt_mesh *group, int position, dt_status failure) {
-    char mine[MAX_TEXT] = "";
-    snprintf(mine, sizeof mine, "%s", dt_last_error());
-    char(*all)[MAX_TEXT] = malloc((size_t)group->size * sizeof *all);
-    if (!all) {
-        return dt_no_memory();
-    }
-    dt_status status = dt_comm_share(group, "reporting a failed save", mine, sizeof mine, all);
-    if (status == DT_OK) {
-        status = dt_fail(failure, "%s", all[position]);
-    }
-    free(all);
-    return status;
-}
-
 /* Fails on every rank if any has failed. `step` and the path must be the same on all of them. */
 static dt_status agree(const saver *save, const char *step) {
     if (!save->group) {
@@ -80,38 +64,17 @@ static dt_status agree(const saver *save, const char *step) {
     }
     char what[MAX_TEXT];
     snprintf(what, sizeof what, "saving %s to \"%s\"", step, save->path);
-    dt_status *all = malloc((size_t)save->group->size * sizeof *all);
-    if (!all) {
-        return dt_no_memory();
-    }
-    dt_status status = dt_comm_share(save->group, what, &save->status, sizeof *all, all);
-    for (int position = 0; status == DT_OK && position < save->group->size; position++) {
-        if (all[position] != DT_OK) {
-            status = share_failure(save->group, position, all[position]);
-        }
-    }
-    free(all);
-    return status;
+    return dt_agree(save->group, what, save->status);
 }
 
-/* Writes a tensor that this rank holds whole. */
-static dt_status write_value(dt_output *output, const dt_tensor *tensor) {
-    if (dt_tensor_piece(tensor)->numel == 0) {
-        return DT_OK;
-    }
+static dt_status write_bytes(void *output, const void *data, size_t bytes) {
+    return dt_output_write(output, data, bytes);
+}
+
+dt_status dt_write_whole(dt_output *output, const dt_tensor *tensor) {
     dt_array array;
     dt_tensor_array(tensor, &array);
-    dt_staging staging;
-    dt_status status = dt_staging_open(&staging, tensor->storage->device, &array, array.dtype);
-    for (; status == DT_OK && staging.count > 0; dt_staging_advance(&staging)) {
-        status = dt_staging_download(&staging);
-        if (status == DT_OK) {
-            size_t bytes = (size_t)(staging.count * dt_dtype_size(array.dtype));
-            status = dt_output_write(output, staging.host, bytes);
-        }
-    }
-    dt_staging_close(&staging);
-    return status;
+    return dt_stream_array(tensor->storage->device, &array, array.dtype, write_bytes, output);
 }
 
 static bool holds_whole(const dt_spec *spec, int32_t rank) {
@@ -148,7 +111,7 @@ static dt_status save_tensor(saver *save, const dt_named_tensor *named) {
         status = dt_transfer(tensor, gathered, true);
     }
     if (status == DT_OK && dt_world.rank == save->writer) {
-        save->status = write_value(&save->output, gathered ? gathered : tensor);
+        save->status = dt_write_whole(&save->output, gathered ? gathered : tensor);
     }
     dt_tensor_release(gathered);
     return status;

@@ -2,6 +2,7 @@
 #ifndef DT_IO_SAVE_H
 #define DT_IO_SAVE_H
 
+#include "io/file.h"
 #include "tensor/tensor.h"
 
 typedef struct dt_named_tensor {
@@ -15,5 +16,8 @@ typedef struct dt_named_tensor {
  * and all return its outcome. If every tensor is plain, the calling rank writes alone. */
 dt_status dt_save(const char *path, const char *header, size_t header_bytes,
                   const dt_named_tensor *tensors, size_t count);
+
+/* Writes the row-major value of a tensor that this rank holds whole. */
+dt_status dt_write_whole(dt_output *output, const dt_tensor *tensor);
 
 #endif

@@ -99,3 +99,25 @@ void dt_staging_advance(dt_staging *staging) {
     staging->done += staging->count;
     select_block(staging);
 }
+
+dt_status dt_stream_array(const dt_device *device, const dt_array *array, dt_dtype dtype,
+                          dt_sink *sink, void *context) {
+    int64_t numel = dt_product(array->ndim, array->shape);
+    if (numel == 0) {
+        return DT_OK;
+    }
+    if (device == dt_device_of(DT_DEVICE_CPU) && dtype == array->dtype &&
+        dt_is_dense(array->ndim, array->shape, array->stride)) {
+        return sink(context, array->data, (size_t)(numel * dt_dtype_size(dtype)));
+    }
+    dt_staging staging;
+    dt_status status = dt_staging_open(&staging, device, array, dtype);
+    for (; status == DT_OK && staging.count > 0; dt_staging_advance(&staging)) {
+        status = dt_staging_download(&staging);
+        if (status == DT_OK) {
+            status = sink(context, staging.host, host_bytes(&staging, staging.count));
+        }
+    }
+    dt_staging_close(&staging);
+    return status;
+}

@@ -28,4 +28,10 @@ dt_status dt_staging_download(const dt_staging *staging);
 
 void dt_staging_advance(dt_staging *staging);
 
+typedef dt_status dt_sink(void *context, const void *data, size_t bytes);
+
+/* Gives the sink all of an array's elements as `dtype`, with no copy where they lie that way. */
+dt_status dt_stream_array(const dt_device *device, const dt_array *array, dt_dtype dtype,
+                          dt_sink *sink, void *context);
+
 #endif

@@ -30,12 +30,6 @@ local function check_reads(array, read)
   end)
 end
 
--- How many bytes this process has read, and in how many calls.
-local function reads_so_far()
-  local counts = files.read("/proc/self/io")
-  return tonumber(counts:match("rchar: (%d+)")), tonumber(counts:match("syscr: (%d+)"))
-end
-
 describe("files", function()
   local folder
   before_each(function() folder = files.shared_folder() end)
@@ -92,9 +86,9 @@ describe("files", function()
       local ranks = dt.world_size()
       local function measure(shape, dim)
         local path = counting_file(shape)
-        local bytes, calls = reads_so_far()
+        local bytes, calls = files.reads_so_far()
         dt.npy.load(path, {placements = {dt.Shard(dim)}})
-        local bytes_after, calls_after = reads_so_far()
+        local bytes_after, calls_after = files.reads_so_far()
         dt.barrier()
         return bytes_after - bytes, calls_after - calls
       end

@@ -72,6 +72,12 @@ function files.npy(dict, data)
   return "\x93NUMPY\1\0" .. files.little_endian(#dict, 2) .. dict .. (data or "")
 end
 
+-- How many bytes this process has read, and in how many calls.
+function files.reads_so_far()
+  local counts = files.read("/proc/self/io")
+  return tonumber(counts:match("rchar: (%d+)")), tonumber(counts:match("syscr: (%d+)"))
+end
+
 -- The message of the error that a call must raise.
 function files.failure(fn, ...)
   local ok, message = pcall(fn, ...)

@@ -99,6 +99,12 @@ local function run(request)
   require("dtlua.cli.rank").run(request, root, joining)
 end
 
+if arg[1] == "checkpoint" then
+  require_library()
+  environment.leave_enclosing_job()
+  os.exit(require("dtlua.cli.checkpoint").run({unpack(arg, 2)}, quit))
+end
+
 local request, problem = options.parse(arg, system.getenv)
 if not request then
   quit(BAD_USAGE, problem .. "\nRun `dtlua --help` for the options.")

@@ -73,6 +73,7 @@ function options.help()
   local lines = {
     "Usage: dtlua [-n N] [options] script.lua [arguments]",
     "       dtlua [-n N] [options] -e CODE [--] [arguments]",
+    "       dtlua checkpoint inspect|verify|export ...",
     "",
     "Runs the script on every rank. Under mpirun or srun it joins that job.",
     "",

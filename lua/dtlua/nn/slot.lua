@@ -178,10 +178,15 @@ function Slot:get()
   return self.tensor
 end
 
+---For a deferred slot: a tensor like its own, but with no values, to be filled and given to `replace`.
+function Slot:make_blank()
+  return make(setmetatable({fill = false}, {__index = self.recipe}))
+end
+
 ---Overwrites every element with `copy_`, so a deferred slot skips its own values.
 function Slot:copy_from(source)
   local recipe = self.recipe
-  local tensor = recipe and make(setmetatable({fill = false}, {__index = recipe})) or self.tensor
+  local tensor = recipe and self:make_blank() or self.tensor
   dt.no_grad(tensor.copy_, tensor, source)
   if recipe then self:replace(tensor) end
   return tensor
