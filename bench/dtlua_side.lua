@@ -84,6 +84,20 @@ local function time_add(work)
   measure(work, work == "add" and plain or scoped)
 end
 
+local function time_chain(work)
+  local whole = counting(8)
+  local x, y = place(whole, dt.Shard(0)), place(whole * 2, dt.Shard(0))
+  local chain = dt.capture(function(a, b)
+    for _ = 1, 50 do a = (a + b) * 0.5 end
+    return a
+  end)
+  chain(x, y)
+  check(work, chain(x, y), whole * 2, dt.Shard(0))
+  measure(work, function(count)
+    for _ = 1, count do chain(x, y) end
+  end)
+end
+
 local function time_reshard(work)
   local kind, side = work:match("^(.*):(%d+)$")
   local source, target = unpack(RESHARDS[kind])
@@ -134,7 +148,9 @@ local function time_training(work)
   end)
 end
 
-local TIMERS = {add = time_add, gpt2 = time_decoding, kernel = require "dtlua_kernels", train = time_training}
+local TIMERS = {
+  add = time_add, chain = time_chain, gpt2 = time_decoding, kernel = require "dtlua_kernels", train = time_training,
+}
 
 for index = 5, #arg do
   local work = arg[index]

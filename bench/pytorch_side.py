@@ -82,6 +82,24 @@ def time_add(work, mesh, seconds):
     measure(work, loop, seconds)
 
 
+def time_chain(work, mesh, seconds):
+    whole = counting(8)
+    x, y = (DTensor.from_local(piece_of(each, Shard(0)), mesh, [Shard(0)]) for each in (whole, whole * 2))
+
+    def chain(a, b):
+        for _ in range(50):
+            a = (a + b) * 0.5
+        return a
+
+    check(work, chain(x, y), whole * 2, Shard(0))
+
+    def loop(count):
+        for _ in range(count):
+            chain(x, y)
+
+    measure(work, loop, seconds)
+
+
 def time_reshard(work, mesh, seconds):
     kind, side = work.split(":")
     source, target = RESHARDS[kind]
@@ -150,6 +168,8 @@ def run_rank(rank, store, seconds, folder, prompt, expected, works):
             time_training(work, mesh, seconds)
         elif work == "add":
             time_add(work, mesh, seconds)
+        elif work == "chain":
+            time_chain(work, mesh, seconds)
         else:
             time_reshard(work, mesh, seconds)
     dist.destroy_process_group()

@@ -19,6 +19,7 @@ local RESHARDS = {
 local rows = {
   {name = "add 8x8", work = "add", peer = "DTensor", target = 8},
   {name = "add 8x8 in a scope", work = "add-in-scope", peer = "DTensor", peer_work = "add", target = 8},
+  {name = "100 small ops, captured", work = "chain", peer = "DTensor", target = 100},
 }
 
 for _, size in ipairs(SIZES) do

@@ -4,6 +4,8 @@
 #ifndef DT_TENSOR_TENSOR_H
 #define DT_TENSOR_TENSOR_H
 
+#include <string.h>
+
 #include "device/devices.h"
 #include "layout/spec.h"
 
@@ -111,10 +113,8 @@ static inline void dt_tensor_array(const dt_tensor *tensor, dt_array *array) {
     array->dtype = dtype;
     array->ndim = (int16_t)piece->ndim;
     array->immediate = false;
-    for (int d = 0; d < DT_MAX_DIMS; d++) {
-        array->shape[d] = piece->shape[d];
-        array->stride[d] = tensor->stride[d];
-    }
+    memcpy(array->shape, piece->shape, sizeof array->shape);
+    memcpy(array->stride, tensor->stride, sizeof array->stride);
 }
 
 /* Whether strides are row-major, ignoring dims of size 1. */

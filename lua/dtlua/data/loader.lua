@@ -7,6 +7,7 @@ local meshes = require "dtlua.mesh"
 local placements = require "dtlua.placements"
 local sources = require "dtlua.data.sources"
 local target = require "dtlua.target"
+local tracing = require "dtlua.capture.tracing"
 
 local raise, at_least = errors.raise, sources.at_least
 
@@ -105,6 +106,7 @@ end
 ---@return dt.Tensor ...
 function Loader:next()
   local state = open_state_of("loader:next", self)
+  tracing.refuse("loader:next", "take a batch")
   local epoch, position = find_batch(state, 0)
   local tensors = {}
   for i, column in ipairs(state.columns) do
