@@ -14,14 +14,15 @@ local call = require "dtlua.ops.call"
 ---@type table<string, dt.Reduction>
 local ops = {}
 
--- The number that a row takes as an option, and its default.
-local PARAMETERS = { var = { "correction", 1 }, std = { "correction", 1 }, norm = { "p", 2 } }
+-- The number that a row takes as an option.
+local CORRECTION = { name = "correction", default = 1 }
+local PARAMETERS = { var = CORRECTION, std = CORRECTION, norm = { name = "p", default = 2 } }
 
 for _, row in ipairs(require "dtlua.op_table") do
   local op = row.name
   if row.family == "reduction" and not row.internal then
-    local parameter, default = unpack(PARAMETERS[op] or {})
-    local allowed = { "keepdim", parameter }
+    local parameter = PARAMETERS[op]
+    local allowed = { "keepdim", parameter and parameter.name }
     ops[op] = function(x, dims, options, extra)
       checks.no_more(op, extra)
       if options == nil and type(dims) == "table" and dims[1] == nil then
@@ -36,7 +37,7 @@ for _, row in ipairs(require "dtlua.op_table") do
       options = checks.options(op, options, allowed)
       attributes.flag = checks.typed(op, "keepdim", options.keepdim, "boolean", false)
       if parameter then
-        attributes.real = checks.typed(op, parameter, options[parameter], "number", default)
+        attributes.real = checks.typed(op, parameter.name, options[parameter.name], "number", parameter.default)
       end
       return call.run(op, attributes, 1, x)
     end
