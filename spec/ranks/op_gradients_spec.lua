@@ -9,6 +9,8 @@ local layouts = require "spec.support.layouts"
 local op_sweep = require "spec.support.op_sweep"
 local sampling = require "spec.support.sampling"
 
+jit.off(true, true) -- code that branches so much takes longer to compile than to interpret
+
 local is_finite = gradient_case.is_finite
 
 local SAMPLE_PER_OP = sampling.count(72)

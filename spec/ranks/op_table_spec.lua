@@ -8,6 +8,8 @@ local op_case = require "spec.support.op_case"
 local op_sweep = require "spec.support.op_sweep"
 local sampling = require "spec.support.sampling"
 
+jit.off(true, true) -- code that branches so much takes longer to compile than to interpret
+
 local SAMPLE_PER_OP = sampling.count(160)
 
 -- Runs a case and returns its results as arrays; or nil and the error.
@@ -86,23 +88,27 @@ end
 
 local recording = op_sweep.read_recording("op_results.txt")
 
+local function check_recorded(group)
+  local failures, answered = {}, 0
+  for _, case in ipairs(group.cases) do
+    if recording[case.name] then answered = answered + 1 end
+    for _, storage in ipairs(case.random and {} or arrays.STORAGES) do
+      local problem = dt.scope(judge_plain, group, case, recording[case.name], storage)
+      if problem then
+        failures[#failures + 1] = ("%s, %s: %s"):format(case.name, storage, problem)
+        break
+      end
+    end
+  end
+  op_sweep.assert_none(failures)
+  assert(answered > 0, "no case has an answer; list some in spec/support/op_cases_listed.lua")
+end
+
 for _, group in ipairs(groups) do
   describe(group.name, function()
-    it("gives PyTorch's answers on one rank", function()
-      local failures, answered = {}, 0
-      for _, case in ipairs(group.cases) do
-        if recording[case.name] then answered = answered + 1 end
-        for _, storage in ipairs(case.random and {} or arrays.STORAGES) do
-          local problem = dt.scope(judge_plain, group, case, recording[case.name], storage)
-          if problem then
-            failures[#failures + 1] = ("%s, %s: %s"):format(case.name, storage, problem)
-            break
-          end
-        end
-      end
-      op_sweep.assert_none(failures)
-      assert(answered > 0, "no case has an answer; list some in spec/support/op_cases_listed.lua")
-    end)
+    if dt.world_size() == 1 then
+      it("gives PyTorch's answers on one rank", function() check_recorded(group) end)
+    end
 
     it("gives the one-rank answer in every layout", function()
       local failures = {}

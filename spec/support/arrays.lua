@@ -3,6 +3,8 @@
 local dt = require "dtlua"
 local ffi = require "ffi"
 
+jit.off(true, true) -- code that branches so much takes longer to compile than to interpret
+
 local arrays = {}
 
 -- complex(real, imaginary) makes an element of a complex64 array. Other elements, even of bool, are numbers.

@@ -4,6 +4,8 @@ local arrays = require "spec.support.arrays"
 local dt = require "dtlua"
 local op_case = require "spec.support.op_case"
 
+jit.off(true, true) -- code that branches so much takes longer to compile than to interpret
+
 local gradient_case = {}
 
 function gradient_case.is_float(dtype)

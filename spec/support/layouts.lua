@@ -7,6 +7,8 @@
 local arrays = require "spec.support.arrays"
 local dt = require "dtlua"
 
+jit.off(true, true) -- code that branches so much takes longer to compile than to interpret
+
 local layouts = {}
 
 -- Meshes over all the ranks of the job: in order, permuted, and 2-D (on 2 or 3 ranks, with an axis of one).

@@ -3,6 +3,8 @@
 local arrays = require "spec.support.arrays"
 local dt = require "dtlua"
 
+jit.off(true, true) -- code that branches so much takes longer to compile than to interpret
+
 local op_case = {}
 
 local Operand = {}

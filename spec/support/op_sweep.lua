@@ -5,6 +5,8 @@ local dt = require "dtlua"
 local layouts = require "spec.support.layouts"
 local sampling = require "spec.support.sampling"
 
+jit.off(true, true) -- code that branches so much takes longer to compile than to interpret
+
 local op_sweep = {}
 
 -- Combinations of layouts per case and mesh. It admits every layout of one input, and on 1-D meshes every pair
@@ -124,8 +126,9 @@ end
 -- A trial has a `case`, a `mesh`, a `seed`, and per input one of `layouts` and one of `storages`.
 function op_sweep.run(case, sample, failures, judge)
   local meshes, draw = layouts.meshes(), arrays.generator(case.name .. dt.world_size())
-  local limit = sampling.full and FULL_LIMIT or math.ceil(sample / #meshes)
-  for _, mesh in ipairs(meshes) do
+  local lucky = draw(1, #meshes) -- the trials are dealt to the meshes in turn, from this one on
+  for index, mesh in ipairs(meshes) do
+    local limit = sampling.full and FULL_LIMIT or math.ceil((sample - (index - lucky) % #meshes) / #meshes)
     for number, combination in ipairs(combinations_of(case, mesh, limit, draw)) do
       local trial = {case = case, mesh = mesh, layouts = combination, seed = tostring(number), storages = {}}
       for i = 1, #combination do trial.storages[i] = arrays.STORAGES[draw(1, #arrays.STORAGES)] end
