@@ -31,6 +31,11 @@ Training:
   --seed WHOLE              of the weights, the batches and dropout (default 0)
   --sample WHOLE            how many bytes the model writes at the end (default 240)
 
+Stopping and resuming, on any mesh:
+  --checkpoint DIR          save to this folder, and resume from it if it holds a checkpoint
+  --save-every N            steps between saves; the last step is saved too (default 100)
+  --stop-at N               end at this step, and leave the rest of --steps to a later run
+
 The model:
   --layers N                (default 4)
   --width N                 (default 128)
@@ -71,11 +76,21 @@ local function train_step(ids, targets)
   return loss
 end
 
-local report = progress(options.steps)
-for step = 1, options.steps do
+local state = {model = model, optimizer = optimizer, loader = loader, random = dt.default_generator(), step = 0}
+if options.checkpoint and dt.checkpoint.exists(options.checkpoint) then
+  dt.checkpoint.load(options.checkpoint, state)
+end
+
+local last = math.min(options.steps, options.stop_at or options.steps)
+local report = progress(last)
+for step = state.step + 1, last do
   local ids, targets = loader:next()
   local loss = dt.scope(train_step, ids, targets) -- a scope is optional: it frees the step's tensors sooner
   report(step, loss:item(), ids:numel())
+  if options.checkpoint and (step % options.save_every == 0 or step == last) then
+    state.step = step
+    dt.checkpoint.save(options.checkpoint, state, {async = true}) -- the program waits for it before it ends
+  end
 end
 
 if options.sample > 0 then

@@ -82,6 +82,21 @@ describe("train.lua", function()
     end
   end
 
+  it("resumes on 3 ranks what 2x2 saved, with the losses of an unbroken run", function()
+    local checkpoint = " --save-every 4 --checkpoint " .. job.temp_dir()
+    local function losses(ranks, flags)
+      local result, by_step = train(ranks, "--steps 20 --sample 0 " .. flags), {}
+      assert.equal(0, result.status, result.stderr)
+      for step, loss in result.stdout:gmatch("step (%d+) loss (%S+)") do by_step[tonumber(step)] = tonumber(loss) end
+      return by_step
+    end
+    local unbroken = losses(1, "")
+    assert.equal(10, #losses(4, "--mesh dp=2,tp=2 --fsdp --stop-at 10" .. checkpoint))
+    local resumed = losses(3, "--mesh tp=3" .. checkpoint)
+    assert.is_nil(resumed[10])
+    for step = 11, 20 do assert.near(unbroken[step], resumed[step], 1e-4, "step " .. step) end
+  end)
+
   it("stays near the float32 losses in bfloat16", function()
     local losses = curve(2, "--mesh tp=2 --dtype bfloat16 --sample 2")
     assert_near(one_rank, losses, 0.05)
