@@ -150,6 +150,7 @@ end
 
 local TIMERS = {
   add = time_add, chain = time_chain, gpt2 = time_decoding, kernel = require "dtlua_kernels", train = time_training,
+  checkpoint = require "dtlua_checkpoint",
 }
 
 for index = 5, #arg do

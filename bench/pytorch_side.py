@@ -166,6 +166,11 @@ def run_rank(rank, store, seconds, folder, prompt, expected, works):
             time_decoding(lambda: model.start_decoder(len(prompt) + len(expected)), prompt, expected)
         elif work.startswith("train:"):
             time_training(work, mesh, seconds)
+        elif work.startswith("checkpoint:"):
+            import pytorch_checkpoint
+
+            for sample in pytorch_checkpoint.samples(work, mesh):
+                report("sample", work, slowest(sample))
         elif work == "add":
             time_add(work, mesh, seconds)
         elif work == "chain":

@@ -37,4 +37,8 @@ rows[#rows + 1] = {name = "GPT-2 token", work = "gpt2", peer = "transformers", t
 rows[#rows + 1] = {name = "Training step, tensor parallel", work = "train:tp", peer = "DTensor", target = 2.5}
 rows[#rows + 1] = {name = "Training step, data parallel", work = "train:dp", peer = "DDP", target = 1.2}
 
+-- Both flush their files to the disk. The load turns Shard(0) into Shard(1), from the system's cache.
+rows[#rows + 1] = {name = "Checkpoint, save 1GiB", work = "checkpoint:save:1024", peer = "DTensor", target = 1}
+rows[#rows + 1] = {name = "Checkpoint, resharded load", work = "checkpoint:load:1024", peer = "DTensor", target = 1}
+
 return rows
