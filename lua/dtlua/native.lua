@@ -36,11 +36,36 @@ ffi.cdef(ffi.string(C.dt_declarations()))
 
 local native = { C = C, version = VERSION }
 
+-- What to tell a rank that is alone in asking for a global value.
+local ASK_ON_ALL_RANKS = {
+  item = "local value = x:item(); if dt.rank() == 0 then print(value) end",
+  tolist = "local values = x:tolist(); if dt.rank() == 0 then print(values[1]) end",
+  full_tensor = "local whole = x:full_tensor(); if dt.rank() == 0 then print(whole) end",
+  print = "dt.print(x), with no test of the rank; it prints once",
+}
+
+---The text of the failure that a C call has just returned. If the ranks were waiting for each other, each now
+---says where, so lines cost nothing until they are needed.
+---@param status integer
+---@param op? string
+---@param place? string by default the user's running line
+---@return string
+function native.explain(status, op, place)
+  if status >= C.DT_ERROR_MISMATCH then
+    place = place or errors.running_lines()[1]
+    local where = (op and "in " .. op .. (place and " " or "") or "") .. (place and "at " .. place or "")
+    local advice = ASK_ON_ALL_RANKS[op] and ("Only one rank called %s, which needs every rank of the mesh. "
+      .. "Call it on all of them:\n  %s"):format(op == "print" and "dt.print" or op, ASK_ON_ALL_RANKS[op])
+    C.dt_explain_failure(status, where, advice or "")
+  end
+  return ffi.string(C.dt_last_error())
+end
+
 ---@param status integer
 ---@param op string
 function native.check(status, op)
   if status ~= 0 then
-    errors.raise(op, "%s", ffi.string(C.dt_last_error()))
+    errors.raise(op, "%s", native.explain(status, op))
   end
 end
 

@@ -30,11 +30,13 @@ const char *dt_declarations(void) {
 static void leave_job(int status, void *unused) {
     (void)unused;
     if (status == 0 && phase == RUNNING && dt_finalize() != DT_OK) {
+        dt_comm_explain(DT_ERROR_TIMEOUT, "", "");
         fprintf(stderr, "dtlua: %s\n", dt_last_error());
         dt_comm_abort(1);
         fflush(NULL);
         _exit(1); /* a lone rank has no job to abort, and the status cannot otherwise be changed */
     }
+    dt_comm_stop_watching();
 }
 
 static dt_status start_devices(void) {
@@ -68,6 +70,7 @@ dt_status dt_finalize(void) {
         return DT_OK;
     }
     phase = ENDED;
+    dt_call_site = 0;
     dt_status status = dt_checkpoint_finish();
     if (status != DT_OK) {
         return dt_fail(status, "an async checkpoint.save failed: %s", dt_last_error());

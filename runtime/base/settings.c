@@ -25,6 +25,7 @@ static dt_status read_number(const char *name, double lo, double hi, bool whole,
 dt_status dt_settings_load(void) {
     double threads = 0;
     double timeout = 600;
+    double warn_after = 30;
     double check = 0;
     double shared_memory = 1;
     double chunk_bytes = 128 << 10;
@@ -32,6 +33,7 @@ dt_status dt_settings_load(void) {
     double cuda_cache = 1;
     DT_TRY(read_number("DTLUA_THREADS", 1, 4096, true, &threads));
     DT_TRY(read_number("DTLUA_TIMEOUT", 0.001, 1e9, false, &timeout));
+    DT_TRY(read_number("DTLUA_WARN_AFTER", 0.001, 1e9, false, &warn_after));
     DT_TRY(read_number("DTLUA_CHECK", 0, 1, true, &check));
     DT_TRY(read_number("DTLUA_SHARED_MEMORY", 0, 1, true, &shared_memory));
     DT_TRY(read_number("DTLUA_CHUNK_BYTES", 8, 1 << 28, true, &chunk_bytes));
@@ -43,6 +45,7 @@ dt_status dt_settings_load(void) {
         .device = device && *device ? device : "auto",
         .threads = (int)threads,
         .timeout = timeout,
+        .warn_after = warn_after,
         .check = check != 0,
         .shared_memory = shared_memory != 0,
         .chunk_bytes = (size_t)chunk_bytes / 8 * 8, /* no element straddles two chunks */

@@ -10,7 +10,8 @@ typedef struct dt_settings {
     const char *device;      /* "auto", "cpu" or "cuda" */
     int threads;             /* 0 divides the host's cores among its ranks */
     double timeout;          /* seconds that a rank waits for another */
-    bool check;              /* compare replicas that the user declares */
+    double warn_after;       /* and that it waits before a warning */
+    bool check;              /* compare replicas and call sites */
     bool shared_memory;      /* between the ranks of a host */
     size_t chunk_bytes;      /* the most data in one message */
     const char *cuda_module; /* NULL for the one beside the library */

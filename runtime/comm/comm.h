@@ -16,6 +16,30 @@ dt_status dt_comm_stop(void);
 /* Ends every rank of the job. */
 void dt_comm_abort(int status);
 
+/* Ends this rank's heartbeat, which must not outlast MPI's library. dt_comm_stop does it too. */
+void dt_comm_stop_watching(void);
+
+/* After a call has failed with `status`: adds to the error what the other ranks know, such as where
+ * in the script each was. All that were waiting call this, each with its own `where`. `advice` is
+ * shown if no other rank gives any. */
+void dt_comm_explain(dt_status status, const char *where, const char *advice);
+
+/* Makes the current or next wait of every rank fail. */
+void dt_comm_raise_alarm(const char *text);
+
+/* True for the first rank to ask, and for any that gets no answer. */
+bool dt_comm_claim_last_word(void);
+
+/* All ranks call this, after any failure or none. It drops every exchange that is not finished, and
+ * makes communication work again. An interrupt does not end it. */
+dt_status dt_comm_start_epoch(void);
+
+/* While this is set, waits neither warn nor time out. */
+extern bool dt_waits_are_patient;
+
+/* Stands for the script's running line, which ranks then compare. 0 is not compared. */
+extern uint64_t dt_call_site;
+
 /* This rank's share of its host's cores. */
 int dt_comm_cores(void);
 

@@ -169,6 +169,22 @@ dt_status dt_communicator_for(const dt_fabric *fabric, const dt_mesh *set,
     return DT_OK;
 }
 
+static bool forget(dt_entry *entry) {
+    free(entry);
+    return true;
+}
+
+/* No rank aborts its communicators while another's work may still need them. */
+dt_status dt_communicators_reset(const dt_fabric *fabric, bool *intact) {
+    if (fabric) {
+        fabric->settle();
+    }
+    DT_TRY(dt_comm_share(NULL, "starting again", NULL, 0, NULL));
+    dt_table_sweep(&records, forget);
+    *intact = true;
+    return fabric ? fabric->reset(intact) : DT_OK;
+}
+
 void dt_communicators_close(void) {
     if (connected) {
         connected->disconnect_all();

@@ -18,6 +18,10 @@ dt_status dt_ranks_share_a_device(const dt_fabric *fabric, const dt_mesh *set,
 dt_status dt_communicator_for(const dt_fabric *fabric, const dt_mesh *set,
                               const dt_signature *signature, dt_communicator **result);
 
+/* All ranks call this at the start of an epoch. Communicators are made again when they are next
+ * needed. `intact` is false if any of their work was cut short. */
+dt_status dt_communicators_reset(const dt_fabric *fabric, bool *intact);
+
 /* Call when no rank has anything left to communicate. */
 void dt_communicators_close(void);
 

@@ -1,14 +1,12 @@
-/* Advancing exchanges frame by frame, checking their signatures, and waiting for them. */
+/* Advancing exchanges frame by frame, and checking their signatures. */
 #include "comm/exchange.h"
 
-#include <sched.h>
-#include <signal.h>
+#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
-#include <time.h>
 
-#include "base/settings.h"
 #include "comm/link.h"
+#include "comm/progress.h"
 
 /* Messages are numbered per peer. One may use a link only when those before it are through. */
 typedef struct peer {
@@ -16,23 +14,33 @@ typedef struct peer {
     uint64_t posted;
     uint64_t sending;
     uint64_t receiving;
+    uint64_t frames_sent; /* these two run on from epoch to epoch */
+    uint64_t frames_read;
     int lane; /* in the exchange being described, if that lane has this rank */
 } peer;
 
 static peer *peers;
 static const void **chunks; /* scratch, one per rank */
 static dt_exchange *queue;
-static bool crowded;
-static volatile sig_atomic_t interrupted;
+static dt_report *report; /* with room for all ranks */
 
-static dt_status failure;
-static char failure_text[1024];
+/* The latest frame whose signature was wrong. */
+static struct {
+    const dt_exchange *exchange;
+    const dt_frame *frame;
+    int rank;
+    dt_difference difference;
+} dispute;
 
-dt_status dt_exchanges_open(bool ranks_outnumber_cores) {
-    crowded = ranks_outnumber_cores;
+uint64_t dt_call_site;
+dt_status dt_exchanges_failure;
+char dt_exchanges_failure_text[DT_MAX_VERDICT];
+
+dt_status dt_exchanges_open(void) {
     peers = calloc((size_t)dt_world.size, sizeof *peers);
     chunks = calloc((size_t)dt_world.size, sizeof *chunks);
-    if (!peers || !chunks) {
+    report = malloc(dt_report_bytes(dt_world.size));
+    if (!peers || !chunks || !report) {
         return dt_no_memory();
     }
     for (int rank = 0; rank < dt_world.size; rank++) {
@@ -42,18 +50,14 @@ dt_status dt_exchanges_open(bool ranks_outnumber_cores) {
     return DT_OK;
 }
 
-static void give_up(dt_status status) {
-    failure = status;
-    strncpy(failure_text, dt_last_error(), sizeof failure_text - 1);
+void dt_exchanges_give_up(dt_status status) {
+    dt_exchanges_failure = status;
+    snprintf(dt_exchanges_failure_text, sizeof dt_exchanges_failure_text, "%s", dt_last_error());
     queue = NULL;
 }
 
 void dt_exchanges_close(void) {
-    give_up(dt_fail(DT_ERROR_TRANSPORT, "this rank has left the job"));
-}
-
-void dt_interrupt(void) {
-    interrupted = 1;
+    dt_exchanges_give_up(dt_fail(DT_ERROR_TRANSPORT, "this rank has left the job"));
 }
 
 /* ---- Describing ---- */
@@ -120,7 +124,8 @@ void dt_exchange_post(dt_exchange *exchange) {
         }
     }
     exchange->unfinished = exchange->lane_count + exchange->intake_count + 1;
-    if (failure == DT_OK) {
+    exchange->site = dt_call_site;
+    if (dt_exchanges_failure == DT_OK) {
         dt_exchange **end = &queue;
         while (*end) {
             end = &(*end)->next;
@@ -148,6 +153,8 @@ static dt_status send_frame(dt_exchange *exchange, dt_lane *lane, dt_frame *fram
     frame->sequence = lane->sequence;
     frame->digest = exchange->signature.digest;
     frame->identity = exchange->signature.identity;
+    frame->site = exchange->site;
+    peers[lane->rank].frames_sent++;
     lane->started = true;
     lane->sent += bytes;
     return peers[lane->rank].transport->send(lane->rank, bytes);
@@ -176,28 +183,29 @@ static dt_status advance_lane(dt_exchange *exchange, dt_lane *lane, bool *moved)
     return DT_OK;
 }
 
-/* Both ranks word it alike, so that the launcher can print it once. */
-static dt_status check_signature(const dt_signature *mine, int rank, const dt_frame *theirs) {
-    bool first = dt_world.rank < rank;
-    int low = first ? dt_world.rank : rank;
-    int high = first ? rank : dt_world.rank;
+/* The judge has more to say. This error stands if it does not answer. */
+static dt_status disagree(const dt_exchange *exchange, int rank, const dt_frame *theirs,
+                          dt_difference difference) {
+    static const char *const what[] = {"calls", "tensors", "lines"};
+    dispute.exchange = exchange;
+    dispute.frame = theirs;
+    dispute.rank = rank;
+    dispute.difference = difference;
+    return dt_fail(DT_ERROR_MISMATCH,
+                   "ranks disagree, with different %s\n  rank %d: %s\n  rank %d: %s",
+                   what[difference], dt_world.rank, exchange->signature.text, rank, theirs->text);
+}
+
+static dt_status check_signature(const dt_exchange *exchange, int rank, const dt_frame *theirs) {
+    const dt_signature *mine = &exchange->signature;
     if (theirs->digest != mine->digest || theirs->sequence != peers[rank].receiving) {
-        int limit = sizeof theirs->text - 1;
-        return dt_fail(
-            DT_ERROR_MISMATCH,
-            "ranks disagree about what comes next\n  rank %d: %.*s\n  rank %d: %.*s\n"
-            "Every rank of a mesh must make the same calls that communicate, in the same "
-            "order, also when only one needs the result.",
-            low, limit, first ? mine->text : theirs->text, high, limit,
-            first ? theirs->text : mine->text);
+        return disagree(exchange, rank, theirs, DT_DIFFERENT_CALL);
     }
     if (theirs->identity && mine->identity && theirs->identity != mine->identity) {
-        return dt_fail(
-            DT_ERROR_MISMATCH,
-            "ranks %d and %d disagree: they gave different tensors to the same %s\n"
-            "Every rank of a mesh must make, change and use its tensors in the same order, and "
-            "with the same numbers. For values that differ by rank, use dt.from_local.",
-            low, high, mine->text);
+        return disagree(exchange, rank, theirs, DT_DIFFERENT_TENSOR);
+    }
+    if (theirs->site != exchange->site && theirs->site && exchange->site) {
+        return disagree(exchange, rank, theirs, DT_DIFFERENT_SITE);
     }
     return DT_OK;
 }
@@ -222,7 +230,7 @@ static dt_status collect_chunks(const dt_exchange *exchange, const dt_intake *in
             DT_TRY(peers[rank].transport->peek(rank, &frame));
         }
         if (frame) {
-            DT_TRY(check_signature(&exchange->signature, rank, frame));
+            DT_TRY(check_signature(exchange, rank, frame));
             chunks[i] = frame->data;
         } else {
             *ready = false;
@@ -251,6 +259,7 @@ static dt_status advance_intake(dt_exchange *exchange, dt_intake *intake, bool *
         int rank = intake->ranks[i];
         if (rank != dt_world.rank) {
             DT_TRY(peers[rank].transport->consume(rank));
+            peers[rank].frames_read++;
             peers[rank].receiving += intake->finished;
         }
     }
@@ -259,7 +268,7 @@ static dt_status advance_intake(dt_exchange *exchange, dt_intake *intake, bool *
 }
 
 /* One frame per lane and intake, so that a chunk is read while it is still in the cache. */
-static dt_status advance_all(bool *moved) {
+dt_status dt_exchanges_advance(bool *moved) {
     for (dt_exchange **link = &queue; *link;) {
         dt_exchange *exchange = *link;
         if (exchange->after && exchange->after->unfinished) {
@@ -284,102 +293,90 @@ static dt_status advance_all(bool *moved) {
     return DT_OK;
 }
 
-void dt_exchanges_poll(void) {
-    bool moved = false;
-    dt_status status = advance_all(&moved);
-    if (status != DT_OK) {
-        give_up(status);
+/* ---- Reporting ---- */
+
+/* A frame that has come may lie unread, until those that are read beside it come too. */
+static bool is_late(const dt_lane *lane) {
+    const peer *from = &peers[lane->rank];
+    const dt_frame *frame = NULL;
+    if (from->receiving > lane->sequence) {
+        return !lane->finished;
     }
+    return from->receiving < lane->sequence || from->transport->peek(lane->rank, &frame) != DT_OK ||
+           !frame;
 }
 
-/* ---- Waiting ---- */
-
-bool dt_exchanges_attend(void) {
-    dt_exchanges_poll();
-    bool ended = interrupted;
-    if (ended) {
-        interrupted = 0;
+/* What holds a wait up is the first unfinished exchange of its chain. Those after it cannot start,
+ * so their messages are not on offer. */
+static const dt_exchange *list_standings(const dt_exchange *exchange) {
+    dt_standing *by_rank = report->peers;
+    for (int rank = 0; rank < dt_world.size; rank++) {
+        by_rank[rank] = (dt_standing){.rank = rank, .offered = peers[rank].posted};
     }
-    return ended;
-}
-
-double dt_seconds(void) {
-    struct timespec now;
-    clock_gettime(CLOCK_MONOTONIC, &now);
-    return (double)now.tv_sec + 1e-9 * (double)now.tv_nsec;
-}
-
-static dt_status time_out(const dt_exchange *exchange) {
-    while (exchange->after && exchange->after->unfinished) {
-        exchange = exchange->after;
-    }
-    dt_text late = {""};
-    int count = 0;
-    for (const dt_lane *lane = exchange->lanes; lane < exchange->lanes + exchange->lane_count;
-         lane++) {
-        if (!lane->finished || peers[lane->rank].receiving <= lane->sequence) {
-            dt_text_add(&late, "%s%d", count++ ? ", " : "", lane->rank);
+    for (; exchange->after && exchange->after->unfinished; exchange = exchange->after) {
+        for (int i = 0; i < exchange->lane_count; i++) {
+            by_rank[exchange->lanes[i].rank].offered = exchange->lanes[i].sequence;
         }
     }
-    return dt_fail(DT_ERROR_TIMEOUT,
-                   "rank %d waited %g s for rank%s %s in: %s\nEither they are waiting in another "
-                   "call, or they are slow and --timeout must be raised.",
-                   dt_world.rank, dt_config.timeout, count == 1 ? "" : "s", late.chars,
-                   exchange->signature.text);
+    for (int i = 0; i < exchange->lane_count; i++) {
+        const dt_lane *lane = &exchange->lanes[i];
+        by_rank[lane->rank].needed = is_late(lane) ? lane->sequence + 1 : 0;
+    }
+    for (int rank = 0; rank < dt_world.size; rank++) {
+        if (peers[rank].posted > 0) {
+            report->peers[report->peer_count++] = by_rank[rank];
+        }
+    }
+    return exchange;
 }
 
-typedef struct patience {
-    int spins;
-    double since;
-} patience;
+const dt_report *dt_exchange_report(const dt_exchange *exchange, dt_stage stage) {
+    memset(report, 0, sizeof *report);
+    report->stage = stage;
+    exchange = list_standings(exchange);
+    if (stage == DT_STAGE_DISPUTED) {
+        exchange = dispute.exchange;
+        report->difference = dispute.difference;
+        report->rival = dispute.rank;
+        memcpy(report->rival_text, dispute.frame->text, sizeof report->rival_text - 1);
+    }
+    snprintf(report->text, sizeof report->text, "%s", exchange->signature.text);
+    report->identity = exchange->signature.identity;
+    return report;
+}
 
-/* Spins while the answer may be microseconds away, then yields the core, then sleeps. */
-static dt_status idle(const dt_exchange *exchange, patience *wait) {
-    enum {
-        SPINS = 500
-    };
-    if (interrupted) {
-        interrupted = 0;
-        return dt_fail(DT_ERROR_INTERRUPTED, "interrupted in: %s", exchange->signature.text);
+/* ---- Starting again ---- */
+
+void dt_exchanges_count_frames(uint64_t *frames) {
+    for (int rank = 0; rank < dt_world.size; rank++) {
+        frames[rank] = peers[rank].frames_sent;
     }
-    if (!crowded && wait->spins < SPINS) {
-        wait->spins++;
-#ifdef __x86_64__
-        __builtin_ia32_pause();
-#endif
-        return DT_OK;
-    }
-    double now = dt_seconds();
-    wait->since = wait->since > 0 ? wait->since : now;
-    double waited = now - wait->since;
-    if (waited > dt_config.timeout) {
-        return time_out(exchange);
-    }
-    if (waited < 0.01) {
-        sched_yield();
-    } else {
-        nanosleep(&(struct timespec){.tv_nsec = waited < 0.5 ? 50000 : 1000000}, NULL);
+}
+
+dt_status dt_exchanges_discard(const uint64_t *frames, bool *done) {
+    *done = true;
+    for (int rank = 0; rank < dt_world.size; rank++) {
+        peer *other = &peers[rank];
+        const dt_frame *frame = NULL;
+        bool flushed = true;
+        if (other->frames_read < frames[rank]) {
+            DT_TRY(other->transport->peek(rank, &frame));
+        }
+        if (frame) {
+            DT_TRY(other->transport->consume(rank));
+            other->frames_read++;
+        }
+        if (other->frames_sent > 0) {
+            DT_TRY(other->transport->flush(rank, &flushed));
+        }
+        *done = *done && flushed && other->frames_read == frames[rank];
     }
     return DT_OK;
 }
 
-dt_status dt_exchange_wait(const dt_exchange *exchange) {
-    patience wait = {0, 0};
-    while (exchange->unfinished) {
-        if (failure != DT_OK) {
-            return dt_fail(failure, "cannot communicate after an earlier error: %s", failure_text);
-        }
-        bool moved = false;
-        dt_status status = advance_all(&moved);
-        if (moved) {
-            wait = (patience){0, 0};
-        } else if (status == DT_OK) {
-            status = idle(exchange, &wait);
-        }
-        if (status != DT_OK) {
-            give_up(status);
-            return status;
-        }
+void dt_exchanges_reopen(void) {
+    for (peer *other = peers; other < peers + dt_world.size; other++) {
+        other->posted = other->sending = other->receiving = 0;
     }
-    return DT_OK;
+    dt_exchanges_failure = DT_OK;
 }

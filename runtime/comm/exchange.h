@@ -5,7 +5,8 @@
  * own before it reads any data. Messages between two ranks match in the order they were posted.
  * Nothing blocks inside a transport, so every wait can be interrupted or time out.
  *
- * After a failure the links hold parts of messages, so all later communication fails too. */
+ * After a failure the links hold parts of messages, so all later communication fails too, until
+ * the ranks start a new epoch. */
 #ifndef DT_COMM_EXCHANGE_H
 #define DT_COMM_EXCHANGE_H
 
@@ -54,6 +55,7 @@ typedef struct dt_exchange {
     const struct dt_exchange *after; /* must be finished first, or NULL */
 
     struct dt_exchange *next;
+    uint64_t site;
     int unfinished; /* lanes and intakes, plus one until it leaves the queue */
     int lane_count;
     int intake_count;
@@ -81,7 +83,8 @@ void dt_exchange_post(dt_exchange *exchange);
 dt_status dt_exchange_wait(const dt_exchange *exchange);
 void dt_exchanges_poll(void);
 
-/* One turn of a wait for something else: polls, and tells whether dt_interrupt has ended it. */
+/* One turn of a wait for something else: polls, and tells whether dt_interrupt or another
+ * rank's failure has ended it. */
 bool dt_exchanges_attend(void);
 
 void dt_exchange_destroy(dt_exchange *exchange);
@@ -91,7 +94,8 @@ dt_status dt_comm_share_signed(const dt_mesh *mesh, const dt_signature *signatur
                                size_t bytes, void *all);
 
 /* For the job's start and end. */
-dt_status dt_exchanges_open(bool ranks_outnumber_cores);
+extern bool dt_ranks_outnumber_cores; /* then waits do not spin */
+dt_status dt_exchanges_open(void);
 void dt_exchanges_close(void);
 
 #endif

@@ -7,6 +7,8 @@
 #include "base/settings.h"
 #include "comm/communicators.h"
 #include "comm/link.h"
+#include "comm/progress.h"
+#include "comm/watch.h"
 
 dt_job dt_world = {0, 1};
 size_t dt_frame_capacity;
@@ -46,7 +48,7 @@ static dt_status start_mpi(void) {
         (void)dlopen(library.dli_fname, RTLD_NOW | RTLD_NOLOAD | RTLD_GLOBAL);
     }
     int provided;
-    DT_TRY(dt_mpi(MPI_Init_thread(NULL, NULL, MPI_THREAD_FUNNELED, &provided)));
+    DT_TRY(dt_mpi(MPI_Init_thread(NULL, NULL, MPI_THREAD_MULTIPLE, &provided)));
     owns_mpi = true;
     return DT_OK;
 }
@@ -71,7 +73,8 @@ static dt_status open_links(MPI_Comm host) {
     if (fits) {
         DT_TRY(dt_window_open(host));
     }
-    return dt_exchanges_open(host_ranks > CPU_COUNT(&all));
+    dt_ranks_outnumber_cores = host_ranks > CPU_COUNT(&all);
+    return dt_exchanges_open();
 }
 
 dt_status dt_comm_start(void) {
@@ -81,7 +84,7 @@ dt_status dt_comm_start(void) {
         cpu_set_t mine = allowed_cores();
         cores = CPU_COUNT(&mine);
         dt_frame_capacity = dt_config.chunk_bytes;
-        return dt_exchanges_open(false);
+        return dt_exchanges_open();
     }
     if (!running) {
         DT_TRY(start_mpi());
@@ -94,7 +97,7 @@ dt_status dt_comm_start(void) {
     DT_TRY(dt_mpi(MPI_Comm_split_type(world, MPI_COMM_TYPE_SHARED, 0, MPI_INFO_NULL, &host)));
     dt_status status = open_links(host);
     MPI_Comm_free(&host);
-    return status;
+    return status == DT_OK ? dt_watch_start(world) : status;
 }
 
 dt_status dt_comm_stop(void) {
@@ -105,11 +108,26 @@ dt_status dt_comm_stop(void) {
      * still waits for this rank gets this signature in place of the one that it expects. */
     DT_TRY(dt_comm_share(NULL, "the end of the program", NULL, 0, NULL));
     dt_communicators_close();
+    dt_comm_stop_watching();
     dt_exchanges_close();
     dt_messages_close();
     dt_window_close();
     DT_TRY(dt_mpi(MPI_Comm_free(&world)));
     return owns_mpi ? dt_mpi(MPI_Finalize()) : DT_OK;
+}
+
+dt_status dt_comm_swap_words(const uint64_t *mine, uint64_t *theirs, bool *done) {
+    static MPI_Request request = MPI_REQUEST_NULL;
+    int finished = 1;
+    if (world != MPI_COMM_NULL) {
+        if (request == MPI_REQUEST_NULL) {
+            DT_TRY(dt_mpi(
+                MPI_Ialltoall(mine, 1, MPI_UINT64_T, theirs, 1, MPI_UINT64_T, world, &request)));
+        }
+        DT_TRY(dt_mpi(MPI_Test(&request, &finished, MPI_STATUS_IGNORE)));
+    }
+    *done = finished;
+    return DT_OK;
 }
 
 void dt_comm_abort(int status) {

@@ -5,7 +5,7 @@
 
 #include <mpi.h>
 
-#include "comm/comm.h"
+#include "comm/notes.h"
 
 /* What a rank believes that it is doing. The text is in a message's first frame only. */
 typedef struct dt_frame {
@@ -13,7 +13,8 @@ typedef struct dt_frame {
     uint64_t sequence;  /* of the message, between these two ranks */
     uint64_t digest;
     uint64_t identity;
-    char text[224];
+    uint64_t site;
+    char text[DT_MAX_DEED];
     char data[]; /* aligned to a cache line */
 } dt_frame;
 

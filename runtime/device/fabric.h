@@ -6,7 +6,8 @@
  * not handed out again until then.
  *
  * Nothing here can be cancelled or checks that ranks agree, so callers do that first. After any
- * failure the communicators are gone, and the device refuses to give values to the host. */
+ * failure the communicators are gone, and the device refuses to give values to the host, until
+ * `reset`. */
 #ifndef DT_DEVICE_FABRIC_H
 #define DT_DEVICE_FABRIC_H
 
@@ -30,6 +31,12 @@ typedef struct dt_fabric {
     dt_status (*make_id)(dt_fabric_id *id);
     dt_status (*connect)(const dt_fabric_id *id, int size, int position, dt_communicator **result);
     void (*disconnect_all)(void);
+
+    /* For going on after a failure. `settle` gives the batches a moment to finish. `reset` drops
+     * the communicators and makes the device usable; unless `intact`, a batch was cut short, and
+     * any of the device's memory may have been computed from what it left. */
+    void (*settle)(void);
+    dt_status (*reset)(bool *intact);
 
     /* `what` is for messages. `end` takes the status of the batch's calls, and passes it on. */
     dt_status (*begin)(const char *what);

@@ -7,6 +7,7 @@
 #include "base/hash.h"
 
 static dt_table meshes;
+static uint64_t first_count;
 
 static dt_status set_names(dt_grid *grid, const char *const *names) {
     for (int axis = 0; names && axis < grid->ndim; axis++) {
@@ -112,6 +113,7 @@ dt_status dt_mesh_intern(dt_job job, int ndim, const int32_t *shape, const int32
     }
     *mesh = draft;
     mesh->tensors_made = (uint64_t *)(mesh + 1);
+    *mesh->tensors_made = first_count;
     mesh->ranks = (int32_t *)(mesh->tensors_made + 1);
     mesh->positions = mesh->ranks + mesh->size;
 
@@ -145,6 +147,16 @@ dt_status dt_mesh_on(const dt_mesh *mesh, dt_device_kind device, const dt_mesh *
     }
     return dt_mesh_intern(job, grid->ndim, grid->shape, mesh->ranks, mesh->size,
                           *names[0] ? names : NULL, device, result);
+}
+
+static bool restart_count(dt_entry *entry) {
+    *((dt_mesh *)entry)->tensors_made = first_count;
+    return false;
+}
+
+void dt_meshes_count_from(uint64_t tensors_made) {
+    first_count = tensors_made;
+    dt_table_sweep(&meshes, restart_count);
 }
 
 bool dt_same_grid(const dt_mesh *a, const dt_mesh *b) {

@@ -50,6 +50,9 @@ dt_status dt_mesh_intern(dt_job job, int ndim, const int32_t *shape, const int32
 /* The same mesh on a device. */
 dt_status dt_mesh_on(const dt_mesh *mesh, dt_device_kind device, const dt_mesh **result);
 
+/* Sets every mesh's source of identities, also for meshes that are made later. */
+void dt_meshes_count_from(uint64_t tensors_made);
+
 /* Whether two meshes, or NULLs, differ at most in their device. */
 bool dt_same_grid(const dt_mesh *a, const dt_mesh *b);
 

@@ -41,7 +41,10 @@ dt_status dt_tensor_settle(const dt_tensor *tensor);
 
 /* Call before reading a tensor's memory. */
 static inline dt_status dt_tensor_read(const dt_tensor *tensor) {
-    return tensor->storage->transfers || tensor->storage->mirror ? dt_tensor_settle(tensor) : DT_OK;
+    const dt_storage *storage = tensor->storage;
+    return storage->transfers || storage->mirror || storage->serial < dt_first_sound_storage
+               ? dt_tensor_settle(tensor)
+               : DT_OK;
 }
 
 /* Call around changing the memory of a tensor that the user can see, on every rank of its mesh. */

@@ -18,6 +18,7 @@ typedef struct dt_storage {
     uint64_t version;       /* counts writes */
     uint64_t local_version; /* counts those through a plain tensor, which other ranks cannot see */
     struct dt_mirror *mirror;
+    bool lost; /* a transfer to it was cut short, and counts as unfinished for ever */
 
     /* For the tape. */
     uint64_t serial;   /* in the order of making */
@@ -29,6 +30,9 @@ typedef struct dt_storage {
 } dt_storage;
 
 extern uint64_t dt_storages_made;
+
+/* The storages on a GPU whose serial is below this are lost too. */
+extern uint64_t dt_first_sound_storage;
 
 /* How a tensor was computed, in a form that only the tape knows. */
 typedef struct dt_history {

@@ -8,6 +8,7 @@
 
 dt_traffic dt_tensor_traffic;
 bool dt_transfers_agreed;
+uint64_t dt_first_sound_storage;
 
 /* A transfer that has been started. With neither links nor a batch, it is over already. */
 typedef struct flight {
@@ -142,6 +143,11 @@ static void remove_flight(flight **link) {
     free(f);
 }
 
+static void lose(dt_storage *storage) {
+    storage->transfers += !storage->lost;
+    storage->lost = true;
+}
+
 static dt_status start_async(dt_tensor *from, dt_tensor *to) {
     flight *f = malloc(sizeof *f);
     if (!f) {
@@ -170,6 +176,9 @@ static dt_status transfer(const dt_work *work) {
     dt_status status = start(&f);
     if (status == DT_OK) {
         status = land(&f);
+        if (status != DT_OK) {
+            lose(to->storage);
+        }
     }
     unload(&f);
     return status;
@@ -195,6 +204,10 @@ dt_status dt_transfer(dt_tensor *from, dt_tensor *to, bool wait) {
 }
 
 dt_status dt_transfers_finish(const dt_storage *storage, bool readers) {
+    if (storage->lost || (storage->serial < dt_first_sound_storage && storage->device->fabric)) {
+        return dt_invalid("this tensor's values were lost when communication was cut short by an "
+                          "earlier error or interrupt; make it again");
+    }
     for (flight **link = &in_flight; storage->transfers && *link;) {
         const flight *f = *link;
         if (f->to->storage == storage || (readers && f->from->storage == storage)) {
@@ -213,6 +226,19 @@ dt_status dt_transfers_finish_all(void) {
         remove_flight(&in_flight);
     }
     return DT_OK;
+}
+
+void dt_transfers_drop(bool fabric_intact) {
+    while (in_flight) {
+        if (!has_arrived(in_flight) || land(in_flight) != DT_OK) {
+            lose(in_flight->to->storage);
+        }
+        remove_flight(&in_flight);
+    }
+    dt_transfers_agreed = false;
+    if (!fabric_intact) {
+        dt_first_sound_storage = dt_storages_made;
+    }
 }
 
 void dt_transfers_poll(void) {

@@ -34,6 +34,10 @@ dt_status dt_transfers_finish(const dt_storage *storage, bool readers);
 
 dt_status dt_transfers_finish_all(void);
 
+/* At the start of an epoch: forgets the transfers in flight. Using the result of one that had not
+ * arrived is an error from then on. Unless `fabric_intact`, so is using any tensor on the GPU. */
+void dt_transfers_drop(bool fabric_intact);
+
 /* Moves transfers in flight along, without waiting. */
 void dt_transfers_poll(void);
 

@@ -58,15 +58,17 @@ function rank.run(request, root, joining)
     reporter.fail(ffi.string(C.dt_last_error()), "")
   end
 
-  ---@param locate fun(text: string): string
-  local function finish(locate)
+  ---@param place string where the script has ended
+  ---@param prefix string for a message
+  local function finish(place, prefix)
     system.flush()
     if system.stdout_failed() then
       reporter.fail("cannot write the job's output", "")
     end
     reporter.done()
-    if C.dt_finalize() ~= 0 then
-      local message = locate(ffi.string(C.dt_last_error()))
+    local status = C.dt_finalize()
+    if status ~= 0 then
+      local message = prefix .. native.explain(status, nil, place)
       system.sleep(0.2) -- a rank that is still in its script fails too, and can name a line
       reporter.fail(message, "")
     end
@@ -77,7 +79,7 @@ function rank.run(request, root, joining)
     if status ~= 0 then
       reporter.exit(status, errors.locate(("the script exited with status %d"):format(status)))
     end
-    finish(errors.locate)
+    finish(errors.running_lines()[1] or "os.exit", errors.locate "")
     exit(0, close)
   end)
   rawset(_G, "pairs", ordered_pairs)
@@ -93,9 +95,8 @@ function rank.run(request, root, joining)
     failure = type(failure) == "table" and failure or {message = tostring(failure), callers = ""}
     reporter.fail(failure.message, failure.callers)
   end
-  finish(function(text)
-    return ("at the end of %s: %s"):format(request.script or "the script", text)
-  end)
+  local place = "the end of " .. (request.script or "the script")
+  finish(place, "at " .. place .. ": ")
 end
 
 return rank

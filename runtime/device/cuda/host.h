@@ -34,6 +34,8 @@ dt_status dt_cuda_drain(void);
 /* Aborts the communicators. What they were writing is lost, so later waits fail too. */
 dt_status dt_cuda_give_up(dt_status status);
 dt_status dt_cuda_check_usable(void);
+void dt_cuda_settle(void);
+dt_status dt_cuda_reset(bool *intact);
 
 dt_status dt_cuda_begin(const char *what);
 dt_status dt_cuda_end(dt_status status, dt_batch *batch);

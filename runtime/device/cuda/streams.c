@@ -29,6 +29,7 @@ static dt_batch last_joined;
 
 static dt_status failure;
 static char failure_text[1024];
+static bool cut_short; /* whether the failure may have spoiled a batch */
 
 dt_status dt_cuda_new_event(cudaEvent_t *event) {
     DT_CUDA_TRY(cudaEventCreateWithFlags, event, cudaEventDisableTiming);
@@ -50,6 +51,8 @@ dt_status dt_cuda_give_up(dt_status status) {
     if (failure == DT_OK) {
         failure = status == DT_ERROR_MEMORY ? DT_ERROR_DEVICE : status;
         snprintf(failure_text, sizeof failure_text, "%s", dt_cuda_last_error());
+        cut_short =
+            last_finished < last_ended || dt_cuda_open_batch() || status == DT_ERROR_TRANSPORT;
         dt_cuda_abort_communicators();
     }
     return failure;
@@ -119,11 +122,12 @@ static dt_status watch_communication(patience *wait, double now, const char *wha
         wait->since = now;
         wait->batch = last_finished;
     }
+    bool in_nccl = what != NULL;
     what = what ? what : pending ? oldest->what : NULL;
     if (dt_cuda_host.attend()) {
         dt_status status = what ? dt_fail(DT_ERROR_INTERRUPTED, "interrupted in: %s", what)
                                 : dt_fail(DT_ERROR_INTERRUPTED, "interrupted waiting for the GPU");
-        return what ? dt_cuda_give_up(status) : status;
+        return in_nccl ? dt_cuda_give_up(status) : status;
     }
     if (!what) {
         return DT_OK;
@@ -185,6 +189,25 @@ dt_status dt_cuda_drain(void) {
         last_finished = last_ended;
     }
     return vouch(DT_OK);
+}
+
+/* ---- Starting again ---- */
+
+/* A batch whose other ranks never started it would take the whole timeout. */
+void dt_cuda_settle(void) {
+    double timeout = dt_cuda_host.timeout;
+    dt_cuda_host.timeout = timeout < 3 ? timeout : 3;
+    (void)dt_cuda_drain();
+    dt_cuda_host.timeout = timeout;
+}
+
+dt_status dt_cuda_reset(bool *intact) {
+    *intact = !cut_short && last_finished == last_ended;
+    dt_cuda_abort_communicators();
+    failure = DT_OK;
+    cut_short = false;
+    DT_TRY(dt_cuda_poll(stream_is_done, communication, NULL));
+    return dt_cuda_drain();
 }
 
 /* ---- Batches ---- */

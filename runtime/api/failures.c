@@ -1,0 +1,54 @@
+/* Entry points for explaining failures, and for going on after one. */
+#include <stdlib.h>
+#include <string.h>
+
+#include "api/private_failures.h"
+#include "base/hash.h"
+#include "comm/communicators.h"
+#include "ops/factory.h"
+#include "tensor/transfer.h"
+
+void dt_explain_failure(dt_status status, const char *where, const char *advice) {
+    dt_comm_explain(status, where, advice);
+}
+
+void dt_raise_alarm(const char *text) {
+    dt_comm_raise_alarm(text);
+}
+
+int32_t dt_claim_last_word(void) {
+    return dt_comm_claim_last_word();
+}
+
+static dt_status align_shared_stream(void) {
+    dt_generator *all = malloc((size_t)dt_world.size * sizeof *all);
+    dt_status status = all ? dt_comm_share(NULL, "aligning the random streams", &dt_shared_stream,
+                                           sizeof *all, all)
+                           : dt_no_memory();
+    if (status == DT_OK) {
+        dt_shared_stream = all[0];
+    }
+    free(all);
+    return status;
+}
+
+dt_status dt_start_epoch(void) {
+    static uint64_t epochs;
+    DT_TRY(dt_init());
+    dt_call_site = 0;
+    DT_TRY(dt_comm_start_epoch());
+    dt_meshes_count_from(++epochs << 40); /* so that no new tensor passes for an old one */
+    const dt_device *gpu = dt_devices[DT_DEVICE_CUDA];
+    bool intact = false;
+    dt_status status = dt_communicators_reset(gpu ? gpu->fabric : NULL, &intact);
+    dt_transfers_drop(intact);
+    return status == DT_OK ? align_shared_stream() : status;
+}
+
+void dt_set_patient(int32_t patient) {
+    dt_waits_are_patient = patient != 0;
+}
+
+void dt_set_call_site(const char *place) {
+    dt_call_site = *place ? dt_hash(place, strlen(place), 0) : 0;
+}

@@ -1,0 +1,193 @@
+/* Waiting for other ranks: cheaply at first, then telling the judge, and never for ever. */
+#include <math.h>
+#include <sched.h>
+#include <signal.h>
+#include <stdlib.h>
+#include <time.h>
+
+#include "base/settings.h"
+#include "comm/progress.h"
+#include "comm/watch.h"
+
+static const double REPORT_AFTER = 0.1; /* seconds */
+
+bool dt_ranks_outnumber_cores;
+bool dt_waits_are_patient;
+static volatile sig_atomic_t interrupted;
+
+void dt_interrupt(void) {
+    interrupted = 1;
+}
+
+double dt_seconds(void) {
+    struct timespec now;
+    clock_gettime(CLOCK_MONOTONIC, &now);
+    return (double)now.tv_sec + 1e-9 * (double)now.tv_nsec;
+}
+
+typedef struct patience {
+    int spins;
+    dt_stage reported;
+    double latest;
+    double waited;
+} patience;
+
+/* Yields the core, and later sleeps for 1% of the wait so far. Time for which the process was
+ * stopped, as by Ctrl-Z, hardly counts. */
+static void pause_for_others(patience *wait) {
+    if (wait->waited < 0.01) {
+        sched_yield();
+    } else {
+        nanosleep(&(struct timespec){.tv_nsec = (long)(1e7 * fmin(wait->waited, 0.5))}, NULL);
+    }
+    double now = dt_seconds();
+    wait->waited += wait->latest > 0 ? fmin(now - wait->latest, 0.25) : 0;
+    wait->latest = now;
+}
+
+static bool has_expired(const patience *wait) {
+    return wait->waited > dt_config.timeout && !dt_waits_are_patient;
+}
+
+/* ---- Exchanges ---- */
+
+/* The error that is set here stands only if the judge does not answer. */
+static dt_status time_out(const dt_exchange *exchange) {
+    const dt_report *report = dt_exchange_report(exchange, DT_STAGE_EXPIRED);
+    dt_watch_report(report);
+    dt_text late = {""};
+    int count = 0;
+    for (const dt_standing *peer = report->peers; peer < report->peers + report->peer_count;
+         peer++) {
+        if (peer->needed) {
+            dt_text_add(&late, "%s%d", count++ ? ", " : "", (int)peer->rank);
+        }
+    }
+    return dt_watch_appeal(dt_fail(DT_ERROR_TIMEOUT, "rank %d waited %g s for rank%s %s in: %s",
+                                   dt_world.rank, dt_config.timeout, count == 1 ? "" : "s",
+                                   late.chars, report->text));
+}
+
+/* Spins while the answer may be microseconds away. */
+static dt_status idle(const dt_exchange *exchange, patience *wait) {
+    enum {
+        SPINS = 500
+    };
+    if (interrupted) {
+        interrupted = 0;
+        return dt_fail(DT_ERROR_INTERRUPTED, "interrupted in: %s", exchange->signature.text);
+    }
+    if (!dt_ranks_outnumber_cores && wait->spins < SPINS) {
+        wait->spins++;
+#ifdef __x86_64__
+        __builtin_ia32_pause();
+#endif
+        return DT_OK;
+    }
+    if (has_expired(wait)) {
+        return time_out(exchange);
+    }
+    bool slow = wait->waited > dt_config.warn_after && !dt_waits_are_patient;
+    dt_stage stage = slow                          ? DT_STAGE_SLOW
+                     : wait->waited > REPORT_AFTER ? DT_STAGE_WAITING
+                                                   : DT_STAGE_NONE;
+    if (stage > wait->reported) {
+        wait->reported = stage;
+        dt_watch_report(dt_exchange_report(exchange, stage));
+    }
+    pause_for_others(wait);
+    return DT_OK;
+}
+
+static dt_status take_turn(const dt_exchange *exchange, patience *wait) {
+    if (dt_watch_has_verdict()) {
+        return dt_watch_verdict();
+    }
+    bool moved = false;
+    dt_status status = dt_exchanges_advance(&moved);
+    if (status == DT_ERROR_MISMATCH) {
+        dt_watch_report(dt_exchange_report(exchange, DT_STAGE_DISPUTED));
+        return dt_watch_appeal(status);
+    }
+    if (!moved) {
+        return status == DT_OK ? idle(exchange, wait) : status;
+    }
+    if (wait->reported) {
+        dt_watch_resume();
+    }
+    *wait = (patience){0};
+    return status;
+}
+
+dt_status dt_exchange_wait(const dt_exchange *exchange) {
+    patience wait = {0};
+    while (exchange->unfinished) {
+        if (dt_exchanges_failure != DT_OK) {
+            return dt_fail(dt_exchanges_failure, "cannot communicate after an earlier error: %s",
+                           dt_exchanges_failure_text);
+        }
+        dt_status status = take_turn(exchange, &wait);
+        if (status != DT_OK) {
+            dt_exchanges_give_up(status);
+            return status;
+        }
+    }
+    return DT_OK;
+}
+
+/* A dispute is left for the wait, which can have it explained. */
+void dt_exchanges_poll(void) {
+    bool moved = false;
+    dt_status status = dt_exchanges_advance(&moved);
+    if (status != DT_OK && status != DT_ERROR_MISMATCH) {
+        dt_exchanges_give_up(status);
+    }
+}
+
+bool dt_exchanges_attend(void) {
+    if (dt_watch_has_verdict() && dt_exchanges_failure == DT_OK) {
+        dt_exchanges_give_up(dt_watch_verdict());
+        return true;
+    }
+    dt_exchanges_poll();
+    bool ended = interrupted;
+    if (ended) {
+        interrupted = 0;
+    }
+    return ended;
+}
+
+/* ---- Epochs ---- */
+
+/* Ranks tell each other how many frames they have sent, and drop those that they have not read. */
+static dt_status empty_links(uint64_t *sent, uint64_t *coming) {
+    patience wait = {0};
+    bool met = false;
+    bool emptied = false;
+    dt_exchanges_count_frames(sent);
+    while (!emptied) {
+        if (has_expired(&wait)) {
+            return dt_fail(DT_ERROR_TIMEOUT, "rank %d waited %g s for the others to start again",
+                           dt_world.rank, dt_config.timeout);
+        }
+        pause_for_others(&wait);
+        DT_TRY(met ? dt_exchanges_discard(coming, &emptied)
+                   : dt_comm_swap_words(sent, coming, &met));
+    }
+    return DT_OK;
+}
+
+dt_status dt_comm_start_epoch(void) {
+    static uint64_t *frames; /* MPI may still use it after a failure */
+    frames = frames ? frames : calloc(2 * (size_t)dt_world.size, sizeof *frames);
+    if (!frames) {
+        return dt_no_memory();
+    }
+    dt_exchanges_give_up(dt_fail(DT_ERROR_TRANSPORT, "the ranks could not start again"));
+    DT_TRY(empty_links(frames, frames + dt_world.size));
+    dt_exchanges_reopen();
+    dt_epoch++;
+    dt_watch_resume(); /* which tells the judge of the epoch */
+    interrupted = 0;
+    return DT_OK;
+}

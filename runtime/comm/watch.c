@@ -1,0 +1,300 @@
+/* A rank's side of watching: its thread, its notes, and what it has heard from the judge. */
+#include "comm/watch.h"
+
+#include <math.h>
+#include <pthread.h>
+#include <signal.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <time.h>
+#include <unistd.h>
+
+#include "base/settings.h"
+#include "comm/judge.h"
+#include "comm/link.h"
+
+static const double TICK_SECONDS = 0.025;
+static const double ANSWER_SECONDS = 3; /* more than the judge ever takes */
+
+typedef struct letter {
+    struct letter *next;
+    MPI_Request request;
+    dt_note *note;
+} letter;
+
+uint64_t dt_epoch = 1;
+_Atomic uint64_t dt_condemned_epoch;
+
+static MPI_Comm channel = MPI_COMM_NULL;
+static pthread_t thread;
+static pid_t owner; /* the process that has the thread, or 0 */
+static bool verdict_is_fresh;
+
+/* What the two threads share. */
+static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
+static pthread_cond_t stop_signal = PTHREAD_COND_INITIALIZER;
+static bool stopping;
+static letter *outbox;
+static dt_status verdict_status;
+static char verdict[DT_MAX_VERDICT];
+static dt_text silence;
+static _Atomic bool judge_is_silent;
+static _Atomic uint64_t located_epoch;
+static _Atomic int speaker = -1;
+
+/* ---- Sending ---- */
+
+void dt_note_send(int rank, const dt_note *head, const void *body, size_t bytes) {
+    letter *sent = malloc(sizeof *sent + sizeof *head + bytes);
+    if (!sent) {
+        return;
+    }
+    sent->note = memcpy(sent + 1, head, sizeof *head);
+    if (bytes > 0) {
+        memcpy(sent->note->body, body, bytes);
+    }
+    if (MPI_Isend(sent->note, (int)(sizeof *head + bytes), MPI_BYTE, rank, 0, channel,
+                  &sent->request) != MPI_SUCCESS) {
+        free(sent);
+        return;
+    }
+    pthread_mutex_lock(&lock);
+    sent->next = outbox;
+    outbox = sent;
+    pthread_mutex_unlock(&lock);
+}
+
+static void tell_judge(dt_note_kind kind, const void *body, size_t bytes) {
+    if (owner) {
+        dt_note_send(0, &(dt_note){.kind = kind, .epoch = dt_epoch}, body, bytes);
+    }
+}
+
+static void clear_outbox(void) {
+    pthread_mutex_lock(&lock);
+    for (letter **link = &outbox; *link;) {
+        letter *sent = *link;
+        int done = 0;
+        MPI_Test(&sent->request, &done, MPI_STATUS_IGNORE);
+        if (done) {
+            *link = sent->next;
+            free(sent);
+        } else {
+            link = &sent->next;
+        }
+    }
+    pthread_mutex_unlock(&lock);
+}
+
+/* ---- The thread ---- */
+
+typedef struct pulse {
+    double now; /* leaves out the time for which this process was stopped, as by Ctrl-Z */
+    double echoed;
+    bool beating; /* whether a beat awaits its echo */
+    bool warned;
+} pulse;
+
+static void hear_judge(pulse *own, const dt_note *note) {
+    pthread_mutex_lock(&lock);
+    if (note->kind == DT_NOTE_ECHO) {
+        *own = (pulse){.now = own->now, .echoed = own->now};
+        snprintf(silence.chars, sizeof silence.chars, "%s", note->body);
+    } else if (note->kind == DT_NOTE_SPEAKER) {
+        speaker = note->value;
+    } else if (note->epoch >= dt_condemned_epoch) {
+        verdict_status = note->value;
+        snprintf(verdict, sizeof verdict, "%s", note->body);
+        located_epoch = note->kind == DT_NOTE_LOCATED ? note->epoch : located_epoch;
+        dt_condemned_epoch = note->epoch;
+    }
+    pthread_mutex_unlock(&lock);
+}
+
+static bool receive_note(pulse *own) {
+    int found = 0;
+    int bytes;
+    MPI_Status status;
+    /* A probe that finds nothing moves MPI along, and only the next one sees the result. */
+    for (int attempt = 0; attempt < 2 && !found; attempt++) {
+        MPI_Iprobe(MPI_ANY_SOURCE, 0, channel, &found, &status);
+    }
+    if (!found || MPI_Get_count(&status, MPI_BYTE, &bytes) != MPI_SUCCESS) {
+        return false;
+    }
+    dt_note *note = malloc((size_t)bytes);
+    bool received = note && MPI_Recv(note, bytes, MPI_BYTE, status.MPI_SOURCE, 0, channel,
+                                     MPI_STATUS_IGNORE) == MPI_SUCCESS;
+    if (received && note->kind < DT_NOTE_ECHO) {
+        dt_judge_hear(status.MPI_SOURCE, note, own->now);
+    } else if (received) {
+        hear_judge(own, note);
+    }
+    free(note);
+    return received;
+}
+
+/* The last rank speaks for a silent judge, since it is on another host if any rank is. */
+static void beat(pulse *own) {
+    double quiet = own->now - own->echoed;
+    if (!own->beating && quiet >= dt_silence_seconds() / 5) {
+        own->beating = true;
+        dt_note_send(0, &(dt_note){.kind = DT_NOTE_BEAT}, NULL, 0);
+    }
+    judge_is_silent = quiet > dt_silence_seconds();
+    if (judge_is_silent && quiet > dt_config.warn_after && !own->warned &&
+        dt_world.rank == dt_world.size - 1) {
+        own->warned = true;
+        fprintf(stderr, "dtlua: warning: %s\n", dt_judge_absence().chars);
+    }
+}
+
+/* Gives false when the thread is to end. */
+static bool rest(void) {
+    struct timespec until;
+    clock_gettime(CLOCK_MONOTONIC, &until);
+    until.tv_nsec += (long)(TICK_SECONDS * 1e9);
+    until.tv_sec += until.tv_nsec / 1000000000;
+    until.tv_nsec %= 1000000000;
+    pthread_mutex_lock(&lock);
+    if (!stopping) {
+        pthread_cond_clockwait(&stop_signal, &lock, CLOCK_MONOTONIC, &until);
+    }
+    bool going_on = !stopping;
+    pthread_mutex_unlock(&lock);
+    return going_on;
+}
+
+static void *watch(void *unused) {
+    pulse own = {0};
+    for (double before = dt_seconds(); rest();) {
+        double now = dt_seconds();
+        own.now += fmin(now - before, 10 * TICK_SECONDS);
+        before = now;
+        while (receive_note(&own)) {
+        }
+        if (dt_world.rank == 0) {
+            dt_judge_deliberate(own.now);
+        }
+        beat(&own);
+        clear_outbox();
+    }
+    return unused;
+}
+
+/* Signals are for the script's thread. */
+static dt_status start_thread(void) {
+    sigset_t all;
+    sigset_t before;
+    sigfillset(&all);
+    pthread_sigmask(SIG_SETMASK, &all, &before);
+    int error = pthread_create(&thread, NULL, watch, NULL);
+    pthread_sigmask(SIG_SETMASK, &before, NULL);
+    if (error) {
+        return dt_fail(DT_ERROR_MEMORY, "cannot start a thread: %s", strerror(error));
+    }
+    owner = getpid();
+    return DT_OK;
+}
+
+dt_status dt_watch_start(MPI_Comm world) {
+    int level;
+    DT_TRY(dt_mpi(MPI_Query_thread(&level)));
+    DT_TRY(dt_comm_find_least(&level));
+    if (dt_world.size == 1 || level < MPI_THREAD_MULTIPLE) {
+        return DT_OK;
+    }
+    DT_TRY(dt_mpi(MPI_Comm_dup(world, &channel)));
+    char host[DT_MAX_HOST] = "";
+    gethostname(host, sizeof host - 1);
+    char *hosts;
+    DT_TRY(dt_judge_open(&hosts));
+    DT_TRY(dt_mpi(MPI_Allgather(host, sizeof host, MPI_CHAR, hosts, sizeof host, MPI_CHAR, world)));
+    return start_thread();
+}
+
+/* Notes that are still on their way keep their memory, and the channel stays for them. */
+void dt_comm_stop_watching(void) {
+    if (owner == getpid()) {
+        pthread_mutex_lock(&lock);
+        stopping = true;
+        pthread_cond_signal(&stop_signal);
+        pthread_mutex_unlock(&lock);
+        pthread_join(thread, NULL);
+    }
+    owner = 0;
+}
+
+/* ---- For the main thread ---- */
+
+static void await(bool (*has_answer)(void)) {
+    double deadline = dt_seconds() + ANSWER_SECONDS;
+    while (owner && !has_answer() && !judge_is_silent && dt_seconds() < deadline) {
+        nanosleep(&(struct timespec){.tv_nsec = 2000000}, NULL);
+    }
+}
+
+void dt_watch_report(const dt_report *report) {
+    tell_judge(DT_NOTE_REPORT, report, dt_report_bytes(report->peer_count));
+}
+
+void dt_watch_resume(void) {
+    tell_judge(DT_NOTE_RESUMED, NULL, 0);
+}
+
+dt_status dt_watch_verdict(void) {
+    pthread_mutex_lock(&lock);
+    dt_status status = dt_fail(verdict_status, "%s", verdict);
+    pthread_mutex_unlock(&lock);
+    verdict_is_fresh = true;
+    return status;
+}
+
+dt_status dt_watch_appeal(dt_status status) {
+    await(dt_watch_has_verdict);
+    return dt_watch_has_verdict() ? dt_watch_verdict() : status;
+}
+
+static bool is_located(void) {
+    return located_epoch >= dt_epoch;
+}
+
+static void add_silence(void) {
+    pthread_mutex_lock(&lock);
+    dt_text text = judge_is_silent ? dt_judge_absence() : silence;
+    pthread_mutex_unlock(&lock);
+    if (text.chars[0] && !strstr(dt_last_error(), text.chars)) {
+        dt_set_error("%s\n  %s", dt_last_error(), text.chars);
+    }
+}
+
+void dt_comm_explain(dt_status status, const char *where, const char *advice) {
+    if (verdict_is_fresh && dt_watch_has_verdict()) {
+        dt_place place = {"", ""};
+        snprintf(place.where, sizeof place.where, "%s", where);
+        snprintf(place.advice, sizeof place.advice, "%s", advice);
+        tell_judge(DT_NOTE_PLACE, &place, sizeof place);
+        await(is_located);
+        (void)dt_watch_verdict();
+    } else if (status == DT_ERROR_TIMEOUT && !dt_watch_has_verdict()) {
+        add_silence();
+    }
+    verdict_is_fresh = false;
+}
+
+void dt_comm_raise_alarm(const char *text) {
+    char cut[DT_MAX_VERDICT / 2];
+    snprintf(cut, sizeof cut, "%s", text);
+    tell_judge(DT_NOTE_ALARM, cut, strlen(cut) + 1);
+}
+
+static bool has_speaker(void) {
+    return speaker >= 0;
+}
+
+bool dt_comm_claim_last_word(void) {
+    tell_judge(DT_NOTE_CLAIM, NULL, 0);
+    await(has_speaker);
+    return !has_speaker() || speaker == dt_world.rank;
+}
