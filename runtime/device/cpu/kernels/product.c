@@ -64,29 +64,48 @@ static void pack_block(float *block, dt_floats b, int64_t k, int64_t n) {
 /* ---- Multiplying. The inlined functions get `rows` as a constant, and unroll into registers. ----
  */
 
+INLINE void store_tile(dt_float_product p, int rows, floats sums[ROWS][2], int64_t column,
+                       int64_t width) {
+    UNROLL for (int r = 0; r < rows; r++) {
+        UNROLL for (int64_t j = 0; j < STRIP; j += LANES_floats) {
+            floats sum = sums[r][j / LANES_floats];
+            if (p.addend.data) {
+                sum += load_some_floats(p.addend.data + r * p.addend.row_stride + column + j,
+                                        width - j, 0);
+            }
+            store_some_floats(p.out + r * p.out_step + column + j, width - j, sum);
+        }
+    }
+}
+
 INLINE void multiply_tile(const dt_float_product *p, int rows, const float *strip, int64_t column) {
     floats sums[ROWS][2] = {0};
     const float *a = p->a.data;
-    UNROLL_BY(4) for (int64_t i = 0; i < p->k; i++) {
-        floats left = load_floats(strip + i * STRIP);
-        floats right = load_floats(strip + i * STRIP + LANES_floats);
+    UNROLL_BY(4) for (const float *end = a + p->k; a < end; a++, strip += STRIP) {
+        floats left = load_floats(strip);
+        floats right = load_floats(strip + LANES_floats);
         UNROLL for (int r = 0; r < rows; r++) {
-            floats factor = splat_floats(a[r * p->a.row_stride + i]);
+            floats factor = splat_floats(a[r * p->a.row_stride]);
             sums[r][0] = dt_multiply_add_floats(factor, left, sums[r][0]);
             sums[r][1] = dt_multiply_add_floats(factor, right, sums[r][1]);
         }
     }
-    UNROLL for (int half = 0; half < 2; half++) {
-        int64_t j = column + (int64_t)half * LANES_floats;
-        UNROLL for (int r = 0; r < rows; r++) {
-            if (p->addend.data) {
-                sums[r][half] +=
-                    load_some_floats(p->addend.data + r * p->addend.row_stride + j, p->n - j, 0);
-            }
-            store_some_floats(p->out + r * p->out_step + j, p->n - j, sums[r][half]);
-        }
+    if (p->n - column >= STRIP) {
+        store_tile(*p, rows, sums, column, STRIP);
+    } else {
+        store_tile(*p, rows, sums, column, p->n - column);
     }
 }
+
+/* Inlined into the loops around them, these would run out of registers for their addresses. */
+#define TILE(rows)                                                                          \
+    static __attribute__((noinline)) void tile_##rows(const dt_float_product *p,            \
+                                                      const float *strip, int64_t column) { \
+        multiply_tile(p, rows, strip, column);                                              \
+    }
+TILE(6)
+TILE(4)
+TILE(1)
 
 static dt_floats from(dt_floats matrix, int64_t row, int64_t column) {
     if (matrix.data) {
@@ -95,30 +114,17 @@ static dt_floats from(dt_floats matrix, int64_t row, int64_t column) {
     return matrix;
 }
 
-static dt_float_product below(dt_float_product p, int64_t rows) {
-    p.m -= rows;
-    p.out += rows * p.out_step;
-    p.a = from(p.a, rows, 0);
-    p.addend = from(p.addend, rows, 0);
-    return p;
-}
-
-INLINE void multiply_rows(const dt_float_product *p, int rows, const float *block) {
-    for (int64_t j = 0; j < p->n; j += STRIP) {
-        multiply_tile(p, rows, block + j * p->k, j);
-    }
-}
-
 static void multiply_block(dt_float_product p, const float *block) {
-    /* Eight rows go as two fours, since fewer sums than eight wait for each other. */
-    for (; p.m >= ROWS && p.m != 8; p = below(p, ROWS)) {
-        multiply_rows(&p, ROWS, block);
-    }
-    for (; p.m >= 4; p = below(p, 4)) {
-        multiply_rows(&p, 4, block);
-    }
-    for (; p.m > 0; p = below(p, 1)) {
-        multiply_rows(&p, 1, block);
+    while (p.m > 0) {
+        /* Eight rows go as two fours, since fewer sums than eight wait for each other. */
+        int rows = p.m >= ROWS && p.m != 8 ? ROWS : p.m >= 4 ? 4 : 1;
+        for (int64_t j = 0; j < p.n; j += STRIP) {
+            (rows == ROWS ? tile_6 : rows == 4 ? tile_4 : tile_1)(&p, block + j * p.k, j);
+        }
+        p.m -= rows;
+        p.out += rows * p.out_step;
+        p.a = from(p.a, rows, 0);
+        p.addend = from(p.addend, rows, 0);
     }
 }
 
