@@ -5,6 +5,7 @@
 
 package.path = (debug.getinfo(1, "S").source:match("^@(.*/)") or "./") .. "?.lua;" .. package.path
 
+local command = require "lib.command"
 local configs = require "lib.configs"
 local dt = require "dtlua"
 local hub = require "lib.hub"
@@ -24,18 +25,7 @@ usage: dtlua [-n RANKS] generate.lua [--model MODEL] [--tokens N] [--dtype DTYPE
   --ids 1,2,3    token ids in place of a prompt; prints the new ids, and needs no tokenizer
 ]]):format(DEFAULT_MODEL, DEFAULT_TOKENS)
 
-local function write(stream, text)
-  if dt.rank() == 0 then
-    stream:write(text)
-    stream:flush()
-  end
-end
-
-local function exit(status, stream, text)
-  write(stream, text)
-  dt.barrier() -- so that no rank ends the job before the text is out
-  os.exit(status)
-end
+local write, exit = command.write, command.exit
 
 local function usage_error(format, ...)
   exit(2, io.stderr, "generate.lua: " .. format:format(...) .. "\n" .. USAGE)

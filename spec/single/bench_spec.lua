@@ -34,6 +34,12 @@ describe("the benchmark", function()
     end
   end)
 
+  it("times a training step, whose losses are PyTorch's", function()
+    local result = bench("--device cpu --alone --rows Training --rounds 1 --seconds 0.001")
+    assert.equal(0, result.status, result.stderr)
+    assert.matches("tensor parallel +| [%d.]+ ms.*data parallel +| [%d.]+ ms", result.stdout)
+  end)
+
   it("refuses bad options before it starts anything", function()
     for _, options in ipairs({"--rows nothing", "--rounds 0", "--tokens 99", "--seconds", "--fast"}) do
       local result = bench(options)

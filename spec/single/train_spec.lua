@@ -166,7 +166,7 @@ describe("a training loop without a scope", function()
       local early = {result.stdout:match("%f[^\n%z]" .. rank .. " 2 (%d+) (%d+) (%d+)")}
       local late = {result.stdout:match("%f[^\n%z]" .. rank .. " 4 (%d+) (%d+) (%d+)")}
       for i, kind in ipairs {"tensor bytes", "the Lua heap", "the resident size"} do
-        assert(late[i] / early[i] < 1.1, kind .. " grew:\n" .. result.stdout)
+        assert(late[i] / early[i] < 1.05, kind .. " grew:\n" .. result.stdout)
       end
     end
   end)

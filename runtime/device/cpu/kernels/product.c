@@ -61,8 +61,7 @@ static void pack_block(float *block, dt_floats b, int64_t k, int64_t n) {
     }
 }
 
-/* ---- Multiplying. The inlined functions get `rows` as a constant, and unroll into registers. ----
- */
+/* ---- Multiplying. With `rows` as a constant, these unroll into registers. ---- */
 
 INLINE void store_tile(dt_float_product p, int rows, floats sums[ROWS][2], int64_t column,
                        int64_t width) {
