@@ -5,6 +5,7 @@ local dt = require "dtlua"
 local ffi = require "ffi"
 local files = require "spec.support.files"
 local layouts = require "spec.support.layouts"
+local sampling = require "spec.support.sampling"
 
 local SHAPES = {cube = {5, 3, 7}, empty = {0, 4}, matrix = {5, 3}, row = {1, 2}, scalar = {}}
 local NAMES = {"cube", "empty", "matrix", "row", "scalar"}
@@ -71,8 +72,8 @@ describe("files", function()
       for _, shape in ipairs({{3, 67, 3001}, {140001, 2, 3}}) do
         for _, fortran in ipairs({false, true}) do
           local path, whole = counting_file(shape, fortran)
-          for i, cut in ipairs(cuts) do
-            local placements = {cut, mesh.ndim == 2 and cuts[#cuts + 1 - i] or nil}
+          for i = #cuts, 1, -sampling.every(1) do
+            local placements = {cuts[i], mesh.ndim == 2 and cuts[#cuts + 1 - i] or nil}
             local x = dt.npy.load(path, {mesh = mesh, placements = placements,
               dtype = i % 2 == 0 and "float64" or nil})
             assert.equal(0, x:full_tensor():ne(whole):sum():item(), layouts.text(placements))

@@ -119,17 +119,24 @@ describe("extremes and lookups", function()
     local x, source = placed({ { 1, 2, 3 }, { 4, 5, 6 } }, S(1)), placed({ { 1 }, { 2 } }, R)
     for _, id in ipairs { 3, -1 } do
       local ids, message = placed({ 0, id }, R, "int64"), ("index %d is out of range for a dim of size 3"):format(id)
-      expect.failure(function() dt.cross_entropy(x, ids) end, "cross_entropy", message)
-      expect.failure(function() dt.nll_loss(x, ids) end, "nll_loss", message)
-      expect.failure(function() x:gather(1, ids:unsqueeze(1)) end, "gather", message)
-      expect.failure(function() x:scatter_add(1, ids:unsqueeze(1), source) end, "scatter_add", message)
+      local function refused(op, ...)
+        local operands, culprit = { ... }, dt.default_device() == "cpu" and op or "an earlier op on the GPU"
+        expect.failure(function()
+          dt[op](x, unpack(operands))
+          dt.synchronize()
+        end, culprit, message)
+      end
+      refused("cross_entropy", ids)
+      refused("nll_loss", ids)
+      refused("gather", 1, ids:unsqueeze(1))
+      refused("scatter_add", 1, ids:unsqueeze(1), source)
     end
   end)
 
   on(2, "check ids against the whole table, and can be added", function()
     local weight = placed({ { 1 }, { 2 }, { 3 }, { 4 } }, S(0))
     local function rows(ids) return (dt.embedding(placed(ids, R, "int64"), weight)) end
-    expect.failure(function() rows { 0, 7 } end, "7")
+    expect.failure(function() rows { 0, 7 }:tolist() end, "7")
     assert.same({ { 4 }, { 6 } }, (rows { 0, 3 } + rows { 2, 1 }):tolist())
   end)
 end)

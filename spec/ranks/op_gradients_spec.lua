@@ -7,13 +7,12 @@ local gradient_case = require "spec.support.gradient_case"
 local groups = require "spec.support.op_cases"
 local layouts = require "spec.support.layouts"
 local op_sweep = require "spec.support.op_sweep"
-local sampling = require "spec.support.sampling"
 
 jit.off(true, true) -- code that branches so much takes longer to compile than to interpret
 
 local is_finite = gradient_case.is_finite
 
-local SAMPLE_PER_OP = sampling.count(72)
+local SAMPLE_PER_OP = 72
 
 -- Every other row must have a case with a gradient.
 local NO_GRADIENT = {

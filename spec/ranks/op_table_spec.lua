@@ -6,11 +6,10 @@ local groups = require "spec.support.op_cases"
 local layouts = require "spec.support.layouts"
 local op_case = require "spec.support.op_case"
 local op_sweep = require "spec.support.op_sweep"
-local sampling = require "spec.support.sampling"
 
 jit.off(true, true) -- code that branches so much takes longer to compile than to interpret
 
-local SAMPLE_PER_OP = sampling.count(160)
+local SAMPLE_PER_OP = 160
 
 -- Runs a case and returns its results as arrays; or nil and the error.
 local function evaluate(case, tensors)

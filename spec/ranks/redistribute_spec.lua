@@ -129,7 +129,7 @@ describe("redistribute #transport", function()
   end)
 
   it("moves tensors of many frames, from strided memory too", function()
-    local rows, columns = (os.getenv "DTLUA_CHUNK_BYTES" and 1 or 30) * 37, 1013
+    local rows, columns = (os.getenv "DTLUA_CHUNK_BYTES" and 1 or sampling.count(30)) * 37, 1013
     local whole = dt.arange(0, rows * columns, { dtype = "int32" }):reshape { rows, columns }
     local x = dt.distribute_tensor(whole, nil, { S(1) }):transpose(0, 1)
     for _, placement in ipairs { SS(1, 3), S(0), P(), S(1), P(), R } do
@@ -193,7 +193,7 @@ describe("redistribute #transport", function()
 end)
 
 describe("an async redistribute #transport", function()
-  local count = os.getenv "DTLUA_CHUNK_BYTES" and 3000 or 1000000
+  local count = os.getenv "DTLUA_CHUNK_BYTES" and 3000 or sampling.count(1000000)
   local function ramp()
     return dt.arange(0, count, { placements = { S(0) } })
   end

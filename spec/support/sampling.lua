@@ -17,4 +17,11 @@ function sampling.every(usual)
   return sampling.full and 1 or math.ceil(usual / share)
 end
 
+--- A function that says whether to take the next case of the usual sample. `draw` is from arrays.generator.
+function sampling.chooser(draw)
+  return function()
+    return draw(1, 1000) <= 1000 * share
+  end
+end
+
 return sampling
