@@ -1,6 +1,7 @@
 -- examples/generate.lua on tiny models, against what transformers gives for the same weights.
 
 local job = require "spec.support.job"
+local sampling = require "spec.support.sampling"
 local tiny_models = require "spec.support.tiny_models"
 
 local tiny, llama = tiny_models.gpt2, tiny_models.llama
@@ -39,7 +40,7 @@ describe("generate.lua", function()
   setup(function() folder = tiny.make() end)
 
   -- The model has 4 heads, which 3 and 5 ranks do not divide.
-  for ranks = 1, 5 do
+  for ranks = 5, 1, -sampling.every(1) do
     it(("gives transformers' ids on %d ranks"):format(ranks), function()
       assert_ids(CASES[ranks % #CASES + 1], ranks, folder)
     end)
@@ -136,7 +137,7 @@ describe("generate.lua", function()
     end)
   end)
 
-  describe("with a hub name", function()
+  describe("with a hub name #cpu", function()
     local remote, cached, env
 
     before_each(function()

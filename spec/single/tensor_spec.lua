@@ -1,5 +1,6 @@
 local dt = require "dtlua"
 local expect = require "spec.support.expect"
+local sampling = require "spec.support.sampling"
 
 local function live()
   collectgarbage()
@@ -91,7 +92,7 @@ describe("bad input", function()
     end
     local skipped = { print = true, visualize_sharding = true, scope = true, free = true, manual_seed = true }
     for name, fn in pairs(dt) do
-      for _ = 1, type(fn) == "function" and not skipped[name] and 300 or 0 do
+      for _ = 1, type(fn) == "function" and not skipped[name] and sampling.count(300) or 0 do
         local ok, message = pcall(dt.scope, function()
           local arguments = { any(#junk + 10) or any(10), any(#junk + 5), any(2 * #junk), any(4 * #junk) }
           fn(unpack(arguments, 1, 4))
@@ -159,7 +160,7 @@ describe("an unreachable tensor", function()
 end)
 
 describe("the caches of specs and decisions", function()
-  it("can be emptied under tensors that still use them", function()
+  it("can be emptied under tensors that still use them #cpu", function()
     local x = dt.arange(0, 20000, { placements = { dt.Shard(0) } })
     for length = 1, 20000, 1 do
       dt.scope(function() assert(x:slice(0, 0, length):max():item() == length - 1) end)

@@ -103,7 +103,7 @@ describe("train.lua", function()
     assert.is_not.same(one_rank, losses)
   end)
 
-  it("draws a bar on a terminal", function()
+  it("draws a bar on a terminal #cpu", function()
     local command = job.command {
       ranks = 2, script = job.root .. "/examples/train.lua",
       args = {"--steps=3", "--sample=0", "--layers=1", "--width=8", "--context=4"},
@@ -113,14 +113,14 @@ describe("train.lua", function()
     assert.is_not.matches("step 3 loss", result.stdout)
   end)
 
-  it("learns from the shortest text that holds a window, whatever its bytes", function()
+  it("learns from the shortest text that holds a window, whatever its bytes #cpu", function()
     local path = job.write_file(job.temp_dir() .. "/bytes", "\0\255\27\200a")
     local losses, sample = curve(2, "--context 4 --sample 8 --data " .. path)
     assert.is_true(losses[STEPS] < losses[1] / 2)
     assert.is_not.matches("[%z\27\255]", sample)
   end)
 
-  it("says what is wrong with a text", function()
+  it("says what is wrong with a text #cpu", function()
     local folder = job.temp_dir()
     for path, message in pairs {
       [folder .. "/none"] = "none: No such file",
@@ -134,7 +134,7 @@ describe("train.lua", function()
     end
   end)
 
-  it("refuses bad flags, and a mesh that does not fit the ranks, once", function()
+  it("refuses bad flags, and a mesh that does not fit the ranks, once #cpu", function()
     for _, case in ipairs {
       {"--mesh dp=2,tp=2", "needs 4 ranks, but the job has 2; start it with dtlua -n 4", ranks = 2},
       {"--mesh dp=1,dp=1", "each once"},
