@@ -18,29 +18,32 @@ local ops = {}
 local CORRECTION = { name = "correction", default = 1 }
 local PARAMETERS = { var = CORRECTION, std = CORRECTION, norm = { name = "p", default = 2 } }
 
-for _, row in ipairs(require "dtlua.op_table") do
-  local op = row.name
-  if row.family == "reduction" and not row.internal then
-    local parameter = PARAMETERS[op]
-    local allowed = { "keepdim", parameter and parameter.name }
-    ops[op] = function(x, dims, options, extra)
-      checks.no_more(op, extra)
-      if options == nil and type(dims) == "table" and dims[1] == nil then
-        dims, options = nil, dims
-      end
-      local attributes = call.attributes()
-      if type(dims) == "table" then
-        attributes.count = checks.integers(op, "the list of dims", dims, attributes.ints)
-      elseif dims ~= nil then
-        attributes.count, attributes.ints[0] = 1, checks.integer(op, "the dim", dims)
-      end
-      options = checks.options(op, options, allowed)
-      attributes.flag = checks.typed(op, "keepdim", options.keepdim, "boolean", false)
-      if parameter then
-        attributes.real = checks.typed(op, parameter.name, options[parameter.name], "number", parameter.default)
-      end
-      return call.run(op, attributes, 1, x)
+local function define(op)
+  local parameter = PARAMETERS[op]
+  local allowed = parameter and { "keepdim", parameter.name } or { "keepdim" }
+  return function(x, dims, options, extra)
+    checks.no_more(op, extra)
+    if options == nil and type(dims) == "table" and dims[1] == nil then
+      dims, options = nil, dims
     end
+    local attributes = call.attributes()
+    if type(dims) == "table" then
+      attributes.count = checks.integers(op, "the list of dims", dims, attributes.ints)
+    elseif dims ~= nil then
+      attributes.count, attributes.ints[0] = 1, checks.integer(op, "the dim", dims)
+    end
+    options = checks.options(op, options, allowed)
+    attributes.flag = checks.typed(op, "keepdim", options.keepdim, "boolean", false)
+    if parameter then
+      attributes.real = checks.typed(op, parameter.name, options[parameter.name], "number", parameter.default)
+    end
+    return call.run(op, attributes, 1, x)
+  end
+end
+
+for _, row in ipairs(require "dtlua.op_table") do
+  if row.family == "reduction" and not row.internal then
+    ops[row.name] = define(row.name)
   end
 end
 
