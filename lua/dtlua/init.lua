@@ -14,6 +14,7 @@ local dt = {
   parallelize = require "dtlua.parallel.parallelize",
   distribute_module = require "dtlua.parallel.distribute_module",
   fully_shard = require("dtlua.parallel.fully_shard").apply,
+  pipeline = require "dtlua.parallel.pipeline",
   safetensors = require "dtlua.safetensors",
   npy = require "dtlua.npy",
   visualize_sharding = visualize.visualize_sharding,

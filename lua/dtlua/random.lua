@@ -73,6 +73,29 @@ function random.replaying(journal, fn)
   errors.finally(function() move_streams(present) end, errors.attempt(fn))
 end
 
+---Moves the shared stream on, as if by `count` draws.
+---@param count integer
+function random.skip(count)
+  local stream = random.stream("skip", nil)
+  stream.offset = stream.offset + count
+end
+
+---Calls `fn` with the shared stream `count` draws ahead, and then puts it back. Only distances matter here, so a
+---captured program can replay this from anywhere.
+---@param count integer
+---@param fn function
+---@return integer draws that `fn` made; negative if it changed the seed
+function random.ahead(count, fn)
+  local stream = random.stream("ahead", nil)
+  local seed, offset = stream.seed, stream.offset
+  stream.offset = offset + count
+  local ok, problem = errors.attempt(fn)
+  local draws = stream.seed == seed and tonumber(ffi.cast("int64_t", stream.offset - offset)) - count or -1
+  stream.seed, stream.offset = seed, offset
+  errors.rethrow(ok, problem)
+  return draws
+end
+
 ---A Lua number cannot hold every 64-bit seed, so FFI integers are taken too.
 local function word(op, what, value)
   if type(value) == "cdata" and (ffi.istype("uint64_t", value) or ffi.istype("int64_t", value)) then

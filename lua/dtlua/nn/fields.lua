@@ -24,6 +24,9 @@ local errors = require "dtlua.errors"
 ---@field hooks {fn: function}[]
 ---@field call function? what calling it does, if hooks.surround has changed that
 ---@field distributed boolean? whether distribute_module was applied
+---@field has_input_fn boolean? whether that was given one
+---@field mesh dt.Mesh? of the latest distribute_module, parallelize or fully_shard that it was the root of
+---@field pipeline dtlua.pipeline.Settings? if it is one
 ---@field styled_axes table<integer, boolean>? the mesh axes on which parallelize gave it a style
 ---@field replicates_inputs boolean? whether it was the root of a parallelize
 ---@field releases boolean? whether it frees the parameters that fully_shard gathers during its calls

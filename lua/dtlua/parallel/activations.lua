@@ -10,7 +10,10 @@ local activations = {}
 
 local REPLICATE = dt.Replicate()
 
-local function replicate_plain(x, mesh)
+---@param x dt.Tensor plain, and the same on every rank
+---@param mesh dt.Mesh
+---@return dt.Tensor
+function activations.replicate_plain(x, mesh)
   if not x.requires_grad then return dt.distribute_tensor(x, mesh, nil, {src_data_rank = false}) end
   -- distribute_tensor would make a new leaf, and x would get no gradient.
   return dt.from_local(x:to(mesh.device), mesh, nil, {shape = x.shape})
@@ -24,7 +27,8 @@ function activations.replicate_plain_inputs(state, mesh)
   state.replicates_inputs = true
   hooks.add(state, "pre_hooks", function(_, inputs)
     for i = 1, table.maxn(inputs) do
-      if dt.is_tensor(inputs[i]) and not inputs[i].mesh then inputs[i] = replicate_plain(inputs[i], mesh) end
+      local x = inputs[i]
+      if dt.is_tensor(x) and not x.mesh then inputs[i] = activations.replicate_plain(x, mesh) end
     end
   end)
 end

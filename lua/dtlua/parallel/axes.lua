@@ -37,4 +37,25 @@ function axes.placements(op, name, slot, mesh)
   return placements
 end
 
+local function same_axis(from, mesh, axis)
+  if not (from.names and mesh.names) then return from.ndim == mesh.ndim and axis or nil end
+  for position, name in ipairs(from.names) do
+    if name == mesh.names[axis] then return position end
+  end
+end
+
+---The placements on a mesh that keep x's cuts, on the axes of the same names or, without names, positions.
+---The other axes are replicated, and so are Partial ones.
+---@param x dt.Tensor
+---@param mesh dt.Mesh
+---@return dt.Placement[]
+function axes.follow(x, mesh)
+  local from, had, placements = x.mesh, x.placements, {}
+  for axis = 1, mesh.ndim do
+    local placement = had[same_axis(from, mesh, axis)]
+    placements[axis] = placement and placement.dim and placement or dt.Replicate()
+  end
+  return placements
+end
+
 return axes

@@ -54,7 +54,7 @@ local function distribute_module(module, mesh, opts)
   if output_fn then
     hooks.add(state, "hooks", function(_, _, output) return output_fn(module, output, mesh) end)
   end
-  state.distributed = true
+  state.distributed, state.has_input_fn, state.mesh = true, input_fn ~= nil, mesh
   return module
 end
 

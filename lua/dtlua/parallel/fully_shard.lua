@@ -3,6 +3,7 @@
 -- While a module of the tree runs, reading a parameter's field gathers it. The innermost running module
 -- releases it on returning, and backward gathers it again. At any other time the field is the sharded leaf.
 
+local Loan = require "dtlua.parallel.loan"
 local Slot = require "dtlua.nn.slot"
 local activations = require "dtlua.parallel.activations"
 local autograd = require "dtlua.autograd"
@@ -113,7 +114,7 @@ end
 local function plan_parameters(module, mesh, axis)
   local changes = {}
   for _, entry in ipairs(fields.parameters(OP, module)) do
-    local slot, name = entry.slot, entry.names[1]
+    local slot, name = Loan.or_slot(entry.slot, mesh, fields.state(OP, module)), entry.names[1]
     local placements = axes.placements(OP, name, slot, mesh)
     if slot.sharding and slot.sharding.axis ~= axis then
       errors.raise(OP, "%q is fully sharded on another axis already", name)
@@ -177,6 +178,7 @@ function fully_shard.apply(module, mesh, opts)
   fields.replicate_plain(OP, module, mesh)
   activations.replicate_plain_inputs(state, mesh)
   add_hooks(module, dtype)
+  state.mesh = mesh
   return module
 end
 

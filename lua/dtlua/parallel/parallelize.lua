@@ -2,6 +2,7 @@
 --
 -- The whole plan is matched and checked before anything changes.
 
+local Loan = require "dtlua.parallel.loan"
 local Style = require "dtlua.parallel.style"
 local activations = require "dtlua.parallel.activations"
 local axes = require "dtlua.parallel.axes"
@@ -102,7 +103,7 @@ local function plan_parameter(name, slot, placement, mesh, axis)
 end
 
 -- Lists the parameters to shard, each once, with their new placements.
-local function plan_parameters(targets, mesh, axis)
+local function plan_parameters(root, targets, mesh, axis)
   local changes, change_of = {}, {}
   for _, target in ipairs(targets) do
     local state, wanted = target.state, find_placements(target)
@@ -110,18 +111,19 @@ local function plan_parameters(targets, mesh, axis)
       errors.raise(OP, "%q has a style on this axis already", target.name)
     end
     for _, field in ipairs(state.fields) do
-      local slot, placement = field.slot, wanted[field.name]
-      if slot and placement then
+      local placement = wanted[field.name]
+      if field.slot and placement then
+        local slot = Loan.or_slot(field.slot, mesh, root)
         local name = target.name == "" and field.name or target.name .. "." .. field.name
-        local metadata, earlier = slot:metadata(), change_of[slot]
+        local metadata, earlier = slot:metadata(), change_of[field.slot]
         if metadata.shape[1] % target.style.parts ~= 0 then
           errors.raise(OP, "%s needs equal parts, but %q has %d rows", tostring(target.style), name,
             metadata.shape[1])
         end
         if not earlier then
           local placements = plan_parameter(name, slot, placement, mesh, axis)
-          change_of[slot] = {name = name, field = field, placements = placements}
-          table.insert(changes, change_of[slot])
+          change_of[field.slot] = {name = name, field = field, slot = slot, placements = placements}
+          table.insert(changes, change_of[field.slot])
         elseif earlier.placements[axis] ~= placement then
           errors.raise(OP, "%q and %q are tied, but the plan makes them %s and %s; an Embedding and a Linear "
             .. "agree when one is Rowwise and the other Colwise", earlier.name, name,
@@ -146,14 +148,15 @@ local function parallelize(module, mesh, plan, opts)
   local axis = axes.find(OP, mesh, checks.options(OP, opts, {"axis"}).axis)
   local targets = match_plan(module, plan)
 
-  for _, change in ipairs(plan_parameters(targets, mesh, axis)) do
-    local slot = change.field.slot
+  for _, change in ipairs(plan_parameters(state, targets, mesh, axis)) do
+    local slot = change.slot
     deferred.distribute(slot, mesh, change.placements)
     slot.laid_out_by = slot.laid_out_by or change.field
   end
   fields.replicate_plain(OP, module, mesh)
   activations.replicate_plain_inputs(state, mesh)
   activations.add_hooks(targets, mesh, axis)
+  state.mesh = mesh
   return module
 end
 

@@ -1,0 +1,370 @@
+-- dt.pipeline against the same model on one rank, in plain tensors.
+
+local dt = require "dtlua"
+local expect = require "spec.support.expect"
+local sampling = require "spec.support.sampling"
+local transformer = require "spec.support.transformer"
+
+local nn, size = dt.nn, dt.world_size()
+local line = dt.mesh({ size }, { names = { "pp" } })
+local function place(position) return line:select("pp", position % size) end
+
+local function whole(x)
+  return x.mesh and x:redistribute(line, {}):full_tensor() or x
+end
+
+local function assert_close(expected, actual, what)
+  assert.same(expected.shape, actual.shape, what)
+  assert.near(0, (expected - whole(actual)):abs():max():item(), 1e-5, what)
+end
+
+local function assert_same_grads(expected, actual)
+  local others = actual:parameters()
+  for i, parameter in ipairs(expected:parameters()) do
+    assert.equal(parameter.grad == nil, others[i].grad == nil, "parameter " .. i)
+    if parameter.grad then assert_close(parameter.grad, others[i].grad, "parameter " .. i) end
+  end
+end
+
+local function linears(count)
+  dt.manual_seed(3)
+  local layers = {}
+  for i = 1, count do
+    layers[i] = nn.Linear(4, 4)
+  end
+  return layers
+end
+
+local function placed(layers)
+  for i, layer in ipairs(layers) do
+    dt.distribute_module(layer, place(i - 1))
+  end
+  return layers
+end
+
+describe("a pipelined transformer", function()
+  local STEPS = math.max(sampling.count(4, 20), 2)
+
+  local Ends = nn.Module:extend("Ends")
+  function Ends:init(model, first)
+    self.block, self.recompute = model.blocks:get(first and 0 or 1), model.recompute
+    for _, name in ipairs(first and { "embed", "positions" } or { "norm", "head" }) do
+      self[name] = model[name]
+    end
+  end
+  function Ends:forward(x)
+    if self.embed then x = self.embed(x) + self.positions.weight end
+    local function rest(y) return self.head and self.head(self.norm(self.block(y))) or self.block(y) end
+    return self.recompute and dt.recompute(rest, x) or rest(x)
+  end
+
+  local function build(setup)
+    local config = { vocabulary = 11, width = 8, heads = 2, time = 4, layers = 2, fused = true }
+    config.dropout, config.recompute = setup.dropout, setup.recompute
+    dt.manual_seed(1)
+    return nn.deferred(function()
+      local model = transformer.Model(config)
+      local stages = setup.mesh and { Ends(model, true), Ends(model, false) } or { model }
+      for i, stage in ipairs(setup.mesh and stages or {}) do
+        local mesh, plan = setup.mesh:select("pp", i - 1), transformer.block_plan(config, setup.sharded, "block.")
+        plan.embed, plan.head = stage.embed and dt.parallel.Rowwise(), stage.head and dt.parallel.Colwise()
+        dt.parallelize(stage, mesh, plan, { axis = "tp" })
+        if setup.sharded then dt.fully_shard(stage, mesh, { axis = "dp" }) end
+      end
+      return model, dt.pipeline(stages, { microbatches = 3, schedule = setup.schedule, loss = dt.cross_entropy })
+    end)
+  end
+
+  local function draw_batch(mesh)
+    local ids = dt.randint(0, 11, { 7, 5 }, { mesh = mesh, placements = mesh and { dp = dt.Shard(0) } })
+    return ids:slice(1, 0, 4), ids:slice(1, 1, 5)
+  end
+
+  --- The losses and gradient norms of some steps, and how often the step's function ran.
+  local function train(setup)
+    local model, pipeline = build(setup)
+    local optimizer, numbers, runs = dt.optim.SGD(model, { lr = 0.1, momentum = 0.5 }), {}, 0
+    local function step(x, y)
+      runs = runs + 1
+      optimizer:zero_grad()
+      local loss, norm = pipeline:step(x, y), dt.clip_grad_norm(model, 2)
+      optimizer:step()
+      return loss, norm
+    end
+    step = setup.captured and dt.capture(step) or step
+    for i = 1, STEPS do
+      local loss, norm = step(draw_batch(setup.mesh))
+      numbers[2 * i - 1], numbers[2 * i] = whole(loss):item(), whole(norm):item()
+    end
+    return numbers, runs
+  end
+
+  local one_rank
+  lazy_setup(function() one_rank = train { dropout = 0.2 } end)
+
+  for _, shape in ipairs { { 2, 1, 1 }, { 2, 1, 2 }, { 2, 2, 1 }, { 2, 2, 2 } } do
+    local ranks = shape[1] * shape[2] * shape[3]
+    local mesh = (ranks == size or ranks == size - 1) and dt.mesh(shape, { names = { "pp", "dp", "tp" } })
+    local where = ("on pp=%d, dp=%d, tp=%d"):format(unpack(shape))
+    for _, setup in ipairs(mesh and {
+      { name = "in GPipe's order", schedule = "gpipe" },
+      { name = "in 1F1B's order", schedule = "1f1b" },
+      { name = "when fully sharded and recomputed", sharded = true, recompute = true },
+      { name = "when captured", captured = true },
+      { name = "when all of those", sharded = true, recompute = true, captured = true },
+    } or {}) do
+      it(("has one rank's losses and norms, with ties and dropout, %s, %s"):format(where, setup.name), function()
+        setup.mesh, setup.dropout = mesh, 0.2
+        local numbers, runs = train(setup)
+        for i, number in ipairs(one_rank) do
+          assert.near(number, numbers[i], 1e-4)
+        end
+        assert.equal(setup.captured and 1 or STEPS, runs)
+      end)
+    end
+
+    if mesh then
+      it("has the loss, gradients and outputs of the unpipelined model " .. where, function()
+        local reference = build {}
+        local x, y = draw_batch(nil)
+        local loss = dt.cross_entropy(reference(x), y)
+        loss:backward()
+        local model, pipeline = build { mesh = mesh }
+        local own = pipeline:step(draw_batch(mesh))
+        assert.equal(mesh:coordinate() ~= nil, own.mesh:coordinate() ~= nil)
+        assert_close(loss, own)
+        assert_same_grads(reference, model)
+        assert.equal(model.embed.weight, model.head.weight)
+        assert_close(reference(x), pipeline(x))
+      end)
+    end
+  end
+
+  it("draws as the unpipelined model does with one micro-batch, and otherwise anew for each", function()
+    local function masks(run)
+      dt.manual_seed(5)
+      return whole(run(dt.ones({ 2, 64 }))):tolist(), dt.default_generator():state().offset
+    end
+    local function pipeline(microbatches)
+      return dt.pipeline({ { nn.Dropout(0.3), mesh = place(0) }, { nn.Dropout(0.3), mesh = place(1) } },
+        { microbatches = microbatches })
+    end
+    assert.same({ masks(nn.Sequential { nn.Dropout(0.3), nn.Dropout(0.3) }) }, { masks(pipeline(1)) })
+    local rows = masks(pipeline(2))
+    assert.is_not.same(rows[1], rows[2])
+    assert.is_not.same(rows[2], whole(pipeline(2)(dt.ones({ 2, 64 }))):tolist()[1])
+    assert.equal(0, select(2, masks(pipeline(2):eval())))
+  end)
+end)
+
+describe("a pipeline's stages", function()
+  local x, y = dt.randn({ 5, 4 }), dt.randn({ 5, 4 })
+
+  local function reference_of(count)
+    local reference = nn.Sequential(linears(count))
+    local loss = dt.mse_loss(reference(x), y)
+    loss:backward()
+    return reference, loss
+  end
+
+  it("may be one, or more than the meshes, with any number of micro-batches", function()
+    for _, case in ipairs { { 1, 2 }, { 2, 1 }, { 3, 9 }, { 5, 3 } } do
+      local reference, loss = reference_of(case[1])
+      for _, schedule in ipairs { "gpipe", "1f1b" } do
+        local pipeline = dt.pipeline(placed(linears(case[1])),
+          { microbatches = case[2], schedule = schedule, loss = dt.mse_loss })
+        assert.near(loss:item(), whole(pipeline:step(x, y)):item(), 1e-5)
+        assert_same_grads(reference, pipeline)
+      end
+    end
+  end)
+
+  it("take batches that are plain, or on any of the meshes", function()
+    local reference, loss = reference_of(2)
+    for _, mesh in ipairs { place(0), place(1), line } do
+      local pipeline = dt.pipeline(placed(linears(2)), { loss = dt.mse_loss })
+      local cut = { dt.Shard(0) }
+      assert_close(loss, pipeline:step(dt.distribute_tensor(x, mesh, cut), dt.distribute_tensor(y, mesh, cut)))
+      assert_same_grads(reference, pipeline)
+    end
+  end)
+
+  it("may be functions, or plain modules with a mesh, and pass several values", function()
+    local function parts()
+      local a, b, unused = unpack(linears(3))
+      return nn.ModuleList { a, b, unused }, function(input, scale)
+        return a(input), { skip = input * scale, kept = input:gt(0) }, unused(input), 2
+      end, function(h, extra, _, factor)
+        return b(h:relu_()) * factor + extra.skip:masked_fill(extra.kept, 0)
+      end
+    end
+    local leaves = { x:clone():requires_grad_(), x:clone():requires_grad_() }
+    local reference, first, second = parts()
+    dt.mse_loss(second(first(leaves[1]:exp(), 3)), y):backward()
+
+    local model
+    model, first, second = parts()
+    for i, position in ipairs { 0, 1, 0 } do
+      dt.distribute_module(model:get(i - 1), place(position))
+    end
+    dt.pipeline({ { first, mesh = place(0) }, { second, mesh = place(1) }, dt.clone },
+      { microbatches = 2, loss = dt.mse_loss }):step({ leaves[2]:exp(), 3 }, y)
+    assert_same_grads(reference, model)
+    if place(0):coordinate() then assert_close(leaves[1].grad, leaves[2].grad) end
+
+    local layers = linears(2)
+    local pipeline = dt.pipeline({ { layers[1], mesh = line }, { layers[2], mesh = place(1) } }, { loss = dt.mse_loss })
+    pipeline:step(x, y)
+    assert_same_grads(reference_of(2), pipeline)
+  end)
+
+  it("may be frozen, add to earlier gradients, and leave them alone under no_grad", function()
+    local reference, loss = reference_of(2)
+    dt.mse_loss(reference(x), y):backward()
+    reference:get(0):zero_grad()
+    local pipeline = dt.pipeline(placed(linears(2)), { loss = dt.mse_loss })
+    pipeline["0"]:requires_grad_(false)
+    pipeline:step(x, y)
+    pipeline:step(x, y)
+    assert_close(loss, dt.no_grad(pipeline.step, pipeline, x, y))
+    assert_same_grads(reference, pipeline)
+  end)
+
+  it("may share a whole module, and consist of a tied weight alone", function()
+    local function tied()
+      local a, b = unpack(linears(2))
+      b.weight, b.bias = a.weight, nil
+      return { a, b, a }
+    end
+    local reference, layers = nn.Sequential(tied()), tied()
+    dt.mse_loss(reference(x), y):backward()
+    placed { layers[1], layers[2] }
+    layers[3] = { layers[3], mesh = place(2) }
+    local pipeline = dt.pipeline(layers, { loss = dt.mse_loss })
+    pipeline:step(x, y)
+    assert_same_grads(reference, pipeline)
+    assert.equal(place(1), dt.pipeline({ layers[1], layers[2] })(x).mesh)
+  end)
+
+  it("reduce data-parallel gradients once in a step, also when they share a mesh", function()
+    local function collectives(microbatches)
+      local layers = linears(2)
+      local function make(ids) return dt.ones({ ids:size(0) * size, 4 }, { placements = { pp = dt.Shard(0) } }) end
+      local pipeline = dt.pipeline({ make, { layers[1], mesh = line }, { layers[2], mesh = line } },
+        { microbatches = microbatches, loss = dt.sum })
+      local before = dt.comm_stats().collectives
+      pipeline:step(x)
+      assert.same({ dt.Replicate() }, { unpack(layers[2].weight.grad.placements) })
+      return dt.comm_stats().collectives - before
+    end
+    local expected = size > 1 and 2 or 0 -- one bucket, and the loss
+    assert.same({ expected, expected }, { collectives(1), collectives(5) })
+  end)
+end)
+
+describe("a pipeline's schedule", function()
+  --- Each stage's order, such as "FFBFBB", and the most bytes that the first one held.
+  local function observe(schedule, stages, microbatches)
+    local orders, list, most, start = {}, {}, 0, nil
+    for i = 1, stages do
+      orders[i] = ""
+      local note = dt.custom_op {
+        forward = function(ctx, x)
+          orders[i] = orders[i] .. "F"
+          ctx:save(dt.zeros({ 2 ^ 14 }, { mesh = x.mesh }))
+          most = math.max(most, dt.memory_stats().live - start)
+          return x + 1
+        end,
+        backward = function(_, grad)
+          orders[i] = orders[i] .. "B"
+          return grad
+        end,
+      }
+      list[i] = { note, mesh = place(i - 1) }
+    end
+    local pipeline = dt.pipeline(list, { schedule = schedule, microbatches = microbatches, loss = dt.mean })
+    collectgarbage()
+    start = dt.memory_stats().live
+    pipeline:step(dt.ones({ microbatches }, { requires_grad = true }))
+    return orders, math.floor(most / 2 ^ 16)
+  end
+
+  it("is GPipe's or 1F1B's on each stage", function()
+    assert.same({ "FFFFBBBB", "FFFFBBBB", "FFFFBBBB" }, (observe("gpipe", 3, 4)))
+    assert.same({ "FFFBFBBB", "FFBFBFBB", "FBFBFBFB" }, (observe("1f1b", 3, 4)))
+  end)
+
+  it("holds all micro-batches in GPipe, and in 1F1B only as many as there are stages from here on", function()
+    assert.equal(8, select(2, observe("gpipe", size, 8)))
+    assert.equal(size - dt.rank(), select(2, observe("1f1b", size, 8)))
+  end)
+
+  it("takes the time of the ideal pipeline, and sends only between tasks of both ends", function()
+    for _, name in ipairs { "gpipe", "1f1b" } do
+      for _, case in ipairs { { 1, 1 }, { 2, 3 }, { 5, 2 }, { 8, 32 } } do
+        local stages, micros = unpack(case)
+        local moments, free_from = require("dtlua.parallel.pipeline.schedule").plan(name, stages, micros), {}
+        assert.equal(3 * (micros + stages - 1), #moments - 1)
+        for time, moment in ipairs(moments) do
+          for _, task in ipairs(moment.ended) do
+            assert((free_from[task.stage + (task.backward and -1 or 1)] or 0) <= time)
+          end
+          for _, task in ipairs(moment.started) do
+            free_from[task.stage] = time + (task.backward and 2 or 1)
+          end
+        end
+      end
+    end
+  end)
+end)
+
+describe("dt.pipeline", function()
+  local x = dt.ones({ 4, 4 })
+  local function pipeline(loss) return dt.pipeline(placed(linears(2)), { loss = loss }) end
+
+  it("refuses bad stages and options", function()
+    expect.failure(function() dt.pipeline({}) end, "at least one stage")
+    expect.failure(function() dt.pipeline(nn.ReLU()) end, "the stages must be a list")
+    expect.failure(function() dt.pipeline({ dt.relu, x }) end, "stage 1 must be a module", "a tensor")
+    expect.failure(function() dt.pipeline({ { dt.relu, mseh = line } }) end, 'did you mean "mesh"')
+    expect.failure(function() dt.pipeline({ { dt.relu, line } }) end, "{stage, mesh = mesh}")
+    expect.failure(function() dt.pipeline({ { dt.relu, mesh = 0 } }) end, "needs a mesh")
+    expect.failure(function() dt.pipeline({ dt.relu }, { microbatches = 0 }) end, "at least 1")
+    expect.failure(function() dt.pipeline({ dt.relu }, { microbatches = 1.5 }) end, "whole number")
+    expect.failure(function() dt.pipeline({ dt.relu }, { micro_batches = 2 }) end, 'did you mean "microbatches"')
+    expect.failure(function() dt.pipeline({ dt.relu }, { schedule = "1F1B" }) end, '"gpipe" or "1f1b"')
+    expect.failure(function() dt.pipeline({ dt.relu }, { loss = "mse" }) end, "loss: needs a function")
+    expect.failure(function() dt.pipeline({ placed(linears(1))[1], nn.Linear(4, 4) }) end, '"weight" of stage 1 is')
+    if size > 1 then
+      expect.failure(function() dt.pipeline({ nn.Sequential(placed(linears(2))) }) end, "stage 0 has parts on")
+    end
+  end)
+
+  it("refuses bad batches and losses", function()
+    expect.failure(function() pipeline(nil):step(x, x) end, "has no loss")
+    expect.failure(function() pipeline(dt.mse_loss).step(x, x) end, "pipeline:step(...)")
+    expect.failure(function() pipeline(dt.mse_loss):step(x, x, x) end, "as a list")
+    expect.failure(function() pipeline(dt.mse_loss):step(nil, x) end, "needs an input")
+    expect.failure(function() pipeline(dt.mse_loss):step(x, x:slice(0, 0, 3)) end, "4 rows and another 3")
+    expect.failure(function() pipeline(dt.sum):step(x:slice(0, 0, 0)) end, "no rows")
+    expect.failure(function() pipeline(dt.sub):step(x, x) end, "one element", "[2, 4]")
+    expect.failure(function() pipeline(dt.sum):requires_grad_(false):step(x) end, "dt.no_grad")
+    expect.failure(function() dt.pipeline({ dt.relu, dt.sum })(x) end, "joined along dim 0")
+    expect.failure(function() dt.pipeline({ function() end })(x) end, "stage 0 returned nothing")
+    expect.failure(function() dt.pipeline({ function(h) return h, dt.manual_seed(77) end })(x) end, "cannot seed")
+  end)
+
+  if size > 1 then
+    it("refuses a write to a borrowed parameter, and gives the field back after an error", function()
+      local a, b = unpack(linears(2))
+      b.weight = a.weight
+      local tied = dt.pipeline(placed { a, b })
+      local hook = b:register_forward_pre_hook(function() b.weight:zero_() end)
+      expect.failure(function() tied(x) end, 'wrote to "weight"')
+      hook:remove()
+      b:register_forward_pre_hook(function() error("stop") end)
+      expect.failure(function() tied(x) end, "stop")
+      assert.equal(place(0), b.weight.mesh)
+    end)
+  end
+end)
