@@ -3,6 +3,7 @@
 --   bin/dtlua examples/train.lua
 --   bin/dtlua -n 2 examples/train.lua --mesh tp=2 --data my.txt
 --   bin/dtlua -n 4 examples/train.lua --mesh dp=2,tp=2 --fsdp --sequence-parallel
+--   bin/dtlua -n 4 examples/train.lua --mesh pp=2,tp=2 --microbatches 4 --capture
 
 local here = debug.getinfo(1, "S").source:match("^@(.*/)") or "./"
 package.path = here .. "?.lua;" .. package.path
@@ -17,9 +18,12 @@ local options = command.parse [[
 usage: dtlua [-n RANKS] train.lua [options]
 
 How to spread the work:
-  --mesh AXES               data- and tensor-parallel sizes, as in dp=2,tp=2; by default all ranks are dp
+  --mesh AXES               data-, pipeline- and tensor-parallel sizes, as in dp=2,pp=2,tp=2; by default all are dp
   --fsdp                    shard the parameters, gradients and optimizer state over dp
   --sequence-parallel       shard the activations between layers over tp
+  --microbatches N          parts of a batch, for pp stages to work on at once; changes dropout's draws (default 1)
+  --schedule 1f1b|gpipe     the order in which they do (default 1f1b)
+  --capture                 record the first step, and replay it from then on
 
 Training:
   --data FILE               any text; by default a short story that comes with dtlua
@@ -46,7 +50,10 @@ if options.width % options.heads ~= 0 then
   command.refuse("--heads (%d) must divide --width (%d)", options.heads, options.width)
 end
 
-local mesh = command.mesh(options.mesh, {"dp", "tp"})
+local mesh = command.mesh(options.mesh, {"dp", "pp", "tp"})
+if mesh:size("pp") > options.layers then
+  command.refuse("pp=%d needs a layer for each stage, but --layers is %d", mesh:size("pp"), options.layers)
+end
 dt.manual_seed(options.seed)
 
 -- Each rank reads only its part of each batch.
@@ -56,25 +63,42 @@ local loader = dt.data.loader(windows, {
   mesh = mesh, placements = {dp = dt.Shard(0)},
 })
 
+local function spread(module, ranks)
+  dt.parallelize(module, ranks, GPT.plan(options.sequence_parallel, not module.head), {axis = "tp"})
+  return options.fsdp and dt.fully_shard(module, ranks, {axis = "dp"}) or module
+end
+
 -- Under `deferred`, each rank makes only its pieces of the weights, with the values that one rank would give them.
-local model = dt.nn.deferred(function()
+local model, pipeline = dt.nn.deferred(function()
   local gpt = GPT(options):to(options.dtype)
-  dt.parallelize(gpt, mesh, GPT.plan(options.sequence_parallel), {axis = "tp"})
-  return options.fsdp and dt.fully_shard(gpt, mesh, {axis = "dp"}) or gpt
+  if mesh:size("pp") == 1 and options.microbatches == 1 then return spread(gpt, mesh) end
+  local stages = gpt:stages(mesh:size("pp"))
+  for i, stage in ipairs(stages) do
+    spread(stage, mesh:select("pp", i - 1))
+  end
+  local settings = {microbatches = options.microbatches, schedule = options.schedule, loss = dt.cross_entropy}
+  return gpt, dt.pipeline(stages, settings)
 end)
 
--- From here on, the program is the one for a single device.
+-- From here on, the program is the one for a single device, but for the calls of the pipeline.
 local schedule = {steps = options.steps, warmup = math.floor(options.steps / 20), final = options.lr / 10}
 local optimizer = dt.optim.AdamW(model, {lr = dt.optim.schedules.cosine(options.lr, schedule), betas = {0.9, 0.99}})
 
-local function train_step(ids, targets)
-  optimizer:zero_grad()
+local function compute_gradients(ids, targets)
+  if pipeline then return pipeline:step(ids, targets) end
   local loss = dt.cross_entropy(model(ids), targets)
   loss:backward()
+  return loss
+end
+
+local function train_step(ids, targets)
+  optimizer:zero_grad()
+  local loss = compute_gradients(ids, targets)
   dt.clip_grad_norm(model, 1)
   optimizer:step()
   return loss
 end
+if options.capture then train_step = dt.capture(train_step) end
 
 local state = {model = model, optimizer = optimizer, loader = loader, random = dt.default_generator(), step = 0}
 if options.checkpoint and dt.checkpoint.exists(options.checkpoint) then
@@ -94,6 +118,7 @@ for step = state.step + 1, last do
 end
 
 if options.sample > 0 then
-  local sample = model:eval():sample(opening, options.sample, 0.5)
+  local forward = pipeline and function(ids) return pipeline(ids):redistribute(mesh, {}) end
+  local sample = model:eval():sample(opening, options.sample, 0.5, forward)
   dt.print("\nThe model continues the start of the text:\n\n" .. text.printable(opening .. sample))
 end

@@ -62,11 +62,32 @@ function GPT:forward(ids)
   return self.head(self.norm(self.blocks(self.input(ids)))):to("float32")
 end
 
----Draws `count` bytes that could follow a text. A lower temperature favours the likelier ones.
-function GPT:sample(prompt, count, temperature)
+---Some blocks of a GPT. The first stage also has its input, and the last its head.
+local Stage = nn.Module:extend("Stage")
+
+function Stage:forward(x)
+  x = self.blocks(self.input and self.input(x) or x)
+  return self.head and self.head(self.norm(x)):to("float32") or x
+end
+
+---For `dt.pipeline`: a list of modules that hold this one's layers, and in turn compute what it does.
+function GPT:stages(count)
+  local stages, blocks = {}, self.blocks:children()
+  for i = 1, count do
+    stages[i] = Stage()
+    stages[i].blocks = nn.Sequential {unpack(blocks, math.ceil((i - 1) * #blocks / count) + 1,
+      math.ceil(i * #blocks / count))}
+  end
+  stages[1].input, stages[count].norm, stages[count].head = self.input, self.norm, self.head
+  return stages
+end
+
+---Draws `count` bytes that could follow a text. A lower temperature favours the likelier ones. `forward` stands in
+---for the model's own.
+function GPT:sample(prompt, count, temperature, forward)
   local function draw(text)
     local ids = dt.tensor({{text:byte(-self.context, -1)}}, {dtype = "int64"})
-    local weights = (self(ids)[{0, -1}] / temperature):softmax(0)
+    local weights = ((forward or self)(ids)[{0, -1}] / temperature):softmax(0)
     -- Of clocks that ring at exponential times, each is the first in proportion to its rate.
     return (weights / -dt.rand({SYMBOLS}, {mesh = weights.mesh}):log()):argmax():item()
   end
@@ -78,8 +99,8 @@ function GPT:sample(prompt, count, temperature)
 end
 
 ---For `dt.parallelize`: attention is sharded by head, the MLP by its hidden units, and the head by symbol.
----With `sequence_parallel`, what lies between them is sharded by position.
-function GPT.plan(sequence_parallel)
+---With `sequence_parallel`, what lies between them is sharded by position. `headless` is for a stage without the head.
+function GPT.plan(sequence_parallel, headless)
   local Colwise, Rowwise = dt.parallel.Colwise, dt.parallel.Rowwise
   local by_position = sequence_parallel and dt.parallel.SequenceParallel() or nil
   return {
@@ -89,8 +110,8 @@ function GPT.plan(sequence_parallel)
     ["blocks.*.norm2"] = by_position,
     ["blocks.*.up"] = Colwise(),
     ["blocks.*.down"] = Rowwise(),
-    ["norm"] = by_position,
-    ["head"] = Colwise(),
+    ["norm"] = not headless and by_position or nil,
+    ["head"] = not headless and Colwise() or nil,
   }
 end
 

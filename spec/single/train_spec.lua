@@ -97,6 +97,22 @@ describe("train.lua", function()
     for step = 11, 20 do assert.near(unbroken[step], resumed[step], 1e-4, "step " .. step) end
   end)
 
+  it("gives one rank's losses and sample in a pipeline, with the same micro-batches", function()
+    local expected, expected_sample = curve(1, "--microbatches 3 --sample 20")
+    for i, spread in ipairs {
+      {4, "--mesh pp=2,tp=2 --capture"},
+      {4, "--mesh dp=2,pp=2 --fsdp --schedule gpipe"},
+      {2, "--mesh pp=2"},
+    } do
+      if i == 1 or sampling.full then
+        local losses, sample = curve(spread[1], spread[2] .. " --microbatches 3 --sample 20")
+        assert_near(expected, losses, 1e-4)
+        assert.equal(expected_sample, sample)
+      end
+    end
+    assert_near(RECORDED.losses, curve(2, "--mesh pp=2 --microbatches 3 --dropout 0"), 1e-4)
+  end)
+
   it("stays near the float32 losses in bfloat16", function()
     local losses = curve(2, "--mesh tp=2 --dtype bfloat16 --sample 2")
     assert_near(one_rank, losses, 0.05)
@@ -138,7 +154,8 @@ describe("train.lua", function()
     for _, case in ipairs {
       {"--mesh dp=2,tp=2", "needs 4 ranks, but the job has 2; start it with dtlua -n 4", ranks = 2},
       {"--mesh dp=1,dp=1", "each once"},
-      {"--mesh xp=1", "the axes dp, tp"},
+      {"--mesh xp=1", "the axes dp, pp, tp"},
+      {"--mesh pp=2 --layers 1", "a layer for each stage", ranks = 2},
       {"--steps 0", "--steps needs a whole number from 1"},
       {"--lr nan", "--lr needs a positive number"},
       {"--dropout 1", "--dropout needs a number from 0 to below 1"},

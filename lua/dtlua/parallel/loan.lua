@@ -40,7 +40,8 @@ function Loan.or_slot(slot, mesh, root)
   for axis = 1, mesh.ndim do
     placements[axis] = dt.Replicate()
   end
-  local loan = slot.loans and slot.loans[mesh] or setmetatable({slot = slot, mesh = mesh, placements = placements}, Loan)
+  local loan = slot.loans and slot.loans[mesh]
+    or setmetatable({slot = slot, mesh = mesh, placements = placements}, Loan)
   return loan --[[@as dtlua.nn.Slot]]
 end
 

@@ -80,7 +80,9 @@ end
 ---@param started dt.Tensor[] gets the tensors that are on their way
 function Handover:send(mesh, started)
   for _, item in ipairs(self.items) do
-    if mesh and item.mesh and item.mesh ~= mesh then move(item, "value", mesh, axes.follow(item.value, mesh), started) end
+    if mesh and item.mesh and item.mesh ~= mesh then
+      move(item, "value", mesh, axes.follow(item.value, mesh), started)
+    end
   end
 end
 
