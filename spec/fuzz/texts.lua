@@ -1,5 +1,5 @@
--- Tries an input as placements, and as a checkpoint's key or value. What is accepted must survive being written and read
--- again, and what is refused must get one of dtlua's own errors.
+-- Tries an input as placements, and as a checkpoint's key or value. What is accepted must survive being written and
+-- read again, and what is refused must get one of dtlua's own errors.
 
 jit.off() -- compiled code calls no hooks
 package.path = "lua/?.lua;lua/?/init.lua"

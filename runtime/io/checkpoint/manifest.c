@@ -26,9 +26,14 @@ void dt_checksum_digits(uint64_t checksum, char *digits) {
     }
 }
 
+/* Some builds of xxHash have this, which gives the same hash with the processor's widest vectors.
+ */
+__attribute__((weak)) uint64_t XXH3_64bits_dispatch(const void *data, size_t bytes);
+
 bool dt_checksum_matches(const char *digits, const void *data, size_t bytes) {
     char found[DT_CHECKSUM_DIGITS];
-    dt_checksum_digits(dt_hash(data, bytes, 0), found);
+    dt_checksum_digits(
+        XXH3_64bits_dispatch ? XXH3_64bits_dispatch(data, bytes) : dt_hash(data, bytes, 0), found);
     return memcmp(found, digits, sizeof found) == 0;
 }
 
