@@ -177,8 +177,11 @@ static bool add_to_window(dt_backward *b, const dt_selector *selectors, int coun
     dt_tensor *made = NULL;
     dt_operand window =
         dt_chain_adopt(c, dt_view_window(b->so_far, selectors, count, &made), &made);
-    const dt_spec *spec = window.tensor ? window.tensor->spec : NULL;
-    dt_operand grad = spec ? dt_chain_reshape(c, b->grad, spec->ndim, spec->shape) : window;
+    if (!window.tensor) {
+        return false;
+    }
+    const dt_spec *spec = window.tensor->spec;
+    dt_operand grad = dt_chain_reshape(c, b->grad, spec->ndim, spec->shape);
     bool alike = false;
     c->status = grad.tensor ? lie_alike(spec, grad.tensor->spec, &alike) : c->status;
     if (c->status != DT_OK || !alike) {
