@@ -247,7 +247,7 @@ template <class T> dt_status run_decode(attention_job *job, int64_t heads) {
 /* ---- Many queries: square tiles in shared memory, and a smaller square in each thread ---- */
 
 constexpr int SIDE = 16; /* of a block, in threads */
-constexpr int SLABS = 2; /* tiles of results that a block keeps; wider values take more parts */
+static_assert(SIDE * SIDE == BLOCK);
 
 /* Thread (x, y) has the rows y + SIDE * i of every tile. Of the scores it has the columns
  * x + SIDE * j, and of the results the R columns from R * x. */
@@ -313,7 +313,7 @@ template <class T> struct band {
     tile<M> &right; /* keys, and then values */
     int64_t first_query;
     int64_t first_column;
-    M sums[SLABS][R][R] = {};
+    M sums[R][R] = {};
     M best[R] = {};
     M total[R] = {};
 
@@ -341,50 +341,43 @@ template <class T> struct band {
             UNROLLED for (int j = 0; j < R; j++) {
                 int column = x + SIDE * j;
                 left.rows[threadIdx.x / SIDE + SIDE * i][column / R].at[column % R] = scores[i][j];
-                UNROLLED for (int slab = 0; slab < SLABS; slab++) {
-                    sums[slab][i][j] *= factor;
-                }
+                sums[i][j] *= factor;
             }
         }
     }
 
     DEVICE void add_values(int64_t key, int64_t keys) {
-        UNROLLED for (int slab = 0; slab < SLABS; slab++) {
-            int64_t column = first_column + slab * SIZE;
-            if (column < job.width) {
-                right.template load<T>(job.v, job.v.at(at.batch, at.group, key, column), keys,
-                                       job.width - column);
-                __syncthreads();
-                add_product<false>(sums[slab], left, right, keys);
-                __syncthreads();
-            }
-        }
+        right.template load<T>(job.v, job.v.at(at.batch, at.group, key, first_column), keys,
+                               job.width - first_column);
+        __syncthreads();
+        add_product<false>(sums, left, right, keys);
+        __syncthreads();
     }
 
     DEVICE void store() {
+        int64_t column = first_column + threadIdx.x % SIDE * R;
         UNROLLED for (int i = 0; i < R; i++) {
             M factor = weighted_mean((M)1, group_sum(total[i], SIDE));
-            UNROLLED for (int slab = 0; slab < SLABS; slab++) {
-                int64_t column = first_column + slab * SIZE + threadIdx.x % SIDE * R;
-                UNROLLED for (int j = 0; j < R; j++) {
-                    sums[slab][i][j] *= factor;
-                }
-                pack<T, R>::of(sums[slab][i])
-                    .store(job.out.at(at.batch, at.head, query(i), column), sizeof(T),
-                           query(i) < job.queries ? at_most<R>(job.width - column) : 0);
+            UNROLLED for (int j = 0; j < R; j++) {
+                sums[i][j] *= factor;
             }
+            pack<T, R>::of(sums[i]).store(
+                job.out.at(at.batch, at.head, query(i), column), sizeof(T),
+                query(i) < job.queries ? at_most<R>(job.width - column) : 0);
         }
     }
 };
 
-template <class T> __global__ void __launch_bounds__(SIDE *SIDE) attend_tiles(JOB(attention_job)) {
+/* A part is one tile of the values' columns. Keeping two would cost more in registers than it saves
+ * in scores. */
+template <class T> __global__ void __launch_bounds__(BLOCK, 2) attend_tiles(JOB(attention_job)) {
     constexpr int SIZE = band<T>::SIZE;
     __shared__ tile<math_of<T>> left, right;
     FOR_EACH_BLOCK (block, job.blocks) {
         block_place at(job, block);
         /* Under a causal mask the last bands have the most work, so they go first. */
-        band<T> mine = {
-            job, at, left, right, (job.bands.value - 1 - at.band) * SIZE, at.part * SLABS * SIZE};
+        band<T> mine = {job,           at, left, right, (job.bands.value - 1 - at.band) * SIZE,
+                        at.part * SIZE};
         UNROLLED for (int i = 0; i < band<T>::R; i++) {
             mine.best[i] = -INFINITY;
         }
@@ -398,10 +391,10 @@ template <class T> __global__ void __launch_bounds__(SIDE *SIDE) attend_tiles(JO
 }
 
 template <class T> dt_status run_tiles(attention_job *job, int64_t heads) {
-    job->parts = dt_make_divider(dt_ceil_div(job->width, SLABS * band<T>::SIZE));
+    job->parts = dt_make_divider(dt_ceil_div(job->width, band<T>::SIZE));
     job->bands = dt_make_divider(dt_ceil_div(job->queries, band<T>::SIZE));
     job->blocks = heads * job->bands.value * job->parts.value;
-    return launch("attention", attend_tiles<T>, job->blocks, SIDE * SIDE, *job);
+    return launch("attention", attend_tiles<T>, job->blocks, BLOCK, *job);
 }
 
 operand operand_of(const dt_array *array) {

@@ -56,69 +56,90 @@ dt_status launch_groups(const char *name, void (*kernel)(Job), const Job &job) {
                 row = blockIdx.x * rows_per_block + row_in_block;      \
                 row - row_in_block < (groups).rows.items; row += gridDim.x * rows_per_block)
 
-/* One thread's packs of a row, numbered from 0. */
+/* One thread's packs of a row, numbered from 0. All but the last are whole. */
 template <int W> struct share {
-    int64_t length; /* of the row */
-    int first;      /* the index of the first element of pack 0 */
-    int span;       /* from one pack to the next */
-    int shift;      /* a pack's elements are 2^shift apart */
+    int first; /* the index of the first element of pack 0 */
+    int span;  /* from one pack to the next */
+    int shift; /* a pack's elements are 2^shift apart */
+    int packs;
+    int whole_packs;
+    int rest; /* elements in the pack after those */
 
-    DEVICE share(const grouping &groups, int64_t row, int64_t row_length)
-        : length(row < groups.rows.items ? row_length : 0),
-          first((threadIdx.x & (groups.threads - 1)) * (groups.spread ? 1 : W)),
+    DEVICE share(const grouping &groups, int64_t row, int64_t length)
+        : first((threadIdx.x & (groups.threads - 1)) * (groups.spread ? 1 : W)),
           span(groups.threads * W), shift(groups.spread ? groups.shift : 0) {
+        length = row < groups.rows.items ? length : 0;
+        int left = (int)(length & (span - 1)) - first; /* after the rounds that all threads fill */
+        int last = left > 0 ? ((left - 1) >> shift) + 1 : 0;
+        whole_packs = (int)((uint64_t)length / W >> groups.shift) + (last >= W);
+        rest = last >= W ? 0 : last;
+        packs = whole_packs + (rest > 0);
     }
 
-    DEVICE int64_t index(int64_t number) const {
-        return first + number * span;
-    }
-
-    DEVICE bool has(int64_t number) const {
-        return index(number) < length;
-    }
-
-    DEVICE int count(int64_t number) const {
-        return at_most<W>(((length - 1 - index(number)) >> shift) + 1);
-    }
-
-    template <class T>
-    DEVICE pack<T, W> load(const char *row, int64_t stride, int64_t number, T filler = T()) const {
-        pack<T, W> result;
-        result.load(row + index(number) * stride, stride << shift, count(number), filler);
-        return result;
-    }
-
-    template <class T, class M>
-    DEVICE void store(char *row, int64_t stride, int64_t number, const M (&values)[W]) const {
-        pack<T, W>::of(values).store(row + index(number) * stride, stride << shift, count(number));
+    DEVICE int count(int number) const {
+        return number < whole_packs ? W : rest;
     }
 };
 
-/* A thread's share of one input row. If that is one batch it is read once, and stays in registers
- * for every pass. A longer one is read again, usually from the cache. */
-template <class T> struct row_reader {
-    static constexpr int W = LANES<T>;
+/* A thread's share of one array's row. Whether it can use vectors is decided once. */
+template <class T, int W = LANES<T>> struct row_part {
     const share<W> &mine;
-    const char *row;
+    char *first;
     int64_t stride;
+    int vectors; /* how many of the packs */
+
+    DEVICE row_part(const share<W> &of, const char *row, int64_t row_stride)
+        : mine(of), first((char *)row + of.first * row_stride), stride(row_stride),
+          vectors(pack<T, W>::is_vector(first, stride << of.shift, W) ? of.whole_packs : 0) {
+    }
+
+    DEVICE char *address(int number, int64_t element_stride) const {
+        return first + (int64_t)number * mine.span * element_stride;
+    }
+
+    DEVICE pack<T, W> load(int number, T filler = T()) const {
+        pack<T, W> result;
+        if (number < vectors) {
+            result.load_aligned(address(number, sizeof(T)));
+        } else {
+            result.load_each(address(number, stride), stride << mine.shift, mine.count(number),
+                             filler);
+        }
+        return result;
+    }
+
+    template <class M> DEVICE void store(int number, const M (&values)[W]) const {
+        pack<T, W> result = pack<T, W>::of(values);
+        if (number < vectors) {
+            result.store_aligned(address(number, sizeof(T)));
+        } else {
+            result.store_each(address(number, stride), stride << mine.shift, mine.count(number));
+        }
+    }
+};
+
+/* If a thread's share of an input is one batch it is read once, and stays in registers for every
+ * pass. A longer one is read again, usually from the cache. */
+template <class T> struct row_reader {
+    row_part<T> part;
     T filler;
     pack<T> packs[BATCH] = {};
 
-    DEVICE void fetch(int64_t start, bool first_pass) {
-        if (first_pass || mine.has(BATCH)) {
+    DEVICE void fetch(int start, bool first_pass) {
+        if (first_pass || part.mine.packs > BATCH) {
             UNROLLED for (int i = 0; i < BATCH; i++) {
-                if (mine.has(start + i)) {
-                    packs[i] = mine.load(row, stride, start + i, filler);
+                if (start + i < part.mine.packs) {
+                    packs[i] = part.load(start + i, filler);
                 }
             }
         }
     }
 
     /* Calls use(values, i) for each pack of the batch at `start`. */
-    template <class M = math_of<T>, class F> DEVICE void visit(int64_t start, F use) const {
+    template <class F> DEVICE void visit(int start, F use) const {
         UNROLLED for (int i = 0; i < BATCH; i++) {
-            if (mine.has(start + i)) {
-                M values[W];
+            if (start + i < part.mine.packs) {
+                math_of<T> values[LANES<T>];
                 packs[i].unpack(values);
                 use(values, i);
             }
@@ -126,8 +147,7 @@ template <class T> struct row_reader {
     }
 };
 
-#define FOR_EACH_BATCH(start, mine) \
-    ROLLED for (int64_t start = 0; (mine).has(start); start += BATCH)
+#define FOR_EACH_BATCH(start, mine) ROLLED for (int start = 0; start < (mine).packs; start += BATCH)
 
 template <class M> DEVICE M exchange(M value, int lane_mask) {
     if constexpr (is<M, dt_complex>) {

@@ -6,6 +6,7 @@ using namespace dt;
 namespace {
 
 constexpr int TILE = 16;
+static_assert(TILE * TILE == BLOCK);
 
 struct matrix {
     char *data;
@@ -29,7 +30,7 @@ struct product_job {
     dt_divider down, across;
 };
 
-__global__ void __launch_bounds__(TILE *TILE) multiply_tiles(JOB(product_job)) {
+__global__ void __launch_bounds__(BLOCK) multiply_tiles(JOB(product_job)) {
     __shared__ uint64_t a[TILE][TILE], b[TILE][TILE];
     int x = threadIdx.x % TILE;
     int y = threadIdx.x / TILE;
@@ -78,5 +79,5 @@ dt_status dt_cuda_integer_matmul(const dt_array *out, const dt_array *a, const d
     job.down = dt_make_divider(dt_ceil_div(job.m, TILE));
     job.across = dt_make_divider(dt_ceil_div(job.n, TILE));
     job.tiles = job.batches.items * job.down.value * job.across.value;
-    return launch("matmul", multiply_tiles, job.tiles, TILE * TILE, job);
+    return launch("matmul", multiply_tiles, job.tiles, BLOCK, job);
 }

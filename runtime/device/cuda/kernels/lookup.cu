@@ -122,7 +122,7 @@ __global__ void __launch_bounds__(BLOCK) find_runs(JOB(add_job)) {
         int64_t slice =
             start > 0 && sorted(start - 1) == id ? -1 : find_id(job.held, id, job.fault);
         int64_t length = 0;
-        if (slice >= 0) { /* the run ends in (last, end] */
+        if (slice >= 0) { /* a bisection that tries the next place first, as most runs are short */
             int64_t last = start;
             int64_t end = job.count.value;
             ROLLED for (int64_t probe = start + 1; probe < end;

@@ -161,7 +161,11 @@ template <int W, int INPUTS> __global__ void __launch_bounds__(BLOCK, 4) map_pac
 
 /* The general kernel: any dtypes and strides, an element at a time. */
 
-template <class M> constexpr int DEPTH = is<M, dt_complex> ? 1 : sizeof(M) == 8 ? 2 : 4;
+template <class M>
+constexpr int DEPTH = is<M, dt_complex> ? 1
+                      : sizeof(M) == 8  ? 2
+                      : is<M, float>    ? 8
+                                        : 4;
 
 template <class M>
 constexpr dt_dtype DTYPE = is<M, bool>      ? DT_BOOL

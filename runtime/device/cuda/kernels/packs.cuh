@@ -105,14 +105,8 @@ template <class T, int N = LANES<T>> struct pack {
         return count >= N && step == sizeof(T) && (uintptr_t)address % ALIGNMENT == 0;
     }
 
-    /* Reads up to `count` elements that lie `step` bytes apart; the rest become `filler`. It takes
-     * one access if it can, but a thread gets the same elements either way. That is why sums do
-     * not depend on addresses. */
-    DEVICE void load(const char *from, int64_t step, int count, T filler = T()) {
-        if (is_vector(from, step, count)) {
-            load_aligned(from);
-            return;
-        }
+    /* Reads up to `count` elements that lie `step` bytes apart; the rest become `filler`. */
+    DEVICE void load_each(const char *from, int64_t step, int count, T filler) {
         T elements[N];
         UNROLLED for (int i = 0; i < N; i++, from += step) {
             elements[i] = i < count ? *(const T *)from : filler;
@@ -122,15 +116,30 @@ template <class T, int N = LANES<T>> struct pack {
         }
     }
 
-    DEVICE void store(char *to, int64_t step, int count) const {
-        if (is_vector(to, step, count)) {
-            store_aligned(to);
-            return;
-        }
+    DEVICE void store_each(char *to, int64_t step, int count) const {
         UNROLLED for (int i = 0; i < N; i++, to += step) {
             if (i < count) {
                 *(T *)to = (*this)[i];
             }
+        }
+    }
+
+    /* These take one access if they can, but a thread has the same elements either way. That is why
+     * sums do not depend on addresses. */
+
+    DEVICE void load(const char *from, int64_t step, int count) {
+        if (is_vector(from, step, count)) {
+            load_aligned(from);
+        } else {
+            load_each(from, step, count, T());
+        }
+    }
+
+    DEVICE void store(char *to, int64_t step, int count) const {
+        if (is_vector(to, step, count)) {
+            store_aligned(to);
+        } else {
+            store_each(to, step, count);
         }
     }
 };

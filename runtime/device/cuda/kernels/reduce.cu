@@ -71,15 +71,14 @@ template <class T> __global__ void __launch_bounds__(BLOCK) reduce_rows(JOB(redu
     FOR_EACH_ROW (row, job.groups) {
         place<3> at(job.groups.rows, row);
         share<W> mine(job.groups, row, dt_min(job.segment, job.terms - at.offset[START]));
-        row_reader<T> terms = {mine, job.in + at.offset[IN], job.stride, identity};
+        row_reader<T> terms = {{mine, job.in + at.offset[IN], job.stride}, identity};
         M sums[W];
         UNROLLED for (int i = 0; i < W; i++) {
             sums[i] = convert<M>(identity);
         }
         FOR_EACH_BATCH (start, mine) {
             terms.fetch(start, true);
-            int count = 1 + mine.has(start + 1) + mine.has(start + 2) + mine.has(start + 3);
-            accumulate(sums, terms.packs, count, job.reduction);
+            accumulate(sums, terms.packs, mine.packs - start, job.reduction);
         }
         with_join<M>(job.reduction, [&](auto joined) {
             UNROLLED for (int i = W - 1; i > 0; i--) { /* as a binary tree */
@@ -87,7 +86,7 @@ template <class T> __global__ void __launch_bounds__(BLOCK) reduce_rows(JOB(redu
             }
             sums[0] = join_group(sums[0], job.groups.threads, joined);
         });
-        if (mine.length > 0 && mine.first == 0) {
+        if (mine.packs > 0 && mine.first == 0) {
             store_one(job.out + at.offset[OUT], job.out_dtype, divided(sums[0], job.divisor));
         }
     }

@@ -13,6 +13,9 @@ enum {
     GRAD
 };
 
+/* The blocks that a multiprocessor should have registers for. Left to itself, ptxas may spill. */
+template <class T, class P = T> constexpr int RESIDENT = is<T, P> && !is<T, double> ? 4 : 3;
+
 struct parameter {
     const char *data; /* or NULL */
     int64_t stride;
@@ -29,14 +32,20 @@ struct rows_job {
     bool logarithm;
 };
 
-template <class T> __global__ void __launch_bounds__(BLOCK) softmax(JOB(rows_job)) {
+template <class T, int N>
+DEVICE row_part<T> part_of(const rows_job &job, const share<LANES<T>> &mine, const place<N> &at,
+                           int operand) {
+    return {mine, job.data[operand] + at.offset[operand], job.stride[operand]};
+}
+
+template <class T> __global__ void __launch_bounds__(BLOCK, RESIDENT<T>) softmax(JOB(rows_job)) {
     using M = math_of<T>;
     constexpr int W = LANES<T>;
     FOR_EACH_ROW (row, job.groups) {
         place<2> at(job.groups.rows, row);
         share<W> mine(job.groups, row, job.length);
-        row_reader<T> in = {mine, job.data[IN] + at.offset[IN], job.stride[IN],
-                            convert<T>(-INFINITY)};
+        row_part<T> out = part_of<T>(job, mine, at, OUT);
+        row_reader<T> in = {part_of<T>(job, mine, at, IN), convert<T>(-INFINITY)};
         M best = -INFINITY;
         M total = 0; /* of exp(x - best) */
         FOR_EACH_BATCH (start, mine) {
@@ -66,8 +75,7 @@ template <class T> __global__ void __launch_bounds__(BLOCK) softmax(JOB(rows_job
                     x[i] -= largest;
                     x[i] = job.logarithm ? x[i] - scale : exponential(x[i]) * scale;
                 }
-                mine.template store<T>(job.data[OUT] + at.offset[OUT], job.stride[OUT], start + p,
-                                       x);
+                out.store(start + p, x);
             });
         }
     }
@@ -89,10 +97,10 @@ template <class T> DEVICE moments<math_of<T>> measure(const rows_job &job, row_r
         bool square = pass == job.center;
         M sum = 0;
         mean = moment;
-        FOR_EACH_BATCH (start, in.mine) {
+        FOR_EACH_BATCH (start, in.part.mine) {
             in.fetch(start, pass == 0);
             in.visit(start, [&](M(&x)[W], int p) {
-                int count = in.mine.count(start + p);
+                int count = in.part.mine.count(start + p);
                 M part = 0;
                 UNROLLED for (int i = 0; i < W; i++) {
                     M offset = x[i] - mean;
@@ -107,11 +115,10 @@ template <class T> DEVICE moments<math_of<T>> measure(const rows_job &job, row_r
 }
 
 template <class P, class M, int W, class F>
-DEVICE void apply_parameter(M (&x)[W], const share<W> &mine, parameter of, int64_t number,
-                            F apply) {
+DEVICE void apply_parameter(M (&x)[W], const share<W> &mine, parameter of, int number, F apply) {
     if (of.data) {
         M values[W];
-        mine.template load<P>(of.data, of.stride, number).unpack(values);
+        row_part<P, W>(mine, of.data, of.stride).load(number).unpack(values);
         UNROLLED for (int i = 0; i < W; i++) {
             x[i] = apply(x[i], values[i]);
         }
@@ -119,18 +126,20 @@ DEVICE void apply_parameter(M (&x)[W], const share<W> &mine, parameter of, int64
 }
 
 template <class P, class M, int W>
-DEVICE void weigh(M (&x)[W], const share<W> &mine, parameter weight, int64_t number) {
+DEVICE void weigh(M (&x)[W], const share<W> &mine, parameter weight, int number) {
     apply_parameter<P>(x, mine, weight, number, [](M a, M b) { return a * b; });
 }
 
 /* P is the type of the weight and the bias. */
-template <class T, class P> __global__ void __launch_bounds__(BLOCK) normalize(JOB(rows_job)) {
+template <class T, class P>
+__global__ void __launch_bounds__(BLOCK, RESIDENT<T, P>) normalize(JOB(rows_job)) {
     using M = math_of<T>;
     constexpr int W = LANES<T>;
     FOR_EACH_ROW (row, job.groups) {
         place<2> at(job.groups.rows, row);
         share<W> mine(job.groups, row, job.length);
-        row_reader<T> in = {mine, job.data[IN] + at.offset[IN], job.stride[IN], T()};
+        row_part<T> out = part_of<T>(job, mine, at, OUT);
+        row_reader<T> in = {part_of<T>(job, mine, at, IN), T()};
         moments<M> of = measure(job, in);
         FOR_EACH_BATCH (start, mine) {
             in.fetch(start, false);
@@ -140,8 +149,7 @@ template <class T, class P> __global__ void __launch_bounds__(BLOCK) normalize(J
                 }
                 weigh<P>(x, mine, job.weight, start + p);
                 apply_parameter<P>(x, mine, job.bias, start + p, [](M a, M b) { return a + b; });
-                mine.template store<T>(job.data[OUT] + at.offset[OUT], job.stride[OUT], start + p,
-                                       x);
+                out.store(start + p, x);
             });
         }
     }
@@ -156,8 +164,9 @@ __global__ void __launch_bounds__(BLOCK, 2) normalize_backward(JOB(rows_job)) {
     FOR_EACH_ROW (row, job.groups) {
         place<3> at(job.groups.rows, row);
         share<W> mine(job.groups, row, job.length);
-        row_reader<T> in = {mine, job.data[IN] + at.offset[IN], job.stride[IN], T()};
-        row_reader<T> grad = {mine, job.data[GRAD] + at.offset[GRAD], job.stride[GRAD], T()};
+        row_part<T> out = part_of<T>(job, mine, at, OUT);
+        row_reader<T> in = {part_of<T>(job, mine, at, IN), T()};
+        row_reader<T> grad = {part_of<T>(job, mine, at, GRAD), T()};
         moments<M> of = measure(job, in);
         M shift = 0;
         M slope = 0;
@@ -183,8 +192,7 @@ __global__ void __launch_bounds__(BLOCK, 2) normalize_backward(JOB(rows_job)) {
                     UNROLLED for (int i = 0; i < W; i++) {
                         g[i] = fma(-y[i], slope, g[i] - shift) * of.factor;
                     }
-                    mine.template store<T>(job.data[OUT] + at.offset[OUT], job.stride[OUT],
-                                           start + p, g);
+                    out.store(start + p, g);
                 });
             }
             if (pass == 0) {
