@@ -285,7 +285,7 @@ DEVICE void add_product(M (&sums)[R][R], const tile<M> &a, const tile<M> &b, int
     int x = threadIdx.x % SIDE;
     int y = threadIdx.x / SIDE;
     int steps = (at_most<SIDE * R>(length) + R - 1) / R;
-    _Pragma("unroll 2") for (int step = 0; step < steps; step++) {
+    ROLLED for (int step = 0; step < steps; step++) {
         typename tile<M>::vector left[R], right[R];
         UNROLLED for (int i = 0; i < R; i++) {
             left[i] = a.rows[y + SIDE * i][step];
