@@ -2,6 +2,7 @@
 
 local dt = require "dtlua"
 local expect = require "spec.support.expect"
+local files = require "spec.support.files"
 local sampling = require "spec.support.sampling"
 local transformer = require "spec.support.transformer"
 
@@ -137,6 +138,27 @@ describe("a pipelined transformer", function()
         assert.equal(model.embed.weight, model.head.weight)
         assert_close(reference(x), pipeline(x))
       end)
+
+      it("resumes from a checkpoint of the unpipelined model, which resumes from its own, " .. where, function()
+        local folder = files.shared_folder()
+        local function resume(setup, steps)
+          local model, pipeline = build(setup)
+          local optimizer, loss = dt.optim.AdamW(model, { lr = 0.01 }), nil
+          local state = { model = model, optimizer = optimizer, random = dt.default_generator() }
+          if setup.load then dt.checkpoint.load(folder, state) end
+          for _ = 1, steps do
+            optimizer:zero_grad()
+            loss = pipeline:step(draw_batch(setup.mesh))
+            optimizer:step()
+          end
+          dt.checkpoint.save(folder, state)
+          return whole(loss):item()
+        end
+        local unbroken = resume({ dropout = 0.2 }, 3)
+        resume({ dropout = 0.2 }, 1)
+        resume({ dropout = 0.2, load = true, mesh = mesh }, 1)
+        assert.near(unbroken, resume({ dropout = 0.2, load = true }, 1), 1e-4)
+      end)
     end
   end
 
@@ -187,6 +209,32 @@ describe("a pipeline's stages", function()
       assert_close(loss, pipeline:step(dt.distribute_tensor(x, mesh, cut), dt.distribute_tensor(y, mesh, cut)))
       assert_same_grads(reference, pipeline)
     end
+  end)
+
+  it("give the batch's mean when ids are ignored, also all of a micro-batch's", function()
+    local function own(logits, ids, count_per_row)
+      return dt.cross_entropy(logits, ids, { reduction = "sum" }) / (count_per_row * ids:size(0))
+    end
+    local reference, ids = nn.Sequential(linears(2)), dt.tensor({ -100, -100, 3, -100, 1 }, { dtype = "int64" })
+    local loss = dt.cross_entropy(reference(x), ids)
+    loss:backward()
+    for _, case in ipairs { { dt.cross_entropy, ids }, { own, { ids, ids:ne(-100):sum() / 5 } } } do
+      local pipeline = dt.pipeline(placed(linears(2)), { microbatches = 3, loss = case[1] })
+      assert_close(loss, pipeline:step(x, case[2]))
+      assert_same_grads(reference, pipeline)
+    end
+  end)
+
+  it("leave a plain batch to an input_fn, and may hold local code", function()
+    local layers, cut = linears(2), { dt.Shard(0) }
+    dt.distribute_module(layers[1], line, {
+      input_fn = function(_, inputs, mesh) return dt.distribute_tensor(inputs[1], mesh, cut) end,
+    })
+    local double = dt.local_map(function(piece) return piece * 2 end, { out_placements = { cut } })
+    local function same(h) return double(h) / 2 end
+    dt.pipeline({ layers[1], { same, mesh = place(0) }, { layers[2], mesh = place(1) } },
+      { loss = dt.mse_loss }):step(x, y)
+    assert_same_grads(reference_of(2), nn.ModuleList(layers))
   end)
 
   it("may be functions, or plain modules with a mesh, and pass several values", function()
@@ -298,6 +346,43 @@ describe("a pipeline's schedule", function()
     assert.equal(8, select(2, observe("gpipe", size, 8)))
     assert.equal(size - dt.rank(), select(2, observe("1f1b", size, 8)))
   end)
+
+  if size > 1 then
+    it("has two stages inside their tasks at once, forward and backward", function()
+      local folder, met = files.shared_folder(), {}
+      local function meet(name)
+        files.write(("%s/%s %d"):format(folder, name, dt.rank()), "")
+        local other, deadline = ("%s/%s %d"):format(folder, name, 1 - dt.rank()), dt.clock() + 60
+        repeat
+          met[name] = os.remove(other)
+        until met[name] or dt.clock() > deadline
+      end
+      local function stage(rank, meetings)
+        local counts = { F = 0, B = 0 }
+        local function pass(kind)
+          return function(_, x)
+            counts[kind] = counts[kind] + 1
+            local name = meetings[kind .. counts[kind]]
+            if name and dt.rank() == rank then meet(name) end
+            return x + 1
+          end
+        end
+        return { dt.custom_op { forward = pass "F", backward = pass "B" }, mesh = place(rank) }
+      end
+      dt.pipeline({ stage(0, { F2 = "fill", B1 = "steady", B2 = "drain" }),
+        stage(1, { F1 = "fill", F2 = "steady", F3 = "drain" }) },
+        { microbatches = 3, loss = dt.mean }):step(dt.ones({ 3 }, { requires_grad = true }))
+      assert.same(dt.rank() < 2 and { fill = true, steady = true, drain = true } or {}, met)
+    end)
+
+    it("leaves only a rank's own stage in its captured program", function()
+      local pipeline = dt.pipeline({ { dt.tanh, mesh = place(0) }, { dt.sin, mesh = place(1) } }, { loss = dt.mean })
+      local program = dt.capture(function(x) return pipeline:step(x) end)
+      program(dt.ones({ 4 }, { mesh = place(0), requires_grad = true }))
+      local text = program:describe()
+      assert.same({ dt.rank() == 0, dt.rank() == 1 }, { text:find "tanh" ~= nil, text:find "sin" ~= nil })
+    end)
+  end
 
   it("takes the time of the ideal pipeline, and sends only between tasks of both ends", function()
     for _, name in ipairs { "gpipe", "1f1b" } do

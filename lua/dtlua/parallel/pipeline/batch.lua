@@ -14,6 +14,7 @@ local OP = "pipeline"
 ---@class dtlua.pipeline.Batch
 ---@field outlines dtlua.Outline[]
 ---@field tensors dt.Tensor[]
+---@field mesh dt.Mesh? that it was brought to
 local Batch = {}
 Batch.__index = Batch
 
@@ -64,9 +65,17 @@ local function lay_out(x, mesh, placements)
   return conform.to_layout(x, {mesh = mesh, placements = placements})
 end
 
-local function bring(x, mesh, keep_plain)
-  if not mesh or not x.mesh and (keep_plain or x.ndim == 0) then return x end
-  return x.mesh and lay_out(x, mesh, axes.follow(x, mesh)) or activations.replicate_plain(x, mesh)
+---@param mesh dt.Mesh?
+---@param keep_plain boolean? whether the stage spreads plain tensors itself
+function Batch:bring(mesh, keep_plain)
+  self.mesh = mesh
+  for i, x in ipairs(mesh and self.tensors or {}) do
+    if x.mesh then
+      self.tensors[i] = lay_out(x, mesh, axes.follow(x, self.mesh))
+    elseif x.ndim > 0 and not keep_plain then
+      self.tensors[i] = activations.replicate_plain(x, self.mesh)
+    end
+  end
 end
 
 -- Consecutive rows in every layout, so that the layout changes no micro-batch. Each is spread as the batch was.
@@ -77,20 +86,15 @@ local function rows_of(x, first, count)
 end
 
 ---@param sizes integer[]
----@param mesh dt.Mesh?
----@param keep_plain boolean? whether the stage spreads plain tensors itself
 ---@return dtlua.pipeline.Handover[]
-function Batch:cut(sizes, mesh, keep_plain)
-  local whole, handovers, first = {}, {}, 0
-  for i, x in ipairs(self.tensors) do
-    whole[i] = bring(x, mesh, keep_plain)
-  end
+function Batch:cut(sizes)
+  local handovers, first = {}, 0
   for micro, count in ipairs(sizes) do
     local parts = {}
-    for i, x in ipairs(whole) do
+    for i, x in ipairs(self.tensors) do
       parts[i] = rows_of(x, first, count)
     end
-    handovers[micro], first = Handover.new(mesh, trees.fill_all(self.outlines, parts)), first + count
+    handovers[micro], first = Handover.new(self.mesh, trees.fill_all(self.outlines, parts)), first + count
   end
   return handovers
 end

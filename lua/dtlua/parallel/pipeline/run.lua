@@ -7,13 +7,13 @@ local Batch = require "dtlua.parallel.pipeline.batch"
 local Borrowing = require "dtlua.parallel.pipeline.borrowing"
 local Handover = require "dtlua.parallel.pipeline.handover"
 local autograd = require "dtlua.autograd"
-local checks = require "dtlua.checks"
 local dt = require "dtlua.core"
 local errors = require "dtlua.errors"
 local fields = require "dtlua.nn.fields"
 local random = require "dtlua.random"
 local schedule = require "dtlua.parallel.pipeline.schedule"
 local trees = require "dtlua.capture.trees"
+local weighed = require "dtlua.parallel.pipeline.loss"
 
 local OP = "pipeline"
 
@@ -25,7 +25,6 @@ local LANE = 2 ^ 20
 ---@field stages dtlua.pipeline.Stage[]
 ---@field loss function? nil to keep the outputs
 ---@field sizes integer[] of the micro-batches
----@field rows integer
 ---@field handovers dtlua.pipeline.Handover[][] what each stage gives, by micro-batch; from 0, for the inputs
 ---@field targets dtlua.pipeline.Handover[]
 ---@field draws integer[] by micro-batch, so far
@@ -38,32 +37,17 @@ local function pack(...)
   return {n = select("#", ...), ...}
 end
 
-local function is_half(x)
-  return x.dtype == "float16" or x.dtype == "bfloat16"
-end
-
--- The micro-batch's share of the batch's loss.
-function Run:weigh(micro, ...)
-  local arguments, targets = pack(...), pack(self.targets[micro]:take(self.anchor))
-  table.move(targets, 1, targets.n, arguments.n + 1, arguments)
-  local loss = self.loss(unpack(arguments, 1, arguments.n + targets.n))
-  if not dt.is_tensor(loss) or loss:numel() ~= 1 then
-    errors.raise(OP, "the loss must give a tensor of one element, the mean over its micro-batch; got %s",
-      dt.is_tensor(loss) and ("the shape [%s]"):format(table.concat(loss.shape, ", ")) or checks.describe(loss))
-  elseif autograd.is_recording() and not loss.requires_grad then
-    errors.raise(OP, "the loss depends on no tensor that requires a gradient; to only measure it, call step inside "
-      .. "dt.no_grad")
-  end
-  return (is_half(loss) and loss:to("float32") or loss):reshape({}) * (self.sizes[micro] / self.rows)
+function Run:share_of_loss(micro, outputs)
+  local targets = pack(self.targets[micro]:take(self.anchor))
+  table.move(targets, 1, targets.n, outputs.n + 1, outputs)
+  return self.loss(self.sizes[micro], unpack(outputs, 1, outputs.n + targets.n))
 end
 
 function Run:forward(position, micro)
   local stage = self.stages[position]
   local outputs = pack(stage.run(self.handovers[position - 1][micro]:take(self.anchor)))
   if outputs.n == 0 then errors.raise(OP, "stage %d returned nothing", position - 1) end
-  if position == #self.stages and self.loss then
-    outputs = pack(self:weigh(micro, unpack(outputs, 1, outputs.n)))
-  end
+  if position == #self.stages and self.loss then outputs = pack(self:share_of_loss(micro, outputs)) end
   local handover = Handover.new(stage.mesh, unpack(outputs, 1, outputs.n))
   self.handovers[position][micro] = handover
   return handover
@@ -145,10 +129,12 @@ end
 local function open(settings, inputs, targets, loss)
   local stages = settings.stages
   local sizes, rows = Batch.sizes(inputs, targets, settings.microbatches)
-  local run = {stages = stages, loss = loss, sizes = sizes, rows = rows, handovers = {}, draws = {}}
+  local run = {stages = stages, sizes = sizes, handovers = {}, draws = {}}
   local first = fields.find_state(stages[1].run)
-  run.handovers[0] = inputs:cut(sizes, stages[1].mesh, first and first.has_input_fn)
-  run.targets = targets:cut(sizes, stages[#stages].mesh)
+  inputs:bring(stages[1].mesh, first and first.has_input_fn)
+  targets:bring(stages[#stages].mesh, false)
+  run.handovers[0], run.targets = inputs:cut(sizes), targets:cut(sizes)
+  run.loss = loss and weighed(loss, targets, rows)
   for position = 1, #stages do
     run.handovers[position] = {}
   end
