@@ -16,6 +16,7 @@ local IN_TAPE = {} -- stands for a tensor that the tape holds
 ---What one call's forward leaves for its backward. Other fields are free to use.
 ---@class dt.CustomContext
 ---@field needs_input_grad boolean[] by argument
+---@field [string] any
 local Context = {}
 Context.__index = Context
 

@@ -50,7 +50,7 @@ end
 ---@param mesh dt.Mesh
 ---@return dt.Placement[]
 function axes.follow(x, mesh)
-  local from, had, placements = x.mesh, x.placements, {}
+  local from, had, placements = x.mesh, x.placements or {}, {}
   for axis = 1, mesh.ndim do
     local placement = had[same_axis(from, mesh, axis)]
     placements[axis] = placement and placement.dim and placement or dt.Replicate()
