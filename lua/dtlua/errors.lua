@@ -6,6 +6,14 @@ local library = debug.getinfo(1, "S").source:match("^(.*)errors%.lua$")
 
 local MAX_DEPTH = 200
 
+local function has_line(frame)
+  return frame.currentline > 0 and not frame.short_src:find "^%[?builtin"
+end
+
+local function is_library(frame)
+  return library and frame.source:sub(1, #library) == library
+end
+
 ---The lines that are running now, as "file:line", innermost first.
 ---@return string[] places of the user's code
 ---@return string[] library_places
@@ -15,19 +23,32 @@ function errors.running_lines()
     local frame = debug.getinfo(level, "Sl")
     if not frame then
       break
-    elseif frame.currentline > 0 and not frame.short_src:find "^%[?builtin" then
-      local list = library and frame.source:sub(1, #library) == library and library_places or places
+    elseif has_line(frame) then
+      local list = is_library(frame) and library_places or places
       list[#list + 1] = frame.short_src .. ":" .. frame.currentline
     end
   end
   return places, library_places
 end
 
----Starts a text with the user's innermost running line.
+---The user's innermost running line, as "file:line".
+---@return string?
+function errors.user_line()
+  for level = 2, MAX_DEPTH do
+    local frame = debug.getinfo(level, "Sl")
+    if not frame then
+      break
+    elseif has_line(frame) and not is_library(frame) then
+      return frame.short_src .. ":" .. frame.currentline
+    end
+  end
+end
+
+---Starts a text with that line.
 ---@param text string
 ---@return string
 function errors.locate(text)
-  local place = errors.running_lines()[1]
+  local place = errors.user_line()
   return place and place .. ": " .. text or text
 end
 

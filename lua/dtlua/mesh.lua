@@ -27,7 +27,7 @@ local metatable = {
   __tostring = function(mesh) return private[mesh].text end,
 }
 
-local meshes = {}
+local meshes = { methods = Mesh }
 
 ---@param pointer any a const dt_mesh *
 ---@return dt.Mesh?

@@ -34,7 +34,15 @@ if ffi.string(C.dt_version()) ~= VERSION then
 end
 ffi.cdef(ffi.string(C.dt_declarations()))
 
-local native = { C = C, version = VERSION }
+local native = { C = C, version = VERSION, is_dry = false }
+
+---Makes this process play one rank of a job that does not exist. Call it before dtlua is loaded.
+---@param rank integer
+---@param size integer
+function native.begin_dry_run(rank, size)
+  native.is_dry = true
+  C.dt_begin_dry_run(rank, size)
+end
 
 -- What to tell a rank that is alone in asking for a global value.
 local ASK_ON_ALL_RANKS = {
@@ -52,7 +60,7 @@ local ASK_ON_ALL_RANKS = {
 ---@return string
 function native.explain(status, op, place)
   if status >= C.DT_ERROR_MISMATCH then
-    place = place or errors.running_lines()[1]
+    place = place or errors.user_line()
     local where = (op and "in " .. op .. (place and " " or "") or "") .. (place and "at " .. place or "")
     local advice = ASK_ON_ALL_RANKS[op] and ("Only one rank called %s, which needs every rank of the mesh. "
       .. "Call it on all of them:\n  %s"):format(op == "print" and "dt.print" or op, ASK_ON_ALL_RANKS[op])

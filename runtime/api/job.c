@@ -6,6 +6,7 @@
 #include "base/exit.h"
 #include "base/settings.h"
 #include "comm/communicators.h"
+#include "insight/timeline.h"
 #include "io/checkpoint/save.h"
 #include "tensor/transfer.h"
 
@@ -58,15 +59,21 @@ dt_status dt_init(void) {
         return phase == RUNNING ? DT_OK : dt_invalid("this rank has left the job");
     }
     DT_TRY(dt_settings_load());
+    if (dt_dry_run) {
+        dt_config.check = false;
+        phase = RUNNING;
+        return dt_devices_choose_meta();
+    }
     phase = ENDED; /* MPI cannot be started twice, even after a failure */
     DT_TRY(dt_comm_start());
     DT_TRY(start_devices());
+    DT_TRY(dt_config.trace ? dt_timeline_start(dt_config.trace) : DT_OK);
     phase = RUNNING;
     return dt_set_exit_handler(leave_job);
 }
 
 dt_status dt_finalize(void) {
-    if (phase != RUNNING) {
+    if (phase != RUNNING || dt_dry_run) {
         return DT_OK;
     }
     phase = ENDED;
@@ -76,6 +83,7 @@ dt_status dt_finalize(void) {
         return dt_fail(status, "an async checkpoint.save failed: %s", dt_last_error());
     }
     DT_TRY(dt_synchronize());
+    DT_TRY(dt_timeline_finish());
     return dt_comm_stop();
 }
 
@@ -127,7 +135,8 @@ const uint32_t *dt_effect_count(void) {
 /* A GPU fills the usual allowance in less time than a collection takes, so it gets more. */
 void dt_allow_growth(double bytes) {
     int64_t least = (int64_t)(dt_devices_memory_bytes() / 64);
-    dt_tensor_memory.limit = dt_tensor_memory.live + dt_max((int64_t)bytes, least);
+    dt_tensor_memory.limit =
+        dt_tensor_memory.live + dt_tensor_memory.unseen + dt_max((int64_t)bytes, least);
     dt_tensor_memory.pressure = 0;
 }
 

@@ -5,6 +5,7 @@
 #include <stdlib.h>
 
 dt_settings dt_config;
+bool dt_dry_run;
 
 /* Leaves the default in *value if the variable is unset or empty. */
 static dt_status read_number(const char *name, double lo, double hi, bool whole, double *value) {
@@ -41,11 +42,13 @@ dt_status dt_settings_load(void) {
     DT_TRY(read_number("DTLUA_CUDA_CACHE", 0, 1, true, &cuda_cache));
     const char *cuda_module = getenv("DTLUA_CUDA_MODULE");
     const char *device = getenv("DTLUA_DEVICE");
+    const char *trace = getenv("DTLUA_TRACE");
     dt_config = (dt_settings){
         .device = device && *device ? device : "auto",
         .threads = (int)threads,
         .timeout = timeout,
         .warn_after = warn_after,
+        .trace = trace && *trace ? trace : NULL,
         .check = check != 0,
         .shared_memory = shared_memory != 0,
         .chunk_bytes = (size_t)chunk_bytes / 8 * 8, /* no element straddles two chunks */

@@ -14,10 +14,14 @@ typedef struct dt_settings {
     bool check;              /* compare replicas and call sites */
     bool shared_memory;      /* between the ranks of a host */
     size_t chunk_bytes;      /* the most data in one message */
+    const char *trace;       /* the file, or NULL */
     const char *cuda_module; /* NULL for the one beside the library */
     bool tf32;               /* whether float32 products on CUDA may use TF32 */
     bool cuda_cache;         /* off, every block has its own bounds, for a memory checker */
 } dt_settings;
+
+/* Whether this process only plays a rank, to plan a job. */
+extern bool dt_dry_run;
 
 /* Valid after dt_settings_load. */
 extern dt_settings dt_config;

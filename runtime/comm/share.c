@@ -2,6 +2,7 @@
 #include <string.h>
 
 #include "base/hash.h"
+#include "base/settings.h"
 #include "comm/exchange.h"
 
 typedef struct sharing {
@@ -64,6 +65,12 @@ static dt_status share_named(const dt_mesh *mesh, const char *what, sharing shar
         DT_TRY(dt_mesh_intern(dt_world, 1, &dt_world.size, NULL, 0, NULL, DT_DEVICE_CPU, &mesh));
     }
     if (mesh->home < 0) {
+        return DT_OK;
+    }
+    if (dt_dry_run) { /* every rank is taken to give what this one does */
+        for (int position = 0; shared.bytes && position < mesh->size; position++) {
+            memcpy(shared.all + start_of(&shared, position), shared.mine, shared.bytes);
+        }
         return DT_OK;
     }
     dt_text text = {""};

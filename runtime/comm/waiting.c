@@ -13,6 +13,7 @@ static const double REPORT_AFTER = 0.1; /* seconds */
 
 bool dt_ranks_outnumber_cores;
 bool dt_waits_are_patient;
+void (*dt_wait_observer)(double start, double seconds);
 static volatile sig_atomic_t interrupted;
 
 void dt_interrupt(void) {
@@ -30,6 +31,7 @@ typedef struct patience {
     dt_stage reported;
     double latest;
     double waited;
+    double idle_since; /* for the observer */
 } patience;
 
 /* Yields the core, and later sleeps for 1% of the wait so far. Time for which the process was
@@ -108,6 +110,13 @@ static dt_status take_turn(const dt_exchange *exchange, patience *wait) {
     if (status == DT_ERROR_MISMATCH) {
         dt_watch_report(dt_exchange_report(exchange, DT_STAGE_DISPUTED));
         return dt_watch_appeal(status);
+    }
+    if (dt_wait_observer && moved == (wait->idle_since > 0)) {
+        double now = dt_seconds();
+        if (moved) {
+            dt_wait_observer(wait->idle_since, now - wait->idle_since);
+        }
+        wait->idle_since = now;
     }
     if (!moved) {
         return status == DT_OK ? idle(exchange, wait) : status;

@@ -10,6 +10,7 @@
 
 #include "base/exit.h"
 #include "base/settings.h"
+#include "device/meta/meta.h"
 #include "device/module.h"
 
 #define QUOTE(name) #name
@@ -148,6 +149,11 @@ dt_status dt_devices_start(const dt_device_job *job) {
     find_module();
     DT_TRY(dt_cpu_device.start(job->threads));
     return choose_default();
+}
+
+dt_status dt_devices_choose_meta(void) {
+    dt_meta_install();
+    return dt_device_find(dt_config.device, &default_kind);
 }
 
 dt_status dt_device_find(const char *name, dt_device_kind *kind) {

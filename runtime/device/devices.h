@@ -17,6 +17,9 @@ typedef struct dt_device_job {
 /* Picks the default device from the settings, and starts it. Every rank of the job calls this. */
 dt_status dt_devices_start(const dt_device_job *job);
 
+/* For a dry run, in place of that. "auto" is then the CPU. */
+dt_status dt_devices_choose_meta(void);
+
 /* Starts the device if need be. NULL and "auto" name the default. */
 dt_status dt_device_find(const char *name, dt_device_kind *kind);
 

@@ -7,6 +7,7 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "base/settings.h"
 #include "io/runs.h"
 #include "io/staging.h"
 #include "tensor/transfer.h"
@@ -131,7 +132,7 @@ static dt_array array_as_stored(const dt_stored *stored, const dt_tensor *tensor
 static dt_status read_piece(const dt_input_file *input, const dt_stored *stored,
                             const dt_batch *batch, dt_tensor *tensor) {
     const dt_piece *piece = dt_tensor_piece(tensor);
-    if (piece->numel == 0) {
+    if (piece->numel == 0 || dt_dry_run) {
         return DT_OK;
     }
     loader *load = malloc(sizeof *load);

@@ -149,7 +149,9 @@ const char *dt_route_name(const dt_spec *from, const dt_spec *to) {
     return name ? name : "local copy";
 }
 
-static dt_status add_step_cost(const dt_spec *from, const dt_spec *to, double *bytes) {
+/* Adds to bytes[0], or with `by_rank` to the entry of each world rank. */
+static dt_status add_step_cost(const dt_spec *from, const dt_spec *to, bool by_rank,
+                               double *bytes) {
     dt_route route = dt_route_make(from, to);
     dt_status status = DT_OK;
     for (int position = 0; status == DT_OK && position < to->mesh->size; position++) {
@@ -162,7 +164,7 @@ static dt_status add_step_cost(const dt_spec *from, const dt_spec *to, double *b
         if (status == DT_OK) {
             double elements =
                 (double)wanted.numel * route.terms - (double)dt_piece_shared(&wanted, &held);
-            *bytes += elements * dt_dtype_size(from->dtype);
+            bytes[by_rank ? to->mesh->ranks[position] : 0] += elements * dt_dtype_size(from->dtype);
         }
         dt_piece_destroy(&wanted);
         dt_piece_destroy(&held);
@@ -170,15 +172,24 @@ static dt_status add_step_cost(const dt_spec *from, const dt_spec *to, double *b
     return status;
 }
 
-dt_status dt_plan_cost(const dt_spec *from, const dt_spec *to, double *bytes) {
-    *bytes = 0;
+static dt_status add_cost(const dt_spec *from, const dt_spec *to, bool by_rank, double *bytes) {
     if (memcmp(from, to, sizeof *to) == 0) {
         return DT_OK;
     }
     dt_spec middle;
     if (!dt_route_stopover(from, to, &middle)) {
-        return add_step_cost(from, to, bytes);
+        return add_step_cost(from, to, by_rank, bytes);
     }
-    DT_TRY(add_step_cost(from, &middle, bytes));
-    return add_step_cost(&middle, to, bytes);
+    DT_TRY(add_step_cost(from, &middle, by_rank, bytes));
+    return add_step_cost(&middle, to, by_rank, bytes);
+}
+
+dt_status dt_plan_cost(const dt_spec *from, const dt_spec *to, double *bytes) {
+    *bytes = 0;
+    return add_cost(from, to, false, bytes);
+}
+
+dt_status dt_plan_received(const dt_spec *from, const dt_spec *to, double *bytes) {
+    memset(bytes, 0, (size_t)to->mesh->grid.world_size * sizeof *bytes);
+    return add_cost(from, to, true, bytes);
 }

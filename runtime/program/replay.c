@@ -169,7 +169,7 @@ static dt_status provide_memory(dt_program *program) {
     dt_schedule *schedule = program->schedule;
     dt_buffer *buffers = program->buffers.items;
     for (dt_arena *arena = schedule->arenas; arena < schedule->arenas + DT_DEVICE_COUNT; arena++) {
-        DT_TRY(arena->bytes && !arena->storage.data ? dt_storage_allocate(&arena->storage) : DT_OK);
+        DT_TRY(arena->bytes ? dt_storage_allocate(&arena->storage) : DT_OK);
     }
     for (dt_buffer *buffer = buffers; buffer < buffers + program->buffers.count; buffer++) {
         if (buffer->role == DT_OUTPUT) {

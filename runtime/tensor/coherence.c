@@ -121,9 +121,7 @@ static dt_status settle(const dt_tensor *tensor, bool alone) {
                           "take the view again, or clone() it to keep the old values");
     }
     DT_TRY(dt_transfers_finish(storage, true));
-    if (!storage->data) {
-        DT_TRY(dt_storage_allocate(storage));
-    }
+    DT_TRY(dt_storage_allocate(storage));
     DT_TRY(reconcile(tensor, false));
     mirror->evicted = false;
     if (changed) {

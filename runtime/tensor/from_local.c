@@ -132,11 +132,13 @@ static dt_status agree(const dt_mesh *mesh, const dt_placement *placements, cons
     return check_pieces(*result, all);
 }
 
+int32_t dt_pieces_assumed_equal;
+
 static dt_status find_spec(dt_tensor *piece, const dt_mesh *mesh, const dt_placement *placements,
                            const int64_t *shape, bool check, const dt_spec **result) {
     report mine = {.dtype = piece->spec->dtype, .ndim = piece->spec->ndim};
     memcpy(mine.shape, piece->spec->shape, sizeof mine.shape);
-    if (mesh->home >= 0 && (check || !shape)) {
+    if (mesh->home >= 0 && (check || !shape) && !dt_dry_run) {
         if (check) {
             DT_TRY(checksum(piece, &mine.checksum));
         }
@@ -149,6 +151,8 @@ static dt_status find_spec(dt_tensor *piece, const dt_mesh *mesh, const dt_place
     DT_TRY(dt_spec_create(mesh, placements, 0, piece->spec->dtype, mine.ndim,
                           shape ? shape : mine.shape, result));
     if (!shape) {
+        dt_pieces_assumed_equal += dt_dry_run && (dt_axes_of_kind(*result, DT_SHARD) ||
+                                                  dt_axes_of_kind(*result, DT_STRIDED_SHARD));
         return add_up(*result, NULL, result);
     }
     const dt_piece *needed = &dt_facts(*result)->local;

@@ -11,11 +11,12 @@
 dt_memory dt_tensor_memory = {.limit = INT64_MAX};
 uint32_t dt_effects;
 uint64_t dt_storages_made;
+void (*dt_memory_observer)(dt_storage *storage, const dt_spec *spec, int change);
 
 static dt_pool tensors;
 static dt_pool storages;
 
-dt_status dt_storage_allocate(dt_storage *storage) {
+static dt_status allocate(dt_storage *storage, const dt_spec *spec) {
     void *data = NULL;
     dt_memory *memory = &dt_tensor_memory;
     dt_status status = storage->bytes ? storage->device->allocate(storage->bytes, &data) : DT_OK;
@@ -31,10 +32,22 @@ dt_status dt_storage_allocate(dt_storage *storage) {
     memory->live += (int64_t)storage->bytes;
     memory->peak = dt_max(memory->peak, memory->live);
     memory->pressure |= memory->live > memory->limit;
+    storage->filled = true;
+    if (dt_memory_observer) {
+        dt_memory_observer(storage, spec, 1);
+    }
     return DT_OK;
 }
 
+dt_status dt_storage_allocate(dt_storage *storage) {
+    return storage->filled ? DT_OK : allocate(storage, NULL);
+}
+
 void dt_storage_vacate(dt_storage *storage) {
+    if (storage->filled && dt_memory_observer) {
+        dt_memory_observer(storage, NULL, -1);
+    }
+    storage->filled = false;
     if (storage->data) {
         storage->device->release(storage->data, storage->bytes);
         dt_tensor_memory.live -= (int64_t)storage->bytes;
@@ -42,14 +55,17 @@ void dt_storage_vacate(dt_storage *storage) {
     }
 }
 
-static dt_status new_storage(const dt_device *device, size_t bytes, dt_storage **result) {
+static dt_status new_storage(const dt_spec *spec, dt_storage **result) {
     dt_storage *storage = dt_pool_take(&storages, sizeof *storage);
     if (!storage) {
         return dt_no_memory();
     }
-    *storage = (dt_storage){
-        .device = device, .bytes = bytes, .references = 1, .serial = dt_storages_made++};
-    dt_status status = dt_storage_allocate(storage);
+    *storage =
+        (dt_storage){.device = dt_device_of(spec->device),
+                     .bytes = (size_t)(dt_facts(spec)->local.numel * dt_dtype_size(spec->dtype)),
+                     .references = 1,
+                     .serial = dt_storages_made++};
+    dt_status status = allocate(storage, spec);
     if (status == DT_OK) {
         *result = storage;
     } else {
@@ -77,8 +93,7 @@ static dt_tensor *release_storage(dt_storage *storage) {
 dt_status dt_tensor_new(const dt_spec *spec, dt_tensor **result) {
     const dt_spec_facts *facts = dt_facts(spec);
     dt_storage *storage;
-    DT_TRY(new_storage(dt_device_of(spec->device),
-                       (size_t)(facts->local.numel * dt_dtype_size(spec->dtype)), &storage));
+    DT_TRY(new_storage(spec, &storage));
     dt_tensor *tensor = dt_pool_take(&tensors, sizeof *tensor);
     if (!tensor) {
         release_storage(storage);

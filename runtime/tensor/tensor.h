@@ -13,6 +13,7 @@ typedef struct dt_storage {
     const dt_device *device;
     char *data; /* NULL if there are no bytes */
     size_t bytes;
+    bool filled; /* it has its memory, even if that is none */
     int32_t references;
     int32_t transfers;      /* unfinished transfers that read or write it */
     uint64_t version;       /* counts writes */
@@ -26,7 +27,8 @@ typedef struct dt_storage {
     bool holds_leaf;
     bool varies; /* it holds a rank's own part of a distributed value, or was computed from one */
 
-    int32_t mark; /* 0, except while a program compares its buffers */
+    int32_t mark;        /* 0, except while a program compares its buffers */
+    int32_t spec_number; /* in the ledger of a dry run */
 } dt_storage;
 
 extern uint64_t dt_storages_made;
@@ -63,13 +65,19 @@ typedef struct dt_tensor {
 typedef struct dt_memory {
     int64_t live;
     int64_t peak;
-    int64_t limit; /* `pressure` is raised when `live` passes this */
+    int64_t unseen; /* in a dry run, how much more the other ranks may hold */
+    int64_t limit;  /* `pressure` is raised when `live` passes this */
     int32_t pressure;
 } dt_memory;
 
 extern dt_memory dt_tensor_memory;
 
-/* Gives a storage the memory for its bytes, and takes that back. Neither changes anything else. */
+/* Unless it is NULL, told when a storage gets memory (1) or loses it (-1); with its spec, at birth.
+ */
+extern void (*dt_memory_observer)(dt_storage *storage, const dt_spec *spec, int change);
+
+/* Gives a storage the memory for its bytes unless it has it, and takes that back. Neither changes
+ * anything else. */
 dt_status dt_storage_allocate(dt_storage *storage);
 void dt_storage_vacate(dt_storage *storage);
 

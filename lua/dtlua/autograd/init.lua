@@ -117,7 +117,7 @@ end
 
 local function drive(state)
   repeat
-    check(C.dt_backward_resume(state), "backward")
+    handles.call("backward", C.dt_backward_resume, state)
     if state.need == C.DT_BACKWARD_COLLECT then
       handles.collect()
     elseif state.need ~= C.DT_BACKWARD_DONE then

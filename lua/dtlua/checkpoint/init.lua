@@ -10,6 +10,7 @@ local native = require "dtlua.native"
 local paths = require "dtlua.paths"
 local stored = require "dtlua.checkpoint.stored"
 local together = require "dtlua.checkpoint.together"
+local tracing = require "dtlua.capture.tracing"
 
 local C = native.C
 
@@ -73,6 +74,7 @@ end
 ---@return dt.CheckpointSave? save if `async`
 function checkpoint.save(path, state, opts)
   local op = "checkpoint.save"
+  tracing.refuse(op, "save a checkpoint")
   finish_earlier(op)
   local request = together(op, prepare_save, op, path, state, opts)
   native.check(C.dt_checkpoint_save(path, request.items, #request.leaves, request.dtype, request.async), op)
@@ -93,6 +95,7 @@ end
 ---@return string[] unexpected the checkpoint's keys that no rank took
 function checkpoint.load(path, state, opts)
   local op = "checkpoint.load"
+  tracing.refuse(op, "load a checkpoint")
   finish_earlier(op)
   local strict = together(op, read_load_options, op, path, opts)
   local missing, unexpected = stored.with(op, path, function(opened) return fill(opened, state, strict) end)

@@ -79,13 +79,15 @@ end
 local function run(request)
   environment.leave_enclosing_job()
   local joining, size = environment.surrounding_job()
-  if joining and size and request.ranks_given and request.ranks ~= size then
+  if joining and request.plan then
+    quit(BAD_USAGE, "a plan is made in one process: run `dtlua plan` without mpirun or srun")
+  elseif joining and size and request.ranks_given and request.ranks ~= size then
     quit(BAD_USAGE, ("-n %d does not fit the job that started dtlua, which has %d ranks: leave -n out")
       :format(request.ranks, size))
   elseif not joining and environment.is_unconnected_slurm_task() then
     quit(BAD_USAGE, "srun gave its tasks no way to find each other: use srun --mpi=pmix")
   end
-  local alone = not joining and request.ranks == 1
+  local alone = not joining and (request.ranks == 1 or request.plan ~= nil)
   require_script(request, alone)
   require_library()
   environment.export(request.settings, joining)

@@ -6,6 +6,7 @@ local options = {}
 ---@field action "run"|"help"|"version"
 ---@field script string?
 ---@field code string?
+---@field plan table<string, string>? for a dry run, its own options by flag
 ---@field arguments string[] for the script
 ---@field ranks integer
 ---@field ranks_given boolean whether -n was on the command line
@@ -16,6 +17,8 @@ local options = {}
 ---@field help string
 ---@field value string? what --help calls its value; nil for a switch
 ---@field variable string?
+---@field plan boolean? whether it is only for `dtlua plan`
+---@field default string? of such an option
 ---@field needs string? the values that it takes, in words
 ---@field accepts (fun(text: string): any)?
 
@@ -25,9 +28,21 @@ local function is_count(text)
   return text:find "^%d+$" and tonumber(text) >= 1 and tonumber(text) <= MAX_COUNT
 end
 
+local function is_number(text)
+  local number = text:find "^[%d.][%d.eE+-]*$" and tonumber(text)
+  return number and number < math.huge and number
+end
+
 local function is_duration(text)
-  local seconds = text:find "^[%d.][%d.eE+-]*$" and tonumber(text)
+  local seconds = is_number(text)
   return seconds and seconds >= 0.001 and seconds <= 1e9
+end
+
+local function rate_option(flag, default, help)
+  return {
+    flag = flag, value = "X", plan = true, default = default, needs = "a positive number, such as " .. default,
+    accepts = function(text) return (is_number(text) or 0) > 0 end, help = ("%s (default %s)"):format(help, default),
+  }
 end
 
 local COUNT = ("a whole number from 1 to %d"):format(MAX_COUNT)
@@ -58,8 +73,26 @@ local OPTIONS = {
     accepts = function(text) return text == "0" or text == "1" end,
     help = "run the slower checks that ranks agree",
   },
+  {
+    flag = "--trace", value = "FILE", variable = "DTLUA_TRACE", needs = "a file name",
+    accepts = function(text) return text ~= "" end,
+    help = "write a Chrome trace of all ranks",
+  },
   {flag = "--version", help = "print the version"},
   {flag = "--help", help = "print this text"},
+  {flag = "--json", plan = true, help = "print the plan as JSON"},
+  {
+    flag = "--rank", value = "R", plan = true, default = "0", needs = "a rank",
+    accepts = function(text) return text:find "^%d+$" end,
+    help = "run the script as this rank (default 0)",
+  },
+  rate_option("--flops", "400e12", "FLOP/s of a rank"),
+  rate_option("--memory-bandwidth", "2.5e12", "bytes/s through a rank's memory"),
+  rate_option("--bandwidth", "50e9", "bytes/s into a rank"),
+  {
+    flag = "--latency", value = "S", plan = true, default = "10e-6", needs = "seconds", accepts = is_number,
+    help = "seconds per step of a collective (default 10e-6)",
+  },
 }
 
 local by_flag, flags = {}, {}
@@ -73,14 +106,18 @@ function options.help()
   local lines = {
     "Usage: dtlua [-n N] [options] script.lua [arguments]",
     "       dtlua [-n N] [options] -e CODE [--] [arguments]",
+    "       dtlua plan -n N [options] script.lua [arguments]",
     "       dtlua checkpoint inspect|verify|export ...",
     "",
     "Runs the script on every rank. Under mpirun or srun it joins that job.",
     "",
   }
   for _, option in ipairs(OPTIONS) do
-    local line = ("  %-12s %-47s %s"):format(option.flag .. " " .. (option.value or ""), option.help,
-      option.variable or "")
+    if option.flag == "--json" then
+      lines[#lines + 1] = "\n`dtlua plan` runs the script in one process, with no data, and reports on all N ranks:"
+    end
+    local line = ("  %-" .. (option.plan and 21 or 13) .. "s %-47s %s")
+      :format(option.flag .. " " .. (option.value or ""), option.help, option.variable or "")
     lines[#lines + 1] = line:gsub(" +$", "")
   end
   lines[#lines + 1] = "\nExit status: 0, 1 for a failed job, 2 for bad usage, or what os.exit was given.\n"
@@ -128,11 +165,34 @@ local function read_flags(words)
   return given, position
 end
 
+---@param given table<string, string>
+---@param request dtlua.cli.Request
+---@return string? problem
+local function read_plan_options(given, request)
+  for _, option in ipairs(OPTIONS) do
+    local value = option.plan and given[option.flag]
+    if value and not request.plan then
+      return option.flag .. " is an option of `dtlua plan`"
+    elseif value and option.accepts and not option.accepts(value) then
+      return ('%s needs %s, not "%s"'):format(option.flag, option.needs, value)
+    elseif option.plan and request.plan then
+      request.plan[option.flag] = value or option.default
+    end
+  end
+  if request.plan and given["--trace"] then
+    return "--trace needs a real run"
+  elseif request.plan and tonumber(request.plan["--rank"]) >= request.ranks then
+    return ("there is no rank %s: the job has ranks 0 to %d"):format(request.plan["--rank"], request.ranks - 1)
+  end
+end
+
 ---@param words string[] the command line
 ---@param getenv fun(name: string): string?
 ---@return dtlua.cli.Request? request
 ---@return string? problem
 function options.parse(words, getenv)
+  local plan = words[1] == "plan" and {} or nil
+  words = plan and {unpack(words, 2)} or words
   local given, position = read_flags(words)
   if not given then
     return nil, position --[[@as string]]
@@ -157,6 +217,12 @@ function options.parse(words, getenv)
   -- The number of ranks is not passed on: a job that the script starts has its own.
   request.ranks = tonumber(request.settings.DTLUA_RANKS) or 1
   request.settings.DTLUA_RANKS = nil
+
+  request.plan = plan
+  local problem = read_plan_options(given, request)
+  if problem then
+    return nil, problem
+  end
 
   request.code = given["-e"]
   if not request.code then

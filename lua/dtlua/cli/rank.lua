@@ -54,13 +54,20 @@ function rank.run(request, root, joining)
     reporter.fail(tostring(native), "")
   end
   C = native.C
+  if request.plan then
+    native.begin_dry_run(tonumber(request.plan["--rank"]) --[[@as integer]], request.ranks)
+  end
   if C.dt_init() ~= 0 then
     reporter.fail(ffi.string(C.dt_last_error()), "")
   end
+  local report_plan = request.plan and require "dtlua.cli.plan"(request.plan)
 
   ---@param place string where the script has ended
   ---@param prefix string for a message
   local function finish(place, prefix)
+    if report_plan then
+      report_plan()
+    end
     system.flush()
     if system.stdout_failed() then
       reporter.fail("cannot write the job's output", "")
@@ -79,7 +86,7 @@ function rank.run(request, root, joining)
     if status ~= 0 then
       reporter.exit(status, errors.locate(("the script exited with status %d"):format(status)))
     end
-    finish(errors.running_lines()[1] or "os.exit", errors.locate "")
+    finish(errors.user_line() or "os.exit", errors.locate "")
     exit(0, close)
   end)
   rawset(_G, "pairs", ordered_pairs)

@@ -1,0 +1,131 @@
+-- The figures of a finished dry run, in the form that --json prints.
+
+local bit = require "bit"
+local ffi = require "ffi"
+local dtypes = require "dtlua.dtypes"
+local meshes = require "dtlua.mesh"
+local native = require "dtlua.native"
+
+local C = native.C
+
+---@class dtlua.plan.Rates
+---@field flops number per second
+---@field memory_bandwidth number bytes per second
+---@field bandwidth number bytes per second into a rank
+---@field latency number seconds per step of a collective
+
+-- The calls that exist in order to move data.
+local ASKING = {}
+for op in ("redistribute full_tensor distribute_tensor gather to item tolist full"):gmatch "%S+" do
+  ASKING[op] = true
+end
+
+local function largest(array, size)
+  local most = 0
+  for rank = 0, size - 1 do
+    most = math.max(most, array[rank])
+  end
+  return most
+end
+
+local function axes_text(transfer)
+  local mesh, names = meshes.from_pointer(transfer.to_mesh) --[[@as dt.Mesh]], {}
+  if transfer.from_mesh ~= transfer.to_mesh then
+    return "between meshes"
+  end
+  for axis = 1, mesh.ndim do
+    if bit.band(transfer.axes, 2 ^ (axis - 1)) ~= 0 then
+      names[#names + 1] = mesh.names and mesh.names[axis] or tostring(axis - 1)
+    end
+  end
+  return table.concat(names, ",")
+end
+
+---Collectives of one line, op, kind and axis share a row of the report, though their tensors and meshes differ.
+local function row_for(rows, each, size)
+  local key = table.concat({ each.line, each.op, each.kind, each.axis, tostring(each.implicit) }, "|")
+  local tensor = ("%s%s %s to %s"):format(each.dtype, each.shape, each.from, each.to)
+  if not rows[key] then
+    local calls, bytes = ffi.new("double[?]", size), ffi.new("double[?]", size)
+    rows[key] = { first = each, tensor = tensor, calls = calls, bytes = bytes }
+    rows[#rows + 1] = rows[key]
+  end
+  rows[key].tensor = rows[key].tensor == tensor and tensor or "several"
+  return rows[key]
+end
+
+local function describe(transfer, site)
+  return {
+    line = site.line,
+    op = site.op,
+    kind = ffi.string(transfer.kind),
+    axis = axes_text(transfer),
+    dtype = dtypes.names[transfer.dtype],
+    shape = ffi.string(transfer.shape),
+    from = ffi.string(transfer.from),
+    to = ffi.string(transfer.to),
+    implicit = transfer.implicit ~= 0 or not ASKING[site.op],
+    count = transfer.count,
+  }
+end
+
+local function list_collectives(sites, rates, ranks)
+  local transfer, bytes = ffi.new "dt_dry_transfer" --[[@as any]], ffi.new("double[?]", #ranks)
+  local list, rows = {}, {}
+  for index = 0, C.dt_dry_count() - 1 do
+    native.check(C.dt_dry_describe(index, transfer, bytes), "plan")
+    local most = transfer.kind ~= nil and largest(bytes, #ranks) or 0
+    if most > 0 then
+      local each, latency = describe(transfer, sites[transfer.site]), transfer.steps * rates.latency
+      local row, count = row_for(rows, each, #ranks), each.count
+      each.bytes, each.seconds = count * most, count * (latency + most / rates.bandwidth)
+      list[#list + 1] = each
+      for rank = 0, #ranks - 1 do
+        local own, calls = ranks[rank + 1], bytes[rank] > 0 and count or 0
+        row.calls[rank], row.bytes[rank] = row.calls[rank] + calls, row.bytes[rank] + count * bytes[rank]
+        own.bytes_received = own.bytes_received + count * bytes[rank]
+        own.transfer_seconds = own.transfer_seconds + calls * (latency + bytes[rank] / rates.bandwidth)
+      end
+    end
+  end
+  for _, row in ipairs(rows) do
+    row.calls, row.bytes = largest(row.calls, #ranks), largest(row.bytes, #ranks)
+  end
+  return list, rows
+end
+
+---@param watch {sites: table[], assumptions: table[]}
+---@param rates dtlua.plan.Rates
+---@return table figures
+---@return table[] rows of collectives, for the report
+return function(watch, rates)
+  local size, ranks = C.dt_world_size(), {}
+  local peaks, flops, seconds = ffi.new("double[?]", size), ffi.new("double[?]", size), ffi.new("double[?]", size)
+  native.check(C.dt_dry_ranks(rates.flops, rates.memory_bandwidth, peaks, flops, seconds), "plan")
+  for i = 1, size do
+    ranks[i] = {
+      peak_bytes = peaks[i - 1],
+      flops = flops[i - 1],
+      compute_seconds = seconds[i - 1],
+      bytes_received = 0,
+      transfer_seconds = 0,
+    }
+  end
+  local collectives, rows = list_collectives(watch.sites, rates, ranks)
+  local figures = {
+    world_size = size,
+    rank = C.dt_rank(),
+    collectives = collectives,
+    assumptions = watch.assumptions,
+    rates = rates,
+    ranks = ranks,
+    peak_bytes = largest(peaks, size),
+    bytes_received = 0,
+    estimated_seconds = 0,
+  }
+  for _, rank in ipairs(ranks) do
+    figures.bytes_received = math.max(figures.bytes_received, rank.bytes_received)
+    figures.estimated_seconds = math.max(figures.estimated_seconds, rank.compute_seconds + rank.transfer_seconds)
+  end
+  return figures, rows
+end

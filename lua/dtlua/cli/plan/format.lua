@@ -1,0 +1,134 @@
+-- A dry run's figures as a report, or as JSON.
+
+local format = {}
+
+local MOST_GROUPS = 16
+
+local function scaled(value, base, units)
+  local unit = 1
+  while value >= base and unit < #units do
+    value, unit = value / base, unit + 1
+  end
+  return ((value >= 100 or value % 1 == 0) and "%.0f %s" or "%.3g %s"):format(value, units[unit])
+end
+
+local function bytes(value)
+  return scaled(value, 1024, { "B", "KiB", "MiB", "GiB", "TiB", "PiB" })
+end
+
+local function duration(seconds)
+  return scaled(seconds * 1e6, 1000, { "us", "ms", "s" })
+end
+
+local function rate(value, unit)
+  return scaled(value, 1000, { unit, "k" .. unit, "M" .. unit, "G" .. unit, "T" .. unit, "P" .. unit }) .. "/s"
+end
+
+---@param rows string[][]
+local function add_table(lines, rows)
+  local widths = {}
+  for _, row in ipairs(rows) do
+    for column, cell in ipairs(row) do
+      widths[column] = math.max(widths[column] or 0, #cell)
+    end
+  end
+  for _, row in ipairs(rows) do
+    local line = ""
+    for column, cell in ipairs(row) do
+      line = line .. "  " .. cell .. (" "):rep(widths[column] - #cell)
+    end
+    lines[#lines + 1] = line:gsub(" +$", "")
+  end
+end
+
+---"0-3, 8", with at most three runs.
+local function ranks_text(ranks)
+  local runs, first = {}, ranks[1]
+  for i, rank in ipairs(ranks) do
+    if ranks[i + 1] ~= rank + 1 then
+      runs[#runs + 1], first = first == rank and tostring(rank) or first .. "-" .. rank, ranks[i + 1]
+    end
+  end
+  return #runs <= 3 and table.concat(runs, ", ") or ("%s, %s, ... (%d ranks)"):format(runs[1], runs[2], #ranks)
+end
+
+local function add_ranks(lines, figures)
+  local groups, by_text = {}, {}
+  for i, rank in ipairs(figures.ranks) do
+    local cells = {
+      bytes(rank.peak_bytes), bytes(rank.bytes_received), duration(rank.compute_seconds),
+      duration(rank.transfer_seconds),
+    }
+    local text = table.concat(cells, "|")
+    if not by_text[text] then
+      by_text[text] = { cells = cells }
+      groups[#groups + 1] = by_text[text]
+    end
+    table.insert(by_text[text], i - 1)
+  end
+  local rows = { { "ranks", "peak memory", "receives", "kernels", "transfers" } }
+  for i = 1, math.min(#groups, MOST_GROUPS) do
+    rows[i + 1] = { ranks_text(groups[i]), unpack(groups[i].cells) }
+  end
+  add_table(lines, rows)
+  if #groups > MOST_GROUPS then
+    lines[#lines + 1] = ("  and %d more groups, which --json lists"):format(#groups - MOST_GROUPS)
+  end
+end
+
+local function add_collectives(lines, totals)
+  local rows = { { " ", "line", "in", "collective", "axis", "calls", "bytes", "tensor" } }
+  for i, total in ipairs(totals) do
+    local first = total.first
+    rows[i + 1] = {
+      first.implicit and "*" or " ", first.line, first.op, first.kind, first.axis, ("%.0f"):format(total.calls),
+      bytes(total.bytes), total.tensor,
+    }
+  end
+  lines[#lines + 1] = #totals == 0 and "\nNo collectives."
+    or "\nCollectives, on the rank that receives most. * marks implicit ones, which you did not ask for."
+  add_table(lines, #totals > 0 and rows or {})
+end
+
+---@param figures table
+---@param collectives table[]
+---@return string
+function format.report(figures, collectives)
+  local rates = figures.rates
+  local lines = {
+    ("Plan for %d rank%s, run as rank %d\n"):format(figures.world_size, figures.world_size == 1 and "" or "s",
+      figures.rank),
+    ("Peak memory of a rank: %s\nMost bytes received:   %s"):format(bytes(figures.peak_bytes),
+      bytes(figures.bytes_received)),
+    ("Estimated time:        %s on the busiest rank, with no overlap and no waiting, at"):format(
+      duration(figures.estimated_seconds)),
+    ("                       %s, memory %s, network %s with latency %s\n"):format(rate(rates.flops, "FLOP"),
+      rate(rates.memory_bandwidth, "B"), rate(rates.bandwidth, "B"), duration(rates.latency)),
+  }
+  add_ranks(lines, figures)
+  add_collectives(lines, collectives)
+  lines[#lines + 1] = #figures.assumptions == 0 and "\nNothing had to be assumed." or "\nAssumed:"
+  for _, assumption in ipairs(figures.assumptions) do
+    lines[#lines + 1] = ("  %s: %s%s"):format(assumption.line, assumption.what,
+      assumption.count > 1 and (" (%d times)"):format(assumption.count) or "")
+  end
+  return table.concat(lines, "\n") .. "\n"
+end
+
+---An empty table is a list.
+---@param value any
+---@return string
+function format.json(value)
+  if type(value) == "string" then
+    return '"' .. value:gsub('[%c"\\]', function(char) return ("\\u%04x"):format(char:byte()) end) .. '"'
+  elseif type(value) ~= "table" then
+    return type(value) == "number" and ("%.17g"):format(value) or tostring(value)
+  end
+  local parts, is_list = {}, value[1] ~= nil or next(value) == nil
+  for key, entry in (is_list and ipairs or pairs)(value) do
+    parts[#parts + 1] = (is_list and "" or format.json(key) .. ": ") .. format.json(entry)
+  end
+  return (is_list and "[%s]" or "{%s}"):format(table.concat(parts, ", "))
+end
+
+return format

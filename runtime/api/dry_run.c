@@ -1,0 +1,82 @@
+/* Entry points for dry runs. */
+#include "api/entry.h"
+#include "api/private_dry_run.h"
+#include "base/settings.h"
+#include "comm/comm.h"
+#include "device/meta/meta.h"
+#include "insight/forecast.h"
+#include "plan/route.h"
+#include "tensor/border.h"
+
+void dt_begin_dry_run(int32_t rank, int32_t size) {
+    dt_dry_run = true;
+    dt_world = (dt_job){rank, size};
+    dt_ledger_open();
+}
+
+const int32_t *dt_dry_transfers(void) {
+    return &dt_dry_ledger.unlabelled;
+}
+
+const int32_t *dt_dry_reads(void) {
+    return &dt_meta_reads;
+}
+
+const int32_t *dt_dry_guesses(void) {
+    return &dt_pieces_assumed_equal;
+}
+
+dt_status dt_dry_label(int32_t site) {
+    return dt_ledger_label(site);
+}
+
+dt_status dt_dry_liken(const dt_mesh *mesh, const int32_t *counterparts) {
+    size_t bytes = (size_t)dt_world.size * sizeof *counterparts;
+    DT_TRY(DT_LIST_RESERVE(&dt_dry_ledger.likenesses, 1));
+    int32_t *copy = malloc(bytes);
+    return copy ? DT_LIST_ADD(&dt_dry_ledger.likenesses,
+                              ((dt_likeness){mesh, memcpy(copy, counterparts, bytes)}))
+                : dt_no_memory();
+}
+
+dt_status dt_dry_ranks(double flop_rate, double memory_rate, double *peaks, double *flops,
+                       double *seconds) {
+    DT_TRY(dt_dry_ledger.failure);
+    DT_TRY(dt_forecast_peaks(peaks));
+    return dt_forecast_kernels(flop_rate, memory_rate, flops, seconds);
+}
+
+int32_t dt_dry_count(void) {
+    return (int32_t)dt_dry_ledger.tallies.count;
+}
+
+dt_status dt_dry_describe(int32_t index, dt_dry_transfer *transfer, double *bytes) {
+    const dt_tally *tally = dt_dry_ledger.tallies.items[index];
+    const dt_spec *to = tally->key.specs[0];
+    const dt_spec *from = tally->key.specs[1];
+    *transfer = (dt_dry_transfer){0};
+    if (tally->key.kind != DT_WORK_TRANSFER) {
+        return DT_OK;
+    }
+    dt_spec middle;
+    *transfer = (dt_dry_transfer){.kind = dt_route_name(from, to),
+                                  .from_mesh = from->mesh,
+                                  .to_mesh = to->mesh,
+                                  .site = (int32_t)tally->key.site,
+                                  .implicit = (int32_t)tally->key.implicit,
+                                  .steps = 1 + dt_route_stopover(from, to, &middle),
+                                  .count = (double)tally->count,
+                                  .dtype = to->dtype};
+    for (int axis = 0; from->mesh == to->mesh && axis < dt_spec_axes(to); axis++) {
+        dt_placement had = from->placements[axis];
+        bool shifted = dt_is_sharded(had) && memcmp(&from->margins[had.dim], &to->margins[had.dim],
+                                                    sizeof(dt_margins)) != 0;
+        bool moves =
+            had.kind != DT_REPLICATE && (shifted || !dt_same_placement(had, to->placements[axis]));
+        transfer->axes |= (uint32_t)moves << axis;
+    }
+    memcpy(transfer->shape, dt_shape_text((int)to->ndim, to->shape).chars, sizeof transfer->shape);
+    memcpy(transfer->from, dt_placements_text(from).chars, sizeof transfer->from);
+    memcpy(transfer->to, dt_placements_text(to).chars, sizeof transfer->to);
+    return dt_forecast_transfer(tally, bytes);
+}

@@ -1,0 +1,161 @@
+-- dtlua plan and --trace, against what real runs of the same scripts measure.
+
+local cjson = require "cjson"
+local job = require "spec.support.job"
+
+local function write_script(text)
+  local path = job.temp_dir() .. "/script.lua"
+  job.write_file(path, text)
+  return path
+end
+
+local function dtlua(words)
+  return job.shell("bin/dtlua " .. words, { cwd = job.root })
+end
+
+local function plan(words)
+  local result = dtlua("plan --json " .. words)
+  assert.equal(0, result.status, result.stderr)
+  return cjson.decode(result.stdout), result.stderr
+end
+
+local PRELUDE = [[
+local dt = require "dtlua"
+local S, R = dt.Shard, dt.Replicate()
+local mesh = dt.mesh({2, 2}, {names = {"dp", "tp"}})
+]]
+
+local MEASURED = PRELUDE .. [[
+package.path = "./?.lua;" .. package.path
+local transformer = require "spec.support.transformer"
+local config = {vocabulary = 37, width = 12, heads = 2, time = 5, layers = 2, fused = true, dropout = 0.1}
+local optimizers = {}
+for i, sharded in ipairs {false, true} do
+  local model = dt.scope(dt.nn.deferred, function()
+    local whole = dt.parallelize(transformer.Model(config), mesh, transformer.plan(config, sharded), {axis = "tp"})
+    return sharded and dt.fully_shard(whole, mesh, {axis = "dp"}) or whole
+  end)
+  optimizers[i] = dt.optim.AdamW(model)
+  dt.scope(function()
+    local ids = dt.randint(0, 37, {5, 5}, {mesh = mesh, placements = {dp = S(0)}})
+    dt.cross_entropy(model(ids), ids):backward()
+    dt.clip_grad_norm(model, 1)
+    optimizers[i]:step()
+  end)
+end
+dt.scope(function()
+  local three, last = dt.mesh({3}, {ranks = {2, 0, 1}}), mesh:select("tp", 1)
+  dt.ones({7, 5}, {mesh = three, placements = {dt.Partial()}}):redistribute({R}):redistribute(last, {S(1)})
+  dt.ones({9}, {mesh = mesh:sub "tp", placements = {dt.StridedShard(0, 2)}}):redistribute {R}
+end)
+io.stderr:write(("rank %d %d %d\n"):format(dt.rank(), dt.comm_stats().bytes_received, dt.memory_stats().peak))
+]]
+
+describe("dtlua plan #cpu", function()
+  it("gives every rank's real bytes exactly, and its peak within 10%, whichever rank it runs as", function()
+    local script = write_script(MEASURED)
+    local real = dtlua("-n 4 " .. job.quote(script))
+    assert.equal(0, real.status, real.stderr)
+    for _, own in ipairs { 0, 3 } do
+      local figures, most, seen = plan(("-n 4 --rank %d %s"):format(own, job.quote(script))), 0, 0
+      for rank, received, peak in real.stderr:gmatch "rank (%d) (%d+) (%d+)" do
+        assert.equal(tonumber(received), figures.ranks[rank + 1].bytes_received)
+        assert.near(tonumber(peak), figures.ranks[rank + 1].peak_bytes, peak / 10)
+        most, seen = math.max(most, received), seen + 1
+      end
+      assert.same({ 4, most, {} }, { seen, figures.bytes_received, figures.assumptions })
+    end
+  end)
+
+  it("lists collectives by line and axis, marks the implicit ones, and estimates the time", function()
+    local script = write_script(PRELUDE .. [[
+local x = dt.ones({1024, 2048}, {mesh = mesh, placements = {tp = S(1)}})
+local w = dt.ones({2048, 512}, {mesh = mesh, placements = {tp = S(0)}})
+local y = x:matmul(w):relu()
+for _ = 1, 3 do y:redistribute({dp = S(0)}):redistribute({}) end
+]])
+    local rates = "--flops 1e9 --memory-bandwidth 1e30 --bandwidth 1e6 --latency 2 "
+    local figures = plan("-n 4 " .. rates .. job.quote(script))
+    local found = {}
+    for i, each in ipairs(figures.collectives) do
+      found[i] = { each.line:match "%d+$", each.kind, each.axis, each.implicit, each.count, each.bytes }
+    end
+    assert.same({ { "6", "all-reduce", "tp", true, 1, 2 ^ 21 }, { "7", "all-gather", "dp", false, 3, 3 * 2 ^ 20 } },
+      found)
+    assert.near(2 * 1024 * 1024 * 512 / 1e9 + 4 * 2 + 5 * 2 ^ 20 / 1e6, figures.estimated_seconds, 1e-6)
+    local report = dtlua("plan -n 4 " .. job.quote(script)).stdout
+    assert.matches("%*  [^\n]*script.lua:6 +relu +all%-reduce +tp +1 +2 MiB", report)
+    assert.matches("Nothing had to be assumed", report)
+  end)
+
+  it("takes no memory, writes no file, and says what it assumed", function()
+    local folder = job.temp_dir()
+    local figures, printed = plan("-n 4 " .. job.quote(write_script(PRELUDE .. ([[
+local x = dt.from_local(dt.ones {2 ^ 20, 2 ^ 20}, mesh, {S(0), R})
+dt.print("sum", x:sum():item())
+dt.npy.save(%q .. "/x.npy", x)
+dt.checkpoint.save(%q .. "/state", {x = x})
+]]):format(folder, folder))))
+    assert.equal("sum\t0\n", printed)
+    assert.near(2 ^ 42, figures.peak_bytes, 64)
+    assert.equal("", job.shell("ls " .. job.quote(folder)).stdout)
+    for i, words in ipairs { "from_local", "value was read", "file was not", "checkpoint was not" } do
+      assert.matches(words, figures.assumptions[i].what)
+      assert.matches(":" .. i + 3 .. "$", figures.assumptions[i].line)
+    end
+  end)
+
+  it("refuses bad options, and reports a script's error", function()
+    for words, problem in pairs {
+      ["plan -n 4 --rank 4 -e ''"] = "no rank 4",
+      ["plan --flops 0 -e ''"] = "positive number",
+      ["plan --trace x -e ''"] = "real run",
+      ["--json -e ''"] = "dtlua plan",
+    } do
+      local result = dtlua(words)
+      assert.same({ 2, true }, { result.status, result.stderr:find(problem, 1, true) ~= nil })
+    end
+    local result = dtlua([[plan -n 8 -e 'require("dtlua").mesh {3, 3}']])
+    assert.same({ 1, "" }, { result.status, result.stdout })
+  end)
+
+  it("plans a step of a 70-billion-parameter model on 1,024 ranks", function()
+    local figures = plan "-n 1024 examples/plan_llama.lua"
+    -- A middle stage has 10 layers of 855,638,016 weights, cut in 8; each takes 2 + 2 + 12 bytes with its state.
+    local weights, tokens = 10 * 855638016 / 8, 16 * 4096
+    local middle = figures.ranks[3 * 8 + 1]
+    assert.is_true(middle.peak_bytes > 16 * weights and middle.peak_bytes < 80 * 2 ^ 30)
+    assert.is_true(middle.flops > 6 * weights * tokens and middle.flops < 7 * weights * tokens)
+  end)
+end)
+
+describe("--trace", function()
+  it("writes every rank's ops, collectives and waits, and a table", function()
+    local path = job.temp_dir() .. "/trace file.json"
+    local result = dtlua(("-n 2 --trace %s %s"):format(job.quote(path), job.quote(write_script [[
+local dt = require "dtlua"
+local x = dt.ones({8, 4}, {placements = {dt.Shard(0)}}):exp()
+local start = dt.clock()
+while dt.rank() == 1 and dt.clock() < start + 0.3 do end
+x:redistribute {dt.Replicate()}
+]])))
+    assert.equal(0, result.status, result.stderr)
+    assert.matches("all%-gather +1 [^\n]* 64 B\n", result.stderr)
+    local seen, waited = {}, 0
+    for _, event in ipairs(cjson.decode(job.read_file(path)).traceEvents) do
+      seen[event.name .. event.pid] = event
+      waited = waited + (event.cat == "wait" and event.pid == 0 and event.dur or 0)
+    end
+    for rank = 0, 1 do
+      assert.same({ shape = { 8, 4 }, bytes_received = 64 }, seen["all-gather" .. rank].args)
+      assert.is_true(seen["exp" .. rank].ts < seen["all-gather" .. rank].ts)
+    end
+    assert.is_true(waited > 0)
+  end)
+
+  it("fails at the start if the file cannot be written", function()
+    local result = dtlua "-n 2 --trace /nonexistent/trace.json -e 'print(1)'"
+    assert.same({ 1, "" }, { result.status, result.stdout })
+    assert.matches("cannot write the trace to /nonexistent/trace.json", result.stderr, 1, true)
+  end)
+end)
