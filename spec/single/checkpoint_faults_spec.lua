@@ -165,6 +165,16 @@ describe("saving a checkpoint", function()
     assert_tidy()
   end)
 
+  it("compares replicas under --check", function()
+    local result = job.run {ranks = 2, options = {"--check"}, args = {path}, code = PRELUDE .. [[
+      local state = {x = dt.zeros({4}, {mesh = dt.mesh()}), y = dt.ones({3}, {placements = {dt.Shard(0)}})}
+      dt.checkpoint.save(path, state)
+      state.x:to_local():fill_(dt.rank())
+      dt.checkpoint.save(path, state)]]}
+    assert.matches("x has different values on ranks 0 and 1", result.stderr)
+    assert.is_true(dt.checkpoint.exists(path))
+  end)
+
   it("fails if the ranks do not share the folder", function()
     local result = run(2, [[
       ffi.cdef "int chdir(const char *);"

@@ -105,6 +105,14 @@ describe("a checkpoint's files", function()
     end
   end)
 
+  it("are refused unread if the manifest is huge, or is not a file", function()
+    copy_fixture()
+    files.shell("truncate -s 5G %s", path .. "/manifest.json")
+    refused("manifest.json", "over the limit")
+    files.shell("cd %s && rm manifest.json && mkfifo manifest.json", path)
+    refused("manifest.json", "not a regular file")
+  end)
+
   it("are not read through links", function()
     local generation = checkpoints.manifest(VERSION_1).generation
     for _, name in ipairs {"manifest.json", generation, generation .. "/rank-1.safetensors"} do
