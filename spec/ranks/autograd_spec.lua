@@ -20,11 +20,7 @@ local function collectives(fn)
   return dt.comm_stats().collectives - before
 end
 
-local function live_bytes()
-  collectgarbage()
-  collectgarbage()
-  return dt.memory_stats().live
-end
+local live_bytes = expect.live_bytes
 
 describe("a leaf", function()
   it("gets its gradient in its own layout", function()

@@ -36,11 +36,7 @@ local function traffic(fn)
   return {after.collectives - before.collectives, after.bytes_received - before.bytes_received}
 end
 
-local function live_bytes()
-  collectgarbage()
-  collectgarbage()
-  return dt.memory_stats().live
-end
+local live_bytes = expect.live_bytes
 
 local function batch(config, size, grid)
   local opts = {generator = dt.generator(1), mesh = grid, placements = grid and {dp = S(0)}}

@@ -23,6 +23,19 @@ function expect.no_traffic(fn)
   return result
 end
 
+--- The bytes of the tensors that can still be reached. Weak tables, finalizers and the tape each delay some by a
+--- collection, and compiled code may hold others.
+function expect.live_bytes()
+  jit.flush()
+  local live, steady = -1, 0
+  while steady < 2 do
+    collectgarbage()
+    local now = dt.memory_stats().live
+    live, steady = now, now == live and steady + 1 or 0
+  end
+  return live
+end
+
 --- Defines a test for the first ranks of a job that has enough of them. The others sit it out.
 function expect.on_mesh(it, shape, name, test)
   local size = 1
