@@ -50,7 +50,7 @@ describe("generate.lua", function()
     local case = CASES[2]
     local result = generate(2, {"--model=" .. folder, "--tokens=" .. #case.ids, "--", case.prompt})
     assert.equal(case.prompt .. case.text .. "\n", result.stdout)
-    assert.matches("^[%d.]+ tokens/s[^\n]*\n$", result.stderr)
+    assert.matches("^[%d.]+ tokens/s[^\n]*\n$", (result.stderr:gsub("^[^\n]*share a GPU[^\n]*\n", "")))
   end)
 
   it("stops a text at the end-of-text token, but gives every id that was asked for", function()
