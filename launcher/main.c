@@ -2,7 +2,9 @@
  *
  *     dtlua-job RANKS mpirun [options] -- command [arguments]
  *
- * mpirun starts it again, once per rank, as `dtlua-job --keep FOLDER`. */
+ * mpirun starts it again, once per rank, as `dtlua-job --keep FOLDER`. For several hosts it is:
+ *
+ *     dtlua-job --relay mpirun [options] command */
 #include "protocol.h"
 
 #include <fcntl.h>
@@ -23,6 +25,9 @@ int main(int argc, char **argv) {
     open_standard_streams();
     if (argc == 3 && strcmp(argv[1], DT_KEEPER_FLAG) == 0) {
         return dt_keep(argv[2]);
+    }
+    if (argc > 2 && strcmp(argv[1], DT_RELAY_FLAG) == 0) {
+        return dt_relay(argv + 2);
     }
     int ranks = argc > 1 ? (int)strtol(argv[1], NULL, 10) : 0;
     for (int i = 3; ranks > 0 && i + 1 < argc; i++) {

@@ -126,6 +126,13 @@ static void list_others(const dt_outcome *outcomes, int ranks, bool *others, dt_
     free(alike);
 }
 
+/* A diagnosis is the same on all ranks after its first line, and says itself where each one was. */
+static bool same_diagnosis(const dt_outcome *one, const dt_outcome *other) {
+    const char *first = strstr(one->message, "\n  rank");
+    const char *second = strstr(other->message, "\n  rank");
+    return first && second && strcmp(first, second) == 0;
+}
+
 void dt_outcome_explain(const dt_outcome *outcomes, int ranks, int first, dt_buffer *text) {
     const dt_outcome *cause = &outcomes[first];
     bool *same = dt_allocate((size_t)ranks, sizeof *same);
@@ -135,7 +142,7 @@ void dt_outcome_explain(const dt_outcome *outcomes, int ranks, int first, dt_buf
     for (int rank = 0; rank < ranks; rank++) {
         const dt_outcome *outcome = &outcomes[rank];
         same[rank] = dt_outcome_failed(outcome) && strcmp(outcome->message, cause->message) == 0;
-        others[rank] = dt_outcome_failed(outcome) && !same[rank];
+        others[rank] = dt_outcome_failed(outcome) && !same[rank] && !same_diagnosis(outcome, cause);
         all_same &= same[rank];
         all_exited &= outcome->fate == DT_EXITED && outcome->status == cause->status;
     }

@@ -15,7 +15,14 @@
  *
  * A rank that has reported a failure waits, so that MPI has nothing to complain about. When the
  * supervisor hangs up or dies, each keeper kills its rank. The rank's side of this is in
- * lua/dtlua/cli/report.lua. */
+ * lua/dtlua/cli/report.lua.
+ *
+ * A job that spans hosts has no keepers:
+ *
+ *     relay -> mpirun -> the ranks
+ *
+ * The first rank to fail writes its message to stderr, and then a line that the relay takes out:
+ * DT_FAREWELL, the job's folder as DT_FOLDER_VARIABLE gives it, a space and the exit status. */
 #ifndef DT_LAUNCHER_PROTOCOL_H
 #define DT_LAUNCHER_PROTOCOL_H
 
@@ -23,14 +30,18 @@
 #define DT_COMMAND_NAME "command" /* the words of the command, each ended by a NUL */
 #define DT_CONNECTION_VARIABLE "DTLUA_SUPERVISOR_FD"
 #define DT_KEEPER_FLAG "--keep"
+#define DT_RELAY_FLAG "--relay"
+#define DT_FOLDER_VARIABLE "DTLUA_JOB_FOLDER"
+#define DT_FAREWELL "\036"
 
 enum {
     DT_STANDARD_STREAMS = 3,
     DT_MAX_PACKET = 65536
 };
 
-/* The two roles of the program. Each returns its exit status. */
+/* The three roles of the program. Each returns its exit status. */
 int dt_supervise(int ranks, char **mpirun, char **command);
 int dt_keep(const char *folder);
+int dt_relay(char **mpirun);
 
 #endif

@@ -3,6 +3,7 @@
 
 #include "api/entry.h"
 #include "ops/chain.h"
+#include "tensor/replicas.h"
 
 int32_t dt_get_op_info(int32_t index, dt_op_info *info) {
     const char *family;
@@ -12,6 +13,25 @@ int32_t dt_get_op_info(int32_t index, dt_op_info *info) {
                              op->inputs, op->internal};
     }
     return op != NULL;
+}
+
+static dt_status dispatch(const dt_call *call, dt_tensor **result) {
+    return result ? dt_dispatch(call, result) : dt_dispatch_in_place(call);
+}
+
+/* Only the script's own tensors are compared: those inside an op may have unset padding. A tensor
+ * that is written to is compared afterwards, since the write may be what makes it whole. */
+static dt_status dispatch_checked(const dt_call *call, dt_tensor **result) {
+    for (int i = result ? 0 : 1; i < call->count; i++) {
+        DT_TRY(dt_check_replicas(call->operands[i].tensor, "an operand"));
+    }
+    DT_TRY(dispatch(call, result));
+    dt_status status = dt_check_replicas(result ? *result : call->operands[0].tensor, "the result");
+    return result ? dt_tensor_yield(status, *result, result) : status;
+}
+
+static dt_status run_call(const dt_call *call, dt_tensor **result) {
+    return dt_config.check ? dispatch_checked(call, result) : dispatch(call, result);
 }
 
 /* With no `result`, the op writes to its first operand. */
@@ -28,7 +48,7 @@ static dt_status call_op(const dt_op *op, const dt_argument *arguments, int coun
                         .count = count,
                         .operands = operands,
                         .attributes = attributes ? attributes : &dt_no_attributes};
-        status = result ? dt_dispatch(&call, result) : dt_dispatch_in_place(&call);
+        status = run_call(&call, result);
     }
     if (operands != few) {
         free(operands);
@@ -84,8 +104,9 @@ dt_status dt_set_item(dt_handle tensor, const dt_selector *selectors, int32_t co
     DT_TRY(dt_handle_get(tensor, &target));
     DT_TRY(dt_argument_operand(value, &operand));
     static const dt_op *row;
-    return dt_dispatch_in_place(&(dt_call){.op = dt_op_cached(&row, "assign"),
-                                           .attributes = &(dt_attributes){.flag = count},
-                                           .selectors = selectors,
-                                           DT_OPERANDS(dt_of(target), operand)});
+    return run_call(&(dt_call){.op = dt_op_cached(&row, "assign"),
+                               .attributes = &(dt_attributes){.flag = count},
+                               .selectors = selectors,
+                               DT_OPERANDS(dt_of(target), operand)},
+                    NULL);
 }

@@ -4,6 +4,7 @@
 #include <string.h>
 
 #include "api/entry.h"
+#include "base/settings.h"
 #include "ops/assign.h"
 #include "ops/factory.h"
 #include "tensor/border.h"
@@ -47,7 +48,8 @@ dt_status dt_make_full(const dt_target *target, const dt_argument *value, dt_han
         }
     }
     DT_TRY(dt_tensor_new(spec, &tensor));
-    return name_and_publish(value ? dt_fill(tensor, operand.scalar) : DT_OK, tensor, result);
+    bool filled = value || dt_config.check; /* so that replicas start out equal */
+    return name_and_publish(filled ? dt_fill(tensor, operand.scalar) : DT_OK, tensor, result);
 }
 
 dt_status dt_make_pattern(const dt_target *target, int32_t kind, const dt_argument *bounds,

@@ -2,11 +2,11 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "base/hash.h"
 #include "base/settings.h"
 #include "comm/comm.h"
 #include "tensor/border.h"
 #include "tensor/coherence.h"
+#include "tensor/replicas.h"
 #include "tensor/work.h"
 
 /* What a rank tells the others about its piece. */
@@ -16,20 +16,6 @@ typedef struct report {
     int64_t shape[DT_MAX_DIMS];
     uint64_t checksum;
 } report;
-
-static dt_status checksum(dt_tensor *piece, uint64_t *result) {
-    size_t bytes = (size_t)(dt_facts(piece->spec)->numel * dt_dtype_size(piece->spec->dtype));
-    void *host = malloc(bytes + 1);
-    bool capturing = dt_capturing; /* the script never sees this value */
-    dt_capturing = false;
-    dt_status status = host ? dt_tensor_download(piece, host) : dt_no_memory();
-    dt_capturing = capturing;
-    if (status == DT_OK) {
-        *result = dt_hash(host, bytes, 0);
-    }
-    free(host);
-    return status;
-}
 
 static dt_status check_alike(const dt_mesh *mesh, const report *all) {
     for (int position = 1; position < mesh->size; position++) {
@@ -93,7 +79,6 @@ static dt_status misfit(const dt_spec *spec, const report *all, const report *mi
 
 static dt_status check_pieces(const dt_spec *spec, const report *all) {
     const dt_mesh *mesh = spec->mesh;
-    unsigned replicated = dt_axes_of_kind(spec, DT_REPLICATE);
     for (int position = 0; position < mesh->size; position++) {
         dt_piece piece;
         dt_status status = dt_piece_init(&piece, spec, position);
@@ -104,11 +89,7 @@ static dt_status check_pieces(const dt_spec *spec, const report *all) {
         if (!fits) {
             return misfit(spec, all, NULL);
         }
-        int first = position;
-        for (int axis = 0; axis < mesh->grid.ndim; axis++) {
-            int coordinate = dt_mesh_coordinate(mesh, position, axis);
-            first -= replicated >> axis & 1 ? coordinate * mesh->step[axis] : 0;
-        }
+        int first = dt_first_replica(spec, position);
         if (all[position].checksum != all[first].checksum) {
             return dt_invalid("ranks %d and %d are replicas under %s, but their values differ",
                               mesh->ranks[first], mesh->ranks[position],
@@ -140,7 +121,7 @@ static dt_status find_spec(dt_tensor *piece, const dt_mesh *mesh, const dt_place
     memcpy(mine.shape, piece->spec->shape, sizeof mine.shape);
     if (mesh->home >= 0 && (check || !shape) && !dt_dry_run) {
         if (check) {
-            DT_TRY(checksum(piece, &mine.checksum));
+            DT_TRY(dt_piece_checksum(piece, &mine.checksum));
         }
         report *all = calloc((size_t)mesh->size, sizeof *all);
         dt_status status =

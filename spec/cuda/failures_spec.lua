@@ -161,6 +161,34 @@ describe("a job on the emulated GPU #emulated", function()
     assert.same({0, "0\t0\t0\n"}, {result.status, result.stdout}, result.stderr)
   end)
 
+  it("names a frozen rank when a wait for NCCL times out", function()
+    fails(run(2, FAIL .. GATHER .. [[
+      local ffi = require "ffi"
+      ffi.cdef "int raise(int);"
+      fail "nccl-hang"
+      local whole = x:full_tensor()
+      dt.barrier()
+      if rank == 1 then ffi.C.raise(19) end
+      print(whole:tolist(), "unreachable")
+    ]], nil, {"--timeout", "2"}), "for NCCL in: all-gather", "rank 1 on host", "stopped or frozen")
+  end)
+
+  it("goes on in a new epoch after NCCL's work was cut short, without the tensors that it may have spoiled", function()
+    local result = run(2, FAIL .. GATHER .. [[
+      local C = require("dtlua.native").C
+      local on_cpu = dt.ones({2}, {device = "cpu"})
+      fail "nccl-hang"
+      local doubled = x:full_tensor() * 2
+      dt.barrier()
+      if rank == 1 then C.dt_raise_alarm "boom" else print(select(2, pcall(doubled.tolist, doubled))) end
+      assert(C.dt_start_epoch() == 0)
+      dt.print(select(2, pcall(doubled.tolist, doubled)))
+      dt.print(on_cpu:sum(), dt.arange(0, 4, {placements = {S(0)}}))
+    ]])
+    assert.equal(0, result.status, result.stderr)
+    assert.matches("rank 1 has failed: boom\n.*values were lost.*\n2\t%[0, 1, 2, 3%]\n$", result.stdout)
+  end)
+
   it("can be interrupted while it waits for NCCL", function()
     fails(run(2, FAIL .. GATHER .. [[
       local ffi = require "ffi"

@@ -1,6 +1,5 @@
 -- dt.checkpoint: saving a job's state, and loading it on any ranks.
 
-local ffi = require "ffi"
 local checks = require "dtlua.checks"
 local errors = require "dtlua.errors"
 local fill = require "dtlua.checkpoint.load"
@@ -29,8 +28,9 @@ local failures = setmetatable({}, { __mode = "k" }) -- the text, by save
 local function finish()
   local save = unfinished
   unfinished = nil
-  if save and C.dt_checkpoint_wait() ~= 0 then
-    failures[save] = ffi.string(C.dt_last_error())
+  local status = save and C.dt_checkpoint_wait() or 0
+  if save and status ~= 0 then
+    failures[save] = native.explain(status, "checkpoint.save")
     return failures[save]
   end
 end

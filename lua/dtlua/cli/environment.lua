@@ -17,6 +17,13 @@ local ONE_HOST = {
   ras = "^slurm,tm,lsf,gridengine", -- or it would spread the ranks over a batch system's hosts
 }
 
+-- And for a job on several.
+local HOSTS = {
+  btl_vader_single_copy_mechanism = "none",
+  plm_rsh_no_tree_spawn = "1", -- only this host needs to log in to others, and no ssh stays running
+  odls_base_sigkill_timeout = "0", -- ranks have nothing to do between SIGTERM and SIGKILL
+}
+
 ---@param name string
 ---@param value string
 local function set_default(name, value)
@@ -41,14 +48,28 @@ function environment.user_has_set(parameter)
   return text:find("\n%s*" .. parameter .. "%s*=") ~= nil
 end
 
-function environment.prepare_one_host()
-  for parameter, value in pairs(ONE_HOST) do
+---@param parameters table<string, string>
+local function prepare(parameters)
+  for parameter, value in pairs(parameters) do
     if not environment.user_has_set(parameter) then
       system.setenv("OMPI_MCA_" .. parameter, value)
     end
   end
   set_default("OMPI_ALLOW_RUN_AS_ROOT", "1")
   set_default("OMPI_ALLOW_RUN_AS_ROOT_CONFIRM", "1")
+end
+
+function environment.prepare_hosts()
+  prepare(HOSTS)
+end
+
+---@param folder string
+function environment.keep_shared_memory_in(folder)
+  prepare {btl_vader_backing_directory = folder, osc_sm_backing_directory = folder}
+end
+
+function environment.prepare_one_host()
+  prepare(ONE_HOST)
   set_default("HWLOC_PLUGINS_PATH", "/dev/null") -- its plugins are slow to find devices that MPI will not use
 end
 

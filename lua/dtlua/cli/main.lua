@@ -6,10 +6,13 @@ local own_path = root .. "/lua/?.lua;" .. root .. "/lua/?/init.lua;"
 package.path = own_path .. user_path
 
 local environment = require "dtlua.cli.environment"
+local hosts = require "dtlua.cli.hosts"
 local options = require "dtlua.cli.options"
 local system = require "dtlua.cli.system"
 
 local FAILURE, BAD_USAGE = 1, 2
+
+local sent_arguments, job_folder = hosts.arrive()
 
 ---@param status integer
 ---@param message string
@@ -75,6 +78,17 @@ local function start_job(ranks)
   quit(FAILURE, ("cannot start %s: %s"):format(command[1], system.execute(command)))
 end
 
+---The same, on the hosts that the request names.
+---@param request dtlua.cli.Request
+local function start_job_on_hosts(request)
+  local problem = request.hostfile and system.why_unreadable(request.hostfile, true)
+  if problem then
+    quit(BAD_USAGE, ("cannot read %s: %s"):format(request.hostfile, problem))
+  end
+  local command = {built "dtlua-job", "--relay", unpack(hosts.command(request, root .. "/bin/dtlua", arg))}
+  quit(FAILURE, ("cannot start %s: %s"):format(command[1], system.execute(command)))
+end
+
 ---@param request dtlua.cli.Request
 local function run(request)
   environment.leave_enclosing_job()
@@ -87,18 +101,21 @@ local function run(request)
   elseif not joining and environment.is_unconnected_slurm_task() then
     quit(BAD_USAGE, "srun gave its tasks no way to find each other: use srun --mpi=pmix")
   end
-  local alone = not joining and (request.ranks == 1 or request.plan ~= nil)
+  local spread = request.hosts or request.hostfile
+  local alone = not joining and not spread and (request.ranks == 1 or request.plan ~= nil)
   require_script(request, alone)
   require_library()
   environment.export(request.settings, joining)
-  if not joining and not alone then
+  if not joining and spread then
+    start_job_on_hosts(request)
+  elseif not joining and not alone then
     start_job(request.ranks)
   end
 
   local script = request.script and system.resolve(request.script)
   local folder = script and script:match "^(.*)/" or "."
   package.path = own_path .. folder .. "/?.lua;" .. folder .. "/?/init.lua;" .. user_path
-  require("dtlua.cli.rank").run(request, root, joining)
+  require("dtlua.cli.rank").run(request, root, joining, job_folder)
 end
 
 if arg[1] == "checkpoint" then
@@ -107,7 +124,7 @@ if arg[1] == "checkpoint" then
   os.exit(require("dtlua.cli.checkpoint").run({unpack(arg, 2)}, quit))
 end
 
-local request, problem = options.parse(arg, system.getenv)
+local request, problem = options.parse(sent_arguments or arg, system.getenv)
 if not request then
   quit(BAD_USAGE, problem .. "\nRun `dtlua --help` for the options.")
 elseif request.action == "help" then

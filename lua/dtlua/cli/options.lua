@@ -8,7 +8,9 @@ local options = {}
 ---@field code string?
 ---@field plan table<string, string>? for a dry run, its own options by flag
 ---@field arguments string[] for the script
----@field ranks integer
+---@field ranks integer? nil takes all the slots of the hosts
+---@field hosts string?
+---@field hostfile string?
 ---@field ranks_given boolean whether -n was on the command line
 ---@field settings table<string, string> the DTLUA_* variables that the options stand for
 
@@ -45,6 +47,16 @@ local function rate_option(flag, default, help)
   }
 end
 
+local function is_host_list(text)
+  for entry in (text .. ","):gmatch "([^,]*)," do
+    local name, slots = entry:match "^(.*):(.*)$"
+    if not (name or entry):find "^%w[%w._@-]*$" or (slots and not is_count(slots)) then
+      return false
+    end
+  end
+  return true
+end
+
 local COUNT = ("a whole number from 1 to %d"):format(MAX_COUNT)
 
 ---@type dtlua.cli.Option[]
@@ -54,6 +66,11 @@ local OPTIONS = {
     help = "run on N ranks (default 1)",
   },
   {flag = "-e", value = "CODE", help = "run CODE in place of a script"},
+  {
+    flag = "--hosts", value = "LIST", needs = "names with numbers of ranks, such as a:4,b:4", accepts = is_host_list,
+    help = "run on several hosts, as in a:4,b:4",
+  },
+  {flag = "--hostfile", value = "F", needs = "a file", help = 'the same, from lines such as "a slots=4"'},
   {
     flag = "--device", value = "D", variable = "DTLUA_DEVICE", needs = "auto, cpu or cuda",
     accepts = function(text) return text == "auto" or text == "cpu" or text == "cuda" end,
@@ -198,25 +215,33 @@ function options.parse(words, getenv)
     return nil, position --[[@as string]]
   end
   ---@cast position integer
-  local request = {action = "run", arguments = {}, ranks = 1, ranks_given = given["-n"] ~= nil, settings = {}}
+  local request = {action = "run", arguments = {}, ranks_given = given["-n"] ~= nil, settings = {}}
   if given["--help"] or given["--version"] then
     request.action = given["--help"] and "help" or "version"
     return request
   end
 
   for _, option in ipairs(OPTIONS) do
-    local value = option.variable and (given[option.flag] or getenv(option.variable))
-    if value then
-      if not option.accepts(value) then
-        local source = given[option.flag] and option.flag or option.variable
-        return nil, ('%s needs %s, not "%s"'):format(source, option.needs, value)
-      end
+    local value = given[option.flag] or (option.variable and getenv(option.variable))
+    if value and option.accepts and not option.accepts(value) then
+      local source = given[option.flag] and option.flag or option.variable
+      return nil, ('%s needs %s, not "%s"'):format(source, option.needs, value)
+    elseif value and option.variable then
       request.settings[option.variable] = value
     end
   end
   -- The number of ranks is not passed on: a job that the script starts has its own.
-  request.ranks = tonumber(request.settings.DTLUA_RANKS) or 1
+  request.ranks = tonumber(request.settings.DTLUA_RANKS)
   request.settings.DTLUA_RANKS = nil
+
+  request.hosts, request.hostfile = given["--hosts"], given["--hostfile"]
+  if request.hosts and request.hostfile then
+    return nil, "give --hosts or --hostfile, not both"
+  elseif not (request.hosts or request.hostfile) then
+    request.ranks = request.ranks or 1
+  elseif plan then
+    return nil, "plan runs on this host alone: give -n in place of the hosts"
+  end
 
   request.plan = plan
   local problem = read_plan_options(given, request)

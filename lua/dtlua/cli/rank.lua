@@ -40,14 +40,20 @@ end
 ---@param request dtlua.cli.Request
 ---@param root string the folder that holds bin/dtlua
 ---@param joining boolean whether this process is a rank of an MPI job
-function rank.run(request, root, joining)
+---@param folder string? of a job that spans hosts
+function rank.run(request, root, joining, folder)
   system.restore_interrupt()
   local C
-  local reporter = report.open(joining, function(status)
-    if C then
-      C.dt_abort(status)
-    end
-  end)
+  local reporter = report.open(joining, {
+    abort = function(status)
+      if C then
+        C.dt_abort(status)
+      end
+    end,
+    claim_last_word = function()
+      return not C or C.dt_claim_last_word() ~= 0
+    end,
+  }, folder)
 
   local loaded, native = pcall(require, "dtlua.native")
   if not loaded then

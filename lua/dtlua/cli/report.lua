@@ -43,27 +43,33 @@ local function supervised(connection)
   }
 end
 
----Under the user's own mpirun or srun, a rank speaks for itself and has MPI end the job.
----@param abort fun(status: integer)
+---@class dtlua.cli.Runtime
+---@field abort fun(status: integer)
+---@field claim_last_word fun(): boolean
+
+---Under mpirun or srun, the first rank to fail speaks for the job and has MPI end it.
+---@param runtime dtlua.cli.Runtime
+---@param folder string? the job's, if the relay of launcher/protocol.h reads stderr
 ---@return dtlua.cli.Reporter
-local function unsupervised(abort)
+local function unsupervised(runtime, folder)
   local rank = os.getenv "OMPI_COMM_WORLD_RANK" or os.getenv "PMIX_RANK" or os.getenv "PMI_RANK" or "?"
-  local function leave(status)
+  local function leave(status, text)
     system.flush()
-    abort(status)
+    -- The others get a moment to print what comes before the failure. They speak only if the job goes on.
+    system.sleep(runtime.claim_last_word() and 0.3 or 10)
+    stderr:write(text .. (folder and ("\30%s %d\n"):format(folder, status) or ""))
+    system.flush()
+    runtime.abort(status)
     exit(status)
   end
   return {
     done = function() end,
     fail = function(message, callers)
-      system.flush()
-      if rank ~= "0" then
-        system.sleep(0.5) -- if rank 0 has failed too, it ends the job and the message appears once
-      end
-      stderr:write(("dtlua: rank %s: %s\n%s"):format(rank, message, callers))
-      leave(1)
+      leave(1, ("dtlua: rank %s: %s\n%s"):format(rank, message, callers))
     end,
-    exit = leave,
+    exit = function(status)
+      leave(status, "")
+    end,
   }
 end
 
@@ -82,15 +88,16 @@ local alone = {
 
 ---Chooses the reporter, and the buffering of output that suits it.
 ---@param joining boolean whether this process is a rank of an MPI job
----@param abort fun(status: integer)
+---@param runtime dtlua.cli.Runtime
+---@param folder string? of a job that spans hosts
 ---@return dtlua.cli.Reporter
-function report.open(joining, abort)
+function report.open(joining, runtime, folder)
   local connection = tonumber(os.getenv(CONNECTION)) --[[@as integer?]]
   if joining and not connection then
     -- mpirun passes on each write as it comes, so a line has its best chance as one write.
     io.stdout:setvbuf "line"
     io.stderr:setvbuf "line"
-    return unsupervised(abort)
+    return unsupervised(runtime, folder)
   end
   -- Text that is not held back appears at once, and is not lost when the rank is killed.
   io.stdout:setvbuf "no"

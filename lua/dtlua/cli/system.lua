@@ -18,11 +18,13 @@ ffi.cdef [[
   int dtlua_cli_poll(void *, unsigned long, int) __asm__("poll");
   int dtlua_cli_fflush(void *) __asm__("fflush");
   int dtlua_cli_ferror(void *) __asm__("ferror");
+  int dtlua_cli_prctl(int, ...) __asm__("prctl");
   void *dtlua_cli_signal(int, void *) __asm__("signal");
 ]]
 local C = ffi.C
 
 local PATH_MAX, R_OK, SIGINT, F_SETFD, FD_CLOEXEC = 4096, 4, 2, 2, 1
+local PR_SET_PDEATHSIG, SIGKILL = 1, 9
 
 local system = {}
 
@@ -126,6 +128,10 @@ end
 ---Lets Ctrl-C end the process. LuaJIT's own handler cannot stop a compiled loop or a C call.
 function system.restore_interrupt()
   C.dtlua_cli_signal(SIGINT, nil)
+end
+
+function system.die_with_parent()
+  C.dtlua_cli_prctl(PR_SET_PDEATHSIG, ffi.new("unsigned long", SIGKILL))
 end
 
 return system

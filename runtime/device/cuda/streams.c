@@ -105,6 +105,7 @@ static double seconds(void) {
 
 typedef struct patience {
     double start;
+    double latest;
     double since;   /* when communication last moved, or had nothing to wait for */
     dt_batch batch; /* the last that had finished then */
 } patience;
@@ -159,14 +160,19 @@ dt_status dt_cuda_poll(dt_status (*ready)(void *subject, bool *done), void *subj
         }
         double now = seconds();
         if (wait.start == 0) {
-            wait = (patience){now, now, last_finished};
+            wait = (patience){now, now, now, last_finished};
         }
+        if (now - wait.latest > 1) { /* the process was stopped, as by Ctrl-Z */
+            wait.since += now - wait.latest;
+        }
+        wait.latest = now;
         DT_TRY(watch_communication(&wait, now, what));
         double waited = now - wait.start;
         if (waited < 0.01) {
             sched_yield();
         } else {
-            nanosleep(&(struct timespec){.tv_nsec = waited < 0.5 ? 50000 : 1000000}, NULL);
+            nanosleep(&(struct timespec){.tv_nsec = (long)(1e7 * (waited < 0.5 ? waited : 0.5))},
+                      NULL);
         }
     }
 }

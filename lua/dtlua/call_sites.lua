@@ -1,0 +1,25 @@
+-- For --check: tells the library the script's line before each call, so that ranks can compare their lines.
+
+local ffi = require "ffi"
+local errors = require "dtlua.errors"
+
+-- These never communicate, and are called too often to walk the stack for.
+local LOCAL = { dt_free = true, dt_get_info = true, dt_last_error = true, dt_interrupt = true }
+
+---@param library any the FFI's namespace
+---@return any library one that has the same members
+return function(library)
+  return setmetatable({}, {
+    __index = function(members, name)
+      local member = library[name]
+      members[name] = member
+      if type(member) == "cdata" and not LOCAL[name] and tostring(ffi.typeof(member)):find "%(%)>$" then
+        members[name] = function(...)
+          library.dt_set_call_site(errors.user_line() or "")
+          return (member(...))
+        end
+      end
+      return members[name]
+    end,
+  })
+end
