@@ -121,8 +121,9 @@ describe("a job on two hosts", function()
     it("leaves nothing behind when the launcher gets SIG" .. name, function()
       local folder = job.temp_dir()
       local code = NOTE_PROCESSES .. [[io.open("started", "w"):close(); require("dtlua.cli.system").sleep(100)]]
+      local command = job.command {options = HOSTS, code = code, args = {"processes"}}
       local result = job.shell(("env --default-signal %s & until [ -e started ] || ! kill -0 $!; do sleep 0.05; done; "
-        .. "kill -%s $!; wait $!"):format(job.command {options = HOSTS, code = code, args = {"processes"}}, name), {cwd = folder})
+        .. "kill -%s $!; wait $!"):format(command, name), {cwd = folder})
       assert.equal(status, result.status)
       assert_nothing_remains(folder .. "/processes")
     end)

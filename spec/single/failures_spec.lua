@@ -75,7 +75,10 @@ describe("ranks that disagree", function()
 
   it("are told of each kind of difference", function()
     local messages = shown(run(2, [[
-      local function make(options, size) options.placements = options.placements or {S}; return dt.ones({size or 4}, options) end
+      local function make(options, size)
+        options.placements = options.placements or {S}
+        return dt.ones({size or 4}, options)
+      end
       show(function() make({}, 4 + rank):full_tensor() end)
       show(function() make {dtype = rank == 0 and "int32" or "float32"}:full_tensor() end)
       show(function() make {placements = {dt.Partial(rank == 0 and "sum" or "max")}}:full_tensor() end)
@@ -83,7 +86,11 @@ describe("ranks that disagree", function()
       show(function() local a, b = make {}, make {}; (rank == 0 and a or b):full_tensor() end)
       show(function() local x = make {}; if rank == 0 then x:tolist() end dt.barrier() end)
       show(function() local x = make {}; if rank == 1 then x:full_tensor() end dt.barrier() end)
-      show(function() local y = make({}, 4 + rank):redistribute({R}, {async = true}); local _ = make {} + 1; y:wait() end)
+      show(function()
+        local y = make({}, 4 + rank):redistribute({R}, {async = true})
+        make {}:add_(1)
+        y:wait()
+      end)
     ]]))
     contains(messages[1], "[4]", "[5]", "Every rank of a mesh must")
     contains(messages[2], "int32", "float32")
@@ -194,8 +201,8 @@ describe("no alarm is raised", function()
       sleep(2.2)
       dt.print "done"]]
     local result = job.shell(job.command {ranks = 2, script = "main.lua", options = {"--timeout", "2"}}
-      .. " & until [ -e started ]; do sleep 0.02; done; kill -TSTP $!; sleep 2.2; touch resumed; kill -CONT $!; wait $!",
-      {cwd = write_script(code), env = {DTLUA_WARN_AFTER = "2"}})
+      .. " & until [ -e started ]; do sleep 0.02; done; kill -TSTP $!; sleep 2.2; touch resumed; kill -CONT $!; "
+      .. "wait $!", {cwd = write_script(code), env = {DTLUA_WARN_AFTER = "2"}})
     assert.same({0, "done\n", ""}, {result.status, result.stdout, result.stderr})
   end)
 end)

@@ -1,5 +1,6 @@
 -- dt.checkpoint: saving a job's state, and loading it on any ranks.
 
+local ffi = require "ffi"
 local checks = require "dtlua.checks"
 local errors = require "dtlua.errors"
 local fill = require "dtlua.checkpoint.load"
