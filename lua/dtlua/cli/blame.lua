@@ -22,10 +22,9 @@ local function text_of(value)
   return ("an error was raised with a %s value in place of a message"):format(type(value))
 end
 
----For use as the handler of xpcall, while the stack still stands.
----@param value any what was raised
+---@param value any
 ---@return {message: string, callers: string}
-function blame.describe(value)
+local function describe(value)
   local message = text_of(value)
   local places, library_places = errors.origin(value)
   local place = message:match "^([^\n]-:%d+): "
@@ -48,6 +47,19 @@ function blame.describe(value)
     end
   end
   return {message = message, callers = table.concat(callers)}
+end
+
+---For use as the handler of xpcall, while the stack still stands.
+---@param value any what was raised
+---@return {message: string, callers: string}
+function blame.describe(value)
+  -- After an overflow there is room for only a few small frames.
+  if value == "stack overflow" then
+    return {message = (errors.user_line() or "?") .. ": stack overflow", callers = ""}
+  elseif type(value) == "string" and value:sub(-16) == ": stack overflow" then
+    return {message = value, callers = ""}
+  end
+  return describe(value)
 end
 
 return blame
