@@ -33,7 +33,8 @@ $(BUILD)/%.o: %.c | require-packages
 # The library stays mapped after dlclose, because it owns threads and an exit handler.
 $(BUILD)/libdtlua.so: $(OBJECTS)
 	@echo "link $@"
-	@$(CC) -shared $(CFLAGS) $(LDFLAGS) -Wl,-z,nodelete -o $@ $^ $(LIBRARIES)
+	@$(CC) -shared $(CFLAGS) $(LDFLAGS) -Wl,-z,nodelete,-soname,$(SONAME),--version-script,$(EXPORTS) \
+		-o $@ $(OBJECTS) $(LIBRARIES)
 
 clean:
 	rm -rf $(BUILD)

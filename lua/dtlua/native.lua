@@ -15,8 +15,7 @@ local function find_library()
   if chosen and chosen ~= "" then
     return chosen
   end
-  local here = debug.getinfo(1, "S").source:match("^@(.*)native%.lua$") or ""
-  local path = package.searchpath("libdtlua", here .. "../../build/?.so;" .. package.cpath)
+  local path = require("dtlua.tree").find("libdtlua.so") or package.searchpath("dtlua.libdtlua", package.cpath)
   if not path then
     error("dtlua: libdtlua.so was not found; build it with make, or name it in DTLUA_LIBRARY", 0)
   end
@@ -37,7 +36,7 @@ if tonumber(os.getenv "DTLUA_CHECK") == 1 then
   C = require "dtlua.call_sites"(C)
 end
 
-local native = { C = C, version = VERSION, is_dry = false }
+local native = { C = C, path = path, version = VERSION, is_dry = false }
 
 ---Makes this process play one rank of a job that does not exist. Call it before dtlua is loaded.
 ---@param rank integer

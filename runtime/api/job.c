@@ -17,7 +17,7 @@ static enum {
 } phase;
 
 const char *dt_version(void) {
-    return "0.1.0";
+    return DT_VERSION;
 }
 
 const char *dt_declarations(void) {

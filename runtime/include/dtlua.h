@@ -13,6 +13,8 @@
 extern "C" {
 #endif
 
+#define DT_VERSION "0.1.0"
+
 #define DT_API __attribute__((visibility("default")))
 
 enum {

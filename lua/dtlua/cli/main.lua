@@ -1,14 +1,21 @@
 -- The entry point of bin/dtlua: reads the command line, then starts a job or runs as one of its ranks.
 
-local root = assert(arg[0]:match "^(.*)/lua/dtlua/cli/main%.lua$", "run bin/dtlua instead")
+local modules = assert(arg[0]:match "^(.*)/dtlua/cli/main%.lua$", "run bin/dtlua instead")
+local root = modules:match "^(.*)/share/lua/5%.1$" or modules:match "^(.*)/lua$"
 local user_path = package.path
-local own_path = root .. "/lua/?.lua;" .. root .. "/lua/?/init.lua;"
-package.path = own_path .. user_path
+
+-- dtlua's modules come from this tree, whatever the paths say. Its other rocks must not hide the script's files.
+table.insert(package.loaders, 2, function(name)
+  local path = (name .. "."):find "^dtlua%."
+    and package.searchpath(name, modules .. "/?.lua;" .. modules .. "/?/init.lua")
+  return path and assert(loadfile(path)) or nil
+end)
 
 local environment = require "dtlua.cli.environment"
 local hosts = require "dtlua.cli.hosts"
 local options = require "dtlua.cli.options"
 local system = require "dtlua.cli.system"
+local tree = require "dtlua.tree"
 
 local FAILURE, BAD_USAGE = 1, 2
 
@@ -26,7 +33,7 @@ end
 ---@return string
 local function built(name)
   local library = system.getenv "DTLUA_LIBRARY"
-  local candidates = {root .. "/build/" .. name}
+  local candidates = {tree.find(name)}
   if library then
     table.insert(candidates, 1, (library:match "^.*/" or "./") .. name)
   end
@@ -35,7 +42,8 @@ local function built(name)
       return path
     end
   end
-  quit(FAILURE, ("%s is not built yet: run `make` in %s"):format(name, root))
+  quit(FAILURE, (tree.is_installed and "%s is missing from %s: install dtlua again"
+    or "%s is not built yet: run `make` in %s"):format(name, root))
   return ""
 end
 
@@ -114,11 +122,14 @@ local function run(request)
 
   local script = request.script and system.resolve(request.script)
   local folder = script and script:match "^(.*)/" or "."
-  package.path = own_path .. folder .. "/?.lua;" .. folder .. "/?/init.lua;" .. user_path
+  package.path = folder .. "/?.lua;" .. folder .. "/?/init.lua;" .. user_path
   require("dtlua.cli.rank").run(request, root, joining, job_folder)
 end
 
-if arg[1] == "checkpoint" then
+if arg[1] == "doctor" then
+  environment.leave_enclosing_job()
+  os.exit(require("dtlua.cli.doctor").run({unpack(arg, 2)}, root .. "/bin/dtlua", quit))
+elseif arg[1] == "checkpoint" then
   require_library()
   environment.leave_enclosing_job()
   os.exit(require("dtlua.cli.checkpoint").run({unpack(arg, 2)}, quit))

@@ -125,6 +125,7 @@ function options.help()
     "       dtlua [-n N] [options] -e CODE [--] [arguments]",
     "       dtlua plan -n N [options] script.lua [arguments]",
     "       dtlua checkpoint inspect|verify|export ...",
+    "       dtlua doctor",
     "",
     "Runs the script on every rank. Under mpirun or srun it joins that job.",
     "",
