@@ -154,7 +154,8 @@ dt_status dt_tensor_from_local(dt_tensor *piece, const dt_mesh *mesh,
     }
     const dt_spec *spec;
     DT_TRY(dt_tensor_read(piece));
-    DT_TRY(find_spec(piece, mesh, placements, shape, check || dt_config.check, &spec));
+    DT_TRY(find_spec(piece, mesh, placements, shape, check || (dt_config.check && !dt_capturing),
+                     &spec));
     DT_TRY(mesh->home < 0 ? dt_tensor_new(spec, result) : dt_tensor_alias(piece, spec, result));
     memcpy((*result)->global_stride, stride ? stride : dt_facts(spec)->stride,
            (size_t)spec->ndim * sizeof(int64_t));

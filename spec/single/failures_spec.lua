@@ -231,7 +231,7 @@ describe("--check", function()
     assert.equal(("no error"):rep(5), table.concat(shown(run(2, DIVERGING))))
   end)
 
-  it("accepts training, unset tensors, and local work that differs", function()
+  it("accepts training, captures, unset tensors, and local work that differs", function()
     local result = run(4, [[
       local mesh = dt.mesh({2, 2}, {names = {"dp", "tp"}})
       for _ = 1, rank do dt.full({3}, rank):add_(1):free() end
@@ -245,6 +245,8 @@ describe("--check", function()
         dt.clip_grad_norm(model, 1)
         optimizer:step()
       end
+      dt.capture(function(x) return dt.from_local(x:to_local(), mesh, x.placements, {shape = {2}}) * 2 end)(
+        dt.ones({2}, {mesh = mesh, placements = {R, R}}))
       dt.print "done"
       if rank == 0 then os.exit(0) end
     ]], {"--check"})

@@ -349,7 +349,8 @@ describe("a job that is stopped", function()
       os.getenv "OMPI_MCA_btl_vader_backing_directory"))
     file:close()
     barrier()
-    while true do io.write(arg[2] or "") end
+    assert(rank == 0 or arg[2] ~= "fail")
+    while true do io.write(arg[2] ~= "fail" and arg[2] or "") end
   ]]
   local UNTIL_STARTED = 'until [ "$(cat traces 2>/dev/null | wc -l)" = 6 ]; do sleep 0.02; done; '
   local STATUS = "; wait $!; echo $?"
@@ -368,6 +369,11 @@ describe("a job that is stopped", function()
       assert.equal(status .. "\n", stop(nil, steps))
     end)
   end
+
+  it("by SIGKILL or an error in one rank leaves nothing behind", function()
+    assert.equal("1\n", stop(nil, "%s & " .. UNTIL_STARTED .. "kill -KILL $(head -n 1 traces | tr -dc 0-9)" .. STATUS))
+    assert.equal("1\n", stop("fail", "%s; echo $?"))
+  end)
 
   it("by a closed pipe leaves nothing behind", function()
     assert.equal("y\n141\n", stop("y\n", "%s | head -n 1; echo ${PIPESTATUS[0]}"))
