@@ -134,6 +134,16 @@ describe("a program", function()
     expect.failure(function() program:describe { rank = size } end, "no rank")
   end)
 
+  it("refuses what a replay of an optimizer would miss", function()
+    local w = placed({ 1, 2 }, R, { requires_grad = true })
+    local optimizer = dt.optim.SGD { w }
+    expect.failure(function() dt.capture(function(lr) optimizer.lr = lr end)(0.5) end, "cannot set lr")
+    expect.failure(function() dt.capture(function() return optimizer.lr end)() end, "cannot use lr")
+    expect.failure(function() dt.capture(function() optimizer.param_groups[1].lr = 1 end)() end, "param_groups")
+    expect.failure(function() dt.capture(dt.optim.AdamW) { w } end, "cannot make an optimizer")
+    assert.equal(1e-3, optimizer.lr)
+  end)
+
   it("lets no gradient in or out", function()
     local w = placed({ 1, 2 }, S(0), { requires_grad = true })
     local double = dt.capture(function(x) return x * w end)

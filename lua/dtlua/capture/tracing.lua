@@ -73,7 +73,8 @@ end
 ---@param what string completes "cannot ..."
 function tracing.refuse(op, what)
   if tracing.notes then
-    errors.raise(op, "cannot %s inside dt.capture: later calls replay the ops without running the function", what)
+    errors.raise(op, "cannot %s inside dt.capture: later calls replay the ops without running the function. "
+      .. "Do so outside it", what)
   end
 end
 

@@ -146,6 +146,7 @@ local function publish(own)
     optimizer_state = own,
     __tostring = function() return name end,
     __index = function(_, key)
+      if key == "lr" or key == "param_groups" then tracing.refuse(name, "use " .. key) end
       if key == "lr" then return settings.rate(name, own.groups[1], own.step) end
       return key == "param_groups" and own.groups or Optimizer[key]
     end,
@@ -154,6 +155,7 @@ local function publish(own)
         errors.raise(name, 'cannot set "%s"%s; set lr, or a field of one of param_groups', tostring(key),
           errors.suggest(key, FIELDS))
       end
+      tracing.refuse(name, "set lr")
       settings.check_one(name, "lr", value)
       for _, group in ipairs(own.groups) do
         group.lr = value
@@ -184,6 +186,7 @@ end
 ---@return dtlua.optim.Optimizer
 return function(algorithm, params, opts)
   local op = algorithm.name
+  tracing.refuse(op, "make an optimizer")
   local defaults = settings.merge(op, algorithm, algorithm.defaults, checks.options(op, opts, algorithm.names))
   local own, group_of = {algorithm = algorithm, groups = {}, members = {}, step = 0}, {}
   for g, group in ipairs(read_groups(op, algorithm, params)) do
