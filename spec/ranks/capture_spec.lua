@@ -144,6 +144,16 @@ describe("a program", function()
     assert.equal(1e-3, optimizer.lr)
   end)
 
+  it("draws the same twice under dt.recompute", function()
+    local w = placed({ 1, 1, 1 }, R, { requires_grad = true })
+    local noise = dt.capture(function() return dt.rand({ 3 }, { placements = { R } }) end)
+    noise()
+    local offset = dt.default_generator():state().offset
+    local y = dt.recompute(function(x) return x * noise() end, w)
+    y:sum():backward()
+    assert.same({ y:tolist(), offset + 1 }, { w.grad:tolist(), dt.default_generator():state().offset })
+  end)
+
   it("lets no gradient in or out", function()
     local w = placed({ 1, 2 }, S(0), { requires_grad = true })
     local double = dt.capture(function(x) return x * w end)

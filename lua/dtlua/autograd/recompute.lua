@@ -8,6 +8,7 @@ local handles = require "dtlua.handles"
 local meshes = require "dtlua.mesh"
 local native = require "dtlua.native"
 local random = require "dtlua.random"
+local tracing = require "dtlua.capture.tracing"
 
 local C = native.C
 local OP = "recompute"
@@ -51,9 +52,10 @@ local function recompute(fn, ...)
     end
   end
   native.check(C.dt_begin_recompute(callbacks.add(function()
-    close(errors.attempt(autograd.with_recording, true, handles.scope, random.replaying, journal, again))
+    close(errors.attempt(autograd.with_recording, true, handles.scope, tracing.eagerly, random.replaying, journal,
+      again))
   end)), OP)
-  return close(errors.attempt(random.noting, journal, fn, ...))
+  return close(errors.attempt(tracing.eagerly, random.noting, journal, fn, ...))
 end
 
 return recompute

@@ -135,7 +135,7 @@ local chosen = ffi.new("int32_t[1]")
 
 ---@param own dtlua.Captured
 local function call(own, ...)
-  if tracing.notes or tracing.paused > 0 then
+  if tracing.notes or tracing.eager > 0 then
     return own.fn(...)
   end
   local tensors, eligible = {}, 0

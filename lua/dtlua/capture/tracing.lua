@@ -17,7 +17,8 @@ local C = native.C
 local tracing = {
   ---@type dtlua.Notes? of the program being recorded
   notes = nil,
-  paused = 0,
+  ---While this is positive, a program only calls its function.
+  eager = 0,
 }
 
 ---Whether this is the first time that the program being recorded meets an object.
@@ -52,6 +53,19 @@ function tracing.use_stream(stream, seeding)
   end
 end
 
+local function end_eager()
+  tracing.eager = tracing.eager - 1
+end
+
+---Calls `fn`, in which programs neither record nor replay.
+---@param fn function
+---@param ... any
+---@return any ...
+function tracing.eagerly(fn, ...)
+  tracing.eager = tracing.eager + 1
+  return errors.finally(end_eager, errors.attempt(fn, ...))
+end
+
 ---Calls `fn`, whose work is to be done only this once, as when state is first made.
 ---@param fn function
 ---@param ... any
@@ -62,11 +76,11 @@ function tracing.once(fn, ...)
     return fn(...)
   end
   native.check(C.dt_capture_pause(), "capture")
-  tracing.notes, tracing.paused = nil, tracing.paused + 1
+  tracing.notes = nil
   return errors.finally(function()
-    tracing.notes, tracing.paused = notes, tracing.paused - 1
+    tracing.notes = notes
     C.dt_capture_resume()
-  end, errors.attempt(fn, ...))
+  end, errors.attempt(tracing.eagerly, fn, ...))
 end
 
 ---@param op string
