@@ -398,6 +398,20 @@ describe("recompute", function()
     assert.near(math.cos(1) * math.cos(math.sin(1)) * math.cos(math.sin(math.sin(1))), w.grad[0]:item(), 1e-6)
   end)
 
+  it("uses the tensors that its upvalues named at first, also after a scope", function()
+    for _, run in ipairs { dt.scope, function(fn) return fn() end } do
+      local w = leaf { 1, 2 }
+      local h = w
+      run(function()
+        for _ = 1, 3 do
+          h = dt.recompute(function() return (h * 1) ^ 2 end)
+        end
+        return h
+      end):sum():backward()
+      assert.same({ { 8, 1024 }, { 1, 256 } }, { w.grad:tolist(), h:tolist() })
+    end
+  end)
+
   it("refuses to run on changed tensors, or to run other ops", function()
     local w, shift, calls = leaf { 1, 2 }, constant { 1, 1 }, 0
     local loss = dt.recompute(function() return (w + shift):exp():sum() end)

@@ -21,15 +21,47 @@ local function close(ok, ...)
   return errors.rethrow(ok, ...)
 end
 
----The arguments under handles of their own, which no scope frees.
+---The tensor under a handle of its own, which no scope frees.
+local function hold_one(x)
+  return handles.keep(handles.make(OP, C.dt_make_handle, handles.of(OP, x)))
+end
+
 local function hold(...)
   local held = { n = select("#", ...), ... }
   for i = 1, held.n do
     if handles.is_tensor(held[i]) then
-      held[i] = handles.keep(handles.make(OP, C.dt_make_handle, handles.of(OP, held[i])))
+      held[i] = hold_one(held[i])
     end
   end
   return held
+end
+
+---The function's upvalues that are tensors. In `h = dt.recompute(function() return f(h) end)`, h names another one
+---by the time of backward.
+---@return {index: integer, named: dt.Tensor, held: dt.Tensor}[]
+local function note_upvalues(fn)
+  local noted = {}
+  for index = 1, type(fn) == "function" and debug.getinfo(fn, "u").nups or 0 do
+    local _, value = debug.getupvalue(fn, index)
+    if handles.is_tensor(value) and handles.version(value) then
+      noted[#noted + 1] = { index = index, named = value, held = hold_one(value) }
+    end
+  end
+  return noted
+end
+
+---Calls `body` while the noted upvalues of `fn` have the tensors that they had.
+local function with_upvalues(fn, noted, body)
+  local present = {}
+  for i, upvalue in ipairs(noted) do
+    present[i] = select(2, debug.getupvalue(fn, upvalue.index))
+    debug.setupvalue(fn, upvalue.index, handles.version(upvalue.named) and upvalue.named or upvalue.held)
+  end
+  errors.finally(function()
+    for i, upvalue in ipairs(noted) do
+      debug.setupvalue(fn, upvalue.index, present[i])
+    end
+  end, errors.attempt(body))
 end
 
 ---Calls `fn`, but keeps none of the tensors that it makes for backward, which calls it again with the same
@@ -43,7 +75,7 @@ local function recompute(fn, ...)
     return fn(...)
   end
   local held, mesh, journal = hold(...), meshes.resolve(OP, nil), {}
-  local surround = autograd.surround_replay
+  local surround, upvalues = autograd.surround_replay, note_upvalues(fn)
   local function again()
     if surround then
       mesh:use(surround, fn, unpack(held, 1, held.n))
@@ -53,7 +85,7 @@ local function recompute(fn, ...)
   end
   native.check(C.dt_begin_recompute(callbacks.add(function()
     close(errors.attempt(autograd.with_recording, true, handles.scope, tracing.eagerly, random.replaying, journal,
-      again))
+      function() with_upvalues(fn, upvalues, again) end))
   end)), OP)
   return close(errors.attempt(tracing.eagerly, random.noting, journal, fn, ...))
 end
