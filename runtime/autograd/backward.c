@@ -10,7 +10,7 @@
 
 /* A gradient that has reached a node. */
 typedef struct flow {
-    dt_tensor *grad;
+    dt_tensor *grad; /* at an anchor, NULL stands for zeros */
     dt_share share;
     int output;    /* of a custom node */
     bool writable; /* nothing else has its memory */
@@ -204,15 +204,25 @@ static dt_status replace_flow(flow *f, dt_chain *c, dt_operand value) {
     return DT_OK;
 }
 
+static dt_status add_flow(flow *sum, flow *term) {
+    if (!sum->grad) {
+        *sum = *term;
+        term->grad = NULL;
+    } else if (term->grad) {
+        dt_chain c = {0};
+        DT_TRY(replace_flow(sum, &c, DT_DO(&c, "add", dt_of(sum->grad), dt_of(term->grad))));
+        sum->writable = true;
+    }
+    return DT_OK;
+}
+
 /* Adds two flows that mean the same, if there are any. At a leaf all do. */
 static dt_status merge_one(slot *s, bool *merged) {
     for (int64_t j = 1; j < s->flows.count; j++) {
         for (flow *a = s->flows.items, *b = a + j; a < b; a++) {
             if (s->node->kind == DT_NODE_LEAF ||
                 (a->output == b->output && dt_same_share(a->share, b->share))) {
-                dt_chain c = {0};
-                DT_TRY(replace_flow(a, &c, DT_DO(&c, "add", dt_of(a->grad), dt_of(b->grad))));
-                a->writable = true;
+                DT_TRY(add_flow(a, b));
                 remove_flow(s, j);
                 *merged = true;
                 return DT_OK;
@@ -276,6 +286,18 @@ static dt_status hand_on(dt_pass *pass, const slot *s, dt_chain *c, const dt_ope
     return dt_chain_end(c, (dt_operand){0}, NULL);
 }
 
+/* Each anchor gets a flow with the result's share, whether or not this rank's code used it. So it
+ * has the same shares in the same order on all ranks, and its gradient gets one layout. */
+static dt_status reach_anchors(dt_pass *pass, const slot *s, dt_share share) {
+    for (int i = 1; i < s->node->count; i++) {
+        slot *anchor = input_of(pass, s, i);
+        if (anchor && anchor->node->kind == DT_NODE_TO_LOCAL) {
+            DT_TRY(DT_LIST_ADD(&anchor->flows, (flow){.share = share}));
+        }
+    }
+    return DT_OK;
+}
+
 /* Passes the slot's first flow through its node; or no flow, through an anchor. */
 static dt_status pass_through(dt_pass *pass, slot *s) {
     const dt_node *node = s->node;
@@ -295,6 +317,7 @@ static dt_status pass_through(dt_pass *pass, slot *s) {
         grads[0] = dt_gradient_of_whole(&c, node, dt_of(f->grad), share);
     } else if (node->kind == DT_NODE_FROM_LOCAL) {
         grads[0] = dt_gradient_of_piece(&c, node, dt_of(f->grad), &share);
+        c.status = c.status == DT_OK ? reach_anchors(pass, s, share) : c.status;
     } else {
         grads[0] = dt_of(f->grad);
     }

@@ -182,7 +182,7 @@ dt_operand dt_gradient_of_whole(dt_chain *c, const dt_node *to_local, dt_operand
     }
     dt_spec layout = dt_spec_replicated(whole, dt_axes_of_kind(whole, DT_PARTIAL));
     if (!grad.tensor) {
-        share = share_on(whole->mesh, ~0U);
+        share = share_on(whole->mesh, share.summed | ~dt_axes_of_kind(whole, DT_REPLICATE));
         grad = dt_chain_full(c, to_local->spec, dt_real(0));
     }
     unsigned alike = 0;

@@ -33,6 +33,18 @@ describe("local_map", function()
     assert.same({ 440 }, w.grad:to_local():tolist())
   end)
 
+  on({ 2, 2 }, "gives an argument that some ranks skip the layout that the others give it", function(mesh)
+    local x, w = leaf({ { 1, 2 }, { 3, 4 } }, S(0), R), leaf({ 1, 1 }, R, R)
+    local uses = mesh:coordinate()[1] == 1
+    dt.local_map(function(a, b) return uses and a * b or a end, { out_placements = { { S(0), R } } })(x, w)
+      :sum():backward()
+    assert.same({ 3, 4 }, w.grad:to_local():tolist())
+    local whole, cut = dt.local_map(function(a, b) return b * 10, uses and a * b or a end,
+      { out_placements = { { R, R }, { S(0), R } } })(x, w)
+    dt.add(whole:sum(), cut:sum()):backward()
+    assert.same({ 16, 18 }, w.grad:to_local():tolist())
+  end)
+
   on({ 2 }, "scales the terms of an average", function()
     local x = leaf({ 1, 2, 6, 3 }, S(0))
     dt.local_map(dt.mean, { out_placements = { { P "avg" } } })(x):backward()
