@@ -32,6 +32,7 @@ static dt_status make_leaf(dt_tensor *tensor, dt_node **leaf) {
         DT_TRY(dt_node_new(DT_NODE_LEAF, tensor->spec, NULL, 0, 0, leaf));
         (*leaf)->leaf.frozen = true;
         (*leaf)->leaf.serial = tensor->storage->serial;
+        (*leaf)->leaf.binding = tensor->binding;
         dt_node_attach(*leaf, tensor);
     }
     return (*leaf)->kind == DT_NODE_LEAF

@@ -35,9 +35,10 @@ typedef struct dt_node {
     union {
         struct {
             dt_tensor *grad;
-            bool frozen;     /* it holds a gradient, but requires none */
-            bool unsynced;   /* it is on the list of those that the next backward must reduce */
-            uint64_t serial; /* of its tensor's storage */
+            bool frozen;      /* it holds a gradient, but requires none */
+            bool unsynced;    /* it is on the list of those that the next backward must reduce */
+            uint64_t serial;  /* of its tensor's storage */
+            uint32_t binding; /* of its tensor */
         } leaf;
         struct {
             const dt_op *op;

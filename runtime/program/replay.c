@@ -29,7 +29,9 @@ bool dt_find_twins(dt_program *program, bool noting) {
             buffers[i].twin = noting ? origin->mark - 1 : buffers[i].twin;
             same = same && buffers[i].twin == origin->mark - 1 &&
                    (noting || buffers[i].holds_leaf == origin->holds_leaf);
-            buffers[i].holds_leaf = noting ? origin->holds_leaf : buffers[i].holds_leaf;
+            if (noting && role == DT_CAPTURED) { /* which the function may have made a leaf */
+                buffers[i].holds_leaf = origin->holds_leaf;
+            }
             origin->mark = origin->mark ? origin->mark : i + 1;
         }
     }

@@ -36,6 +36,11 @@ static bool is_own(uint64_t serial) {
     return false;
 }
 
+/* The arguments have the first buffers. */
+static bool is_argument(uint32_t binding) {
+    return binding - first_binding < trace.arguments.count;
+}
+
 static dt_buffer describe_storage(const dt_tensor *tensor, dt_role role) {
     const dt_storage *storage = tensor->storage;
     return (dt_buffer){.role = role,
@@ -163,14 +168,14 @@ static dt_status add_leaf(dt_node *leaf, bool reading) {
     return DT_OK;
 }
 
-/* The leaves that the function makes of its own tensors end with the call. */
+/* The leaves that the function makes of its own tensors, or of its arguments, end with the call. */
 static void observe_leaf(dt_node *leaf, bool reading) {
     for (int64_t i = trace.program->leaves.count - 1; i >= 0; i--) {
         if (trace.program->leaves.items[i].leaf == leaf) {
             return;
         }
     }
-    if (trace.failure == DT_OK && !is_own(leaf->leaf.serial)) {
+    if (trace.failure == DT_OK && !is_own(leaf->leaf.serial) && !is_argument(leaf->leaf.binding)) {
         trace.failure = add_leaf(leaf, reading);
     }
 }

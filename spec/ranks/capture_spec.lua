@@ -154,6 +154,18 @@ describe("a program", function()
     assert.same({ y:tolist(), offset + 1 }, { w.grad:tolist(), dt.default_generator():state().offset })
   end)
 
+  it("replays a function that makes a leaf of its argument", function()
+    local program, runs = counted(function(x)
+      local leaf = x:detach():requires_grad_()
+      dt.sum(leaf * leaf):backward()
+      return leaf.grad
+    end)
+    for i = 1, 3 do
+      assert.same({ 2 * i, 4 }, program(placed { i, 2 }):tolist())
+    end
+    assert.equal(1, runs.count)
+  end)
+
   it("lets no gradient in or out", function()
     local w = placed({ 1, 2 }, S(0), { requires_grad = true })
     local double = dt.capture(function(x) return x * w end)
