@@ -6,15 +6,39 @@
 #include "comm/comm.h"
 #include "program/program.h"
 
-/* Marks the ranks of the instruction's meshes. *latest spares that for a mesh just marked. */
-static void mark_ranks(const dt_instruction *instruction, const dt_mesh **latest, char *marks) {
-    for (int i = 0; i < DT_WORK_TENSORS; i++) {
-        const dt_mesh *mesh = instruction->views[i].spec ? instruction->views[i].spec->mesh : NULL;
+/* Marks the ranks of the views' meshes. *latest spares that for a mesh just marked. */
+static void mark_ranks(const dt_view *views, int count, const dt_mesh **latest, char *marks) {
+    for (int i = 0; i < count; i++) {
+        const dt_mesh *mesh = views[i].spec ? views[i].spec->mesh : NULL;
         for (int position = 0; mesh && mesh != *latest && position < mesh->size; position++) {
             marks[mesh->ranks[position]] = 1;
         }
         *latest = mesh ? mesh : *latest;
     }
+}
+
+/* Gives true if one of the meshes is the whole job, whose ranks know that there is nobody to find.
+ * A result counts too, since from_local agrees on its shape without any instruction. */
+static bool mark_neighbours(const dt_program *program, char *marks) {
+    const dt_mesh *latest = NULL;
+    for (int64_t i = 0; i < program->traced.count; i++) {
+        if (dt_concerns(&program->traced.items[i], dt_world.rank)) {
+            mark_ranks(program->traced.items[i].views, DT_WORK_TENSORS, &latest, marks);
+        }
+        if (latest && latest->size == dt_world.size) {
+            return true;
+        }
+    }
+    for (int64_t i = 0; i < program->results.count; i++) {
+        const dt_view *view = &program->results.items[i].view;
+        if (view->spec->mesh && view->spec->mesh->home >= 0) {
+            mark_ranks(view, 1, &latest, marks);
+        }
+        if (latest && latest->size == dt_world.size) {
+            return true;
+        }
+    }
+    return false;
 }
 
 static dt_status mesh_of(const char *marks, const dt_mesh **mesh) {
@@ -72,16 +96,7 @@ dt_status dt_find_company(dt_program *program) {
     char *marks = calloc(3, size);
     int *rounds = calloc(size, sizeof *rounds);
     dt_status status = marks && rounds ? DT_OK : dt_no_memory();
-    const dt_mesh *latest = NULL;
-    bool everyone = false; /* is in one of its meshes, and so knows that there is nobody to find */
-    for (int64_t i = 0; status == DT_OK && !everyone && i < program->traced.count; i++) {
-        const dt_instruction *instruction = &program->traced.items[i];
-        if (dt_concerns(instruction, dt_world.rank)) {
-            mark_ranks(instruction, &latest, marks);
-            everyone = latest && latest->size == dt_world.size;
-        }
-    }
-    if (status == DT_OK && !everyone) {
+    if (status == DT_OK && !mark_neighbours(program, marks)) {
         status = search(marks, rounds, marks + size);
         for (size_t rank = 0; rank < size; rank++) {
             marks[rank] = (char)(rounds[rank] != 0);

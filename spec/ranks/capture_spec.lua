@@ -102,6 +102,12 @@ describe("a program", function()
     assert.equal(2, runs.count)
   end)
 
+  it("does so also when it only wraps local work", function()
+    local program = dt.capture(function(own) return dt.from_local(own * 2, nil, { S(0) }) end)
+    assert.equal(4 * size, program(dt.ones { 2 }):sum():item())
+    assert.equal(4 * size - 2, program(dt.ones { rank == size - 1 and 1 or 2 }):sum():item())
+  end)
+
   it("draws as the function would", function()
     local function draws(wrap)
       dt.manual_seed(5)
