@@ -13,6 +13,7 @@ end
 local function is_library(frame)
   return library and frame.source:sub(1, #library) == library
 end
+errors.is_library = is_library
 
 ---The lines that are running now, as "file:line", innermost first.
 ---@return string[] places of the user's code

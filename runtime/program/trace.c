@@ -70,20 +70,28 @@ static dt_status add_sighting(const dt_tensor *tensor, int32_t *index) {
     return status;
 }
 
-static dt_status find_buffer(const dt_tensor *tensor, int32_t *index) {
+/* The tensor's buffer, or -1 if it has none yet. */
+static int32_t known_buffer(const dt_tensor *tensor) {
     uint32_t binding = tensor->binding - first_binding;
     if (binding < trace.bindings) {
-        *index = (int32_t)binding;
-        return DT_OK;
+        return (int32_t)binding;
     }
     uint64_t serial = tensor->storage->serial;
     for (dt_entry *entry = dt_table_chain(&trace.sightings, serial); entry; entry = entry->next) {
         if (entry->hash == serial) {
-            *index = ((sighting *)entry)->buffer;
-            return DT_OK;
+            return ((sighting *)entry)->buffer;
         }
     }
-    return add_sighting(tensor, index);
+    return -1;
+}
+
+static dt_status find_buffer(const dt_tensor *tensor, int32_t *index) {
+    *index = known_buffer(tensor);
+    return *index >= 0 ? DT_OK : add_sighting(tensor, index);
+}
+
+bool dt_trace_has_used(const dt_tensor *tensor) {
+    return known_buffer(tensor) >= 0;
 }
 
 static dt_status make_view(const dt_tensor *tensor, dt_view *view) {

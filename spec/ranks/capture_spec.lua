@@ -172,6 +172,21 @@ describe("a program", function()
     assert.equal(1, runs.count)
   end)
 
+  it("refuses state that is updated by assignment", function()
+    local x, total, sum, state = placed { 1, 2 }, placed { 0, 0 }, 0, { count = dt.zeros {} }
+    local function count() state.count = state.count + 1 end
+    for name, fn in pairs {
+      ['variable "total"'] = function(t) total = total + t; return total end,
+      ['variable "sum"'] = function(t) sum = sum + t end,
+      ['field "count"'] = function() count() end,
+      ["a table that it was given"] = function(t, cache) cache.keys = dt.cat({ cache.keys, t }, 0) end,
+    } do
+      expect.failure(function() dt.capture(fn)(x, { keys = x }) end, name, "in place")
+    end
+    local advance, cache = dt.capture(function(own) own.keys = own.keys * 2; return own end), { keys = x }
+    assert.same({ 8, 16 }, advance(advance(advance(cache))).keys:tolist())
+  end)
+
   it("lets no gradient in or out", function()
     local w = placed({ 1, 2 }, S(0), { requires_grad = true })
     local double = dt.capture(function(x) return x * w end)

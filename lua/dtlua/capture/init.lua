@@ -9,6 +9,7 @@ local meshes = require "dtlua.mesh"
 local native = require "dtlua.native"
 local tracing = require "dtlua.capture.tracing"
 local trees = require "dtlua.capture.trees"
+local variables = require "dtlua.capture.variables"
 
 local C, check = native.C, native.check
 local OP = "capture"
@@ -70,8 +71,12 @@ local function add_variant(own, variant)
 end
 
 local function run_traced(fn, arguments, array, count)
-  local tensors = {}
-  return trees.outline_all(tensors, fn(trees.fill_all(arguments, adopt_all(array, count)))), tensors
+  local given, tensors, listed = adopt_all(array, count), {}, variables.list(fn)
+  local values = { trees.fill_all(arguments, given) }
+  local results = trees.outline_all(tensors, fn(unpack(values, 1, #arguments)))
+  variables.check(listed)
+  variables.check_arguments(values, given, tensors)
+  return results, tensors
 end
 
 ---@param own dtlua.Captured
