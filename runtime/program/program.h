@@ -28,6 +28,7 @@ typedef struct dt_buffer {
     bool mirrored;
     bool lent;
     bool holds_leaf;
+    bool changes; /* its values may differ from call to call */
     size_t place; /* of a temporary, in its device's arena */
 } dt_buffer;
 
@@ -82,6 +83,12 @@ typedef struct dt_stream_use {
     int64_t seeded_at; /* the number of draws in the program before that, or INT64_MAX */
 } dt_stream_use;
 
+/* A tensor that the function made or was given, and that the script may still hold. */
+typedef struct dt_leftover {
+    dt_handle handle;
+    int32_t buffer;
+} dt_leftover;
+
 typedef struct dt_program {
     DT_LIST(dt_buffer) buffers;
     dt_code traced;
@@ -90,6 +97,7 @@ typedef struct dt_program {
     DT_LIST(dt_export) results;
     DT_LIST(dt_leaf_use) leaves;
     DT_LIST(dt_stream_use) streams;
+    DT_LIST(dt_leftover) leftovers; /* until the first replay */
     DT_LIST(dt_update *) updates;
     DT_LIST(const dt_spec *) specs; /* retained */
     int64_t draws;
@@ -127,6 +135,13 @@ dt_instruction dt_move_instruction(dt_view from, dt_view to, bool wait);
 static inline bool dt_waits(const dt_instruction *transfer) {
     return *(const bool *)transfer->work.details;
 }
+
+/* Sets `changes` in the buffers that depend on a bound one, a draw, or state that the program
+ * writes. */
+void dt_find_changes(dt_program *program);
+
+/* Makes it an error to use the leftovers, whose values a replay does not renew. */
+dt_status dt_outdate_leftovers(dt_program *program);
 
 /* ---- Passes, from `traced` to `folded` ---- */
 

@@ -310,6 +310,7 @@ static void note_changes(const dt_program *program) {
 
 static dt_status replay(dt_program *program, dt_tensor *const *arguments, dt_tensor **results) {
     bool fits;
+    DT_TRY(dt_outdate_leftovers(program));
     DT_TRY(bind_all(program, arguments, &fits));
     if (!fits) {
         return dt_invalid("a schedule or hook has changed what the program was called with");

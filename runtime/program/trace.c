@@ -7,6 +7,7 @@
 #include "program/replay.h"
 #include "program/schedule.h"
 #include "tensor/coherence.h"
+#include "tensor/handle.h"
 
 /* A storage's buffer. The entry's hash is the storage's serial number. */
 typedef struct sighting {
@@ -340,6 +341,21 @@ static dt_status add_result(dt_tensor *given, dt_tensor **result) {
     return dt_chain_end(&c, own, result);
 }
 
+static dt_status list_leftovers(dt_program *program) {
+    dt_find_changes(program);
+    for (dt_handle handle = dt_handle_next(0); handle; handle = dt_handle_next(handle)) {
+        dt_tensor *tensor;
+        DT_TRY(dt_handle_get(handle, &tensor));
+        int32_t index = known_buffer(tensor);
+        const dt_buffer *buffer = index < 0 ? NULL : &program->buffers.items[index];
+        if (buffer && buffer->changes &&
+            (buffer->role <= DT_OUTPUT || is_argument(tensor->binding)) && !holds_gradient(index)) {
+            DT_TRY(DT_LIST_ADD(&program->leftovers, ((dt_leftover){handle, index})));
+        }
+    }
+    return DT_OK;
+}
+
 static dt_status compile(dt_program *program, bool fold, bool merge) {
     DT_TRY(dt_find_company(program));
     for (;;) {
@@ -376,6 +392,7 @@ static dt_status finish(dt_tensor **given, dt_tensor **results, int count, bool 
     for (int64_t i = 0; i < program->streams.count; i++) {
         program->streams.items[i].end = *program->streams.items[i].generator;
     }
+    DT_TRY(list_leftovers(program));
     dt_find_twins(program, true);
     dt_unbind(program);
     return compile(program, fold, merge);

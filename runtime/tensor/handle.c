@@ -49,6 +49,15 @@ dt_status dt_handle_get(dt_handle handle, dt_tensor **result) {
     return DT_OK;
 }
 
+dt_handle dt_handle_next(dt_handle handle) {
+    for (uint32_t index = handle ? (uint32_t)handle + 1 : 0; index < slot_count; index++) {
+        if (slots[index].tensor) {
+            return (dt_handle)slots[index].generation << 32 | index;
+        }
+    }
+    return 0;
+}
+
 dt_status dt_free(dt_handle tensor) {
     dt_tensor *freed;
     DT_TRY(dt_handle_get(tensor, &freed));

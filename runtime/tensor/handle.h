@@ -10,4 +10,7 @@ dt_status dt_handle_new(dt_tensor *tensor, dt_handle *result);
 /* The tensor stays the handle's. */
 dt_status dt_handle_get(dt_handle handle, dt_tensor **result);
 
+/* The live handle after `handle`, or 0 at the end. The first comes after 0. */
+dt_handle dt_handle_next(dt_handle handle);
+
 #endif

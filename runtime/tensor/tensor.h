@@ -19,7 +19,8 @@ typedef struct dt_storage {
     uint64_t version;       /* counts writes */
     uint64_t local_version; /* counts those through a plain tensor, which other ranks cannot see */
     struct dt_mirror *mirror;
-    bool lost; /* a transfer to it was cut short, and counts as unfinished for ever */
+    bool lost;     /* a transfer to it was cut short, and counts as unfinished for ever */
+    bool outdated; /* a recording made it and a replay did not; it counts as lost */
 
     /* For the tape. */
     uint64_t serial;   /* in the order of making */

@@ -148,6 +148,11 @@ static void lose(dt_storage *storage) {
     storage->lost = true;
 }
 
+void dt_storage_outdate(dt_storage *storage) {
+    lose(storage);
+    storage->outdated = true;
+}
+
 static dt_status start_async(dt_tensor *from, dt_tensor *to) {
     flight *f = malloc(sizeof *f);
     if (!f) {
@@ -204,6 +209,11 @@ dt_status dt_transfer(dt_tensor *from, dt_tensor *to, bool wait) {
 }
 
 dt_status dt_transfers_finish(const dt_storage *storage, bool readers) {
+    if (storage->outdated) {
+        return dt_invalid("this tensor was left behind by the first call of a captured function, "
+                          "and later calls replay the ops without assigning it again; return it, "
+                          "or update in place a tensor that was made before");
+    }
     if (storage->lost || (storage->serial < dt_first_sound_storage && storage->device->fabric)) {
         return dt_invalid("this tensor's values were lost when communication was cut short by an "
                           "earlier error or interrupt; make it again");

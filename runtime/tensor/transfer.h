@@ -50,4 +50,7 @@ dt_status dt_tensor_as(dt_tensor *tensor, const dt_spec *spec, dt_tensor **resul
 /* The same for its own layout on a device. */
 dt_status dt_tensor_on(dt_tensor *tensor, dt_device_kind device, dt_tensor **result);
 
+/* Makes every later use of the storage's values an error. */
+void dt_storage_outdate(dt_storage *storage);
+
 #endif

@@ -187,6 +187,27 @@ describe("a program", function()
     assert.same({ 8, 16 }, advance(advance(advance(cache))).keys:tolist())
   end)
 
+  it("outdates the tensors that its function leaves behind, except constants", function()
+    local left, base = {}, placed { 1, 2 }
+    local program = dt.capture(function(x)
+      left.table = left.table or base * 10
+      left.argument, left.hidden, left.noise = x, x + 1, dt.rand { 2 }
+      left.result = left.hidden * left.table
+      return left.result
+    end)
+    local x = placed { 1, 1 }
+    local first = program(x)
+    assert.same({ 2, 2 }, left.hidden:tolist())
+    local reader = dt.capture(function() return left.hidden * 2 end)
+    reader()
+    assert.same({ 30, 60 }, program(placed { 2, 2 }):tolist())
+    assert.same({ { 20, 40 }, { 1, 1 }, { 10, 20 } }, { first:tolist(), x:tolist(), left.table:tolist() })
+    for _, name in ipairs { "argument", "hidden", "noise", "result" } do
+      expect.failure(function() left[name]:tolist() end, "left behind", "return it")
+    end
+    expect.failure(function() reader() end, "left behind")
+  end)
+
   it("lets no gradient in or out", function()
     local w = placed({ 1, 2 }, S(0), { requires_grad = true })
     local double = dt.capture(function(x) return x * w end)
