@@ -34,9 +34,12 @@ dt_status dt_dry_liken(const dt_mesh *mesh, const int32_t *counterparts) {
     size_t bytes = (size_t)dt_world.size * sizeof *counterparts;
     DT_TRY(DT_LIST_RESERVE(&dt_dry_ledger.likenesses, 1));
     int32_t *copy = malloc(bytes);
-    return copy ? DT_LIST_ADD(&dt_dry_ledger.likenesses,
-                              ((dt_likeness){mesh, memcpy(copy, counterparts, bytes)}))
-                : dt_no_memory();
+    if (!copy) {
+        return dt_no_memory();
+    }
+    memcpy(copy, counterparts, bytes);
+    dt_dry_ledger.likenesses.items[dt_dry_ledger.likenesses.count++] = (dt_likeness){mesh, copy};
+    return DT_OK;
 }
 
 dt_status dt_dry_ranks(double flop_rate, double memory_rate, double *peaks, double *flops,

@@ -62,7 +62,9 @@ static int younger_first(const void *a, const void *b) {
 }
 
 static dt_status list_nodes(dt_pass *pass, dt_node *root) {
-    DT_TRY(visit(pass, root));
+    DT_TRY(check_node(root));
+    DT_TRY(DT_LIST_ADD(&pass->slots, (slot){.node = root}));
+    dt_node_retain(root)->slot = 0;
     for (int64_t i = 0; i < pass->slots.count; i++) {
         const dt_node *node = pass->slots.items[i].node;
         for (int j = 0; j < node->count; j++) {
@@ -127,7 +129,7 @@ static dt_status seed(dt_pass *pass, dt_tensor *root, dt_tensor *given) {
         }
         grad = given ? DT_DO(&c, "mul", one, grad) : one;
     }
-    if (c.status == DT_OK) {
+    if (c.status == DT_OK && grad.tensor) {
         c.status = check_gradient(grad.tensor->spec, spec, "the root");
     }
     bool varies = root->storage->varies || (given && given->storage->varies);

@@ -32,7 +32,7 @@ static dt_status measure(const dt_spec *spec, int32_t rank, extent *result) {
 /* Gives each rank the lowest one of its class. The caller frees the array. */
 static dt_status classify(int32_t **leaders) {
     uint64_t *hashes = calloc((size_t)dt_world.size, sizeof *hashes);
-    *leaders = malloc((size_t)dt_world.size * sizeof **leaders);
+    *leaders = calloc((size_t)dt_world.size, sizeof **leaders);
     dt_status status = hashes && *leaders ? DT_OK : dt_no_memory();
     for (int32_t rank = 0; status == DT_OK && rank < dt_world.size; rank++) {
         for (int64_t i = 0; status == DT_OK && i < dt_dry_ledger.specs.count; i++) {

@@ -90,22 +90,31 @@ static dt_status bind_all(dt_program *program, dt_tensor *const *arguments, bool
     return DT_OK;
 }
 
+static bool has_same_distributed(const dt_program *program, dt_tensor *const *arguments,
+                                 int count) {
+    const dt_argument_use *uses = program->arguments.items;
+    int64_t had = 0;
+    for (int given = 0;; given++, had++) {
+        while (had < program->arguments.count && !uses[had].view.spec->mesh) {
+            had++;
+        }
+        while (given < count && !arguments[given]->spec->mesh) {
+            given++;
+        }
+        if (had >= program->arguments.count || given >= count) {
+            return had >= program->arguments.count && given >= count;
+        }
+        if (uses[had].view.spec != arguments[given]->spec) {
+            return false;
+        }
+    }
+}
+
 dt_status dt_program_fit(dt_program *program, dt_tensor *const *arguments, int count, bool eligible,
                          dt_fit *fit) {
     *fit = DT_FIT_NONE;
-    int next = 0;
-    for (int64_t i = 0; i <= program->arguments.count; i++) {
-        const dt_spec *had =
-            i < program->arguments.count ? program->arguments.items[i].view.spec : NULL;
-        if (had && !had->mesh) {
-            continue;
-        }
-        while (next < count && !arguments[next]->spec->mesh) {
-            next++;
-        }
-        if (had != (next < count ? arguments[next++]->spec : NULL)) {
-            return DT_OK;
-        }
+    if (!has_same_distributed(program, arguments, count)) {
+        return DT_OK;
     }
     bool fits = eligible && count == program->arguments.count;
     dt_status status = fits ? bind_all(program, arguments, &fits) : DT_OK;
@@ -188,7 +197,7 @@ static dt_status provide_memory(dt_program *program) {
         while (!anchor && arena->storage.device != slot->storage.device) {
             arena++;
         }
-        int64_t shift = buffers[slot->buffer].role == DT_BOUND
+        int64_t shift = anchor && buffers[slot->buffer].role == DT_BOUND
                             ? anchor->offset * dt_dtype_size(anchor->spec->dtype)
                             : (int64_t)slot->place;
         char *start = anchor ? anchor->storage->data : arena->storage.data;
