@@ -86,8 +86,8 @@ dt_status dt_set_grad(dt_tensor *tensor, dt_tensor *grad) {
     }
     dt_node *leaf;
     DT_TRY(make_leaf(tensor, &leaf));
-    dt_tensor_release(grad_of(leaf, false));
-    leaf->leaf.grad = grad ? dt_tensor_retain(grad) : NULL;
+    (void)grad_of(leaf, false); /* for the observer, if the leaf is new */
+    dt_node_set_grad(leaf, grad);
     return DT_OK;
 }
 
@@ -207,8 +207,7 @@ dt_status dt_leaf_take(dt_node *leaf, dt_tensor *grad, bool in_place) {
     if (in_place && leaf->leaf.grad) {
         dt_tensor_swap(leaf->leaf.grad, grad);
     } else {
-        dt_tensor_release(leaf->leaf.grad);
-        leaf->leaf.grad = grad ? dt_tensor_retain(grad) : NULL;
+        dt_node_set_grad(leaf, grad);
     }
     if (is_behind(leaf) && !leaf->leaf.unsynced) {
         leaf->leaf.unsynced = true;

@@ -13,6 +13,18 @@ static void release_spec(const dt_spec *spec) {
     }
 }
 
+void dt_node_set_grad(dt_node *leaf, dt_tensor *grad) {
+    dt_tensor *old = leaf->leaf.grad;
+    leaf->leaf.grad = grad;
+    if (grad) {
+        dt_tensor_retain(grad)->leaves++;
+    }
+    if (old) {
+        old->leaves--;
+        dt_tensor_release(old);
+    }
+}
+
 void dt_node_spend(dt_node *node) {
     for (int i = 0; i < node->saved_count; i++) {
         node->spent |= dt_saved_exists(&node->saved[i]);
@@ -28,7 +40,7 @@ void dt_node_spend(dt_node *node) {
 static void free_node(dt_node *node) {
     dt_node_spend(node);
     if (node->kind == DT_NODE_LEAF) {
-        dt_tensor_release(node->leaf.grad);
+        dt_node_set_grad(node, NULL);
     } else if (node->kind == DT_NODE_OP) {
         free(node->call.selectors);
     } else if (node->kind == DT_NODE_CUSTOM) {

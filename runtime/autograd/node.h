@@ -84,6 +84,9 @@ void dt_node_release(dt_node *node);
 /* Hands the caller's reference to the tensor, in place of the history that it had. */
 void dt_node_attach(dt_node *node, dt_tensor *tensor);
 
+/* Replaces a leaf's gradient, which may be NULL, and retains the new one. */
+void dt_node_set_grad(dt_node *leaf, dt_tensor *grad);
+
 /* Frees what only the node's backward needs. */
 void dt_node_spend(dt_node *node);
 

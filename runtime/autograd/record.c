@@ -157,7 +157,8 @@ static dt_status run_in_place(const dt_call *call) {
     if (needed) {
         DT_TRY(check_differentiable(target->spec, true));
     }
-    if (!needed || !is_float(target->spec)) {
+    /* A gradient with a history would keep its own leaf alive. */
+    if (!needed || !is_float(target->spec) || target->leaves > 0) {
         dt_record_enable(false);
         dt_status status = dt_execute_in_place(call);
         dt_record_enable(true);

@@ -107,6 +107,7 @@ dt_status dt_tensor_new(const dt_spec *spec, dt_tensor **result) {
     tensor->history = NULL;
     tensor->rewrites = 0;
     tensor->binding = 0;
+    tensor->leaves = 0;
     memcpy(tensor->stride, facts->local_stride, sizeof tensor->stride);
     memcpy(tensor->global_stride, facts->stride, sizeof tensor->global_stride);
     *result = tensor;
@@ -122,6 +123,7 @@ dt_status dt_tensor_alias(const dt_tensor *base, const dt_spec *spec, dt_tensor 
     tensor->spec = dt_spec_retain(spec);
     tensor->references = 1;
     tensor->history = NULL;
+    tensor->leaves = 0;
     tensor->storage->references++;
     *result = tensor;
     return DT_OK;
@@ -140,6 +142,7 @@ void dt_tensor_release(dt_tensor *tensor) {
 static void take_value(dt_tensor *tensor, dt_tensor value) {
     value.references = tensor->references;
     value.history = tensor->history;
+    value.leaves = tensor->leaves;
     *tensor = value;
 }
 

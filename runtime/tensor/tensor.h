@@ -60,6 +60,7 @@ typedef struct dt_tensor {
     dt_history *history;
     uint32_t rewrites; /* of its origin's storage, that its history accounts for */
     uint32_t binding;  /* marks an input of the program being captured, and its views */
+    int32_t leaves;    /* how many have this very tensor as their gradient */
 } dt_tensor;
 
 /* What this rank's tensors hold, and when the owner of their handles should look for dead ones. */
