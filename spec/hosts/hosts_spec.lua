@@ -131,9 +131,10 @@ describe("a job on two hosts", function()
 
   it("names the ranks that it cannot reach when the link is cut, and ends", function()
     finally(function() job.shell "ip link set wire up" end)
+    local list = job.temp_dir() .. "/processes"
     local result = run {
       options = {"--timeout", "6", unpack(HOSTS)}, env = {DTLUA_WARN_AFTER = "4"},
-      args = {job.temp_dir() .. "/processes"}, code = NOTE_PROCESSES .. [[
+      args = {list}, code = NOTE_PROCESSES .. [[
         local x = dt.ones({2 ^ 18}, {placements = {dt.Shard(0)}})
         for step = 1, math.huge do
           if step == 5 and rank == 1 then os.execute "ip link set wire down" end
@@ -144,5 +145,7 @@ describe("a job on two hosts", function()
     local lost = "ranks 2, 3 on host dtlua%-b are unreachable"
     assert.matches("dtlua: warning: .*" .. lost .. ".*\ndtlua: rank [01]: [^\n]*waited 6 s.*" .. lost, result.stderr)
     assert.is_true(result.seconds < 40)
+    job.shell "ip link set wire up"
+    assert_nothing_remains(list)
   end)
 end)

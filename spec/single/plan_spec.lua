@@ -27,6 +27,7 @@ local mesh = dt.mesh({2, 2}, {names = {"dp", "tp"}})
 
 local MEASURED = PRELUDE .. [[
 package.path = "./?.lua;" .. package.path
+collectgarbage "stop" -- or the peak would depend on when temporaries happen to be collected
 local transformer = require "spec.support.transformer"
 local config = {vocabulary = 37, width = 12, heads = 2, time = 5, layers = 2, fused = true, dropout = 0.1}
 local optimizers = {}
