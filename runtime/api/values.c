@@ -8,6 +8,7 @@
 #include "ops/assign.h"
 #include "ops/factory.h"
 #include "tensor/border.h"
+#include "tensor/transfer.h"
 
 _Static_assert((int)DT_MAKE_INTEGERS == (int)DT_PATTERN_INTEGERS &&
                    (int)DT_ARGUMENT_COMPLEX == (int)DT_KIND_COMPLEX,
@@ -27,6 +28,45 @@ static dt_status name_and_publish(dt_status status, dt_tensor *tensor, dt_handle
     return dt_publish(dt_tensor_yield(status, tensor, &tensor), &tensor, result);
 }
 
+static dt_status fill_through_host(dt_tensor *tensor, dt_tensor *value) {
+    dt_element element = {0};
+    /* A rank outside the value's mesh needs it only if it has a piece to fill. */
+    if (dt_tensor_piece(tensor)->numel > 0 || dt_tensor_piece(value)->numel > 0) {
+        DT_TRY(dt_tensor_download(value, &element));
+    }
+    return dt_fill(tensor, dt_scalar_unpack(&element, value->spec->dtype));
+}
+
+/* A 0-d tensor's global value, as a plain tensor. */
+static dt_status make_plain(dt_tensor *value, dt_tensor **result) {
+    dt_spec draft = dt_spec_replicated(value->spec, ~0U);
+    const dt_spec *spec;
+    dt_tensor *whole;
+    DT_TRY(dt_spec_intern(&draft, &spec));
+    DT_TRY(dt_tensor_as(value, spec, &whole));
+    dt_status status = dt_tensor_to_local(whole, result);
+    dt_tensor_release(whole);
+    return status;
+}
+
+/* The value stays on its device unless it must leave its mesh, or the device. */
+static dt_status fill_from(dt_tensor *tensor, dt_tensor *value) {
+    const dt_mesh *from = value->spec->mesh;
+    const dt_mesh *to = tensor->spec->mesh;
+    if (value->spec->device != tensor->spec->device || (from && to && from != to)) {
+        return fill_through_host(tensor, value);
+    }
+    if (!from || to) {
+        return dt_assign(tensor, NULL, 0, &(dt_operand){.tensor = value});
+    }
+    dt_tensor *plain;
+    DT_TRY(dt_tensor_check_member(value));
+    DT_TRY(make_plain(value, &plain));
+    dt_status status = dt_assign(tensor, NULL, 0, &(dt_operand){.tensor = plain});
+    dt_tensor_release(plain);
+    return status;
+}
+
 dt_status dt_make_full(const dt_target *target, const dt_argument *value, dt_handle *result) {
     const dt_spec *spec;
     dt_operand operand = {0};
@@ -36,20 +76,14 @@ dt_status dt_make_full(const dt_target *target, const dt_argument *value, dt_han
         DT_TRY(dt_argument_operand(value, &operand));
         DT_TRY(dt_scalar_check(operand.scalar, spec->dtype));
     }
-    if (operand.tensor) {
-        dt_element element;
-        if (operand.tensor->spec->ndim != 0) {
-            return dt_invalid("a tensor as the value must be 0-d");
-        }
-        /* A rank outside the value's mesh needs it only if it has a piece to fill. */
-        if (dt_facts(spec)->local.numel > 0 || dt_tensor_piece(operand.tensor)->numel > 0) {
-            DT_TRY(dt_tensor_download(operand.tensor, &element));
-            operand.scalar = dt_scalar_unpack(&element, operand.tensor->spec->dtype);
-        }
+    if (operand.tensor && operand.tensor->spec->ndim != 0) {
+        return dt_invalid("a tensor as the value must be 0-d");
     }
     DT_TRY(dt_tensor_new(spec, &tensor));
-    bool filled = value || dt_config.check; /* so that replicas start out equal */
-    return name_and_publish(filled ? dt_fill(tensor, operand.scalar) : DT_OK, tensor, result);
+    dt_status status = operand.tensor ? fill_from(tensor, operand.tensor)
+                       : value        ? dt_fill(tensor, operand.scalar)
+                                      : DT_OK;
+    return name_and_publish(status, tensor, result);
 }
 
 dt_status dt_make_pattern(const dt_target *target, int32_t kind, const dt_argument *bounds,

@@ -43,6 +43,18 @@ describe("factories", function()
 
   it("take the global value of a distributed 0-d tensor", function()
     assert.same({ 6, 6 }, dt.full({ 2 }, dt.arange(0, 4, { placements = { S(0) } }):sum()):tolist())
+    local total = dt.tensor({ 1, 2, 3.5 }, { placements = { S(0) }, requires_grad = true }):sum()
+    local last = dt.mesh({ 1 }, { ranks = { dt.world_size() - 1 } })
+    for _, value in ipairs { total, dt.tensor(6.5, { requires_grad = true }) } do
+      for _, placement in ipairs { S(0), dt.Replicate(), dt.Partial() } do
+        local x = dt.full({ 3 }, value, { placements = { placement }, dtype = "int32" })
+        assert.same({ { 6, 6, 6 }, { placement } }, { x:tolist(), x.placements })
+      end
+      local x = dt.full({ 2 }, value)
+      assert.same({ { 6.5, 6.5 }, false }, { x:tolist(), x.requires_grad })
+      assert.same({ 0, 2 }, dt.full({ 0, 2 }, value).shape)
+      assert.same(last:coordinate() and { 6.5 } or {}, dt.full({ 1 }, value, { mesh = last }):to_local():tolist())
+    end
   end)
 
   it("hold complex values and large integers exactly", function()
