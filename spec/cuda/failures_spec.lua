@@ -50,6 +50,16 @@ describe("a job on CUDA", function()
     fails(run(2, GATHER .. [[print((x * (rank + 1)):full_tensor(), "unreachable")]]), "different tensors")
   end)
 
+  it("tells ranks that disagree about a replay, whose transfers are not compared, or after one", function()
+    local replays = GATHER .. [[
+      local gather = dt.capture(function(t) return t:redistribute {R} end)
+      local add = dt.capture(function(t) return t:sum():redistribute {R} end)
+      for _ = 1, 3 do assert(gather(x):tolist()[4] == 3 and add(x):item() == 6) end
+    ]]
+    fails(run(2, replays .. [[print((rank == 0 and gather or add)(x), "unreachable")]]), "different captured programs")
+    fails(run(2, replays .. [[print((x * (rank + 1)):full_tensor(), "unreachable")]]), "different tensors")
+  end)
+
   it("starts CUDA when a script on the CPU first asks for it", function()
     local result = run(3, [[
       if rank > 0 then
