@@ -205,6 +205,28 @@ describe("a checkpoint's state", function()
     assert.same({before, 0.25}, {values_of(model), optimizer.lr})
   end)
 
+  it("never gives a parameter the optimizer state of another", function()
+    local function start(...)
+      local model = dt.nn.Module()
+      for _, name in ipairs {...} do model[name] = dt.nn.Parameter(dt.ones({1})) end
+      return {model = model, optimizer = dt.optim.SGD(model, {lr = 0.5, momentum = 0.5})}
+    end
+    local function momenta(optimizer)
+      local entries = optimizer:state_dict().state
+      return {entries[1].momentum_buffer:item(), entries[2].momentum_buffer:item()}
+    end
+    local saved, swapped, same, alone = start("q", "k"), start("k", "q"), start("q", "k"), start("q", "k");
+    (saved.model.q + 8 * saved.model.k):sum():backward()
+    saved.optimizer:step()
+    save(path, saved)
+    refused(swapped, "optimizer.state[1].parameter was saved as model.q, but is now model.k")
+    assert.same({1, {0, 0}}, {swapped.model.q:item(), momenta(swapped.optimizer)})
+    assert.same({{}, {}}, {load(path, same)})
+    load(path, {optimizer = alone.optimizer})
+    load(path, {model = alone.model:state_dict(), optimizer = alone.optimizer})
+    assert.same({{1, 8}, {1, 8}}, {momenta(same.optimizer), momenta(alone.optimizer)})
+  end)
+
   it("loads what matches with strict = false, and lists the rest", function()
     save(path, {m = {a = dt.ones({2}), b = dt.ones({2})}})
     local state = {m = {a = dt.zeros({2}), c = dt.zeros({2})}, step = 7}

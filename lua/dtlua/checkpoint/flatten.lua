@@ -6,6 +6,7 @@ local checks = require "dtlua.checks"
 local errors = require "dtlua.errors"
 local fields = require "dtlua.nn.fields"
 local handles = require "dtlua.handles"
+local parameter_of = require("dtlua.optim.state_dict").parameter_of
 local random = require "dtlua.random"
 local text = require "dtlua.checkpoint.text"
 
@@ -26,6 +27,7 @@ local GENERATOR = getmetatable(random.default_generator())
 ---@field leaves dtlua.checkpoint.Leaf[] in an order that is the same on every rank
 ---@field nodes table<string, table|false> by key: each table, and false for a module or anything else
 ---@field objects {key: string, restore: fun()}[] each hands its table back to its owner; inner ones come first
+---@field owned {key: string, parameter: dt.Tensor}[] each optimizer entry, by the key that names its parameter
 ---@field has_parts boolean whether the state is a plain table, whose keys choose the parts to load
 ---@field open table<any, string> the keys of the tables being walked
 
@@ -93,6 +95,9 @@ local function add_table(flat, key, holder, depth)
   end
   table.sort(keys)
   flat.nodes[key] = holder
+  if parameter_of[holder] then
+    table.insert(flat.owned, { key = text.join(key, "parameter"), parameter = parameter_of[holder] })
+  end
   for _, inner in ipairs(keys) do
     visit(flat, inner, holder, field_of[inner], depth + 1)
   end
@@ -152,7 +157,7 @@ end
 ---@param state any
 ---@return dtlua.checkpoint.Flat
 return function(op, state)
-  local flat = { op = op, leaves = {}, nodes = {}, objects = {}, open = {} }
+  local flat = { op = op, leaves = {}, nodes = {}, objects = {}, owned = {}, open = {} }
   flat.has_parts = is_plain_table(state) and not accessors(state)
   if is_usual_module(state) then
     add_module(flat, "", state)

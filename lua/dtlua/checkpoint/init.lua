@@ -7,6 +7,7 @@ local fill = require "dtlua.checkpoint.load"
 local flatten = require "dtlua.checkpoint.flatten"
 local handles = require "dtlua.handles"
 local native = require "dtlua.native"
+local owners = require "dtlua.checkpoint.owners"
 local paths = require "dtlua.paths"
 local stored = require "dtlua.checkpoint.stored"
 local together = require "dtlua.checkpoint.together"
@@ -57,7 +58,9 @@ local function prepare_save(op, path, state, opts)
     errors.raise(op, 'dtype can only be "bfloat16", not %s', checks.describe(opts.dtype))
   end
   local async = checks.typed(op, "async", opts.async, "boolean", false)
-  local leaves = flatten(op, state).leaves
+  local flat = flatten(op, state)
+  owners.note(flat)
+  local leaves = flat.leaves
   local items = ffi.new("dt_checkpoint_item[?]", #leaves)
   for i, leaf in ipairs(leaves) do
     local item = items[i - 1]

@@ -8,6 +8,7 @@ local errors = require "dtlua.errors"
 local flatten = require "dtlua.checkpoint.flatten"
 local handles = require "dtlua.handles"
 local native = require "dtlua.native"
+local owners = require "dtlua.checkpoint.owners"
 local text = require "dtlua.checkpoint.text"
 local together = require "dtlua.checkpoint.together"
 
@@ -132,6 +133,9 @@ local function match(load, state)
   if load.strict and #load.missing > 0 then
     errors.raise(OP, '"%s" has no %s; {strict = false} loads the keys that match', checkpoint.path,
       list_keys(load.missing))
+  end
+  for _, note in ipairs(owners.check(load.flat, checkpoint)) do
+    load.marks[note.index] = TAKEN
   end
   bind_tensors(load, sources)
   for _, entry in ipairs(checkpoint.entries) do

@@ -11,6 +11,10 @@ local state_dict = {}
 
 local OP = "load_state_dict"
 
+---The parameter that an entry of `state` was collected for, by which a checkpoint checks their order.
+---@type table<table, dt.Tensor>
+state_dict.parameter_of = setmetatable({}, {__mode = "kv"})
+
 ---@class dtlua.optim.StateDict
 ---@field algorithm string
 ---@field step integer
@@ -25,6 +29,7 @@ local function collect_one(state, moments)
   for _, name in ipairs(State.TENSORS) do
     entry[name] = state.tensors[name]
   end
+  state_dict.parameter_of[entry] = parameter
   return entry
 end
 
