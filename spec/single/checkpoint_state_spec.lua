@@ -197,6 +197,18 @@ describe("a checkpoint's state", function()
     end
   end)
 
+  it("fills a table that it has under two keys only if both were saved alike", function()
+    local shared = {n = 0}
+    save(path, {a = {n = 1}, b = {n = 2}})
+    refused({a = shared, b = shared}, "a.n and b.n are one value in the state")
+    local saved = {n = 1, list = {5}}
+    save(path, {a = saved, b = saved, g = {seed = "none", offset = 0}})
+    refused({a = shared, b = shared, g = dt.generator(0)}, "seed")
+    assert.same({n = 0}, shared)
+    load(path, {a = shared, b = shared})
+    assert.same(saved, shared)
+  end)
+
   it("is left as it was by an optimizer of another kind", function()
     local saved, model = Tied(), Tied()
     save(path, {model = saved, optimizer = dt.optim.SGD(saved, {lr = 0.5})})

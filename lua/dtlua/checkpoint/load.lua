@@ -26,6 +26,7 @@ local SKIPPED, UNEXPECTED, ADDABLE, TAKEN = 0, 1, 2, 3
 ---@field marks ffi.cdata* by entry
 ---@field missing string[]
 ---@field values {holder: table, field: any, value: any}[] to assign
+---@field planned table<table, table> the same, by holder and field
 ---@field blanks {slot: dtlua.nn.Slot, tensor: dt.Tensor}[] for deferred slots
 
 local function list_keys(keys)
@@ -48,12 +49,28 @@ local function check_kind(load, leaf, entry)
   end
 end
 
+---Plans to set a field, unless a table that the state has under two keys has led there already.
+---@param load dtlua.checkpoint.Load
+---@return any value that the field will have
+local function plan_value(load, holder, field, entry)
+  load.planned[holder] = load.planned[holder] or {}
+  local first = load.planned[holder][field]
+  if not first then
+    first = { holder = holder, field = field, value = value_of(load, entry), entry = entry }
+    load.planned[holder][field], load.values[#load.values + 1] = first, first
+  elseif load.strict and (first.entry.type ~= entry.type or first.entry.text ~= entry.text) then
+    errors.raise(OP, '"%s": %s and %s are one value in the state, but were saved as two; {strict = false} loads '
+      .. "the first", load.checkpoint.path, first.entry.key, entry.key)
+  end
+  return first.value
+end
+
 ---@param load dtlua.checkpoint.Load
 local function match_value(load, leaf, entry)
   if not entry then
     if leaf.type ~= "table" then table.insert(load.missing, leaf.key) end
   elseif not (leaf.type == "table" and entry.type == "table") then
-    table.insert(load.values, { holder = leaf.holder, field = leaf.field, value = value_of(load, entry) })
+    plan_value(load, leaf.holder, leaf.field, entry)
   end
 end
 
@@ -164,9 +181,10 @@ local function add_value(load, entry)
   local nodes = load.flat.nodes
   for depth = 1, #keys do
     if not nodes[keys[depth]] then
-      local value = value_of(load, depth < #keys and { type = "table", text = "{}" } or entry)
-      table.insert(load.values, { holder = nodes[keys[depth - 1]], field = fields[depth], value = value })
-      nodes[keys[depth]] = type(value) == "table" and value
+      local source = depth < #keys and { key = keys[depth], type = "table", text = "{}" } or entry
+      local value = plan_value(load, nodes[keys[depth - 1]], fields[depth], source)
+      if type(value) ~= "table" then return end
+      nodes[keys[depth]] = value
     end
   end
 end
@@ -228,7 +246,7 @@ end
 ---@return string[] unexpected
 return function(checkpoint, state, strict)
   local load = {
-    checkpoint = checkpoint, strict = strict, missing = {}, values = {}, blanks = {},
+    checkpoint = checkpoint, strict = strict, missing = {}, values = {}, planned = {}, blanks = {},
     marks = ffi.new("uint8_t[?]", #checkpoint.entries),
   }
   together(OP, match, load, state)
