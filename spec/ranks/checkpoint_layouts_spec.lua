@@ -183,6 +183,17 @@ describe("a checkpoint", function()
     assert.is_false(dt.checkpoint.exists(path))
   end)
 
+  it("refuses to load a tensor on only some ranks of its mesh", function()
+    save(path, {x = dt.ones({4}), step = 1})
+    local spread, on_first = dt.zeros({4}, {placements = {S0}}), dt.zeros({4}, {mesh = dt.mesh({1}, {ranks = {0}})})
+    for _, x in ipairs {spread, on_first} do
+      local state = {x = rank > 0 and x or nil, step = 0}
+      expect.failure(function() load(path, state) end, "x lies on", "rank 0 has no piece of it")
+      assert.equal(0, state.step)
+    end
+    assert.same({0, 0, 0, 0}, spread:tolist())
+  end)
+
   it("stores once the equal copies that sub-meshes hold, and refuses unequal ones", function()
     local mesh = dt.mesh({2, -1}, {ranks = ranks == 3 and {0, 1} or nil})
     local row = mesh:coordinate() and mesh:sub(1)

@@ -27,6 +27,7 @@ local SKIPPED, UNEXPECTED, ADDABLE, TAKEN = 0, 1, 2, 3
 ---@field missing string[]
 ---@field values {holder: table, field: any, value: any}[] to assign
 ---@field planned table<table, table> the same, by holder and field
+---@field spread {mesh: dt.Mesh, entry: dtlua.checkpoint.Entry}[] the distributed tensors to fill
 ---@field blanks {slot: dtlua.nn.Slot, tensor: dt.Tensor}[] for deferred slots
 
 local function list_keys(keys)
@@ -125,6 +126,7 @@ local function bind_tensors(load, sources)
     local tensor = handles.is_tensor(target) and target or target:make_blank()
     if not rawequal(tensor, target) then table.insert(load.blanks, { slot = target, tensor = tensor }) end
     native.check(C.dt_checkpoint_bind(load.checkpoint.pointer, sources[target].index, handles.of(OP, tensor)), op)
+    if tensor.mesh then table.insert(load.spread, { mesh = tensor.mesh, entry = sources[target] }) end
   end
 end
 
@@ -161,15 +163,26 @@ local function match(load, state)
 end
 
 ---@param load dtlua.checkpoint.Load
----@return ffi.cdata* marks the highest of all ranks
+---@return ffi.cdata* marks those of each rank in turn
 local function share_marks(load)
   local count, ranks = #load.checkpoint.entries, C.dt_world_size()
   local all = ffi.new("uint8_t[?]", count * ranks)
   native.check(C.dt_share_bytes(OP, load.marks, count, all), OP)
-  for i = count, count * ranks - 1 do
-    all[i % count] = math.max(all[i % count], all[i])
-  end
   return all
+end
+
+---A tensor that only some ranks of its mesh ask for would be partly loaded.
+---@param load dtlua.checkpoint.Load
+local function check_members(load, all)
+  local count = #load.checkpoint.entries
+  for _, tensor in ipairs(load.spread) do
+    for _, rank in ipairs(tensor.mesh.ranks) do
+      if all[rank * count + tensor.entry.stored.index] ~= TAKEN then
+        errors.raise(OP, "%s lies on %s, but rank %d has no piece of it in its state", tensor.entry.key,
+          tostring(tensor.mesh), rank)
+      end
+    end
+  end
 end
 
 ---Plans to put a value in the state, with any tables on the way to it.
@@ -193,6 +206,11 @@ end
 ---@param load dtlua.checkpoint.Load
 ---@return string[] unexpected
 local function settle_rest(load, marks)
+  check_members(load, marks)
+  local count = #load.checkpoint.entries
+  for i = count, count * C.dt_world_size() - 1 do -- leaves the highest in rank 0's place
+    marks[i % count] = math.max(marks[i % count], marks[i])
+  end
   local left, refused = {}, {}
   for _, entry in ipairs(load.checkpoint.entries) do
     local mark = math.max(marks[entry.index], marks[entry.stored.index])
@@ -246,7 +264,7 @@ end
 ---@return string[] unexpected
 return function(checkpoint, state, strict)
   local load = {
-    checkpoint = checkpoint, strict = strict, missing = {}, values = {}, planned = {}, blanks = {},
+    checkpoint = checkpoint, strict = strict, missing = {}, values = {}, planned = {}, spread = {}, blanks = {},
     marks = ffi.new("uint8_t[?]", #checkpoint.entries),
   }
   together(OP, match, load, state)
