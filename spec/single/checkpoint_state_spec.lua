@@ -152,6 +152,12 @@ describe("a checkpoint's state", function()
     end)
   end
 
+  it("must hold something, so that a slip does not replace a checkpoint", function()
+    save(path, {step = 1})
+    expect.failure(function() save(path, {model = nil}) end, "the state holds nothing")
+    assert.same({"step"}, keys_of(path))
+  end)
+
   it("keeps a 64-bit seed", function()
     local saved, generator = dt.generator(0xfedcba9876543211ULL), dt.generator(0)
     save(path, {saved})

@@ -269,7 +269,8 @@ static dt_status settle_keys(roster *all, json_t *entries) {
         gather_claims(all, all->items[i].key);
         DT_TRY(check_members(all, &all->items[i]));
     }
-    return DT_OK;
+    /* In Lua, a misspelt variable is enough to empty a table. */
+    return json_object_size(entries) ? DT_OK : dt_invalid("the state holds nothing on any rank");
 }
 
 /* ---- Values ---- */
