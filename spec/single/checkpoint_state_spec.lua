@@ -189,6 +189,7 @@ describe("a checkpoint's state", function()
     for _, case in ipairs {
       {{x = x, y = y, w = dt.zeros({1})}, "has no z.w; {strict = false}"},
       {{x = x, y = y, n = 1}, "has no z.n"},
+      {{x = x, y = y, list = {}}, "has no z.list"},
       {{x = x}, "has z.y, for which the state has no place"},
       {{x = dt.zeros({3}), y = y}, "z.x was saved with shape [2], but the state's has shape [3]"},
       {{x = y:clone(), y = y}, "z.x was saved as float32, but the state's is int32"},

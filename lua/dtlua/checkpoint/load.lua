@@ -27,6 +27,7 @@ local SKIPPED, UNEXPECTED, ADDABLE, TAKEN = 0, 1, 2, 3
 ---@field missing string[]
 ---@field values {holder: table, field: any, value: any}[] to assign
 ---@field planned table<table, table> the same, by holder and field
+---@field tables table<string, true>? the checkpoint's keys, and those on the way to them
 ---@field spread {mesh: dt.Mesh, entry: dtlua.checkpoint.Entry}[] the distributed tensors to fill
 ---@field blanks {slot: dtlua.nn.Slot, tensor: dt.Tensor}[] for deferred slots
 
@@ -67,9 +68,22 @@ local function plan_value(load, holder, field, entry)
 end
 
 ---@param load dtlua.checkpoint.Load
+local function has_keys_under(load, key)
+  if not load.tables then
+    load.tables = {}
+    for _, entry in ipairs(load.checkpoint.entries) do
+      for _, outer in ipairs(select(2, text.split(entry.key)) or {}) do
+        load.tables[outer] = true
+      end
+    end
+  end
+  return load.tables[key]
+end
+
+---@param load dtlua.checkpoint.Load
 local function match_value(load, leaf, entry)
   if not entry then
-    if leaf.type ~= "table" then table.insert(load.missing, leaf.key) end
+    if leaf.type ~= "table" or not has_keys_under(load, leaf.key) then table.insert(load.missing, leaf.key) end
   elseif not (leaf.type == "table" and entry.type == "table") then
     plan_value(load, leaf.holder, leaf.field, entry)
   end
