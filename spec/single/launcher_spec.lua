@@ -298,7 +298,10 @@ describe("a failure", function()
     } do
       expect(run(2, text), 1, "", "dtlua: " .. message .. "\n")
     end
-    local overflow = run(1, "\nlocal function f() return 1 + f() end f()")
+    -- In compiled code LuaJIT may drop the stack before it calls the handler, so only the script can be named.
+    local recursion = "\nlocal function f() return 1 + f() end f()"
+    assert.matches("^dtlua: main.lua:?2?: stack overflow\n", run(1, recursion).stderr)
+    local overflow = run(1, "jit.off()" .. recursion)
     assert.equal(1, overflow.status)
     assert.matches("^dtlua: main.lua:2: stack overflow\n", overflow.stderr)
   end)

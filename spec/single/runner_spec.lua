@@ -30,6 +30,16 @@ describe("the spec runner", function()
     assert.matches("\n2 passed, 5 failed\n$", result.stdout)
   end)
 
+  it("counts the specs that ran once beside those that ran on ranks", function()
+    local folder = job.temp_dir()
+    job.shell("mkdir ranks", {cwd = folder})
+    job.write_file(folder .. "/ranks/a_spec.lua", 'it("passes", function() end)')
+    job.write_file(folder .. "/b_spec.lua", 'it("passes", function() end) it("fails", function() error "no" end)')
+    local result = job.run {script = job.root .. "/spec/support/runner.lua", args = {"--ranks", "1", "."}, cwd = folder}
+    assert.equal(1, result.status)
+    assert.matches("b_spec.lua: fails.*\n2 passed, 1 failed\n$", result.stdout)
+  end)
+
   it("does not call an empty run a success", function()
     assert.equal(1, run {}.status)
     assert.equal(0, run {a = 'it("passes", function() end)'}.status)

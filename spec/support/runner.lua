@@ -4,11 +4,13 @@
 --       [--timeout SECONDS] PATH...
 --
 -- A path is a test program, a spec file or a folder of spec files. Files in a folder named `ranks` run on
--- several numbers of ranks, as runs.lua lists them. Others run once.
+-- several numbers of ranks, as runs.lua lists them. Others run once. Those mostly wait for the jobs
+-- that they start, so a second runner takes them meanwhile, and hands back its `--results`.
 
 local support = arg[0]:match "^(.*)runner%.lua$"
 package.path = support .. "../../?.lua;" .. package.path
 
+local cjson = require "cjson"
 local job = require "spec.support.job"
 local runs = require "spec.support.runs"
 local verdicts = require "spec.support.verdicts"
@@ -26,7 +28,7 @@ local function parse(words)
   while #words > 0 do
     local word = table.remove(words, 1)
     local name = word:match "^%-%-(.*)"
-    if name == "on" or name == "ranks" or name == "filter" or name == "timeout" then
+    if name == "on" or name == "ranks" or name == "filter" or name == "timeout" or name == "results" then
       settings[name] = table.remove(words, 1) or usage(word .. " needs a value")
     elseif name then
       usage("unknown option " .. word)
@@ -177,19 +179,48 @@ local function sort_paths()
   return programs, once, on_ranks
 end
 
+--- Gives a function that waits for the other runner, and takes over its results.
+local function start_second_runner(files, results)
+  local arguments = {"--on", settings.on, "--timeout", settings.timeout, "--results", results, unpack(files)}
+  if settings.filter then
+    table.insert(arguments, "--filter")
+    table.insert(arguments, settings.filter)
+  end
+  local pipe = assert(io.popen(job.command {script = arg[0], options = {"--device", "cpu"}, args = arguments}))
+  return function()
+    io.write(pipe:read "*a")
+    pipe:close()
+    local theirs = cjson.decode(job.read_file(results))
+    for status, number in pairs(theirs.totals) do
+      totals[status] = totals[status] + number
+    end
+    for _, failure in ipairs(theirs.failures) do
+      table.insert(failures, failure)
+    end
+  end
+end
+
 local scratch = job.temp_dir()
 system.setenv("TMPDIR", scratch)
 system.setenv("DTLUA_DEVICE", plan.device)
 
 local programs, once, on_ranks = sort_paths()
+local join = #once > 0 and #on_ranks > 0 and start_second_runner(once, scratch .. "/results.json")
 for _, run in ipairs(#programs > 0 and plan.programs or {}) do
   run_programs(run, programs)
 end
-run_specs(plan.once, once)
+run_specs(plan.once, join and {} or once)
 for _, run in ipairs(plan.on_ranks) do
   run_specs(run, on_ranks)
 end
+if join then
+  join()
+end
 os.execute("rm -rf " .. job.quote(scratch))
+if settings.results then
+  job.write_file(settings.results, cjson.encode {totals = totals, failures = failures})
+  os.exit(0)
+end
 
 print()
 for _, failure in ipairs(failures) do

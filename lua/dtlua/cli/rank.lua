@@ -104,8 +104,9 @@ function rank.run(request, root, joining, folder)
   end
   local ok, failure = xpcall(chunk, blame.describe, unpack(request.arguments))
   if not ok then
-    -- LuaJIT skips the handler when it has run out of memory or of stack.
-    failure = type(failure) == "table" and failure or {message = tostring(failure), callers = ""}
+    -- LuaJIT skips the handler when it has run out of memory, or of stack in compiled code.
+    failure = type(failure) == "table" and failure
+      or {message = ("%s: %s"):format(request.script or "(command line)", tostring(failure)), callers = ""}
     reporter.fail(failure.message, failure.callers)
   end
   local place = "the end of " .. (request.script or "the script")
