@@ -298,12 +298,10 @@ describe("a failure", function()
     } do
       expect(run(2, text), 1, "", "dtlua: " .. message .. "\n")
     end
-    -- In compiled code LuaJIT may drop the stack before it calls the handler, so only the script can be named.
-    local recursion = "\nlocal function f() return 1 + f() end f()"
-    assert.matches("^dtlua: main.lua:?2?: stack overflow\n", run(1, recursion).stderr)
-    local overflow = run(1, "jit.off()" .. recursion)
+    -- At some depths LuaJIT drops an overflowed stack without calling the handler, and the line goes with it.
+    local overflow = run(1, "\nlocal function f() return 1 + f() end f()")
     assert.equal(1, overflow.status)
-    assert.matches("^dtlua: main.lua:2: stack overflow\n", overflow.stderr)
+    assert.equal("dtlua: main.lua: stack overflow\n", (overflow.stderr:gsub("^dtlua: main.lua:2:", "dtlua: main.lua:")))
   end)
 
   it("may be a crash, a kill or an exit behind Lua's back", function()

@@ -104,7 +104,7 @@ function rank.run(request, root, joining, folder)
   end
   local ok, failure = xpcall(chunk, blame.describe, unpack(request.arguments))
   if not ok then
-    -- LuaJIT skips the handler when it has run out of memory, or of stack in compiled code.
+    -- LuaJIT skips the handler when it has run out of memory, and at times when it has run out of stack.
     failure = type(failure) == "table" and failure
       or {message = ("%s: %s"):format(request.script or "(command line)", tostring(failure)), callers = ""}
     reporter.fail(failure.message, failure.callers)
