@@ -3,6 +3,7 @@ local expect = require "spec.support.expect"
 local sampling = require "spec.support.sampling"
 
 local function live()
+  jit.flush() -- compiled traces keep the closures of earlier tests, and so their tensors
   collectgarbage()
   return dt.memory_stats().live
 end
