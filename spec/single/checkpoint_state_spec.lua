@@ -176,6 +176,17 @@ describe("a checkpoint's state", function()
     assert.same({12, 4}, {mean.sum:item(), mean.count})
   end)
 
+  it("is said to be partly loaded if a file or an object fails after the checks", function()
+    local function state(value, on_load)
+      local x = dt.full({100000}, value) -- longer than the blocks that a load keeps
+      return {state_dict = function() return {x = x} end, load_state_dict = function() on_load(x) end}
+    end
+    save(path, state(1))
+    refused(state(0, function(x) assert(x[0]:item() == 0, "not zero") end), "not zero", "the state is partly loaded")
+    local file = ("%s/%s/rank-0.safetensors"):format(path, checkpoints.manifest(path).generation)
+    refused(state(0, function() job.write_file(file, "") end), "rank-0.safetensors", "the state is partly loaded")
+  end)
+
   it("loads only the top-level keys that the state has", function()
     save(path, {step = 3, extra = {x = dt.ones({1})}})
     local state = {step = 0}

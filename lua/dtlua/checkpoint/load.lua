@@ -248,12 +248,13 @@ local function swap_values(load)
 end
 
 ---@param load dtlua.checkpoint.Load
-local function restore_objects(load)
+---@param consequence string of a failure
+local function restore_objects(load, consequence)
   for _, object in ipairs(load.flat.objects) do
     local ok, failure = pcall(object.restore)
     if not ok then
       local reason = tostring(failure):gsub("^[^\n]-:%d+: ", "")
-      errors.raise(OP, '"%s": %s: %s', load.checkpoint.path, object.key, reason)
+      errors.raise(OP, '"%s": %s: %s%s', load.checkpoint.path, object.key, reason, consequence)
     end
   end
 end
@@ -261,7 +262,7 @@ end
 ---@param load dtlua.checkpoint.Load
 local function set_values(load)
   swap_values(load)
-  local ok, failure = errors.attempt(together, OP, restore_objects, load)
+  local ok, failure = errors.attempt(together, OP, restore_objects, load, "")
   if not ok then
     swap_values(load)
     for _, object in ipairs(load.flat.objects) do
@@ -290,6 +291,7 @@ return function(checkpoint, state, strict)
   for _, blank in ipairs(load.blanks) do
     blank.slot:replace(blank.tensor)
   end
-  together(OP, restore_objects, load) -- again, for objects whose state_dict gave copies of their tensors
+  -- Again, for objects whose state_dict gave copies of their tensors.
+  together(OP, restore_objects, load, "; this came after the tensors were written, so the state is partly loaded")
   return load.missing, unexpected
 end
