@@ -2,6 +2,7 @@
 
 local ffi = require "ffi"
 local errors = require "dtlua.errors"
+local unordered = require "dtlua.unordered"
 
 local raise = errors.raise
 local checks = {}
@@ -103,7 +104,7 @@ function checks.list(op, what, value)
   if next(value, length > 0 and length or nil) == nil and (length == 0 or next(value) == 1) then
     return length -- without a loop, which would keep callers from being compiled; they find gaps as nil entries
   end
-  for _ in next, value do
+  for _ in unordered(value) do
     count = count + 1
   end
   if count ~= length then
@@ -141,7 +142,7 @@ function checks.options(op, options, allowed)
     local hint = #allowed > 0 and "; options go in a trailing table" or ""
     raise(op, "unexpected argument %s%s", checks.describe(options), hint)
   end
-  for key in next, options do
+  for key in unordered(options) do
     local known = false
     for i = 1, #allowed do
       known = known or allowed[i] == key

@@ -2,6 +2,7 @@
 
 local ffi = require "ffi"
 local native = require "dtlua.native"
+local unordered = require "dtlua.unordered"
 
 local C = native.C
 native.check(C.dt_init(), "dtlua")
@@ -37,7 +38,7 @@ local dt = {
 }
 
 for _, group in ipairs { require "dtlua.tensor", (require "dtlua.factories") } do
-  for name, fn in next, group do
+  for name, fn in unordered(group) do
     dt[name] = fn
   end
 end

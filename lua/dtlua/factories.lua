@@ -8,6 +8,7 @@ local errors = require "dtlua.errors"
 local handles = require "dtlua.handles"
 local random = require "dtlua.random"
 local target = require "dtlua.target"
+local unordered = require "dtlua.unordered"
 local C = require("dtlua.native").C
 
 local raise = errors.raise
@@ -229,7 +230,7 @@ end
 local function like(op, x, options, allowed)
   handles.info(op, x)
   local merged = { dtype = x.dtype, mesh = x.mesh }
-  for key, value in next, checks.options(op, options, allowed) do
+  for key, value in unordered(checks.options(op, options, allowed)) do
     merged[key] = value
   end
   if merged.placements == nil and merged.mesh == x.mesh then

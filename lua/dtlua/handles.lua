@@ -8,6 +8,7 @@ local ffi = require "ffi"
 local checks = require "dtlua.checks"
 local errors = require "dtlua.errors"
 local native = require "dtlua.native"
+local unordered = require "dtlua.unordered"
 
 local C = native.C
 
@@ -250,7 +251,7 @@ local function spare_within(root, scope)
     end
   end
   while #pending > 0 do
-    for key, value in next, table.remove(pending) do
+    for key, value in unordered(table.remove(pending)) do
       visit(key)
       visit(value)
     end

@@ -1,6 +1,7 @@
 -- dtlua: distributed tensors for LuaJIT. This module gathers the public API, and sets no globals.
 
 local core = require "dtlua.core"
+local unordered = require "dtlua.unordered"
 local visualize = require "dtlua.visualize"
 
 ---@class dt: dt.Core
@@ -21,7 +22,7 @@ local dt = {
   format_sharding = visualize.format_sharding,
 }
 
-for name, value in next, core do
+for name, value in unordered(core) do
   dt[name] = value
 end
 

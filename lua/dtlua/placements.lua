@@ -4,6 +4,7 @@ local ffi = require "ffi"
 local checks = require "dtlua.checks"
 local errors = require "dtlua.errors"
 local meshes = require "dtlua.mesh"
+local unordered = require "dtlua.unordered"
 local C = require("dtlua.native").C
 
 local raise = errors.raise
@@ -156,7 +157,7 @@ function placements.resolve(op, mesh, given)
     raise(op, "placements must be a list, with one per mesh axis: write {%s}", tostring(given))
   end
   local list, numbered, named = {}, 0, 0
-  for key, placement in next, checks.typed(op, "placements", given, "table", list) do
+  for key, placement in unordered(checks.typed(op, "placements", given, "table", list)) do
     if not in_c[placement] then
       raise(op, "placements holds %s; use dt.Shard(d), dt.Replicate(), dt.Partial() or dt.StridedShard(d, f)",
         checks.describe(placement))

@@ -4,6 +4,7 @@ local ffi = require "ffi"
 local checks = require "dtlua.checks"
 local errors = require "dtlua.errors"
 local tracing = require "dtlua.capture.tracing"
+local unordered = require "dtlua.unordered"
 local C = require("dtlua.native").C
 
 ---A Philox stream. Each random op uses one offset.
@@ -58,7 +59,7 @@ end
 ---@return table previous
 local function move_streams(positions)
   local previous = {}
-  for stream, position in next, positions do
+  for stream, position in unordered(positions) do
     previous[stream] = { stream.seed, stream.offset }
     stream.seed, stream.offset = position[1], position[2]
   end

@@ -8,6 +8,7 @@ local handles = require "dtlua.handles"
 local native = require "dtlua.native"
 local paths = require "dtlua.paths"
 local target = require "dtlua.target"
+local unordered = require "dtlua.unordered"
 
 local C = native.C
 
@@ -55,7 +56,7 @@ end
 
 local function copy(original)
   local result = {}
-  for key, value in next, original do
+  for key, value in unordered(original) do
     result[key] = value
   end
   return result
@@ -155,7 +156,7 @@ local function sorted_keys(what, map)
     errors.raise("safetensors.save", "%s must be a table keyed by name, not %s", what, checks.describe(map))
   end
   local keys = {}
-  for key in next, map do
+  for key in unordered(map) do
     keys[#keys + 1] = paths.check_text("safetensors.save", "a key of " .. what, key)
   end
   table.sort(keys)

@@ -10,6 +10,7 @@ local indexing = require "dtlua.ops.indexing"
 local meshes = require "dtlua.mesh"
 local placements = require "dtlua.placements"
 local printing = require "dtlua.printing"
+local unordered = require "dtlua.unordered"
 local values = require "dtlua.values"
 local C = require("dtlua.native").C
 
@@ -52,7 +53,7 @@ for _, family in ipairs {
   values,
   autograd.methods,
 } do
-  for name, op in next, family do
+  for name, op in unordered(family) do
     ops[name] = op
   end
 end
@@ -104,7 +105,7 @@ end
 local function unknown(key)
   local names = {}
   for _, group in ipairs { ops, fields } do
-    for name in next, group do
+    for name in unordered(group) do
       names[#names + 1] = name
     end
   end

@@ -8,6 +8,7 @@ local checks = require "dtlua.checks"
 local errors = require "dtlua.errors"
 local handles = require "dtlua.handles"
 local native = require "dtlua.native"
+local unordered = require "dtlua.unordered"
 
 local C, is_tensor = native.C, handles.is_tensor
 local OP = "custom_op"
@@ -70,7 +71,7 @@ local function requires_grad(value)
 end
 
 local function refuse_nested(position, value)
-  for _, entry in next, type(value) == "table" and not getmetatable(value) and value or {} do
+  for _, entry in unordered(type(value) == "table" and not getmetatable(value) and value or {}) do
     if requires_grad(entry) then
       errors.raise(OP, "argument %d is a table with a tensor that requires a gradient, which would get none; "
         .. "pass the tensor as an argument of its own", position)

@@ -2,6 +2,7 @@
 
 local errors = require "dtlua.errors"
 local handles = require "dtlua.handles"
+local unordered = require "dtlua.unordered"
 
 local is_tensor = handles.is_tensor
 local trees = {}
@@ -41,7 +42,7 @@ function trees.outline(value, tensors, depth)
     errors.raise("capture", "tables are nested more than %d deep, or hold themselves", MAX_DEPTH)
   end
   local keys, children = {}, {}
-  for key in next, value do
+  for key in unordered(value) do
     keys[#keys + 1] = key
   end
   table.sort(keys, comes_first)

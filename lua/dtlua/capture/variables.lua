@@ -3,6 +3,7 @@
 local errors = require "dtlua.errors"
 local handles = require "dtlua.handles"
 local trees = require "dtlua.capture.trees"
+local unordered = require "dtlua.unordered"
 local C = require("dtlua.native").C
 
 local is_tensor = handles.is_tensor
@@ -53,7 +54,7 @@ function variables.list(fn)
         visit(owner, index, debug.getupvalue(owner, index))
       end
     else
-      for key, value in next, owner do
+      for key, value in unordered(owner) do
         if visits > MOST_VISITS then
           break
         end

@@ -9,9 +9,7 @@ local handles = require "dtlua.handles"
 local parameter_of = require("dtlua.optim.state_dict").parameter_of
 local random = require "dtlua.random"
 local text = require "dtlua.checkpoint.text"
-
--- LuaJIT specialises a loop over a function named `next`, and its builds of early 2022 may then skip fields.
-local next_field = next
+local unordered = require "dtlua.unordered"
 
 local MAX_KEYS = 1000000
 local GENERATOR = getmetatable(random.default_generator())
@@ -88,7 +86,7 @@ local function add_table(flat, key, holder, depth)
     errors.raise(flat.op, "%s... is nested over %d deep", key:sub(1, 60), text.MAX_DEPTH)
   end
   local keys, field_of = {}, {}
-  for field in next_field, holder do
+  for field in unordered(holder) do
     if type(field) ~= "string" and type(field) ~= "number" and type(field) ~= "boolean" then
       errors.raise(flat.op, "%s has %s as a key, but keys must be strings, numbers or booleans", label(key),
         checks.describe(field))

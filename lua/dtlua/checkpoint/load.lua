@@ -11,6 +11,7 @@ local native = require "dtlua.native"
 local owners = require "dtlua.checkpoint.owners"
 local text = require "dtlua.checkpoint.text"
 local together = require "dtlua.checkpoint.together"
+local unordered = require "dtlua.unordered"
 
 local C = native.C
 
@@ -131,7 +132,7 @@ end
 ---@param load dtlua.checkpoint.Load
 local function bind_tensors(load, sources)
   local targets = {}
-  for target in next, sources do
+  for target in unordered(sources) do
     targets[#targets + 1] = target
   end
   table.sort(targets, function(a, b) return sources[a].index < sources[b].index end)

@@ -1,6 +1,7 @@
 -- The environment variables through which dtlua learns of a job, and configures its ranks and Open MPI.
 
 local system = require "dtlua.cli.system"
+local unordered = require "dtlua.unordered"
 
 local environment = {}
 
@@ -50,7 +51,7 @@ end
 
 ---@param parameters table<string, string>
 local function prepare(parameters)
-  for parameter, value in pairs(parameters) do
+  for parameter, value in unordered(parameters) do
     if not environment.user_has_set(parameter) then
       system.setenv("OMPI_MCA_" .. parameter, value)
     end
@@ -105,7 +106,7 @@ end
 ---@param settings table<string, string>
 ---@param joining boolean whether this process is a rank of an MPI job
 function environment.export(settings, joining)
-  for name, value in pairs(settings) do
+  for name, value in unordered(settings) do
     system.setenv(name, value)
   end
   set_default("OPENBLAS_NUM_THREADS", "1") -- the CPU device has its own threads

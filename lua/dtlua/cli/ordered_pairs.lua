@@ -3,6 +3,8 @@
 -- LuaJIT's own order differs from process to process. Here numbers come first, ascending; then strings,
 -- by bytes; then false and true; then all other keys, in no fixed order.
 
+local unordered = require "dtlua.unordered"
+
 local native_pairs, next, rawget, type, sort = pairs, next, rawget, type, table.sort
 
 local function append(list, count, more)
@@ -15,7 +17,7 @@ end
 local function ordered_keys(subject)
   local keys, count, ascending = {}, 0, true
   local strings, others
-  for key in next, subject do
+  for key in unordered(subject) do
     local kind = type(key)
     if kind == "number" then
       ascending = ascending and (count == 0 or keys[count] < key)

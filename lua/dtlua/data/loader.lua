@@ -8,6 +8,7 @@ local placements = require "dtlua.placements"
 local sources = require "dtlua.data.sources"
 local target = require "dtlua.target"
 local tracing = require "dtlua.capture.tracing"
+local unordered = require "dtlua.unordered"
 
 local raise, at_least = errors.raise, sources.at_least
 
@@ -162,7 +163,7 @@ end
 function Loader:state_dict()
   local state = state_of("loader:state_dict", self)
   local saved = { epoch = state.epoch, position = state.position }
-  for key, value in next, state.order do
+  for key, value in unordered(state.order) do
     saved[key] = value
   end
   return saved

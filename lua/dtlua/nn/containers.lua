@@ -4,6 +4,7 @@ local Module = require "dtlua.nn.module"
 local checks = require "dtlua.checks"
 local errors = require "dtlua.errors"
 local fields = require "dtlua.nn.fields"
+local unordered = require "dtlua.unordered"
 
 ---`ModuleList([{module, ...}])`
 local ModuleList = Module:extend("ModuleList")
@@ -14,7 +15,7 @@ function ModuleList:init(modules, ...)
   if type(modules) ~= "table" or getmetatable(modules) or select("#", ...) > 0 then
     errors.raise(name, "needs one list of modules, as in dt.nn.%s{first, second}", name)
   end
-  for key in pairs(modules) do
+  for key in unordered(modules) do
     if type(key) ~= "number" or key < 1 or key % 1 ~= 0 then
       errors.raise(name, "needs a list of modules, but the table has the key %s", checks.describe(key))
     end

@@ -6,6 +6,7 @@ local conform = require "dtlua.nn.conform"
 local deferred = require "dtlua.nn.deferred"
 local dt = require "dtlua.core"
 local errors = require "dtlua.errors"
+local unordered = require "dtlua.unordered"
 
 ---@class dtlua.nn.Field
 ---@field name string
@@ -119,7 +120,7 @@ local function keep_tensors(value, seen)
   elseif type(value) == "table" and getmetatable(value) == nil and not (seen and seen[value]) then
     seen = seen or {}
     seen[value] = true
-    for _, item in next, value do
+    for _, item in unordered(value) do
       keep_tensors(item, seen)
     end
   end

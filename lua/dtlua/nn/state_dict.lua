@@ -6,6 +6,7 @@ local deferred = require "dtlua.nn.deferred"
 local dt = require "dtlua.core"
 local errors = require "dtlua.errors"
 local fields = require "dtlua.nn.fields"
+local unordered = require "dtlua.unordered"
 
 local state_dict = {}
 
@@ -64,7 +65,7 @@ local function match(module, tensors)
       table.insert(missing, entry.names[1])
     end
   end
-  for name in next, tensors do
+  for name in unordered(tensors) do
     if not known[name] then table.insert(unexpected, tostring(name)) end
   end
   table.sort(unexpected)

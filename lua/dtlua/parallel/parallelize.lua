@@ -13,6 +13,7 @@ local errors = require "dtlua.errors"
 local fields = require "dtlua.nn.fields"
 local fully_shard = require "dtlua.parallel.fully_shard"
 local meshes = require "dtlua.mesh"
+local unordered = require "dtlua.unordered"
 
 local OP = "parallelize"
 local REPLICATE = dt.Replicate()
@@ -23,7 +24,7 @@ local function sorted_patterns(plan)
       checks.describe(plan))
   end
   local patterns = {}
-  for pattern in pairs(plan) do
+  for pattern in unordered(plan) do
     if type(pattern) ~= "string" then
       errors.raise(OP, "the keys of the plan must be names of modules, got %s", checks.describe(pattern))
     end

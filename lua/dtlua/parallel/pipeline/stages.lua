@@ -5,6 +5,7 @@ local dt = require "dtlua.core"
 local errors = require "dtlua.errors"
 local fields = require "dtlua.nn.fields"
 local meshes = require "dtlua.mesh"
+local unordered = require "dtlua.unordered"
 
 local OP = "pipeline"
 
@@ -17,7 +18,7 @@ local stages = {}
 local function read_one(position, given)
   local stage = {run = given}
   if type(given) == "table" and not getmetatable(given) then
-    for key in next, given do
+    for key in unordered(given) do
       if key ~= 1 and key ~= "mesh" then
         errors.raise(OP, 'stage %d has the key "%s"%s; write {stage, mesh = mesh}', position - 1, tostring(key),
           errors.suggest(key, {"mesh"}))
