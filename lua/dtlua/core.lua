@@ -11,9 +11,10 @@ local handles = require "dtlua.handles"
 local meshes = require "dtlua.mesh"
 local placements = require "dtlua.placements"
 local random = require "dtlua.random"
+local sharing = require "dtlua.sharing"
 local target = require "dtlua.target"
 
----@class dt.Core: dt.Factories, dt.Ops, dt.LayoutOps, dt.ValueOps, dt.GradientOps
+---@class dt.Core: dt.Factories, dt.Ops, dt.LayoutOps, dt.ValueOps, dt.GradientOps, dt.SharingOps
 ---@field [string] any the element-wise ops and reductions of the op table
 local dt = {
   version = native.version,
@@ -27,6 +28,8 @@ local dt = {
   generator = random.generator,
   default_generator = random.default_generator,
   is_tensor = handles.is_tensor,
+  from_pointer = sharing.from_pointer,
+  from_dlpack = sharing.from_dlpack,
   scope = handles.scope,
   keep = handles.keep,
   local_map = require "dtlua.local_map",
@@ -67,6 +70,7 @@ end
 ---Waits for the device, and for this rank's async transfers.
 function dt.synchronize()
   native.check(C.dt_synchronize(), "synchronize")
+  sharing.end_loans()
 end
 
 ---Monotonic seconds.

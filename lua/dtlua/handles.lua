@@ -53,6 +53,13 @@ function handles.of(op, x)
   return x.__handle
 end
 
+local after_frees ---@type function?
+
+---@param watcher? function to be called whenever tensors have been freed
+function handles.watch_frees(watcher)
+  after_frees = watcher
+end
+
 ---Frees the tensors from position `first` on that `stays` refuses, and closes the gaps.
 ---@param first integer
 ---@param stays fun(box: any, position: integer, context: any): boolean
@@ -70,6 +77,7 @@ local function compact(first, stays, context)
     end
   end
   count = kept
+  if after_frees then after_frees() end
 end
 
 local function is_reachable(box, position, pinned)
@@ -223,6 +231,7 @@ function handles.free(x)
     boxes[count] = nil
     count = count - 1
   end
+  if after_frees then after_frees() end
 end
 
 ---Exempts a tensor from every scope.

@@ -17,7 +17,7 @@ local C = require("dtlua.native").C
 ---@class dt.Ops: dt.ElementwiseOps, dt.ShapeOps, dt.NetworkOps, dt.OrderOps, dt.LossOps, dt.EinsumOps
 
 ---A plain tensor, or one distributed over a mesh. Metadata is global.
----@class dt.Tensor: dt.Ops, dt.LayoutOps, dt.ValueOps, dt.GradientOps
+---@class dt.Tensor: dt.Ops, dt.LayoutOps, dt.ValueOps, dt.GradientOps, dt.SharingOps
 ---@field shape integer[] a Lua list, so shape[1] is the size of dim 0
 ---@field ndim integer
 ---@field dtype dt.Dtype
@@ -50,6 +50,7 @@ for _, family in ipairs {
   require "dtlua.ops.losses",
   require "dtlua.ops.einsum",
   require "dtlua.layouts",
+  require("dtlua.sharing").methods,
   values,
   autograd.methods,
 } do

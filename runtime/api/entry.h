@@ -27,4 +27,7 @@ static inline dt_status dt_argument_operand(const dt_argument *argument, dt_oper
 
 dt_status dt_target_spec(const dt_target *target, const dt_spec **result);
 
+/* The tensor of a handle, ready for other code to use its memory. */
+dt_status dt_handle_expose(dt_handle handle, dt_tensor **tensor);
+
 #endif

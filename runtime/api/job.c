@@ -8,6 +8,7 @@
 #include "comm/communicators.h"
 #include "insight/timeline.h"
 #include "io/checkpoint/save.h"
+#include "tensor/sharing.h"
 #include "tensor/transfer.h"
 
 static enum {
@@ -54,10 +55,11 @@ static dt_status start_devices(void) {
     return fabric ? dt_communicators_survey(fabric) : DT_OK;
 }
 
-dt_status dt_init(void) {
-    if (phase != NEW) {
-        return phase == RUNNING ? DT_OK : dt_invalid("this rank has left the job");
-    }
+static void leave_before_mpi(void) {
+    leave_job(0, NULL);
+}
+
+static dt_status start(const int32_t *communicator) {
     DT_TRY(dt_settings_load());
     if (dt_dry_run) {
         dt_config.check = false;
@@ -65,11 +67,27 @@ dt_status dt_init(void) {
         return dt_devices_choose_meta();
     }
     phase = ENDED; /* MPI cannot be started twice, even after a failure */
-    DT_TRY(dt_comm_start());
+    DT_TRY(dt_comm_start(communicator, leave_before_mpi));
     DT_TRY(start_devices());
     DT_TRY(dt_config.trace ? dt_timeline_start(dt_config.trace) : DT_OK);
     phase = RUNNING;
     return dt_set_exit_handler(leave_job);
+}
+
+dt_status dt_init(void) {
+    if (phase != NEW) {
+        return phase == RUNNING ? DT_OK : dt_invalid("this rank has left the job");
+    }
+    return start(NULL);
+}
+
+dt_status dt_init_mpi(int32_t communicator) {
+    if (phase != NEW) {
+        return dt_invalid("a process joins one job, once; call dt_init_mpi before any other "
+                          "function of dtlua");
+    }
+    DT_TRY(dt_comm_check(communicator));
+    return start(&communicator);
 }
 
 dt_status dt_finalize(void) {
@@ -114,7 +132,8 @@ double dt_clock(void) {
 
 dt_status dt_synchronize(void) {
     DT_TRY(dt_transfers_finish_all());
-    return dt_devices_synchronize();
+    DT_TRY(dt_devices_synchronize());
+    return dt_sharing_settle();
 }
 
 dt_status dt_device_name(const char *wanted, const char **name) {

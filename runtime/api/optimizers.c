@@ -9,6 +9,7 @@
 #include "base/hash.h"
 #include "program/program.h"
 #include "tensor/coherence.h"
+#include "tensor/sharing.h"
 #include "tensor/transfer.h"
 
 enum {
@@ -71,7 +72,7 @@ static dt_status stage(operands *o, int role) {
     }
     const dt_piece *piece = &dt_facts(spec)->local;
     bool usable = dt_is_dense(piece->ndim, piece->shape, tensor->stride) &&
-                  !(role == GRAD && tensor->storage == parameter->storage);
+                  !(role == GRAD && dt_storages_overlap(tensor->storage, parameter->storage));
     return usable ? dt_tensor_as(tensor, spec, &o->staged[role])
                   : dt_tensor_move(tensor, spec, true, &o->staged[role]);
 }

@@ -42,7 +42,6 @@ DT_API void dt_abort(int32_t status);
 DT_API dt_status dt_share_bytes(const char *what, const void *mine, size_t bytes, void *all);
 
 DT_API double dt_clock(void);
-DT_API dt_status dt_synchronize(void);
 DT_API dt_status dt_device_name(const char *wanted, const char **name);
 
 /* Lua reads these at every op, so it gets their addresses. */

@@ -118,6 +118,7 @@ static dt_spec layout_for_now(const dt_harvest *harvest, const dt_spec *leaf, co
 static bool stands_alone(const dt_tensor *grad) {
     const dt_spec_facts *facts = dt_facts(grad->spec);
     return grad->references == 1 && grad->storage->references == 1 && !grad->storage->mirror &&
+           !grad->storage->loan &&
            grad->storage->bytes ==
                (size_t)(facts->local.numel * dt_dtype_size(grad->spec->dtype)) &&
            dt_is_dense(facts->local.ndim, facts->local.shape, grad->stride) &&

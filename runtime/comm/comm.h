@@ -7,8 +7,12 @@
 /* Rank 0 of 1 until the job is joined. */
 extern dt_job dt_world;
 
-/* Joins the MPI job that started this process, if one did. */
-dt_status dt_comm_start(void);
+/* Whether the program's communicator, as MPI_Comm_c2f gives it, can be a job. */
+dt_status dt_comm_check(int32_t communicator);
+
+/* Joins that communicator or, if it is NULL, the MPI job that started this process, if one did. If
+ * the program started MPI itself, its MPI_Finalize will first call `leave`. */
+dt_status dt_comm_start(const int32_t *communicator, void (*leave)(void));
 
 /* Meets the other ranks and leaves the job. After a failure it leaves without them. */
 dt_status dt_comm_stop(void);

@@ -15,6 +15,7 @@ size_t dt_frame_capacity;
 
 static MPI_Comm world = MPI_COMM_NULL;
 static bool owns_mpi;
+static void (*before_mpi_ends)(void);
 static int cores = 1;
 static int host_position;
 
@@ -53,14 +54,40 @@ static dt_status start_mpi(void) {
     return DT_OK;
 }
 
+static int notice_finalize(MPI_Comm self, int key, void *value, void *state) {
+    (void)self, (void)key, (void)value, (void)state;
+    before_mpi_ends();
+    return MPI_SUCCESS;
+}
+
+/* MPI_Finalize deletes the attributes of MPI_COMM_SELF first, while MPI still works. */
+static dt_status await_finalize(void (*leave)(void)) {
+    int key;
+    before_mpi_ends = leave;
+    DT_TRY(dt_mpi(MPI_Comm_create_keyval(MPI_COMM_NULL_COPY_FN, notice_finalize, &key, NULL)));
+    return dt_mpi(MPI_Comm_set_attr(MPI_COMM_SELF, key, NULL));
+}
+
+/* The host's cores and GPUs also serve the program's ranks that are not in the job. */
+static void count_neighbours(int *count, int *position) {
+    const char *size = getenv("OMPI_COMM_WORLD_LOCAL_SIZE");
+    const char *rank = getenv("OMPI_COMM_WORLD_LOCAL_RANK");
+    if (!owns_mpi && size && rank && strtol(size, NULL, 10) > *count) {
+        *count = (int)strtol(size, NULL, 10);
+        *position = (int)strtol(rank, NULL, 10);
+    }
+}
+
 static dt_status open_links(MPI_Comm host) {
     int host_ranks;
     DT_TRY(dt_mpi(MPI_Comm_size(host, &host_ranks)));
     DT_TRY(dt_mpi(MPI_Comm_rank(host, &host_position)));
+    int neighbours = host_ranks;
+    count_neighbours(&neighbours, &host_position);
     cpu_set_t mine = allowed_cores();
     cpu_set_t all;
     DT_TRY(dt_mpi(MPI_Allreduce(&mine, &all, sizeof all, MPI_BYTE, MPI_BOR, host)));
-    cores = (int)dt_max(dt_min(CPU_COUNT(&all) / host_ranks, CPU_COUNT(&mine)), 1);
+    cores = (int)dt_max(dt_min(CPU_COUNT(&all) / neighbours, CPU_COUNT(&mine)), 1);
 
     bool share = dt_config.shared_memory && host_ranks > 1;
     int fits = share ? (int)dt_window_fit(host_ranks, dt_config.chunk_bytes) : 0;
@@ -73,23 +100,47 @@ static dt_status open_links(MPI_Comm host) {
     if (fits) {
         DT_TRY(dt_window_open(host));
     }
-    dt_ranks_outnumber_cores = host_ranks > CPU_COUNT(&all);
+    dt_ranks_outnumber_cores = neighbours > CPU_COUNT(&all);
     return dt_exchanges_open();
 }
 
-dt_status dt_comm_start(void) {
+static dt_status is_running(int *running) {
+    int ended;
+    DT_TRY(dt_mpi(MPI_Initialized(running)));
+    DT_TRY(dt_mpi(MPI_Finalized(&ended)));
+    return ended ? dt_invalid("the program has finalized MPI already") : DT_OK;
+}
+
+dt_status dt_comm_check(int32_t communicator) {
     int running;
-    DT_TRY(dt_mpi(MPI_Initialized(&running)));
+    DT_TRY(is_running(&running));
+    if (!running) {
+        return dt_invalid("MPI is not running; call MPI_Init_thread first, and link the program "
+                          "to the MPI that dtlua was built with");
+    }
+    MPI_Comm given = MPI_Comm_f2c(communicator);
+    if (!given || given == MPI_COMM_NULL) {
+        return dt_invalid("%d names no communicator; pass MPI_Comm_c2f of one that this rank is in",
+                          communicator);
+    }
+    int joins_two_groups;
+    DT_TRY(dt_mpi(MPI_Comm_test_inter(given, &joins_two_groups)));
+    return joins_two_groups ? dt_invalid("a job cannot be an intercommunicator; merge it first")
+                            : DT_OK;
+}
+
+dt_status dt_comm_start(const int32_t *communicator, void (*leave)(void)) {
+    int running;
+    DT_TRY(is_running(&running));
     if (!running && !was_launched()) {
         cpu_set_t mine = allowed_cores();
         cores = CPU_COUNT(&mine);
         dt_frame_capacity = dt_config.chunk_bytes;
         return dt_exchanges_open();
     }
-    if (!running) {
-        DT_TRY(start_mpi());
-    }
-    DT_TRY(dt_mpi(MPI_Comm_dup(MPI_COMM_WORLD, &world)));
+    DT_TRY(running ? await_finalize(leave) : start_mpi());
+    DT_TRY(
+        dt_mpi(MPI_Comm_dup(communicator ? MPI_Comm_f2c(*communicator) : MPI_COMM_WORLD, &world)));
     DT_TRY(dt_mpi(MPI_Comm_set_errhandler(world, MPI_ERRORS_RETURN)));
     DT_TRY(dt_mpi(MPI_Comm_rank(world, &dt_world.rank)));
     DT_TRY(dt_mpi(MPI_Comm_size(world, &dt_world.size)));

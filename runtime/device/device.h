@@ -71,6 +71,9 @@ typedef struct dt_device {
     /* How much memory of its own it has, once started. */
     size_t memory_bytes;
 
+    /* Which of its kind it is, as this process numbers them. */
+    int index;
+
     /* Called once, before anything else, with the number of host threads that this rank may use. */
     dt_status (*start)(int threads);
 

@@ -2,7 +2,10 @@
  *
  * Every rank of a job makes the same calls, from one thread. A function that can fail returns a
  * dt_status, leaves its results untouched when it does, and says why in dt_last_error(). Dims,
- * ranks, mesh axes and positions count from 0; negative dims count from the end. */
+ * ranks, mesh axes and positions count from 0; negative dims count from the end.
+ *
+ * This header is the whole interface. Within a major version, its names, numbers and structs do not
+ * change, though enums may gain values. Names that start with dt_ or DT_ are reserved. */
 #ifndef DTLUA_H
 #define DTLUA_H
 
@@ -13,6 +16,7 @@
 extern "C" {
 #endif
 
+/* Of this header. dt_version() gives that of the library. */
 #define DT_VERSION "0.1.0"
 
 #define DT_API __attribute__((visibility("default")))
@@ -60,6 +64,7 @@ enum {
     DT_PRODUCT
 };
 
+typedef int32_t dt_placement_kind;
 enum {
     DT_REPLICATE = 0,
     DT_SHARD,
@@ -69,7 +74,7 @@ enum {
 
 /* How a tensor lies along one mesh axis. Fields that the kind does not use are ignored. */
 typedef struct dt_placement {
-    int32_t kind;
+    dt_placement_kind kind;
     int32_t dim;            /* Shard and StridedShard: the dim that is cut */
     int32_t parts;          /* StridedShard: the dim is first cut into this many parts */
     dt_reduction reduction; /* Partial: how the ranks' terms give the value */
@@ -81,7 +86,7 @@ typedef struct dt_mesh dt_mesh;
 /* Names a tensor until dt_free. Zero names none. Using a freed handle is an error, not a crash. */
 typedef uint64_t dt_handle;
 
-/* A tensor's global metadata. */
+/* A tensor's global metadata. Strides count elements, and are those it would have on one rank. */
 typedef struct dt_info {
     const dt_mesh *mesh; /* NULL for a plain tensor */
     const char *device;
@@ -102,7 +107,13 @@ DT_API const char *dt_last_error(void);
 /* Joins the MPI job that started this process, or runs as its only rank. May be called again. */
 DT_API dt_status dt_init(void);
 
-/* Waits for every rank to finish too, and leaves the job. */
+/* In place of that, and before any other call, for a program that has started MPI itself: makes
+ * the ranks of a communicator the job. They all call it, with MPI_Comm_c2f(communicator), which is
+ * a plain integer in every MPI. The runtime works on a duplicate. */
+DT_API dt_status dt_init_mpi(int32_t communicator);
+
+/* Waits for every rank to finish too, and leaves the job for good. It finalizes MPI only if dt_init
+ * started it. A program's own MPI_Finalize calls this, and so does an exit with status 0. */
 DT_API dt_status dt_finalize(void);
 
 /* Makes the current or next wait for another rank fail. Safe in a signal handler. */
@@ -114,7 +125,11 @@ DT_API int32_t dt_world_size(void);
 /* Waits for the ranks of a mesh, or for all ranks if it is NULL. */
 DT_API dt_status dt_barrier(const dt_mesh *mesh);
 
-/* `ranks` is row-major, and NULL means 0, 1, 2, ... `names` and `device` may be NULL too. */
+/* Waits until this rank's device has done all that was asked of it. */
+DT_API dt_status dt_synchronize(void);
+
+/* One size in `shape` may be -1, for the rest of the job's ranks.
+ * `ranks` is row-major, and NULL means 0, 1, 2, ... `names` and `device` may be NULL too. */
 DT_API dt_status dt_mesh_create(int32_t ndim, const int32_t *shape, const int32_t *ranks,
                                 const char *const *names, const char *device,
                                 const dt_mesh **result);
@@ -150,6 +165,46 @@ DT_API dt_status dt_redistribute(dt_handle tensor, const dt_mesh *mesh,
 /* Runs an op that needs only tensors, such as "add", "matmul" or "sum" (over all dims). */
 DT_API dt_status dt_apply(const char *op, const dt_handle *inputs, int32_t count,
                           dt_handle *result);
+
+/* ---- Sharing the memory of plain tensors, without a copy ---- */
+
+/* Memory that the caller owns. */
+typedef struct dt_external {
+    void *data;         /* the first element, aligned to its size */
+    const char *device; /* NULL is "cpu" */
+    dt_dtype dtype;
+    int32_t ndim;
+    const int64_t *shape;
+    const int64_t *stride; /* in elements, never negative; NULL is row-major */
+    int32_t read_only;
+
+    /* Unless it is NULL, called once with `owner`, when no tensor uses the memory any more; on a
+     * GPU, by the next dt_synchronize after that. It must not call dtlua. */
+    void (*release)(void *owner);
+    void *owner;
+} dt_external;
+
+/* The caller's own GPU work on the memory must be done. A failure does not call `release`. */
+DT_API dt_status dt_from_pointer(const dt_external *memory, dt_handle *result);
+
+/* Waits for all work on a tensor, and gives its first element and a stride for each dim. The memory
+ * lasts until the tensor is freed. */
+DT_API dt_status dt_to_pointer(dt_handle tensor, void **data, int64_t *stride);
+
+/* Says that other code has written to a tensor's memory, so that the views of it notice. */
+DT_API dt_status dt_mark_written(dt_handle tensor);
+
+/* These two come from dlpack.h. The second is the form from before DLPack 1.0. */
+struct DLManagedTensorVersioned;
+struct DLManagedTensor;
+
+/* Like dt_from_pointer, with the deleter as `release`. */
+DT_API dt_status dt_from_dlpack(struct DLManagedTensorVersioned *managed, dt_handle *result);
+DT_API dt_status dt_from_dlpack_legacy(struct DLManagedTensor *managed, dt_handle *result);
+
+/* Like dt_to_pointer, but the memory lasts until the deleter is called, which any thread may do. */
+DT_API dt_status dt_to_dlpack(dt_handle tensor, struct DLManagedTensorVersioned **result);
+DT_API dt_status dt_to_dlpack_legacy(dt_handle tensor, struct DLManagedTensor **result);
 
 #ifdef __cplusplus
 }

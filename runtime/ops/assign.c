@@ -3,6 +3,7 @@
 
 #include "ops/views.h"
 #include "tensor/coherence.h"
+#include "tensor/sharing.h"
 #include "tensor/transfer.h"
 
 bool dt_holds_padding(const dt_spec *spec, dt_scalar *identity) {
@@ -98,7 +99,7 @@ static dt_status conform(dt_tensor **value, const dt_tensor *window, unsigned dr
         DT_TRY(advance(dt_tensor_alias(*value, spec, &next), value, &next));
     }
     DT_TRY(advance(dt_cast(*value, goal->dtype, &next), value, &next));
-    if ((*value)->storage == window->storage) {
+    if (dt_storages_overlap((*value)->storage, window->storage)) {
         DT_TRY(advance(dt_tensor_move(*value, (*value)->spec, true, &next), value, &next));
     }
     DT_TRY(advance(dt_view_reshape(*value, (int)goal->ndim, shape, &next), value, &next));

@@ -3,6 +3,7 @@
 #include "ops/assign.h"
 #include "ops/decide.h"
 #include "tensor/coherence.h"
+#include "tensor/sharing.h"
 #include "tensor/transfer.h"
 
 static dt_status check_operands(const dt_call *call) {
@@ -28,7 +29,7 @@ static dt_status check_operands(const dt_call *call) {
 
 /* A kernel may write to an input only if each element goes back to its own place. */
 static bool overlaps(const dt_tensor *input, const dt_tensor *target) {
-    return target && input != target && input->storage == target->storage;
+    return target && input != target && dt_storages_overlap(input->storage, target->storage);
 }
 
 /* Brings the tensors into the decided layouts. A plain one among distributed ones stays as it is.

@@ -9,6 +9,7 @@
 #include "program/schedule.h"
 #include "program/trace.h"
 #include "tensor/coherence.h"
+#include "tensor/sharing.h"
 #include "tensor/transfer.h"
 
 static dt_node *leaf_of(const dt_leaf_use *use, dt_tensor *const *arguments) {
@@ -186,6 +187,7 @@ static dt_status provide_memory(dt_program *program) {
         if (buffer->role == DT_OUTPUT) {
             DT_TRY(make_output(buffer));
         } else if (buffer->role != DT_TEMPORARY) {
+            DT_TRY(buffer->written ? dt_storage_check_writable(buffer->anchor->storage) : DT_OK);
             DT_TRY(dt_transfers_finish(buffer->anchor->storage, buffer->written));
             DT_TRY(dt_tensor_read(buffer->anchor));
         }

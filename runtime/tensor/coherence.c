@@ -4,6 +4,7 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "tensor/sharing.h"
 #include "tensor/transfer.h"
 
 /* A mirror keeps its base alive, so a loop of x = view(x) would hold every copy that it made. */
@@ -152,6 +153,7 @@ dt_status dt_tensor_begin_write(const dt_tensor *tensor) {
             return dt_invalid("cannot write to an expanded tensor or a reshape of one, whose "
                               "elements share memory; clone() it first");
         }
+        DT_TRY(dt_storage_check_writable(level->storage));
         DT_TRY(dt_transfers_finish(level->storage, true));
         if (!level->storage->mirror) {
             return dt_tensor_read(tensor);

@@ -7,6 +7,7 @@
 #include "base/pool.h"
 #include "comm/comm.h"
 #include "tensor/coherence.h"
+#include "tensor/sharing.h"
 
 dt_memory dt_tensor_memory = {.limit = INT64_MAX};
 uint32_t dt_effects;
@@ -16,18 +17,8 @@ void (*dt_memory_observer)(dt_storage *storage, const dt_spec *spec, int change)
 static dt_pool tensors;
 static dt_pool storages;
 
-static dt_status allocate(dt_storage *storage, const dt_spec *spec) {
-    void *data = NULL;
+static void fill(dt_storage *storage, const dt_spec *spec, void *data) {
     dt_memory *memory = &dt_tensor_memory;
-    dt_status status = storage->bytes ? storage->device->allocate(storage->bytes, &data) : DT_OK;
-    if (status != DT_OK) {
-        if (storage->device->memory_bytes) {
-            return status; /* a device with memory of its own words this best */
-        }
-        return dt_fail(DT_ERROR_MEMORY, "out of %s memory: needed %s, while tensors hold %s",
-                       storage->device->name, dt_bytes_text((double)storage->bytes).chars,
-                       dt_bytes_text((double)memory->live).chars);
-    }
     storage->data = data;
     memory->live += (int64_t)storage->bytes;
     memory->peak = dt_max(memory->peak, memory->live);
@@ -36,6 +27,20 @@ static dt_status allocate(dt_storage *storage, const dt_spec *spec) {
     if (dt_memory_observer) {
         dt_memory_observer(storage, spec, 1);
     }
+}
+
+static dt_status allocate(dt_storage *storage, const dt_spec *spec) {
+    void *data = NULL;
+    dt_status status = storage->bytes ? storage->device->allocate(storage->bytes, &data) : DT_OK;
+    if (status != DT_OK) {
+        if (storage->device->memory_bytes) {
+            return status; /* a device with memory of its own words this best */
+        }
+        return dt_fail(DT_ERROR_MEMORY, "out of %s memory: needed %s, while tensors hold %s",
+                       storage->device->name, dt_bytes_text((double)storage->bytes).chars,
+                       dt_bytes_text((double)dt_tensor_memory.live).chars);
+    }
+    fill(storage, spec, data);
     return DT_OK;
 }
 
@@ -49,13 +54,15 @@ void dt_storage_vacate(dt_storage *storage) {
     }
     storage->filled = false;
     if (storage->data) {
-        storage->device->release(storage->data, storage->bytes);
+        if (!storage->loan) {
+            storage->device->release(storage->data, storage->bytes);
+        }
         dt_tensor_memory.live -= (int64_t)storage->bytes;
         storage->data = NULL;
     }
 }
 
-static dt_status new_storage(const dt_spec *spec, dt_storage **result) {
+static dt_status new_storage(const dt_spec *spec, bool allocating, dt_storage **result) {
     dt_storage *storage = dt_pool_take(&storages, sizeof *storage);
     if (!storage) {
         return dt_no_memory();
@@ -65,7 +72,7 @@ static dt_status new_storage(const dt_spec *spec, dt_storage **result) {
                      .bytes = (size_t)(dt_facts(spec)->local.numel * dt_dtype_size(spec->dtype)),
                      .references = 1,
                      .serial = dt_storages_made++};
-    dt_status status = allocate(storage, spec);
+    dt_status status = allocating ? allocate(storage, spec) : DT_OK;
     if (status == DT_OK) {
         *result = storage;
     } else {
@@ -86,14 +93,17 @@ static dt_tensor *release_storage(dt_storage *storage) {
         free(storage->mirror);
     }
     dt_storage_vacate(storage);
+    if (storage->loan) {
+        dt_loan_end(storage);
+    }
     dt_pool_give(&storages, storage);
     return base;
 }
 
-dt_status dt_tensor_new(const dt_spec *spec, dt_tensor **result) {
+static inline dt_status new_tensor(const dt_spec *spec, bool allocating, dt_tensor **result) {
     const dt_spec_facts *facts = dt_facts(spec);
     dt_storage *storage;
-    DT_TRY(new_storage(spec, &storage));
+    DT_TRY(new_storage(spec, allocating, &storage));
     dt_tensor *tensor = dt_pool_take(&tensors, sizeof *tensor);
     if (!tensor) {
         release_storage(storage);
@@ -111,6 +121,20 @@ dt_status dt_tensor_new(const dt_spec *spec, dt_tensor **result) {
     memcpy(tensor->stride, facts->local_stride, sizeof tensor->stride);
     memcpy(tensor->global_stride, facts->stride, sizeof tensor->global_stride);
     *result = tensor;
+    return DT_OK;
+}
+
+dt_status dt_tensor_new(const dt_spec *spec, dt_tensor **result) {
+    return new_tensor(spec, true, result);
+}
+
+dt_status dt_tensor_on_loan(const dt_spec *spec, dt_loan *loan, void *data, size_t bytes,
+                            dt_tensor **result) {
+    DT_TRY(new_tensor(spec, false, result));
+    dt_storage *storage = (*result)->storage;
+    storage->loan = loan;
+    storage->bytes = bytes;
+    fill(storage, spec, data);
     return DT_OK;
 }
 

@@ -19,8 +19,9 @@ typedef struct dt_storage {
     uint64_t version;       /* counts writes */
     uint64_t local_version; /* counts those through a plain tensor, which other ranks cannot see */
     struct dt_mirror *mirror;
-    bool lost;     /* a transfer to it was cut short, and counts as unfinished for ever */
-    bool outdated; /* a recording made it and a replay did not; it counts as lost */
+    struct dt_loan *loan; /* NULL unless other code owns the memory */
+    bool lost;            /* a transfer to it was cut short, and counts as unfinished for ever */
+    bool outdated;        /* a recording made it and a replay did not; it counts as lost */
 
     /* For the tape. */
     uint64_t serial;   /* in the order of making */
@@ -85,6 +86,10 @@ void dt_storage_vacate(dt_storage *storage);
 
 /* A dense tensor with no values yet, and no identity. The spec is interned. */
 dt_status dt_tensor_new(const dt_spec *spec, dt_tensor **result);
+
+/* The same on memory that other code owns. On success the storage has the loan. */
+dt_status dt_tensor_on_loan(const dt_spec *spec, struct dt_loan *loan, void *data, size_t bytes,
+                            dt_tensor **result);
 
 /* Another tensor on the same storage, with base's offset, strides and identity, and no history. */
 dt_status dt_tensor_alias(const dt_tensor *base, const dt_spec *spec, dt_tensor **result);

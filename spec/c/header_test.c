@@ -12,6 +12,44 @@
         }                                                                        \
     } while (0)
 
+static void count_release(void *count) {
+    ++*(int *)count;
+}
+
+static int share_memory(void) {
+    int32_t values[] = {1, 2, 3, 4, 5, 6};
+    int releases = 0;
+    dt_external memory = {.data = values,
+                          .dtype = DT_INT32,
+                          .ndim = 2,
+                          .shape = (int64_t[]){3, 2},
+                          .stride = (int64_t[]){-1, 3},
+                          .release = count_release,
+                          .owner = &releases};
+    dt_handle x;
+    dt_handle again;
+    struct DLManagedTensorVersioned *versioned;
+    struct DLManagedTensor *legacy;
+    REQUIRE(dt_from_pointer(&memory, &x) == DT_ERROR_ARGUMENT);
+    memory.stride = (int64_t[]){1, 3};
+    REQUIRE(dt_from_pointer(&memory, &x) == DT_OK);
+    REQUIRE(dt_to_dlpack(x, &versioned) == DT_OK && dt_free(x) == DT_OK);
+    REQUIRE(dt_from_dlpack(versioned, &x) == DT_OK);
+    REQUIRE(dt_to_dlpack_legacy(x, &legacy) == DT_OK && dt_free(x) == DT_OK);
+    REQUIRE(dt_from_dlpack_legacy(legacy, &again) == DT_OK);
+
+    void *data;
+    int64_t stride[2];
+    int32_t copy[6];
+    REQUIRE(dt_to_pointer(again, &data, stride) == DT_OK);
+    REQUIRE(data == values && stride[0] == 1 && stride[1] == 3);
+    values[3] = 40;
+    REQUIRE(dt_mark_written(again) == DT_OK && dt_to_host(again, copy, sizeof copy) == DT_OK);
+    REQUIRE(memcmp(copy, (int32_t[]){1, 40, 2, 5, 3, 6}, sizeof copy) == 0);
+    REQUIRE(releases == 0 && dt_free(again) == DT_OK && releases == 1);
+    return 0;
+}
+
 int main(void) {
     const float values[] = {1, 2, 3, 4};
     const dt_placement rows = {.kind = DT_SHARD, .dim = 0};
@@ -40,6 +78,7 @@ int main(void) {
     REQUIRE(dt_free(x) == DT_OK);
     REQUIRE(dt_free(x) == DT_ERROR_HANDLE && strstr(dt_last_error(), "freed"));
     REQUIRE(dt_get_info(0, &info) == DT_ERROR_HANDLE);
+    REQUIRE(share_memory() == 0);
     REQUIRE(dt_finalize() == DT_OK);
     return 0;
 }

@@ -12,6 +12,7 @@ local INSIDE_JOB = "DTLUA_INSIDE_JOB"
 local ONE_HOST = {
   pml = "ob1", -- probing for network cards would double the start-up time
   btl = "self,vader",
+  osc = "^ucx", -- Open MPI 5 would try UCX for the shared window, and complain
   btl_vader_single_copy_mechanism = "none", -- the other mechanisms need ptrace, which containers forbid
   opal_signal = "", -- the supervisor reports a crash, without a backtrace of the interpreter
   plm_rsh_agent = "false", -- mpirun would insist on finding ssh

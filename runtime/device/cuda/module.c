@@ -70,6 +70,7 @@ static dt_status select_gpu(void) {
     DT_CUDA_TRY(cudaDeviceGetAttribute, &minor, cudaDevAttrComputeCapabilityMinor, gpu);
     DT_CUDA_TRY(cudaDeviceGetPCIBusId, bus, (int)sizeof bus, gpu);
     DT_CUDA_TRY(cudaMemGetInfo, &available, &device.memory_bytes);
+    device.index = gpu;
     dt_cuda.capability = 10 * major + minor;
     dt_cuda.tf32 = dt_cuda_host.tf32;
     return DT_OK;
