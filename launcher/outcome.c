@@ -27,6 +27,7 @@ static void record_end(dt_outcome *outcome, int status) {
     char message[160];
     if (WIFSIGNALED(status)) {
         int number = WTERMSIG(status);
+        outcome->swept = number == SIGTERM && !dt_outcome_failed(outcome);
         snprintf(message, sizeof message, "killed by signal %d (%s)", number,
                  number == SIGKILL ? "by hand, or for want of memory" : strsignal(number));
     } else if (status != 0 || outcome->fate != DT_DONE) {
@@ -65,6 +66,7 @@ void dt_outcome_record(dt_outcome *outcome, const char *packet, size_t size) {
 void dt_outcome_disconnect(dt_outcome *outcome) {
     if (!outcome->ended) {
         outcome->ended = true;
+        outcome->swept = !dt_outcome_failed(outcome);
         fail(outcome, DT_FAILED, 1, "the process was killed", "");
     }
 }
@@ -133,6 +135,7 @@ static bool same_diagnosis(const dt_outcome *one, const dt_outcome *other) {
     return first && second && strcmp(first, second) == 0;
 }
 
+/* Open MPI 5 ends the other ranks as soon as one dies. They are not worth naming. */
 void dt_outcome_explain(const dt_outcome *outcomes, int ranks, int first, dt_buffer *text) {
     const dt_outcome *cause = &outcomes[first];
     bool *same = dt_allocate((size_t)ranks, sizeof *same);
@@ -142,7 +145,8 @@ void dt_outcome_explain(const dt_outcome *outcomes, int ranks, int first, dt_buf
     for (int rank = 0; rank < ranks; rank++) {
         const dt_outcome *outcome = &outcomes[rank];
         same[rank] = dt_outcome_failed(outcome) && strcmp(outcome->message, cause->message) == 0;
-        others[rank] = dt_outcome_failed(outcome) && !same[rank] && !same_diagnosis(outcome, cause);
+        others[rank] = dt_outcome_failed(outcome) && !same[rank] && !outcome->swept &&
+                       !same_diagnosis(outcome, cause);
         all_same &= same[rank];
         all_exited &= outcome->fate == DT_EXITED && outcome->status == cause->status;
     }

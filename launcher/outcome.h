@@ -14,6 +14,7 @@ typedef enum dt_fate {
 typedef struct dt_outcome {
     dt_fate fate;
     bool ended; /* the process is gone */
+    bool swept; /* it ended as it would if mpirun were clearing up after another rank */
     int status; /* what the job exits with, if this is its first failure */
     char *message;
     char *callers;
