@@ -43,8 +43,9 @@ local NVIDIA_VERSIONS = [[
   local ffi = require "ffi"
   ffi.cdef "int cudaRuntimeGetVersion(int *); int ncclGetVersion(int *);"
   local module, cuda, nccl = ffi.load(...), ffi.new "int[1]", ffi.new "int[1]"
-  module.cudaRuntimeGetVersion(cuda)
-  module.ncclGetVersion(nccl)
+  if not pcall(function() return module.cudaRuntimeGetVersion(cuda), module.ncclGetVersion(nccl) end) then
+    return print "CUDA (unknown) NCCL (unknown)" -- they are linked in, and hidden
+  end
   print(("CUDA %d.%d NCCL %d.%d.%d"):format(cuda[0] / 1000, cuda[0] % 1000 / 10,
     nccl[0] / 10000, nccl[0] % 10000 / 100, nccl[0] % 100))
 ]]
