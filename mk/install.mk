@@ -4,6 +4,7 @@
 #   make test-install                     try every way of installing
 
 PREFIX ?= /usr/local
+override PREFIX := $(patsubst ~/%,$(HOME)/%,$(PREFIX))
 BINDIR = $(PREFIX)/bin
 LIBDIR = $(PREFIX)/lib
 INCLUDEDIR = $(PREFIX)/include
@@ -34,8 +35,11 @@ $(BUILD)/libdtlua.so: $(EXPORTS)
 copy_folder = rm -rf "$(2)" && (cd $(1) && find . -type f ! -name '.*') | \
 	while read -r file; do install -D -m 644 "$(1)/$$file" "$(2)/$$file" || exit; done
 
+# A module that has been built is installed even if nvcc is not on PATH now, as under sudo.
+WITH_CUDA = $(if $(filter 0,$(CUDA)),,$(CUDA_FOUND)$(wildcard $(BUILD)/libdtlua_cuda.so))
+
 # $(call install_cuda,FOLDER): the library looks for the module beside itself.
-install_cuda = $(if $(CUDA_FOUND),install -m 755 $(BUILD)/libdtlua_cuda.so "$(1)",rm -f "$(1)/libdtlua_cuda.so")
+install_cuda = $(if $(WITH_CUDA),install -m 755 $(BUILD)/libdtlua_cuda.so "$(1)",rm -f "$(1)/libdtlua_cuda.so")
 
 install-launcher: all
 	@install -D -m 755 bin/dtlua "$(DESTDIR)$(BINDIR)/dtlua"
@@ -62,7 +66,7 @@ install: install-launcher
 	@$(call copy_folder,examples,$(DESTDIR)$(DATADIR)/examples)
 	@$(call copy_folder,docs,$(DESTDIR)$(DATADIR)/docs)
 	@rm "$(DESTDIR)$(DATADIR)/docs/dtlua.1.in"
-	@echo "Installed dtlua $(VERSION), $(if $(CUDA_FOUND),with,without) CUDA, in $(DESTDIR)$(PREFIX)"
+	@echo "Installed dtlua $(VERSION), $(if $(WITH_CUDA),with,without) CUDA, in $(DESTDIR)$(PREFIX)"
 
 uninstall:
 	rm -rf "$(DESTDIR)$(LUA_FOLDER)" "$(DESTDIR)$(PARTS_FOLDER)" "$(DESTDIR)$(DATADIR)/examples" \
@@ -90,4 +94,4 @@ INSTALL_APT_PACKAGES = luarocks git zip unzip groff-base
 test-install:
 	@scripts/install-packages $(APT_PACKAGES) $(INSTALL_APT_PACKAGES)
 	@$(MAKE) $(SUBMAKE_FLAGS) --silent all
-	@DTLUA_TEST_CUDA=$(if $(CUDA_FOUND),1,0) $(RUNNER) --timeout 1800 spec/install
+	@DTLUA_TEST_CUDA=$(if $(WITH_CUDA),1,0) $(RUNNER) --timeout 1800 spec/install

@@ -24,6 +24,7 @@ dependencies = { "lua == 5.1" }
 build = {
   type = "make",
   build_target = "rock",
+  build_variables = { CFLAGS = "$(CFLAGS)" },
   install_target = "install-rock",
   install_variables = { BINDIR = "$(BINDIR)", LUA_FOLDER = "$(LUADIR)/dtlua", PARTS_FOLDER = "$(LIBDIR)/dtlua" },
   copy_directories = { "docs", "examples" },
