@@ -22,7 +22,9 @@ local ELEMENTS = {
 
 -- By the FFI's own names for the types.
 local DTYPE_OF = { ["signed char"] = "int8" }
-for dtype, element in next, ELEMENTS do
+for code = 0, #dtypes.names do
+  local dtype = dtypes.names[code]
+  local element = ELEMENTS[dtype]
   DTYPE_OF[tostring(ffi.typeof(element)):match "<(.*)>"] = element ~= "uint16_t" and dtype or nil
 end
 
