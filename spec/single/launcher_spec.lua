@@ -108,7 +108,8 @@ describe("the command line", function()
     local code = 'print(os.getenv "OMPI_MCA_btl", os.getenv "OPENBLAS_NUM_THREADS")'
     local env = {OMPI_MCA_btl = "vader,self", OPENBLAS_NUM_THREADS = false}
     expect(job.run {ranks = 2, code = code, env = env}, 0, ("vader,self\t1\n"):rep(2), "")
-    local result = job.run {ranks = 2, code = code, env = {OMPI_MCA_rmaps = "unheard", PRTE_MCA_rmaps = "unheard"}}
+    env = {OMPI_MCA_rmaps = "unheard_of", PRTE_MCA_rmaps = "unheard_of"}
+    local result = job.run {ranks = 2, code = code, env = env}
     assert.equal(1, result.status)
     assert.matches("unheard_of", result.stderr)
   end)
