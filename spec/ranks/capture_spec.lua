@@ -208,6 +208,17 @@ describe("a program", function()
     expect.failure(function() reader() end, "left behind")
   end)
 
+  it("fills a new tensor with the 0-d one of each call", function()
+    local program, runs = counted(function(value, x)
+      return dt.full({ 3 }, value, { placements = { P() } }), dt.full_like(x, x:sum())
+    end)
+    for i = 1, 2 do
+      local terms, sums = program(dt.tensor(i), placed { i, 10 })
+      assert.same({ { i, i, i }, { i + 10, i + 10 } }, { terms:tolist(), sums:tolist() })
+    end
+    assert.equal(1, runs.count)
+  end)
+
   it("lets no gradient in or out", function()
     local w = placed({ 1, 2 }, S(0), { requires_grad = true })
     local double = dt.capture(function(x) return x * w end)
