@@ -151,6 +151,11 @@ static void derive_matmul(dt_backward *b) {
 }
 
 static void derive_linear(dt_backward *b) {
+    const dt_attributes *scatter = b->call->attributes;
+    if (scatter->count == 2) { /* both products need the gradient whole, so gather it once */
+        dt_spec whole = dt_spec_replicated(b->grad.tensor->spec, 1U << scatter->ints[0]);
+        b->grad = dt_chain_move(b->chain, b->grad, &whole);
+    }
     if (b->wanted[0]) {
         b->grads[0] = DT_DO_WIDE(b->chain, "matmul", NULL, b->grad, b->call->operands[1]);
     }
@@ -183,6 +188,7 @@ static const dt_op rows[] = {
      .passes = DT_LINEAR,
      .scales = 3,
      .joins = 4,
+     .scatters = true,
      .derivative = derive_linear,
      .saves = {2, 1, 0}},
     {.name = "contract",

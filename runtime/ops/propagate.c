@@ -258,6 +258,10 @@ dt_status dt_propagate(const dt_call *call, bool in_place, dt_decision *decision
     if (partial && dt_is_half(out.dtype) && !call->op->exact) {
         out.dtype = DT_FLOAT32;
         dt_spec reduced = dt_spec_replicated(&out, partial);
+        const int64_t *ints = call->attributes->ints;
+        if (call->op->scatters && call->attributes->count == 2 && (partial >> ints[0] & 1)) {
+            reduced.placements[ints[0]] = dt_cut((int)ints[1], 1);
+        }
         DT_TRY(dt_spec_intern(&reduced, &decision->reduced));
     }
     return dt_spec_intern(&out, &decision->out);

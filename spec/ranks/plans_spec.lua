@@ -155,6 +155,25 @@ if ranks > 1 then
       return traffic(function() terms:redistribute({goal}) end)[2]
     end
 
+    it("reduces a half-precision Rowwise layer straight into the sequence's shards", function()
+      local function make()
+        dt.manual_seed(2)
+        return nn.Sequential {nn.Linear(24, 6), nn.Dropout(0)}:to("bfloat16")
+      end
+      local reference = make()
+      local model = dt.parallelize(make(), mesh, {["0"] = parallel.Rowwise(), ["1"] = parallel.SequenceParallel()})
+      local x, grad = dt.randn({2, 12, 24}, {dtype = "bfloat16"}), dt.randn({2, 12, 6}, {dtype = "bfloat16"})
+      local cut_x, cut_grad = dt.distribute_tensor(x, mesh, {S(2)}), dt.distribute_tensor(grad, mesh, {S(1)})
+      local expected, y = reference(x:requires_grad_()), nil
+      assert.same({1, reduction({2, 12, 6}, S(1))}, traffic(function() y = model(cut_x:requires_grad_()) end))
+      local gather = traffic(function() cut_grad:redistribute({R}) end)
+      assert.same(gather, traffic(function() y:backward(cut_grad) end))
+      expected:backward(grad)
+      assert_close(expected, y, 0.02)
+      assert_close(x.grad, cut_x.grad, 0.02)
+      assert_same_grads(reference, model, 0.1)
+    end)
+
     for _, fused in ipairs {true, false} do
       local kind = fused and "fused" or "separate"
       it("makes two all-reduces each way, with " .. kind .. " q, k and v", function()

@@ -29,6 +29,7 @@ local unordered = require "dtlua.unordered"
 ---@field mesh dt.Mesh? of the latest distribute_module, parallelize or fully_shard that it was the root of
 ---@field pipeline dtlua.pipeline.Settings? if it is one
 ---@field styled_axes table<integer, boolean>? the mesh axes on which parallelize gave it a style
+---@field linear function? what a Linear calls in place of dt.linear, if a plan has changed that
 ---@field replicates_inputs boolean? whether it was the root of a parallelize
 ---@field releases boolean? whether it frees the parameters that fully_shard gathers during its calls
 

@@ -47,7 +47,8 @@ function Linear:init(in_features, out_features, opts)
 end
 
 function Linear:forward(x)
-  return dt.linear(x, self.weight, self.bias)
+  local state = fields.find_state(self)
+  return (state and state.linear or dt.linear)(x, self.weight, self.bias)
 end
 
 ---`Embedding(count, width [, {dtype=, device=}])`, with a weight of shape {count, width}.

@@ -1,6 +1,7 @@
 -- The hooks that lay out the inputs and outputs of the layers in a plan.
 
 local autograd = require "dtlua.autograd"
+local call = require "dtlua.ops.call"
 local checks = require "dtlua.checks"
 local dt = require "dtlua.core"
 local handles = require "dtlua.handles"
@@ -104,7 +105,21 @@ local function add_colwise(state, mesh, axis, shared)
   end)
 end
 
+local HALF = {float16 = true, bfloat16 = true}
+
+-- A half-precision product reduces its own terms, so it must know that their sum is wanted in shards.
+local function scattering_linear(mesh, axis, sequence_dim)
+  return function(x, weight, bias)
+    local dim = is_on(x, mesh) and HALF[x.dtype] and cut_sequence(x, sequence_dim).dim
+    if not dim then return dt.linear(x, weight, bias) end
+    local attributes = call.attributes()
+    attributes.count, attributes.ints[0], attributes.ints[1] = 2, axis - 1, dim
+    return call.run("linear", attributes, bias and 3 or 2, x, weight, bias)
+  end
+end
+
 local function add_rowwise(state, mesh, axis, sequence_dim)
+  if sequence_dim then state.linear = scattering_linear(mesh, axis, sequence_dim) end
   hooks.add(state, "hooks", function(_, _, output)
     if is_on(output, mesh) then return place(output, axis, cut_sequence(output, sequence_dim)) end
   end)
