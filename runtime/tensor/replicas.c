@@ -19,7 +19,10 @@ dt_status dt_piece_checksum(dt_tensor *tensor, uint64_t *result) {
     DT_TRY(dt_tensor_alias(tensor, plain, &local));
     size_t bytes = (size_t)(piece->numel * dt_dtype_size(spec->dtype));
     void *host = malloc(bytes + 1);
+    bool capturing = dt_capturing; /* the script never sees this value */
+    dt_capturing = false;
     dt_status status = host ? dt_tensor_download(local, host) : dt_no_memory();
+    dt_capturing = capturing;
     if (status == DT_OK) {
         *result = dt_hash(host, bytes, 0);
     }

@@ -219,6 +219,18 @@ describe("a program", function()
     assert.equal(1, runs.count)
   end)
 
+  it("can compare replicas, and the gradients of a Partial's terms, while it records", function()
+    local w = placed({ 1, 2 }, P(), { requires_grad = true })
+    local program = dt.capture(function(x)
+      dt.sum(dt.from_local(w:to_local() * 2, nil, { P() }) * dt.from_local(x, nil, { R }, { run_check = true }))
+        :backward()
+    end)
+    for _ = 1, 3 do
+      program(dt.tensor { 1, 3 })
+    end
+    assert.same({ 6, 18 }, w.grad:tolist())
+  end)
+
   it("lets no gradient in or out", function()
     local w = placed({ 1, 2 }, S(0), { requires_grad = true })
     local double = dt.capture(function(x) return x * w end)
