@@ -86,7 +86,7 @@ dt_status dt_forecast_peaks(double *bytes) {
 dt_status dt_forecast_transfer(const dt_tally *tally, double *bytes) {
     const dt_mesh *mesh = tally->key.specs[0]->mesh;
     DT_TRY(dt_plan_received(tally->key.specs[1], tally->key.specs[0], bytes));
-    for (int32_t rank = 0; tally->key.specs[1]->mesh == mesh && rank < dt_world.size; rank++) {
+    for (int32_t rank = 0; rank < dt_world.size; rank++) {
         int position = dt_ledger_position(mesh, rank);
         bytes[rank] = position < 0 ? 0 : bytes[mesh->ranks[position]];
     }

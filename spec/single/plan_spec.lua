@@ -48,6 +48,7 @@ dt.scope(function()
   local three, last = dt.mesh({3}, {ranks = {2, 0, 1}}), mesh:select("tp", 1)
   dt.ones({7, 5}, {mesh = three, placements = {dt.Partial()}}):redistribute({R}):redistribute(last, {S(1)})
   dt.ones({9}, {mesh = mesh:sub "tp", placements = {dt.StridedShard(0, 2)}}):redistribute {R}
+  dt.distribute_tensor(dt.ones {11}, mesh:sub "tp", {S(0)}):redistribute(mesh:sub("tp"):flatten(), {R})
 end)
 io.stderr:write(("rank %d %d %d\n"):format(dt.rank(), dt.comm_stats().bytes_received, dt.memory_stats().peak))
 ]]

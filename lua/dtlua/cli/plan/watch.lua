@@ -86,11 +86,19 @@ local function liken(parent, sub, axes)
   end
 end
 
+---A mesh that is made from a rank's own sub-mesh is its own too.
+local function inherit(parent, made)
+  if counterparts[parent] and counterparts[made] == nil then
+    counterparts[made], order[#order + 1] = counterparts[parent], made
+  end
+  return made
+end
+
 local BOTH_WAYS = "a mesh comes from both sub and select, so work on it was counted for its own ranks only"
 
 local function watch_meshes()
   local Mesh = meshes.methods
-  local sub, select = Mesh.sub, Mesh.select
+  local sub, select, flatten = Mesh.sub, Mesh.select, Mesh.flatten
   function Mesh.sub(parent, ...)
     local made = sub(parent, ...)
     if counterparts[made] == nil then
@@ -100,13 +108,18 @@ local function watch_meshes()
     end
     return made
   end
-  function Mesh.select(...)
-    local made = select(...)
-    if counterparts[made] then
-      assume(BOTH_WAYS)
+  function Mesh.select(parent, ...)
+    local made = inherit(parent, select(parent, ...))
+    if not counterparts[parent] then
+      if counterparts[made] then
+        assume(BOTH_WAYS)
+      end
+      counterparts[made] = false -- every rank means the same ranks by it
     end
-    counterparts[made] = false -- every rank means the same ranks by it
     return made
+  end
+  function Mesh.flatten(parent, ...)
+    return inherit(parent, flatten(parent, ...))
   end
 end
 
