@@ -7,8 +7,10 @@ local factories = require "dtlua.factories"
 local handles = require "dtlua.handles"
 local layouts = require "dtlua.layouts"
 local meshes = require "dtlua.mesh"
+local native = require "dtlua.native"
 local placements = require "dtlua.placements"
-local C = require("dtlua.native").C
+
+local C = native.C
 
 ---In the lists, `false` stands for none.
 ---@class dt.LocalMapOptions
@@ -81,25 +83,37 @@ local function cuts_of(mesh, layout, dim, ndim)
   return cuts, ranks
 end
 
----A rank outside the mesh has no piece, but needs the results' shapes and dtypes. It learns them by running
----the function on zeros shaped like the first rank's piece.
+---The shape of a rank's piece.
 ---@param x dt.Tensor
 ---@param sizes table<string, integer> gets x's global sizes, by cuts and local size
----@return dt.Tensor
-local function stand_in(x, sizes)
+---@return integer[]
+local function measure(x, rank, sizes)
   local shape = {}
-  for d, ranges in ipairs(layouts.local_ranges(x, x.mesh.ranks[1])) do
+  for d, ranges in ipairs(layouts.local_ranges(x, rank)) do
     shape[d] = 0
     for _, range in ipairs(ranges) do
       shape[d] = shape[d] + range[2] - range[1]
     end
     sizes[cuts_of(x.mesh, x.placements, d - 1, x.ndim) .. shape[d]] = x:size(d - 1)
   end
-  return factories.zeros(shape, { dtype = x.dtype, device = x.device })
+  return shape
 end
 
----The global shape of a result made from stand-ins. A dim that is cut like an argument's, and has the same
----local size, is as uneven as that one. Any other is taken to be even.
+---A rank outside the mesh has no piece, but needs the results' shapes and dtypes. It learns them by running
+---the function on zeros shaped like the first rank's piece.
+---@param x dt.Tensor
+---@return dt.Tensor
+local function piece_of(x, sizes)
+  if not x.mesh:coordinate() then
+    return factories.zeros(measure(x, x.mesh.ranks[1], sizes), { dtype = x.dtype, device = x.device })
+  elseif native.is_dry then
+    measure(x, C.dt_rank(), sizes)
+  end
+  return handles.make(OP, C.dt_to_local, handles.of(OP, x))
+end
+
+---The global shape of a result, where the ranks cannot be asked. A dim that is cut like an argument's, and has the
+---same local size, is as uneven as that one. Any other is taken to be even.
 ---@return integer[]
 local function global_shape(piece, mesh, layout, sizes)
   local shape = {}
@@ -126,8 +140,9 @@ local function wrap_results(mesh, options, sizes, anchors, ...)
         i, is_distributed(results[i]) and "already distributed" or checks.describe(results[i]))
     elseif layout then
       local shape = options.out_shapes and options.out_shapes[i]
-        or not mesh:coordinate() and global_shape(results[i], mesh, layout, sizes) or nil
-      results[i] = border.wrap(results[i], mesh, layout, { shape = shape }, anchors)
+      local guessed = not shape and (native.is_dry or not mesh:coordinate())
+      shape = guessed and global_shape(results[i], mesh, layout, sizes) or shape or nil
+      results[i] = border.wrap(results[i], mesh, layout, { shape = shape, guessed = guessed }, anchors)
     elseif not mesh:coordinate() then
       results[i] = nil -- it was made from stand-ins
     end
@@ -162,7 +177,7 @@ local function local_map(fn, options)
       if is_distributed(inputs[i]) then
         mesh = mesh or inputs[i].mesh
         local x = conform(inputs[i], i, mesh, options)
-        local piece = mesh:coordinate() and handles.make(OP, C.dt_to_local, handles.of(OP, x)) or stand_in(x, sizes)
+        local piece = piece_of(x, sizes)
         inputs[i] = border.track_piece(OP, x, piece, options.in_grad_placements and options.in_grad_placements[i])
         if piece.requires_grad then -- under a handle of its own, which the function cannot free
           anchors[#anchors + 1] = handles.make(OP, C.dt_make_handle, handles.of(OP, piece))

@@ -107,6 +107,18 @@ dt.checkpoint.save(%q .. "/state", {x = x})
     end
   end)
 
+  it("gives local_map's results the uneven shapes of its arguments", function()
+    local script = write_script(PRELUDE .. [[
+local x = dt.ones({5, 3}, {mesh = mesh, placements = {dp = S(0)}})
+print((dt.local_map(dt.exp, {out_placements = {{dp = S(0)}}})(x) + x):size(0))
+]])
+    for _, own in ipairs { 0, 3 } do
+      local figures, printed = plan(("-n 4 --rank %d %s"):format(own, job.quote(script)))
+      assert.equal("5\n", printed)
+      assert.matches("out_shapes", figures.assumptions[1].what)
+    end
+  end)
+
   it("refuses bad options, and reports a script's error", function()
     for words, problem in pairs {
       ["plan -n 4 --rank 4 -e ''"] = "no rank 4",

@@ -2,6 +2,7 @@
 
 local ffi = require "ffi"
 local dt = require "dtlua"
+local border = require "dtlua.border"
 local errors = require "dtlua.errors"
 local handles = require "dtlua.handles"
 local meshes = require "dtlua.mesh"
@@ -123,6 +124,17 @@ local function watch_meshes()
   end
 end
 
+local function watch_local_map()
+  local wrap = border.wrap
+  rawset(border, "wrap", function(piece, mesh, layout, options, anchors)
+    local x = wrap(piece, mesh, layout, options, anchors)
+    if options.guessed and mesh:coordinate() and tostring(x.placements):find "Shard" then
+      assume "local_map was given no out_shapes, so from_local took the pieces to be as even as the arguments'"
+    end
+    return x
+  end)
+end
+
 local function nothing() end
 
 function watch.start()
@@ -130,6 +142,7 @@ function watch.start()
   rawset(handles, "make", function(op, ...) return look(op, make(op, ...)) end)
   rawset(handles, "call", function(op, ...) look(op, call(op, ...)) end)
   watch_meshes()
+  watch_local_map()
   skip(dt.npy, "save", "the file was not written", nothing)
   skip(dt.safetensors, "save", "the file was not written", nothing)
   skip(dt.checkpoint, "save", "the checkpoint was not written", function() return { wait = nothing } end)
