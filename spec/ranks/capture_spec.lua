@@ -231,6 +231,16 @@ describe("a program", function()
     assert.same({ 6, 18 }, w.grad:tolist())
   end)
 
+  it("follows a parameter that is replaced, also when it is fully sharded or only clipped", function()
+    local layer = dt.fully_shard(dt.nn.Linear(1, 1, { bias = false }))
+    local forward, norm = dt.capture(layer), dt.capture(function() return dt.clip_grad_norm(layer, math.huge) end)
+    for i = 1, 3 do
+      layer.weight = dt.nn.Parameter(placed { { i } })
+      layer.weight.grad = placed { { 2 * i } }
+      assert.same({ 10 * i, 2 * i }, { forward(dt.tensor { 10 }):item(), norm():item() })
+    end
+  end)
+
   it("lets no gradient in or out", function()
     local w = placed({ 1, 2 }, S(0), { requires_grad = true })
     local double = dt.capture(function(x) return x * w end)

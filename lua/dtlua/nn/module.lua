@@ -8,6 +8,7 @@ local errors = require "dtlua.errors"
 local fields = require "dtlua.nn.fields"
 local hooks = require "dtlua.nn.hooks"
 local state_dict = require "dtlua.nn.state_dict"
+local tracing = require "dtlua.capture.tracing"
 
 ---A class is called to make a module, which runs `init`; a module is called to run `forward`.
 ---@class dtlua.nn.Module
@@ -61,7 +62,10 @@ local function instantiate(class, ...)
     if type(value) ~= "nil" then return value end
     local field = by_name[name]
     local slot = field and field.slot
-    if slot then return slot.reader and slot:reader() or deferred.read(slot) end
+    if slot then
+      if slot.tensor then tracing.watch(slot, "tensor") end
+      return slot.reader and slot:reader() or deferred.read(slot)
+    end
     if type(name) == "number" then
       errors.raise(class_name, "cannot be indexed by a number; a list of modules has :get(i), from 0")
     end
@@ -222,7 +226,7 @@ end
 ---Sets the gradient of every parameter to nil.
 function Module:zero_grad()
   for _, entry in ipairs(fields.parameters("zero_grad", self)) do
-    if entry.slot.tensor then entry.slot.tensor.grad = nil end
+    if entry.slot.tensor then entry.slot:get().grad = nil end
   end
 end
 

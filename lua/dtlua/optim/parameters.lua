@@ -10,6 +10,7 @@ local errors = require "dtlua.errors"
 local fields = require "dtlua.nn.fields"
 local handles = require "dtlua.handles"
 local native = require "dtlua.native"
+local tracing = require "dtlua.capture.tracing"
 
 local C = native.C
 local parameters = {}
@@ -57,6 +58,7 @@ end
 ---@return dt.Tensor?
 function parameters.current(source)
   if dt.is_tensor(source) then return source --[[@as dt.Tensor]] end
+  if source.tensor then tracing.watch(source, "tensor") end
   return source.tensor
 end
 
