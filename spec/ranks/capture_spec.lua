@@ -147,6 +147,7 @@ describe("a program", function()
     expect.failure(function() dt.capture(function() return optimizer.lr end)() end, "cannot use lr")
     expect.failure(function() dt.capture(function() optimizer.param_groups[1].lr = 1 end)() end, "param_groups")
     expect.failure(function() dt.capture(dt.optim.AdamW) { w } end, "cannot make an optimizer")
+    expect.failure(function() dt.capture(optimizer.state_dict)(optimizer) end, "optimizer's state")
     assert.equal(1e-3, optimizer.lr)
   end)
 

@@ -128,12 +128,14 @@ end
 ---The settings, and each parameter's state in order: the tensors themselves, not copies.
 ---@return dtlua.optim.StateDict
 function Optimizer:state_dict()
+  tracing.refuse("state_dict", "take an optimizer's state")
   return state_dict.collect(private("state_dict", self))
 end
 
 ---Copies the settings and the state from a `state_dict`, whose tensors may have any layout.
 ---@param saved dtlua.optim.StateDict
 function Optimizer:load_state_dict(saved)
+  tracing.refuse("load_state_dict", "load an optimizer's state")
   state_dict.load(private("load_state_dict", self), saved)
 end
 
