@@ -140,7 +140,17 @@ end
 function random.generator(seed)
   local stream = ffi.new("dt_generator", word("generator", "the seed", seed), 0)
   tracing.use_stream(stream, true)
-  return wrap(stream)
+  local generator = wrap(stream)
+  if tracing.notes then
+    tracing.notes.generators[generator] = true
+  end
+  return generator
+end
+
+---@param value any
+---@return boolean
+function random.is_generator(value)
+  return streams[value] ~= nil
 end
 
 ---The stream that plain and distributed tensors share.

@@ -18,9 +18,11 @@ void dt_find_changes(dt_program *program) {
             changes |= next->views[i].spec && (next->work.reads >> i & 1) &&
                        buffers[next->views[i].buffer].changes;
         }
-        for (int i = 0; changes && i < DT_WORK_TENSORS; i++) {
+        for (int i = 0; i < DT_WORK_TENSORS; i++) {
             if (next->views[i].spec && (next->work.writes >> i & 1)) {
-                buffers[next->views[i].buffer].changes = true;
+                dt_buffer *written = &buffers[next->views[i].buffer];
+                written->changes |= changes;
+                written->preset |= !written->changes;
             }
         }
     }

@@ -95,6 +95,17 @@ bool dt_trace_has_used(const dt_tensor *tensor) {
     return known_buffer(tensor) >= 0;
 }
 
+bool dt_trace_is_state(const dt_tensor *tensor) {
+    int32_t index = known_buffer(tensor);
+    if (index < 0 || tensor->leaves > 0 ||
+        trace.program->buffers.items[index].role != DT_TEMPORARY) {
+        return false;
+    }
+    dt_find_changes(trace.program);
+    return trace.program->buffers.items[index].preset &&
+           trace.program->buffers.items[index].changes;
+}
+
 static dt_status make_view(const dt_tensor *tensor, dt_view *view) {
     *view = (dt_view){.spec = tensor->spec, .identity = tensor->identity, .offset = tensor->offset};
     memcpy(view->stride, tensor->stride, (size_t)tensor->spec->ndim * sizeof *view->stride);

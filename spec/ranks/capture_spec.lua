@@ -242,6 +242,30 @@ describe("a program", function()
     end
   end)
 
+  it("refuses state in a module's field, and state that is made at the first call", function()
+    local Cell = dt.nn.Module:extend "Cell"
+    function Cell:forward(x)
+      self.hidden = self.hidden + x
+      return self.hidden
+    end
+    local x, cell, total, own = placed { 1, 2 }, Cell(), nil, nil
+    cell.hidden = x * 0
+    expect.failure(function() dt.capture(cell)(x) end, 'field "hidden"')
+    expect.failure(function() dt.capture(function(module) return module(x) end)(cell) end, 'field "hidden"')
+    expect.failure(function()
+      dt.capture(function(t)
+        total = total or dt.zeros_like(t)
+        return total:add_(t)
+      end)(x)
+    end, 'variable "total"', "anew")
+    expect.failure(function()
+      dt.capture(function()
+        own = own or dt.generator(3)
+        return dt.rand({ 1 }, { generator = own })
+      end)()
+    end, 'variable "own"', "anew")
+  end)
+
   it("lets no gradient in or out", function()
     local w = placed({ 1, 2 }, S(0), { requires_grad = true })
     local double = dt.capture(function(x) return x * w end)

@@ -71,17 +71,17 @@ local function add_variant(own, variant)
 end
 
 local function run_traced(fn, arguments, array, count)
-  local given, tensors, listed = adopt_all(array, count), {}, variables.list(fn)
+  local given, tensors, listed = adopt_all(array, count), {}, variables.list(fn, arguments)
   local values = { trees.fill_all(arguments, given) }
   local results = trees.outline_all(tensors, fn(unpack(values, 1, #arguments)))
-  variables.check(listed)
+  variables.check(listed, variables.list(fn, arguments), tracing.notes --[[@as dtlua.Notes]])
   variables.check_arguments(values, given, tensors)
   return results, tensors
 end
 
 ---@param own dtlua.Captured
 local function record(own, arguments, array, count)
-  local notes = { guards = {}, before = {}, after = {}, updates = 0, steps = {}, seen = {} }
+  local notes = { guards = {}, before = {}, after = {}, updates = 0, steps = {}, seen = {}, generators = {} }
   local mesh = meshes.resolve(OP, nil)
   check(C.dt_capture_begin(array, count), OP)
   tracing.notes = notes

@@ -13,6 +13,7 @@ local C = native.C
 ---@field updates integer how many optimizer steps of parameters it has so far
 ---@field steps table<any, integer> the same by optimizer, and by parameter
 ---@field seen table<any, boolean> what it has noted, and must keep alive
+---@field generators table<dt.Generator, boolean> those that the function has made
 
 local tracing = {
   ---@type dtlua.Notes? of the program being recorded

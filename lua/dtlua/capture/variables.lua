@@ -1,7 +1,9 @@
--- Finding state that a function updates by assignment, as in `total = total + x`, which no replay would do.
+-- Finding state that a replay would get wrong: what a function updates by assignment, as in `total = total + x`,
+-- and what it makes at its first call, as in `total = total or dt.zeros {}`.
 
 local errors = require "dtlua.errors"
 local handles = require "dtlua.handles"
+local random = require "dtlua.random"
 local trees = require "dtlua.capture.trees"
 local unordered = require "dtlua.unordered"
 local C = require("dtlua.native").C
@@ -15,7 +17,7 @@ local MOST_VISITS = 20000 -- so that a data set in an upvalue costs little
 ---@field owner function|table
 ---@field key any an upvalue's index, or a table's key
 ---@field name string
----@field value number|dt.Tensor at the start
+---@field value any
 
 local function read(owner, key)
   if type(owner) == "table" then
@@ -32,21 +34,31 @@ local function is_searched(value)
   return type(value) == "table" and rawget(value, "is_tensor") ~= is_tensor
 end
 
----Lists the variables that hold a number or a tensor, nearest first: the function's upvalues, the globals, and what
----those lead to.
+---A module's ordinary fields and children; any other value itself.
+local function contents(value)
+  local metatable = type(value) == "userdata" and getmetatable(value)
+  return type(metatable) == "table" and metatable.module_state and metatable.module_state.values or value
+end
+
+---Lists the variables that hold a number, a tensor or a generator, nearest first: the function's upvalues, the
+---objects among its arguments, the globals, and what those lead to.
 ---@param fn function
+---@param arguments dtlua.Outline[]
 ---@return dtlua.Variable[]
-function variables.list(fn)
+function variables.list(fn, arguments)
   local found, queue, seen, visits = {}, {}, { [package.loaded] = true }, 0
   local function visit(owner, key, name, value)
-    visits = visits + 1
-    if is_tensor(value) or type(value) == "number" then
+    visits, value = visits + 1, contents(value)
+    if is_tensor(value) or type(value) == "number" or random.is_generator(value) then
       found[#found + 1] = owner and { owner = owner, key = key, name = name, value = value }
     elseif is_searched(value) and not seen[value] then
       seen[value], queue[#queue + 1] = true, value
     end
   end
   visit(nil, nil, nil, fn)
+  for _, argument in ipairs(arguments) do
+    visit(nil, nil, nil, argument.value)
+  end
   visit(nil, nil, nil, _G)
   for _, owner in ipairs(queue) do
     if type(owner) == "function" then
@@ -65,16 +77,29 @@ function variables.list(fn)
   return found
 end
 
+---@param variable dtlua.Variable
+local function refuse(variable, problem)
+  errors.raise("capture", 'the function gave the %s "%s" %s. Make state before the first call and update it in place, '
+    .. "as in total:add_(x); or pass it in and return it", type(variable.owner) == "table" and "field" or "variable",
+    tostring(variable.name), problem)
+end
+
 ---Call at the end of the recording.
----@param listed dtlua.Variable[]
-function variables.check(listed)
-  for _, variable in ipairs(listed) do
+---@param before dtlua.Variable[] as listed at its start
+---@param after dtlua.Variable[]
+---@param notes dtlua.Notes
+function variables.check(before, after, notes)
+  for _, variable in ipairs(before) do
     local old, new = variable.value, read(variable.owner, variable.key)
     if is_tensor(new) and not rawequal(old, new)
-      and (type(old) == "number" or C.dt_capture_has_used(handles.of("capture", old)) ~= 0) then
-      errors.raise("capture", 'the function gave the %s "%s" a new tensor, which replays would not do. Make state '
-        .. "before the first call and update it in place, as in total:add_(x); or pass it in and return it",
-        type(variable.owner) == "table" and "field" or "variable", tostring(variable.name))
+      and (type(old) == "number" or is_tensor(old) and C.dt_capture_has_used(handles.of("capture", old)) ~= 0) then
+      refuse(variable, "a new tensor, which replays would not do")
+    end
+  end
+  for _, variable in ipairs(after) do
+    local value = variable.value
+    if is_tensor(value) and C.dt_capture_is_state(handles.of("capture", value)) ~= 0 or notes.generators[value] then
+      refuse(variable, "new state, which each replay would start anew")
     end
   end
 end
