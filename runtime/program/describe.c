@@ -184,8 +184,7 @@ dt_status dt_program_describe(const dt_program *program, dt_stage stage, int32_t
     size_t length;
     size_t bytes = ((size_t)program->buffers.count + 1) * sizeof(int64_t);
     printer p = {program, open_memstream(&written, &length), stage, rank, .latest = malloc(bytes)};
-    dt_status status =
-        p.out && p.latest ? DT_LIST_RESERVE(&p.values, program->buffers.count + 1) : dt_no_memory();
+    dt_status status = p.out && p.latest ? DT_LIST_RESERVE(&p.values, 1) : dt_no_memory();
     if (status == DT_OK) {
         memset(p.latest, -1, bytes);
         fprintf(p.out, "%s program", stages[stage]);

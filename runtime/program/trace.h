@@ -28,7 +28,7 @@ void dt_trace_abandon(void);
 
 /* 0, 1 for a leaf that requires a gradient, or 2 for a tensor computed from one. */
 static inline int dt_tracking_of(const dt_tensor *tensor) {
-    const dt_node *node = dt_node_of(tensor);
+    const dt_node *node = tensor->history ? dt_node_of(tensor) : NULL;
     return !node ? 0 : node->kind == DT_NODE_LEAF ? 1 : 2;
 }
 
