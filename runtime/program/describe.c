@@ -184,7 +184,9 @@ dt_status dt_program_describe(const dt_program *program, dt_stage stage, int32_t
     size_t length;
     size_t bytes = ((size_t)program->buffers.count + 1) * sizeof(int64_t);
     printer p = {program, open_memstream(&written, &length), stage, rank, .latest = malloc(bytes)};
-    dt_status status = p.out && p.latest ? DT_LIST_RESERVE(&p.values, 1) : dt_no_memory();
+    p.values.capacity = program->buffers.count + 1;
+    p.values.items = calloc((size_t)p.values.capacity, sizeof(value));
+    dt_status status = p.out && p.latest && p.values.items ? DT_OK : dt_no_memory();
     if (status == DT_OK) {
         memset(p.latest, -1, bytes);
         fprintf(p.out, "%s program", stages[stage]);
