@@ -80,8 +80,9 @@ dt_status dt_make_full(const dt_target *target, const dt_argument *value, dt_han
         return dt_invalid("a tensor as the value must be 0-d");
     }
     DT_TRY(dt_tensor_new(spec, &tensor));
+    bool filled = value || dt_config.check; /* so that replicas start out equal */
     dt_status status = operand.tensor ? fill_from(tensor, operand.tensor)
-                       : value        ? dt_fill(tensor, operand.scalar)
+                       : filled       ? dt_fill(tensor, operand.scalar)
                                       : DT_OK;
     return name_and_publish(status, tensor, result);
 }
