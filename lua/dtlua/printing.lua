@@ -22,21 +22,32 @@ local function number_text(value, digits)
   end
   return value ~= value and "nan" or ("%." .. (digits or 17) .. "g"):format(value)
 end
+printing.number_text = number_text
 
+---A tensor's global values; if it has more than `most`, only those at the edges of each long dim.
 ---@param x dt.Tensor
----@param indent integer columns before the first bracket
----@return string
-local function value_text(x, indent)
-  local shape, digits, shortened = x.shape, DIGITS[x.dtype], {}
-  if x:numel() == 0 then
-    return "[]"
-  end
-  for d = 1, x:numel() > MOST_ELEMENTS and #shape or 0 do
+---@param most integer
+---@return any values as from tolist
+---@return boolean[] shortened by dim
+function printing.edges(x, most)
+  local shape, shortened = x.shape, {}
+  for d = 1, x:numel() > most and #shape or 0 do
     shortened[d] = shape[d] > 2 * EDGE
     if shortened[d] then
       x = shapes.cat({ shapes.slice(x, d - 1, 0, EDGE), shapes.slice(x, d - 1, -EDGE) }, d - 1)
     end
   end
+  return x:tolist(), shortened
+end
+
+---@param x dt.Tensor
+---@param indent integer columns before the first bracket
+---@return string
+local function value_text(x, indent)
+  if x:numel() == 0 then
+    return "[]"
+  end
+  local shape, digits, values, shortened = x.shape, DIGITS[x.dtype], printing.edges(x, MOST_ELEMENTS)
   local function nest(value, depth)
     if depth > #shape then
       return number_text(value, digits)
@@ -50,7 +61,7 @@ local function value_text(x, indent)
     end
     return "[" .. table.concat(parts, depth == #shape and ", " or ",\n" .. (" "):rep(indent + depth)) .. "]"
   end
-  return nest(x:tolist(), 1)
+  return nest(values, 1)
 end
 
 ---A plain tensor's values, or a distributed one's metadata. It never communicates.

@@ -44,7 +44,8 @@ describe("the command line", function()
 
   it("answers bad usage with status 2 and the reason", function()
     for _, case in ipairs {
-      {{}, "name a script"},
+      {{"plan"}, "name a script"},
+      {{"--hosts", "a"}, "the REPL runs on one host"},
       {{"-n"}, "-n needs a whole number"},
       {{"-n", "0", "-e", ""}, 'not "0"'},
       {{"-n", "1.5", "-e", ""}, 'not "1.5"'},

@@ -108,12 +108,17 @@ local function run(request)
       :format(request.ranks, size))
   elseif not joining and environment.is_unconnected_slurm_task() then
     quit(BAD_USAGE, "srun gave its tasks no way to find each other: use srun --mpi=pmix")
+  elseif joining and request.interactive and not os.getenv "DTLUA_REPL_SOCKET" then
+    quit(BAD_USAGE, "the REPL starts its own job: run it without mpirun or srun, or name a script")
   end
   local spread = request.hosts or request.hostfile
   local alone = not joining and not spread and (request.ranks == 1 or request.plan ~= nil)
   require_script(request, alone)
   require_library()
   environment.export(request.settings, joining)
+  if not joining and request.interactive then
+    require("dtlua.repl").start(request)
+  end
   if not joining and spread then
     start_job_on_hosts(request)
   elseif not joining and not alone then

@@ -6,6 +6,7 @@ local options = {}
 ---@field action "run"|"help"|"version"
 ---@field script string?
 ---@field code string?
+---@field interactive boolean
 ---@field plan table<string, string>? for a dry run, its own options by flag
 ---@field arguments string[] for the script
 ---@field ranks integer? nil takes all the slots of the hosts
@@ -66,6 +67,7 @@ local OPTIONS = {
     help = "run on N ranks (default 1)",
   },
   {flag = "-e", value = "CODE", help = "run CODE in place of a script"},
+  {flag = "-i", help = "open the REPL after the script has run"},
   {
     flag = "--hosts", value = "LIST", needs = "names with numbers of ranks, such as a:4,b:4", accepts = is_host_list,
     help = "run on several hosts, as in a:4,b:4",
@@ -123,11 +125,12 @@ function options.help()
   local lines = {
     "Usage: dtlua [-n N] [options] script.lua [arguments]",
     "       dtlua [-n N] [options] -e CODE [--] [arguments]",
+    "       dtlua [-n N] [options] [-i script.lua [arguments]]",
     "       dtlua plan -n N [options] script.lua [arguments]",
     "       dtlua checkpoint inspect|verify|export ...",
     "       dtlua doctor",
     "",
-    "Runs the script on every rank. Under mpirun or srun it joins that job.",
+    "Runs the script on every rank, or with none opens the REPL. Under mpirun or srun it joins that job.",
     "",
   }
   for _, option in ipairs(OPTIONS) do
@@ -253,9 +256,10 @@ function options.parse(words, getenv)
   request.code = given["-e"]
   if not request.code then
     request.script, position = words[position], position + 1
-    if not request.script then
-      return nil, "name a script, or give code with -e"
-    end
+  end
+  request.interactive = given["-i"] ~= nil or not (request.code or request.script)
+  if request.interactive and (plan or request.hosts or request.hostfile) then
+    return nil, (plan and "plan has no REPL" or "the REPL runs on one host") .. ": name a script, or give code with -e"
   end
   for i = position, #words do
     table.insert(request.arguments, words[i])

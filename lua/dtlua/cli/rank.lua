@@ -30,7 +30,9 @@ end
 ---@return function? chunk
 ---@return string? problem
 local function load_script(request)
-  if request.code then
+  if request.interactive then
+    return (require "dtlua.repl.rank")
+  elseif request.code then
     return loadstring(request.code, "=(command line)")
   end
   return loadfile(request.script)

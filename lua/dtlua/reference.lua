@@ -1,0 +1,368 @@
+-- The reference: every public name with its signature and text, read from the annotations in the installed source.
+
+local dt = require "dtlua"
+local tensor_methods = require "dtlua.tensor"
+
+local reference = {}
+
+---@class dtlua.reference.Entry
+---@field name string such as "dt.nn.Linear" or "mesh:sub"
+---@field section string
+---@field signature string
+---@field text string
+---@field details {name: string, type: string, text: string, depth: integer}[] parameters, options, fields, results
+---@field members? string[] of a table or a class
+---@field location? string of a function's source, as "@file:line"
+---@field value? any
+
+local folder = debug.getinfo(1, "S").source:match "^@(.*)reference%.lua$"
+
+-- The public classes: the name of each in the annotations, what to call an object, and the module that declares it.
+local CLASSES = {
+  { "dt.Tensor", "x", "tensor.lua" },
+  { "dt.Mesh", "mesh", "mesh.lua" },
+  { "dt.Placement", "placement", "placements.lua" },
+  { "dt.Generator", "generator", "random.lua" },
+  { "dt.CustomContext", "ctx", "autograd/custom_op.lua" },
+  { "dt.Program", "program", "capture/init.lua" },
+  { "dtlua.nn.Module", "module", "nn/module.lua" },
+  { "dtlua.nn.HookHandle", "hook", "nn/hooks.lua" },
+  { "dtlua.optim.Optimizer", "optimizer", "optim/optimizer.lua" },
+  { "dt.Pipeline", "pipeline", "parallel/pipeline/init.lua" },
+  { "dt.Loader", "loader", "data/loader.lua" },
+  { "dt.Tokens", "tokens", "data/sources.lua" },
+  { "dt.SafetensorsFile", "file", "safetensors.lua" },
+  { "dt.CheckpointSave", "save", "checkpoint/init.lua" },
+}
+
+-- ---- Reading annotations ----
+
+local files = {}
+
+local function lines_of(path)
+  if not files[path] then
+    local file, lines = io.open(path, "rb"), {}
+    for line in (file and file:read "*a" or ""):gmatch "([^\n]*)\n?" do
+      lines[#lines + 1] = line
+    end
+    files[path] = lines
+    if file then file:close() end
+  end
+  return files[path]
+end
+
+---Splits "fun(x: a): b and words" after its type.
+local function split_type(text)
+  local depth = 0
+  for at = 1, #text do
+    local character = text:sub(at, at)
+    depth = depth + (character:find "[({<[]" and 1 or character:find "[%])}>]" and -1 or 0)
+    if character == " " and depth == 0 and not text:find("^[:,]", at - 1) then
+      return text:sub(1, at - 1), text:sub(at + 1)
+    end
+  end
+  return text, ""
+end
+
+local function add_tag(block, tag, rest)
+  local name, kind, text
+  if tag == "param" or tag == "field" then
+    name, rest = rest:match "^(%S+) *(.*)"
+    kind, text = split_type(rest)
+  elseif tag == "return" then
+    name, kind, text = "returns", split_type(rest)
+  elseif tag == "class" then
+    block.class, block.parents = rest:match "^([%w_.]+):? *(.*)"
+    return nil
+  else
+    block[tag] = rest
+    return nil
+  end
+  local optional = tag ~= "return" and (name:find "%?$" or kind:find "%?$")
+  local item = {
+    name = name:gsub("%?$", ""), type = optional and kind:gsub("%?$", "") or kind, text = text, optional = optional,
+  }
+  table.insert(block[tag], item)
+  return item
+end
+
+---The annotations that end just above a line. Plain lines after a tag go on from its text.
+local function block_above(lines, number)
+  local first = number
+  while lines[first - 1] and lines[first - 1]:find "^%s*%-%-%-" do
+    first = first - 1
+  end
+  local block, open = { text = "", param = {}, field = {}, ["return"] = {} }, nil
+  open = block
+  for i = first, number - 1 do
+    local line = lines[i]:match "%-%-%-(.*)"
+    local tag, rest = line:match "^@(%a+) *(.*)"
+    if tag then
+      open = add_tag(block, tag, rest)
+    elseif open then
+      open.text = open.text .. (open.text == "" and "" or line:find "^ " and "\n" or " ") .. line
+    end
+  end
+  return block
+end
+
+local classes, aliases
+
+---Reads the classes and aliases of all the library's modules.
+local function read_types()
+  classes, aliases = {}, {}
+  for name in next, package.loaded do
+    local path = folder .. (tostring(name):match "^dtlua%.(.*)" or ""):gsub("%.", "/")
+    local lines = #lines_of(path .. ".lua") > 1 and lines_of(path .. ".lua") or lines_of(path .. "/init.lua")
+    for number, line in ipairs(lines) do
+      local alias, meaning = line:match "^%-%-%-@alias (%S+) (.*)"
+      if alias then aliases[alias] = meaning end
+      if line:find "^%-%-%-@class" then
+        local after = number
+        repeat
+          after = after + 1
+        until not lines[after]:find "^%-%-%-"
+        local block = block_above(lines, after)
+        block.variable = lines[after]:match "^local ([%w_]+)"
+        classes[block.class] = block
+      end
+    end
+  end
+end
+
+---The named fields of a class, those that it inherits first.
+local function fields_of(name, list)
+  local class = classes[name]
+  for parent in (class and class.parents or ""):gmatch "[%w_.]+" do
+    fields_of(parent, list)
+  end
+  for _, field in ipairs(class and class.field or {}) do
+    list[#list + 1] = field.name:find "^%a" and field.name ~= "private" and field.name ~= "package" and field or nil
+  end
+  return list
+end
+
+-- ---- Making entries ----
+
+local function add_detail(details, item, depth)
+  details[#details + 1] = { name = item.name, type = item.type, text = item.text, depth = depth }
+  for _, field in ipairs(depth == 1 and item.type:find "Options$" and fields_of(item.type, {}) or {}) do
+    add_detail(details, field, 2)
+  end
+end
+
+---@param declared string the parameters in the source, which are used if none is annotated
+local function entry_of(name, block, declared)
+  local list, closing, details = "", "", {}
+  for i, param in ipairs(block.param) do
+    local comma = i > 1 and ", " or ""
+    list = list .. (param.optional and (i > 1 and " [" or "[") or closing) .. comma .. param.name
+    closing = param.optional and closing .. "]" or ""
+    add_detail(details, param, 1)
+  end
+  for _, result in ipairs(block["return"]) do
+    add_detail(details, result, 1)
+  end
+  list = #block.param > 0 and list .. closing or declared
+  return { name = name, signature = ("%s(%s)"):format(name, list), text = block.text, details = details }
+end
+
+---For a function that is made in a loop, and annotated as a field: "@field exp dt.UnaryOp Its text".
+local function block_of_field(field)
+  local block = { text = field.text, param = {}, ["return"] = {} }
+  local parameters, result = (aliases[field.type] or field.type):match "^fun(%b()):? *(.*)"
+  local rest = parameters:sub(2, -2) .. ", "
+  while rest:find "%S+:" do
+    local name, kind
+    name, rest = rest:match "^(%S+): (.*)"
+    kind, rest = split_type((rest:gsub(", ", "\1 ")))
+    rest = rest:gsub("\1", ",")
+    add_tag(block, "param", name .. " " .. kind:gsub("\1$", ""):gsub("\1", ","))
+  end
+  if result ~= "" then add_tag(block, "return", result) end
+  return block
+end
+
+local function entry_at(name, path, number)
+  local lines = lines_of(path)
+  local declared = ((lines[number] or ""):match "%((.-)%)" or ""):gsub(",? ?extra$", ""):gsub("^[_]?,? ?", "")
+  local entry = entry_of(name, block_above(lines, number), declared)
+  entry.location = ("@%s:%d"):format(path, number)
+  return entry
+end
+
+local function function_entry(name, fn, fields)
+  local key, info = name:match "[%w_]+$", debug.getinfo(fn, "S")
+  local entry = fields[key] and entry_of(name, block_of_field(fields[key]), "")
+    or entry_at(name, info.source:sub(2), info.linedefined)
+  local plain = key:match "^(.*)_$"
+  if entry.text == "" and dt[plain] then
+    entry = function_entry("dt." .. plain, dt[plain], fields)
+    entry.name, entry.signature = name, name .. entry.signature:match "%(.*"
+    entry.text = ("`%s` in place: writes the result into x, which keeps its layout, and gives x."):format(plain)
+  end
+  entry.value, entry.location = fn, nil
+  return entry
+end
+
+local function sorted_keys(subject)
+  local keys = {}
+  for key in next, subject do
+    keys[#keys + 1] = key
+  end
+  table.sort(keys)
+  return keys
+end
+
+local function is_module_class(value)
+  return type(value) == "table" and rawget(getmetatable(value) or {}, "class_name") ~= nil
+end
+
+---Adds the methods that a file defines on a variable, and gives their names.
+local function add_methods(entries, section, receiver, path, variable)
+  local names = {}
+  for number, line in ipairs(variable and lines_of(path) or {}) do
+    local method = line:match("^function " .. variable .. "[:.](%a[%w_]*)%(")
+    local block = method and block_above(lines_of(path), number)
+    if block and not block.private and not block.package and (block.text ~= "" or not dt.nn.Module[method]
+      or receiver == "module") and (method ~= "forward" or block.text ~= "") then
+      local entry = entry_at(receiver .. ":" .. method, path, number)
+      entry.section, entries[#entries + 1], names[#names + 1] = section, entry, method
+    end
+  end
+  return names
+end
+
+---A layer's text stands above its class, and its parameters above its `init`.
+local function add_layer(entries, name, class, section)
+  local own = rawget(class, "init") or rawget(class, "forward") or class.init
+  local path, short = debug.getinfo(own, "S").source:sub(2), name:match "%w+$"
+  local entry = function_entry(name, class.init, {})
+  entry.value, entry.section, entries[#entries + 1] = class, section, entry
+  for number, line in ipairs(lines_of(path)) do
+    if line:find("^local " .. short .. " = ") then entry.text = block_above(lines_of(path), number).text end
+  end
+  add_methods(entries, section, short, path, class ~= dt.nn.Module and short or nil)
+end
+
+local function add_table(entries, name, subject, text, fields)
+  local own = { name = name, section = name, signature = name, text = text, details = {}, value = subject }
+  own.members, entries[#entries + 1] = sorted_keys(subject), own
+  local tables = {}
+  for _, key in ipairs(own.members) do
+    local value, path = subject[key], name .. "." .. key
+    if type(value) == "function" then
+      local entry = function_entry(path, value, fields)
+      entry.section, entries[#entries + 1] = tensor_methods[key] == value and "Ops" or name, entry
+    elseif is_module_class(value) then
+      add_layer(entries, path, value, name)
+    elseif type(value) == "table" then
+      tables[#tables + 1] = key
+    else
+      add_detail(own.details, fields[key] or { name = key, type = type(value), text = "" }, 1)
+    end
+  end
+  for _, key in ipairs(tables) do
+    -- A table's text is the opening comment of its module.
+    local path = folder .. (name .. "." .. key):sub(#"dt." + 1):gsub("%.", "/")
+    local opening = (lines_of(path .. ".lua")[1] .. lines_of(path .. "/init.lua")[1]):gsub("^%-%- (dt[%w.]*: )", "-- ")
+    add_table(entries, name .. "." .. key, subject[key], (opening:sub(4):gsub("^%l", string.upper)), {})
+  end
+end
+
+local function add_class(entries, name, receiver, file)
+  local class, section = classes[name], name:match "%w+$"
+  local entry = { name = section, section = section, signature = section, text = class.text, details = {} }
+  entries[#entries + 1] = entry
+  for _, field in ipairs(class.field) do
+    if field.name:find "^%a" and field.name ~= "private" and field.name ~= "package" then
+      add_detail(entry.details, { name = receiver .. "." .. field.name, type = field.type, text = field.text }, 1)
+    end
+  end
+  entry.members = name == "dt.Tensor" and sorted_keys(tensor_methods)
+    or add_methods(entries, section, receiver, folder .. file, class.variable)
+end
+
+local all
+
+---Every public function, op, class and method. Those of one section are in order, but sections may interleave.
+---@return dtlua.reference.Entry[]
+function reference.entries()
+  if not all then
+    read_types()
+    local entries, fields = {}, {}
+    for _, field in ipairs(fields_of("dt", {})) do
+      fields[field.name] = field
+    end
+    add_table(entries, "dt", dt, classes.dt.text, fields)
+    for _, class in ipairs(CLASSES) do
+      add_class(entries, unpack(class))
+    end
+    all = entries
+  end
+  return all
+end
+
+---@return string[] names the last word of each entry's name
+function reference.names()
+  local names = {}
+  for i, entry in ipairs(reference.entries()) do
+    names[i] = entry.name:match "[%w_]+$"
+  end
+  return names
+end
+
+local function location_of(fn)
+  local info = debug.getinfo(fn, "S")
+  return info.source .. ":" .. info.linedefined
+end
+
+local function search(matches)
+  local found = {}
+  for _, entry in ipairs(reference.entries()) do
+    found[#found + 1] = matches(entry) and entry or nil
+  end
+  return found[1] and found
+end
+
+local function find_name(name)
+  local last = name:match "[%w_]*$"
+  return search(function(entry) return entry.name == name or entry.name == "dt." .. name end)
+    or search(function(entry) return entry.name:match "[%w_]+$" == last end)
+end
+
+---The class of an object is that of its methods.
+local function find_class(object)
+  if dt.is_tensor(object) then return find_name "Tensor" end
+  if require("dtlua.placements").is_placement(object) then return find_name "Placement" end
+  local metatable = debug.getmetatable(object) or {}
+  local state, parent = rawget(metatable, "module_state"), rawget(metatable, "__index")
+  if state or is_module_class(object) then return reference.find(state and state.class or parent) end
+  for _, method in next, type(parent) == "table" and parent or {} do
+    local found = type(method) == "function" and reference.find(method)[1]
+    if found then return search(function(entry) return entry.name == found.section end) end
+  end
+end
+
+---@param subject any a function, a table, a class or an object of the API; or a name, whole or in part
+---@return dtlua.reference.Entry[] entries several if the name has several meanings, and none if it has none
+function reference.find(subject)
+  if type(subject) == "string" then return find_name(subject) or {} end
+  local location = type(subject) == "function" and location_of(subject) or ""
+  return type(subject) ~= "nil"
+    and search(function(entry) return rawequal(entry.value, subject) or entry.location == location end)
+    or find_class(subject) or {}
+end
+
+---The same for any other function, from the annotations in its own file.
+---@param fn function
+---@return dtlua.reference.Entry? entry nil if it has no file
+function reference.describe(fn)
+  local info = debug.getinfo(fn, "S")
+  local line = info.source:find "^@" and lines_of(info.source:sub(2))[info.linedefined]
+  if not line then return nil end
+  reference.entries()
+  return entry_at(line:match "function ([%w_.:]+)" or "function", info.source:sub(2), info.linedefined)
+end
+
+return reference

@@ -1,0 +1,10 @@
+# The parts of docs/ that are made by programs.
+
+.PHONY: reference pictures
+
+reference: all
+	@$(DTLUA) --device cpu scripts/write-reference.lua > $(BUILD)/reference.md
+	@cp $(BUILD)/reference.md docs/reference.md
+
+pictures: all
+	@$(DTLUA) -n 4 --device cpu scripts/draw-pictures.lua docs > /dev/null
