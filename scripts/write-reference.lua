@@ -9,6 +9,7 @@ local OPENING = [[
 same text. Arguments in [brackets] may be left out. Dims, indices, ids, ranks and mesh axes count from 0.
 ]]
 local OPS = "Each of these is both `dt.op(x, ...)` and `x:op(...)`."
+local WORDS = { returns = "Returns", also = "Also" }
 
 local sections, by_name = {}, {}
 for _, entry in ipairs(reference.entries()) do
@@ -30,7 +31,7 @@ for _, section in ipairs(sections) do
   for _, entry in ipairs(section) do
     io.write(entry.name == section.name and "" or "\n### `" .. entry.signature .. "`\n", "\n", entry.text, "\n")
     for i, item in ipairs(entry.details) do
-      io.write(i == 1 and "\n" or "", ("  "):rep(item.depth - 1), "- ", item.name == "returns" and "Returns"
+      io.write(i == 1 and "\n" or "", ("  "):rep(item.depth - 1), "- ", WORDS[item.name]
         or "`" .. item.name .. "`:", " `", item.type, "`", item.text == "" and "" or " " .. item.text, "\n")
     end
   end

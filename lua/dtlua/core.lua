@@ -15,7 +15,8 @@ local sharing = require "dtlua.sharing"
 local target = require "dtlua.target"
 
 ---@class dt.Core: dt.Factories, dt.Ops, dt.LayoutOps, dt.ValueOps, dt.GradientOps, dt.SharingOps
----@field [string] any the element-wise ops and reductions of the op table
+---@field version string such as "0.1.0"
+---@field [string] any the in-place forms of element-wise ops
 local dt = {
   version = native.version,
   mesh = meshes.create,
@@ -46,11 +47,13 @@ for _, group in ipairs { require "dtlua.tensor", (require "dtlua.factories") } d
   end
 end
 
+---This process's number in the job, from 0.
 ---@return integer
 function dt.rank()
   return (C.dt_rank())
 end
 
+---The number of ranks in the job.
 ---@return integer
 function dt.world_size()
   return (C.dt_world_size())
@@ -62,6 +65,7 @@ function dt.barrier(mesh)
   native.check(C.dt_barrier(mesh ~= nil and meshes.pointer(meshes.resolve("barrier", mesh)) or nil), "barrier")
 end
 
+---"cpu" or "cuda": where tensors and meshes go unless they say otherwise.
 ---@return string
 function dt.default_device()
   return target.device("default_device", nil)
@@ -79,6 +83,7 @@ function dt.clock()
   return (C.dt_clock())
 end
 
+---Whether a value is a distributed tensor.
 ---@param value any
 ---@return boolean
 function dt.is_dtensor(value)

@@ -13,7 +13,14 @@ local C = require("dtlua.native").C
 
 local raise = errors.raise
 
+---@alias dt.LikeFactory fun(x: dt.Tensor, options?: dt.FactoryOptions): dt.Tensor
+
 ---@class dt.Factories
+---@field empty_like dt.LikeFactory `empty` with x's shape, dtype and layout, unless the options give others.
+---@field zeros_like dt.LikeFactory `zeros` with x's shape, dtype and layout, unless the options give others.
+---@field ones_like dt.LikeFactory `ones` with x's shape, dtype and layout, unless the options give others.
+---@field rand_like dt.LikeFactory `rand` with x's shape, dtype and layout, unless the options give others.
+---@field randn_like dt.LikeFactory `randn` with x's shape, dtype and layout, unless the options give others.
 local factories = {}
 
 local COMMON, RANDOM, LOGSPACE = target.options_with(), target.options_with("generator"), target.options_with("base")
@@ -69,6 +76,7 @@ function factories.empty(shape, options)
   return make("empty", C.dt_make_full, aim("empty", shape, options, COMMON, C.DT_FLOAT32), nil)
 end
 
+---A tensor of zeros. With `mesh` or `placements` it is distributed, and each rank makes only its piece.
 ---@param shape integer[]
 ---@param options? dt.FactoryOptions
 ---@return dt.Tensor
@@ -76,6 +84,7 @@ function factories.zeros(shape, options)
   return filled("zeros", shape, 0, options)
 end
 
+---A tensor of ones.
 ---@param shape integer[]
 ---@param options? dt.FactoryOptions
 ---@return dt.Tensor
@@ -83,6 +92,7 @@ function factories.ones(shape, options)
   return filled("ones", shape, 1, options)
 end
 
+---A tensor with one value everywhere.
 ---@param shape integer[]
 ---@param value dt.Operand a 0-d tensor keeps its dtype
 ---@param options? dt.FactoryOptions
@@ -91,7 +101,7 @@ function factories.full(shape, value, options)
   return filled("full", shape, value, options)
 end
 
----Uniform in [0, 1).
+---Uniform values in [0, 1). They do not depend on the layout.
 ---@param shape integer[]
 ---@param options? dt.FactoryOptions
 ---@return dt.Tensor
@@ -99,7 +109,7 @@ function factories.rand(shape, options)
   return patterned("rand", C.DT_MAKE_UNIFORM, 0, 1, aim("rand", shape, options, RANDOM, C.DT_FLOAT32), options)
 end
 
----Standard normal.
+---Standard normal values. They do not depend on the layout.
 ---@param shape integer[]
 ---@param options? dt.FactoryOptions
 ---@return dt.Tensor
@@ -241,9 +251,6 @@ local function like(op, x, options, allowed)
 end
 
 local function make_like(name, allowed)
-  ---@param x dt.Tensor
-  ---@param options? dt.FactoryOptions
-  ---@return dt.Tensor
   return function(x, options)
     local merged = like(name .. "_like", x, options, allowed)
     return factories[name](x.shape, merged)
@@ -256,6 +263,7 @@ factories.ones_like = make_like("ones", COMMON)
 factories.rand_like = make_like("rand", RANDOM)
 factories.randn_like = make_like("randn", RANDOM)
 
+---`full` with x's shape, dtype and layout, unless the options give others.
 ---@param x dt.Tensor
 ---@param value dt.Operand
 ---@param options? dt.FactoryOptions

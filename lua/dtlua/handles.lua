@@ -35,6 +35,7 @@ local count_limit = 2 ^ 18 -- even tensors with no data cost memory that Lua can
 local pressure, effects = C.dt_pressure_flag(), C.dt_effect_count()
 local result = ffi.new("dt_handle[1]")
 
+---Whether a value is a tensor, plain or distributed.
 ---@param value any
 ---@return boolean
 local function is_tensor(value)

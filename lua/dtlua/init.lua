@@ -4,6 +4,7 @@ local core = require "dtlua.core"
 local unordered = require "dtlua.unordered"
 local visualize = require "dtlua.visualize"
 
+---Distributed tensors for LuaJIT: `local dt = require "dtlua"`.
 ---@class dt: dt.Core
 local dt = {
   checkpoint = require "dtlua.checkpoint",

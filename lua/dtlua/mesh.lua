@@ -7,7 +7,7 @@ local native = require "dtlua.native"
 
 local C, raise = native.C, errors.raise
 
----Equal meshes are the same object. The fields are not to be changed.
+---A grid of ranks. Equal meshes are the same object. The fields are not to be changed.
 ---@class dt.Mesh
 ---@field shape integer[]
 ---@field names? string[]
@@ -77,7 +77,8 @@ local function small_integers(what, list)
   return array, length
 end
 
----By default, a 1-D mesh of all ranks. One size may be -1.
+---Arranges ranks as a grid; by default a 1-D one of all ranks. One size may be -1. `names` names the axes, and
+---`ranks` lists any ranks in row-major order.
 ---@param shape? integer[]
 ---@param options? {names?: string[], ranks?: integer[], device?: string}
 ---@return dt.Mesh

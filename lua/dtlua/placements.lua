@@ -9,7 +9,7 @@ local C = require("dtlua.native").C
 
 local raise = errors.raise
 
----Equal placements are the same object. The fields are not to be changed.
+---How a tensor lies along one axis of a mesh. Equal placements are the same object, whose fields do not change.
 ---@class dt.Placement
 ---@field kind "Shard"|"StridedShard"|"Replicate"|"Partial"
 ---@field dim? integer

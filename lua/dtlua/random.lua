@@ -119,6 +119,7 @@ function Generator:manual_seed(seed)
   return self
 end
 
+---The seed and the offset, for `set_state`.
 ---@return {seed: integer, offset: integer}
 function Generator:state()
   local stream = random.stream("state", self)
@@ -126,6 +127,7 @@ function Generator:state()
   return { seed = readable(stream.seed), offset = readable(stream.offset) }
 end
 
+---Goes on from what `state` gave.
 ---@param state {seed: integer, offset: integer}
 function Generator:set_state(state)
   local stream = random.stream("set_state", self)

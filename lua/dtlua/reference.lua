@@ -64,6 +64,10 @@ local function split_type(text)
   return text, ""
 end
 
+local function new_block(text)
+  return { text = text, param = {}, field = {}, overload = {}, ["return"] = {} }
+end
+
 local function add_tag(block, tag, rest)
   local name, kind, text
   if tag == "param" or tag == "field" then
@@ -73,6 +77,9 @@ local function add_tag(block, tag, rest)
     name, kind, text = "returns", split_type(rest)
   elseif tag == "class" then
     block.class, block.parents = rest:match "^([%w_.]+):? *(.*)"
+    return nil
+  elseif tag == "overload" then
+    table.insert(block.overload, rest)
     return nil
   else
     block[tag] = rest
@@ -92,15 +99,17 @@ local function block_above(lines, number)
   while lines[first - 1] and lines[first - 1]:find "^%s*%-%-%-" do
     first = first - 1
   end
-  local block, open = { text = "", param = {}, field = {}, ["return"] = {} }, nil
-  open = block
+  local block = new_block ""
+  local open = block
   for i = first, number - 1 do
     local line = lines[i]:match "%-%-%-(.*)"
     local tag, rest = line:match "^@(%a+) *(.*)"
     if tag then
       open = add_tag(block, tag, rest)
     elseif open then
-      open.text = open.text .. (open.text == "" and "" or line:find "^ " and "\n" or " ") .. line
+      local is_example = line:find "^  "
+      open.text = open.text .. (open.text == "" and "" or is_example and "\n" or " ")
+        .. (is_example and line or line:match "^ ?(.*)")
     end
   end
   return block
@@ -130,6 +139,10 @@ local function read_types()
   end
 end
 
+local function is_public(field)
+  return field.name:find "^%a" and field.name ~= "private" and field.name ~= "package"
+end
+
 ---The named fields of a class, those that it inherits first.
 local function fields_of(name, list)
   local class = classes[name]
@@ -137,7 +150,7 @@ local function fields_of(name, list)
     fields_of(parent, list)
   end
   for _, field in ipairs(class and class.field or {}) do
-    list[#list + 1] = field.name:find "^%a" and field.name ~= "private" and field.name ~= "package" and field or nil
+    list[#list + 1] = is_public(field) and field or nil
   end
   return list
 end
@@ -163,13 +176,17 @@ local function entry_of(name, block, declared)
   for _, result in ipairs(block["return"]) do
     add_detail(details, result, 1)
   end
+  for _, overload in ipairs(block.overload) do
+    local parameters = (overload:match "^fun%((.-)%):" or overload):gsub("%b{}", ""):gsub(": [^,]*", "")
+    add_detail(details, { name = "also", type = ("%s(%s)"):format(name, parameters), text = "" }, 1)
+  end
   list = #block.param > 0 and list .. closing or declared
   return { name = name, signature = ("%s(%s)"):format(name, list), text = block.text, details = details }
 end
 
 ---For a function that is made in a loop, and annotated as a field: "@field exp dt.UnaryOp Its text".
 local function block_of_field(field)
-  local block = { text = field.text, param = {}, ["return"] = {} }
+  local block = new_block(field.text)
   local parameters, result = (aliases[field.type] or field.type):match "^fun(%b()):? *(.*)"
   local rest = parameters:sub(2, -2) .. ", "
   while rest:find "%S+:" do
@@ -199,6 +216,7 @@ local function function_entry(name, fn, fields)
   if entry.text == "" and dt[plain] then
     entry = function_entry("dt." .. plain, dt[plain], fields)
     entry.name, entry.signature = name, name .. entry.signature:match "%(.*"
+    entry.details = {}
     entry.text = ("`%s` in place: writes the result into x, which keeps its layout, and gives x."):format(plain)
   end
   entry.value, entry.location = fn, nil
@@ -224,8 +242,8 @@ local function add_methods(entries, section, receiver, path, variable)
   for number, line in ipairs(variable and lines_of(path) or {}) do
     local method = line:match("^function " .. variable .. "[:.](%a[%w_]*)%(")
     local block = method and block_above(lines_of(path), number)
-    if block and not block.private and not block.package and (block.text ~= "" or not dt.nn.Module[method]
-      or receiver == "module") and (method ~= "forward" or block.text ~= "") then
+    -- A layer's own text covers its init and its forward.
+    if block and (block.text ~= "" or (method ~= "init" and method ~= "forward")) then
       local entry = entry_at(receiver .. ":" .. method, path, number)
       entry.section, entries[#entries + 1], names[#names + 1] = section, entry, method
     end
@@ -275,7 +293,7 @@ local function add_class(entries, name, receiver, file)
   local entry = { name = section, section = section, signature = section, text = class.text, details = {} }
   entries[#entries + 1] = entry
   for _, field in ipairs(class.field) do
-    if field.name:find "^%a" and field.name ~= "private" and field.name ~= "package" then
+    if is_public(field) then
       add_detail(entry.details, { name = receiver .. "." .. field.name, type = field.type, text = field.text }, 1)
     end
   end
@@ -338,9 +356,11 @@ local function find_class(object)
   local metatable = debug.getmetatable(object) or {}
   local state, parent = rawget(metatable, "module_state"), rawget(metatable, "__index")
   if state or is_module_class(object) then return reference.find(state and state.class or parent) end
-  for _, method in next, type(parent) == "table" and parent or {} do
-    local found = type(method) == "function" and reference.find(method)[1]
-    if found then return search(function(entry) return entry.name == found.section end) end
+  for _, entry in ipairs(parent and reference.entries() or {}) do
+    local ok, method = pcall(function() return entry.location and object[entry.name:match "[%w_]+$"] end)
+    if ok and type(method) == "function" and location_of(method) == entry.location then
+      return find_name(entry.section)
+    end
   end
 end
 

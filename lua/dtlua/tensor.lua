@@ -14,7 +14,7 @@ local unordered = require "dtlua.unordered"
 local values = require "dtlua.values"
 local C = require("dtlua.native").C
 
----@class dt.Ops: dt.ElementwiseOps, dt.ShapeOps, dt.NetworkOps, dt.OrderOps, dt.LossOps, dt.EinsumOps
+---@class dt.Ops: dt.ElementwiseOps, dt.ReductionOps, dt.ShapeOps, dt.NetworkOps, dt.OrderOps, dt.LossOps, dt.EinsumOps
 
 ---A plain tensor, or one distributed over a mesh. Metadata is global.
 ---@class dt.Tensor: dt.Ops, dt.LayoutOps, dt.ValueOps, dt.GradientOps, dt.SharingOps
@@ -27,7 +27,7 @@ local C = require("dtlua.native").C
 ---@field requires_grad boolean
 ---@field is_leaf boolean whether it was not computed from a tensor that requires a gradient
 ---@field grad? dt.Tensor of a leaf, after backward
----@field [string] any the element-wise ops and reductions of the op table
+---@field [string] any the in-place forms of element-wise ops
 ---@field [integer|table] dt.Tensor
 ---@operator add(dt.Operand): dt.Tensor
 ---@operator sub(dt.Operand): dt.Tensor

@@ -50,6 +50,7 @@ function values.stride(x, dim)
   return per_dim("stride", x, "stride", dim) --[[@as integer]]
 end
 
+---The global number of elements.
 ---@param x dt.Tensor
 ---@return integer
 function values.numel(x)

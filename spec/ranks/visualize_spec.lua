@@ -23,7 +23,7 @@ local function draws(what, example, lines)
   it("draws " .. what, function()
     local mesh = dt.mesh(example.mesh or {#example.ranks}, {ranks = example.ranks, device = "cpu"})
     local x = dt.zeros(example.shape, {mesh = mesh, placements = example.placements})
-    assert.equal(table.concat(lines, "\n"), dt.format_sharding(x))
+    assert.equal(table.concat(lines, "\n"), dt.format_sharding(x, {dims = example.dims}))
   end)
 end
 
@@ -128,6 +128,30 @@ describe("format_sharding", function()
     "-------  -----------------------------------------",
     "Row 0-1  sum(avg(cpu:0, cpu:1), avg(cpu:2, cpu:3))",
   })
+
+  draws("a 0-d tensor", on_2x2({}, Partial("sum"), Partial("sum")), {
+    "       Held by",
+    "-----  -------------------------------",
+    "Value  sum(cpu:0, cpu:1, cpu:2, cpu:3)",
+  })
+
+  draws("the dims that are cut, by default", on_2x2({9, 2, 9, 3}, Shard(3), Shard(1)), {
+    "         Col 0-1  Col 2-2",
+    "-------  -------  -------",
+    "Row 0-0  cpu:0    cpu:2",
+    "Row 1-1  cpu:1    cpu:3",
+    "Rows are dim 1 and columns dim 3",
+  })
+
+  local hidden = on_2x2({4, 5, 3}, Shard(0), Shard(2))
+  hidden.dims = {-1, 1}
+  draws("any two dims", hidden, {
+    "         Col 0-4",
+    "-------  -------------",
+    "Row 0-1  cpu:0 | cpu:2",
+    "Row 2-2  cpu:1 | cpu:3",
+    "Rows are dim 2 and columns dim 1; | separates the pieces of dim 0",
+  })
 end)
 
 describe("visualize_sharding", function()
@@ -157,8 +181,11 @@ describe("visualize_sharding", function()
       assert.is_false(ok)
       assert.matches("visualize_spec.lua:%d+: visualize_sharding: .*" .. message, problem)
     end
-    refuses("3%-D", sharded({2, 2, 2}))
-    refuses("0%-D", dt.zeros({}, {mesh = dt.mesh()}))
+    refuses("3%-D tensor has no dim 3", sharded({2, 2, 2}), {dims = {0, 3}})
+    refuses("dim 1 twice", sharded({2, 2}), {dims = {1, -1}})
+    refuses("one or two dims", sharded({2, 2, 2}), {dims = {0, 1, 2}})
+    local vector = sharded({2})
+    if dt.rank() == 0 then refuses("cannot write the SVG: /dev/full", vector, {svg = "/dev/full"}) end
     refuses("distribute_tensor", dt.zeros({2}))
     refuses("needs a distributed tensor", {1, 2})
     refuses("header must be a string", sharded({2}), {header = 1})

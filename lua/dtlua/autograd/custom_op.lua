@@ -40,6 +40,7 @@ function Context:save(...)
   saved_by[self] = pack(...)
 end
 
+---The values that forward gave to `save`.
 ---@return any ... what `save` was given
 function Context:saved()
   check_context("saved", self)

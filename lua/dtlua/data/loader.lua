@@ -25,6 +25,7 @@ local PREFETCHED_BATCHES = 2
 ---@field seed? integer default 0
 ---@field drop_last? boolean whether to leave out a short last batch
 
+---Hands out the batches of a data set. `dt.data.loader` makes one.
 ---@class dt.Loader
 local Loader = {}
 Loader.__index = Loader
@@ -146,6 +147,7 @@ function Loader:set_epoch(epoch)
   seek(open_state_of(op, self), at_least(op, "the epoch", epoch, 0), 0)
 end
 
+---How many samples the source has.
 ---@return integer
 function Loader:sample_count()
   return state_of("loader:sample_count", self).order.samples

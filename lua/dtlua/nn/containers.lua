@@ -6,9 +6,10 @@ local errors = require "dtlua.errors"
 local fields = require "dtlua.nn.fields"
 local unordered = require "dtlua.unordered"
 
----`ModuleList([{module, ...}])`
+---A list of modules, as in `ModuleList{first, second}`. Its children are named "0", "1", and so on.
 local ModuleList = Module:extend("ModuleList")
 
+---@param modules? dtlua.nn.Module[]
 function ModuleList:init(modules, ...)
   if modules == nil then return end
   local name = fields.state("init", self).class_name
@@ -61,7 +62,7 @@ function ModuleList:get(position)
   return child
 end
 
----`Sequential{module, ...}` passes the results of each child to the next.
+---A ModuleList that passes the results of each child to the next, as in `Sequential{first, second}`.
 local Sequential = ModuleList:extend("Sequential")
 
 local function chain(children, position, ...)

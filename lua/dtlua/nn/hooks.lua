@@ -8,6 +8,7 @@ local tracing = require "dtlua.capture.tracing"
 
 local hooks = {}
 
+---What registering a hook gives.
 ---@class dtlua.nn.HookHandle
 ---@field remove fun(self: dtlua.nn.HookHandle) stops the hook from being called
 

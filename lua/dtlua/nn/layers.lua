@@ -34,9 +34,12 @@ local function add_parameter(layer, name, shape, opts, method, ...)
   fields.register(fields.state("init", layer), name, "parameter", slot)
 end
 
----`Linear(in_features, out_features [, {bias=, dtype=, device=}])`, with a weight of shape {out, in}.
+---A layer that applies `dt.linear`, with a weight of shape {out_features, in_features}.
 local Linear = Module:extend("Linear")
 
+---@param in_features integer
+---@param out_features integer
+---@param opts? {bias?: boolean, dtype?: dt.Dtype, device?: string}
 function Linear:init(in_features, out_features, opts)
   self.in_features = check_size("Linear", "in_features", in_features)
   self.out_features = check_size("Linear", "out_features", out_features)
@@ -51,9 +54,12 @@ function Linear:forward(x)
   return (state and state.linear or dt.linear)(x, self.weight, self.bias)
 end
 
----`Embedding(count, width [, {dtype=, device=}])`, with a weight of shape {count, width}.
+---A layer that looks ids up in a weight of shape {count, width}.
 local Embedding = Module:extend("Embedding")
 
+---@param count integer
+---@param width integer
+---@param opts? {dtype?: dt.Dtype, device?: string}
 function Embedding:init(count, width, opts)
   self.num_embeddings = check_size("Embedding", "the count", count)
   self.embedding_dim = check_size("Embedding", "the width", width)
@@ -65,9 +71,11 @@ function Embedding:forward(ids)
   return dt.embedding(ids, self.weight)
 end
 
----`LayerNorm(width [, {eps=, bias=, dtype=, device=}])`, over the last dim.
+---A layer that applies `dt.layer_norm` over the last dim.
 local LayerNorm = Module:extend("LayerNorm")
 
+---@param width integer
+---@param opts? {eps?: number, bias?: boolean, dtype?: dt.Dtype, device?: string}
 function LayerNorm:init(width, opts)
   check_size("LayerNorm", "the width", width)
   opts = check_options("LayerNorm", opts, {"eps", "bias", "dtype", "device"})
@@ -80,9 +88,11 @@ function LayerNorm:forward(x)
   return dt.layer_norm(x, self.weight, self.bias, {eps = self.eps})
 end
 
----`RMSNorm(width [, {eps=, dtype=, device=}])`, over the last dim.
+---A layer that applies `dt.rms_norm` over the last dim.
 local RMSNorm = Module:extend("RMSNorm")
 
+---@param width integer
+---@param opts? {eps?: number, dtype?: dt.Dtype, device?: string}
 function RMSNorm:init(width, opts)
   check_size("RMSNorm", "the width", width)
   opts = check_options("RMSNorm", opts, {"eps", "dtype", "device"})
@@ -94,9 +104,10 @@ function RMSNorm:forward(x)
   return dt.rms_norm(x, self.weight, {eps = self.eps})
 end
 
----`Dropout([p])`, which does nothing after `eval()`. `p` is 0.5 by default.
+---A layer that applies `dt.dropout`, and does nothing after `eval()`.
 local Dropout = Module:extend("Dropout")
 
+---@param p? number default 0.5
 function Dropout:init(p)
   if p ~= nil and not (type(p) == "number" and p >= 0 and p <= 1) then
     errors.raise("Dropout", "the probability must be a number from 0 to 1, got %s", checks.describe(p))
@@ -108,16 +119,17 @@ function Dropout:forward(x)
   return self.training and self.p ~= 0 and dt.dropout(x, self.p) or x
 end
 
----`ReLU()`
+---A layer that applies `dt.relu`.
 local ReLU = Module:extend("ReLU")
 
 function ReLU.forward(_, x)
   return dt.relu(x)
 end
 
----`GELU([{approximate = "tanh"}])`
+---A layer that applies `dt.gelu`.
 local GELU = Module:extend("GELU")
 
+---@param opts? {approximate?: "none"|"tanh"}
 function GELU:init(opts)
   local approximate = checks.options("GELU", opts, {"approximate"}).approximate
   if approximate ~= nil and approximate ~= "none" and approximate ~= "tanh" then

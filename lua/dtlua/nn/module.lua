@@ -171,6 +171,7 @@ end
 
 ---Adds a tensor that is saved, cast and distributed with the module, but is not a parameter.
 ---@param name string
+---@param tensor dt.Tensor
 ---@param opts {persistent: boolean?}? `persistent = false` leaves it out of `state_dict`
 function Module:register_buffer(name, tensor, opts)
   local state = fields.state("register_buffer", self)

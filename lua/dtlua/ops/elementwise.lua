@@ -8,6 +8,44 @@ local call = require "dtlua.ops.call"
 local C = require("dtlua.native").C
 
 ---@class dt.ElementwiseOps
+---@field neg dt.UnaryOp The negation, as `-x`.
+---@field abs dt.UnaryOp The absolute value.
+---@field exp dt.UnaryOp e to the power x.
+---@field log dt.UnaryOp The natural logarithm.
+---@field sqrt dt.UnaryOp The square root.
+---@field rsqrt dt.UnaryOp 1 / sqrt(x).
+---@field sin dt.UnaryOp The sine, of radians.
+---@field cos dt.UnaryOp The cosine, of radians.
+---@field tanh dt.UnaryOp The hyperbolic tangent.
+---@field erf dt.UnaryOp The error function.
+---@field sigmoid dt.UnaryOp 1 / (1 + exp(-x)).
+---@field relu dt.UnaryOp The larger of x and 0.
+---@field silu dt.UnaryOp x * sigmoid(x).
+---@field floor dt.UnaryOp The largest whole number that is not above x.
+---@field isnan dt.UnaryOp Which elements are NaN, as bool.
+---@field logical_not dt.UnaryOp Which elements are 0 or false, as bool.
+---@field add dt.BinaryOp The sum, as `x + y`. Like all element-wise ops, it broadcasts and promotes as in PyTorch.
+---@field sub dt.BinaryOp The difference, as `x - y`.
+---@field mul dt.BinaryOp The element-wise product, as `x * y`.
+---@field div dt.BinaryOp The quotient, as `x / y`. Integers give a float.
+---@field pow dt.BinaryOp x to the power y, as `x ^ y`.
+---@field remainder dt.BinaryOp The remainder with the sign of y, as `x % y`.
+---@field maximum dt.BinaryOp The larger of each pair of elements. NaN wins.
+---@field minimum dt.BinaryOp The smaller of each pair of elements. NaN wins.
+---@field eq dt.BinaryOp Where x equals y, as bool. `==` on tensors is identity.
+---@field ne dt.BinaryOp Where x differs from y, as bool.
+---@field lt dt.BinaryOp Where x < y, as bool.
+---@field le dt.BinaryOp Where x <= y, as bool.
+---@field gt dt.BinaryOp Where x > y, as bool.
+---@field ge dt.BinaryOp Where x >= y, as bool.
+---@field logical_and dt.BinaryOp Where both are true or not 0, as bool.
+---@field logical_or dt.BinaryOp Where either is true or not 0, as bool.
+---@field where fun(condition: dt.Operand, a: dt.Operand, b: dt.Operand): dt.Tensor Takes a where the condition holds,
+---and b elsewhere.
+---@field masked_fill fun(x: dt.Tensor, mask: dt.Tensor, value: dt.Operand): dt.Tensor A copy of x with the value where
+---the bool mask is true.
+---@field clamp fun(x: dt.Tensor, lo?: dt.Operand, hi?: dt.Operand): dt.Tensor Limits x to [lo, hi]. One bound may
+---be nil.
 local ops = {}
 
 ---@alias dt.UnaryOp fun(x: dt.Tensor): dt.Tensor
@@ -56,6 +94,7 @@ local function gelu_attributes(op, options)
   return attributes
 end
 
+---x times the standard normal distribution function of x, or its tanh approximation.
 ---@param x dt.Tensor
 ---@param options? {approximate?: "none"|"tanh"}
 ---@return dt.Tensor
@@ -120,6 +159,7 @@ function ops.copy_(x, source, extra)
   return overwrite("copy_", x, source)
 end
 
+---Sets every element to a value. x keeps its layout.
 ---@param x dt.Tensor
 ---@param value dt.Operand a number or a 0-d tensor
 ---@return dt.Tensor x
@@ -131,6 +171,7 @@ function ops.fill_(x, value, extra)
   return overwrite("fill_", x, value)
 end
 
+---Sets every element to 0.
 ---@param x dt.Tensor
 ---@return dt.Tensor x
 function ops.zero_(x, extra)

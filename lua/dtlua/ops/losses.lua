@@ -33,6 +33,7 @@ local function class_loss(op, scores, ids, options, extra)
   return call.run(op, attributes, options.weight and 3 or 2, scores, ids, options.weight)
 end
 
+----log_softmax(logits) at each id. Classes are the last dim, which may be sharded. A reduced loss is replicated.
 ---@param logits dt.Tensor [..., classes]
 ---@param ids dt.Tensor [...]
 ---@param options? dt.ClassLossOptions
@@ -41,6 +42,7 @@ function ops.cross_entropy(logits, ids, options, extra)
   return class_loss("cross_entropy", logits, ids, options, extra)
 end
 
+----log_probabilities at each id. Classes are the last dim. A reduced loss is replicated.
 ---@param log_probabilities dt.Tensor [..., classes]
 ---@param ids dt.Tensor [...]
 ---@param options? dt.ClassLossOptions

@@ -15,7 +15,7 @@ local ROPE_OPTIONS = { "offset", "theta" }
 
 local along = call.along
 
----Batched, with broadcasting. A vector counts as a row on the left and as a column on the right.
+---The matrix product: batched, with broadcasting. A vector counts as a row on the left and a column on the right.
 ---@param a dt.Tensor
 ---@param b dt.Tensor
 ---@return dt.Tensor
@@ -43,6 +43,7 @@ function ops.embedding(ids, weight, extra)
   return call.run("embedding", nil, 2, ids, weight)
 end
 
+---The slices of a dim that the ids name, in their order.
 ---@param x dt.Tensor
 ---@param dim integer
 ---@param ids dt.Tensor 1-D
@@ -73,6 +74,7 @@ function ops.scatter_add(x, dim, ids, source, extra)
   return call.run("scatter_add", along("scatter_add", dim), 3, x, ids, source)
 end
 
+---exp(x), scaled to sum to 1 along a dim. A sharded dim stays sharded.
 ---@param x dt.Tensor
 ---@param dim integer
 ---@return dt.Tensor
@@ -81,6 +83,7 @@ function ops.softmax(x, dim, extra)
   return call.run("softmax", along("softmax", dim), 1, x)
 end
 
+---The logarithm of `softmax`, without overflow.
 ---@param x dt.Tensor
 ---@param dim integer
 ---@return dt.Tensor
@@ -98,7 +101,7 @@ local function with_epsilon(op, options, default)
   return attributes
 end
 
----Over the last dim.
+---Gives the last dim mean 0 and variance 1, then multiplies by `weight` and adds `bias`.
 ---@param x dt.Tensor
 ---@param weight? dt.Tensor|false
 ---@param bias? dt.Tensor|false
@@ -111,7 +114,7 @@ function ops.layer_norm(x, weight, bias, options, extra)
   return call.run("layer_norm", attributes, 1 + (weight and 1 or 0) + (bias and 1 or 0), x, weight or bias, bias)
 end
 
----Over the last dim.
+---Divides the last dim by its root mean square, then multiplies by `weight`.
 ---@param x dt.Tensor
 ---@param weight? dt.Tensor|false
 ---@param options? {eps?: number} default: the machine epsilon of float32, or of float64 for that dtype

@@ -8,6 +8,7 @@ local ops = {}
 
 local SORT_OPTIONS, TOPK_OPTIONS = { "descending" }, { "largest" }
 
+---The running sums along a dim.
 ---@param x dt.Tensor
 ---@param dim integer
 ---@return dt.Tensor
@@ -29,7 +30,7 @@ local function with_values(op, attributes, x, dim)
   return call.run("gather", call.along(op, dim), 2, x, indices), indices
 end
 
----NaN counts as the largest, and equal elements keep their order.
+---Sorts along a dim. NaN counts as the largest, and equal elements keep their order.
 ---@param x dt.Tensor
 ---@param dim? integer default -1
 ---@param options? {descending?: boolean}

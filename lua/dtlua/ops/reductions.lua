@@ -4,14 +4,27 @@ local checks = require "dtlua.checks"
 local call = require "dtlua.ops.call"
 
 ---@class dt.ReductionOptions
----@field keepdim? boolean
+---@field keepdim? boolean whether the reduced dims stay, with size 1
 ---@field correction? number of var and std, which divide by the count less this; default 1
 ---@field p? number of norm: positive, 0 or infinite; default 2
 
 ---Over one dim, a list of dims, or all of them.
 ---@alias dt.Reduction fun(x: dt.Tensor, dims?: integer|integer[], options?: dt.ReductionOptions): dt.Tensor
 
----@type table<string, dt.Reduction>
+---@class dt.ReductionOps
+---@field sum dt.Reduction The sum. Over a sharded dim it does not communicate, and gives a Partial.
+---@field mean dt.Reduction The mean. Over a sharded dim it does not communicate, and gives a Partial.
+---@field prod dt.Reduction The product of the elements.
+---@field max dt.Reduction The largest values, without their indices. NaN wins.
+---@field min dt.Reduction The smallest values, without their indices. NaN wins.
+---@field argmax dt.Reduction The index of the largest element, from 0. Ties go to the lowest.
+---@field argmin dt.Reduction The index of the smallest element, from 0. Ties go to the lowest.
+---@field any dt.Reduction Whether any element is true or not 0, as bool.
+---@field all dt.Reduction Whether every element is true or not 0, as bool.
+---@field var dt.Reduction The variance.
+---@field std dt.Reduction The standard deviation.
+---@field logsumexp dt.Reduction log(sum(exp(x))), without overflow.
+---@field norm dt.Reduction The p-norm. `x:norm(1)` is the 2-norm along dim 1, and `x:norm{p = 1}` the 1-norm.
 local ops = {}
 
 -- The number that a row takes as an option.

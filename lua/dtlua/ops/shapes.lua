@@ -8,6 +8,11 @@ local call = require "dtlua.ops.call"
 local C = require("dtlua.native").C
 
 ---@class dt.ShapeOps
+---@field reshape fun(x: dt.Tensor, shape: integer[]): dt.Tensor A view with another shape. One size may be -1.
+---@field expand fun(x: dt.Tensor, shape: integer[]): dt.Tensor A view that repeats dims of size 1. -1 keeps a size.
+---@field permute fun(x: dt.Tensor, dims: integer[]): dt.Tensor A view with the dims in this order.
+---@field cat fun(list: dt.Tensor[], dim?: integer): dt.Tensor Joins tensors along a dim, by default 0.
+---@field stack fun(list: dt.Tensor[], dim?: integer): dt.Tensor Joins tensors along a new dim, by default 0.
 local ops = {}
 
 local END = 2 ^ 53 -- of any dim
@@ -52,6 +57,7 @@ function ops.flatten(x, first, last, extra)
   return with_integers("flatten", x, 2, first or 0, last or -1)
 end
 
+---A view with two dims swapped.
 ---@param x dt.Tensor
 ---@param a integer
 ---@param b integer
@@ -70,6 +76,7 @@ function ops.squeeze(x, dim, extra)
   return with_integers("squeeze", x, dim == nil and 0 or 1, dim)
 end
 
+---A view with a new dim of size 1 at this position.
 ---@param x dt.Tensor
 ---@param dim integer
 ---@return dt.Tensor
@@ -90,6 +97,7 @@ function ops.slice(x, dim, lo, hi, step, extra)
   return with_integers("slice", x, 4, dim, lo or 0, (not hi or hi == math.huge) and END or hi, step or 1)
 end
 
+---A view of one index of a dim, without that dim.
 ---@param x dt.Tensor
 ---@param dim integer
 ---@param index integer
@@ -117,6 +125,7 @@ function ops.triu(x, diagonal, extra)
   return with_integers("triu", x, 1, diagonal or 0)
 end
 
+---A copy with its own memory, in the same layout.
 ---@param x dt.Tensor
 ---@return dt.Tensor
 function ops.clone(x, extra)

@@ -10,6 +10,7 @@ local state_dict = require "dtlua.optim.state_dict"
 local tracing = require "dtlua.capture.tracing"
 local C = require("dtlua.native").C
 
+---Updates parameters from their gradients. `dt.optim.SGD` and `dt.optim.AdamW` make one.
 ---@class dtlua.optim.Optimizer
 ---@field lr number|dtlua.optim.Schedule reads as the first group's next rate; assigning it sets every group's
 ---@field param_groups dtlua.optim.Settings[] each group's settings, which may be changed between steps

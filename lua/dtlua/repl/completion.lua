@@ -30,6 +30,18 @@ local function member(value, key)
   return ok and found or nil
 end
 
+---For an object whose members a function gives, as an optimizer's.
+local function documented_members(object)
+  local class, members = require("dtlua.reference").find(object)[1] or { details = {} }, {}
+  for _, name in ipairs(class.members or {}) do
+    members[name] = member(object, name)
+  end
+  for _, field in ipairs(class.details) do
+    members[field.name:match "[%w_]*$"] = true
+  end
+  return members
+end
+
 ---The tables in which a value's members are looked up.
 local function tables_of(value)
   if is_tensor(value) then
@@ -37,6 +49,9 @@ local function tables_of(value)
   end
   local state = module_state(value)
   local tables = state and { state.values, state.by_name } or {}
+  if type(value) == "table" and type(rawget(debug.getmetatable(value) or {}, "__index")) == "function" then
+    tables[1] = documented_members(value)
+  end
   value = state and state.class or value
   while type(value) ~= "nil" and #tables < MOST_PARENTS do
     tables[#tables + 1] = type(value) == "table" and value or {}

@@ -130,7 +130,7 @@ function Session:perform(text)
 end
 
 function Session:choices_for(before)
-  local command = before:match "^%s*:(%a*)$"
+  local command = before:match "^:(%a*)$"
   return command and commands_from(command) or self.job:ask({ action = "complete", text = before }, 1)[1].names
 end
 

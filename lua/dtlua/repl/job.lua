@@ -82,6 +82,7 @@ function Job:exit(status, killer)
   end
   self:remove_folder()
   if self.stop_signal then
+    system.restore_interrupt()
     posix.release_signals()
     posix.kill(posix.pid(), self.stop_signal)
   elseif killer then
@@ -176,7 +177,8 @@ function Job:ask(request, count)
       interrupted, cut_at = true, request.prints and posix.now() + GRACE_SECONDS or nil
       if request.prints then self:signal(posix.SIGINT, true) end
     elseif cut_at and posix.now() >= cut_at then
-      self:signal(posix.SIGUSR1)
+      self:signal(posix.SIGUSR1) -- which os.execute does not ignore, as it does SIGINT
+      self:signal(posix.SIGINT, true)
       self:end_line()
       io.stderr:write("stopping; Ctrl-C again ends the job\n")
       cut_at = nil

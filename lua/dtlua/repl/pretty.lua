@@ -1,5 +1,6 @@
 -- Values as the prompt shows them. Equal values give equal texts on all ranks, so no text holds an address.
 
+local ffi = require "ffi"
 local dt = require "dtlua"
 local handles = require "dtlua.handles"
 local printing = require "dtlua.printing"
@@ -34,7 +35,7 @@ end
 
 local function element_text(value, format)
   if type(value) ~= "number" then
-    return printing.number_text(value, require("ffi").istype("complex", value) and 5 or nil)
+    return printing.number_text(value, ffi.istype("complex", value) and 5 or nil)
   end
   return value ~= value and "nan" or format:format(value)
 end
@@ -80,15 +81,15 @@ function pretty.tensor(x)
   local head = x.mesh and "dtensor(" or "tensor("
   local text, margin = head .. values_text(x, #head), "\n" .. (" "):rep(#head)
   for _, part in ipairs { about(x) } do
-    local fits = not text:find "[%]%w],\n%s*[^%a%s]" or text:find "shape="
-    fits = fits and #text:match "[^\n]*$" + #part + 3 <= terminal.columns()
+    local is_tall = text:find "\n" and text:sub(-1) == "]"
+    local fits = not is_tall and #text:match "[^\n]*$" + #part + 3 <= terminal.columns()
     text = text .. "," .. (fits and " " or margin) .. part
   end
   return text .. ")"
 end
 
 local function brief_tensor(x)
-  if x.mesh or not handles.version(x) then return tostring(x) end
+  if not handles.version(x) or x.mesh then return tostring(x) end
   return x:numel() <= MOST_INLINE and x.ndim <= 1 and pretty.tensor(x) or "tensor(" .. about(x) .. ")"
 end
 

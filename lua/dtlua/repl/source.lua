@@ -130,7 +130,7 @@ end
 ---@return string? name
 ---@return string? argument
 function source.command(line)
-  return line:match "^%s*:(%a+)%f[%s%z]%s*(.-)%s*$"
+  return line:match "^:(%a+)%f[%s%z]%s*(.-)%s*$"
 end
 
 ---Whether lines that cannot stand alone go on from a statement, as ":relu()" or "+ b" does.

@@ -74,7 +74,8 @@ end
 function views.piece(results, request)
   local x = results[1]
   if not dt.is_dtensor(x) then
-    errors.raise(":piece", "needs a distributed tensor, not %s", dt.is_tensor(x) and "a plain one" or checks.describe(x))
+    local found = dt.is_tensor(x) and "a plain one" or checks.describe(x)
+    errors.raise(":piece", "needs a distributed tensor, not %s", found)
   end
   local piece = dt.no_grad(x.to_local, x) -- on every rank, since a view may have to catch up with its base
   if request.rank and request.rank ~= dt.rank() then return {} end

@@ -2,26 +2,45 @@
 
 local grids = require "dtlua.visualize.grid"
 
-local USUAL_WIDTH, USUAL_HEIGHT, MOST_HEIGHT = 40, 6, 20
+local USUAL_WIDTH, USUAL_HEIGHT, MOST_HEIGHT, LABEL_WIDTH = 40, 6, 20, 22
 
 local function centre(text, width)
   local before = math.floor((width - #text) / 2)
   return (" "):rep(before) .. text .. (" "):rep(width - #text - before)
 end
 
+---A long label goes on several lines, which end at a reduction's end if they can.
+---@return string[]
+local function label_lines(cell)
+  local text, lines = cell.text "", {}
+  while #text > LABEL_WIDTH do
+    local start = text:sub(1, LABEL_WIDTH + 1)
+    local line = start:match "^(.*%),) " or start:match "^(.*[,|]) " or start
+    lines[#lines + 1], text = line, text:sub(#line + 1):gsub("^ ", "")
+  end
+  lines[#lines + 1] = text
+  return lines
+end
+
 local function measure(grid, columns, wall)
-  local margin, least = 0, 0
+  local margin, least_width, least_height, labels = 0, 0, 1, {}
   for row, range in ipairs(grid.rows) do
-    margin = math.max(margin, grid.dims[1] and #grids.label(range) + 1 or 0)
+    margin, labels[row] = math.max(margin, grid.dims[1] and #grids.label(range) + 1 or 0), {}
     for column, cell in ipairs(grid.cells[row]) do
-      least = math.max(least, #cell.text "" + 2, #grids.label(grid.columns[column]) + 1)
+      labels[row][column] = label_lines(cell)
+      for count, line in ipairs(labels[row][column]) do
+        least_width = math.max(least_width, #line + 2 + wall, #grids.label(grid.columns[column]) + 1)
+        least_height = math.max(least_height, count)
+      end
     end
   end
   local room = columns - margin - 1 - wall
+  local widths = grids.proportions(grid.columns, USUAL_WIDTH / (grid.dims[2] and 1 or 3), room, least_width)
+  local bands = grids.bands(widths, room)
+  local height = grid.dims[1] and USUAL_HEIGHT / math.max(#bands, 1) or 0
   return {
-    margin = margin, room = room,
-    widths = grids.proportions(grid.columns, grid.dims[2] and USUAL_WIDTH or 0, room, least + wall),
-    heights = grids.proportions(grid.rows, grid.dims[1] and USUAL_HEIGHT or 0, MOST_HEIGHT, 1),
+    margin = margin, labels = labels, widths = widths, bands = bands,
+    heights = grids.proportions(grid.rows, height, MOST_HEIGHT, least_height),
   }
 end
 
@@ -54,8 +73,8 @@ local function draw_band(grid, band, sizes, coloured, lines)
       local middle = line == math.ceil(height / 2)
       local label = middle and grid.dims[1] and grids.label(grid.rows[row]) .. " " or ""
       lines[#lines + 1] = across(band, sizes, label, wall, wall, wall, function(column, width)
-        local cell = grid.cells[row][column]
-        local text = centre(middle and cell.text "" or "", width)
+        local cell, texts = grid.cells[row][column], sizes.labels[row][column]
+        local text = centre(texts[line - math.floor((height - #texts) / 2)] or "", width)
         return coloured and cell.piece and ("\27[38;5;16;48;5;%dm%s\27[0m"):format(grids.colour(cell.piece), text)
           or text
       end)
@@ -70,7 +89,7 @@ end
 ---@return string[] lines
 return function(grid, columns, coloured)
   local sizes, lines = measure(grid, columns, coloured and 0 or 1), { grid.caption }
-  for _, band in ipairs(grids.bands(sizes.widths, sizes.room)) do
+  for _, band in ipairs(sizes.bands) do
     draw_band(grid, band, sizes, coloured, lines)
   end
   return lines

@@ -2,7 +2,7 @@
 
 local MOST_RANGES = 128 -- of one dim; beyond this, only the first and the last few are drawn
 local EDGE_RANGES = 12
-local LEAST_RUN = 5
+local LEAST_RUN, LONG_TEXT = 5, 80
 
 local grids = {}
 
@@ -130,7 +130,7 @@ local function cell_text(holders, axes, depth, prefix)
   for i, group in ipairs(last < #axes and groups or {}) do
     parts[i] = cell_text(group, axes, last + 1, prefix)
   end
-  if #parts >= LEAST_RUN then parts = { parts[1], parts[2], "..", parts[#parts] } end
+  if #parts > 3 and #table.concat(parts) > LONG_TEXT then parts = { parts[1], parts[2], "..", parts[#parts] } end
   local text = last < #axes and table.concat(parts, separator) or list_ranks(ranks, prefix, separator)
   return sharing.reduction and ("%s(%s)"):format(sharing.reduction, text) or text
 end
@@ -233,12 +233,20 @@ end
 ---@param least number
 ---@return integer[]
 function grids.proportions(ranges, usual, most, least)
-  local total, smallest, sizes = 0, math.huge, {}
+  if #ranges == 0 then return {} end
+  local total, smallest, unit, sizes = 0, math.huge, 0, {}
   for _, range in ipairs(ranges) do
-    if not range.gap then total, smallest = total + range[2] - range[1], math.min(smallest, range[2] - range[1]) end
+    local size = range.gap and 0 or range[2] - range[1]
+    total, smallest = total + size, size > 0 and math.min(smallest, size) or smallest
+    while size > 0 do
+      unit, size = size, unit % size
+    end
   end
+  -- If it fits, the greatest common divisor gets a whole size, and the proportions are exact.
   local scale = math.min(math.max(usual / total, least / smallest), most / total)
-  scale = scale >= 1 and math.min(math.ceil(scale), math.floor(most / total)) or scale
+  if total <= most * unit then
+    scale = math.min(math.ceil(scale * unit - 1e-9), math.floor(most * unit / total)) / unit
+  end
   for i, range in ipairs(ranges) do
     sizes[i] = math.max(least, range.gap and 0 or math.floor(scale * (range[2] - range[1]) + 1e-9))
   end

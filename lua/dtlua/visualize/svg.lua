@@ -20,10 +20,11 @@ local function measure(grid)
     end
   end
   return PADDING + CHARACTER * margin,
-    grids.proportions(grid.columns, grid.dims[2] and USUAL_WIDTH or 0, MOST_WIDTH, CHARACTER * (least + 2)),
+    grids.proportions(grid.columns, USUAL_WIDTH / (grid.dims[2] and 1 or 3), MOST_WIDTH, CHARACTER * (least + 2)),
     grids.proportions(grid.rows, grid.dims[1] and USUAL_HEIGHT or 0, MOST_HEIGHT, LINE)
 end
 
+local BOX = '<rect x="%d" y="%d" width="%d" height="%d" rx="4" fill="%s" stroke="#fff" stroke-width="2"/>'
 local GREY = ' fill="#57606a"'
 
 ---@return number right
@@ -42,8 +43,7 @@ local function draw_band(grid, band, left, top, widths, heights, parts)
       if column == band.first and grid.dims[1] then
         parts[#parts + 1] = text_at(left - CHARACTER, y + height / 2, "end", grids.label(grid.rows[row]), GREY)
       end
-      parts[#parts + 1] = ('<rect x="%d" y="%d" width="%d" height="%d" rx="4" fill="%s" stroke="#fff" stroke-width="2"/>')
-        :format(x, y, width, height, cell.piece and select(2, grids.colour(cell.piece)) or "#fff")
+      parts[#parts + 1] = BOX:format(x, y, width, height, cell.piece and select(2, grids.colour(cell.piece)) or "#fff")
       parts[#parts + 1] = text_at(x + width / 2, y + height / 2, "middle", cell.text(grid.prefix))
       y = y + height
     end

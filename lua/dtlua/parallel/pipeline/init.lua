@@ -57,6 +57,7 @@ end
 ---@field schedule "gpipe"|"1f1b"|nil by default "1f1b"
 ---@field loss function? from the last stage's outputs and the targets to the mean loss of a micro-batch
 
+---Chains stages that live on different ranks, and runs a batch through them in micro-batches.
 ---@param list (dtlua.nn.Module|function|{[1]: dtlua.nn.Module|function, mesh: dt.Mesh})[]
 ---@param opts dt.PipelineOptions?
 ---@return dt.Pipeline

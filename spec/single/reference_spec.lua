@@ -1,0 +1,43 @@
+-- The reference, which is read from the annotations.
+
+local dt = require "dtlua"
+local job = require "spec.support.job"
+local reference = require "dtlua.reference"
+
+describe("the reference", function()
+  it("has a text for every public name", function()
+    local missing = {}
+    for _, entry in ipairs(reference.entries()) do
+      missing[#missing + 1] = entry.text == "" and entry.name or nil
+    end
+    assert.same({}, missing)
+  end)
+
+  it("has every op of the op table, and the methods of the objects that the API gives", function()
+    for _, row in ipairs(require "dtlua.op_table") do
+      assert(row.internal or #reference.find(row.name) > 0, row.name)
+    end
+    local layer = dt.nn.Linear(1, 1)
+    for name, object in pairs {
+      Tensor = layer.weight, Mesh = dt.mesh(), Generator = dt.generator(1), Program = dt.capture(print),
+      Placement = dt.Shard(0), Optimizer = dt.optim.SGD(layer, {lr = 1}), ["dt.nn.Linear"] = layer,
+      ["dt.nn.Module"] = dt.nn.Module:extend "Mine", Loader = dt.data.loader(dt.ones {2}, {batch_size = 1}),
+    } do
+      assert.equal(name, (reference.find(object)[1] or {}).name)
+    end
+    assert.equal("module:train([mode])", reference.find(layer.train)[1].signature)
+  end)
+
+  it("gives signatures, also for ops that are made from the table", function()
+    assert.equal("dt.sum(x [, dims [, options]])", reference.find(dt.sum)[1].signature)
+    assert.equal("dt.add_(x, y)", reference.find("x:add_")[1].signature)
+    assert.equal("dt.cat(list [, dim])", reference.find("dt.cat")[1].signature)
+    assert.same({}, reference.find "no_such_name")
+  end)
+
+  it("is what docs/reference.md holds", function()
+    local made = job.run {script = job.root .. "/scripts/write-reference.lua"}
+    assert.equal("", made.stderr)
+    assert(made.stdout == job.read_file(job.root .. "/docs/reference.md"), "it is stale: run `make reference`")
+  end)
+end)
