@@ -100,7 +100,7 @@ local function block_above(lines, number)
     first = first - 1
   end
   local block = new_block ""
-  local open = block
+  local open = block ---@type table?
   for i = first, number - 1 do
     local line = lines[i]:match "%-%-%-(.*)"
     local tag, rest = line:match "^@(%a+) *(.*)"

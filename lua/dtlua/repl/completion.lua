@@ -62,7 +62,7 @@ end
 
 ---The value of a path such as "model.layers[1].up".
 local function resolve(path)
-  local value = variables.environment
+  local value = variables.environment ---@type any
   for key in path:gmatch "[%w_]+" do
     value = member(value, tonumber(key) or key)
   end

@@ -203,7 +203,7 @@ function Job:greet(listener)
   while greeted < self.size do
     local readable, signal = self:wait { listener }
     if signal == posix.SIGINT then self:stop(signal) end
-    local socket = readable[listener] and posix.accept(listener)
+    local socket = readable[listener] and posix.accept(listener) or nil
     local greeting = socket and channel.receive(socket)
     if greeting then
       self.ranks[greeting.rank + 1], greeted = { socket = socket, pid = greeting.pid }, greeted + 1

@@ -103,7 +103,7 @@ end
 ---Gives up quietly if the other end has gone, which the next read will show.
 function posix.send(socket, bytes)
   while #bytes > 0 do
-    local size = tonumber(C.dtlua_repl_send(socket, bytes, #bytes, MSG_NOSIGNAL))
+    local size = tonumber(C.dtlua_repl_send(socket, bytes, #bytes, MSG_NOSIGNAL)) --[[@as integer]]
     if size < 0 and ffi.errno() ~= EINTR then return end
     bytes = bytes:sub(math.max(size, 0) + 1)
   end

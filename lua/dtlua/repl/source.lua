@@ -30,6 +30,7 @@ function source.check(text)
   if chunk or source.is_expression(text) then return "complete" end
   local expression, other = loadstring("return " .. text, source.CHUNK_NAME)
   if expression then return "wrong", problem end
+  ---@cast problem string
   for _, message in ipairs { problem, other } do
     if message:find "'<eof>'$" then return "unfinished", message end
   end
