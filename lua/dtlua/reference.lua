@@ -120,7 +120,7 @@ local classes, aliases
 ---Reads the classes and aliases of all the library's modules.
 local function read_types()
   classes, aliases = {}, {}
-  for name in next, package.loaded do
+  for name in pairs(package.loaded) do
     local path = folder .. (tostring(name):match "^dtlua%.(.*)" or ""):gsub("%.", "/")
     local lines = #lines_of(path .. ".lua") > 1 and lines_of(path .. ".lua") or lines_of(path .. "/init.lua")
     for number, line in ipairs(lines) do
@@ -225,7 +225,7 @@ end
 
 local function sorted_keys(subject)
   local keys = {}
-  for key in next, subject do
+  for key in pairs(subject) do
     keys[#keys + 1] = key
   end
   table.sort(keys)

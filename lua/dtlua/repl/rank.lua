@@ -72,7 +72,7 @@ function actions.run(request)
   local reply, before = { results = {} }, dt.comm_stats()
   local ok, results = step(reply, evaluate, request)
   reply.traffic = dt.comm_stats()
-  for name, count in next, before do
+  for name, count in pairs(before) do
     reply.traffic[name] = reply.traffic[name] - count
   end
   if ok and request.view == "help" then

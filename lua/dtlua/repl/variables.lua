@@ -20,7 +20,7 @@ end
 
 -- `table = dt.randn(...)` must not take the standard library away from dtlua.
 local standard = {}
-for name in next, _G do
+for name in pairs(_G) do
   standard[name] = true
 end
 
