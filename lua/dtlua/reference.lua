@@ -2,6 +2,7 @@
 
 local dt = require "dtlua"
 local tensor_methods = require "dtlua.tensor"
+local unordered = require "dtlua.unordered"
 
 local reference = {}
 
@@ -120,7 +121,7 @@ local classes, aliases
 ---Reads the classes and aliases of all the library's modules.
 local function read_types()
   classes, aliases = {}, {}
-  for name in pairs(package.loaded) do
+  for name in unordered(package.loaded) do
     local path = folder .. (tostring(name):match "^dtlua%.(.*)" or ""):gsub("%.", "/")
     local lines = #lines_of(path .. ".lua") > 1 and lines_of(path .. ".lua") or lines_of(path .. "/init.lua")
     for number, line in ipairs(lines) do
@@ -225,7 +226,7 @@ end
 
 local function sorted_keys(subject)
   local keys = {}
-  for key in pairs(subject) do
+  for key in unordered(subject) do
     keys[#keys + 1] = key
   end
   table.sort(keys)

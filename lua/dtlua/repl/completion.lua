@@ -2,6 +2,7 @@
 
 local dt = require "dtlua"
 local source = require "dtlua.repl.source"
+local unordered = require "dtlua.unordered"
 local variables = require "dtlua.repl.variables"
 
 local MOST_PARENTS = 20
@@ -83,7 +84,7 @@ return function(before)
   end
   local names, seen = {}, {}
   for _, members in ipairs(tables) do
-    for name, value in pairs(members) do
+    for name, value in unordered(members) do
       local fits = type(name) == "string" and name:find "^[%a_][%w_]*$" and name:sub(1, #start) == start
         and (start ~= "" or not name:find "^_") and (mark ~= ":" or type(value) == "function")
       if fits and not seen[name] then

@@ -4,6 +4,7 @@ local ffi = require "ffi"
 local posix = require "dtlua.repl.posix"
 local system = require "dtlua.cli.system"
 local terminal = require "dtlua.terminal"
+local unordered = require "dtlua.unordered"
 
 ffi.cdef [[
   typedef struct { const char *buffer, *cursor, *lastchar; } dtlua_line_info;
@@ -187,7 +188,7 @@ function Editor:configure(choices_for)
   end))
   library.el_set(state, EL_ADDFN, BINDINGS["^I"], "complete a name",
     ffi.cast("unsigned char (*)(void *, int)", function() return self:complete(choices_for) end))
-  for keys, command in pairs(BINDINGS) do
+  for keys, command in unordered(BINDINGS) do
     library.el_set(state, EL_BIND, keys, command, nil)
   end
   library.el_source(state, nil)

@@ -3,6 +3,7 @@
 local channel = require "dtlua.repl.channel"
 local posix = require "dtlua.repl.posix"
 local system = require "dtlua.cli.system"
+local unordered = require "dtlua.unordered"
 
 -- Ctrl-C first lets each rank stop between ops, so that no tensor is left half written. Waits that last beyond
 -- this many seconds are then cut.
@@ -69,7 +70,7 @@ end
 
 ---Sends a signal to the ranks, and with `group` also to the programs that they have started.
 function Job:signal(number, group)
-  for _, rank in pairs(self.ranks) do
+  for _, rank in unordered(self.ranks) do
     if rank.socket then posix.kill(group and -rank.pid or rank.pid, number) end
   end
 end

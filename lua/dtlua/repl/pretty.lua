@@ -3,6 +3,7 @@
 local ffi = require "ffi"
 local dt = require "dtlua"
 local handles = require "dtlua.handles"
+local ordered_pairs = require "dtlua.cli.ordered_pairs"
 local printing = require "dtlua.printing"
 local source = require "dtlua.repl.source"
 local terminal = require "dtlua.terminal"
@@ -114,7 +115,7 @@ local function table_text(subject, depth, open)
   if depth > MOST_DEPTH then return "{...}" end
   open[subject] = true
   local parts, count, position, is_list = {}, 0, 1, true
-  for key, value in pairs(subject) do
+  for key, value in ordered_pairs(subject) do
     count = count + 1
     if count <= MOST_ENTRIES then
       local label = ""

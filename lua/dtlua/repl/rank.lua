@@ -10,6 +10,7 @@ local native = require "dtlua.native"
 local posix = require "dtlua.repl.posix"
 local source = require "dtlua.repl.source"
 local system = require "dtlua.cli.system"
+local unordered = require "dtlua.unordered"
 local variables = require "dtlua.repl.variables"
 local views = require "dtlua.repl.views"
 
@@ -72,7 +73,7 @@ function actions.run(request)
   local reply, before = { results = {} }, dt.comm_stats()
   local ok, results = step(reply, evaluate, request)
   reply.traffic = dt.comm_stats()
-  for name, count in pairs(before) do
+  for name, count in unordered(before) do
     reply.traffic[name] = reply.traffic[name] - count
   end
   if ok and request.view == "help" then

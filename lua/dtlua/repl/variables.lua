@@ -1,6 +1,7 @@
 -- The variables of a session: globals, and the top-level locals of earlier lines.
 
 local source = require "dtlua.repl.source"
+local unordered = require "dtlua.unordered"
 
 local variables = {}
 
@@ -20,7 +21,7 @@ end
 
 -- `table = dt.randn(...)` must not take the standard library away from dtlua.
 local standard = {}
-for name in pairs(_G) do
+for name in unordered(_G) do
   standard[name] = true
 end
 
