@@ -1,5 +1,9 @@
 -- dtlua: distributed tensors for LuaJIT. This module gathers the public API, and sets no globals.
 
+if not rawget(_G, "jit") then
+  error("dtlua needs LuaJIT, but this is " .. _VERSION .. "; run the script with dtlua or luajit", 0)
+end
+
 local core = require "dtlua.core"
 local unordered = require "dtlua.unordered"
 local visualize = require "dtlua.visualize"

@@ -1,9 +1,5 @@
 -- Loads the C library, and turns its statuses into errors.
 
-if not rawget(_G, "jit") then
-  error("dtlua needs LuaJIT, but this is " .. _VERSION .. "; run the script with dtlua or luajit", 0)
-end
-
 local ffi = require "ffi"
 local errors = require "dtlua.errors"
 

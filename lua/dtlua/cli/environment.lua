@@ -21,6 +21,7 @@ local ONE_HOST = {
 
 -- And for a job on several.
 local HOSTS = {
+  osc = "^ucx",
   btl_vader_single_copy_mechanism = "none",
   plm_rsh_no_tree_spawn = "1", -- only this host needs to log in to others, and no ssh stays running
   odls_base_sigkill_timeout = "0", -- ranks have nothing to do between SIGTERM and SIGKILL
