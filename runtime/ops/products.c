@@ -104,7 +104,7 @@ static dt_status as_matrix(const dt_device *device, dt_array *array, void **copy
 
 static dt_status contract(dt_launch *work) {
     void *copies[2] = {NULL, NULL};
-    size_t bytes[2];
+    size_t bytes[2] = {0, 0};
     dt_status status = DT_OK;
     for (int i = 0; status == DT_OK && i < 2; i++) {
         status = as_matrix(work->device, &work->inputs[i], &copies[i], &bytes[i]);

@@ -7,8 +7,7 @@ local function read(page)
 end
 
 describe("the manual", function()
-  for _, page in ipairs { "README.md", "docs/tutorial.md", "docs/autograd.md", "docs/c-library.md",
-    "docs/programs.md" } do
+  for _, page in ipairs { "README.md", "docs/tutorial.md", "docs/autograd.md", "docs/programs.md" } do
     it("has Lua blocks that run in order on 4 ranks: " .. page, function()
       local folder, blocks = job.temp_dir(), {}
       for block in read(page):gmatch "\n```lua\n(.-)\n```" do
@@ -20,4 +19,21 @@ describe("the manual", function()
       assert.equal(0, result.status, result.stderr)
     end)
   end
+
+  it("links only to files and headings that exist", function()
+    local broken = {}
+    for page in job.shell("ls README.md docs/*.md", { cwd = job.root }).stdout:gmatch "%S+" do
+      for path, anchor in read(page):gsub("```.-```", ""):gsub("`[^`\n]*`", ""):gmatch "%]%(([%w%./_-]*)#?([%w_-]*)%)" do
+        local target = path == "" and page or (page:match "^.*/" or "") .. path
+        local file = io.open(job.root .. "/" .. target)
+        local found = file ~= nil and anchor == ""
+        for heading in (file and anchor ~= "" and "\n" .. file:read "*a" or ""):gmatch "\n#+ ([^\n]*)" do
+          found = found or heading:lower():gsub("[^%w _-]", ""):gsub(" ", "-") == anchor
+        end
+        broken[#broken + 1] = not found and ("%s: %s#%s"):format(page, path, anchor) or nil
+        assert(not file or file:close())
+      end
+    end
+    assert.same({}, broken)
+  end)
 end)

@@ -107,10 +107,11 @@ typedef struct dt_kernels {
 extern dt_kernels dt_cpu_kernels;
 
 /* X(file, instruction set) for each file of kernels/, which defines dt_install_<file>_<set>. */
-#define DT_KERNEL_FILES(X, set)                                                      \
-    X(convert, set)                                                                  \
-    X(elementwise, set) X(few_rows, set) X(product, set) X(random, set) X(rows, set) \
-        X(update, set)
+/* clang-format off */
+#define DT_KERNEL_FILES(X, set)                                                          \
+    X(convert, set) X(elementwise, set) X(few_rows, set) X(product, set) X(random, set) \
+    X(rows, set) X(update, set)
+/* clang-format on */
 
 #define DT_DECLARE_INSTALL(file, set) void dt_install_##file##_##set(dt_kernels *kernels);
 DT_KERNEL_FILES(DT_DECLARE_INSTALL, portable)
