@@ -69,21 +69,23 @@ describe("installing", function()
   end)
 
   it("a binary rock from `luarocks pack` compiles nothing", function()
-    build(("%s --tree made pack dtlua; CC=false %s --tree binary install %s.linux-*.rock")
+    build(("%s --tree made pack dtlua; %s --tree binary install %s.linux-*.rock CC=false")
       :format(LUAROCKS, LUAROCKS, ROCK))
   end)
 
-  -- These two compile from scratch, so they do it as cheaply as they can.
-  local QUICKLY = "export CUDA=0 CFLAGS=-O0; if command -v ccache; then export CC='ccache gcc'; fi; "
+  -- The next two compile from scratch, so they do it as cheaply as they can.
+  local function install_from_source(tree, file)
+    build(('CUDA=0 %s --tree %s install %s CFLAGS=-O0 CC="$(command -v ccache) gcc"'):format(LUAROCKS, tree, file))
+  end
 
   it("from a git URL", function()
-    build(QUICKLY .. ("make -C checkout rockspec; %s --tree cloned install checkout/build/%s.rockspec")
-      :format(LUAROCKS, ROCK))
+    build "make -C checkout rockspec"
+    install_from_source("cloned", "checkout/build/" .. ROCK .. ".rockspec")
   end)
 
-  it("by `luarocks pack` of that rockspec gives a source rock", function()
+  it("a source rock from `luarocks pack`", function()
     build(("%s pack checkout/build/%s.rockspec"):format(LUAROCKS, ROCK))
-    assert.matches("/runtime/include/dtlua.h", build("unzip -l " .. ROCK .. ".src.rock"), 1, true)
+    install_from_source("source", ROCK .. ".src.rock")
   end)
 
   it("by `make install` keeps to DESTDIR, and `make uninstall` leaves no file", function()
@@ -99,7 +101,7 @@ describe("with the checkout gone,", function()
 
   for _, case in ipairs {
     {"made", ROCK_EXAMPLES, WITH_CUDA}, {"binary", ROCK_EXAMPLES, WITH_CUDA}, {"cloned", ROCK_EXAMPLES, false},
-    {"prefix", "share/dtlua/examples", WITH_CUDA},
+    {"source", ROCK_EXAMPLES, false}, {"prefix", "share/dtlua/examples", WITH_CUDA},
   } do
     it(("the tree %q runs scripts, training, the REPL and plain luajit after a move"):format(case[1]), function()
       build(("cp -a %s 'moved %s'; mv %s away"):format(case[1], case[1], case[1]))
