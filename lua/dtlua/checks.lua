@@ -5,7 +5,7 @@ local errors = require "dtlua.errors"
 local unordered = require "dtlua.unordered"
 
 local raise = errors.raise
-local checks = {}
+local checks = { COLON_HINT = "; was a method called with a dot in place of a colon?" }
 
 local NO_OPTIONS = {}
 local MAX_DIMS = 8
@@ -107,7 +107,9 @@ function checks.list(op, what, value)
   for _ in unordered(value) do
     count = count + 1
   end
-  if count ~= length then
+  if value == package.loaded.dtlua then
+    raise(op, "%s is dt itself; call dt's functions with a dot, not a colon", what)
+  elseif count ~= length then
     raise(op, "%s must be a list, with no gaps and no named entries", what)
   end
   return length

@@ -48,7 +48,12 @@ handles.is_tensor = is_tensor
 ---@return ffi.cdata* handle
 function handles.of(op, x)
   if not is_tensor(x) then
-    local hint = type(x) == "table" and not getmetatable(x) and "; make one with dt.tensor" or ""
+    local hint = ""
+    if type(x) == "table" and not getmetatable(x) then
+      hint = "; make one with dt.tensor, or call the method with a colon"
+    elseif x == nil or type(x) == "number" then
+      hint = checks.COLON_HINT
+    end
     errors.raise(op, "needs a tensor, but got %s%s", checks.describe(x), hint)
   end
   return x.__handle

@@ -5,6 +5,8 @@ if not rawget(_G, "jit") then
 end
 
 local core = require "dtlua.core"
+local dtypes = require "dtlua.dtypes"
+local errors = require "dtlua.errors"
 local unordered = require "dtlua.unordered"
 local visualize = require "dtlua.visualize"
 
@@ -30,5 +32,16 @@ local dt = {
 for name, value in unordered(core) do
   dt[name] = value
 end
+
+-- `{dtype = dt.float64}` would otherwise be an empty table, and give float32 without a word.
+local ALIASES = { float = "float32", double = "float64", half = "float16", int = "int32", long = "int64" }
+setmetatable(dt, {
+  __index = function(_, key)
+    local dtype = dtypes.codes[key] and key or ALIASES[key]
+    if dtype then
+      errors.raise("dt." .. key, 'dtypes are strings: write "%s"', dtype)
+    end
+  end,
+})
 
 return dt

@@ -103,6 +103,13 @@ function setters.requires_grad(x, value)
   ops.requires_grad_(x, value or false)
 end
 
+-- PyTorch's spellings, for which the nearest name would mislead.
+local INSTEAD = {
+  view = "x:reshape(shape)", T = "x:transpose(0, 1)", t = "x:transpose(0, 1)", dim = "x.ndim", data = "x:detach()",
+  float = 'x:to("float32")', double = 'x:to("float64")', half = 'x:to("float16")', long = 'x:to("int64")',
+  cpu = 'x:to("cpu")', cuda = 'x:to("cuda")',
+}
+
 local function unknown(key)
   local names = {}
   for _, group in ipairs { ops, fields } do
@@ -110,7 +117,8 @@ local function unknown(key)
       names[#names + 1] = name
     end
   end
-  errors.raise("tensor", 'there is no field or method "%s"%s', key, errors.suggest(key, names))
+  local hint = INSTEAD[key] and "; use " .. INSTEAD[key] or errors.suggest(key, names)
+  errors.raise("tensor", 'there is no field or method "%s"%s', key, hint)
 end
 
 local function refuse_order()

@@ -64,8 +64,9 @@ dt_status dt_check_dim(int64_t dim, int64_t ndim, int *result) {
         return dt_invalid("dim %" PRId64 " is out of range: the tensor has no dims", dim);
     }
     if (dim < -ndim || dim >= ndim) {
-        return dt_invalid("dim %" PRId64 " is out of range (%" PRId64 " to %" PRId64 ")", dim,
-                          -ndim, ndim - 1);
+        return dt_invalid("dim %" PRId64 " is out of range (%" PRId64 " to %" PRId64
+                          "); dims count from 0",
+                          dim, -ndim, ndim - 1);
     }
     *result = (int)(dim < 0 ? dim + ndim : dim);
     return DT_OK;
@@ -75,8 +76,8 @@ static dt_status check_placement(dt_placement given, const dt_spec *spec, dt_pla
     if (dt_is_sharded(given)) {
         int dim;
         if (dt_check_dim(given.dim, spec->ndim, &dim) != DT_OK) {
-            return dt_invalid("cannot shard dim %d of a tensor of shape %s", given.dim,
-                              dt_shape_text((int)spec->ndim, spec->shape).chars);
+            return dt_invalid("cannot shard dim %d of a tensor of shape %s; dims count from 0",
+                              given.dim, dt_shape_text((int)spec->ndim, spec->shape).chars);
         }
         bool strided = given.kind == DT_STRIDED_SHARD;
         if (strided && (given.parts < 1 || given.parts > DT_MAX_PARTS)) {

@@ -21,7 +21,8 @@ static dt_status check_operands(const dt_call *call) {
         numbers += !call->operands[i].tensor;
     }
     if (numbers > 0 && (!op->numbers || numbers == call->count)) {
-        return dt_invalid("needs a tensor, but got a number; wrap it with dt.tensor");
+        return dt_invalid("needs a tensor, but got a number; wrap it with dt.tensor, or call the "
+                          "method with a colon");
     }
     dt_transfers_poll();
     return DT_OK;

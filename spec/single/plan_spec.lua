@@ -133,6 +133,13 @@ print((dt.local_map(dt.exp, {out_placements = {{dp = S(0)}}})(x) + x):size(0))
     assert.same({ 1, "" }, { result.status, result.stdout })
   end)
 
+  it("says that values were zeros when a script fails after reading one", function()
+    local read = dtlua("plan -n 2 " .. write_script 'assert(require("dtlua").ones({1}):item() == 1)')
+    assert.equal(1, read.status)
+    assert.matches("the values that the script read were zeros", read.stderr, 1, true)
+    assert.is_nil(dtlua("plan -n 2 " .. write_script 'error "boom"').stderr:find "zeros")
+  end)
+
   it("plans a step of a 70-billion-parameter model on 1,024 ranks", function()
     local figures = plan "-n 1024 examples/plan_llama.lua"
     -- A middle stage has 10 layers of 855,638,016 weights, cut in 8; each takes 2 + 2 + 12 bytes with its state.

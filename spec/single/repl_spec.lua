@@ -48,6 +48,7 @@ describe("the REPL", function()
         "Linear(weight [3, 2], bias [3])\tclass Linear\tfunction dt.relu(x)"},
       {"io.write('no newline');", "no newline"},
       {"x = = 1", "stdin:1: unexpected symbol near '='"},
+      {"dt.ones{2}[2]", {"stdin:1: index: index 2 is out of range"}},
       {"error({})", {"a table value"}},
       {"local function deep() return 1 + deep() end deep()", {"stack overflow"}},
       {"help(dt.local_map)", {"dt.local_map(fn, options)\nWraps a function", "reshard_inputs: boolean"}},

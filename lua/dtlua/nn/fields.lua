@@ -50,7 +50,10 @@ end
 ---@return dtlua.nn.State
 function fields.state(op_name, module)
   local state = fields.find_state(module)
-  if not state then errors.raise(op_name, "needs a module, got %s", checks.describe(module)) end
+  if not state then
+    local hint = module == nil and checks.COLON_HINT or ""
+    errors.raise(op_name, "needs a module, got %s%s", checks.describe(module), hint)
+  end
   return state --[[@as dtlua.nn.State]]
 end
 

@@ -1,6 +1,7 @@
 -- Reductions, defined from the op table.
 
 local checks = require "dtlua.checks"
+local errors = require "dtlua.errors"
 local call = require "dtlua.ops.call"
 
 ---@class dt.ReductionOptions
@@ -38,6 +39,9 @@ local function define(op)
     checks.no_more(op, extra)
     if options == nil and type(dims) == "table" and dims[1] == nil then
       dims, options = nil, dims
+      if options.dim then
+        errors.raise(op, "the dim is an argument, not an option: write x:%s(dim)", op)
+      end
     end
     local attributes = call.attributes()
     if type(dims) == "table" then

@@ -55,7 +55,8 @@ end
 ---@return fun(...): table code gives its results as a list with a `count`
 function variables.compile(text, name)
   if not name and source.is_expression(text) then
-    text = "return __pass(" .. text .. "\n)" -- no tail call, so that an error has a line
+    -- No tail call, so that an error has a line. LuaJIT may name that of the bracket, so only a comment moves it down.
+    text = "return __pass(" .. text .. (text:find "%-%-" and "\n)" or ")")
   else
     local chunk, problem = loadstring(text, name or source.CHUNK_NAME)
     text = chunk and source.keeping_locals(text) or error(problem, 0)
