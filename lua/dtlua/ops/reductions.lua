@@ -38,10 +38,10 @@ local function define(op)
   return function(x, dims, options, extra)
     checks.no_more(op, extra)
     if options == nil and type(dims) == "table" and dims[1] == nil then
-      dims, options = nil, dims
-      if options.dim then
+      if rawget(dims, "dim") then
         errors.raise(op, "the dim is an argument, not an option: write x:%s(dim)", op)
       end
+      dims, options = nil, dims
     end
     local attributes = call.attributes()
     if type(dims) == "table" then
