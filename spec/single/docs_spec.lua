@@ -23,7 +23,8 @@ describe("the manual", function()
   it("links only to files and headings that exist", function()
     local broken = {}
     for page in job.shell("ls README.md docs/*.md", { cwd = job.root }).stdout:gmatch "%S+" do
-      for path, anchor in read(page):gsub("```.-```", ""):gsub("`[^`\n]*`", ""):gmatch "%]%(([%w%./_-]*)#?([%w_-]*)%)" do
+      local prose = read(page):gsub("```.-```", ""):gsub("`[^`\n]*`", "")
+      for path, anchor in prose:gmatch "%]%(([%w%./_-]*)#?([%w_-]*)%)" do
         local target = path == "" and page or (page:match "^.*/" or "") .. path
         local file = io.open(job.root .. "/" .. target)
         local found = file ~= nil and anchor == ""
