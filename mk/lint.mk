@@ -6,7 +6,7 @@ C_FILES = $(sort $(shell find $(wildcard runtime launcher spec examples bench) -
 	-o -name '*.cc' -o -name '*.cu' -o -name '*.cuh'))
 TIDY_STAMPS = $(patsubst %.c,$(BUILD)/%.tidy,$(SOURCES) $(wildcard launcher/*.c))
 
-.PHONY: lint lint-format lint-lua lint-types lint-shell lint-warnings lint-tidy format
+.PHONY: lint lint-format lint-lua lint-types lint-shell lint-warnings lint-tidy format c-objects
 
 lint:
 	@scripts/install-packages $(APT_PACKAGES) $(LINT_APT_PACKAGES)
@@ -28,7 +28,10 @@ lint-shell:
 	@shellcheck $$(grep -rlE '^#!.*[/ ](ba)?sh$$' bin scripts spec .ci)
 
 lint-warnings:
-	@$(MAKE) --no-print-directory --silent BUILD=$(BUILD)/strict CFLAGS="-O2 -Werror" all test-programs
+	@$(MAKE) --no-print-directory --silent BUILD=$(BUILD)/strict CFLAGS="-O2 -Werror" c-objects
+
+c-objects: $(OBJECTS) $(LAUNCHER_OBJECTS) $(patsubst %.c,$(BUILD)/%.o,$(wildcard spec/c/*_test.c) \
+	$(if $(CUDA_FOUND),$(CUDA_OWN_C)))
 
 lint-tidy: $(TIDY_STAMPS)
 

@@ -7,7 +7,7 @@ local function read(page)
 end
 
 describe("the manual", function()
-  for _, page in ipairs { "README.md", "docs/tutorial.md", "docs/autograd.md", "docs/programs.md" } do
+  for page in ("README.md docs/tutorial.md docs/autograd.md docs/programs.md docs/c-library.md"):gmatch "%S+" do
     it("has Lua blocks that run in order on 4 ranks: " .. page, function()
       local folder, blocks = job.temp_dir(), {}
       for block in read(page):gmatch "\n```lua\n(.-)\n```" do
