@@ -140,10 +140,21 @@ describe("generate.lua", function()
   describe("with a hub name #cpu", function()
     local remote, cached, env
 
+    -- The real curl, without the sanitizers' libraries: it hangs at its start if they are preloaded.
+    local CURL = ('PATH=%s LD_PRELOAD= exec curl "$@"'):format(job.quote(os.getenv("PATH")))
+
+    local function use_as_curl(commands)
+      local tools = job.temp_dir()
+      job.write_file(tools .. "/curl", "#!/bin/sh\n" .. commands .. "\n")
+      os.execute("chmod +x " .. job.quote(tools .. "/curl"))
+      env.PATH = tools .. ":" .. os.getenv("PATH")
+    end
+
     before_each(function()
       local hub, cache = job.temp_dir(), job.temp_dir()
       remote, cached = hub .. "/someone/tiny/resolve/main", cache .. "/dtlua/models/someone--tiny"
       env = {HF_ENDPOINT = "file://" .. hub .. "/", XDG_CACHE_HOME = cache}
+      use_as_curl(CURL)
     end)
 
     it("downloads each file once, and then needs no hub", function()
@@ -179,19 +190,13 @@ describe("generate.lua", function()
 
     it("keeps the other ranks waiting for longer than the job's timeout", function()
       tiny.make {folder = remote}
-      local tools = job.temp_dir()
-      job.write_file(tools .. "/curl", ('#!/bin/sh\nsleep 1.5\nPATH=%s exec curl "$@"\n')
-        :format(job.quote(os.getenv("PATH"))))
-      os.execute("chmod +x " .. job.quote(tools .. "/curl"))
-      env.PATH, env.DTLUA_TIMEOUT = tools .. ":" .. os.getenv("PATH"), "2"
+      use_as_curl("sleep 1.5\n" .. CURL)
+      env.DTLUA_TIMEOUT = "2"
       assert_ids(FIRST, 2, "someone/tiny", env)
     end)
 
     it("never caches a file that was cut short", function()
-      local tools = job.temp_dir()
-      job.write_file(tools .. "/curl", "#!/bin/sh\nprintf '{'\necho 'transfer closed' >&2\nexit 18\n")
-      os.execute("chmod +x " .. job.quote(tools .. "/curl"))
-      env.PATH = tools .. ":" .. os.getenv("PATH")
+      use_as_curl([[printf '{'; echo 'transfer closed' >&2; exit 18]])
       assert_fails(1, "config.json: transfer closed", generate(1, {"--model", "someone/tiny", "hello"}, env))
       assert.is_nil(io.open(cached .. "/config.json"))
     end)
