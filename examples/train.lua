@@ -27,7 +27,7 @@ How to spread the work:
 
 Training:
   --data FILE               any text; by default a short story that comes with dtlua
-  --steps N                 optimizer steps (default 300)
+  --steps N                 optimizer steps (default 200)
   --batch-size N            sequences in a step, over all ranks (default 16)
   --lr RATE                 the highest learning rate (default 0.004)
   --dropout P               (default 0.1)
