@@ -16,18 +16,9 @@ local function run(options)
   return job.run(options)
 end
 
-local function sorted_lines(text)
-  local lines = {}
-  for line in text:gmatch "([^\n]*)\n" do
-    lines[#lines + 1] = line
-  end
-  table.sort(lines)
-  return lines
-end
-
 -- Waits until the processes that are listed in a file are gone, and both hosts' shared memory is empty.
 local function assert_nothing_remains(path)
-  assert.equal(8, #sorted_lines(job.read_file(path)))
+  assert.equal(8, #job.sorted_lines(job.read_file(path)))
   local remains = ([[remains() {
     for pid in $(cat %s); do readlink /proc/$pid/exe; done; ls -A /dev/shm; %s ls -A /dev/shm; }
     for _ in $(seq 200); do [ -z "$(remains)" ] && break; sleep 0.1; done; remains]]):format(job.quote(path), ON_B)
@@ -54,7 +45,7 @@ describe("a job on two hosts", function()
     assert.same({0, ""}, {result.status, result.stderr})
     local line = "%d\tdtlua-%s\t3\t8192\t%s\t:|--mca||a,é %%41"
     assert.same({line:format(0, "a", "in"), line:format(1, "a", ""), line:format(2, "b", "")},
-      sorted_lines(result.stdout))
+      job.sorted_lines(result.stdout))
   end)
 
   it("sends over the network only what is for the other host, also under plain mpirun", function()

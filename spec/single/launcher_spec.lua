@@ -25,15 +25,6 @@ local function expect(result, status, stdout, stderr)
     {status = result.status, stdout = result.stdout, stderr = result.stderr})
 end
 
-local function sorted_lines(text)
-  local lines = {}
-  for line in text:gmatch "([^\n]*)\n" do
-    lines[#lines + 1] = line
-  end
-  table.sort(lines)
-  return lines
-end
-
 describe("the command line", function()
   it("prints its version and its options", function()
     assert.matches("^dtlua %d+%.%d+%.%d+\n$", job.run {options = {"--version"}}.stdout)
@@ -132,7 +123,7 @@ describe("under mpirun, dtlua", function()
   it("joins the job", function()
     local result = mpirun {script = script "print(rank, C.dt_world_size())"}
     assert.equal(0, result.status)
-    assert.same({"0\t2", "1\t2"}, sorted_lines(result.stdout))
+    assert.same({"0\t2", "1\t2"}, job.sorted_lines(result.stdout))
   end)
 
   it("ends the job on an error", function()
@@ -167,7 +158,7 @@ describe("a script", function()
 
   it("reads stdin on rank 0 only", function()
     local result = run(2, 'print(rank, #io.read "*a")', {stdin = ("x"):rep(300000)})
-    assert.same({"0\t300000", "1\t0"}, sorted_lines(result.stdout))
+    assert.same({"0\t300000", "1\t0"}, job.sorted_lines(result.stdout))
   end)
 
   it("can tell whether the real streams are terminals", function()

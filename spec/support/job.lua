@@ -30,6 +30,16 @@ function job.write_file(path, text)
   return path
 end
 
+--- The lines of a text, sorted, since ranks write theirs in any order.
+function job.sorted_lines(text)
+  local lines = {}
+  for line in text:gmatch "([^\n]*)\n" do
+    lines[#lines + 1] = line
+  end
+  table.sort(lines)
+  return lines
+end
+
 local function output_of(command)
   local pipe = assert(io.popen(command))
   local text = pipe:read "*a"
