@@ -238,3 +238,8 @@ dt_text dt_placements_text(const dt_spec *spec) {
     dt_text_add(&text, "]");
     return text;
 }
+
+bool dt_has_margins(const dt_spec *spec) {
+    static const dt_margins none[DT_MAX_DIMS];
+    return memcmp(spec->margins, none, sizeof none) != 0;
+}

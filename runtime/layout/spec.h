@@ -112,4 +112,6 @@ void dt_specs_sweep(void);
 /* "[Shard(0), Partial(sum)]" */
 dt_text dt_placements_text(const dt_spec *spec);
 
+bool dt_has_margins(const dt_spec *spec);
+
 #endif

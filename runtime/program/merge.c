@@ -43,13 +43,11 @@ static bool find_kind(const dt_instruction *transfer, kind *k) {
     if (transfer->work.kind != DT_WORK_TRANSFER) {
         return false;
     }
-    static const dt_margins none[DT_MAX_DIMS];
     const dt_spec *to = transfer->views[0].spec;
     const dt_spec *from = transfer->views[1].spec;
     int64_t bytes = dt_facts(to)->numel * dt_dtype_size(to->dtype);
     if (!to->mesh || from->mesh != to->mesh || bytes == 0 || bytes > SMALL_BYTES ||
-        memcmp(from->margins, none, sizeof none) != 0 ||
-        memcmp(to->margins, none, sizeof none) != 0) {
+        dt_has_margins(from) || dt_has_margins(to)) {
         return false;
     }
     *k = (kind){to->mesh, to->dtype, .replicated = dt_axes_of_kind(from, DT_REPLICATE)};
@@ -151,9 +149,7 @@ static dt_status flush(merging *m, queue *q) {
 
 static bool must_follow(const merging *m, const dt_instruction *next, const queue *q) {
     for (int i = 0; i < q->count; i++) {
-        const dt_view *views = q->members[i]->views;
-        if (dt_touches(m->program, next, ~0U, views[0].buffer) ||
-            dt_touches(m->program, next, next->work.writes, views[1].buffer)) {
+        if (dt_depends_on_transfer(m->program, next, q->members[i])) {
             return true;
         }
     }

@@ -53,9 +53,7 @@ dt_view dt_dense_view(const dt_spec *spec, int32_t buffer) {
 
 bool dt_view_is_whole(const dt_program *program, const dt_view *view) {
     const dt_piece *piece = &dt_facts(view->spec)->local;
-    static const dt_margins none[DT_MAX_DIMS];
-    return memcmp(view->spec->margins, none, sizeof none) == 0 &&
-           dt_is_dense(piece->ndim, piece->shape, view->stride) &&
+    return !dt_has_margins(view->spec) && dt_is_dense(piece->ndim, piece->shape, view->stride) &&
            (size_t)(piece->numel * dt_dtype_size(view->spec->dtype)) ==
                program->buffers.items[view->buffer].bytes;
 }
@@ -77,6 +75,12 @@ bool dt_touches(const dt_program *program, const dt_instruction *instruction, un
         }
     }
     return false;
+}
+
+bool dt_depends_on_transfer(const dt_program *program, const dt_instruction *instruction,
+                            const dt_instruction *transfer) {
+    return dt_touches(program, instruction, ~0U, transfer->views[0].buffer) ||
+           dt_touches(program, instruction, instruction->work.writes, transfer->views[1].buffer);
 }
 
 bool dt_concerns(const dt_instruction *instruction, int32_t rank) {

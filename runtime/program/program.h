@@ -127,6 +127,11 @@ bool dt_same_view(const dt_view *a, const dt_view *b);
 bool dt_touches(const dt_program *program, const dt_instruction *instruction, unsigned mask,
                 int32_t buffer);
 
+/* Whether an instruction must wait for an earlier transfer: it touches what the transfer writes, or
+ * writes what the transfer reads. */
+bool dt_depends_on_transfer(const dt_program *program, const dt_instruction *instruction,
+                            const dt_instruction *transfer);
+
 /* Whether a rank has a part in an instruction. Local work is known only for this rank. */
 bool dt_concerns(const dt_instruction *instruction, int32_t rank);
 

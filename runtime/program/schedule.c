@@ -47,8 +47,7 @@ static dt_status land_transfers(scheduling *s, const dt_instruction *next) {
     int64_t kept = 0;
     for (int64_t i = 0; i < s->in_flight.count; i++) {
         const dt_view *views = s->in_flight.items[i]->views;
-        if (next && !dt_touches(s->program, next, ~0U, views[0].buffer) &&
-            !dt_touches(s->program, next, next->work.writes, views[1].buffer)) {
+        if (next && !dt_depends_on_transfer(s->program, next, s->in_flight.items[i])) {
             s->in_flight.items[kept++] = s->in_flight.items[i];
             continue;
         }
