@@ -252,7 +252,8 @@ HELPER bool passes_in_order(void (*test)(void), const char *order, uint64_t *has
     }
     int status = -1;
     if (child < 0 || waitpid(child, &status, 0) != child || status != 0) {
-        printf("failed with DTLUA_EMULATED_ORDER=%s%s%s\n", order, WIFSIGNALED(status) ? ": " : "",
+        printf("failed in the run that an emulated GPU takes in %s order%s%s\n", order,
+               WIFSIGNALED(status) ? ": " : "",
                WIFSIGNALED(status) ? strsignal(WTERMSIG(status)) : "");
     }
     return status == 0;
