@@ -1,13 +1,32 @@
-# The targets that need PyTorch, which they install on first use in a virtual environment of its own.
-#   make bench [BENCH='--rows add,4KiB']   time dtlua beside PyTorch; BENCH=--help lists the options
+# The benchmark, and the other target that needs PyTorch. Python's packages are installed on first use, in a virtual
+# environment of their own.
+#   make bench [BENCH='--rows add,4KiB']   time dtlua beside its peers; BENCH=--help lists the options
+#   make bench-quick [BENCH=...]           only beside plain MPI and the hardware's floors; no Python, no download
 #   make record-ops                        record PyTorch's answers to the cases of the op test
 
-.PHONY: bench record-ops
+.PHONY: bench bench-quick bench-native record-ops
 
 WITH_THIS_BUILD = DTLUA_LIBRARY='$(abspath $(BUILD))/libdtlua.so'
+BENCH_OBJECTS = $(patsubst %.c,$(BUILD)/%.o,$(wildcard bench/native/*.c))
 
-bench: all
+bench: all bench-native
 	@$(WITH_THIS_BUILD) luajit bench/run.lua --json $(BUILD)/bench.json $(BENCH)
+
+bench-quick: all bench-native
+	@$(WITH_THIS_BUILD) luajit bench/run.lua --quick --json $(BUILD)/bench-quick.json $(BENCH)
+
+bench-native: $(BUILD)/bench-native
+
+# A floor uses all that this processor has.
+$(BENCH_OBJECTS): FILE_FLAGS = $(if $(filter x86_64-%,$(shell $(CC) -dumpmachine)),-march=native)
+
+$(BUILD)/bench-native: $(BENCH_OBJECTS)
+	@echo "link $@"
+	@$(CC) $(CFLAGS) $(LDFLAGS) -o $@ $^ $(LIBRARIES)
+
+c-objects: $(BENCH_OBJECTS)
+
+-include $(BENCH_OBJECTS:.o=.d)
 
 record-ops: all
 	$(WITH_THIS_BUILD) LUA_PATH='lua/?.lua;lua/?/init.lua;;' luajit spec/fixtures/list_op_cases.lua \

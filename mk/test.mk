@@ -21,7 +21,7 @@ test-programs: $(TEST_PROGRAMS)
 
 # These specs run on the CPU, so they do not wait for nvcc.
 test: setup
-	@$(MAKE) $(SUBMAKE_FLAGS) --silent CUDA=0 all $(filter $(TEST_PROGRAMS),$(CPU_SPECS))
+	@$(MAKE) $(SUBMAKE_FLAGS) --silent CUDA=0 all bench-native $(filter $(TEST_PROGRAMS),$(CPU_SPECS))
 	@$(TEST_ENVIRONMENT) $(RUNNER) $(CPU_SPECS)
 
 test-cuda-emulated: setup require-cuda-headers
