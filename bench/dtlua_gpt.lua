@@ -1,7 +1,10 @@
--- The training step of the small GPT in examples/, with the weights and the batch of pytorch_gpt.py.
+-- Times "train:AXIS" and "train:AXIS:captured", for dtlua_side.lua: a step of the small GPT in examples/, with the
+-- weights and the batch of pytorch_gpt.py.
 
 local GPT = require "lib.gpt"
 local dt = require "dtlua"
+local files = require "lib.files"
+local shell = require "shell"
 
 local SYMBOLS = 256
 
@@ -22,7 +25,7 @@ local function set_weights(model)
 end
 
 ---Returns a function that takes a step and gives its loss. `axis` is "tp" or "dp".
-local function stepper(settings, axis)
+local function stepper(settings, axis, captured)
   local mesh = dt.mesh({-1}, {names = {axis}})
   local model = GPT(setmetatable({dropout = 0}, {__index = settings.model}))
   dt.no_grad(set_weights, model)
@@ -42,7 +45,19 @@ local function stepper(settings, axis)
     optimizer:step()
     return loss
   end
-  return function() return dt.scope(step) end
+  local call = captured and dt.capture(step) or step
+  return function() return dt.scope(call) end
 end
 
-return stepper
+return function(work, measure)
+  local settings = files.read_json(shell.root .. "bench/small_gpt.json")
+  local step = stepper(settings, work:match(":(%a+)"), work:find(":captured$"))
+  for _, expected in ipairs(settings.losses) do
+    local loss = step():item()
+    local message = ("%s gave the loss %f, not %f"):format(work, loss, expected)
+    assert(math.abs(loss - expected) <= settings.tolerance, message)
+  end
+  measure(work, function(count)
+    for _ = 1, count do step() end
+  end)
+end

@@ -8,31 +8,43 @@ local function median(list)
   return (sorted[math.floor((#sorted + 1) / 2)] + sorted[math.ceil((#sorted + 1) / 2)]) / 2
 end
 
--- `rounds` holds a list of samples per round. Each round counts once, by its median.
-local function summarize(rounds)
-  local medians = {}
-  for i, samples in ipairs(rounds) do medians[i] = median(samples) end
-  return {
-    median = median(medians),
-    fastest = math.min(unpack(medians)),
-    slowest = math.max(unpack(medians)),
-    rounds = medians,
-  }
+local function spread(values)
+  return {median = median(values), fastest = math.min(unpack(values)), slowest = math.max(unpack(values))}
 end
 
--- `samples[system][work]` is a list of rounds. A row whose peer did not run gets only dtlua's figures.
+-- `rounds` holds a list of samples per round. Each round counts once, by its median.
+local function summarize(rounds, scale)
+  local medians = {}
+  for i, samples in ipairs(rounds) do medians[i] = median(samples) * (scale or 1) end
+  local summary = spread(medians)
+  summary.rounds = medians
+  return summary
+end
+
+local function add_comparison(result, row, ours, theirs)
+  result.peer, result.target = row.label or row.peer, row.target
+  result["peer_" .. result.unit] = theirs
+  result.peer_bytes_per_second = row.peer_bytes and row.peer_bytes / theirs.median
+  result.ratio = theirs.median / ours.median
+  result.round_ratios = {}
+  for round = 1, math.min(#ours.rounds, #theirs.rounds) do
+    result.round_ratios[round] = theirs.rounds[round] / ours.rounds[round]
+  end
+  if row.target then result.target_met = result.ratio >= row.target end
+end
+
+-- `samples[system][work]` is a list of rounds. A work none of whose peers ran gets one row, with only dtlua's figures.
 function report.results(rows, samples)
-  local results = {}
+  local results, shown = {}, {}
+  for _, row in ipairs(rows) do shown[row.name] = shown[row.name] or samples[row.peer] ~= nil end
   for _, row in ipairs(rows) do
-    local result = {name = row.name, dtlua_seconds = summarize(samples.dtlua[row.work])}
-    if samples[row.peer] then
-      result.peer, result.target = row.peer, row.target
-      result.peer_seconds = summarize(samples[row.peer][row.peer_work or row.work])
-      result.ratio = result.peer_seconds.median / result.dtlua_seconds.median
-      if row.target then result.target_met = result.ratio >= row.target end
-    end
-    if result.peer or #results == 0 or results[#results].name ~= row.name then
-      results[#results + 1] = result
+    if samples[row.peer] or not shown[row.name] then
+      local result, ours = {name = row.name, unit = row.unit or "seconds"}, summarize(samples.dtlua[row.work])
+      result["dtlua_" .. result.unit] = ours
+      if samples[row.peer] then
+        add_comparison(result, row, ours, summarize(samples[row.peer][row.peer_work or row.work], row.peer_scale))
+      end
+      results[#results + 1], shown[row.name] = result, true
     end
   end
   return results
@@ -42,33 +54,35 @@ local function three_digits(value)
   return (value >= 100 and "%.0f" or value >= 10 and "%.1f" or "%.2f"):format(value)
 end
 
--- Such as "1.25 us (1.21-1.40)": the median, then the fastest and slowest rounds.
-local function time_text(seconds)
-  local scale, unit = 1e6, "us"
-  if seconds.median >= 1e-3 then scale, unit = 1e3, "ms" end
+-- Such as "1.25 us (1.21-1.40)": the median, then the least and the greatest of the rounds.
+local function figure_text(figure, unit)
+  local scale, symbol = 1e6, "us"
+  if figure.median >= 1e-3 then scale, symbol = 1e3, "ms" end
+  if unit == "bytes" then scale, symbol = 2 ^ -20, "MiB" end
   return ("%s %s (%s-%s)"):format(
-    three_digits(seconds.median * scale), unit,
-    three_digits(seconds.fastest * scale), three_digits(seconds.slowest * scale))
+    three_digits(figure.median * scale), symbol,
+    three_digits(figure.fastest * scale), three_digits(figure.slowest * scale))
 end
 
 local function cells_of(result)
-  local cells = {result.name, time_text(result.dtlua_seconds)}
+  local cells = {result.name, figure_text(result["dtlua_" .. result.unit], result.unit)}
   if not result.peer then return cells end
-  local verdict = result.target_met and "met" or "MISSED"
-  cells[3] = result.peer
-  cells[4] = time_text(result.peer_seconds)
-  cells[5] = three_digits(result.ratio) .. "x"
-  cells[6] = result.target and ("%gx, %s"):format(result.target, verdict) or ""
+  local rate, ratios = result.peer_bytes_per_second, spread(result.round_ratios)
+  cells[3] = result.peer .. (rate and (" at %s GB/s"):format(three_digits(rate / 1e9)) or "")
+  cells[4] = figure_text(result["peer_" .. result.unit], result.unit)
+  cells[5] = ("%sx (%s-%s)"):format(
+    three_digits(result.ratio), three_digits(ratios.fastest), three_digits(ratios.slowest))
+  cells[6] = result.target and ("%.3gx, %s"):format(result.target, result.target_met and "met" or "MISSED") or ""
   return cells
 end
 
 function report.table(results)
-  local headings = {"Work", "dtlua", "Peer", "Peer's time", "Ratio", "Target"}
-  local grid, rule = {{unpack(headings, 1, #cells_of(results[1]))}}, {}
-  for i, result in ipairs(results) do grid[i + 1] = cells_of(result) end
-  for _, cells in ipairs(grid) do
-    for column, cell in ipairs(cells) do
-      if #cell > #(rule[column] or "") then rule[column] = ("-"):rep(#cell) end
+  local headings = {"Work", "dtlua", "Peer", "Peer's figure", "Ratio", "Target"}
+  local grid, rule = {headings}, {}
+  for i, result in ipairs(results) do
+    grid[i + 1] = cells_of(result)
+    for column, cell in ipairs(grid[i + 1]) do
+      rule[column] = ("-"):rep(math.max(#cell, #(rule[column] or headings[column])))
     end
   end
   table.insert(grid, 2, rule)
@@ -76,7 +90,7 @@ function report.table(results)
   local lines = {}
   for i, cells in ipairs(grid) do
     local padded = {}
-    for column, cell in ipairs(cells) do padded[column] = cell .. (" "):rep(#rule[column] - #cell) end
+    for column, dashes in ipairs(rule) do padded[column] = ("%-" .. #dashes .. "s"):format(cells[column] or "") end
     lines[i] = "| " .. table.concat(padded, " | ") .. " |"
   end
   return table.concat(lines, "\n")

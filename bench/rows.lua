@@ -1,44 +1,123 @@
--- What the benchmark compares. A row sets dtlua's time for `work` against `peer`'s time for `peer_work` (by
--- default the same). `target` is the least ratio that dtlua aims for.
+-- What the benchmark compares on the CPU. A row sets dtlua's time for `work` against `peer`'s time for `peer_work` (by
+-- default the same), multiplied by `peer_scale`. `target` is the least ratio that dtlua aims for. `label` is shown in
+-- place of the peer's name, and with `peer_bytes` so is the peer's bandwidth.
+--
+-- A section's systems run one after another. Its `ranks` are 2 by default, and --quick leaves it out if `full_only`.
 
--- Of the whole tensor, a square of float32. The larger ones make malloc return its pages on every call, so
--- DTensor is also timed with that turned off.
-local SIZES = {
-  {name = "4KiB", side = 32, target = 100},
-  {name = "1MiB", side = 512, also_tuned = true},
-  {name = "64MiB", side = 4096, also_tuned = true, target = 5},
-}
+local files = require "lib.files"
+local shell = require "shell"
 
-local RESHARDS = {
-  {name = "Shard(0) to Replicate", kind = "all-gather"},
-  {name = "Partial to Replicate", kind = "all-reduce"},
-  {name = "Partial to Shard(0)", kind = "reduce-scatter"},
-  {name = "Shard(0) to Shard(1)", kind = "all-to-all"},
-}
+local TUNED = "DTensor, tuned malloc"
+local LARGE_SIDE = 4096
+local LARGE_BYTES = 4 * LARGE_SIDE ^ 2
 
-local rows = {
-  {name = "add 8x8", work = "add", peer = "DTensor", target = 8},
-  {name = "add 8x8 in a scope", work = "add-in-scope", peer = "DTensor", peer_work = "add", target = 8},
-  {name = "100 small ops, captured", work = "chain", peer = "DTensor", target = 100},
-}
+local rows, section = {}, nil
 
-for _, size in ipairs(SIZES) do
-  for _, reshard in ipairs(RESHARDS) do
-    local name, work = size.name .. " " .. reshard.name, reshard.kind .. ":" .. size.side
-    rows[#rows + 1] = {name = name, work = work, peer = "DTensor", target = size.target}
-    if size.also_tuned then rows[#rows + 1] = {name = name, work = work, peer = "DTensor, tuned malloc"} end
+-- Adds a row for each comparison, which is {peer, target, ...} with any other fields of the row.
+local function compare(name, work, ...)
+  for _, row in ipairs({...}) do
+    row.name, row.work, row.section = name, work, section
+    row.peer, row.target = row[1], row[2]
+    rows[#rows + 1] = row
   end
 end
 
-rows[#rows + 1] = {name = "GPT-2 token", work = "gpt2", peer = "DTensor", target = 3}
-rows[#rows + 1] = {name = "GPT-2 token", work = "gpt2", peer = "transformers", target = 1.5}
+local function bandwidth(kind, bytes, target)
+  return {"Floor", target, peer_work = ("%s:%d"):format(kind, bytes), peer_bytes = bytes, label = "Floor, " .. kind}
+end
+
+-- Sizes are of the whole tensor, a square of float32.
+local RESHARDS = {
+  {name = "Shard(0) to Replicate", kind = "all-gather", large_target = 10},
+  {name = "Partial to Replicate", kind = "all-reduce", large_target = 7},
+  {name = "Partial to Shard(0)", kind = "reduce-scatter", large_target = 14},
+  {name = "Shard(0) to Shard(1)", kind = "all-to-all", large_target = 14},
+}
+
+section = {name = "small tensors"}
+compare("add 8x8", "add", {"DTensor", 10}, {"JAX"})
+compare("add 8x8 with gradients", "add-with-gradients", {"DTensor", 10})
+compare("add 8x8 in a scope", "add-in-scope", {"DTensor", 30, peer_work = "add"})
+compare("add 8x8, captured alone", "add-captured", {"DTensor", peer_work = "add"})
+compare("100 ops on 8x8, captured", "chain", {"DTensor", 100})
+for _, each in ipairs(RESHARDS) do
+  compare("4KiB " .. each.name, each.kind .. ":32", {"DTensor", 300}, {"JAX", 30}, {"Open MPI"}, {"Floor"})
+end
+
+section = {name = "1MiB reshards"}
+for _, each in ipairs(RESHARDS) do
+  compare("1MiB " .. each.name, each.kind .. ":512", {"DTensor", 15}, {TUNED}, {"JAX", 2}, {"Open MPI"}, {"Floor"})
+end
+
+section = {name = "64MiB reshards"}
+for _, each in ipairs(RESHARDS) do
+  compare("64MiB " .. each.name, each.kind .. ":" .. LARGE_SIDE,
+    {"DTensor", each.large_target}, {TUNED}, {"JAX"}, {"Open MPI", 1 / 1.1}, {"Floor", 1 / 1.3})
+end
+
+-- Against the even reshard that sends the same share of the tensor from rank to rank, scaled to the same size.
+local function irregular(name, work, even_kind, side)
+  compare("64MiB " .. name, work .. ":" .. side, {
+    "dtlua", 1 / 1.5, label = "dtlua, even " .. even_kind,
+    peer_work = even_kind .. ":" .. LARGE_SIDE, peer_scale = (side / LARGE_SIDE) ^ 2,
+  })
+end
+for _, each in ipairs(RESHARDS) do irregular("uneven " .. each.name, each.kind, each.kind, LARGE_SIDE + 1) end
+irregular("StridedShard(1) to Replicate", "strided-gather", "all-gather", LARGE_SIDE)
+irregular("StridedShard(0) to Shard(0)", "strided-to-shard", "all-to-all", LARGE_SIDE)
+irregular("between meshes, to Replicate", "reversed-gather", "all-gather", LARGE_SIDE)
+irregular("between meshes, to Shard(1)", "reversed-to-columns", "all-to-all", LARGE_SIDE)
+irregular("between meshes, rank 0 to 1", "handover", "all-gather", LARGE_SIDE)
+
+-- A token reads every weight once, except GPT-2's table of positions.
+local GPT2_BYTES, SMOLLM2_BYTES = 4 * (124439808 - 1024 * 768), 2 * 134515008
+
+section = {name = "GPT-2 decoding"}
+compare("GPT-2 token", "gpt2", {"DTensor", 4}, {TUNED}, {"transformers", 1.6}, bandwidth("read", GPT2_BYTES, 0.8))
+
+section = {name = "SmolLM2 decoding", full_only = true}
+compare("SmolLM2 token, bfloat16", "smollm2", bandwidth("read", SMOLLM2_BYTES, 0.7))
+
+section = {name = "large products", full_only = true}
+compare("GPT-2 prefill, 512 tokens", "prefill", {"transformers", 0.95}, {"PyTorch, 2 threads", 0.95})
+compare("Matrix product 2048x2048", "product:2048", {"PyTorch, 2 threads", 0.95})
 
 -- The small GPT of small_gpt.json: forward, backward and AdamW.
-rows[#rows + 1] = {name = "Training step, tensor parallel", work = "train:tp", peer = "DTensor", target = 2.5}
-rows[#rows + 1] = {name = "Training step, data parallel", work = "train:dp", peer = "DDP", target = 1.2}
+local small = files.read_json(shell.root .. "bench/small_gpt.json")
+local PRODUCTS = ("products:%d:%d:%d:%d:%d:256")
+  :format(small.model.layers, small.model.width, small.model.heads, small.model.context, small.batch_size)
+
+section = {name = "training"}
+for _, form in ipairs({{name = "", work = ""}, {name = ", captured", work = ":captured"}}) do
+  compare("Training step, tensor parallel" .. form.name, "train:tp" .. form.work,
+    {"DTensor", 3.3, peer_work = "train:tp"},
+    {TUNED, peer_work = "train:tp"},
+    {"Floor", peer_work = PRODUCTS, label = "Floor, products"})
+  compare("Training step, data parallel" .. form.name, "train:dp" .. form.work,
+    {"DDP", 1.6, peer_work = "train:dp"},
+    {"DDP, tuned malloc", peer_work = "train:dp"},
+    {"torch.compile, DDP", 1, peer_work = "train:dp:compiled"},
+    {"torch.compile, 2 threads", 1, peer_work = "train:whole:compiled"},
+    {"Floor", peer_work = PRODUCTS, label = "Floor, products"})
+end
+
+-- Each operand is 64 MiB.
+section = {name = "kernels", ranks = 1}
+for _, kernel in ipairs({
+  {"copy", floor = bandwidth("copy", LARGE_BYTES)}, {"add"}, {"gelu"}, {"sum", floor = bandwidth("read", LARGE_BYTES)},
+  {"sum of each row"}, {"sum of each column"}, {"max"}, {"softmax"}, {"layer norm"}, {"transpose"},
+}) do
+  compare("Kernel " .. kernel[1], ("op:%s:%d"):format(kernel[1]:gsub(" ", "-"), LARGE_SIDE),
+    {"PyTorch", 1}, {"PyTorch, tuned malloc"}, kernel.floor)
+end
+
+section = {name = "start", from_outside = true}
+compare("Start of 2 ranks", "start", {"DTensor", 20}, {"Open MPI"})
+compare("Idle memory per rank", "memory", {"DTensor", 10, unit = "bytes"}, {"Open MPI", unit = "bytes"})
 
 -- Both flush their files to the disk. The load turns Shard(0) into Shard(1), from the system's cache.
-rows[#rows + 1] = {name = "Checkpoint, save 1GiB", work = "checkpoint:save:1024", peer = "DTensor", target = 1}
-rows[#rows + 1] = {name = "Checkpoint, resharded load", work = "checkpoint:load:1024", peer = "DTensor", target = 1}
+section = {name = "checkpoints", full_only = true}
+compare("Checkpoint, save 1GiB", "checkpoint:save:1024", {"DTensor", 1})
+compare("Checkpoint, resharded load", "checkpoint:load:1024", {"DTensor", 1})
 
 return rows

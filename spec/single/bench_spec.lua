@@ -7,6 +7,16 @@ local function bench(options)
   return job.shell("luajit bench/run.lua --device cpu " .. options, {cwd = job.root})
 end
 
+-- Runs one short round, and gives its rows by "name / peer", all its figures, and what was printed.
+local function figures_of(options)
+  local path = job.temp_dir() .. "/figures.json"
+  local result = bench(options .. " --rounds 1 --seconds 0.001 --json " .. job.quote(path))
+  assert.equal(0, result.status, result.stderr)
+  local figures, by_name = require("cjson").decode(job.read_file(path)), {}
+  for _, row in ipairs(figures.results) do by_name[row.name .. " / " .. (row.peer or "")] = row end
+  return by_name, figures, result.stdout
+end
+
 describe("the benchmark", function()
   it("compares the medians of the rounds' medians with the target", function()
     local rows = {
@@ -22,26 +32,58 @@ describe("the benchmark", function()
     assert.matches("near[^\n]*10x, met[^\n]*\n| far[^\n]*11x, MISSED", report.table(results))
   end)
 
+  it("scales a peer's time, gives its bandwidth, and shows once a work whose peers did not run", function()
+    local results = report.results({
+      {name = "alone", work = "a", peer = "Absent"},
+      {name = "alone", work = "a", peer = "Also absent"},
+      {name = "scaled", work = "a", peer = "Absent"},
+      {name = "scaled", work = "a", peer = "dtlua", label = "even", peer_work = "b", peer_scale = 3, peer_bytes = 18e9},
+    }, {dtlua = {a = {{2}, {6}}, b = {{1}, {3}}}})
+    assert.equal(2, #results)
+    assert.is_nil(results[1].peer)
+    assert.same({1.5, 1.5}, results[2].round_ratios)
+    assert.matches("| scaled +| 4000 ms %(2000%-6000%) +| even at 3.00 GB/s +| 6000 ms", report.table(results))
+  end)
+
   it("times the chosen rows of dtlua alone, as a table and as JSON", function()
-    local path = job.temp_dir() .. "/figures.json"
-    local result = bench("--alone --rows add,4KiB --rounds 1 --seconds 0.001 --json " .. job.quote(path))
-    assert.equal(0, result.status, result.stderr)
-    local figures = require("cjson").decode(job.read_file(path)).results
-    assert.equal(6, #figures)
-    for _, row in ipairs(figures) do
+    local _, figures, printed = figures_of("--alone --rows 8x8,4KiB")
+    assert.equal(9, #figures.results)
+    for _, row in ipairs(figures.results) do
       assert.is_true(row.dtlua_seconds.median > 0)
-      assert.matches("| " .. row.name, result.stdout, 1, true)
+      assert.matches("| " .. row.name, printed, 1, true)
     end
   end)
 
-  it("times a training step, whose losses are PyTorch's", function()
-    local result = bench("--device cpu --alone --rows Training --rounds 1 --seconds 0.001")
+  it("times plain MPI and the floors with no Python", function()
+    local rows, figures = figures_of("--quick --rows 4KiB,memory")
+    assert.equal(9, #figures.results)
+    assert.is_true(rows["4KiB Shard(0) to Shard(1) / Floor"].peer_seconds.median > 0)
+    assert.is_true(rows["4KiB Partial to Shard(0) / Open MPI"].peer_seconds.median > 0)
+    assert.is_true(rows["Idle memory per rank / Open MPI"].dtlua_bytes.median > 2 ^ 20)
+    assert.matches("^%d+%.%d+", figures.versions["Open MPI"])
+  end)
+
+  it("gets the right results from the large works, at small sizes", function()
+    local works = {
+      "all-gather:33", "all-reduce:33", "reduce-scatter:33", "all-to-all:33", "strided-gather:32",
+      "strided-to-shard:32", "reversed-gather:32", "reversed-to-columns:32", "handover:32", "product:32",
+      "op:gelu:32", "op:sum-of-each-column:32", "op:softmax:32", "op:layer-norm:32", "op:transpose:32",
+    }
+    local result = job.shell("bin/dtlua -n 2 --device cpu bench/dtlua_side.lua 0 '' 0 0 " .. table.concat(works, " "),
+      {cwd = job.root})
     assert.equal(0, result.status, result.stderr)
-    assert.matches("tensor parallel +| [%d.]+ ms.*data parallel +| [%d.]+ ms", result.stdout)
+    for _, work in ipairs(works) do assert.matches("sample " .. work, result.stdout, 1, true) end
+  end)
+
+  it("times a training step, whose losses are PyTorch's", function()
+    local rows, _, printed = figures_of("--quick --rows Training")
+    assert.matches("tensor parallel +| [%d.]+ ms.*data parallel +| [%d.]+ ms", printed)
+    assert.is_true(rows["Training step, data parallel, captured / Floor, products"].ratio > 0)
   end)
 
   it("refuses bad options before it starts anything", function()
-    for _, options in ipairs({"--rows nothing", "--rounds 0", "--tokens 99", "--seconds", "--fast"}) do
+    local bad = {"--rows nothing", "--peers nobody", "--rounds 0", "--tokens 99", "--seconds", "--fast"}
+    for _, options in ipairs(bad) do
       local result = bench(options)
       assert.equal(2, result.status, options)
       assert.matches("^bench: ", result.stderr)

@@ -1,0 +1,88 @@
+-- The systems that the benchmark times, by device, in the order in which they take turns.
+--
+-- A job is `command(ranks) SECONDS MODEL_FOLDER PROMPT_IDS EXPECTED_IDS WORK...`; a `native` system, which is in C,
+-- takes no model. It prints lines of "sample WORK VALUE" and "version NAME VERSION". `start()` is the command of a job
+-- that only finishes one collective, and prints "sample memory BYTES" on each rank.
+
+local shell = require "shell"
+
+-- Makes glibc keep the pages of freed blocks, in every thread.
+local TUNED_MALLOC = "MALLOC_MMAP_MAX_=0 MALLOC_TRIM_THRESHOLD_=4294967295 MALLOC_ARENA_MAX=1"
+
+local function words(...)
+  return table.concat({...}, " ")
+end
+
+local function dtlua(options, script)
+  return words(shell.file "bin/dtlua", options, shell.file("bench/" .. script))
+end
+
+local interpreter -- found once, so that no timed start includes bench/python's search for its packages
+
+local function python(environment, script, ...)
+  interpreter = interpreter or shell.output(shell.file "bench/python", "-c 'import sys; print(sys.executable)'")
+    or error("cannot run Python", 0)
+  return words(environment, shell.quote(interpreter), shell.file("bench/" .. script), ...)
+end
+
+local BUILD = (os.getenv "DTLUA_LIBRARY" or ""):match("^(.*)/") or shell.root .. "build"
+
+local function native(ranks, mode)
+  local path = BUILD .. "/bench-native"
+  if not shell.output("test -x", shell.quote(path)) then error(path .. " is missing; run `make bench-native`", 0) end
+  return words(TUNED_MALLOC, "OPENBLAS_NUM_THREADS=1 mpirun --allow-run-as-root --oversubscribe --bind-to none",
+    "--mca pml ob1 --mca btl self,vader --mca osc ^ucx --mca plm_rsh_agent false -n", ranks, shell.quote(path), mode)
+end
+
+local function pytorch(name, mode, threads, malloc)
+  local environment = words("OMP_NUM_THREADS=" .. threads, malloc or "")
+  if name:find("compile") then
+    environment = words(environment, "TORCHINDUCTOR_CACHE_DIR=" .. shell.quote(BUILD .. "/bench-inductor"))
+  end
+  return {
+    name = name,
+    command = function() return python(environment, "pytorch_side.py", mode) end,
+    start = function() return python(environment, "pytorch_start.py") end,
+  }
+end
+
+local function pytorch_cuda(name, mode)
+  local command = words(shell.file "bench/python", "-B", shell.file "bench/pytorch_cuda.py", "cuda", mode)
+  return {name = name, command = function() return command end}
+end
+
+local systems = {}
+
+systems.cpu = {
+  {name = "Floor", native = true, command = function(ranks) return native(ranks, "floor") end},
+  {
+    name = "Open MPI", native = true,
+    command = function(ranks) return native(ranks, "mpi") end,
+    start = function() return native(2, "start") end,
+  },
+  {
+    name = "dtlua",
+    command = function(ranks) return dtlua("--threads 1 --device cpu -n " .. ranks, "dtlua_side.lua") end,
+    start = function() return dtlua("--threads 1 --device cpu -n 2", "dtlua_start.lua") end,
+  },
+  pytorch("DTensor", "ranks", 1),
+  pytorch("DDP", "ranks", 1),
+  pytorch("PyTorch", "process", 1),
+  pytorch("PyTorch, 2 threads", "process", 2, TUNED_MALLOC),
+  pytorch("transformers", "transformers", 2, TUNED_MALLOC),
+  {name = "JAX", command = function() return python(TUNED_MALLOC, "jax_side.py") end},
+  pytorch("DTensor, tuned malloc", "ranks", 1, TUNED_MALLOC),
+  pytorch("DDP, tuned malloc", "ranks", 1, TUNED_MALLOC),
+  pytorch("PyTorch, tuned malloc", "process", 1, TUNED_MALLOC),
+  pytorch("torch.compile, DDP", "ranks", 1, TUNED_MALLOC),
+  pytorch("torch.compile, 2 threads", "process", 2, TUNED_MALLOC),
+}
+
+systems.cuda = {
+  {name = "dtlua", command = function() return dtlua("--device cuda", "dtlua_side.lua") end},
+  pytorch_cuda("PyTorch", "torch"),
+  pytorch_cuda("DTensor", "torch"),
+  pytorch_cuda("transformers", "transformers"),
+}
+
+return systems
