@@ -1,4 +1,4 @@
-"""The small GPT of examples/lib/gpt.lua in PyTorch, without dropout, and its step under DTensor and DDP.
+"""The small GPT of examples/lib/gpt.lua in PyTorch, without dropout, and its step: under DTensor, DDP or neither.
 
 It is written to be fast: query, key and value are one product, attention and AdamW are the fused ones, and under
 tensor parallelism only the projections see DTensors. Run as a script, it records the losses in small_gpt.json.
@@ -9,7 +9,9 @@ import math
 from pathlib import Path
 
 import torch
+import torch.distributed as dist
 import torch.nn.functional as F
+from pytorch_timing import measure_call
 from torch import nn
 from torch.distributed.tensor import Replicate
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
@@ -83,8 +85,7 @@ def stepper(model, ids, targets):
     return step
 
 
-def tensor_parallel_step(settings, mesh):
-    model, ids, targets = start(settings)
+def tensor_parallel(mesh, model, ids, targets):
     for block in model.blocks:  # so that a shard of the rows holds its heads' queries, keys and values
         for parameter in block.qkv.parameters():
             parameter.data = parameter.data.unflatten(0, (3, mesh.size(), -1)).transpose(0, 1).flatten(0, 2)
@@ -95,18 +96,40 @@ def tensor_parallel_step(settings, mesh):
         "blocks.*.down": RowwiseParallel(),
         "head": ColwiseParallel(output_layouts=Replicate()),
     }
-    return stepper(parallelize_module(model, mesh, plan, src_data_rank=None), ids, targets)
+    return parallelize_module(model, mesh, plan, src_data_rank=None), ids, targets
 
 
-def data_parallel_step(settings, mesh):
+def data_parallel(mesh, model, *batch):
     """Its loss is that of this rank's half of the batch."""
-    model, *batch = start(settings)
     model = nn.parallel.DistributedDataParallel(model, gradient_as_bucket_view=True, static_graph=True)
-    return stepper(model, *(each.chunk(mesh.size())[mesh.get_local_rank()] for each in batch))
+    return model, *(each.chunk(mesh.size())[mesh.get_local_rank()] for each in batch)
 
 
 def read_settings():
     return json.loads(SETTINGS.read_text())
+
+
+def compiled(model):
+    """Under DDP the graph is not split at the buckets: with no core to spare, there is nothing to overlap."""
+    torch._dynamo.config.optimize_ddp = False
+    return torch.compile(model, dynamic=False, options={"cpp_wrapper": True})
+
+
+def time_training(work, mesh, seconds):
+    """The work is "train:tp", "train:dp" or "train:whole", which may be followed by ":compiled"."""
+    settings, form = read_settings(), work.split(":")[1]
+    model, *batch = start(settings)
+    if form != "whole":
+        model, *batch = (tensor_parallel if form == "tp" else data_parallel)(mesh, model, *batch)
+    step = stepper(compiled(model) if work.endswith(":compiled") else model, *batch)
+    for expected in settings["losses"]:
+        loss = step()
+        if mesh is not None:
+            loss = loss / mesh.size()
+            dist.all_reduce(loss)
+        if not abs(loss.item() - expected) <= settings["tolerance"]:
+            raise RuntimeError(f"{work} gave the loss {loss.item()}, not {expected}")
+    measure_call(work, step, seconds)
 
 
 if __name__ == "__main__":

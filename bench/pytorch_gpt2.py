@@ -83,10 +83,13 @@ class GPT2(nn.Module):
 
 
 def load(folder, mesh):
+    """Without a mesh, the whole model."""
     with open(os.path.join(folder, "config.json")) as file:
         config = json.load(file)
     weights = load_file(os.path.join(folder, "model.safetensors"))
     weights = {name.removeprefix("transformer."): value for name, value in weights.items()}
+    if mesh is None:
+        return GPT2(weights, config, 1)
     plan = {
         "blocks.*.qkv": ColwiseParallel(),
         "blocks.*.out": RowwiseParallel(),

@@ -7,7 +7,7 @@
 local files = require "lib.files"
 local shell = require "shell"
 
-local TUNED = "DTensor, tuned malloc"
+local TUNED, TUNED_JAX = "DTensor, tuned malloc", "JAX, tuned malloc"
 local LARGE_SIDE = 4096
 local LARGE_BYTES = 4 * LARGE_SIDE ^ 2
 
@@ -46,13 +46,14 @@ end
 
 section = {name = "1MiB reshards"}
 for _, each in ipairs(RESHARDS) do
-  compare("1MiB " .. each.name, each.kind .. ":512", {"DTensor", 15}, {TUNED}, {"JAX", 2}, {"Open MPI"}, {"Floor"})
+  compare("1MiB " .. each.name, each.kind .. ":512",
+    {"DTensor", 15}, {TUNED}, {"JAX", 2}, {TUNED_JAX}, {"Open MPI"}, {"Floor"})
 end
 
 section = {name = "64MiB reshards"}
 for _, each in ipairs(RESHARDS) do
   compare("64MiB " .. each.name, each.kind .. ":" .. LARGE_SIDE,
-    {"DTensor", each.large_target}, {TUNED}, {"JAX"}, {"Open MPI", 1 / 1.1}, {"Floor", 1 / 1.3})
+    {"DTensor", each.large_target}, {TUNED}, {"JAX"}, {TUNED_JAX}, {"Open MPI", 1 / 1.1}, {"Floor", 1 / 1.3})
 end
 
 -- Against the even reshard that sends the same share of the tensor from rank to rank, scaled to the same size.
@@ -79,10 +80,10 @@ section = {name = "SmolLM2 decoding", full_only = true}
 compare("SmolLM2 token, bfloat16", "smollm2", bandwidth("read", SMOLLM2_BYTES, 0.7))
 
 section = {name = "large products", full_only = true}
-compare("GPT-2 prefill, 512 tokens", "prefill", {"transformers", 0.95}, {"PyTorch, 2 threads", 0.95})
+compare("GPT-2 prefill, 512 tokens", "prefill", {"PyTorch, 2 threads", 0.95})
 compare("Matrix product 2048x2048", "product:2048", {"PyTorch, 2 threads", 0.95})
 
--- The small GPT of small_gpt.json: forward, backward and AdamW.
+-- The small GPT of small_gpt.json: forward, backward and AdamW. DDP is timed in DTensor's job.
 local small = files.read_json(shell.root .. "bench/small_gpt.json")
 local PRODUCTS = ("products:%d:%d:%d:%d:%d:256")
   :format(small.model.layers, small.model.width, small.model.heads, small.model.context, small.batch_size)
@@ -94,8 +95,8 @@ for _, form in ipairs({{name = "", work = ""}, {name = ", captured", work = ":ca
     {TUNED, peer_work = "train:tp"},
     {"Floor", peer_work = PRODUCTS, label = "Floor, products"})
   compare("Training step, data parallel" .. form.name, "train:dp" .. form.work,
-    {"DDP", 1.6, peer_work = "train:dp"},
-    {"DDP, tuned malloc", peer_work = "train:dp"},
+    {"DTensor", 1.6, peer_work = "train:dp", label = "DDP"},
+    {TUNED, peer_work = "train:dp", label = "DDP, tuned malloc"},
     {"torch.compile, DDP", 1, peer_work = "train:dp:compiled"},
     {"torch.compile, 2 threads", 1, peer_work = "train:whole:compiled"},
     {"Floor", peer_work = PRODUCTS, label = "Floor, products"})

@@ -35,10 +35,8 @@ local function native(ranks, mode)
 end
 
 local function pytorch(name, mode, threads, malloc)
-  local environment = words("OMP_NUM_THREADS=" .. threads, malloc or "")
-  if name:find("compile") then
-    environment = words(environment, "TORCHINDUCTOR_CACHE_DIR=" .. shell.quote(BUILD .. "/bench-inductor"))
-  end
+  local environment = words("OMP_NUM_THREADS=" .. threads, malloc or "", "TORCH_LOGS=-all",
+    "TORCHINDUCTOR_CACHE_DIR=" .. shell.quote(BUILD .. "/bench-inductor"))
   return {
     name = name,
     command = function() return python(environment, "pytorch_side.py", mode) end,
@@ -65,16 +63,15 @@ systems.cpu = {
     command = function(ranks) return dtlua("--threads 1 --device cpu -n " .. ranks, "dtlua_side.lua") end,
     start = function() return dtlua("--threads 1 --device cpu -n 2", "dtlua_start.lua") end,
   },
+  {name = "JAX", command = function() return python("", "jax_side.py") end},
   pytorch("DTensor", "ranks", 1),
-  pytorch("DDP", "ranks", 1),
+  pytorch("torch.compile, DDP", "ranks", 1, TUNED_MALLOC),
   pytorch("PyTorch", "process", 1),
   pytorch("PyTorch, 2 threads", "process", 2, TUNED_MALLOC),
   pytorch("transformers", "transformers", 2, TUNED_MALLOC),
-  {name = "JAX", command = function() return python(TUNED_MALLOC, "jax_side.py") end},
   pytorch("DTensor, tuned malloc", "ranks", 1, TUNED_MALLOC),
-  pytorch("DDP, tuned malloc", "ranks", 1, TUNED_MALLOC),
   pytorch("PyTorch, tuned malloc", "process", 1, TUNED_MALLOC),
-  pytorch("torch.compile, DDP", "ranks", 1, TUNED_MALLOC),
+  {name = "JAX, tuned malloc", command = function() return python(TUNED_MALLOC, "jax_side.py") end},
   pytorch("torch.compile, 2 threads", "process", 2, TUNED_MALLOC),
 }
 
