@@ -149,7 +149,7 @@ typedef struct dt_device {
      * the first ones, if it is shorter there. NaN is the largest, and equals keep their order. */
     dt_status (*sort)(const dt_array *out, const dt_array *in, int dim, bool descending);
 
-    /* The next five take one float dtype, except that `weight`, `bias` and `mask` may have their
+    /* The next six take one float dtype, except that `weight`, `bias` and `mask` may have their
      * own. `out` is dense. */
 
     dt_status (*softmax)(const dt_array *out, const dt_array *in, int dim, bool logarithm);
@@ -174,6 +174,13 @@ typedef struct dt_device {
      * `causal`, query i sees keys up to i + s - t. A query that sees no key gives zeros. */
     dt_status (*attention)(const dt_array *out, const dt_array *q, const dt_array *k,
                            const dt_array *v, const dt_array *mask, double scale, bool causal);
+
+    /* The gradients of q, k and v under no mask, given that of attention's `out`. Those of k and v
+     * are for each head: [b, h, s, d] and [b, h, s, e]. All three have the math dtype, and a head's
+     * part of each is dense. No array is empty, and if `causal`, t is at most s. */
+    dt_status (*attention_backward)(const dt_array grads[3], const dt_array *grad,
+                                    const dt_array *q, const dt_array *k, const dt_array *v,
+                                    double scale, bool causal);
 
     /* Fills the dense `out` with the elements of `piece`. */
     dt_status (*generate)(const dt_array *out, const dt_piece *piece, const dt_pattern *pattern);

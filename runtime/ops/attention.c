@@ -62,7 +62,87 @@ static dt_status attention(dt_launch *work) {
                                    scale_of(attributes, q->shape[3]), attributes->flag);
 }
 
-/* ---- The derivative, which computes the weights again, in the math dtype ---- */
+/* ---- The derivative as one kernel, which never stores the weights ----
+ *
+ * Its operands are q, k, v and the result's gradient. For each head it gives the gradients of q, k
+ * and v one after another, in the math dtype. */
+
+static dt_status backward_signature(const dt_call *call, dt_text *text) {
+    (void)call;
+    dt_text_add(text, "bhTD,bhSD,bhSE,bhTE->bhP");
+    return DT_OK;
+}
+
+static dt_status backward_typing(const dt_call *call, dt_typing *typing) {
+    dt_dtype dtype = dt_input(call, Q)->dtype;
+    *typing = (dt_typing){dtype, dt_math_dtype(dtype), dt_math_dtype(dtype)};
+    return DT_OK;
+}
+
+static int64_t head_size(const dt_spec *spec) {
+    return spec->shape[2] * spec->shape[3];
+}
+
+static int64_t backward_length(const dt_call *call) {
+    return head_size(dt_input(call, Q)) + head_size(dt_input(call, K)) +
+           head_size(dt_input(call, V));
+}
+
+static dt_status attention_backward(dt_launch *work) {
+    const dt_attributes *attributes = work->call->attributes;
+    const dt_array *in = work->inputs;
+    const dt_array *out = &work->out;
+    dt_array grads[3];
+    char *data = out->data;
+    for (int i = Q; i <= V; i++) {
+        grads[i] =
+            (dt_array){data, out->dtype, 4,
+                       .shape = {out->shape[0], out->shape[1], in[i].shape[2], in[i].shape[3]},
+                       .stride = {out->stride[0], out->stride[1], in[i].shape[3], 1}};
+        data += in[i].shape[2] * in[i].shape[3] * dt_dtype_size(out->dtype);
+    }
+    return work->device->attention_backward(grads, &in[3], &in[Q], &in[K], &in[V],
+                                            scale_of(attributes, in[Q].shape[3]), attributes->flag);
+}
+
+/* [b, h, s, x] to the shape of k or v. */
+static dt_operand sum_within_groups(dt_backward *b, dt_operand by_head, int operand) {
+    const int64_t *shape = b->specs[operand]->shape;
+    int64_t heads = b->specs[Q]->shape[1];
+    if (shape[1] == heads) {
+        return by_head;
+    }
+    int64_t grouped[] = {shape[0], shape[1], heads / shape[1], shape[2], shape[3]};
+    by_head = dt_chain_reshape(b->chain, by_head, DT_COUNT(grouped), grouped);
+    return DT_DO_WITH(b->chain, "sum", DT_INTS(2), by_head);
+}
+
+/* The kernel takes no mask, and whole heads in which every query sees a key. */
+static bool suits_kernel(const dt_backward *b, const dt_operand *in) {
+    const dt_spec *const *specs = b->specs;
+    return b->call->count == MASK && dt_pieces_along(in[Q].tensor->spec, 2) == 1 &&
+           dt_pieces_along(b->grad.tensor->spec, 2) == 1 && head_size(specs[Q]) > 0 &&
+           head_size(specs[V]) > 0 &&
+           !(b->call->attributes->flag && specs[Q]->shape[2] > specs[K]->shape[2]);
+}
+
+static void derive_by_kernel(dt_backward *b, const dt_operand *in) {
+    dt_chain *c = b->chain;
+    dt_operand packed =
+        DT_DO_WITH(c, "attention_backward", b->call->attributes, in[Q], in[K], in[V], b->grad);
+    int64_t start = 0;
+    for (int i = Q; i <= V; start += head_size(b->specs[i++])) {
+        const int64_t *own = b->specs[i]->shape;
+        int64_t shape[] = {own[0], b->specs[Q]->shape[1], own[2], own[3]};
+        if (b->wanted[i]) {
+            dt_operand part = dt_chain_slice(c, packed, 2, start, start + head_size(b->specs[i]));
+            b->grads[i] =
+                sum_within_groups(b, dt_chain_reshape(c, part, DT_COUNT(shape), shape), i);
+        }
+    }
+}
+
+/* ---- The derivative as a formula, which computes the weights again, in the math dtype ---- */
 
 static dt_operand transposed(dt_chain *c, dt_operand x) {
     return DT_DO_WITH(c, "transpose", DT_INTS(-2, -1), x);
@@ -84,15 +164,8 @@ static dt_operand repeat_heads(dt_backward *b, dt_operand x, int operand) {
 /* The gradient of k or v: weights [b, h, t, s] times rows [b, h, t, x], summed within groups. */
 static dt_operand sum_over_queries(dt_backward *b, dt_operand weights, dt_operand rows,
                                    int operand) {
-    const int64_t *shape = b->specs[operand]->shape;
-    int64_t heads = b->specs[Q]->shape[1];
     dt_operand sums = DT_DO(b->chain, "matmul", transposed(b->chain, weights), rows);
-    if (shape[1] == heads) {
-        return sums;
-    }
-    int64_t grouped[] = {shape[0], shape[1], heads / shape[1], shape[2], shape[3]};
-    sums = dt_chain_reshape(b->chain, sums, DT_COUNT(grouped), grouped);
-    return DT_DO_WITH(b->chain, "sum", DT_INTS(2), sums);
+    return sum_within_groups(b, sums, operand);
 }
 
 /* What both masks add to the scores. It has no tensor if there is neither. */
@@ -157,13 +230,8 @@ static dt_operand gradient_of_scores(dt_backward *b, dt_operand weights, dt_oper
     return of_scores;
 }
 
-static void attention_derivative(dt_backward *b) {
+static void derive_by_formula(dt_backward *b, const dt_operand *in) {
     dt_chain *c = b->chain;
-    int count = b->call->count;
-    dt_operand in[DT_MAX_OPERANDS] = {0};
-    memcpy(in, b->call->operands, (size_t)count * sizeof *in);
-    dt_chain_align(c, "attention", b->call->attributes, in, count);
-
     dt_operand scale = dt_number(scale_of(b->call->attributes, b->specs[Q]->shape[3]));
     dt_operand q = DT_DO(c, "mul", dt_chain_widen(c, in[Q]), scale);
     dt_operand k = repeat_heads(b, in[K], K);
@@ -172,7 +240,7 @@ static void attention_derivative(dt_backward *b) {
     if (b->wanted[V]) {
         b->grads[V] = sum_over_queries(b, weights, grad, V);
     }
-    bool mask_wanted = count > MASK && b->wanted[MASK];
+    bool mask_wanted = b->call->count > MASK && b->wanted[MASK];
     if (!b->wanted[Q] && !b->wanted[K] && !mask_wanted) {
         return;
     }
@@ -189,6 +257,15 @@ static void attention_derivative(dt_backward *b) {
     }
 }
 
+static void attention_derivative(dt_backward *b) {
+    dt_operand in[DT_MAX_OPERANDS] = {0};
+    memcpy(in, b->call->operands, (size_t)b->call->count * sizeof *in);
+    dt_chain_align(b->chain, "attention", b->call->attributes, in, b->call->count);
+    if (b->chain->status == DT_OK) {
+        (suits_kernel(b, in) ? derive_by_kernel : derive_by_formula)(b, in);
+    }
+}
+
 #define EVERYTHING (DT_RESULT | (DT_RESULT - 1))
 
 static const dt_op rows[] = {
@@ -202,6 +279,16 @@ static const dt_op rows[] = {
      .broadcasts = 1U << MASK,
      .derivative = attention_derivative,
      .saves = {EVERYTHING, EVERYTHING, EVERYTHING, EVERYTHING}},
+    {.name = "attention_backward",
+     .internal = true,
+     .inputs = 4,
+     .signature = backward_signature,
+     .packed_length = backward_length,
+     .typing = backward_typing,
+     .kernel = attention_backward,
+     .grouped = 'h',
+     .passes = DT_LINEAR,
+     .scales = 1U << 3},
 };
 
 const dt_family dt_attention_ops = {"network", rows, DT_COUNT(rows)};

@@ -92,6 +92,9 @@ dt_status dt_factors_bind(const dt_call *call, dt_factors *factors) {
         label(t, leading, &factors->inputs[i]);
         DT_TRY(bind_sizes(call, i, factors));
     }
+    if (call->op->packed_length) {
+        factors->size['P'] = call->op->packed_length(call);
+    }
     for (int factor = 0; factor < DT_FACTOR_LIMIT; factor++) {
         factors->size[factor] = factors->size[factor] < 0 ? 1 : factors->size[factor];
     }

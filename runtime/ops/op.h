@@ -74,6 +74,7 @@ typedef struct dt_op {
     dt_reduction reduction; /* of the reduced factors */
     char grouped;           /* a factor whose size in some inputs may divide that in the first */
     unsigned broadcasts;    /* inputs whose named dims may have size 1 too */
+    int64_t (*packed_length)(const dt_call *call); /* the size of a factor P that no input has */
 
     /* How a Partial can pass through. Masks are of inputs. */
     unsigned passes; /* the reductions that commute with the op */

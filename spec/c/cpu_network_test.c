@@ -249,6 +249,70 @@ static void check_attention(dt_dtype dtype, heads z, bool causal, layout how) {
     free_arrays();
 }
 
+/* One query's part of each gradient: its own row of the first, and its terms of the others. */
+static void derive_query(heads z, int64_t visible, const dt_scalar *const in[4],
+                         double *const grads[3]) {
+    const dt_scalar *query = in[0], *keys = in[1], *values = in[2], *grad = in[3];
+    double weights[1100], slopes[1100], usual = 0;
+    for (int64_t j = 0; j < visible; j++) {
+        weights[j] = slopes[j] = 0;
+        for (int64_t i = 0; i < z.d; i++) {
+            weights[j] += 0.3 * query[i].real * keys[j * z.d + i].real;
+        }
+        for (int64_t i = 0; i < z.e; i++) {
+            slopes[j] += grad[i].real * values[j * z.e + i].real;
+        }
+    }
+    log_softmax(weights, visible);
+    for (int64_t j = 0; j < visible; j++) {
+        weights[j] = exp(weights[j]);
+        usual += weights[j] * slopes[j];
+    }
+    for (int64_t j = 0; j < visible; j++) {
+        double slope = 0.3 * weights[j] * (slopes[j] - usual);
+        for (int64_t i = 0; i < z.d; i++) {
+            grads[0][i] += slope * keys[j * z.d + i].real;
+            grads[1][j * z.d + i] += slope * query[i].real;
+        }
+        for (int64_t i = 0; i < z.e; i++) {
+            grads[2][j * z.e + i] += weights[j] * grad[i].real;
+        }
+    }
+}
+
+static void check_attention_backward(dt_dtype dtype, heads z, bool causal, layout how) {
+    dt_array q = filled_array(dtype, (shape){4, {z.b, z.h, z.t, z.d}}, any_layout(), plain_value);
+    dt_array k = filled_array(dtype, (shape){4, {z.b, z.g, z.s, z.d}}, how, plain_value);
+    dt_array v = filled_array(dtype, (shape){4, {z.b, z.g, z.s, z.e}}, how, plain_value);
+    dt_array grad = filled_array(dtype, (shape){4, {z.b, z.h, z.t, z.e}}, how, plain_value);
+    dt_dtype math = dt_math_dtype(dtype);
+    dt_array grads[] = {new_array(math, (shape){4, {z.b, z.h, z.t, z.d}}, DENSE),
+                        new_array(math, (shape){4, {z.b, z.h, z.s, z.d}}, DENSE),
+                        new_array(math, (shape){4, {z.b, z.h, z.s, z.e}}, DENSE)};
+    SUCCEEDS(cpu->attention_backward(grads, &grad, &q, &k, &v, 0.3, causal));
+    const dt_scalar *in[] = {unpacked(&q), unpacked(&k), unpacked(&v), unpacked(&grad)};
+    double *sums[3];
+    for (int i = 0; i < 3; i++) {
+        sums[i] = live_arrays[live_count++] = calloc((size_t)numel(&grads[i]), sizeof(double));
+    }
+    for (int64_t row = 0; row < z.b * z.h * z.t; row++) {
+        int64_t own = row / z.t * z.s;
+        int64_t shared = row / z.t / (z.h / z.g) * z.s;
+        derive_query(z, causal ? row % z.t + 1 + z.s - z.t : z.s,
+                     (const dt_scalar *[]){in[0] + row * z.d, in[1] + shared * z.d,
+                                           in[2] + shared * z.e, in[3] + row * z.e},
+                     (double *[]){sums[0] + row * z.d, sums[1] + own * z.d, sums[2] + own * z.e});
+    }
+    for (int i = 0; i < 3; i++) {
+        for (int64_t j = 0; j < numel(&grads[i]); j++) {
+            expect("attention's gradient", &grads[i], j, dt_real(sums[i][j]),
+                   32 * epsilon_of(math) * (1 + fabs(sums[i][j])));
+        }
+        record(&grads[i]);
+    }
+    free_arrays();
+}
+
 static void attention(void) {
     static const int64_t lengths[] = {1, 1, 2, 5, 9, 21};
     static const int64_t widths[] = {1, 4, 8, 19, 32};
@@ -260,11 +324,17 @@ static void attention(void) {
         z.d = PICK(widths);
         z.e = PICK(widths);
         check_attention(PICK(floats), z, random_below(2), any_layout());
+        if (z.s > 0) {
+            check_attention_backward(PICK(floats), z, z.t <= z.s && random_below(2), any_layout());
+        }
     }
     check_attention(DT_FLOAT32, (heads){1, 4, 2, 1, 600, 64, 64}, true, PADDED);
     check_attention(DT_FLOAT32, (heads){1, 2, 1, 150, 170, 16, 8}, true, SHUFFLED);
     check_attention(DT_FLOAT32, (heads){1, 1, 1, 290, 20, 8, 8}, true, DENSE);
     check_attention(DT_BFLOAT16, (heads){1, 2, 2, 20, 700, 8, 8}, false, DENSE);
+    check_attention_backward(DT_FLOAT32, (heads){2, 2, 1, 150, 170, 16, 24}, true, DENSE);
+    check_attention_backward(DT_FLOAT64, (heads){1, 1, 1, 140, 600, 3, 4}, true, PADDED);
+    check_attention_backward(DT_BFLOAT16, (heads){1, 2, 2, 140, 530, 8, 8}, false, SHUFFLED);
 }
 
 static void test(void) {

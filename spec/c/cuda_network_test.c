@@ -181,12 +181,50 @@ static void test_attention(void) {
     check_attention(DT_FLOAT32, 10, 5, 10, (int64_t[]){1, 5, 4, 4}); /* more than a small grid */
 }
 
+static void check_attention_backward(dt_dtype dtype, int64_t batches, int64_t groups, int64_t heads,
+                                     const int64_t sizes[4], bool causal) {
+    int64_t queries = sizes[0], keys = sizes[1], depth = sizes[2], width = sizes[3];
+    dt_array q = input(dtype, (shape){4, {batches, heads, queries, depth}}, plain_value);
+    dt_array k = input(dtype, (shape){4, {batches, groups, keys, depth}}, plain_value);
+    dt_array v = input(dtype, (shape){4, {batches, groups, keys, width}}, plain_value);
+    dt_array grad = input(dtype, (shape){4, {batches, heads, queries, width}}, plain_value);
+    dt_dtype math = dt_math_dtype(dtype);
+    dt_array grads[] = {new_array(math, (shape){4, {batches, heads, queries, depth}}, DENSE),
+                        new_array(math, (shape){4, {batches, heads, keys, depth}}, DENSE),
+                        new_array(math, (shape){4, {batches, heads, keys, width}}, DENSE)};
+    double scale = 4 / sqrt((double)depth + 1);
+    ON_EACH_SIDE(
+        attention_backward(all_on(grads, 3), on(&grad), on(&q), on(&k), on(&v), scale, causal));
+    for (int i = 0; i < 3; i++) {
+        agree("attention's gradient", &grads[i], 200 * math_epsilon(dtype), 0);
+    }
+    end_case();
+}
+
+static void test_attention_backward(void) {
+    static const int64_t lengths[] = {1, 2, 5, 16, 33};
+    static const int64_t depths[] = {1, 4, 8, 9, 24};
+    for (int trial = 0; trial < trials(20); trial++) {
+        int64_t groups = 1 + random_below(2);
+        int64_t sizes[] = {PICK(lengths), PICK(lengths), PICK(depths), PICK(depths)};
+        check_attention_backward(PICK(float_dtypes), 1 + trial % 2, groups,
+                                 groups * (1 + trial / 2 % 2), sizes,
+                                 sizes[0] <= sizes[1] && random_below(3));
+    }
+    /* Several bands, with and without aligned rows; rows too long for the registers. */
+    check_attention_backward(DT_BFLOAT16, 1, 1, 2, (int64_t[]){264, 264, 8, 8}, true);
+    check_attention_backward(DT_FLOAT32, 2, 1, 1, (int64_t[]){130, 141, 5, 3}, true);
+    check_attention_backward(DT_FLOAT64, 1, 1, 1, (int64_t[]){3, 2100, 2, 2}, true);
+    check_attention_backward(DT_FLOAT32, 1, 1, 1, (int64_t[]){2, 4200, 4, 4}, false);
+}
+
 static void test(void) {
     test_matmul();
     test_products_keep_their_precision();
     test_rows();
     test_rotate();
     test_attention();
+    test_attention_backward();
 }
 
 int main(void) {

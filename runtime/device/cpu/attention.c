@@ -1,8 +1,10 @@
 /* Attention, a band of queries at a time, so that only that band's scores exist.
  *
  * A band is two products with a softmax between them. In decoding it has few rows, and the
- * products read the cached keys and values where they lie. */
+ * products read the cached keys and values where they lie. Backward makes each band's weights
+ * again, and then takes four more products. */
 #include <math.h>
+#include <string.h>
 
 #include "device/cpu/cpu.h"
 #include "device/cpu/product.h"
@@ -12,21 +14,35 @@
 enum {
     TALLEST_BAND = 128,
     SHORTEST_BAND = 16,
-    BAND_SCORES = 1 << 17 /* bands shrink towards this many scores as the keys grow */
+    SHORTEST_CAUSAL_BAND = 32,
+    BAND_SCORES = 1 << 17, /* bands shrink towards this many scores as the keys grow */
+    WHOLE_VECTORS = 16     /* a row with a multiple of this many scores has no ragged end */
 };
 
 typedef struct attention_job {
     dt_array out, q, mask; /* mask.data is NULL if there is none */
     const dt_array *k;
     const dt_array *v;
+    const dt_array *grads; /* in backward, where `out` is the result's gradient */
     dt_dtype math;
     double scale;
     bool causal;
     int64_t height; /* of a band */
     int64_t bands;  /* per head */
-    char *scratch;  /* for each thread, a band's scores and then its results */
+    char *scratch;  /* for each thread, a band's scores and then its results or their gradients */
     size_t scratch_bytes;
 } attention_job;
+
+typedef struct band {
+    int64_t batch, head, group;
+    int64_t first, rows; /* its queries */
+    int64_t keys;        /* that the last of them sees */
+    dt_matrix scores;
+    char *spare; /* the rest of the scratch */
+    char *workspace;
+} band;
+
+static const dt_matrix none;
 
 static dt_matrix head_of(const dt_array *array, int64_t batch, int64_t head) {
     int64_t offset = batch * array->stride[0] + head * array->stride[1];
@@ -34,28 +50,51 @@ static dt_matrix head_of(const dt_array *array, int64_t batch, int64_t head) {
                        array->stride[2], array->stride[3]};
 }
 
+static dt_matrix rows_of(const dt_array *array, const band *b) {
+    return dt_matrix_from(head_of(array, b->batch, b->head), b->first, 0);
+}
+
 static int64_t visible_keys(const attention_job *job, int64_t query) {
     int64_t keys = job->k->shape[2];
     return job->causal ? dt_max(query + 1 + keys - job->q.shape[2], 0) : keys;
 }
 
-static void clear(dt_matrix matrix, int64_t count) {
-    static const dt_element zero;
-    dt_cpu_move(matrix.data, matrix.dtype, 1, &zero, matrix.dtype, 0, count);
+/* `head` counts through all batches. */
+static band band_at(const attention_job *job, int thread, int64_t head, int64_t number) {
+    int64_t heads = job->q.shape[1];
+    band b = {.batch = head / heads,
+              .head = head % heads,
+              .group = head % heads / (heads / job->k->shape[1]),
+              .first = number * job->height,
+              .workspace = dt_cpu_workspace(thread)};
+    b.rows = dt_min(job->height, job->q.shape[2] - b.first);
+    b.keys = visible_keys(job, b.first + b.rows - 1);
+    b.scores =
+        (dt_matrix){job->scratch + (size_t)thread * job->scratch_bytes, job->math, b.keys, 1};
+    b.spare = dt_matrix_from(b.scores, b.rows, 0).data;
+    return b;
 }
 
-/* `factors` and `hidden` are blocks full of the scale and of -infinity. */
-static void scale_and_mask(const attention_job *job, dt_matrix scores, dt_matrix mask,
-                           int64_t count, const dt_buffer *factors, const dt_buffer *hidden) {
-    dt_dtype math = job->math;
+/* ---- A band's weights ---- */
+
+static void scale_scores(const attention_job *job, const band *b) {
+    int64_t count = b->rows * b->keys;
+    dt_buffer factors;
+    dt_cpu_move(&factors, job->math, 1, &job->scale, DT_FLOAT64, 0, dt_min(count, DT_BLOCK));
+    for (int64_t i = 0; i < count; i += DT_BLOCK) {
+        char *block = dt_matrix_from(b->scores, 0, i).data;
+        dt_cpu_kernels.map[DT_FORMULA_mul][job->math](block, block, &factors, NULL,
+                                                      dt_min(DT_BLOCK, count - i));
+    }
+}
+
+/* `hidden` is a block full of -infinity. */
+static void apply_mask(dt_matrix scores, dt_matrix mask, int64_t count, const dt_buffer *hidden) {
+    dt_dtype math = scores.dtype;
     dt_buffer buffer;
     for (int64_t i = 0; i < count; i += DT_BLOCK) {
         int64_t run = dt_min(DT_BLOCK, count - i);
         char *block = dt_matrix_from(scores, 0, i).data;
-        dt_cpu_kernels.map[DT_FORMULA_mul][math](block, block, factors, NULL, run);
-        if (!mask.data) {
-            continue;
-        }
         const void *terms = dt_cpu_stage(&buffer, math, dt_matrix_from(mask, 0, i).data, mask.dtype,
                                          mask.column_stride, run);
         if (mask.dtype == DT_BOOL) {
@@ -66,55 +105,94 @@ static void scale_and_mask(const attention_job *job, dt_matrix scores, dt_matrix
     }
 }
 
-static void weigh(const attention_job *job, dt_matrix scores, int64_t batch, int64_t head,
-                  int64_t first, int64_t rows) {
+/* How many of a row's scores take part in its softmax. */
+static int64_t padded_keys(const attention_job *job, const band *b, int64_t row) {
+    int64_t visible = visible_keys(job, b->first + row);
+    return dt_min(dt_ceil_div(visible, WHOLE_VECTORS) * WHOLE_VECTORS, b->keys);
+}
+
+/* All rows are masked before any is read again, so that no load waits for a narrower store. */
+static void hide_keys(const attention_job *job, const band *b) {
     static const double minus_infinity = -INFINITY;
-    int64_t keys = scores.row_stride;
-    dt_buffer factors;
+    size_t size = (size_t)dt_dtype_size(job->math);
     dt_buffer hidden;
-    dt_cpu_move(&factors, job->math, 1, &job->scale, DT_FLOAT64, 0, dt_min(keys, DT_BLOCK));
-    dt_cpu_move(&hidden, job->math, 1, &minus_infinity, DT_FLOAT64, 0, dt_min(keys, DT_BLOCK));
-    for (int64_t row = 0; row < rows; row++) {
-        int64_t visible = visible_keys(job, first + row);
-        dt_matrix line = dt_matrix_from(scores, row, 0);
-        dt_matrix mask = {0};
+    dt_cpu_move(&hidden, job->math, 1, &minus_infinity, DT_FLOAT64, 0, dt_min(b->keys, DT_BLOCK));
+    for (int64_t row = 0; row < b->rows; row++) {
+        int64_t visible = visible_keys(job, b->first + row);
+        int64_t padded = padded_keys(job, b, row);
+        dt_matrix line = dt_matrix_from(b->scores, row, 0);
         if (job->mask.data) {
-            mask = dt_matrix_from(head_of(&job->mask, batch, head), first + row, 0);
+            apply_mask(line, dt_matrix_from(rows_of(&job->mask, b), row, 0), visible, &hidden);
         }
-        scale_and_mask(job, line, mask, visible, &factors, &hidden);
-        dt_cpu_kernels.softmax[job->math](line.data, line.data, visible, false, true);
-        clear(dt_matrix_from(line, 0, visible), keys - visible);
+        memcpy(dt_matrix_from(line, 0, visible).data, &hidden, (size_t)(padded - visible) * size);
+        memset(dt_matrix_from(line, 0, padded).data, 0, (size_t)(b->keys - padded) * size);
     }
 }
 
-static void attend_band(const attention_job *job, int thread, int64_t batch, int64_t head,
-                        int64_t first) {
-    int64_t rows = dt_min(job->height, job->q.shape[2] - first);
-    int64_t keys = visible_keys(job, first + rows - 1);
-    int64_t depth = job->q.shape[3];
-    int64_t width = job->out.shape[3];
-    int64_t group = head / (job->q.shape[1] / job->k->shape[1]);
-    char *workspace = dt_cpu_workspace(thread);
-    dt_matrix scores = {job->scratch + (size_t)thread * job->scratch_bytes, job->math, keys, 1};
-    dt_matrix results = {dt_matrix_from(scores, rows, 0).data, job->math, width, 1};
-    dt_matrix none = {0};
-    if (keys > 0) {
-        dt_cpu_product(scores, none, dt_matrix_from(head_of(&job->q, batch, head), first, 0),
-                       dt_matrix_transposed(head_of(job->k, batch, group)), rows, keys, depth,
-                       workspace);
-        weigh(job, scores, batch, head, first, rows);
+static void weigh(const attention_job *job, const band *b) {
+    dt_cpu_product(b->scores, none, rows_of(&job->q, b),
+                   dt_matrix_transposed(head_of(job->k, b->batch, b->group)), b->rows, b->keys,
+                   job->q.shape[3], b->workspace);
+    scale_scores(job, b);
+    if (job->causal || job->mask.data) {
+        hide_keys(job, b);
     }
-    dt_cpu_product(results, none, scores, head_of(job->v, batch, group), rows, width, keys,
-                   workspace);
-    dt_matrix_copy(dt_matrix_from(head_of(&job->out, batch, head), first, 0), results, rows, width);
+    for (int64_t row = 0; row < b->rows; row++) {
+        char *line = dt_matrix_from(b->scores, row, 0).data;
+        dt_cpu_kernels.softmax[job->math](line, line, padded_keys(job, b, row), false, true);
+    }
 }
+
+/* ---- Sharing out the work ---- */
+
+/* Shorter bands skip more of what a causal mask hides, but copy the keys more often. */
+static void cut_bands(attention_job *job) {
+    int64_t keys = job->k->shape[2];
+    int64_t height = dt_max(BAND_SCORES / dt_max(keys, 1) / 16 * 16, SHORTEST_BAND);
+    if (job->causal) {
+        height = dt_min(height, dt_max(keys / 4 / 16 * 16, SHORTEST_CAUSAL_BAND));
+    }
+    job->height = dt_min(dt_min(height, TALLEST_BAND), job->q.shape[2]);
+    job->bands = dt_ceil_div(job->q.shape[2], job->height);
+}
+
+static int64_t band_cost(const attention_job *job) {
+    return (job->k->shape[2] + 1) * (job->q.shape[3] + job->out.shape[3]) *
+           (dt_dtype_size(job->math) + job->height / 4);
+}
+
+/* Each row of a band needs `spare` elements beside its scores. */
+static dt_status run(attention_job *job, dt_cpu_task *task, int64_t items, int64_t cost,
+                     int64_t spare) {
+    int64_t row_bytes = (job->k->shape[2] + spare) * dt_dtype_size(job->math);
+    job->scratch_bytes = (size_t)dt_ceil_div(job->height * row_bytes, 64) * 64;
+    size_t bytes = job->scratch_bytes * (size_t)dt_cpu_threads_for(items, cost);
+    void *scratch = NULL;
+    DT_TRY(dt_cpu_allocate(bytes, &scratch));
+    job->scratch = scratch;
+    dt_cpu_parallel(task, job, items, cost);
+    dt_cpu_release(scratch, bytes);
+    return DT_OK;
+}
+
+/* ---- Forward ---- */
 
 static void attend_bands(const void *context, int thread, int64_t begin, int64_t end) {
     const attention_job *job = context;
-    int64_t heads = job->q.shape[1];
+    int64_t width = job->out.shape[3];
     for (int64_t item = begin; item < end; item++) {
-        int64_t head = item / job->bands;
-        attend_band(job, thread, head / heads, head % heads, item % job->bands * job->height);
+        band b = band_at(job, thread, item / job->bands, item % job->bands);
+        dt_matrix out = rows_of(&job->out, &b);
+        dt_matrix results =
+            out.dtype == job->math ? out : (dt_matrix){b.spare, job->math, width, 1};
+        if (b.keys > 0) {
+            weigh(job, &b);
+        }
+        dt_cpu_product(results, none, b.scores, head_of(job->v, b.batch, b.group), b.rows, width,
+                       b.keys, b.workspace);
+        if (results.data != out.data) {
+            dt_matrix_copy(out, results, b.rows, width);
+        }
     }
 }
 
@@ -145,21 +223,66 @@ dt_status dt_cpu_attention(const dt_array *out, const dt_array *q, const dt_arra
         heads_to_rows(&job.q, k->shape[1]);
         heads_to_rows(&job.mask, k->shape[1]);
     }
-    int64_t keys = k->shape[2];
-    int64_t queries = job.q.shape[2];
-    int64_t size = dt_dtype_size(job.math);
-    int64_t fitting = dt_max(BAND_SCORES / dt_max(keys, 1) / 16 * 16, SHORTEST_BAND);
-    job.height = dt_min(dt_min(fitting, TALLEST_BAND), queries);
-    job.bands = dt_ceil_div(queries, job.height);
-    job.scratch_bytes = (size_t)dt_ceil_div(job.height * (keys + out->shape[3]) * size, 64) * 64;
-
+    cut_bands(&job);
     int64_t items = job.q.shape[0] * job.q.shape[1] * job.bands;
-    int64_t cost = (keys + 1) * (q->shape[3] + out->shape[3]) * (size + job.height / 4);
-    size_t bytes = job.scratch_bytes * (size_t)dt_cpu_threads_for(items, cost);
-    void *scratch = NULL;
-    DT_TRY(dt_cpu_allocate(bytes, &scratch));
-    job.scratch = scratch;
-    dt_cpu_parallel(attend_bands, &job, items, cost);
-    dt_cpu_release(scratch, bytes);
-    return DT_OK;
+    return run(&job, attend_bands, items, band_cost(&job), out->shape[3]);
+}
+
+/* ---- Backward ---- */
+
+/* Adds the transpose of `weights` times the band's `rows` to a head's gradient of k or v. The last
+ * band sees every key, so it goes first and has nothing to add to. */
+static void add_by_key(const attention_job *job, const band *b, const dt_array *grad,
+                       dt_matrix weights, dt_matrix rows) {
+    bool last = b->first + b->rows == job->q.shape[2];
+    for (int64_t key = 0; key < b->keys; key += DT_PANEL) {
+        dt_matrix sums = dt_matrix_from(head_of(grad, b->batch, b->head), key, 0);
+        dt_cpu_product(sums, last ? none : sums,
+                       dt_matrix_transposed(dt_matrix_from(weights, 0, key)), rows,
+                       dt_min(DT_PANEL, b->keys - key), grad->shape[3], b->rows, b->workspace);
+    }
+}
+
+static void derive_band(const attention_job *job, const band *b) {
+    dt_matrix grad = rows_of(&job->out, b);
+    dt_matrix slopes = {b->spare, job->math, b->keys, 1};
+    weigh(job, b);
+    add_by_key(job, b, &job->grads[2], b->scores, grad);
+    dt_cpu_product(slopes, none, grad, dt_matrix_transposed(head_of(job->v, b->batch, b->group)),
+                   b->rows, b->keys, job->out.shape[3], b->workspace);
+    for (int64_t row = 0; row < b->rows; row++) {
+        dt_cpu_kernels.softmax_backward[job->math](dt_matrix_from(slopes, row, 0).data,
+                                                   dt_matrix_from(b->scores, row, 0).data, b->keys,
+                                                   job->scale);
+    }
+    dt_cpu_product(rows_of(&job->grads[0], b), none, slopes, head_of(job->k, b->batch, b->group),
+                   b->rows, job->q.shape[3], b->keys, b->workspace);
+    add_by_key(job, b, &job->grads[1], slopes, rows_of(&job->q, b));
+}
+
+/* All of a head's bands add to the same gradients, so one thread takes them. */
+static void derive_heads(const void *context, int thread, int64_t begin, int64_t end) {
+    const attention_job *job = context;
+    for (int64_t head = begin; head < end; head++) {
+        for (int64_t number = job->bands - 1; number >= 0; number--) {
+            band b = band_at(job, thread, head, number);
+            derive_band(job, &b);
+        }
+    }
+}
+
+dt_status dt_cpu_attention_backward(const dt_array grads[3], const dt_array *grad,
+                                    const dt_array *q, const dt_array *k, const dt_array *v,
+                                    double scale, bool causal) {
+    attention_job job = {.out = *grad,
+                         .q = *q,
+                         .k = k,
+                         .v = v,
+                         .grads = grads,
+                         .math = dt_math_dtype(q->dtype),
+                         .scale = scale,
+                         .causal = causal};
+    cut_bands(&job);
+    return run(&job, derive_heads, q->shape[0] * q->shape[1], 2 * job.bands * band_cost(&job),
+               k->shape[2]);
 }

@@ -44,6 +44,9 @@ dt_status dt_cpu_rotate(const dt_array *out, const dt_array *in, const dt_piece 
                         int64_t offset, double theta, bool inverse);
 dt_status dt_cpu_attention(const dt_array *out, const dt_array *q, const dt_array *k,
                            const dt_array *v, const dt_array *mask, double scale, bool causal);
+dt_status dt_cpu_attention_backward(const dt_array grads[3], const dt_array *grad,
+                                    const dt_array *q, const dt_array *k, const dt_array *v,
+                                    double scale, bool causal);
 dt_status dt_cpu_generate(const dt_array *out, const dt_piece *piece, const dt_pattern *pattern);
 dt_status dt_cpu_update(const dt_update *rule, const dt_array *weights, const dt_array *grad,
                         const dt_array *first, const dt_array *second, const dt_array *rounded);

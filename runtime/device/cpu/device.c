@@ -110,6 +110,7 @@ const dt_device dt_cpu_device = {
     .normalize_backward = dt_cpu_normalize_backward,
     .rotate = dt_cpu_rotate,
     .attention = dt_cpu_attention,
+    .attention_backward = dt_cpu_attention_backward,
     .generate = dt_cpu_generate,
     .update = dt_cpu_update,
 };

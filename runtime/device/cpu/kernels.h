@@ -25,6 +25,10 @@ typedef void dt_convert_kernel(void *out, const void *in, int64_t count);
 typedef void dt_softmax_kernel(void *out, const void *in, int64_t count, bool logarithm,
                                bool zero_if_masked);
 
+/* Turns the gradient of softmax's result, in place, into `scale` times that of its input. */
+typedef void dt_softmax_backward_kernel(void *grad, const void *result, int64_t count,
+                                        double scale);
+
 typedef void dt_normalize_kernel(void *out, const void *in, const void *weight, const void *bias,
                                  int64_t count, double epsilon, bool center);
 
@@ -55,7 +59,7 @@ typedef struct dt_floats {
 } dt_floats;
 
 /* out [m, n] = addend + a [m, k] times b [k, n], for k > 0. `b` has dense rows or dense columns.
- * The others have dense rows, but `addend` may have no data. */
+ * `out` and `addend` have dense rows, but `addend` may have no data. */
 typedef struct dt_float_product {
     float *out;
     int64_t out_step;
@@ -88,6 +92,7 @@ typedef struct dt_kernels {
     dt_convert_kernel *convert[DT_DTYPE_COUNT][DT_DTYPE_COUNT];
 
     dt_softmax_kernel *softmax[DT_DTYPE_COUNT];
+    dt_softmax_backward_kernel *softmax_backward[DT_DTYPE_COUNT];
     dt_normalize_kernel *normalize[DT_DTYPE_COUNT];
     dt_normalize_backward_kernel *normalize_backward[DT_DTYPE_COUNT];
     dt_rotate_kernel *rotate[DT_DTYPE_COUNT];

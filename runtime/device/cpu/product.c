@@ -11,6 +11,7 @@ enum {
     FEW_ROWS_DEPTH = 4096,     /* terms per kernel call: bounds the rounding error and a's copy */
     FEW_ROWS_WIDTH = 32768,    /* elements of out that a dense_rows call keeps in cache */
     FLOAT_KERNEL_DEPTH = 1024, /* with more terms, OpenBLAS's copies pay for themselves */
+    STRIDED_DEPTH = 128,       /* the same, if the rows of a are not dense */
     LONGEST_CALL = 1 << 20     /* OpenBLAS counts in int */
 };
 
@@ -133,9 +134,10 @@ static dt_floats as_floats(dt_matrix matrix) {
 
 static bool suits_float_kernel(dt_matrix addend, dt_matrix a, dt_matrix b, int64_t m, int64_t k) {
     return dt_cpu_kernels.float_product && a.dtype == DT_FLOAT32 && b.dtype == DT_FLOAT32 &&
-           a.column_stride == 1 && (b.column_stride == 1 || b.row_stride == 1) &&
+           (b.column_stride == 1 || b.row_stride == 1) &&
            (!addend.data || (addend.dtype == DT_FLOAT32 && addend.column_stride == 1)) && k > 0 &&
-           k <= FLOAT_KERNEL_DEPTH && !dt_has_few_rows(b, m, k);
+           k <= (a.column_stride == 1 ? FLOAT_KERNEL_DEPTH : STRIDED_DEPTH) &&
+           !dt_has_few_rows(b, m, k);
 }
 
 void dt_cpu_product(dt_matrix out, dt_matrix addend, dt_matrix a, dt_matrix b, int64_t m, int64_t n,
@@ -148,7 +150,10 @@ void dt_cpu_product(dt_matrix out, dt_matrix addend, dt_matrix a, dt_matrix b, i
         return;
     }
     dt_element zero = {0};
-    dt_matrix_copy(out, addend.data ? addend : (dt_matrix){(char *)&zero, out.dtype, 0, 0}, m, n);
+    if (addend.data != out.data) {
+        dt_matrix_copy(out, addend.data ? addend : (dt_matrix){(char *)&zero, out.dtype, 0, 0}, m,
+                       n);
+    }
     if (k == 0) {
         return;
     }

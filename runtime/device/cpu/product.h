@@ -27,7 +27,8 @@ static inline bool dt_has_few_rows(dt_matrix b, int64_t m, int64_t k) {
 }
 
 /* out [m, n] = addend + a [m, k] times b [k, n], for m <= DT_PANEL. `out` has dense rows of b's
- * accumulator dtype. An addend with no data is zero. `workspace` has room for two panels. */
+ * accumulator dtype. An addend with no data is zero, and it may be `out` itself. `workspace` has
+ * room for two panels. */
 void dt_cpu_product(dt_matrix out, dt_matrix addend, dt_matrix a, dt_matrix b, int64_t m, int64_t n,
                     int64_t k, char *workspace);
 

@@ -80,7 +80,7 @@ INLINE void store_tile(dt_float_product p, int rows, floats sums[ROWS][2], int64
 INLINE void multiply_tile(const dt_float_product *p, int rows, const float *strip, int64_t column) {
     floats sums[ROWS][2] = {0};
     const float *a = p->a.data;
-    UNROLL_BY(4) for (const float *end = a + p->k; a < end; a++, strip += STRIP) {
+    UNROLL_BY(4) for (int64_t i = p->k; i > 0; i--, a += p->a.column_stride, strip += STRIP) {
         floats left = load_floats(strip);
         floats right = load_floats(strip + LANES_floats);
         UNROLL for (int r = 0; r < rows; r++) {

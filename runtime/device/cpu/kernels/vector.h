@@ -163,18 +163,61 @@ DT_TERNARY(multiply_add, floats, floats, (a * b) + c)
 DT_TERNARY(multiply_add, doubles, doubles, (a * b) + c)
 #endif
 
-#define VECTOR_MATH(V, S, name, f)  \
+/* exp(x) for x <= 0 or NaN. Terms too small to be normal numbers become 0: masks make them common,
+ * and they are slow to compute and to use.
+ *
+ * With x = n log(2) + r, it is 2^n times a Taylor series in r. Adding `rounder` leaves n, plus the
+ * bias of an exponent, in a float's lowest bits. log(2) has two parts, so that n times the first is
+ * exact. */
+INLINE floats decay_floats(floats x) {
+    static const float series[] = {1.0F / 720, 1.0F / 120, 1.0F / 24, 1.0F / 6, 0.5F, 1, 1};
+    const float rounder = 0x1.8p23F + 127;
+    floats_mask tiny = x < -87.0F;
+    floats rounded = dt_multiply_add_floats(x, splat_floats((float)M_LOG2E), splat_floats(rounder));
+    floats n = rounded - rounder;
+    floats r = dt_multiply_add_floats(n, splat_floats(-0x1.62ep-1F), x);
+    r = dt_multiply_add_floats(n, splat_floats((float)(0x1.62ep-1 - M_LN2)), r);
+    floats sum = splat_floats(1.0F / 5040);
+    UNROLL for (int i = 0; i < DT_COUNT(series); i++) {
+        sum = dt_multiply_add_floats(sum, r, splat_floats(series[i]));
+    }
+    typedef uint32_t bits __attribute__((vector_size(VECTOR_BYTES)));
+    floats power = (floats)(((bits)rounded << 23) & ~(bits)tiny);
+    return (floats)((floats_mask)sum & ~tiny) * power;
+}
+
+/* The normal distribution, for gelu. libmvec's erf looks up tables, at three times the cost. The
+ * tail beyond |a| is the bell times a polynomial in t, fitted to within 1.3e-7 (1 + a^2 / 2) of its
+ * value. */
+DT_UNARY(bell, floats, floats, decay_floats(-0.5F * a * a))
+
+INLINE floats dt_share_below_floats(floats a) {
+    static const float fit[] = {0.284605927F,  -0.18280652F, 0.219303105F,
+                                0.0512645625F, 0.109021997F, 0.101088333F};
+    floats size = (floats)((floats_mask)a & INT32_MAX);
+    floats t = 1 / dt_multiply_add_floats(size, splat_floats(0.2546875F), splat_floats(1));
+    floats sum = splat_floats(-0.082477344F);
+    UNROLL for (int i = 0; i < DT_COUNT(fit); i++) {
+        sum = dt_multiply_add_floats(sum, t, splat_floats(fit[i]));
+    }
+    floats tail = sum * (t * dt_bell_floats(a));
+    return select_floats(a < 0, tail, 1 - tail);
+}
+
+#define VECTOR_MATH(V, name, f)     \
     LIBRARY_UNARY(exp, V, name, f)  \
     LIBRARY_UNARY(log, V, name, f)  \
     LIBRARY_UNARY(sin, V, name, f)  \
     LIBRARY_UNARY(cos, V, name, f)  \
     LIBRARY_UNARY(tanh, V, name, f) \
     LIBRARY_UNARY(erf, V, name, f)  \
-    LIBRARY_POW(V, name, f)         \
-    DT_COMPOSITE_FORMULAS(V, V, S)
+    LIBRARY_POW(V, name, f)
 
-VECTOR_MATH(floats, float, float32, "f")
-VECTOR_MATH(doubles, double, float64, "")
+VECTOR_MATH(floats, float32, "f")
+VECTOR_MATH(doubles, float64, "")
+DT_NORMAL_FORMULAS(doubles, doubles, double)
+DT_COMPOSITE_FORMULAS(floats, floats, float)
+DT_COMPOSITE_FORMULAS(doubles, doubles, double)
 
 /* As many floats as there are doubles in a vector. */
 typedef float narrow_floats __attribute__((vector_size(VECTOR_BYTES / 2)));

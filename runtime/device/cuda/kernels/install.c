@@ -23,6 +23,7 @@ dt_status dt_cuda_install_kernels(dt_device *device) {
     device->normalize_backward = dt_cuda_normalize_backward;
     device->rotate = dt_cuda_rotate;
     device->attention = dt_cuda_attention;
+    device->attention_backward = dt_cuda_attention_backward;
     device->generate = dt_cuda_generate;
     device->update = dt_cuda_update;
     return DT_OK;

@@ -39,6 +39,9 @@ dt_status dt_cuda_rotate(const dt_array *out, const dt_array *in, const dt_piece
                          int64_t offset, double theta, bool inverse);
 dt_status dt_cuda_attention(const dt_array *out, const dt_array *q, const dt_array *k,
                             const dt_array *v, const dt_array *mask, double scale, bool causal);
+dt_status dt_cuda_attention_backward(const dt_array grads[3], const dt_array *grad,
+                                     const dt_array *q, const dt_array *k, const dt_array *v,
+                                     double scale, bool causal);
 dt_status dt_cuda_generate(const dt_array *out, const dt_piece *piece, const dt_pattern *pattern);
 dt_status dt_cuda_update(const dt_update *rule, const dt_array *weights, const dt_array *grad,
                          const dt_array *first, const dt_array *second, const dt_array *rounded);
@@ -51,6 +54,11 @@ dt_status dt_cuda_convert(const dt_array *out, const dt_array *in);
 /* `matmul` for the dtypes that cuBLAS lacks. */
 dt_status dt_cuda_integer_matmul(const dt_array *out, const dt_array *a, const dt_array *b,
                                  const dt_array *bias);
+
+/* `matmul` of floats [batches, rows, columns] that share no matrix between batches. `out` is some
+ * of the rows of a dense array in scratch memory, and the product is added to it if `add`. */
+dt_status dt_cuda_multiply_batches(const dt_array *out, const dt_array *a, const dt_array *b,
+                                   bool add);
 
 /* The table that the entries were installed in. */
 extern const dt_device *dt_cuda_device;

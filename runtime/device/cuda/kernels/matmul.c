@@ -11,6 +11,7 @@ enum {
 /* The three operands, each as [batches, rows, columns]. */
 typedef struct product {
     dt_array out, a, b;
+    bool add; /* to what `out` holds, which must then be aligned */
     dt_blas_shape shape;
     dt_scratch scratch;
 } product;
@@ -122,7 +123,7 @@ static dt_status multiply(product *p, const dt_array *bias) {
         shape->batches = dt_min(p->out.shape[0] - first, MOST_BATCHES);
         DT_TRY(dt_blas_multiply(shape, batch_at(&p->out, &shape->out, first),
                                 batch_at(&p->a, &shape->a, first),
-                                batch_at(&p->b, &shape->b, first), NULL, bias != NULL));
+                                batch_at(&p->b, &shape->b, first), NULL, bias || p->add));
     }
     return DT_OK;
 }
@@ -148,6 +149,17 @@ static dt_status run(product *p, const dt_array *out, const dt_array *bias) {
     return dt_cuda_copy(&result, &p->out);
 }
 
+static dt_status run_and_release(product *p, const dt_array *out, const dt_array *bias) {
+    dt_status status = run(p, out, bias);
+    dt_scratch_release(&p->scratch);
+    return status;
+}
+
+dt_status dt_cuda_multiply_batches(const dt_array *out, const dt_array *a, const dt_array *b,
+                                   bool add) {
+    return run_and_release(&(product){.a = *a, .b = *b, .add = add}, out, NULL);
+}
+
 dt_status dt_cuda_matmul(const dt_array *out, const dt_array *a, const dt_array *b,
                          const dt_array *bias) {
     if (a->shape[a->ndim - 1] == 0) {
@@ -156,8 +168,5 @@ dt_status dt_cuda_matmul(const dt_array *out, const dt_array *a, const dt_array 
     if (dt_dtype_kind(a->dtype) <= DT_KIND_INTEGER) {
         return dt_cuda_integer_matmul(out, a, b, bias);
     }
-    product p = {.a = *a, .b = *b};
-    dt_status status = run(&p, out, bias);
-    dt_scratch_release(&p.scratch);
-    return status;
+    return run_and_release(&(product){.a = *a, .b = *b}, out, bias);
 }
