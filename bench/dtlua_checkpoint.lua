@@ -1,8 +1,10 @@
--- Times "checkpoint:save:MIB" and "checkpoint:load:MIB", for dtlua_side.lua. pytorch_checkpoint.py is its twin.
+-- Times "checkpoint:save:MIB" and "checkpoint:load:MIB", for dtlua_side.lua. A load needs a save, so whichever comes
+-- first reports both. pytorch_checkpoint.py is its twin.
 
 local dt = require "dtlua"
+local timing = require "dtlua_timing"
 
-local TENSORS, COLUMNS, SAMPLES = 16, 4096, 3
+local TENSORS, COLUMNS, SAMPLES = 16, 4096, 2
 
 -- Beside the sources, since a temporary folder may be in memory.
 local FOLDER = debug.getinfo(1, "S").source:match("^@(.*)bench/[^/]*$") .. "build/bench-checkpoint"
@@ -25,21 +27,24 @@ local function time(call, state)
   return dt.from_local(dt.tensor(dt.clock() - start, {dtype = "float64"}), dt.mesh(), {dt.Partial("max")}):item()
 end
 
-local function run(work)
-  local kind, mebibytes = work:match(":(%a+):(%d+)$")
-  local saved, loaded = make_state(tonumber(mebibytes), 0, dt.rand), make_state(tonumber(mebibytes), 1, dt.ones)
+local function run(mebibytes)
+  local saved, loaded = make_state(mebibytes, 0, dt.rand), make_state(mebibytes, 1, dt.ones)
   remove_folder()
   dt.checkpoint.save(FOLDER, saved)
   dt.checkpoint.load(FOLDER, loaded)
-  for name, x in pairs(saved) do assert(x:eq(loaded[name]):all():item(), work .. " gave a wrong result") end
+  for name, x in pairs(saved) do assert(x:eq(loaded[name]):all():item(), "a checkpoint gave a wrong result") end
   for _ = 1, SAMPLES do
-    if kind == "save" then remove_folder() end
-    local seconds = time(dt.checkpoint[kind], kind == "save" and saved or loaded)
-    dt.print(("sample %s %.9g"):format(work, seconds))
+    remove_folder()
+    timing.report("checkpoint:save:" .. mebibytes, time(dt.checkpoint.save, saved))
+    timing.report("checkpoint:load:" .. mebibytes, time(dt.checkpoint.load, loaded))
   end
   remove_folder()
 end
 
+local reported = {}
+
 return function(work)
-  dt.scope(run, work)
+  local mebibytes = tonumber(work:match("%d+$"))
+  if not reported[mebibytes] then dt.scope(run, mebibytes) end
+  reported[mebibytes] = true
 end

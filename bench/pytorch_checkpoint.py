@@ -1,5 +1,6 @@
 """Times torch.distributed.checkpoint, for pytorch_side.py, as dtlua_checkpoint.lua times dtlua."""
 
+import functools
 import os
 import shutil
 import time
@@ -7,9 +8,10 @@ import time
 import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
+from pytorch_timing import report, slowest
 from torch.distributed.tensor import DTensor, Shard
 
-TENSORS, COLUMNS, SAMPLES = 16, 4096, 3
+TENSORS, COLUMNS, SAMPLES = 16, 4096, 2
 FOLDER = os.path.join(os.path.dirname(os.path.abspath(__file__)), "..", "build", "bench-checkpoint")
 
 
@@ -34,21 +36,20 @@ def load(state):
     dcp.load(state, storage_reader=dcp.FileSystemReader(FOLDER))
 
 
-def samples(work, mesh):
-    """Yields this rank's seconds for each of a few calls."""
-    _, kind, mebibytes = work.split(":")
+@functools.cache
+def report_both(mebibytes, mesh):
     torch.manual_seed(dist.get_rank())
-    saved, loaded = make_state(int(mebibytes), mesh, 0, torch.rand), make_state(int(mebibytes), mesh, 1, torch.ones)
+    saved, loaded = make_state(mebibytes, mesh, 0, torch.rand), make_state(mebibytes, mesh, 1, torch.ones)
     remove_folder()
     save(saved)
     load(loaded)
     if not all(torch.equal(x.full_tensor(), loaded[name].full_tensor()) for name, x in saved.items()):
-        raise RuntimeError(f"{work} gave a wrong result")
+        raise RuntimeError("a checkpoint gave a wrong result")
     for _ in range(SAMPLES):
-        if kind == "save":
-            remove_folder()
-        dist.barrier()
-        start = time.perf_counter()
-        save(saved) if kind == "save" else load(loaded)
-        yield time.perf_counter() - start
+        remove_folder()
+        for call, state in ((save, saved), (load, loaded)):
+            dist.barrier()
+            start = time.perf_counter()
+            call(state)
+            report("sample", f"checkpoint:{call.__name__}:{mebibytes}", slowest(time.perf_counter() - start))
     remove_folder()

@@ -12,7 +12,7 @@ import sys
 import torch
 from pytorch_models import run_own_gpt2, run_transformers
 from pytorch_start import on_ranks
-from pytorch_timing import measure, report, slowest
+from pytorch_timing import measure, report
 
 __all__ = ["measure", "report", "run_transformers"]  # for pytorch_cuda.py
 
@@ -33,8 +33,7 @@ def time_work(work, mesh, seconds, task):
     elif kind == "checkpoint":
         import pytorch_checkpoint
 
-        for sample in pytorch_checkpoint.samples(work, mesh):
-            report("sample", work, slowest(sample))
+        pytorch_checkpoint.report_both(int(work.split(":")[2]), mesh)
     else:
         import pytorch_sharded
 
