@@ -30,7 +30,7 @@ local BUILD = (os.getenv "DTLUA_LIBRARY" or ""):match("^(.*)/") or shell.root ..
 local function native(ranks, mode)
   local path = BUILD .. "/bench-native"
   if not shell.output("test -x", shell.quote(path)) then error(path .. " is missing; run `make bench-native`", 0) end
-  return words(TUNED_MALLOC, "OPENBLAS_NUM_THREADS=1 mpirun --allow-run-as-root --oversubscribe --bind-to none",
+  return words(TUNED_MALLOC, "OPENBLAS_NUM_THREADS=1 mpirun --allow-run-as-root --oversubscribe",
     "--mca pml ob1 --mca btl self,vader --mca osc ^ucx --mca plm_rsh_agent false -n", ranks, shell.quote(path), mode)
 end
 
