@@ -167,7 +167,7 @@ static dt_status advance_lane(dt_exchange *exchange, dt_lane *lane, bool *moved)
     }
     if (!lane->started || lane->sent < lane->bytes) {
         dt_frame *frame;
-        DT_TRY(to->transport->reserve(lane->rank, &frame));
+        DT_TRY(to->transport->reserve(lane->rank, next_chunk(lane->bytes, lane->sent), &frame));
         if (!frame) {
             return DT_OK;
         }

@@ -20,7 +20,7 @@ typedef struct dt_frame {
 
 /* `reserve` and `peek` give NULL when they would have to wait. */
 typedef struct dt_transport {
-    dt_status (*reserve)(int peer, dt_frame **frame);
+    dt_status (*reserve)(int peer, size_t data_bytes, dt_frame **frame);
     dt_status (*send)(int peer, size_t data_bytes);
     dt_status (*flush)(int peer, bool *done); /* whether frames need no more calls to arrive */
     dt_status (*peek)(int peer, const dt_frame **frame);

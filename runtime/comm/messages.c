@@ -43,7 +43,8 @@ static dt_status connect_link(int peer) {
     return DT_OK;
 }
 
-static dt_status reserve(int peer, dt_frame **frame) {
+static dt_status reserve(int peer, size_t data_bytes, dt_frame **frame) {
+    (void)data_bytes;
     DT_TRY(connect_link(peer));
     message_link *link = &links[peer];
     int done;

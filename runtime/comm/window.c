@@ -4,12 +4,16 @@
 #include <stdlib.h>
 #include <sys/statvfs.h>
 
+#include "comm/comm.h"
 #include "comm/link.h"
+#include "comm/stores.h"
+#include "device/cpu/cpu.h"
 
 enum {
     RING_HEADER = 128,        /* the receiver's count, away from lines that the sender writes */
     SMALLEST_USEFUL = 4096,   /* below this capacity, messages are faster */
     WINDOW_LIMIT = 256 << 20, /* per host */
+    LARGE_FRAME = 32 << 10,   /* from here it matters how a frame is written */
     PAGE = 4096
 };
 
@@ -20,11 +24,13 @@ typedef struct window_link {
     uint64_t sent;
     uint64_t known_consumed; /* by the peer; read again only when the ring looks full */
     uint64_t consumed;
+    dt_stores stores;
 } window_link;
 
 static MPI_Win window = MPI_WIN_NULL;
 static window_link *links; /* by world rank */
 static size_t frame_stride;
+static double reserved_at; /* when the large frame that is being filled was handed out */
 
 static size_t ring_bytes(size_t capacity) {
     return RING_HEADER + DT_LINK_DEPTH * dt_frame_stride(capacity);
@@ -38,21 +44,28 @@ static _Atomic uint64_t *shared(void *word) {
     return word;
 }
 
-static dt_status reserve(int peer, dt_frame **frame) {
+static dt_status reserve(int peer, size_t data_bytes, dt_frame **frame) {
     window_link *link = &links[peer];
     if (link->sent - link->known_consumed == DT_LINK_DEPTH) {
         link->known_consumed = atomic_load_explicit(shared(link->out), memory_order_acquire);
     }
     bool room = link->sent - link->known_consumed < DT_LINK_DEPTH;
     *frame = room ? frame_at(link->out, link->sent) : NULL;
+    if (room && data_bytes >= LARGE_FRAME) {
+        dt_cpu_write_past_caches((*frame)->data,
+                                 dt_stores_stream_next(&link->stores) ? data_bytes : 0);
+        reserved_at = dt_seconds();
+    }
     return DT_OK;
 }
 
 static dt_status send_frame(int peer, size_t data_bytes) {
-    (void)data_bytes;
     window_link *link = &links[peer];
     dt_frame *frame = frame_at(link->out, link->sent++);
     atomic_store_explicit(shared(&frame->transport), link->sent, memory_order_release);
+    if (data_bytes >= LARGE_FRAME) {
+        dt_stores_note(&link->stores, (dt_seconds() - reserved_at) / (double)data_bytes);
+    }
     return DT_OK;
 }
 

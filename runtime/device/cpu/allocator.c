@@ -42,11 +42,12 @@ static struct {
 static size_t cached;
 static uint64_t releases;
 
-/* The latest uncacheable blocks. Forgetting one costs only speed. */
+/* The latest uncacheable blocks, and then the stretch that was named. Forgetting one costs only
+ * speed. */
 static struct {
     uintptr_t start;
     size_t bytes;
-} latest[REMEMBERED];
+} latest[REMEMBERED + 1];
 
 static unsigned latest_count;
 
@@ -161,8 +162,13 @@ dt_status dt_cpu_allocate(size_t bytes, void **block) {
     return DT_OK;
 }
 
+void dt_cpu_write_past_caches(const void *start, size_t bytes) {
+    latest[REMEMBERED].start = (uintptr_t)start;
+    latest[REMEMBERED].bytes = bytes;
+}
+
 bool dt_cpu_is_uncacheable(const void *address) {
-    for (int i = 0; i < REMEMBERED; i++) {
+    for (int i = 0; i < DT_COUNT(latest); i++) {
         if ((uintptr_t)address - latest[i].start < latest[i].bytes) {
             return true;
         }

@@ -4,8 +4,8 @@
 #include "device/cpu/walk.h"
 
 enum {
-    TILE = 64,         /* the side of a transposed tile, in elements */
-    SMALL_COPY = 16384 /* elements */
+    TILE = 64,        /* the side of a transposed tile, in elements */
+    SMALL_COPY = 4096 /* elements */
 };
 
 typedef struct copy_job {

@@ -13,6 +13,9 @@ size_t dt_cpu_cached_bytes(void);
  * fill such blocks in small chunks, and only this tells a kernel to write them past the caches. */
 bool dt_cpu_is_uncacheable(const void *address);
 
+/* Makes that true of one other stretch of memory too, in place of the one named before. */
+void dt_cpu_write_past_caches(const void *start, size_t bytes);
+
 dt_status dt_cpu_copy(const dt_array *out, const dt_array *in);
 dt_status dt_cpu_fill(const dt_array *out, dt_element value);
 dt_status dt_cpu_map(dt_formula formula, dt_dtype math, const dt_array *out,
