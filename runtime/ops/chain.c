@@ -26,12 +26,8 @@ dt_operand dt_chain_run(dt_chain *chain, const char *name, dt_call call) {
     if (chain->status != DT_OK) {
         return nothing;
     }
-    call.op = dt_op_find(name);
-    call.attributes = call.attributes ? call.attributes : &dt_no_attributes;
     dt_tensor *made = NULL;
-    return dt_chain_adopt(
-        chain, call.op ? dt_dispatch(&call, &made) : dt_invalid("there is no op \"%s\"", name),
-        &made);
+    return dt_chain_adopt(chain, dt_dispatch_named(name, &call, &made), &made);
 }
 
 dt_operand dt_chain_cast(dt_chain *chain, dt_operand x, dt_dtype dtype) {

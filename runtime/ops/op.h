@@ -135,6 +135,9 @@ void dt_trim_caches(void);
 
 extern const dt_attributes dt_no_attributes;
 
+/* Dispatches a call after setting its `op` from a name, and its attributes if they are NULL. */
+dt_status dt_dispatch_named(const char *name, dt_call *call, dt_tensor **result);
+
 /* `attributes` may be NULL. */
 dt_status dt_run(const char *name, const dt_operand *operands, int count,
                  const dt_attributes *attributes, dt_tensor **result);

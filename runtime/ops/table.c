@@ -32,13 +32,16 @@ const dt_op *dt_op_find(const char *name) {
     return NULL;
 }
 
+dt_status dt_dispatch_named(const char *name, dt_call *call, dt_tensor **result) {
+    call->op = dt_op_find(name);
+    call->attributes = call->attributes ? call->attributes : &dt_no_attributes;
+    return call->op ? dt_dispatch(call, result) : dt_invalid("there is no op \"%s\"", name);
+}
+
 dt_status dt_run(const char *name, const dt_operand *operands, int count,
                  const dt_attributes *attributes, dt_tensor **result) {
-    dt_call call = {.op = dt_op_find(name),
-                    .count = count,
-                    .operands = operands,
-                    .attributes = attributes ? attributes : &dt_no_attributes};
-    return call.op ? dt_dispatch(&call, result) : dt_invalid("there is no op \"%s\"", name);
+    dt_call call = {.count = count, .operands = operands, .attributes = attributes};
+    return dt_dispatch_named(name, &call, result);
 }
 
 void dt_pass_gradient(dt_backward *b) {
