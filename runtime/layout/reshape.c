@@ -1,6 +1,10 @@
 /* Layouts that survive a change of shape. Candidates are guessed, then proved from the pieces. */
 #include "layout/reshape.h"
 
+#include <stdlib.h>
+
+#include "base/hash.h"
+
 /* Walks the row-major indices that a piece holds in the dims [first, end), as ranges. */
 typedef struct walk {
     const dt_piece *piece;
@@ -76,7 +80,7 @@ static bool same_elements(const dt_piece *a, const dt_piece *b) {
     return true;
 }
 
-dt_status dt_same_ownership(const dt_spec *a, const dt_spec *b, bool *same) {
+static dt_status compare_pieces(const dt_spec *a, const dt_spec *b, bool *same) {
     unsigned uncut = (dt_axes_of_kind(a, DT_REPLICATE) | dt_axes_of_kind(a, DT_PARTIAL)) &
                      (dt_axes_of_kind(b, DT_REPLICATE) | dt_axes_of_kind(b, DT_PARTIAL));
     dt_status status = DT_OK;
@@ -130,7 +134,7 @@ static dt_status carry_cut(dt_spec *from, dt_spec *to, int axis, dt_placement cu
                 continue;
             }
             to->placements[axis] = dt_cut(d, parts);
-            DT_TRY(dt_same_ownership(from, to, carried));
+            DT_TRY(compare_pieces(from, to, carried));
             if (*carried) {
                 return DT_OK;
             }
@@ -142,7 +146,7 @@ static dt_status carry_cut(dt_spec *from, dt_spec *to, int axis, dt_placement cu
     return DT_OK;
 }
 
-dt_status dt_reshape_layout(const dt_spec *from, dt_spec *to, unsigned *lost) {
+static dt_status carry_cuts(const dt_spec *from, dt_spec *to, unsigned *lost) {
     dt_spec kept = dt_spec_replicated(from, ~0U);
     *to = dt_spec_replicated(to, ~0U);
     *lost = 0;
@@ -157,6 +161,85 @@ dt_status dt_reshape_layout(const dt_spec *from, dt_spec *to, unsigned *lost) {
         *lost |= (unsigned)!carried << axis;
     }
     return DT_OK;
+}
+
+/* ---- Each proof looks at every rank's piece, so the answers are kept. ---- */
+
+typedef struct answer {
+    dt_entry entry;
+    const dt_spec *a;
+    const dt_spec *b;
+    bool of_reshape; /* or else of ownership */
+    bool same;
+    unsigned lost;
+    const dt_spec *reshaped;
+} answer;
+
+static dt_table answers;
+
+static dt_status work_out(answer *asked) {
+    if (!asked->of_reshape) {
+        return compare_pieces(asked->a, asked->b, &asked->same);
+    }
+    dt_spec draft = *asked->b;
+    DT_TRY(carry_cuts(asked->a, &draft, &asked->lost));
+    return dt_spec_intern(&draft, &asked->reshaped);
+}
+
+static dt_status ask(const dt_spec *a, const dt_spec *b, bool of_reshape, const answer **result) {
+    uint64_t hash = dt_mix(dt_facts(a)->entry.hash, dt_facts(b)->entry.hash);
+    hash ^= hash >> 32;
+    for (dt_entry *entry = dt_table_chain(&answers, hash); entry; entry = entry->next) {
+        const answer *known = (const answer *)entry;
+        if (known->a == a && known->b == b && known->of_reshape == of_reshape) {
+            *result = known;
+            return DT_OK;
+        }
+    }
+    answer *made = malloc(sizeof *made);
+    if (!made) {
+        return dt_no_memory();
+    }
+    *made = (answer){.entry.hash = hash, .a = a, .b = b, .of_reshape = of_reshape};
+    dt_status status = work_out(made);
+    if (status == DT_OK) {
+        status = dt_table_insert(&answers, &made->entry);
+    }
+    if (status != DT_OK) {
+        free(made);
+        return status;
+    }
+    *result = made;
+    return DT_OK;
+}
+
+dt_status dt_same_ownership(const dt_spec *a, const dt_spec *b, bool *same) {
+    const answer *found;
+    DT_TRY(ask(a, b, false, &found));
+    *same = found->same;
+    return DT_OK;
+}
+
+dt_status dt_reshape_layout(const dt_spec *from, const dt_spec *to, const dt_spec **result,
+                            unsigned *lost) {
+    const answer *found;
+    DT_TRY(ask(from, to, true, &found));
+    *result = found->reshaped;
+    *lost = found->lost;
+    return DT_OK;
+}
+
+static bool discard(dt_entry *entry) {
+    free(entry);
+    return true;
+}
+
+bool dt_reshapes_need_sweep(void) {
+    return dt_table_is_due(&answers);
+}
+
+void dt_reshapes_sweep(void) {
+    dt_table_sweep(&answers, discard);
 }
 
 dt_status dt_drop_margins(dt_spec *spec, int dim) {
@@ -174,7 +257,10 @@ dt_status dt_drop_margins(dt_spec *spec, int dim) {
     }
     bool same = false;
     if (strided) {
-        DT_TRY(dt_same_ownership(spec, &fewer_parts, &same));
+        const dt_spec *both[2];
+        DT_TRY(dt_spec_intern(spec, &both[0]));
+        DT_TRY(dt_spec_intern(&fewer_parts, &both[1]));
+        DT_TRY(dt_same_ownership(both[0], both[1], &same));
     }
     *spec = same ? fewer_parts : *spec;
     spec->margins[dim] = (dt_margins){0, 0};

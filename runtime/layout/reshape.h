@@ -4,13 +4,18 @@
 
 #include "layout/spec.h"
 
-/* Whether each rank holds the same elements, by row-major index, under both specs. They have one
- * mesh and one number of elements. */
+/* Whether each rank holds the same elements, by row-major index, under both specs. They are
+ * interned, and have one mesh and one number of elements. */
 dt_status dt_same_ownership(const dt_spec *a, const dt_spec *b, bool *same);
 
-/* Sets the placements of `to`, which has the new shape. `lost` gets the mesh axes whose cuts cannot
- * be kept: they are replicated in `to`, and must be gathered in `from` first. */
-dt_status dt_reshape_layout(const dt_spec *from, dt_spec *to, unsigned *lost);
+/* The layout of `from` in the shape of `to`; all three are interned. `lost` gets the mesh axes
+ * whose cuts cannot be kept: they are replicated in the result, and must be gathered first. */
+dt_status dt_reshape_layout(const dt_spec *from, const dt_spec *to, const dt_spec **result,
+                            unsigned *lost);
+
+/* The answers of those two are cached. They do not retain their specs, so sweep them with those. */
+bool dt_reshapes_need_sweep(void);
+void dt_reshapes_sweep(void);
 
 /* Removes the margins of a dim, changing its cut if ranks can then keep their pieces: a third of
  * StridedShard(0, 3) is Shard(0). */

@@ -171,34 +171,60 @@ static dt_status add(const dt_spec *spec, uint64_t hash, const dt_spec **result)
     return DT_OK;
 }
 
+static bool has_margin(const dt_spec *spec, int dim) {
+    return (spec->margins[dim].before | spec->margins[dim].after) != 0;
+}
+
+static uint64_t fold(uint64_t hash, uint64_t word) {
+    return hash * 0x9e3779b97f4a7c15U + word;
+}
+
+static bool is_spec_of(const dt_spec *known, const dt_spec *draft, unsigned margined) {
+    bool same = known->mesh == draft->mesh && known->device == draft->device &&
+                known->dtype == draft->dtype && known->ndim == draft->ndim;
+    for (int axis = 0; same && axis < dt_spec_axes(known); axis++) {
+        same =
+            memcmp(&known->placements[axis], &draft->placements[axis], sizeof(dt_placement)) == 0;
+    }
+    for (int d = 0; same && d < known->ndim; d++) {
+        same = known->shape[d] == draft->shape[d] &&
+               (margined >> d & 1
+                    ? memcmp(&known->margins[d], &draft->margins[d], sizeof(dt_margins)) == 0
+                    : !has_margin(known, d));
+    }
+    return same;
+}
+
+/* Every view comes here, and a spec is large and mostly unused, so only a new one is copied. */
 dt_status dt_spec_intern(const dt_spec *draft, const dt_spec **result) {
-    dt_spec spec = *draft;
-    for (int d = 0; d < DT_MAX_DIMS; d++) {
-        if (d >= spec.ndim) {
-            spec.shape[d] = 0;
+    uint64_t hash = fold(draft->mesh ? draft->mesh->entry.hash : 0,
+                         (uint64_t)draft->ndim << 32 | draft->device << 16 | draft->dtype);
+    for (int axis = 0; axis < dt_spec_axes(draft); axis++) {
+        dt_placement p = draft->placements[axis];
+        hash = fold(hash, (uint64_t)p.parts << 32 | p.dim << 16 | p.reduction << 8 | p.kind);
+    }
+    unsigned margined = 0; /* margins count only where an axis cuts the dim */
+    for (int d = 0; d < draft->ndim; d++) {
+        hash = fold(hash, (uint64_t)draft->shape[d]);
+        if (has_margin(draft, d) && dt_axes_cutting(draft, d)) {
+            margined |= 1U << d;
+            hash = dt_mix(dt_mix(hash, (uint64_t)draft->margins[d].before),
+                          (uint64_t)draft->margins[d].after);
         }
-        if ((spec.margins[d].before || spec.margins[d].after) && !dt_axes_cutting(&spec, d)) {
-            spec.margins[d] = (dt_margins){0, 0};
-        }
     }
-    /* Only the used part is hashed, which is most of this function's time. */
-    uint64_t hash = dt_hash(&spec.device,
-                            offsetof(dt_spec, shape[0]) - offsetof(dt_spec, device) +
-                                (size_t)spec.ndim * sizeof(int64_t),
-                            0);
-    for (int axis = 0; axis < dt_spec_axes(&spec); axis++) {
-        hash = dt_hash(&spec.placements[axis], sizeof(dt_placement), hash ^ spec.mesh->entry.hash);
-    }
-    for (int d = 0; d < spec.ndim; d++) {
-        hash = dt_mix(hash, (uint64_t)spec.margins[d].before * 0x100000001U +
-                                (uint64_t)spec.margins[d].after);
-    }
+    hash = dt_mix(hash, margined);
+    hash ^= hash >> 32;
     for (dt_entry *entry = dt_table_chain(&specs, hash); entry; entry = entry->next) {
         const dt_spec *known = &((dt_spec_facts *)entry)->spec;
-        if (entry->hash == hash && memcmp(known, &spec, sizeof spec) == 0) {
+        if (entry->hash == hash && is_spec_of(known, draft, margined)) {
             *result = known;
             return DT_OK;
         }
+    }
+    dt_spec spec = *draft;
+    for (int d = 0; d < DT_MAX_DIMS; d++) {
+        spec.shape[d] = d < spec.ndim ? spec.shape[d] : 0;
+        spec.margins[d] = margined >> d & 1 ? spec.margins[d] : (dt_margins){0, 0};
     }
     return add(&spec, hash, result);
 }

@@ -5,6 +5,7 @@
 #include <string.h>
 
 #include "base/hash.h"
+#include "layout/reshape.h"
 #include "plan/plan.h"
 
 #define DECIDING_BYTES offsetof(dt_attributes, real)
@@ -75,8 +76,10 @@ static bool discard(dt_entry *entry) {
 
 /* Decisions do not retain their specs, so they all go whenever specs do. */
 void dt_trim_caches(void) {
-    if (dt_table_is_due(&decisions) || dt_plans_need_sweep() || dt_specs_need_sweep()) {
+    if (dt_table_is_due(&decisions) || dt_plans_need_sweep() || dt_specs_need_sweep() ||
+        dt_reshapes_need_sweep()) {
         dt_table_sweep(&decisions, discard);
+        dt_reshapes_sweep();
         dt_plans_sweep();
         dt_specs_sweep();
     }

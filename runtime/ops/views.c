@@ -18,22 +18,34 @@ static void mark(dt_tensor *view, uint64_t word) {
     view->identity = view->spec->mesh ? dt_mix(view->identity, word) : 0;
 }
 
-/* A view whose dims are picked from the base's. Every dim that is cut must be among them. */
-static dt_status rearrange(const dt_tensor *base, int ndim, const int64_t *shape,
-                           const source *sources, dt_tensor **result) {
-    dt_spec draft = *base->spec;
+static dt_status rearranged_spec(const dt_spec *from, int ndim, const int64_t *shape,
+                                 const source *sources, const dt_spec **result) {
+    bool same = ndim == from->ndim;
+    for (int d = 0; same && d < ndim; d++) {
+        same = sources[d].dim == d && shape[d] == from->shape[d];
+    }
+    if (same) {
+        *result = from;
+        return DT_OK;
+    }
+    dt_spec draft = *from;
     draft.ndim = ndim;
-    for (int d = 0; d < ndim; d++) {
-        draft.shape[d] = shape[d];
-        for (int axis = 0; axis < dt_spec_axes(&draft); axis++) {
-            dt_placement had = base->spec->placements[axis];
-            if (dt_is_sharded(had) && had.dim == sources[d].dim) {
+    memcpy(draft.shape, shape, (size_t)ndim * sizeof *shape);
+    for (int axis = 0; axis < dt_spec_axes(from); axis++) {
+        for (int d = 0; dt_is_sharded(from->placements[axis]) && d < ndim; d++) {
+            if (from->placements[axis].dim == sources[d].dim) {
                 draft.placements[axis].dim = d;
             }
         }
     }
+    return dt_spec_intern(&draft, result);
+}
+
+/* A view whose dims are picked from the base's. Every dim that is cut must be among them. */
+static dt_status rearrange(const dt_tensor *base, int ndim, const int64_t *shape,
+                           const source *sources, dt_tensor **result) {
     const dt_spec *spec;
-    DT_TRY(dt_spec_intern(&draft, &spec));
+    DT_TRY(rearranged_spec(base->spec, ndim, shape, sources, &spec));
     DT_TRY(dt_tensor_alias(base, spec, result));
     for (int d = 0; d < ndim; d++) {
         source from = sources[d];
@@ -242,11 +254,7 @@ static dt_status reshaped_spec(const dt_spec *from, int ndim, const int64_t *sha
         return DT_OK;
     }
     DT_TRY(dt_spec_intern(&draft, result)); /* which checks that the size does not overflow */
-    if (!from->mesh) {
-        return DT_OK;
-    }
-    DT_TRY(dt_reshape_layout(from, &draft, lost));
-    return dt_spec_intern(&draft, result);
+    return from->mesh ? dt_reshape_layout(from, *result, result, lost) : DT_OK;
 }
 
 dt_status dt_view_reshape(dt_tensor *base, int ndim, const int64_t *shape, dt_tensor **result) {
