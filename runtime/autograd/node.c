@@ -2,10 +2,25 @@
 #include "autograd/node.h"
 
 #include <stdlib.h>
+#include <string.h>
 
+#include "base/pool.h"
 #include "tensor/coherence.h"
 
 static uint64_t births;
+
+static size_t node_bytes(int count, int saved_count) {
+    return sizeof(dt_node) + (size_t)count * sizeof(dt_edge) +
+           (size_t)saved_count * sizeof(dt_saved);
+}
+
+/* NULL for a node of a rare size. */
+static dt_pool *pool_of(int count, int saved_count) {
+    static dt_pool pools[DT_MAX_OPERANDS + 1][DT_MAX_OPERANDS + 2];
+    return count <= DT_MAX_OPERANDS && saved_count <= DT_MAX_OPERANDS + 1
+               ? &pools[count][saved_count]
+               : NULL;
+}
 
 static void release_spec(const dt_spec *spec) {
     if (spec) {
@@ -56,7 +71,12 @@ static void free_node(dt_node *node) {
         release_spec(node->inputs[i].spec);
     }
     release_spec(node->spec);
-    free(node);
+    dt_pool *pool = pool_of(node->count, node->saved_count);
+    if (pool) {
+        dt_pool_give(pool, node);
+    } else {
+        free(node);
+    }
 }
 
 /* Nodes that die meanwhile wait in a list, since a chain may be deeper than the stack. */
@@ -83,11 +103,13 @@ void dt_node_release(dt_node *node) {
 
 dt_status dt_node_new(dt_node_kind kind, const dt_spec *spec, const dt_operand *operands, int count,
                       int saved_count, dt_node **result) {
-    dt_node *node = calloc(1, sizeof *node + (size_t)count * sizeof(dt_edge) +
-                                  (size_t)saved_count * sizeof(dt_saved));
+    dt_pool *pool = pool_of(count, saved_count);
+    size_t bytes = node_bytes(count, saved_count);
+    dt_node *node = pool ? dt_pool_take(pool, bytes) : malloc(bytes);
     if (!node) {
         return dt_no_memory();
     }
+    memset(node, 0, bytes);
     node->history = (dt_history){1, destroy};
     node->kind = kind;
     node->birth = ++births;
