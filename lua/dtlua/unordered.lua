@@ -3,7 +3,7 @@
 -- LuaJIT has a special bytecode for a loop that names `next` or `pairs`. Once compiled, such a loop can end early
 -- without a word (LuaJIT issues 827 and 1510; Debian 12's build has both). Under another name it is an ordinary loop.
 
-local next = next
+local next = require "dtlua.next"
 
 ---Visits the raw fields, in an order that differs from process to process.
 ---@generic K, V
