@@ -12,7 +12,7 @@ local C = require("dtlua.native").C
 ---@alias dt.Operand dt.Tensor|dt.Scalar
 
 local Int64, Complex, SingleComplex = ffi.typeof("int64_t"), ffi.typeof("complex"), ffi.typeof("complex float")
-local is_tensor, is_whole = handles.is_tensor, checks.is_whole
+local is_tensor, is_whole, TENSOR = handles.is_tensor, checks.is_whole, C.DT_ARGUMENT_TENSOR
 
 local arguments = {
   ---@type fun(count: integer): any
@@ -45,7 +45,7 @@ end
 ---@param value any
 function arguments.set(op, slot, value)
   if is_tensor(value) then
-    slot.kind, slot.tensor = C.DT_ARGUMENT_TENSOR, value.__handle
+    slot.kind, slot.tensor = TENSOR, value.__handle
   elseif type(value) == "number" or type(value) == "boolean" or type(value) == "cdata" then
     arguments.set_scalar(op, slot, value)
   else

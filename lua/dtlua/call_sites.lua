@@ -4,7 +4,10 @@ local ffi = require "ffi"
 local errors = require "dtlua.errors"
 
 -- These never communicate, and are called too often to walk the stack for.
-local LOCAL = { dt_free = true, dt_get_info = true, dt_last_error = true, dt_interrupt = true }
+local LOCAL = {
+  dt_free = true, dt_get_info = true, dt_last_error = true, dt_interrupt = true,
+  dt_handle_adopt = true, dt_handle_abandon = true,
+}
 
 ---@param library any the FFI's namespace
 ---@return any library one that has the same members

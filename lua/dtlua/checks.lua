@@ -2,7 +2,9 @@
 
 local ffi = require "ffi"
 local errors = require "dtlua.errors"
+local next = require "dtlua.next"
 local unordered = require "dtlua.unordered"
+local unrolled = require "dtlua.unrolled"
 
 local raise = errors.raise
 local checks = { COLON_HINT = "; was a method called with a dot in place of a colon?" }
@@ -115,6 +117,11 @@ function checks.list(op, what, value)
   return length
 end
 
+local function copy_integer(i, op, what, list, array)
+  local value = list[i]
+  array[i - 1] = checks.is_whole(value) and value or checks.integer(op, "an entry of " .. what, value)
+end
+
 ---Copies a list of at most 8 whole numbers, such as a shape, into a C array.
 ---@param op string
 ---@param what string
@@ -126,11 +133,17 @@ function checks.integers(op, what, list, array)
   if length > MAX_DIMS then
     raise(op, "%s has %d entries, but a tensor has at most %d dims", what, length, MAX_DIMS)
   end
-  for i = 1, length do
-    local value = list[i]
-    array[i - 1] = checks.is_whole(value) and value or checks.integer(op, "an entry of " .. what, value)
-  end
+  unrolled.each(length, copy_integer, op, what, list, array)
   return length
+end
+
+---The key of `options` after one that is among the first allowed; any other key itself.
+local function pass_known(options, key, allowed)
+  if key ~= nil and (key == allowed[1] or key == allowed[2] or key == allowed[3] or key == allowed[4]
+    or key == allowed[5] or key == allowed[6]) then
+    key = next(options, key)
+  end
+  return key
 end
 
 ---@param op string
@@ -143,6 +156,10 @@ function checks.options(op, options, allowed)
   elseif type(options) ~= "table" then
     local hint = #allowed > 0 and "; options go in a trailing table" or ""
     raise(op, "unexpected argument %s%s", checks.describe(options), hint)
+  end
+  local rest = pass_known(options, (next(options)), allowed) -- without a loop, for up to three options
+  if pass_known(options, pass_known(options, rest, allowed), allowed) == nil then
+    return options
   end
   for key in unordered(options) do
     local known = false

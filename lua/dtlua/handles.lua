@@ -2,36 +2,29 @@
 --
 -- A tensor is a small box around a handle. Boxes have no finalizers, which would cost more than a small
 -- op. Each is listed in a weak table; after a collection, the handles of those that are gone are freed.
--- The list is in order of birth, so a scope is simply its tail.
+-- C keeps the handles in order of birth, so a scope is simply the youngest of them.
 
 local ffi = require "ffi"
 local checks = require "dtlua.checks"
 local errors = require "dtlua.errors"
 local native = require "dtlua.native"
 local unordered = require "dtlua.unordered"
+local unrolled = require "dtlua.unrolled"
 
 local C = native.C
 
-ffi.cdef [[
-struct dtlua_tensor { dt_handle __handle; double __spared; };
-struct dtlua_entry { dt_handle handle; double birth; };
-]]
+ffi.cdef "struct dtlua_tensor { dt_handle __handle; };"
 
 local Box = ffi.typeof("struct dtlua_tensor")
-local Entries = ffi.typeof("struct dtlua_entry[?]")
 local Arguments = ffi.typeof("dt_argument[?]")
-local KEPT = math.huge -- a value of __spared; otherwise it is the latest scope that returned the tensor
 local MIB = 2 ^ 20
 
 local handles = { Box = Box }
 
-local boxes = setmetatable({}, { __mode = "v" })
+local boxes = setmetatable({}, { __mode = "v" }) -- by the slot of the handle; false once swept
 local canary = setmetatable({ {} }, { __mode = "v" }) -- emptied by each collection
-local capacity = 1024
-local entries = Entries(capacity + 1) -- from 1, like boxes
-local count, births, scopes = 0, 0, 0
-local count_limit = 2 ^ 18 -- even tensors with no data cost memory that Lua cannot see
 
+local istype, adopt_handle, abandon_slot, get_info = ffi.istype, C.dt_handle_adopt, C.dt_handle_abandon, C.dt_get_info
 local pressure, effects = C.dt_pressure_flag(), C.dt_effect_count()
 local result = ffi.new("dt_handle[1]")
 
@@ -39,7 +32,7 @@ local result = ffi.new("dt_handle[1]")
 ---@param value any
 ---@return boolean
 local function is_tensor(value)
-  return type(value) == "cdata" and ffi.istype(Box, value)
+  return type(value) == "cdata" and istype(Box, value)
 end
 handles.is_tensor = is_tensor
 
@@ -66,35 +59,17 @@ function handles.watch_frees(watcher)
   after_frees = watcher
 end
 
----Frees the tensors from position `first` on that `stays` refuses, and closes the gaps.
----@param first integer
----@param stays fun(box: any, position: integer, context: any): boolean
----@param context any
-local function compact(first, stays, context)
-  local kept = first - 1
-  for i = first, count do
-    local box = boxes[i]
-    boxes[i] = nil
-    if stays(box, i, context) then
-      kept = kept + 1
-      boxes[kept], entries[kept].handle, entries[kept].birth = box, entries[i].handle, entries[i].birth
-    else
-      C.dt_free(entries[i].handle) -- which may have been done by hand
-    end
-  end
-  count = kept
-  if after_frees then after_frees() end
-end
-
-local function is_reachable(box, position, pinned)
-  return box ~= nil or (pinned ~= nil and pinned[tostring(entries[position].handle)] == true)
-end
-
 ---Frees the tensors whose boxes the collector has taken.
----@param pinned? table<string, boolean> handles to leave
+---@param pinned? table<integer, boolean> the slots of handles to leave
 function handles.sweep(pinned)
   canary[1] = {}
-  compact(1, is_reachable, pinned)
+  for slot = 1, C.dt_handle_slots() - 1 do
+    if type(boxes[slot]) == "nil" and not (pinned and pinned[slot]) then
+      boxes[slot] = false
+      abandon_slot(slot)
+    end
+  end
+  if after_frees then after_frees() end
 end
 
 local statistics = ffi.new("dt_statistics") --[[@as any]]
@@ -104,11 +79,10 @@ local function allow_growth()
   C.dt_get_statistics(statistics)
   local heap = collectgarbage("count") * 1024
   C.dt_allow_growth(math.max(32 * MIB, math.min(16 * heap, 256 * MIB), statistics.live / 4))
-  count_limit = 2 * count + 2 ^ 18
 end
 allow_growth()
 
----@param pinned? table<string, boolean>
+---@param pinned? table<integer, boolean>
 local function collect(pinned)
   collectgarbage()
   handles.sweep(pinned)
@@ -116,28 +90,16 @@ local function collect(pinned)
 end
 handles.collect = collect
 
-local function make_room()
-  if pressure[0] ~= 0 or count >= count_limit then
+---@param handle ffi.cdata*
+---@return dt.Tensor
+local function adopt(handle)
+  if pressure[0] ~= 0 then
     collect()
   elseif canary[1] == nil then
     handles.sweep()
   end
-  if count == capacity then
-    local grown = Entries(2 * capacity + 1)
-    ffi.copy(grown, entries, ffi.sizeof(entries) or 0)
-    entries, capacity = grown, 2 * capacity
-  end
-end
-
----@param handle ffi.cdata*
----@return dt.Tensor
-local function adopt(handle)
-  if count == capacity or count >= count_limit or pressure[0] ~= 0 or canary[1] == nil then
-    make_room()
-  end
-  local box = Box(handle, 0)
-  count, births = count + 1, births + 1
-  boxes[count], entries[count].handle, entries[count].birth = box, handle, births
+  local box = Box(handle)
+  boxes[adopt_handle(handle)] = box
   return box --[[@as dt.Tensor]]
 end
 handles.adopt = adopt
@@ -156,10 +118,10 @@ local function recover(status, effects_before, ...)
   for i = 1, select("#", ...) do
     local argument = select(i, ...)
     if type(argument) == "cdata" and ffi.istype("dt_handle", argument) then
-      pinned[tostring(argument)] = true
+      pinned[C.dt_handle_slot(argument)] = true
     elseif type(argument) == "cdata" and ffi.typeof(argument) == Arguments then
       for j = 0, ffi.sizeof(argument) / ffi.sizeof("dt_argument") - 1 do
-        pinned[tostring(argument[j].tensor)] = true
+        pinned[C.dt_handle_slot(argument[j].tensor)] = true
       end
     end
   end
@@ -183,7 +145,8 @@ local function invoke(fn, arity, a, b, c, d, e, f)
   return (fn(a, b, c, d, e, f, result))
 end
 
----Calls a C function whose last parameter receives a handle, and gives the tensor.
+---Calls a C function whose last parameter receives a handle, and gives the tensor. Hot callers put the call in
+---parentheses, since a trace cannot start in a function that ends with a tail call to one that takes `...`.
 ---@param op string
 ---@param fn any
 ---@param ... any its other arguments, at most six
@@ -194,7 +157,7 @@ function handles.make(op, fn, ...)
   if status ~= 0 then
     native.check(recover(status, before, ...) and invoke(fn, arity, ...) or status, op)
   end
-  return adopt(result[0])
+  return (adopt(result[0]))
 end
 
 ---Calls a C function that makes no tensor, but may need memory.
@@ -216,7 +179,7 @@ local info = ffi.new("dt_info")
 ---@param x any
 ---@return any info a dt_info
 function handles.info(op, x)
-  native.check(C.dt_get_info(handles.of(op, x), info), op)
+  native.check(get_info(handles.of(op, x), info), op)
   return info
 end
 
@@ -233,10 +196,6 @@ end
 ---@param x dt.Tensor
 function handles.free(x)
   native.check(C.dt_free(handles.of("free", x)), "free")
-  if rawequal(boxes[count], x) then
-    boxes[count] = nil
-    count = count - 1
-  end
   if after_frees then after_frees() end
 end
 
@@ -244,23 +203,15 @@ end
 ---@param x dt.Tensor
 ---@return dt.Tensor x
 function handles.keep(x)
-  handles.info("keep", x)
-  local box = x --[[@as any]]
-  box.__spared = KEPT
+  native.check(C.dt_handle_keep(handles.of("keep", x)), "keep")
   return x
 end
 
-local function spare(box, scope)
-  if box.__spared ~= KEPT then
-    box.__spared = scope
-  end
-end
-
-local function spare_within(root, scope)
+local function spare_within(root, start)
   local pending, seen = { root }, { [root] = true }
   local function visit(value)
     if is_tensor(value) then
-      spare(value, scope)
+      C.dt_scope_spare(start, value.__handle)
     elseif type(value) == "table" and not seen[value] then
       seen[value], pending[#pending + 1] = true, value
     end
@@ -273,25 +224,27 @@ local function spare_within(root, scope)
   end
 end
 
-local function is_spared(box, _, scope)
-  return box ~= nil and box.__spared >= scope
+local function spare(value, start)
+  if is_tensor(value) then
+    C.dt_scope_spare(start, value.__handle)
+  elseif type(value) == "table" then
+    spare_within(value, start)
+  end
+end
+
+local function spare_entry(position, values, start)
+  spare(values[position], start)
 end
 
 local function leave(start, ok, ...)
-  scopes = scopes + 1 -- numbered on leaving, so that what an inner scope spared is not spared again
-  for i = 1, select("#", ...) do
-    local value = select(i, ...)
-    if is_tensor(value) then
-      spare(value, scopes)
-    elseif type(value) == "table" then
-      spare_within(value, scopes)
-    end
+  local count = select("#", ...)
+  if count > 1 then
+    unrolled.each(count, spare_entry, { ... }, start)
+  else
+    spare((...), start)
   end
-  local first = count + 1
-  while first > 1 and entries[first - 1].birth > start do
-    first = first - 1
-  end
-  compact(first, is_spared, scopes)
+  C.dt_scope_end(start)
+  if after_frees then after_frees() end
   return errors.rethrow(ok, ...)
 end
 
@@ -302,7 +255,7 @@ end
 ---@return any ...
 function handles.scope(fn, ...)
   checks.callable("scope", fn)
-  local start = births
+  local start = C.dt_scope_begin()
   return leave(start, errors.attempt(fn, ...))
 end
 

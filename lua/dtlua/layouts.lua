@@ -87,7 +87,7 @@ function layouts.full_tensor(x, options, extra)
   local op = "full_tensor"
   checks.no_more(op, extra)
   local declared = border.declared(op, x, checks.options(op, options, TO_LOCAL_OPTIONS).grad_placements)
-  return handles.make(op, C.dt_full_tensor, handles.of(op, x), declared)
+  return (handles.make(op, C.dt_full_tensor, handles.of(op, x), declared))
 end
 
 ---Reads the arguments ([mesh,] placements [, options]).
@@ -124,8 +124,8 @@ function layouts.redistribute(x, mesh, layout, options)
   given = checks.options(op, given, REDISTRIBUTE_OPTIONS)
   local dtype = given.forward_dtype == nil and -1 or dtypes.code(op, given.forward_dtype)
   local backward_dtype = given.backward_dtype == nil and -1 or dtypes.code(op, given.backward_dtype)
-  return handles.make(op, C.dt_redistribute_as, handles.of(op, x), pointer, array, dtype, backward_dtype,
-    checks.typed(op, "async", given.async, "boolean", false))
+  return (handles.make(op, C.dt_redistribute_as, handles.of(op, x), pointer, array, dtype, backward_dtype,
+    checks.typed(op, "async", given.async, "boolean", false)))
 end
 
 ---Waits until the result of an async redistribute has arrived.

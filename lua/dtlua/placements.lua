@@ -4,7 +4,9 @@ local ffi = require "ffi"
 local checks = require "dtlua.checks"
 local errors = require "dtlua.errors"
 local meshes = require "dtlua.mesh"
+local next = require "dtlua.next"
 local unordered = require "dtlua.unordered"
+local unrolled = require "dtlua.unrolled"
 local C = require("dtlua.native").C
 
 local raise = errors.raise
@@ -48,7 +50,7 @@ local function intern(text, fields, ...)
 end
 
 local replicate = intern("Replicate()", { kind = "Replicate" }, C.DT_REPLICATE)
-local shards, partials = {}, {}
+local shards, strided_shards, partials = {}, {}, {}
 for i, op in ipairs(REDUCTIONS) do
   partials[op] = intern(("Partial(%s)"):format(op), { kind = "Partial", op = op }, C.DT_PARTIAL, 0, 0, i - 1)
 end
@@ -75,12 +77,17 @@ end
 ---@param split_factor integer
 ---@return dt.Placement
 function placements.StridedShard(dim, split_factor)
-  checks.small_integer("StridedShard", "the dim", dim)
-  if checks.small_integer("StridedShard", "the split factor", split_factor) < 1 then
-    raise("StridedShard", "the split factor must be positive, not %d", split_factor)
+  if not (strided_shards[dim] and strided_shards[dim][split_factor]) then
+    checks.small_integer("StridedShard", "the dim", dim)
+    if checks.small_integer("StridedShard", "the split factor", split_factor) < 1 then
+      raise("StridedShard", "the split factor must be positive, not %d", split_factor)
+    end
+    local fields = { kind = "StridedShard", dim = dim, split_factor = split_factor }
+    local text = ("StridedShard(%d, %d)"):format(dim, split_factor)
+    strided_shards[dim] = strided_shards[dim] or {}
+    strided_shards[dim][split_factor] = intern(text, fields, C.DT_STRIDED_SHARD, dim, split_factor)
   end
-  local fields = { kind = "StridedShard", dim = dim, split_factor = split_factor }
-  return intern(("StridedShard(%d, %d)"):format(dim, split_factor), fields, C.DT_STRIDED_SHARD, dim, split_factor)
+  return strided_shards[dim][split_factor]
 end
 
 ---The value is a reduction of what the ranks of the axis hold.
@@ -132,20 +139,22 @@ function placements.parse(text)
   return list
 end
 
+local function read_axis(axis, array, list)
+  local placement = array[axis - 1]
+  local kind = placement.kind
+  list[axis] = kind == C.DT_SHARD and placements.Shard(placement.dim)
+    or kind == C.DT_STRIDED_SHARD and placements.StridedShard(placement.dim, placement.parts)
+    or kind == C.DT_PARTIAL and partials[REDUCTIONS[placement.reduction + 1]]
+    or replicate
+end
+
 ---@param array any dt_placement[]
 ---@param count integer
 ---@return dt.Placement[]
 function placements.from_c(array, count)
-  local list = {}
-  for axis = 1, count do
-    local placement = array[axis - 1]
-    local kind = placement.kind
-    list[axis] = kind == C.DT_SHARD and placements.Shard(placement.dim)
-      or kind == C.DT_STRIDED_SHARD and placements.StridedShard(placement.dim, placement.parts)
-      or kind == C.DT_PARTIAL and partials[REDUCTIONS[placement.reduction + 1]]
-      or replicate
-  end
-  return setmetatable(list, list_metatable)
+  local list = setmetatable({}, list_metatable)
+  unrolled.each(count, read_axis, array, list)
+  return list
 end
 
 ---@param op string
@@ -182,19 +191,24 @@ end
 
 local scratch = ffi.new("dt_placement[?]", C.DT_MAX_AXES)
 
+---@return boolean? refused
+local function write_axis(axis, list)
+  local placement = in_c[list[axis]]
+  if not placement then
+    return true
+  end
+  scratch[axis - 1] = placement
+end
+
 ---@param op string
 ---@param mesh dt.Mesh
 ---@param given any
 ---@return ffi.cdata* array valid until the next call
 function placements.to_c(op, mesh, given)
-  local ndim = mesh.ndim
-  local plain_list = type(given) == "table" and #given == ndim and next(given, ndim) == nil
-  for axis = 1, plain_list and ndim or 0 do
-    plain_list = plain_list and in_c[given[axis]] ~= nil
-  end
-  local list = plain_list and given or placements.resolve(op, mesh, given)
-  for axis = 1, math.min(ndim, C.DT_MAX_AXES) do
-    scratch[axis - 1] = in_c[list[axis]]
+  local ndim = math.min(mesh.ndim, C.DT_MAX_AXES)
+  local is_list = type(given) == "table" and #given == ndim and next(given, ndim) == nil
+  if not is_list or unrolled.each(ndim, write_axis, given) then
+    unrolled.each(ndim, write_axis, placements.resolve(op, mesh, given))
   end
   return scratch
 end

@@ -4,6 +4,7 @@ local ffi = require "ffi"
 local checks = require "dtlua.checks"
 local errors = require "dtlua.errors"
 local handles = require "dtlua.handles"
+local unrolled = require "dtlua.unrolled"
 local C = require("dtlua.native").C
 
 ---@class dt.ValueOps
@@ -20,16 +21,18 @@ local sizes_metatable = {
   __tostring = function(sizes) return "[" .. table.concat(sizes, ", ") .. "]" end,
 }
 
+local function copy_size(d, sizes, list)
+  list[d] = tonumber(sizes[d - 1])
+end
+
 local function per_dim(op, x, field, dim)
   local info = handles.info(op, x)
   if dim ~= nil then
-    return tonumber(info[field][checks.dim(op, dim, info.ndim)])
+    return (tonumber(info[field][checks.dim(op, dim, info.ndim)]))
   end
-  local list = {}
-  for d = 1, info.ndim do
-    list[d] = tonumber(info[field][d - 1])
-  end
-  return setmetatable(list, sizes_metatable)
+  local list = setmetatable({}, sizes_metatable)
+  unrolled.each(info.ndim, copy_size, info[field], list)
+  return list
 end
 
 ---The global size of a dim, or the whole shape.

@@ -6,22 +6,37 @@
 typedef struct slot {
     dt_tensor *tensor;
     uint32_t generation; /* from 1, so that no handle is 0 */
-    uint32_t next_free;
+    uint32_t older;      /* in the ring; of an empty slot, the next empty one */
+    uint32_t younger;
+    bool adopted;
+    bool spared;
+    int64_t birth; /* 0 outside the ring */
 } slot;
 
 static slot *slots;
 static uint32_t slot_count;
 static uint32_t first_free; /* slot_count when there is none */
 
+/* Slot 0 is never given out. It closes a ring of those that a scope may free, by birth. */
+enum {
+    RING = 0
+};
+
+static int64_t births;
+static int64_t adopted;
+static int64_t most_adopted = INT64_MAX;
+
 static dt_status grow(void) {
-    uint32_t count = slot_count ? 2 * slot_count : 1024;
-    slot *grown = count > slot_count ? realloc(slots, count * sizeof *grown) : NULL;
+    uint32_t had = slot_count;
+    uint32_t count = had ? 2 * had : 1024;
+    slot *grown = count > had ? realloc(slots, count * sizeof *grown) : NULL;
     if (!grown) {
         return dt_no_memory();
     }
-    for (uint32_t i = slot_count; i < count; i++) {
-        grown[i] = (slot){NULL, 1, i + 1};
+    for (uint32_t i = had; i < count; i++) {
+        grown[i] = (slot){.generation = 1, .older = i == RING ? RING : i + 1};
     }
+    first_free = had ? had : RING + 1;
     slots = grown;
     slot_count = count;
     return DT_OK;
@@ -34,14 +49,21 @@ dt_status dt_handle_new(dt_tensor *tensor, dt_handle *result) {
     }
     slot *taken = &slots[first_free];
     *result = (dt_handle)taken->generation << 32 | first_free;
-    first_free = taken->next_free;
+    first_free = taken->older;
     taken->tensor = tensor;
     return DT_OK;
 }
 
-dt_status dt_handle_get(dt_handle handle, dt_tensor **result) {
+uint32_t dt_handle_slot(dt_handle handle) {
     uint32_t index = (uint32_t)handle;
-    if (index >= slot_count || slots[index].generation != handle >> 32 || !slots[index].tensor) {
+    return index < slot_count && slots[index].generation == handle >> 32 && slots[index].tensor
+               ? index
+               : 0;
+}
+
+dt_status dt_handle_get(dt_handle handle, dt_tensor **result) {
+    uint32_t index = dt_handle_slot(handle);
+    if (!index) {
         return dt_fail(DT_ERROR_HANDLE, "the tensor was freed, by x:free() or at the end of its "
                                         "dt.scope; return it from the scope, or dt.keep it");
     }
@@ -50,7 +72,7 @@ dt_status dt_handle_get(dt_handle handle, dt_tensor **result) {
 }
 
 dt_handle dt_handle_next(dt_handle handle) {
-    for (uint32_t index = handle ? (uint32_t)handle + 1 : 0; index < slot_count; index++) {
+    for (uint32_t index = (uint32_t)handle + 1; index < slot_count; index++) {
         if (slots[index].tensor) {
             return (dt_handle)slots[index].generation << 32 | index;
         }
@@ -58,16 +80,93 @@ dt_handle dt_handle_next(dt_handle handle) {
     return 0;
 }
 
+static void leave_ring(slot *own) {
+    if (own->birth) {
+        slots[own->older].younger = own->younger;
+        slots[own->younger].older = own->older;
+        own->birth = 0;
+    }
+}
+
+static void empty(uint32_t index) {
+    slot *own = &slots[index];
+    dt_tensor *freed = own->tensor;
+    leave_ring(own);
+    adopted -= own->adopted;
+    own->adopted = false;
+    own->tensor = NULL;
+    /* A slot whose generations have run out is retired, so that an old handle stays dead. */
+    if (++own->generation != 0) {
+        own->older = first_free;
+        first_free = index;
+    }
+    dt_tensor_release(freed);
+}
+
 dt_status dt_free(dt_handle tensor) {
     dt_tensor *freed;
     DT_TRY(dt_handle_get(tensor, &freed));
-    dt_tensor_release(freed);
-    slot *emptied = &slots[(uint32_t)tensor];
-    emptied->tensor = NULL;
-    /* A slot whose generations have run out is retired, so that an old handle stays dead. */
-    if (++emptied->generation != 0) {
-        emptied->next_free = first_free;
-        first_free = (uint32_t)tensor;
-    }
+    empty((uint32_t)tensor);
     return DT_OK;
+}
+
+/* ---- Handles that a collected language owns ---- */
+
+uint32_t dt_handle_adopt(dt_handle handle) {
+    uint32_t index = (uint32_t)handle;
+    slots[index].adopted = true;
+    slots[index].spared = false;
+    slots[index].birth = ++births;
+    slots[index].older = slots[RING].older;
+    slots[index].younger = RING;
+    slots[slots[RING].older].younger = index;
+    slots[RING].older = index;
+    dt_tensor_memory.pressure |= ++adopted >= most_adopted;
+    return index;
+}
+
+uint32_t dt_handle_slots(void) {
+    return slot_count;
+}
+
+void dt_handle_abandon(uint32_t index) {
+    if (slots[index].adopted) {
+        empty(index);
+    }
+}
+
+/* Even tensors with no data cost memory that the collector cannot see. */
+void dt_handles_allow_growth(void) {
+    most_adopted = 2 * adopted + (1 << 18);
+}
+
+dt_status dt_handle_keep(dt_handle handle) {
+    dt_tensor *kept;
+    DT_TRY(dt_handle_get(handle, &kept));
+    leave_ring(&slots[(uint32_t)handle]);
+    return DT_OK;
+}
+
+double dt_scope_begin(void) {
+    return (double)births;
+}
+
+void dt_scope_spare(double start, dt_handle handle) {
+    uint32_t index = dt_handle_slot(handle);
+    if (index && slots[index].birth > (int64_t)start) {
+        slots[index].spared = true;
+    }
+}
+
+void dt_scope_end(double start) {
+    uint32_t index = slots ? slots[RING].older : RING;
+    while (index != RING && slots[index].birth > (int64_t)start) {
+        uint32_t older = slots[index].older;
+        if (slots[index].spared) {
+            slots[index].spared = false;
+        } else {
+            empty(index);
+        }
+        index = older;
+    }
 }

@@ -2,6 +2,7 @@
 #ifndef DT_TENSOR_HANDLE_H
 #define DT_TENSOR_HANDLE_H
 
+#include "tensor/owners.h"
 #include "tensor/tensor.h"
 
 /* Takes over the caller's reference, also when it fails. */
@@ -12,5 +13,8 @@ dt_status dt_handle_get(dt_handle handle, dt_tensor **result);
 
 /* The live handle after `handle`, or 0 at the end. The first comes after 0. */
 dt_handle dt_handle_next(dt_handle handle);
+
+/* From now, the pressure flag is also raised when many more handles have been adopted. */
+void dt_handles_allow_growth(void);
 
 #endif

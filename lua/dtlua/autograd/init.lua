@@ -58,7 +58,7 @@ end
 ---@return dt.Tensor
 function methods.detach(x, extra)
   checks.no_more("detach", extra)
-  return handles.make("detach", C.dt_make_detached, handles.of("detach", x))
+  return (handles.make("detach", C.dt_make_detached, handles.of("detach", x)))
 end
 
 -- The tape owns a gradient. This only makes each access give the same object while the script holds one.

@@ -9,9 +9,10 @@ local meshes = require "dtlua.mesh"
 local native = require "dtlua.native"
 local tracing = require "dtlua.capture.tracing"
 local trees = require "dtlua.capture.trees"
+local unrolled = require "dtlua.unrolled"
 local variables = require "dtlua.capture.variables"
 
-local C, check = native.C, native.check
+local C, check, each = native.C, native.check, unrolled.each
 local OP = "capture"
 local MOST_VARIANTS = 16
 local Handles = ffi.typeof("dt_handle[?]")
@@ -39,19 +40,23 @@ local Handles = ffi.typeof("dt_handle[?]")
 ---@overload fun(...: any): ...: any
 local Program = {}
 
+local function store_handle(i, array, tensors)
+  array[i - 1] = handles.of(OP, tensors[i])
+end
+
 local function to_handles(tensors)
   local array = Handles(#tensors + 1)
-  for i = 1, #tensors do
-    array[i - 1] = handles.of(OP, tensors[i])
-  end
+  each(#tensors, store_handle, array, tensors)
   return array
+end
+
+local function adopt_entry(i, array, tensors)
+  tensors[i] = handles.adopt(array[i - 1])
 end
 
 local function adopt_all(array, count)
   local tensors = {}
-  for i = 1, count do
-    tensors[i] = handles.adopt(array[i - 1])
-  end
+  each(count, adopt_entry, array, tensors)
   return tensors
 end
 
@@ -104,36 +109,34 @@ local function record(own, arguments, array, count)
   return results, adopt_all(made, #tensors)
 end
 
----@param variant dtlua.Variant
-local function replay(variant, array)
-  local notes, made = variant.notes, Handles(variant.result_count + 1)
-  for i = 1, #notes.before do
-    notes.before[i](variant.program)
-  end
-  handles.call(OP, C.dt_capture_replay, variant.program, array, made)
-  for i = 1, #notes.after do
-    notes.after[i]()
-  end
-  return variant.results, adopt_all(made, variant.result_count)
+local function call_entry(i, list, argument)
+  list[i](argument)
 end
 
 ---@param variant dtlua.Variant
-local function suits(variant, arguments)
-  if #variant.arguments ~= #arguments or variant.mesh ~= meshes.resolve(OP, nil) then
-    return false
-  end
-  for i = 1, #arguments do
-    if not trees.same(variant.arguments[i], arguments[i]) then
-      return false
-    end
-  end
+local function replay(variant, array)
+  local notes, made = variant.notes, Handles(variant.result_count + 1)
+  each(#notes.before, call_entry, notes.before, variant.program)
+  handles.call(OP, C.dt_capture_replay, variant.program, array, made)
+  each(#notes.after, call_entry, notes.after)
+  return variant.results, adopt_all(made, variant.result_count)
+end
+
+local function differs(i, recorded, arguments)
+  return not trees.same(recorded[i], arguments[i])
+end
+
+local function fails(i, guards)
+  return not guards[i]()
+end
+
+---Adds the bit of a variant that suits the call.
+local function try_variant(i, eligible, variants, arguments)
+  local variant = variants[i]
   local guards = variant.notes.guards
-  for i = 1, #guards do
-    if not guards[i]() then
-      return false
-    end
-  end
-  return true
+  local suits = #variant.arguments == #arguments and variant.mesh == meshes.resolve(OP, nil)
+    and not each(#arguments, differs, variant.arguments, arguments) and not each(#guards, fails, guards)
+  return suits and bit.bor(eligible, bit.lshift(1, i - 1)) or eligible
 end
 
 local chosen = ffi.new("int32_t[1]")
@@ -143,11 +146,9 @@ local function call(own, ...)
   if tracing.notes or tracing.eager > 0 then
     return own.fn(...)
   end
-  local tensors, eligible = {}, 0
+  local tensors = {}
   local arguments = trees.outline_all(tensors, ...)
-  for i = 1, #own.variants do
-    eligible = bit.bor(eligible, suits(own.variants[i], arguments) and bit.lshift(1, i - 1) or 0)
-  end
+  local eligible = unrolled.fold(#own.variants, try_variant, 0, own.variants, arguments)
   local array = to_handles(tensors)
   check(C.dt_capture_choose(own.programs, #own.variants, eligible, array, #tensors, chosen), OP)
   local variant = own.variants[chosen[0] + 1]

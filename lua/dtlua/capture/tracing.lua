@@ -34,13 +34,18 @@ function tracing.meets(object)
   return true
 end
 
+-- Apart from `watch`, since a function that holds a closure is never compiled.
+local function add_guard(owner, key)
+  local value = owner[key]
+  table.insert(tracing.notes.guards, function() return rawequal(owner[key], value) end)
+end
+
 ---Makes the program being recorded depend on a field of a table.
 ---@param owner table
 ---@param key any
 function tracing.watch(owner, key)
   if tracing.meets(owner) then
-    local value = owner[key]
-    table.insert(tracing.notes.guards, function() return rawequal(owner[key], value) end)
+    add_guard(owner, key)
   end
 end
 

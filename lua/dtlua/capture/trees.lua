@@ -3,6 +3,7 @@
 local errors = require "dtlua.errors"
 local handles = require "dtlua.handles"
 local unordered = require "dtlua.unordered"
+local unrolled = require "dtlua.unrolled"
 
 local is_tensor = handles.is_tensor
 local trees = {}
@@ -89,16 +90,22 @@ function trees.fill(outline, tensors)
   return tree
 end
 
+local function outline_entry(i, list, tensors)
+  list[i] = trees.outline(list[i], tensors)
+end
+
 ---The same for the values of a call, with less work.
 ---@param tensors dt.Tensor[]
 ---@param ... any
 ---@return dtlua.Outline[]
 function trees.outline_all(tensors, ...)
-  local outlines = {}
-  for i = 1, select("#", ...) do
-    outlines[i] = trees.outline((select(i, ...)), tensors)
-  end
-  return outlines
+  local list = { ... }
+  unrolled.each(select("#", ...), outline_entry, list, tensors)
+  return list
+end
+
+local function fill_entry(i, values, outlines, tensors)
+  values[i] = trees.fill(outlines[i], tensors)
 end
 
 ---@param outlines dtlua.Outline[]
@@ -106,10 +113,8 @@ end
 ---@return any ...
 function trees.fill_all(outlines, tensors)
   local values = {}
-  for i = 1, #outlines do
-    values[i] = trees.fill(outlines[i], tensors)
-  end
-  return unpack(values, 1, #outlines)
+  unrolled.each(#outlines, fill_entry, values, outlines, tensors)
+  return unrolled.unpack(values, #outlines)
 end
 
 return trees

@@ -5,6 +5,7 @@ local deferred = require "dtlua.nn.deferred"
 local dt = require "dtlua.core"
 local errors = require "dtlua.errors"
 local tracing = require "dtlua.capture.tracing"
+local unrolled = require "dtlua.unrolled"
 
 local hooks = {}
 
@@ -33,28 +34,43 @@ function hooks.add(state, list, fn)
 end
 
 local function unpack_list(list)
-  return unpack(list, 1, table.maxn(list))
+  return unrolled.unpack(list, unrolled.maxn(list))
 end
 
 -- What a hook returned in place of a list of values. One tensor counts as a list of one.
 local function as_list(state, value, what)
   if dt.is_tensor(value) then return {value} end
-  if type(value) ~= "table" or (table.maxn(value) == 0 and next(value) ~= nil) then
+  if type(value) ~= "table" or (unrolled.maxn(value) == 0 and next(value) ~= nil) then
     errors.raise(state.class_name, "a hook must return the list of %s, or nil, got %s", what,
       checks.describe(value))
   end
   return value
 end
 
-local function run_hooks(module, state, inputs, ...)
-  if #state.hooks == 0 then return ... end
-  local several = select("#", ...) > 1
-  local output = several and {...} or ...
-  for _, hook in ipairs(state.hooks) do
-    local result = hook.fn(module, inputs, output)
-    if type(result) ~= "nil" then output = result end
-  end
-  if several and type(output) == "table" and table.maxn(output) > 0 then return unpack_list(output) end
+local function run_pre_hook(i, inputs, list, module, state)
+  local result = list[i].fn(module, inputs)
+  return type(result) == "nil" and inputs or as_list(state, result, "inputs")
+end
+
+local function run_hook(i, output, list, module, inputs)
+  local result = list[i].fn(module, inputs, output)
+  if type(result) == "nil" then return output end
+  return result
+end
+
+---@return integer count
+---@return any output a list, if there are several
+local function gather(...)
+  local count = select("#", ...)
+  return count, count > 1 and {...} or (...)
+end
+
+local function call_with_hooks(module, state, forward, inputs)
+  inputs = unrolled.fold(#state.pre_hooks, run_pre_hook, inputs, state.pre_hooks, module, state)
+  local count, output = gather(forward(module, unpack_list(inputs)))
+  if #state.hooks == 0 and count ~= 1 then return unrolled.unpack(output, count) end
+  output = unrolled.fold(#state.hooks, run_hook, output, state.hooks, module, inputs)
+  if count > 1 and type(output) == "table" and unrolled.maxn(output) > 0 then return unpack_list(output) end
   return output
 end
 
@@ -63,12 +79,7 @@ local function call(module, state, ...)
   tracing.watch(state.values, "training")
   if not forward then errors.raise(state.class_name, "has no forward method, so it cannot be called") end
   if #state.pre_hooks == 0 and #state.hooks == 0 then return forward(module, ...) end
-  local inputs = {...}
-  for _, hook in ipairs(state.pre_hooks) do
-    local result = hook.fn(module, inputs)
-    if type(result) ~= "nil" then inputs = as_list(state, result, "inputs") end
-  end
-  return run_hooks(module, state, inputs, forward(module, unpack_list(inputs)))
+  return call_with_hooks(module, state, forward, {...})
 end
 
 ---Runs `enter` before each call of a module and its hooks, and `leave` after it, even if it fails.
@@ -86,7 +97,8 @@ end
 ---Carries out `module(...)`.
 ---@param state dtlua.nn.State
 function hooks.call(module, state, ...)
-  return deferred.suspend(state.call or call, module, state, ...)
+  if deferred.is_active() then return deferred.suspend(state.call or call, module, state, ...) end
+  return (state.call or call)(module, state, ...)
 end
 
 return hooks

@@ -9,6 +9,7 @@ local fields = require "dtlua.nn.fields"
 local hooks = require "dtlua.nn.hooks"
 local state_dict = require "dtlua.nn.state_dict"
 local tracing = require "dtlua.capture.tracing"
+local unrolled = require "dtlua.unrolled"
 
 ---A class is called to make a module, which runs `init`; a module is called to run `forward`.
 ---@class dtlua.nn.Module
@@ -64,7 +65,7 @@ local function instantiate(class, ...)
     local slot = field and field.slot
     if slot then
       if slot.tensor then tracing.watch(slot, "tensor") end
-      return slot.reader and slot:reader() or deferred.read(slot)
+      return slot.reader and slot:reader() or slot.tensor or deferred.read(slot)
     end
     if type(name) == "number" then
       errors.raise(class_name, "cannot be indexed by a number; a list of modules has :get(i), from 0")
@@ -159,13 +160,16 @@ function Module:named_modules()
   return iterate(names, modules)
 end
 
+local function add_child(i, state, list)
+  local field = state.fields[i]
+  if field.kind == "module" then list[#list + 1] = state.values[field.name] end
+end
+
 ---Lists the modules in this module's own fields, in order.
 ---@return dtlua.nn.Module[]
 function Module:children()
   local state, list = fields.state("children", self), {}
-  for _, field in ipairs(state.fields) do
-    if field.kind == "module" then table.insert(list, state.values[field.name]) end
-  end
+  unrolled.each(#state.fields, add_child, state, list)
   return list
 end
 

@@ -18,11 +18,12 @@ end
 local operands = arguments.array(4)
 local attributes = ffi.new("dt_attributes") --[[@as any]]
 local ATTRIBUTE_BYTES = ffi.sizeof(attributes) or 0
-local set = arguments.set
+local first, second, third, fourth = operands[0], operands[1], operands[2], operands[3]
+local set, fill, op_call = arguments.set, ffi.fill, C.dt_op_call
 
 ---@return any attributes a cleared dt_attributes, valid until the next call
 function call.attributes()
-  ffi.fill(attributes, ATTRIBUTE_BYTES)
+  fill(attributes, ATTRIBUTE_BYTES)
   return attributes
 end
 
@@ -37,26 +38,36 @@ end
 
 ---@return any operands a dt_argument array, valid until the next call
 function call.operands(op, count, a, b, c, d)
-  set(op, operands[0], a)
+  set(op, first, a)
   if count > 1 then
-    set(op, operands[1], b)
+    set(op, second, b)
   end
   if count > 2 then
-    set(op, operands[2], c)
+    set(op, third, c)
   end
   if count > 3 then
-    set(op, operands[3], d)
+    set(op, fourth, d)
   end
   return operands
 end
 
----Runs the row named `op` on `count` operands.
+---Runs a row on `count` operands, under any name.
 ---@param op string
+---@param row ffi.cdata*
 ---@param given any its attributes, or nil
 ---@param count integer
 ---@return dt.Tensor
+function call.run_row(op, row, given, count, a, b, c, d)
+  return (handles.make(op, op_call, row, call.operands(op, count, a, b, c, d), count, given))
+end
+
+---Runs the row named `op`.
+---@param op string
+---@param given any
+---@param count integer
+---@return dt.Tensor
 function call.run(op, given, count, a, b, c, d)
-  return handles.make(op, C.dt_op_call, call.rows[op], call.operands(op, count, a, b, c, d), count, given)
+  return (call.run_row(op, call.rows[op], given, count, a, b, c, d))
 end
 
 return call

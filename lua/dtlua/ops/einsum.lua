@@ -177,7 +177,7 @@ local function contract(left, right, output)
   local leading = batch == "" and rows:sub(1, -2) or ""
   local a = regroup(left, with_leading(batch .. leading, rows:sub(#leading + 1), inner))
   local b = regroup(right, with_leading(batch, inner, columns))
-  local matrices = handles.make("einsum", C.dt_op_call, call.rows.matmul, call.operands("einsum", 2, a, b), 2, nil)
+  local matrices = call.run_row("einsum", call.rows.matmul, nil, 2, a, b)
   local product = { tensor = matrices:reshape(shape), labels = batch .. rows .. columns }
   arrange(product, output)
   return product.tensor

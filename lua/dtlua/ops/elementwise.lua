@@ -72,7 +72,7 @@ for _, row in ipairs(require "dtlua.op_table") do
   if row.family == "elementwise" and not row.internal then
     ops[name] = function(a, b, c, d)
       refuse_extra(name, b, c, d)
-      return handles.make(name, C.dt_op_call, pointer, call.operands(name, count, a, b, c), count, nil)
+      return (call.run_row(name, pointer, nil, count, a, b, c))
     end
     ops[in_place] = function(x, b, c, d)
       refuse_extra(in_place, b, c, d)
@@ -126,7 +126,7 @@ for _, suffix in ipairs { "", "_" } do
     if suffix == "_" then
       return write(op, row, attributes, 2, x, lo or hi)
     end
-    return handles.make(op, C.dt_op_call, row, call.operands(op, 2, x, lo or hi), 2, attributes)
+    return call.run_row(op, row, attributes, 2, x, lo or hi)
   end
 end
 

@@ -5,6 +5,7 @@ local checks = require "dtlua.checks"
 local errors = require "dtlua.errors"
 local handles = require "dtlua.handles"
 local call = require "dtlua.ops.call"
+local unrolled = require "dtlua.unrolled"
 local C = require("dtlua.native").C
 
 local indexing = {}
@@ -29,6 +30,10 @@ local function set_selector(op, selector, entry)
   end
 end
 
+local function set_listed_selector(i, op, key)
+  set_selector(op, selectors[i - 1], key[i])
+end
+
 ---@return integer count
 local function set_selectors(op, key)
   if type(key) ~= "table" then
@@ -39,9 +44,7 @@ local function set_selectors(op, key)
   if count > C.DT_MAX_DIMS then
     errors.raise(op, "too many indices: %d", count)
   end
-  for i = 1, count do
-    set_selector(op, selectors[i - 1], key[i])
-  end
+  unrolled.each(count, set_listed_selector, op, key)
   return count
 end
 
@@ -49,7 +52,7 @@ end
 ---@param key any
 ---@return dt.Tensor view
 function indexing.get(x, key)
-  return handles.make("index", C.dt_get_item, handles.of("index", x), selectors, set_selectors("index", key))
+  return (handles.make("index", C.dt_get_item, handles.of("index", x), selectors, set_selectors("index", key)))
 end
 
 ---@param x dt.Tensor

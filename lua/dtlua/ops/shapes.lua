@@ -5,6 +5,7 @@ local checks = require "dtlua.checks"
 local errors = require "dtlua.errors"
 local handles = require "dtlua.handles"
 local call = require "dtlua.ops.call"
+local unrolled = require "dtlua.unrolled"
 local C = require("dtlua.native").C
 
 ---@class dt.ShapeOps
@@ -158,12 +159,14 @@ local function cut(x, sizes, dim)
   return pieces
 end
 
-local function even_sizes(total, size)
-  local sizes = {}
-  for i = 1, math.max(math.ceil(total / size), 1) do
-    sizes[i] = math.min(size, total - (i - 1) * size)
-  end
-  return sizes
+local function add_piece(i, pieces, x, dim, size)
+  pieces[i] = ops.slice(x, dim, (i - 1) * size, math.min(i * size, END))
+end
+
+local function cut_evenly(x, count, size, dim)
+  local pieces = {}
+  unrolled.each(count, add_piece, pieces, x, dim, size)
+  return pieces
 end
 
 ---Cuts a dim into pieces of the listed sizes, or of one size with a shorter last piece.
@@ -179,7 +182,7 @@ function ops.split(x, sizes, dim, extra)
     if checks.integer("split", "the size", sizes) < 1 then
       errors.raise("split", "the size must be positive, not %d", sizes)
     end
-    return cut(x, even_sizes(total, sizes), dim)
+    return cut_evenly(x, math.max(math.ceil(total / sizes), 1), sizes, dim)
   end
   local sum = 0
   for i = 1, checks.list("split", "the sizes", sizes) do
@@ -203,11 +206,12 @@ function ops.chunk(x, count, dim, extra)
   if checks.small_integer("chunk", "the count", count) < 1 then
     errors.raise("chunk", "the count must be positive, not %d", count)
   end
-  local sizes = even_sizes(total, math.max(math.ceil(total / count), 1))
-  for i = 2, total == 0 and count or 0 do
-    sizes[i] = 0
-  end
-  return cut(x, sizes, dim)
+  local size = math.ceil(total / count)
+  return cut_evenly(x, total == 0 and count or math.ceil(total / size), size, dim)
+end
+
+local function set_operand(i, op, operands, list)
+  arguments.set(op, operands[i - 1], list[i])
 end
 
 local function joining(op)
@@ -218,12 +222,10 @@ local function joining(op)
     checks.no_more(op, extra)
     local count = checks.list(op, "the first argument", list)
     local operands = arguments.array(count + 1)
-    for i = 1, count do
-      arguments.set(op, operands[i - 1], list[i])
-    end
+    unrolled.each(count, set_operand, op, operands, list)
     local attributes = call.attributes()
     attributes.count, attributes.ints[0] = 1, checks.integer(op, "the dim", dim or 0)
-    return handles.make(op, C.dt_op_call, call.rows[op], operands, count, attributes)
+    return (handles.make(op, C.dt_op_call, call.rows[op], operands, count, attributes))
   end
 end
 

@@ -6,6 +6,7 @@ local checks = require "dtlua.checks"
 local dt = require "dtlua.core"
 local handles = require "dtlua.handles"
 local hooks = require "dtlua.nn.hooks"
+local unrolled = require "dtlua.unrolled"
 
 local activations = {}
 
@@ -20,6 +21,11 @@ function activations.replicate_plain(x, mesh)
   return dt.from_local(x:to(mesh.device), mesh, nil, {shape = x.shape})
 end
 
+local function replicate_input(i, inputs, mesh)
+  local x = inputs[i]
+  if dt.is_tensor(x) and not x.mesh then inputs[i] = activations.replicate_plain(x, mesh) end
+end
+
 ---Every rank runs the same script, so a module's plain inputs are taken to be the same on all of them.
 ---@param state dtlua.nn.State
 ---@param mesh dt.Mesh
@@ -27,10 +33,7 @@ function activations.replicate_plain_inputs(state, mesh)
   if state.replicates_inputs then return end
   state.replicates_inputs = true
   hooks.add(state, "pre_hooks", function(_, inputs)
-    for i = 1, table.maxn(inputs) do
-      local x = inputs[i]
-      if dt.is_tensor(x) and not x.mesh then inputs[i] = activations.replicate_plain(x, mesh) end
-    end
+    unrolled.each(unrolled.maxn(inputs), replicate_input, inputs, mesh)
   end)
 end
 
