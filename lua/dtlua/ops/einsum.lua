@@ -7,7 +7,6 @@ local checks = require "dtlua.checks"
 local errors = require "dtlua.errors"
 local handles = require "dtlua.handles"
 local call = require "dtlua.ops.call"
-local C = require("dtlua.native").C
 
 ---@class dt.EinsumOps
 local ops = {}
