@@ -9,15 +9,17 @@ typedef struct usage {
     int64_t reads;
     int64_t writer; /* the latest, so far */
     int64_t last_read;
-    int32_t renamed; /* the buffer that has replaced it, or itself */
-    int64_t shift;   /* where it starts in that one */
+    int64_t last_transfer; /* that reads it, so far, or -1 */
+    int32_t renamed;       /* the buffer that has replaced it, or itself */
+    int64_t shift;         /* where it starts in that one */
 } usage;
 
 typedef struct folding {
     dt_program *program;
     dt_instruction *code;
     usage *uses;
-    int64_t outside_writer; /* the latest instruction so far that writes to an older tensor */
+    int64_t *earlier_transfer; /* by instruction: the one before it from the same buffer, or -1 */
+    int64_t outside_writer;    /* the latest instruction so far that writes to an older tensor */
 } folding;
 
 static bool is_move(const dt_instruction *instruction) {
@@ -90,10 +92,10 @@ static const dt_view *find_equal(const folding *f, int64_t index) {
         !is_written_within(f, from->buffer, index + 1, f->uses[to->buffer].last_read)) {
         return from;
     }
-    for (int64_t i = index - 1; i >= 0 && !is_written_since(f, from->buffer, i); i--) {
+    for (int64_t i = f->uses[from->buffer].last_transfer;
+         i >= 0 && !is_written_since(f, from->buffer, i); i = f->earlier_transfer[i]) {
         const dt_instruction *other = &f->code[i];
-        if (other->work.run && other->work.kind == DT_WORK_TRANSFER &&
-            other->views[0].spec == to->spec && dt_same_view(&other->views[1], from) &&
+        if (other->views[0].spec == to->spec && dt_same_view(&other->views[1], from) &&
             is_value(f, &other->views[0])) {
             return &other->views[0];
         }
@@ -121,7 +123,7 @@ static void reuse(folding *f, int64_t index) {
 
 static void count_uses(folding *f, int64_t count) {
     for (int32_t i = 0; i < f->program->buffers.count; i++) {
-        f->uses[i] = (usage){.writer = -1, .renamed = i};
+        f->uses[i] = (usage){.writer = -1, .last_transfer = -1, .renamed = i};
     }
     for (int64_t index = 0; index < count; index++) {
         const dt_instruction *instruction = &f->code[index];
@@ -151,6 +153,11 @@ static dt_status fold_forwards(folding *f, int64_t count) {
         }
         if (is_move(instruction)) {
             reuse(f, index);
+        }
+        if (instruction->work.run && instruction->work.kind == DT_WORK_TRANSFER) {
+            usage *source = &f->uses[instruction->views[1].buffer];
+            f->earlier_transfer[index] = source->last_transfer;
+            source->last_transfer = index;
         }
         for (int i = 0; i < DT_WORK_TENSORS; i++) {
             int32_t buffer = instruction->views[i].buffer;
@@ -195,14 +202,16 @@ dt_status dt_fold(dt_program *program) {
         return DT_OK;
     }
     folding f = {program, program->folded.items,
-                 calloc((size_t)program->buffers.count, sizeof(usage)), -1};
-    if (!f.uses) {
-        return dt_no_memory();
+                 calloc((size_t)program->buffers.count, sizeof(usage)),
+                 calloc((size_t)program->folded.count, sizeof(int64_t)), -1};
+    dt_status status = f.uses && f.earlier_transfer ? DT_OK : dt_no_memory();
+    if (f.uses && f.earlier_transfer) {
+        remove_dead(&f, &program->folded);
+        count_uses(&f, program->folded.count);
+        status = fold_forwards(&f, program->folded.count);
+        remove_dead(&f, &program->folded);
     }
-    remove_dead(&f, &program->folded);
-    count_uses(&f, program->folded.count);
-    dt_status status = fold_forwards(&f, program->folded.count);
-    remove_dead(&f, &program->folded);
+    free(f.earlier_transfer);
     free(f.uses);
     return status;
 }

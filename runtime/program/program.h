@@ -28,9 +28,10 @@ typedef struct dt_buffer {
     bool mirrored;
     bool lent;
     bool holds_leaf;
-    bool changes; /* its values may differ from call to call */
-    bool preset;  /* it is given a constant before that */
-    size_t place; /* of a temporary, in its device's arena */
+    bool holds_gradient; /* that a call leaves in a leaf */
+    bool changes;        /* its values may differ from call to call */
+    bool preset;         /* it is given a constant before that */
+    size_t place;        /* of a temporary, in its device's arena */
 } dt_buffer;
 
 typedef struct dt_view {

@@ -19,6 +19,7 @@ static struct {
     dt_program *program;
     dt_observer outer;
     dt_table sightings;
+    dt_table leaves; /* those of the program, as bare entries whose hash is the node's birth */
     DT_LIST(dt_range) spans; /* the serial numbers of the storage that it has made */
     DT_LIST(dt_tensor *) arguments;
     uint32_t bindings; /* that it has used up */
@@ -185,13 +186,22 @@ static dt_status add_leaf(dt_node *leaf, bool reading) {
     }
     dt_node_retain(leaf);
     program->leaves.items[program->leaves.count++] = use;
-    return DT_OK;
+    dt_entry *entry = malloc(sizeof *entry);
+    if (!entry) {
+        return dt_no_memory();
+    }
+    entry->hash = leaf->birth;
+    dt_status status = dt_table_insert(&trace.leaves, entry);
+    if (status != DT_OK) {
+        free(entry);
+    }
+    return status;
 }
 
 /* The leaves that the function makes of its own tensors, or of its arguments, end with the call. */
 static void observe_leaf(dt_node *leaf, bool reading) {
-    for (int64_t i = trace.program->leaves.count - 1; i >= 0; i--) {
-        if (trace.program->leaves.items[i].leaf == leaf) {
+    for (dt_entry *entry = dt_table_chain(&trace.leaves, leaf->birth); entry; entry = entry->next) {
+        if (entry->hash == leaf->birth) {
             return;
         }
     }
@@ -252,11 +262,13 @@ void dt_trace_abandon(void) {
     dt_record_fence(false);
     dt_program_destroy(trace.program);
     dt_table_sweep(&trace.sightings, discard);
+    dt_table_sweep(&trace.leaves, discard);
     for (int64_t i = 0; i < trace.arguments.count; i++) {
         dt_tensor_release(trace.arguments.items[i]);
     }
     first_binding += trace.bindings;
     free((void *)trace.sightings.buckets);
+    free((void *)trace.leaves.buckets);
     free(trace.spans.items);
     free((void *)trace.arguments.items);
     memset(&trace, 0, sizeof trace);
@@ -320,23 +332,13 @@ static dt_status finish_leaf(dt_leaf_use *use) {
     return DT_OK;
 }
 
-static bool holds_gradient(int32_t buffer) {
-    for (int64_t i = 0; i < trace.program->leaves.count; i++) {
-        const dt_view *after = &trace.program->leaves.items[i].after.view;
-        if (after->spec && after->buffer == buffer) {
-            return true;
-        }
-    }
-    return false;
-}
-
 /* A result shares no memory with anything that a later call may write. */
 static dt_status add_result(dt_tensor *given, dt_tensor **result) {
     dt_export made = {.tracked = dt_node_of(given) != NULL};
     int32_t buffer;
     DT_TRY(find_buffer(given, &buffer));
     bool shared = trace.program->buffers.items[buffer].role >= DT_BOUND || given->storage->mirror ||
-                  holds_gradient(buffer);
+                  trace.program->buffers.items[buffer].holds_gradient;
     dt_chain c = {0};
     dt_operand own = dt_chain_detach(&c, dt_of(given));
     own = shared ? DT_DO(&c, "clone", own) : own;
@@ -360,7 +362,8 @@ static dt_status list_leftovers(dt_program *program) {
         int32_t index = known_buffer(tensor);
         const dt_buffer *buffer = index < 0 ? NULL : &program->buffers.items[index];
         if (buffer && buffer->changes &&
-            (buffer->role <= DT_OUTPUT || is_argument(tensor->binding)) && !holds_gradient(index)) {
+            (buffer->role <= DT_OUTPUT || is_argument(tensor->binding)) &&
+            !buffer->holds_gradient) {
             DT_TRY(DT_LIST_ADD(&program->leftovers, ((dt_leftover){handle, index})));
         }
     }
@@ -395,6 +398,10 @@ static dt_status finish(dt_tensor **given, dt_tensor **results, int count, bool 
     DT_TRY(trace.failure);
     for (int64_t i = 0; i < program->leaves.count; i++) {
         DT_TRY(finish_leaf(&program->leaves.items[i]));
+        const dt_view *gradient = &program->leaves.items[i].after.view;
+        if (gradient->spec) {
+            program->buffers.items[gradient->buffer].holds_gradient = true;
+        }
     }
     for (int i = 0; i < count; i++) {
         DT_TRY(add_result(given[i], &results[i]));
