@@ -114,10 +114,15 @@ describe("a hot loop compiles whole #cpu", function()
     end
   end)
 
-  it("with a layer of a tensor-parallel plan, and its hooks", function()
-    local layers = dt.parallelize(nn.Sequential {nn.Linear(8, 8)}, dt.mesh(), {["0"] = dt.parallel.Colwise()})
-    local layer, x = layers:get(0), spread({8, 8}, R)
-    assert.equal("loop", compile(function() layer(x) end))
+  it("with the hooks of a tensor-parallel plan, given room for their constants", function()
+    jit.opt.start "maxirconst=2000" -- by default such a call is split over several traces
+    finally(function() jit.opt.start "maxirconst=500" end)
+    local plan = {["0"] = dt.parallel.Colwise(), ["1"] = dt.parallel.Rowwise()}
+    local layers = dt.parallelize(nn.Sequential {nn.Linear(8, 8), nn.Linear(8, 8)}, dt.mesh(), plan)
+    local up, down, x = layers:get(0), layers:get(1), spread({8, 8}, R)
+    local hidden = up(x)
+    assert.equal("loop", compile(function() up(x) end))
+    assert.equal("loop", compile(function() down(hidden) end))
   end)
 
   it("with a captured program", function()
