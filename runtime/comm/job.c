@@ -1,7 +1,10 @@
 /* Joining and leaving the MPI job. A process that no launcher started never calls MPI. */
 #include <dlfcn.h>
+#include <netinet/in.h>
+#include <netinet/tcp.h>
 #include <sched.h>
 #include <stdlib.h>
+#include <string.h>
 
 #include "base/numbers.h"
 #include "base/settings.h"
@@ -42,6 +45,27 @@ static cpu_set_t allowed_cores(void) {
     return set;
 }
 
+/* PMIx talks to mpirun over TCP with Nagle's algorithm on, so its last requests in MPI_Finalize
+ * wait 40 ms for a delayed acknowledgement. It does not tell its socket, but MPI has just opened
+ * it. */
+static void hasten_pmix(void) {
+    enum {
+        MOST_DESCRIPTORS = 256
+    };
+    const char *server = getenv("PMIX_SERVER_URI2");
+    const char *port = server ? strrchr(server, ':') : NULL;
+    for (int descriptor = 0; port && descriptor < MOST_DESCRIPTORS; descriptor++) {
+        struct sockaddr_in peer = {0};
+        socklen_t length = sizeof peer;
+        if (getpeername(descriptor, (struct sockaddr *)&peer, &length) == 0 &&
+            peer.sin_family == AF_INET && ntohl(peer.sin_addr.s_addr) == INADDR_LOOPBACK &&
+            ntohs(peer.sin_port) == strtol(port + 1, NULL, 10)) {
+            (void)setsockopt(descriptor, IPPROTO_TCP, TCP_NODELAY, &(int){1}, sizeof(int));
+            return;
+        }
+    }
+}
+
 static dt_status start_mpi(void) {
     /* Open MPI's plugins may need libmpi's symbols, which a library loaded by the FFI hides. */
     Dl_info library;
@@ -51,6 +75,7 @@ static dt_status start_mpi(void) {
     int provided;
     DT_TRY(dt_mpi(MPI_Init_thread(NULL, NULL, MPI_THREAD_MULTIPLE, &provided)));
     owns_mpi = true;
+    hasten_pmix();
     return DT_OK;
 }
 
