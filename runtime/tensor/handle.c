@@ -29,7 +29,7 @@ static int64_t most_adopted = INT64_MAX;
 static dt_status grow(void) {
     uint32_t had = slot_count;
     uint32_t count = had ? 2 * had : 1024;
-    slot *grown = count > had ? realloc(slots, count * sizeof *grown) : NULL;
+    slot *grown = count <= INT32_MAX ? realloc(slots, count * sizeof *grown) : NULL;
     if (!grown) {
         return dt_no_memory();
     }
@@ -54,15 +54,15 @@ dt_status dt_handle_new(dt_tensor *tensor, dt_handle *result) {
     return DT_OK;
 }
 
-uint32_t dt_handle_slot(dt_handle handle) {
+int32_t dt_handle_slot(dt_handle handle) {
     uint32_t index = (uint32_t)handle;
     return index < slot_count && slots[index].generation == handle >> 32 && slots[index].tensor
-               ? index
+               ? (int32_t)index
                : 0;
 }
 
 dt_status dt_handle_get(dt_handle handle, dt_tensor **result) {
-    uint32_t index = dt_handle_slot(handle);
+    int32_t index = dt_handle_slot(handle);
     if (!index) {
         return dt_fail(DT_ERROR_HANDLE, "the tensor was freed, by x:free() or at the end of its "
                                         "dt.scope; return it from the scope, or dt.keep it");
@@ -112,7 +112,7 @@ dt_status dt_free(dt_handle tensor) {
 
 /* ---- Handles that a collected language owns ---- */
 
-uint32_t dt_handle_adopt(dt_handle handle) {
+int32_t dt_handle_adopt(dt_handle handle) {
     uint32_t index = (uint32_t)handle;
     slots[index].adopted = true;
     slots[index].spared = false;
@@ -122,16 +122,16 @@ uint32_t dt_handle_adopt(dt_handle handle) {
     slots[slots[RING].older].younger = index;
     slots[RING].older = index;
     dt_tensor_memory.pressure |= ++adopted >= most_adopted;
-    return index;
+    return (int32_t)index;
 }
 
-uint32_t dt_handle_slots(void) {
-    return slot_count;
+int32_t dt_handle_slots(void) {
+    return (int32_t)slot_count;
 }
 
-void dt_handle_abandon(uint32_t index) {
+void dt_handle_abandon(int32_t index) {
     if (slots[index].adopted) {
-        empty(index);
+        empty((uint32_t)index);
     }
 }
 
@@ -152,7 +152,7 @@ double dt_scope_begin(void) {
 }
 
 void dt_scope_spare(double start, dt_handle handle) {
-    uint32_t index = dt_handle_slot(handle);
+    int32_t index = dt_handle_slot(handle);
     if (index && slots[index].birth > (int64_t)start) {
         slots[index].spared = true;
     }

@@ -6,14 +6,14 @@
 #include "dtlua.h"
 
 /* Live handles have different slots, from 1 to below dt_handle_slots(). A freed one gives 0. */
-DT_API uint32_t dt_handle_slot(dt_handle handle);
-DT_API uint32_t dt_handle_slots(void);
+DT_API int32_t dt_handle_slot(dt_handle handle);
+DT_API int32_t dt_handle_slots(void);
 
 /* Notes that an object owns a new handle, and gives its slot. */
-DT_API uint32_t dt_handle_adopt(dt_handle handle);
+DT_API int32_t dt_handle_adopt(dt_handle handle);
 
 /* Frees the handle in a slot whose object is gone. It leaves one that was never adopted. */
-DT_API void dt_handle_abandon(uint32_t index);
+DT_API void dt_handle_abandon(int32_t index);
 
 /* The end of a scope frees the handles adopted since its start, except those spared just before,
  * and those that were ever kept. */
