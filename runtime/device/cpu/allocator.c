@@ -2,6 +2,7 @@
 #include <stdlib.h>
 #include <sys/mman.h>
 #include <sys/sysinfo.h>
+#include <unistd.h>
 
 #include "device/cpu/cpu.h"
 
@@ -20,7 +21,9 @@
 #endif
 
 #define ALIGNMENT ((size_t)64)
+#define SMALLEST_MAPPED ((size_t)256 << 10)
 #define HUGE_PAGE ((size_t)2 << 20)
+#define STOCK ((size_t)32 << 20)
 #define UNCACHEABLE ((size_t)16 << 20)
 #define CACHE_LIMIT ((size_t)512 << 20)
 #define LARGEST_BLOCK ((size_t)1 << 48)
@@ -75,10 +78,7 @@ static bool fits_machine(size_t bytes) {
            bytes / machine.mem_unit <= machine.totalram + machine.totalswap;
 }
 
-static void *from_system(size_t size) {
-    if (size < HUGE_PAGE) {
-        return aligned_alloc(ALIGNMENT, size);
-    }
+static char *map_huge_pages(size_t size) {
     char *mapping =
         mmap(NULL, size + HUGE_PAGE, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
     if (mapping == MAP_FAILED) {
@@ -93,9 +93,37 @@ static void *from_system(size_t size) {
     return mapping + before;
 }
 
+/* Middle-sized blocks share huge pages: they are cut one after another from a larger mapping, and
+ * each is unmapped alone. */
+static void *cut_from_stock(size_t size) {
+    static char *stock;
+    static size_t left;
+    size += -size % (size_t)getpagesize();
+    if (size > left) {
+        if (left > 0) {
+            munmap(stock, left);
+        }
+        stock = map_huge_pages(STOCK);
+        left = stock ? STOCK : 0;
+    }
+    if (size > left) {
+        return map_huge_pages(size);
+    }
+    left -= size;
+    stock += size;
+    return stock - size;
+}
+
+static void *from_system(size_t size) {
+    if (size < SMALLEST_MAPPED) {
+        return aligned_alloc(ALIGNMENT, size);
+    }
+    return size < HUGE_PAGE ? cut_from_stock(size) : map_huge_pages(size);
+}
+
 static void to_system(void *block, size_t size) {
     UNPOISON(block, size);
-    if (size < HUGE_PAGE) {
+    if (size < SMALLEST_MAPPED) {
         free(block);
     } else {
         munmap(block, size);

@@ -9,6 +9,7 @@
 
 enum {
     ROWS_PER_LEAF = 16,         /* joined one after another, below the pairwise tree */
+    DENSE_LEAF = 1 << 14,       /* for terms that need no staging */
     SEGMENT_ELEMENTS = 1 << 17, /* the least that is worth reducing apart */
     ENOUGH_ITEMS = 64           /* to keep every thread busy */
 };
@@ -24,6 +25,7 @@ typedef struct reduce_job {
     int64_t divisor;
     dt_walk kept, terms;
     int64_t width;
+    int64_t leaf; /* terms */
     int64_t strips;
     int64_t segments;
 } reduce_job;
@@ -73,10 +75,9 @@ static void join_rows(const reduce_job *job, void *result, const char *base, int
  * number of leaves so far, and carries are joined as in binary counting. */
 static void reduce_strip(const reduce_job *job, dt_element *stack, const char *base, int64_t width,
                          int64_t begin, int64_t end) {
-    int64_t leaf = job->width == 1 ? DT_BLOCK : ROWS_PER_LEAF;
     dt_element *top = stack;
     for (int64_t leaves = 1; begin < end; leaves++) {
-        int64_t stop = dt_min(begin + leaf, end);
+        int64_t stop = dt_min(begin + job->leaf, end);
         if (job->width == 1) {
             fold_terms(job, top, base, begin, stop);
         } else {
@@ -156,6 +157,8 @@ static void plan(reduce_job *job, dt_formula formula, int64_t divisor, const dt_
     int64_t across = job->kept.size[0];
     bool closer = dt_walk_stride(&job->kept, 0, in) < dt_walk_stride(&job->terms, 0, in);
     job->width = across >= 8 && (closer || job->terms.numel < 16) ? dt_min(across, DT_BLOCK) : 1;
+    bool in_place = job->terms.loops == 1 && dt_walk_is_dense(&job->terms, in, job->math, 2);
+    job->leaf = job->width > 1 ? ROWS_PER_LEAF : in_place ? DENSE_LEAF : DT_BLOCK;
     job->strips = job->kept.numel / across * dt_ceil_div(across, job->width);
     job->segments = 1;
 }

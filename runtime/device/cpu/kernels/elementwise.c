@@ -51,38 +51,78 @@ LOOPS_FLOAT(vector_pow, 2)
 
 /* A fold keeps this many bytes of partial results, whatever the vector width. */
 enum {
-    FOLD_BYTES = 128
+    FOLD_BYTES = 128,
+    FOLD_STEPS = 16 /* terms that a lane of a long fold takes one after another */
 };
 
 #define FOLD_LANES(formula, name, lanes, more, count)              \
     UNROLL_BY(4) for (int j = 0; j < (count); j++) {               \
         (lanes)[j] = dt_##formula##_##name((lanes)[j], (more)[j]); \
     }
-#define FOLD(formula, name, T, dtype)                                               \
-    static void fold_##formula##_##name(void *out, const void *in, int64_t count) { \
-        enum {                                                                      \
-            WIDTH = FOLD_BYTES / sizeof(T)                                          \
-        };                                                                          \
-        const T *values = in;                                                       \
-        T result = values[0];                                                       \
-        int64_t i = 1;                                                              \
-        if (count >= WIDTH) {                                                       \
-            T lanes[WIDTH];                                                         \
-            memcpy(lanes, values, sizeof lanes);                                    \
-            for (i = WIDTH; i + WIDTH <= count; i += WIDTH) {                       \
-                FOLD_LANES(formula, name, lanes, values + i, WIDTH)                 \
-            }                                                                       \
-            FOLD_LANES(formula, name, lanes, lanes + WIDTH / 2, WIDTH / 2)          \
-            FOLD_LANES(formula, name, lanes, lanes + WIDTH / 4, WIDTH / 4)          \
-            result = lanes[0];                                                      \
-            for (int j = 1; j < WIDTH / 4; j++) {                                   \
-                result = dt_##formula##_##name(result, lanes[j]);                   \
-            }                                                                       \
-        }                                                                           \
-        for (; i < count; i++) {                                                    \
-            result = dt_##formula##_##name(result, values[i]);                      \
-        }                                                                           \
-        memcpy(out, &result, sizeof result);                                        \
+#define PAIR_LANES(formula, name, lanes, terms)                             \
+    UNROLL_BY(4) for (int j = 0; j < WIDTH; j++) {                          \
+        (lanes)[j] = dt_##formula##_##name((terms)[j], (terms)[WIDTH + j]); \
+    }
+#define SHORT_FOLD(formula, name, T, dtype)                                               \
+    static void short_fold_##formula##_##name(void *out, const void *in, int64_t count) { \
+        enum {                                                                            \
+            WIDTH = FOLD_BYTES / sizeof(T)                                                \
+        };                                                                                \
+        const T *values = in;                                                             \
+        T result = values[0];                                                             \
+        int64_t i = 1;                                                                    \
+        if (count >= WIDTH) {                                                             \
+            T lanes[WIDTH];                                                               \
+            memcpy(lanes, values, sizeof lanes);                                          \
+            for (i = WIDTH; i + WIDTH <= count; i += WIDTH) {                             \
+                FOLD_LANES(formula, name, lanes, values + i, WIDTH)                       \
+            }                                                                             \
+            FOLD_LANES(formula, name, lanes, lanes + WIDTH / 2, WIDTH / 2)                \
+            FOLD_LANES(formula, name, lanes, lanes + WIDTH / 4, WIDTH / 4)                \
+            result = lanes[0];                                                            \
+            for (int j = 1; j < WIDTH / 4; j++) {                                         \
+                result = dt_##formula##_##name(result, lanes[j]);                         \
+            }                                                                             \
+        }                                                                                 \
+        for (; i < count; i++) {                                                          \
+            result = dt_##formula##_##name(result, values[i]);                            \
+        }                                                                                 \
+        memcpy(out, &result, sizeof result);                                              \
+    }
+
+/* Reads the two halves side by side, since the processor fetches two streams faster than one. */
+#define FOLD(formula, name, T, dtype)                                                           \
+    static void fold_##formula##_##name(void *out, const void *in, int64_t count) {             \
+        enum {                                                                                  \
+            WIDTH = FOLD_BYTES / sizeof(T),                                                     \
+            RUN = FOLD_STEPS * WIDTH                                                            \
+        };                                                                                      \
+        const T *values = in;                                                                   \
+        int64_t half = count / 2 / RUN * RUN;                                                   \
+        if (half == 0) {                                                                        \
+            short_fold_##formula##_##name(out, in, count);                                      \
+            return;                                                                             \
+        }                                                                                       \
+        T totals[WIDTH + 1];                                                                    \
+        for (const T *run = values; run < values + half; run += RUN) {                          \
+            T left[WIDTH];                                                                      \
+            T right[WIDTH];                                                                     \
+            PAIR_LANES(formula, name, left, run)                                                \
+            PAIR_LANES(formula, name, right, run + half)                                        \
+            for (int i = 2 * WIDTH; i < RUN; i += WIDTH) {                                      \
+                FOLD_LANES(formula, name, left, run + i, WIDTH)                                 \
+                FOLD_LANES(formula, name, right, run + half + i, WIDTH)                         \
+            }                                                                                   \
+            FOLD_LANES(formula, name, left, right, WIDTH)                                       \
+            if (run > values) {                                                                 \
+                FOLD_LANES(formula, name, left, totals, WIDTH)                                  \
+            }                                                                                   \
+            memcpy(totals, left, sizeof left);                                                  \
+        }                                                                                       \
+        if (count > 2 * half) {                                                                 \
+            short_fold_##formula##_##name(totals + WIDTH, values + 2 * half, count - 2 * half); \
+        }                                                                                       \
+        short_fold_##formula##_##name(out, totals, WIDTH + (count > 2 * half));                 \
     }
 
 #define EACH_FOLD(X)    \
@@ -90,6 +130,7 @@ enum {
     DT_EACH_ALL(X, mul) \
     DT_EACH_REAL(X, maximum) DT_EACH_REAL(X, minimum)
 
+EACH_FOLD(SHORT_FOLD)
 EACH_FOLD(FOLD)
 
 static void average(float *out, const float *const *terms, int term_count, int64_t count,

@@ -186,22 +186,34 @@ INLINE floats decay_floats(floats x) {
     return (floats)((floats_mask)sum & ~tiny) * power;
 }
 
-/* The normal distribution, for gelu. libmvec's erf looks up tables, at three times the cost. The
- * tail beyond |a| is the bell times a polynomial in t, fitted to within 1.3e-7 (1 + a^2 / 2) of its
- * value. */
+/* NaN may give either bound. */
+INLINE floats confine_floats(floats a, float least, float most) {
+#ifdef INTRINSIC
+    return INTRINSIC(min_ps)(INTRINSIC(max_ps)(a, splat_floats(least)), splat_floats(most));
+#else
+    return select_floats(a < most, select_floats(a > least, a, splat_floats(least)),
+                         splat_floats(most));
+#endif
+}
+
+/* The normal distribution, for gelu. A fitted ratio of polynomials is within 2e-7 of it, at half
+ * the cost of libmvec's erf, which looks up tables. At 8 the ratio is well past 0 or 1. */
 DT_UNARY(bell, floats, floats, decay_floats(-0.5F * a * a))
 
 INLINE floats dt_share_below_floats(floats a) {
-    static const float fit[] = {0.284605927F,  -0.18280652F, 0.219303105F,
-                                0.0512645625F, 0.109021997F, 0.101088333F};
-    floats size = (floats)((floats_mask)a & INT32_MAX);
-    floats t = 1 / dt_multiply_add_floats(size, splat_floats(0.2546875F), splat_floats(1));
-    floats sum = splat_floats(-0.082477344F);
-    UNROLL for (int i = 0; i < DT_COUNT(fit); i++) {
-        sum = dt_multiply_add_floats(sum, t, splat_floats(fit[i]));
+    static const float above[] = {2.27499921e-08F, 6.35208607e-06F, 0.000168819286F,
+                                  0.00467722211F,  0.0338520072F,   0.398942232F};
+    static const float below[] = {1.19751985e-06F, 7.36455113e-05F, 0.00188440876F,
+                                  0.028645508F,    0.251520336F,    1};
+    a = confine_floats(a, -8, 8);
+    floats numerator = splat_floats(above[0]);
+    floats denominator = splat_floats(below[0]);
+    UNROLL for (int i = 1; i < DT_COUNT(above); i++) {
+        numerator = dt_multiply_add_floats(numerator, a * a, splat_floats(above[i]));
+        denominator = dt_multiply_add_floats(denominator, a * a, splat_floats(below[i]));
     }
-    floats tail = sum * (t * dt_bell_floats(a));
-    return select_floats(a < 0, tail, 1 - tail);
+    floats share = dt_multiply_add_floats(a, numerator / denominator, splat_floats(0.5F));
+    return confine_floats(share, 0, 1);
 }
 
 #define VECTOR_MATH(V, name, f)     \

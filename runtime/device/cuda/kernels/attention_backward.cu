@@ -22,7 +22,8 @@ struct slopes_job {
     double scale;
 };
 
-template <class M> __global__ void __launch_bounds__(BLOCK, 3) find_slopes(JOB(slopes_job)) {
+template <class M>
+__global__ void __launch_bounds__(BLOCK, is<M, float> ? 3 : 2) find_slopes(JOB(slopes_job)) {
     constexpr int W = LANES<M>;
     FOR_EACH_ROW (row, job.groups) {
         place<2> at(job.groups.rows, row);

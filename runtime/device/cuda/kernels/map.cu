@@ -185,7 +185,7 @@ template <class M, int N> DEVICE void wrap(M (&values)[N], dt_dtype math) {
     }
 }
 
-template <class M> __global__ void __launch_bounds__(BLOCK) map_elements(JOB(map_job)) {
+template <class M> __global__ void __launch_bounds__(BLOCK, 3) map_elements(JOB(map_job)) {
     constexpr int N = DEPTH<M>;
     FOR_EACH_ITEM (item, job.sweep.items) {
         place<1 + MOST_INPUTS> at(job.sweep, item);
