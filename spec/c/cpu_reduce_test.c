@@ -220,6 +220,17 @@ static void sweep(dt_reduction reduction, dt_dtype dtype) {
     }
 }
 
+/* Rows that are read as two streams: with and without a rest, and in several leaves. */
+static void long_rows(void) {
+    static const int64_t lengths[] = {4096, 4097, 9000, 20480};
+    static const dt_reduction reductions[] = {DT_SUM, DT_MAX, DT_MIN};
+    for (dt_dtype dtype = 0; dtype < DT_COMPLEX64; dtype++) {
+        for (int i = 0; i < DT_COUNT(lengths); i++) {
+            check_reduce(PICK(reductions), dtype, dtype, (shape){2, {2, lengths[i]}}, 2, DENSE);
+        }
+    }
+}
+
 static void test(void) {
     for (dt_reduction reduction = 0; reduction < DT_REDUCTION_COUNT; reduction++) {
         for (dt_dtype dtype = 0; dtype < DT_DTYPE_COUNT; dtype++) {
@@ -251,6 +262,7 @@ static void test(void) {
     expect_of_nothing(DT_MIN, DT_INT8, 127);
     expect_of_nothing(DT_MAX, DT_BOOL, 0);
     expect_of_nothing(DT_MIN, DT_BOOL, 1);
+    long_rows();
 }
 
 int main(void) {
