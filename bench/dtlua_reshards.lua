@@ -1,4 +1,5 @@
--- Times "KIND:SIDE", a reshard of a square of float32 on 2 ranks, for dtlua_side.lua.
+-- Times "KIND:SIDE", a reshard of a square of float32 on 2 ranks, for dtlua_side.lua. The results are left to the
+-- collector, except in "KIND:SIDE:freed".
 
 local dt = require "dtlua"
 
@@ -51,11 +52,14 @@ local function checked_operand(work, side, kind, from, to)
 end
 
 return function(work, measure)
-  local name, side = work:match("^(.*):(%d+)$")
+  local name, side, freed = work:match("^(.-):(%d+):?(%a*)$")
   local kind = KINDS[name]
   local from, to, placements = mesh_of(kind.from or BOTH), mesh_of(kind.to or BOTH), {kind[2]}
   local x = dt.scope(checked_operand, work, tonumber(side), kind, from, to)
   measure(work, function(count)
-    for _ = 1, count do x:redistribute(to, placements) end
+    for _ = 1, count do
+      local result = x:redistribute(to, placements)
+      if freed == "freed" then result:free() end
+    end
   end)
 end

@@ -46,8 +46,10 @@ end
 
 section = {name = "1MiB reshards"}
 for _, each in ipairs(RESHARDS) do
-  compare("1MiB " .. each.name, each.kind .. ":512",
-    {"DTensor", 15}, {TUNED}, {"JAX", 2}, {TUNED_JAX}, {"Open MPI"}, {"Floor"})
+  local work = each.kind .. ":512"
+  compare("1MiB " .. each.name, work, {"DTensor", 15}, {TUNED}, {"JAX", 2}, {TUNED_JAX}, {"Open MPI"}, {"Floor"})
+  compare("1MiB " .. each.name .. ", freed at once", work .. ":freed",
+    {"DTensor", peer_work = work}, {"JAX", peer_work = work})
 end
 
 section = {name = "64MiB reshards"}
