@@ -6,6 +6,7 @@ local dtypes = require "dtlua.dtypes"
 local errors = require "dtlua.errors"
 local handles = require "dtlua.handles"
 local native = require "dtlua.native"
+local next = require "dtlua.next"
 local target = require "dtlua.target"
 
 local C, raise = native.C, errors.raise

@@ -6,6 +6,7 @@ local checks = require "dtlua.checks"
 local errors = require "dtlua.errors"
 local fields = require "dtlua.nn.fields"
 local handles = require "dtlua.handles"
+local next = require "dtlua.next"
 local parameter_of = require("dtlua.optim.state_dict").parameter_of
 local random = require "dtlua.random"
 local text = require "dtlua.checkpoint.text"

@@ -4,6 +4,7 @@ local checks = require "dtlua.checks"
 local deferred = require "dtlua.nn.deferred"
 local dt = require "dtlua.core"
 local errors = require "dtlua.errors"
+local next = require "dtlua.next"
 local tracing = require "dtlua.capture.tracing"
 local unrolled = require "dtlua.unrolled"
 

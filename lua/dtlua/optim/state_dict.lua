@@ -5,6 +5,7 @@ local checks = require "dtlua.checks"
 local conform = require "dtlua.nn.conform"
 local dt = require "dtlua.core"
 local errors = require "dtlua.errors"
+local next = require "dtlua.next"
 local settings = require "dtlua.optim.settings"
 
 local state_dict = {}

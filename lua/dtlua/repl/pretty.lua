@@ -3,6 +3,7 @@
 local ffi = require "ffi"
 local dt = require "dtlua"
 local handles = require "dtlua.handles"
+local next = require "dtlua.next"
 local ordered_pairs = require "dtlua.cli.ordered_pairs"
 local printing = require "dtlua.printing"
 local source = require "dtlua.repl.source"

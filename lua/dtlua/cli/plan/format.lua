@@ -1,5 +1,7 @@
 -- A dry run's figures as a report, or as JSON.
 
+local next = require "dtlua.next"
+
 local format = {}
 
 local MOST_GROUPS = 16
