@@ -203,6 +203,20 @@ describe("hooks", function()
     module:register_forward_hook(function(_, _, output) return {output[1] * 10, output[2], output[3]} end)
     assert.same({30, nil, 1}, {module(1, nil, 3)})
   end)
+
+  it("keep the number of results, also where those are nil", function()
+    local function counted(...) return {n = select("#", ...), ...} end
+    local module = nn.Module()
+    function module.forward(_, results) return unpack(results, 1, results.n) end
+    for _, register in ipairs {"register_forward_pre_hook", "register_forward_hook"} do
+      module[register](module, function() end)
+      for _, results in ipairs {{n = 0}, {n = 1}, {n = 2}, {1, n = 2}, {false, 2, n = 6}, {[5] = 5, n = 5}} do
+        assert.same(results, counted(module(results)))
+      end
+    end
+    module:register_forward_hook(function(_, _, output) output[3] = 3 end)
+    assert.same({1, 2, 3, n = 3}, counted(module {1, 2, n = 2}))
+  end)
 end)
 
 describe("load_state_dict", function()

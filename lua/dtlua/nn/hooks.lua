@@ -68,9 +68,11 @@ end
 
 local function call_with_hooks(module, state, forward, inputs)
   inputs = unrolled.fold(#state.pre_hooks, run_pre_hook, inputs, state.pre_hooks, module, state)
-  local count, output = gather(forward(module, unpack_list(inputs)))
-  if #state.hooks == 0 and count ~= 1 then return unrolled.unpack(output, count) end
-  output = unrolled.fold(#state.hooks, run_hook, output, state.hooks, module, inputs)
+  local count, given = gather(forward(module, unpack_list(inputs)))
+  local output = unrolled.fold(#state.hooks, run_hook, given, state.hooks, module, inputs)
+  if count ~= 1 and rawequal(output, given) then -- a hook may still have added to the list
+    return unrolled.unpack(output, count > 1 and math.max(count, unrolled.maxn(output)) or 0)
+  end
   if count > 1 and type(output) == "table" and unrolled.maxn(output) > 0 then return unpack_list(output) end
   return output
 end
