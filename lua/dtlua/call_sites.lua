@@ -6,7 +6,8 @@ local errors = require "dtlua.errors"
 -- These never communicate, and are called too often to walk the stack for.
 local LOCAL = {
   dt_free = true, dt_get_info = true, dt_last_error = true, dt_interrupt = true,
-  dt_handle_adopt = true, dt_handle_abandon = true,
+  dt_handle_adopt = true, dt_handle_abandon = true, dt_handle_keep = true,
+  dt_scope_begin = true, dt_scope_spare = true, dt_scope_end = true,
 }
 
 ---@param library any the FFI's namespace
