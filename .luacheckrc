@@ -3,3 +3,6 @@ self = false
 
 files["spec/**/*_spec.lua"] = {std = "+busted"}
 files["spec/support"] = {std = "+busted"}
+
+-- Some builds of LuaJIT miscompile it for files and FFI libraries, and then crash. Use debug.getmetatable.
+files["lua"] = {not_globals = {"getmetatable"}}

@@ -22,7 +22,7 @@ function checks.describe(value)
     return tostring(value)
   elseif kind == "cdata" and tostring(ffi.typeof(value)):find("dtlua_tensor") then
     return "a tensor"
-  elseif kind == "table" and type(getmetatable(value)) == "table" and getmetatable(value).__tostring then
+  elseif kind == "table" and (debug.getmetatable(value) or {}).__tostring then
     return tostring(value)
   end
   return "a " .. kind
@@ -72,8 +72,8 @@ end
 ---@param op string
 ---@param value any
 function checks.callable(op, value)
-  local metatable = (type(value) == "table" or type(value) == "userdata") and getmetatable(value)
-  if type(value) ~= "function" and not (type(metatable) == "table" and metatable.__call) then
+  local metatable = (type(value) == "table" or type(value) == "userdata") and debug.getmetatable(value)
+  if type(value) ~= "function" and not (metatable and metatable.__call) then
     raise(op, "needs a function, but got %s", checks.describe(value))
   end
 end

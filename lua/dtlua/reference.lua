@@ -234,7 +234,7 @@ local function sorted_keys(subject)
 end
 
 local function is_module_class(value)
-  return type(value) == "table" and rawget(getmetatable(value) or {}, "class_name") ~= nil
+  return type(value) == "table" and rawget(debug.getmetatable(value) or {}, "class_name") ~= nil
 end
 
 ---Adds the methods that a file defines on a variable, and gives their names.

@@ -31,7 +31,7 @@ local STATE = {}
 
 ---@return dt.SafetensorsState
 local function state_of(op_name, file)
-  if getmetatable(file) ~= File then
+  if debug.getmetatable(file) ~= File then
     errors.raise(op_name, "expected a file from safetensors.open, not %s; call methods with a colon",
       checks.describe(file))
   end

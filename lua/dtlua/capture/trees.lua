@@ -18,7 +18,7 @@ local MAX_DEPTH = 32
 ---@field children? dtlua.Outline[]
 
 local function is_branch(value)
-  return type(value) == "table" and getmetatable(value) == nil
+  return type(value) == "table" and debug.getmetatable(value) == nil
 end
 
 ---Numbers before strings, so that every rank lists the tensors in one order.

@@ -36,8 +36,8 @@ end
 
 ---A module's ordinary fields and children; any other value itself.
 local function contents(value)
-  local metatable = type(value) == "userdata" and getmetatable(value)
-  return type(metatable) == "table" and metatable.module_state and metatable.module_state.values or value
+  local metatable = type(value) == "userdata" and debug.getmetatable(value)
+  return metatable and metatable.module_state and metatable.module_state.values or value
 end
 
 ---Lists the variables that hold a number, a tensor or a generator, nearest first: the function's upvalues, the

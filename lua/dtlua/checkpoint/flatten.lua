@@ -13,7 +13,7 @@ local text = require "dtlua.checkpoint.text"
 local unordered = require "dtlua.unordered"
 
 local MAX_KEYS = 1000000
-local GENERATOR = getmetatable(random.default_generator())
+local GENERATOR = debug.getmetatable(random.default_generator())
 
 ---@class dtlua.checkpoint.Leaf
 ---@field key string
@@ -70,14 +70,14 @@ end
 ---@return function? get
 ---@return function? set
 local function accessors(value)
-  if getmetatable(value) == GENERATOR then return value.state, value.set_state end
+  if debug.getmetatable(value) == GENERATOR then return value.state, value.set_state end
   if type(value) ~= "table" and type(value) ~= "userdata" then return end
   local readable, stateful = pcall(has_state_dict, value) -- some objects refuse unknown fields
   if readable and stateful then return value.state_dict, value.load_state_dict end
 end
 
 local function is_plain_table(value)
-  return type(value) == "table" and getmetatable(value) == nil
+  return type(value) == "table" and debug.getmetatable(value) == nil
 end
 
 local visit

@@ -44,7 +44,7 @@ end
 
 ---Returns once the checkpoint is complete, or raises the save's error. All ranks call it.
 function Save:wait()
-  if getmetatable(self) ~= metatable then
+  if debug.getmetatable(self) ~= metatable then
     errors.raise("wait", "needs what an async checkpoint.save gave; call it as save:wait()")
   end
   if self == unfinished then finish() end

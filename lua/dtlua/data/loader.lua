@@ -51,7 +51,7 @@ local ORDER = {
 
 ---@return dt.LoaderState
 local function state_of(op, loader)
-  if getmetatable(loader) ~= Loader then
+  if debug.getmetatable(loader) ~= Loader then
     raise(op, "expected a loader, not %s; call methods with a colon", checks.describe(loader))
   end
   return loader[STATE]

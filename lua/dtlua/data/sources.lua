@@ -96,7 +96,7 @@ local function add_columns(source, columns)
     table.insert(columns, { shape = shape, dtype = info.dtype, tensor = handles.keep(source --[[@as dt.Tensor]]) })
     return
   end
-  local opened, is_tokens = ffi.new("dt_samples *[1]"), getmetatable(source) == Tokens
+  local opened, is_tokens = ffi.new("dt_samples *[1]"), debug.getmetatable(source) == Tokens
   if is_tokens then
     handles.call(OP, C.dt_data_open_tokens, source.path, source.dtype, source.header_bytes, source.length,
       source.stride, where, opened)
@@ -115,7 +115,7 @@ end
 ---@param given dt.Source|dt.Source[]
 ---@return dt.Column[]
 function sources.open(given)
-  local list = type(given) == "table" and getmetatable(given) ~= Tokens and given or { given }
+  local list = type(given) == "table" and debug.getmetatable(given) ~= Tokens and given or { given }
   if given ~= nil and checks.list(OP, "the sources", list) == 0 then
     raise(OP, "the list of sources is empty")
   end

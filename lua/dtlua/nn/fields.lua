@@ -41,8 +41,8 @@ local is_parameter = setmetatable({}, {__mode = "k"})
 ---The state of a module, or nil for any other value.
 ---@return dtlua.nn.State?
 function fields.find_state(value)
-  local metatable = type(value) == "userdata" and getmetatable(value)
-  return type(metatable) == "table" and metatable.module_state or nil
+  local metatable = type(value) == "userdata" and debug.getmetatable(value)
+  return metatable and metatable.module_state or nil
 end
 
 ---The state of a module that a user passed to `op_name`.
@@ -121,7 +121,7 @@ end
 local function keep_tensors(value, seen)
   if dt.is_tensor(value) then
     dt.keep(value)
-  elseif type(value) == "table" and getmetatable(value) == nil and not (seen and seen[value]) then
+  elseif type(value) == "table" and debug.getmetatable(value) == nil and not (seen and seen[value]) then
     seen = seen or {}
     seen[value] = true
     for _, item in unordered(value) do

@@ -46,7 +46,7 @@ end
 -- A module is a userdata, so that every assignment is seen, and so that `ipairs(model.layers)` is an error
 -- instead of a loop that silently skips every layer.
 local function instantiate(class, ...)
-  local class_name = getmetatable(class).class_name
+  local class_name = debug.getmetatable(class).class_name
   local by_name, values = {}, {training = true}
   ---@type dtlua.nn.State
   local state = {
@@ -54,7 +54,7 @@ local function instantiate(class, ...)
     pre_hooks = {}, hooks = {},
   }
   local module = newproxy(true)
-  local metatable = getmetatable(module)
+  local metatable = debug.getmetatable(module)
   metatable.module_state = state
   metatable.__tostring = describe
 
@@ -101,7 +101,7 @@ make_class(Module, "Module", nil)
 ---@param name string used in messages
 ---@return dtlua.nn.Module
 function Module:extend(name)
-  local metatable = type(self) == "table" and getmetatable(self)
+  local metatable = type(self) == "table" and debug.getmetatable(self)
   if not (metatable and metatable.class_name) or type(name) ~= "string" then
     errors.raise("extend", 'needs a class and a name, as in dt.nn.Module:extend("MLP")')
   end

@@ -26,7 +26,7 @@ local Optimizer = {}
 ---@param op string
 ---@return dtlua.optim.Private
 local function private(op, optimizer)
-  local metatable = type(optimizer) == "table" and getmetatable(optimizer)
+  local metatable = type(optimizer) == "table" and debug.getmetatable(optimizer)
   local own = type(metatable) == "table" and metatable.optimizer_state
   if not own then errors.raise(op, "needs an optimizer; call it as optimizer:%s()", op) end
   return own --[[@as dtlua.optim.Private]]
@@ -169,7 +169,7 @@ local function publish(own)
 end
 
 local function is_group(value)
-  return type(value) == "table" and getmetatable(value) == nil
+  return type(value) == "table" and debug.getmetatable(value) == nil
 end
 
 local function read_groups(op, algorithm, given)

@@ -19,7 +19,7 @@ local OP = "parallelize"
 local REPLICATE = dt.Replicate()
 
 local function sorted_patterns(plan)
-  if type(plan) ~= "table" or getmetatable(plan) == Style then
+  if type(plan) ~= "table" or debug.getmetatable(plan) == Style then
     errors.raise(OP, 'the plan must be a table such as {["blocks.*.up"] = dt.parallel.Colwise()}, got %s',
       checks.describe(plan))
   end
@@ -32,7 +32,7 @@ local function sorted_patterns(plan)
   end
   table.sort(patterns)
   for _, pattern in ipairs(patterns) do
-    if getmetatable(plan[pattern]) ~= Style then
+    if debug.getmetatable(plan[pattern]) ~= Style then
       errors.raise(OP, "%q needs a style such as dt.parallel.Colwise(), got %s", pattern,
         checks.describe(plan[pattern]))
     end
@@ -81,7 +81,7 @@ local function find_placements(target)
   if not target.style.placements then return {} end
   local class = target.state.class
   while class and not target.style.placements[class] do
-    class = getmetatable(class).__index
+    class = debug.getmetatable(class).__index
   end
   if not class then
     errors.raise(OP, "%s cannot shard %q, which is a %s; it takes %s", tostring(target.style), target.name,

@@ -17,7 +17,7 @@ local stages = {}
 
 local function read_one(position, given)
   local stage = {run = given}
-  if type(given) == "table" and not getmetatable(given) then
+  if type(given) == "table" and not debug.getmetatable(given) then
     for key in unordered(given) do
       if key ~= 1 and key ~= "mesh" then
         errors.raise(OP, 'stage %d has the key "%s"%s; write {stage, mesh = mesh}', position - 1, tostring(key),
@@ -27,7 +27,7 @@ local function read_one(position, given)
     stage = {run = given[1], mesh = given.mesh ~= nil and meshes.resolve(OP, given.mesh) or nil}
   end
   local run = stage.run
-  local metatable = getmetatable(run)
+  local metatable = debug.getmetatable(run)
   if type(run) ~= "function" and not (type(metatable) == "table" and metatable.__call) then
     errors.raise(OP, "stage %d must be a module, a function, or either as in {stage, mesh = mesh}; got %s",
       position - 1, checks.describe(run))
