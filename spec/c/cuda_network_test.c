@@ -35,14 +35,39 @@ static void test_matmul(void) {
     check_matmul(DT_FLOAT32, (shape){1, {33000}}, 1, 2, 1);
 }
 
+/* A row times a Linear's weight has a kernel of its own. The depths give a column from one thread
+ * to a block, with and without a short last pack, and more packs than a thread holds. */
+static void test_row_products(void) {
+    static const int64_t depths[] = {1, 3, 8, 33, 130, 768, 1027, 9000};
+    for (int i = 0; i < DT_COUNT(depths); i++) {
+        for (int j = 0; j < DT_COUNT(float_dtypes); j++) {
+            dt_dtype dtype = float_dtypes[j];
+            int64_t k = depths[i];
+            int64_t n = 1 + random_below(k < 100 ? 70 : 5);
+            dt_array a = input(dtype, (shape){2, {1, k}}, plain_value);
+            dt_array b = gpu_array(dtype, (shape){2, {n, k}}, DENSE, plain_value);
+            dt_array bias = input(dtype, (shape){1, {n}}, plain_value);
+            dt_array out =
+                new_array(i % 3 ? dtype : dt_math_dtype(dtype), (shape){2, {1, n}}, DENSE);
+            b.shape[0] = b.stride[1] = k;
+            b.shape[1] = n;
+            b.stride[0] = 1;
+            ON_EACH_SIDE(matmul(on(&out), on(&a), on(&b), (i + j) % 2 ? on(&bias) : NULL));
+            agree("row product", &out, 4 * (double)(k + 1) * math_epsilon(dtype), 0);
+            end_case();
+        }
+    }
+}
+
 /* Summing in a half type would stall at 256 or 2048, and TF32 would drop the small bit. */
 static void test_products_keep_their_precision(void) {
-    for (int i = 0; i < 3; i++) {
-        dt_dtype dtype = float_dtypes[i];
+    for (int i = 0; i < 6; i++) {
+        dt_dtype dtype = float_dtypes[i % 3];
+        int64_t side_length = i < 3 ? 16 : 1;
         double term = dtype == DT_FLOAT32 ? 1 + 0x1p-11 : 1;
-        dt_array a = new_array(dtype, (shape){2, {16, 4096}}, DENSE);
-        dt_array b = new_array(dtype, (shape){2, {4096, 16}}, DENSE);
-        dt_array out = new_array(dtype, (shape){2, {16, 16}}, DENSE);
+        dt_array a = new_array(dtype, (shape){2, {side_length, 4096}}, DENSE);
+        dt_array b = new_array(dtype, (shape){2, {4096, side_length}}, DENSE);
+        dt_array out = new_array(dtype, (shape){2, {side_length, side_length}}, DENSE);
         SUCCEEDS(cpu->fill(&a, dt_scalar_pack(dt_real(term), dtype)));
         SUCCEEDS(cpu->fill(&b, dt_scalar_pack(dt_real(1), dtype)));
         ON_EACH_SIDE(matmul(on(&out), on(&a), on(&b), NULL));
@@ -220,6 +245,7 @@ static void test_attention_backward(void) {
 
 static void test(void) {
     test_matmul();
+    test_row_products();
     test_products_keep_their_precision();
     test_rows();
     test_rotate();

@@ -55,6 +55,10 @@ dt_status dt_cuda_convert(const dt_array *out, const dt_array *in);
 dt_status dt_cuda_integer_matmul(const dt_array *out, const dt_array *a, const dt_array *b,
                                  const dt_array *bias);
 
+/* `matmul` of real floats [1, 1, k] and [1, k, n], where b's stride along k is 1. */
+dt_status dt_cuda_row_product(const dt_array *out, const dt_array *a, const dt_array *b,
+                              const dt_array *bias);
+
 /* `matmul` of floats [batches, rows, columns] that share no matrix between batches. `out` is some
  * of the rows of a dense array in scratch memory, and the product is added to it if `add`. */
 dt_status dt_cuda_multiply_batches(const dt_array *out, const dt_array *a, const dt_array *b,

@@ -128,9 +128,17 @@ static dt_status multiply(product *p, const dt_array *bias) {
     return DT_OK;
 }
 
+static bool is_row_product(const product *p) {
+    return p->out.shape[0] == 1 && p->out.shape[1] == 1 && p->b.stride[1] == 1 && !p->add &&
+           dt_dtype_kind(p->a.dtype) == DT_KIND_FLOAT;
+}
+
 static dt_status run(product *p, const dt_array *out, const dt_array *bias) {
     DT_TRY(merge_batches(p, out));
     fold_batches(p);
+    if (is_row_product(p)) {
+        return dt_cuda_row_product(&p->out, &p->a, &p->b, bias);
+    }
     dt_array result = p->out;
     p->shape = (dt_blas_shape){.m = result.shape[1],
                                .n = result.shape[2],
