@@ -21,6 +21,9 @@ enum {
 
 typedef void dt_convert_kernel(void *out, const void *in, int64_t count);
 
+/* Copies whole cache lines to an address where one starts, past the caches if the processor can. */
+typedef void dt_stream_kernel(char *to, const char *from, int64_t lines);
+
 /* `out` may be `in`. With `zero_if_masked`, a row that is all -infinity gives zeros, not NaN. */
 typedef void dt_softmax_kernel(void *out, const void *in, int64_t count, bool logarithm,
                                bool zero_if_masked);
@@ -90,6 +93,7 @@ typedef struct dt_kernels {
 
     /* [to][from]. A half type converts only to and from float32. */
     dt_convert_kernel *convert[DT_DTYPE_COUNT][DT_DTYPE_COUNT];
+    dt_stream_kernel *stream;
 
     dt_softmax_kernel *softmax[DT_DTYPE_COUNT];
     dt_softmax_backward_kernel *softmax_backward[DT_DTYPE_COUNT];

@@ -96,21 +96,11 @@ void dt_cpu_move(void *to, dt_dtype to_dtype, int64_t to_stride, const void *fro
 }
 
 void dt_cpu_stream(void *to, const void *from, int64_t bytes) {
-    int64_t done = 0;
-#ifdef __SSE2__
-    done = dt_min((int64_t)(-(uintptr_t)to % DT_CACHE_LINE), bytes);
+    int64_t done = dt_min((int64_t)(-(uintptr_t)to % DT_CACHE_LINE), bytes);
+    int64_t lines = (bytes - done) / DT_CACHE_LINE;
     memcpy(to, from, (size_t)done);
-    for (; done + DT_CACHE_LINE <= bytes; done += DT_CACHE_LINE) {
-        const char *source = (const char *)from + done;
-        __m128i *line = (__m128i *)((char *)to + done);
-#pragma GCC unroll 4
-        for (size_t i = 0; i < DT_CACHE_LINE / sizeof *line; i++) {
-            __m128i part;
-            memcpy(&part, source + i * sizeof part, sizeof part);
-            _mm_stream_si128(line + i, part);
-        }
-    }
-#endif
+    dt_cpu_kernels.stream((char *)to + done, (const char *)from + done, lines);
+    done += lines * DT_CACHE_LINE;
     memcpy((char *)to + done, (const char *)from + done, (size_t)(bytes - done));
 }
 

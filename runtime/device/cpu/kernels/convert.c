@@ -1,5 +1,10 @@
 /* Conversions between dtypes, which agree with dt_scalar_pack. */
 #include "device/cpu/kernels/vector.h"
+#include "device/cpu/move.h"
+
+#ifdef __SSE2__
+#include <xmmintrin.h>
+#endif
 
 /* An element seen as a truth value, an integer, a real number and an imaginary part. */
 #define TRUTH_EXACT(x) ((x) != 0)
@@ -85,6 +90,20 @@ static void float32_to_float16(void *out, const void *in, int64_t count) {
     }
 }
 
+static void stream(char *to, const char *from, int64_t lines) {
+    for (int64_t i = 0; i < lines * DT_CACHE_LINE; i += VECTOR_BYTES) {
+        floats vector;
+        memcpy(&vector, from + i, sizeof vector);
+#ifdef INTRINSIC
+        INTRINSIC(stream_ps)((float *)(to + i), vector);
+#elif defined(__SSE2__)
+        _mm_stream_ps((float *)(to + i), vector);
+#else
+        memcpy(to + i, &vector, sizeof vector);
+#endif
+    }
+}
+
 #define SET_CONVERT(from, F, from_dtype, to, T, to_dtype, value) \
     kernels->convert[to_dtype][from_dtype] = from##_to_##to;
 
@@ -94,4 +113,5 @@ void INSTALL(convert)(dt_kernels *kernels) {
     memcpy(kernels->convert[DT_UINT8], kernels->convert[DT_INT8], sizeof kernels->convert[0]);
     kernels->convert[DT_FLOAT32][DT_FLOAT16] = float16_to_float32;
     kernels->convert[DT_FLOAT16][DT_FLOAT32] = float32_to_float16;
+    kernels->stream = stream;
 }

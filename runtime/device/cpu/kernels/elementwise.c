@@ -90,39 +90,35 @@ enum {
         memcpy(out, &result, sizeof result);                                              \
     }
 
-/* Reads the two halves side by side, since the processor fetches two streams faster than one. */
-#define FOLD(formula, name, T, dtype)                                                           \
-    static void fold_##formula##_##name(void *out, const void *in, int64_t count) {             \
-        enum {                                                                                  \
-            WIDTH = FOLD_BYTES / sizeof(T),                                                     \
-            RUN = FOLD_STEPS * WIDTH                                                            \
-        };                                                                                      \
-        const T *values = in;                                                                   \
-        int64_t half = count / 2 / RUN * RUN;                                                   \
-        if (half == 0) {                                                                        \
-            short_fold_##formula##_##name(out, in, count);                                      \
-            return;                                                                             \
-        }                                                                                       \
-        T totals[WIDTH + 1];                                                                    \
-        for (const T *run = values; run < values + half; run += RUN) {                          \
-            T left[WIDTH];                                                                      \
-            T right[WIDTH];                                                                     \
-            PAIR_LANES(formula, name, left, run)                                                \
-            PAIR_LANES(formula, name, right, run + half)                                        \
-            for (int i = 2 * WIDTH; i < RUN; i += WIDTH) {                                      \
-                FOLD_LANES(formula, name, left, run + i, WIDTH)                                 \
-                FOLD_LANES(formula, name, right, run + half + i, WIDTH)                         \
-            }                                                                                   \
-            FOLD_LANES(formula, name, left, right, WIDTH)                                       \
-            if (run > values) {                                                                 \
-                FOLD_LANES(formula, name, left, totals, WIDTH)                                  \
-            }                                                                                   \
-            memcpy(totals, left, sizeof left);                                                  \
-        }                                                                                       \
-        if (count > 2 * half) {                                                                 \
-            short_fold_##formula##_##name(totals + WIDTH, values + 2 * half, count - 2 * half); \
-        }                                                                                       \
-        short_fold_##formula##_##name(out, totals, WIDTH + (count > 2 * half));                 \
+/* Reads in the order of memory. Two streams that lie a few pages apart defeat some prefetchers. */
+#define FOLD(formula, name, T, dtype)                                                     \
+    static void fold_##formula##_##name(void *out, const void *in, int64_t count) {       \
+        enum {                                                                            \
+            WIDTH = 2 * FOLD_BYTES / sizeof(T),                                           \
+            RUN = FOLD_STEPS * WIDTH                                                      \
+        };                                                                                \
+        const T *values = in;                                                             \
+        int64_t whole = count / RUN * RUN;                                                \
+        if (whole == 0) {                                                                 \
+            short_fold_##formula##_##name(out, in, count);                                \
+            return;                                                                       \
+        }                                                                                 \
+        T totals[WIDTH + 1];                                                              \
+        for (const T *run = values; run < values + whole; run += RUN) {                   \
+            T lanes[WIDTH];                                                               \
+            PAIR_LANES(formula, name, lanes, run)                                         \
+            for (int i = 2 * WIDTH; i < RUN; i += WIDTH) {                                \
+                FOLD_LANES(formula, name, lanes, run + i, WIDTH)                          \
+            }                                                                             \
+            if (run > values) {                                                           \
+                FOLD_LANES(formula, name, lanes, totals, WIDTH)                           \
+            }                                                                             \
+            memcpy(totals, lanes, sizeof lanes);                                          \
+        }                                                                                 \
+        if (count > whole) {                                                              \
+            short_fold_##formula##_##name(totals + WIDTH, values + whole, count - whole); \
+        }                                                                                 \
+        short_fold_##formula##_##name(out, totals, WIDTH + (count > whole));              \
     }
 
 #define EACH_FOLD(X)    \
