@@ -1,16 +1,16 @@
-/* float32 products under AVX2. OpenBLAS copies both factors and adds to a result that has to be
- * filled first, which costs a tenth of the time at the sizes of a small model, and a quarter at
- * those of an attention head. Here only b is copied, a block at a time that stays in the
- * second-level cache, and `out` is written once for each block. A few rows of a stay in the first
- * level while they sweep across that block.
+/* float32 products under AVX2 and AVX-512. OpenBLAS copies both factors and adds to a result that
+ * has to be filled first, which costs a tenth of the time at the sizes of a small model, and up to
+ * a quarter at those of an attention head. Here only b is copied, a block at a time that stays in
+ * the second-level cache, and `out` is written once for each block. A few rows of a stay in the
+ * first level while they sweep across that block.
  *
  * An element's value depends only on its own row and column, wherever the product is cut. */
 #include "device/cpu/kernels/vector.h"
 
-#if VECTOR_BYTES == 32
+#ifdef INTRINSIC
 
 enum {
-    ROWS = 6, /* by two vectors, which with two of b and one of a fill the registers */
+    ROWS = 6, /* by two vectors, which with two of b and one of a fill AVX2's registers */
     STRIP = 2 * LANES_floats,
     DEPTH = 256,
     BLOCK_FLOATS = 1 << 16
@@ -150,7 +150,7 @@ void INSTALL(product)(dt_kernels *kernels) {
 
 #else
 
-/* OpenBLAS has its own kernels for small products under AVX-512, and knows other processors. */
+/* OpenBLAS knows other processors. */
 void INSTALL(product)(dt_kernels *kernels) {
     kernels->float_product = NULL;
 }
