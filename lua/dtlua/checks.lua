@@ -69,13 +69,18 @@ function checks.dim(op, dim, ndim)
   return dim % ndim
 end
 
+---Whether a value can be called. A tensor cannot, though all cdata share a metatable that has `__call`.
+---@param value any
+---@return boolean
+function checks.is_callable(value)
+  if type(value) ~= "table" and type(value) ~= "userdata" then return type(value) == "function" end
+  return (debug.getmetatable(value) or {}).__call ~= nil
+end
+
 ---@param op string
 ---@param value any
 function checks.callable(op, value)
-  local metatable = (type(value) == "table" or type(value) == "userdata") and debug.getmetatable(value)
-  if type(value) ~= "function" and not (metatable and metatable.__call) then
-    raise(op, "needs a function, but got %s", checks.describe(value))
-  end
+  if not checks.is_callable(value) then raise(op, "needs a function, but got %s", checks.describe(value)) end
 end
 
 ---@generic T

@@ -46,7 +46,7 @@ describe("a walk over a table #cpu", function()
   end)
 
   it("never calls the built-in next in the library", function()
-    local callers = [[grep -rlE '(^|[^:._[:alnum:]])next\(' lua/dtlua]]
+    local callers = [=[grep -rlE '(^|[^:._[:alnum:]])next\(' lua/dtlua]=]
     local found = job.shell(callers .. [[ | xargs grep -L '^local next = require "dtlua.next"']], {cwd = job.root})
     assert.equal("lua/dtlua/next.lua\n", found.stdout)
   end)

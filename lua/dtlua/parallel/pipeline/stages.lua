@@ -26,11 +26,9 @@ local function read_one(position, given)
     end
     stage = {run = given[1], mesh = given.mesh ~= nil and meshes.resolve(OP, given.mesh) or nil}
   end
-  local run = stage.run
-  local metatable = debug.getmetatable(run)
-  if type(run) ~= "function" and not (type(metatable) == "table" and metatable.__call) then
+  if not checks.is_callable(stage.run) then
     errors.raise(OP, "stage %d must be a module, a function, or either as in {stage, mesh = mesh}; got %s",
-      position - 1, checks.describe(run))
+      position - 1, checks.describe(stage.run))
   end
   return stage
 end
