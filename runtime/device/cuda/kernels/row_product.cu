@@ -1,5 +1,5 @@
-/* One row times a matrix whose columns are dense, as in decoding. The GPU finishes such a product
- * in less time than the host spends in a call of cuBLAS. */
+/* One row times a matrix whose columns are dense, as in decoding. Such a product is short, so it
+ * takes one plain launch, which spares the host a call of cuBLAS. */
 #include "device/cuda/kernels/groups.cuh"
 
 using namespace dt;
