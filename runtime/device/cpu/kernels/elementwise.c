@@ -98,19 +98,20 @@ enum {
             RUN = FOLD_STEPS * WIDTH                                                      \
         };                                                                                \
         const T *values = in;                                                             \
-        int64_t whole = count / RUN * RUN;                                                \
-        if (whole == 0) {                                                                 \
+        if (count < RUN) {                                                                \
             short_fold_##formula##_##name(out, in, count);                                \
             return;                                                                       \
         }                                                                                 \
         T totals[WIDTH + 1];                                                              \
-        for (const T *run = values; run < values + whole; run += RUN) {                   \
+        int64_t whole = 0;                                                                \
+        for (; whole + RUN <= count; whole += RUN) {                                      \
+            const T *run = values + whole;                                                \
             T lanes[WIDTH];                                                               \
             PAIR_LANES(formula, name, lanes, run)                                         \
             for (int i = 2 * WIDTH; i < RUN; i += WIDTH) {                                \
                 FOLD_LANES(formula, name, lanes, run + i, WIDTH)                          \
             }                                                                             \
-            if (run > values) {                                                           \
+            if (whole > 0) {                                                              \
                 FOLD_LANES(formula, name, lanes, totals, WIDTH)                           \
             }                                                                             \
             memcpy(totals, lanes, sizeof lanes);                                          \
