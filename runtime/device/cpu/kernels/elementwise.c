@@ -52,7 +52,8 @@ LOOPS_FLOAT(vector_pow, 2)
 /* A fold keeps this many bytes of partial results, whatever the vector width. */
 enum {
     FOLD_BYTES = 128,
-    FOLD_STEPS = 16 /* terms that a lane of a long fold takes one after another */
+    FETCH_DISTANCE = 8192, /* bytes */
+    FOLD_STEPS = 16        /* terms that a lane of a long fold takes one after another */
 };
 
 #define FOLD_LANES(formula, name, lanes, more, count)              \
@@ -90,6 +91,14 @@ enum {
         memcpy(out, &result, sizeof result);                                              \
     }
 
+/* A fold's chains of dependent steps fill the processor's queues, which leaves too few of its own
+ * loads in flight: without this, a float max reads memory at half the speed of a sum. */
+static inline void fetch_ahead(const void *at, size_t bytes) {
+    UNROLL_BY(8) for (size_t i = 0; i < bytes; i += 64) {
+        __builtin_prefetch((const void *)((uintptr_t)at + FETCH_DISTANCE + i));
+    }
+}
+
 /* Reads in the order of memory. Two streams that lie a few pages apart defeat some prefetchers. */
 #define FOLD(formula, name, T, dtype)                                                     \
     static void fold_##formula##_##name(void *out, const void *in, int64_t count) {       \
@@ -107,8 +116,10 @@ enum {
         for (; whole + RUN <= count; whole += RUN) {                                      \
             const T *run = values + whole;                                                \
             T lanes[WIDTH];                                                               \
+            fetch_ahead(run, 2 * sizeof lanes);                                           \
             PAIR_LANES(formula, name, lanes, run)                                         \
             for (int i = 2 * WIDTH; i < RUN; i += WIDTH) {                                \
+                fetch_ahead(run + i, sizeof lanes);                                       \
                 FOLD_LANES(formula, name, lanes, run + i, WIDTH)                          \
             }                                                                             \
             if (whole > 0) {                                                              \
