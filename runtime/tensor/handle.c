@@ -54,15 +54,19 @@ dt_status dt_handle_new(dt_tensor *tensor, dt_handle *result) {
     return DT_OK;
 }
 
-int32_t dt_handle_slot(dt_handle handle) {
+static uint32_t slot_of(dt_handle handle) {
     uint32_t index = (uint32_t)handle;
     return index < slot_count && slots[index].generation == handle >> 32 && slots[index].tensor
-               ? (int32_t)index
+               ? index
                : 0;
 }
 
+double dt_handle_slot(dt_handle handle) {
+    return slot_of(handle);
+}
+
 dt_status dt_handle_get(dt_handle handle, dt_tensor **result) {
-    int32_t index = dt_handle_slot(handle);
+    uint32_t index = slot_of(handle);
     if (!index) {
         return dt_fail(DT_ERROR_HANDLE, "the tensor was freed, by x:free() or at the end of its "
                                         "dt.scope; return it from the scope, or dt.keep it");
@@ -112,7 +116,7 @@ dt_status dt_free(dt_handle tensor) {
 
 /* ---- Handles that a collected language owns ---- */
 
-int32_t dt_handle_adopt(dt_handle handle) {
+double dt_handle_adopt(dt_handle handle) {
     uint32_t index = (uint32_t)handle;
     slots[index].adopted = true;
     slots[index].spared = false;
@@ -122,7 +126,7 @@ int32_t dt_handle_adopt(dt_handle handle) {
     slots[slots[RING].older].younger = index;
     slots[RING].older = index;
     dt_tensor_memory.pressure |= ++adopted >= most_adopted;
-    return (int32_t)index;
+    return index;
 }
 
 int32_t dt_handle_slots(void) {
@@ -152,7 +156,7 @@ double dt_scope_begin(void) {
 }
 
 void dt_scope_spare(double start, dt_handle handle) {
-    int32_t index = dt_handle_slot(handle);
+    uint32_t index = slot_of(handle);
     if (index && slots[index].birth > (int64_t)start) {
         slots[index].spared = true;
     }

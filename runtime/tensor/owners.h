@@ -5,12 +5,13 @@
 
 #include "dtlua.h"
 
-/* Live handles have different slots, from 1 to below dt_handle_slots(). A freed one gives 0. */
-DT_API int32_t dt_handle_slot(dt_handle handle);
+/* Live handles have different slots, from 1 to below dt_handle_slots(). A freed one gives 0.
+ * A slot is a double because Lua indexes a table with it: see "Faults of LuaJIT" in the manual. */
+DT_API double dt_handle_slot(dt_handle handle);
 DT_API int32_t dt_handle_slots(void);
 
 /* Notes that an object owns a new handle, and gives its slot. */
-DT_API int32_t dt_handle_adopt(dt_handle handle);
+DT_API double dt_handle_adopt(dt_handle handle);
 
 /* Frees the handle in a slot whose object is gone. It leaves one that was never adopted. */
 DT_API void dt_handle_abandon(int32_t index);
