@@ -65,6 +65,9 @@ void reserve_arena() {
     if (key >= 0 && pkey_mprotect(mapping, bytes, PROT_READ | PROT_WRITE, key) != 0) {
         key = -1;
     }
+    if (key < 0) { /* mprotect takes time for each page in use, and runs at every wait */
+        madvise(mapping, bytes, MADV_HUGEPAGE);
+    }
     struct sigaction action = {};
     action.sa_sigaction = explain_segfault;
     action.sa_flags = SA_SIGINFO;
