@@ -69,6 +69,13 @@ function checks.dim(op, dim, ndim)
   return dim % ndim
 end
 
+---Whether a value is a table of data, and not an object.
+---@param value any
+---@return boolean
+function checks.is_plain_table(value)
+  return type(value) == "table" and debug.getmetatable(value) == nil
+end
+
 ---Whether a value can be called. A tensor cannot, though all cdata share a metatable that has `__call`.
 ---@param value any
 ---@return boolean

@@ -42,7 +42,7 @@ handles.is_tensor = is_tensor
 function handles.of(op, x)
   if not is_tensor(x) then
     local hint = ""
-    if type(x) == "table" and not debug.getmetatable(x) then
+    if checks.is_plain_table(x) then
       hint = "; make one with dt.tensor, or call the method with a colon"
     elseif x == nil or type(x) == "number" then
       hint = checks.COLON_HINT

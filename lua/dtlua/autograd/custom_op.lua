@@ -72,7 +72,7 @@ local function requires_grad(value)
 end
 
 local function refuse_nested(position, value)
-  for _, entry in unordered(type(value) == "table" and not debug.getmetatable(value) and value or {}) do
+  for _, entry in unordered(checks.is_plain_table(value) and value or {}) do
     if requires_grad(entry) then
       errors.raise(OP, "argument %d is a table with a tensor that requires a gradient, which would get none; "
         .. "pass the tensor as an argument of its own", position)

@@ -171,7 +171,7 @@ local DESCRIBE_OPTIONS = { "stage", "rank" }
 function Program:describe(options, extra)
   local op = "describe"
   local metatable = type(self) == "table" and debug.getmetatable(self)
-  local own = type(metatable) == "table" and metatable.captured
+  local own = metatable and metatable.captured
   if not own then
     return errors.raise(op, "needs a program; call it as program:describe()") --[[@as string]]
   end

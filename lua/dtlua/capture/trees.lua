@@ -1,5 +1,6 @@
 -- Arguments and results as trees: tables without a metatable are looked into, and all else is a leaf.
 
+local checks = require "dtlua.checks"
 local errors = require "dtlua.errors"
 local handles = require "dtlua.handles"
 local unordered = require "dtlua.unordered"
@@ -17,10 +18,6 @@ local MAX_DEPTH = 32
 ---@field keys? any[]
 ---@field children? dtlua.Outline[]
 
-local function is_branch(value)
-  return type(value) == "table" and debug.getmetatable(value) == nil
-end
-
 ---Numbers before strings, so that every rank lists the tensors in one order.
 local function comes_first(a, b)
   if type(a) ~= type(b) then
@@ -37,7 +34,7 @@ function trees.outline(value, tensors, depth)
   if is_tensor(value) then
     tensors[#tensors + 1] = value
     return { tensor = #tensors - 1 }
-  elseif not is_branch(value) then
+  elseif not checks.is_plain_table(value) then
     return { value = value }
   elseif depth == MAX_DEPTH then
     errors.raise("capture", "tables are nested more than %d deep, or hold themselves", MAX_DEPTH)

@@ -76,10 +76,6 @@ local function accessors(value)
   if readable and stateful then return value.state_dict, value.load_state_dict end
 end
 
-local function is_plain_table(value)
-  return type(value) == "table" and debug.getmetatable(value) == nil
-end
-
 local visit
 
 local function add_table(flat, key, holder, depth)
@@ -113,7 +109,7 @@ local function add_container(flat, key, value, depth)
   local get, set = accessors(value)
   if get and set then
     local dict = get(value)
-    if not is_plain_table(dict) then
+    if not checks.is_plain_table(dict) then
       errors.raise(flat.op, "the state_dict of %s must be a table, not %s", label(key), checks.describe(dict))
     end
     add_table(flat, key, dict, depth)
@@ -143,10 +139,10 @@ function visit(flat, key, holder, field, depth)
     add(flat, { key = key, slot = Slot.of(value) })
   elseif is_usual_module(value) then
     add_module(flat, key, value)
-  elseif is_plain_table(value) and next(value) == nil then
+  elseif checks.is_plain_table(value) and next(value) == nil then
     flat.nodes[key] = value
     add(flat, { key = key, type = "table", text = "{}", holder = holder, field = field })
-  elseif is_plain_table(value) or accessors(value) then
+  elseif checks.is_plain_table(value) or accessors(value) then
     add_container(flat, key, value, depth)
   else
     errors.raise(flat.op, "%s is %s, but a state holds only tensors, numbers, strings, booleans, plain tables, "
@@ -160,7 +156,7 @@ end
 ---@return dtlua.checkpoint.Flat
 return function(op, state)
   local flat = { op = op, leaves = {}, nodes = {}, objects = {}, owned = {}, open = {} }
-  flat.has_parts = is_plain_table(state) and not accessors(state)
+  flat.has_parts = checks.is_plain_table(state) and not accessors(state)
   if is_usual_module(state) then
     add_module(flat, "", state)
   elseif flat.has_parts or accessors(state) then

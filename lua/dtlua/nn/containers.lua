@@ -13,7 +13,7 @@ local ModuleList = Module:extend("ModuleList")
 function ModuleList:init(modules, ...)
   if modules == nil then return end
   local name = fields.state("init", self).class_name
-  if type(modules) ~= "table" or debug.getmetatable(modules) or select("#", ...) > 0 then
+  if not checks.is_plain_table(modules) or select("#", ...) > 0 then
     errors.raise(name, "needs one list of modules, as in dt.nn.%s{first, second}", name)
   end
   for key in unordered(modules) do

@@ -121,7 +121,7 @@ end
 local function keep_tensors(value, seen)
   if dt.is_tensor(value) then
     dt.keep(value)
-  elseif type(value) == "table" and debug.getmetatable(value) == nil and not (seen and seen[value]) then
+  elseif checks.is_plain_table(value) and not (seen and seen[value]) then
     seen = seen or {}
     seen[value] = true
     for _, item in unordered(value) do

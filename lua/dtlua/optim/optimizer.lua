@@ -27,7 +27,7 @@ local Optimizer = {}
 ---@return dtlua.optim.Private
 local function private(op, optimizer)
   local metatable = type(optimizer) == "table" and debug.getmetatable(optimizer)
-  local own = type(metatable) == "table" and metatable.optimizer_state
+  local own = metatable and metatable.optimizer_state
   if not own then errors.raise(op, "needs an optimizer; call it as optimizer:%s()", op) end
   return own --[[@as dtlua.optim.Private]]
 end
@@ -168,15 +168,11 @@ local function publish(own)
   })
 end
 
-local function is_group(value)
-  return type(value) == "table" and debug.getmetatable(value) == nil
-end
-
 local function read_groups(op, algorithm, given)
-  if not (is_group(given) and is_group(given[1])) then return {{params = given}} end
+  if not (checks.is_plain_table(given) and checks.is_plain_table(given[1])) then return {{params = given}} end
   local keys = {"params", unpack(algorithm.names)}
   for g = 1, checks.list(op, "the groups", given) do
-    if not (is_group(given[g]) and given[g].params) then
+    if not (checks.is_plain_table(given[g]) and given[g].params) then
       errors.raise(op, "group %d must be a table such as {params = list, lr = 0.1}", g)
     end
     checks.options(op, given[g], keys)

@@ -29,7 +29,7 @@ end
 ---@return dtlua.pipeline.Batch
 function Batch.from(given)
   if type(given) == "nil" then return Batch.new() end
-  if type(given) ~= "table" or debug.getmetatable(given) or #given == 0 then return Batch.new(given) end
+  if not checks.is_plain_table(given) or #given == 0 then return Batch.new(given) end
   return Batch.new(unpack(given, 1, checks.list(OP, "the inputs or targets", given)))
 end
 

@@ -17,7 +17,7 @@ local stages = {}
 
 local function read_one(position, given)
   local stage = {run = given}
-  if type(given) == "table" and not debug.getmetatable(given) then
+  if checks.is_plain_table(given) then
     for key in unordered(given) do
       if key ~= 1 and key ~= "mesh" then
         errors.raise(OP, 'stage %d has the key "%s"%s; write {stage, mesh = mesh}', position - 1, tostring(key),

@@ -1,5 +1,6 @@
 /* A loop for each formula and math dtype, and the folds that reductions are made of. */
 #include "device/cpu/kernels/vector.h"
+#include "device/cpu/move.h"
 
 #define PICK_1(READ) READ(a)
 #define PICK_2(READ) READ(a), READ(b)
@@ -94,7 +95,7 @@ enum {
 /* A fold's chains of dependent steps fill the processor's queues, which leaves too few of its own
  * loads in flight: without this, a float max reads memory at half the speed of a sum. */
 static inline void fetch_ahead(const void *at, size_t bytes) {
-    UNROLL_BY(8) for (size_t i = 0; i < bytes; i += 64) {
+    UNROLL_BY(8) for (size_t i = 0; i < bytes; i += DT_CACHE_LINE) {
         __builtin_prefetch((const void *)((uintptr_t)at + FETCH_DISTANCE + i));
     }
 }
