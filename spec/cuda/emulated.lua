@@ -1,4 +1,5 @@
 -- The emulated GPU's counts and injected failures, for specs. emulation/control.h describes them.
+-- A test that counts or injects needs the tag #emulated: a GPU has neither, and ranks that share one count differently.
 
 local ffi = require "ffi"
 
@@ -10,8 +11,7 @@ void dt_emulated_fail(const char *failure, int64_t nth);
 local path = os.getenv "DTLUA_CUDA_MODULE" or ""
 local module = path:find "/emulated/[^/]*$" and ffi.load(path)
 
---- `active` is false on the CPU and on a real GPU, where the functions cannot be used.
-local emulated = {active = module and true or false}
+local emulated = {}
 
 function emulated.count(name)
   return tonumber(module.dt_emulated_count(name))

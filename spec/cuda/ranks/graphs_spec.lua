@@ -10,8 +10,12 @@ local mesh = dt.mesh({size % 2 == 0 and 2 or 1, -1}, {names = {"dp", "tp"}})
 local CONFIG = {vocabulary = 11, width = 8, heads = 2, time = 4, layers = 1, fused = true, dropout = 0.1}
 local COUNTS = {"cudaStreamBeginCapture", "cudaGraphLaunch", "launches", "ncclAllReduce", "waits"}
 
---- Gives the losses with the final weights, and the counts of each step. The host reads nothing until the end.
-local function train(wrap)
+local function eagerly(fn) return fn end
+local function captured(fn) return dt.capture(fn, {fold = false, merge = false}) end
+
+--- Gives the losses with the final weights, and each step's counts of `counted`, if that is given. The host reads
+--- nothing until the end.
+local function train(wrap, counted)
   dt.manual_seed(1)
   local model = transformer.Model(CONFIG)
   dt.parallelize(model, mesh, transformer.plan(CONFIG), {axis = "tp"})
@@ -26,8 +30,7 @@ local function train(wrap)
   for i = 1, 5 do
     local ids = dt.randint(0, 11, {4, 5}, {mesh = mesh, placements = {dp = dt.Shard(0)}})
     local x, y = ids:slice(1, 0, 4), ids:slice(1, 1, 5)
-    counts[i] = emulated.active and emulated.during(COUNTS, function() losses[i] = step(x, y) end)
-    losses[i] = losses[i] or step(x, y)
+    counts[i] = emulated.during(counted or {}, function() losses[i] = step(x, y) end)
   end
   for i, loss in ipairs(losses) do
     losses[i] = loss:item()
@@ -36,11 +39,13 @@ local function train(wrap)
 end
 
 describe("a replayed program", function()
-  it("launches graphs from its second replay on, and trains as the eager step does", function()
-    local expected, eager = train(function(fn) return fn end)
-    local results, counts = train(function(fn) return dt.capture(fn, {fold = false, merge = false}) end)
-    assert.same(expected, results)
-    if not emulated.active then return end
+  it("trains as the eager step does #transport", function()
+    assert.same(train(eagerly), (train(captured)))
+  end)
+
+  it("launches graphs from its second replay on, and never waits for the GPU #emulated", function()
+    local _, eager = train(eagerly, COUNTS)
+    local _, counts = train(captured, COUNTS)
     local graphs, last = counts[3].cudaStreamBeginCapture, counts[5]
     assert.same({0, 0}, {counts[1].cudaGraphLaunch, counts[2].cudaGraphLaunch})
     assert.is_true(graphs > 0)
