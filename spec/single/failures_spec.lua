@@ -171,7 +171,7 @@ describe("a rank that does not come", function()
     ]])
     local first, second = result.stdout:match "^(%S+)\n(%S+)\n$"
     -- The first 10 ms of a wait are spent awake, which is 0.5% of this one.
-    assert.is_true(math.max(first, second) < (os.getenv "DTLUA_TEST_SANITIZE" and 0.1 or 0.025), result.stdout)
+    assert.is_true(math.max(first, second) < (job.sanitized and 0.1 or 0.025), result.stdout)
   end)
 end)
 

@@ -2,7 +2,6 @@
 
 local job = require "spec.support.job"
 
-local sanitized = os.getenv "DTLUA_TEST_SANITIZE" == "1"
 local PRELUDE = [[local dt = require "dtlua"; local S, R, rank = dt.Shard, dt.Replicate(), dt.rank(); ]]
 
 local function run(ranks, code, options)
@@ -192,13 +191,13 @@ describe("memory", function()
       for _ = 1, %d do dt.ones({2, 2 ^ 20}, {placements = {S(0)}}) end
       assert(#heap > 0)
       print(io.open "/proc/self/status":read "*a":match "VmHWM:%%s*(%%d+)")
-    ]]):format(sanitized and 1000 or 20000), { timeout = 200 })
+    ]]):format(job.sanitized and 1000 or 20000), { timeout = 200 })
     assert.equal(0, result.status, result.stderr)
     local first, second = result.stdout:match "^(%d+)\n(%d+)\n$"
     assert.is_true(math.max(first, second) < 2 ^ 20, result.stdout)
   end)
 
-  if not sanitized then -- which cannot run under a limit on address space
+  if not job.sanitized then -- which cannot run under a limit on address space
     it("is collected before an op gives up for want of it", function()
       local script = job.write_file(job.temp_dir() .. "/squeeze.lua", PRELUDE .. [[
         local function block() return dt.empty({600, 2 ^ 20}, {dtype = "uint8"}) end

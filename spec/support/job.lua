@@ -5,7 +5,10 @@ local monotime = require("system").monotime
 
 local job = {}
 
-local DEFAULT_TIMEOUT = 60
+job.sanitized = os.getenv "DTLUA_TEST_SANITIZE" == "1"
+
+-- The limit is there to end a hang, so it leaves room for a slow machine. Sanitized kernels are ten times slower.
+local DEFAULT_TIMEOUT = job.sanitized and 300 or 60
 
 --- The absolute path of the checkout.
 job.root = assert(system.resolve(debug.getinfo(1, "S").source:match "^@(.*)job%.lua$" .. "../.."))
