@@ -168,6 +168,21 @@ static void long_sums_stay_accurate(int64_t columns) {
     free_arrays();
 }
 
+/* Equal terms tend to round the same way. A pairwise sum is within half an epsilon per level. */
+static void sums_of_equals_stay_accurate(dt_dtype dtype) {
+    for (int64_t count = 1; count <= 1100; count++) {
+        dt_array in = new_array(dtype, (shape){1, {count}}, DENSE);
+        dt_array out = new_array(dtype, (shape){1, {1}}, DENSE);
+        dt_scalar term = cast(dt_real(1.5 + random_real() / 2), dtype);
+        double sum = (double)count * term.real;
+        SUCCEEDS(cpu->fill(&in, dt_scalar_pack(term, dtype)));
+        SUCCEEDS(cpu->reduce(DT_SUM, 1, &out, &in));
+        expect("equal terms", &out, 0, dt_real(sum),
+               log2((double)count) / 2 * epsilon_of(dtype) * sum);
+        free_arrays();
+    }
+}
+
 static void check_locate(dt_dtype dtype, shape of, unsigned dims) {
     dt_piece piece;
     dt_range ranges[DT_MAX_DIMS][2];
@@ -220,7 +235,17 @@ static void sweep(dt_reduction reduction, dt_dtype dtype) {
     }
 }
 
-/* Rows that are read as two streams: with and without a rest, and in several leaves. */
+/* Each length takes its own way through a fold's lanes, of which there are up to 128. */
+static void short_rows(dt_dtype dtype) {
+    static const dt_reduction reductions[] = {DT_SUM, DT_PRODUCT, DT_MAX, DT_MIN};
+    for (int i = 0; i < (dtype == DT_COMPLEX64 ? 2 : DT_COUNT(reductions)); i++) {
+        for (int64_t length = 1; length <= 256; length++) {
+            check_reduce(reductions[i], dtype, dtype, (shape){1, {length}}, 1, DENSE);
+        }
+    }
+}
+
+/* With and without a rest, and in several leaves. */
 static void long_rows(void) {
     static const int64_t lengths[] = {4096, 4097, 9000, 20480};
     static const dt_reduction reductions[] = {DT_SUM, DT_MAX, DT_MIN};
@@ -263,6 +288,12 @@ static void test(void) {
     expect_of_nothing(DT_MAX, DT_BOOL, 0);
     expect_of_nothing(DT_MIN, DT_BOOL, 1);
     long_rows();
+    for (dt_dtype dtype = 0; dtype < DT_DTYPE_COUNT; dtype++) {
+        short_rows(dtype);
+    }
+    sums_of_equals_stay_accurate(DT_FLOAT32);
+    sums_of_equals_stay_accurate(DT_FLOAT64);
+    sums_of_equals_stay_accurate(DT_COMPLEX64);
 }
 
 int main(void) {

@@ -53,6 +53,7 @@ LOOPS_FLOAT(vector_pow, 2)
 /* A fold keeps this many bytes of partial results, whatever the vector width. */
 enum {
     FOLD_BYTES = 128,
+    FEW_LANES = 4,         /* for terms that take fewer bytes than that */
     FETCH_DISTANCE = 8192, /* bytes */
     FOLD_STEPS = 16        /* terms that a lane of a long fold takes one after another */
 };
@@ -65,31 +66,41 @@ enum {
     UNROLL_BY(4) for (int j = 0; j < WIDTH; j++) {                          \
         (lanes)[j] = dt_##formula##_##name((terms)[j], (terms)[WIDTH + j]); \
     }
+
+/* `width` is a constant power of two, and at most `count`. The terms that do not fill a last round
+ * join the lanes as these are halved. Added to the finished total, each would round at its size. */
+#define FOLD_IN_LANES(formula, name, T, width)                                       \
+    {                                                                                \
+        T lanes[width];                                                              \
+        const T *next = (const T *)in + (width);                                     \
+        memcpy(lanes, in, sizeof lanes);                                             \
+        for (int64_t round = 1; round < count / (width); round++, next += (width)) { \
+            FOLD_LANES(formula, name, lanes, next, width)                            \
+        }                                                                            \
+        UNROLL for (int half = (width) / 2; half > 0; half /= 2) {                   \
+            FOLD_LANES(formula, name, lanes, lanes + half, half)                     \
+            if (count & half) {                                                      \
+                FOLD_LANES(formula, name, lanes, next, half)                         \
+                next += half;                                                        \
+            }                                                                        \
+        }                                                                            \
+        memcpy(out, lanes, sizeof(T));                                               \
+    }
+
+/* Integers do not round, so they have no use for a few lanes; gcc 12 also miscompiles that sum of
+ * int8. */
 #define SHORT_FOLD(formula, name, T, dtype)                                               \
     static void short_fold_##formula##_##name(void *out, const void *in, int64_t count) { \
         enum {                                                                            \
             WIDTH = FOLD_BYTES / sizeof(T)                                                \
         };                                                                                \
-        const T *values = in;                                                             \
-        T result = values[0];                                                             \
-        int64_t i = 1;                                                                    \
         if (count >= WIDTH) {                                                             \
-            T lanes[WIDTH];                                                               \
-            memcpy(lanes, values, sizeof lanes);                                          \
-            for (i = WIDTH; i + WIDTH <= count; i += WIDTH) {                             \
-                FOLD_LANES(formula, name, lanes, values + i, WIDTH)                       \
-            }                                                                             \
-            FOLD_LANES(formula, name, lanes, lanes + WIDTH / 2, WIDTH / 2)                \
-            FOLD_LANES(formula, name, lanes, lanes + WIDTH / 4, WIDTH / 4)                \
-            result = lanes[0];                                                            \
-            for (int j = 1; j < WIDTH / 4; j++) {                                         \
-                result = dt_##formula##_##name(result, lanes[j]);                         \
-            }                                                                             \
+            FOLD_IN_LANES(formula, name, T, WIDTH)                                        \
+        } else if (count >= FEW_LANES && (dtype) >= DT_FLOAT32) {                         \
+            FOLD_IN_LANES(formula, name, T, FEW_LANES)                                    \
+        } else {                                                                          \
+            FOLD_IN_LANES(formula, name, T, 1)                                            \
         }                                                                                 \
-        for (; i < count; i++) {                                                          \
-            result = dt_##formula##_##name(result, values[i]);                            \
-        }                                                                                 \
-        memcpy(out, &result, sizeof result);                                              \
     }
 
 /* A fold's chains of dependent steps fill the processor's queues, which leaves too few of its own
