@@ -69,7 +69,7 @@ enum {
 
 /* `width` is a constant power of two, and at most `count`. The terms that do not fill a last round
  * join the lanes as these are halved. Added to the finished total, each would round at its size. */
-#define FOLD_IN_LANES(formula, name, T, width)                                       \
+#define FOLD_PAIRWISE(formula, name, T, width)                                       \
     {                                                                                \
         T lanes[width];                                                              \
         const T *next = (const T *)in + (width);                                     \
@@ -87,20 +87,46 @@ enum {
         memcpy(out, lanes, sizeof(T));                                               \
     }
 
-/* Integers do not round, so they have no use for a few lanes; gcc 12 also miscompiles that sum of
- * int8. */
-#define SHORT_FOLD(formula, name, T, dtype)                                               \
-    static void short_fold_##formula##_##name(void *out, const void *in, int64_t count) { \
-        enum {                                                                            \
-            WIDTH = FOLD_BYTES / sizeof(T)                                                \
-        };                                                                                \
-        if (count >= WIDTH) {                                                             \
-            FOLD_IN_LANES(formula, name, T, WIDTH)                                        \
-        } else if (count >= FEW_LANES && (dtype) >= DT_FLOAT32) {                         \
-            FOLD_IN_LANES(formula, name, T, FEW_LANES)                                    \
-        } else {                                                                          \
-            FOLD_IN_LANES(formula, name, T, 1)                                            \
-        }                                                                                 \
+/* A running maximum seldom changes, so its branches are predicted; those of a pair are not. */
+#define FOLD_IN_ORDER(formula, name, T, width)                                 \
+    {                                                                          \
+        const T *values = in;                                                  \
+        T result = values[0];                                                  \
+        int64_t i = 1;                                                         \
+        if (count >= (width)) {                                                \
+            T lanes[width];                                                    \
+            memcpy(lanes, values, sizeof lanes);                               \
+            for (i = (width); i + (width) <= count; i += (width)) {            \
+                FOLD_LANES(formula, name, lanes, values + i, width)            \
+            }                                                                  \
+            FOLD_LANES(formula, name, lanes, lanes + (width) / 2, (width) / 2) \
+            FOLD_LANES(formula, name, lanes, lanes + (width) / 4, (width) / 4) \
+            result = lanes[0];                                                 \
+            for (int j = 1; j < (width) / 4; j++) {                            \
+                result = dt_##formula##_##name(result, lanes[j]);              \
+            }                                                                  \
+        }                                                                      \
+        for (; i < count; i++) {                                               \
+            result = dt_##formula##_##name(result, values[i]);                 \
+        }                                                                      \
+        memcpy(out, &result, sizeof result);                                   \
+    }
+
+/* Only a floating-point sum is more accurate pairwise. (gcc 12 miscompiles that of int8 in four
+ * lanes.) */
+#define SHORT_FOLD(formula, name, T, dtype)                                                  \
+    static void short_fold_##formula##_##name(void *out, const void *in, int64_t count) {    \
+        enum {                                                                               \
+            WIDTH = FOLD_BYTES / sizeof(T)                                                   \
+        };                                                                                   \
+        bool is_float_sum = DT_FORMULA_##formula == DT_FORMULA_add && (dtype) >= DT_FLOAT32; \
+        if (is_float_sum && count >= WIDTH) {                                                \
+            FOLD_PAIRWISE(formula, name, T, WIDTH)                                           \
+        } else if (is_float_sum && count >= FEW_LANES) {                                     \
+            FOLD_PAIRWISE(formula, name, T, FEW_LANES)                                       \
+        } else {                                                                             \
+            FOLD_IN_ORDER(formula, name, T, WIDTH)                                           \
+        }                                                                                    \
     }
 
 /* A fold's chains of dependent steps fill the processor's queues, which leaves too few of its own
