@@ -37,9 +37,7 @@ function models.clean_up()
 end
 
 local function download(model)
-  local source = require("lib.hub").open(model.name)
-  source:file("config.json")
-  return source:weights()
+  return require("lib.hub").open(model.name):weights()
 end
 
 local function published(model, folder, tokens)

@@ -173,8 +173,9 @@ function Source:optional_file(name)
   return files.exists(path) and path or nil
 end
 
----The folder, once all of the model's weights are in it.
+---The folder, once all of the model's weights are in it, and the config.json that describes them.
 function Source:weights()
+  self:file("config.json")
   local path = find(self, {WEIGHTS, WEIGHTS_INDEX})
   if self.url and path:sub(-#WEIGHTS_INDEX) == WEIGHTS_INDEX then
     local shards = files.read_json(path).weight_map

@@ -169,6 +169,16 @@ describe("generate.lua", function()
       assert.not_matches("100%%", assert_ids(FIRST, 2, "someone/tiny", env).stderr)
     end)
 
+    it("gives a folder that loads, with nothing fetched beforehand", function()
+      tiny.make {folder = remote}
+      local result = job.run {ranks = 1, env = env, args = {job.root}, code = [[
+        package.path = ... .. "/examples/?.lua;" .. package.path
+        require("lib.pretrained").load(require("lib.hub").open("someone/tiny"):weights())
+      ]]}
+      assert.equal(0, result.status, result.stderr)
+      assert.equal(job.read_file(remote .. "/config.json"), job.read_file(cached .. "/config.json"))
+    end)
+
     it("remembers that a model has no generation_config.json", function()
       tiny.make {folder = remote}
       local args = {"--model", "someone/tiny", "--tokens=" .. #FIRST.ids, FIRST.prompt}
