@@ -17,8 +17,9 @@ typedef struct dt_backward {
     const bool *wanted;          /* which operands need a gradient; at least one does */
     dt_operand result;           /* if it was saved */
 
-    /* Has the result's shape and dtype. It is cut wherever the result was, and replicated wherever
-     * that was Partial. Where the result was replicated, it may lie in any way. */
+    /* Has the result's shape and dtype, with float32 for float16. It is cut wherever the result
+     * was, and replicated wherever that was Partial. Where the result was replicated, it may lie in
+     * any way. */
     dt_operand grad;
 
     /* To be set for the wanted operands, in any layout and float dtype. One may have a shape that

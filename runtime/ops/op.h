@@ -88,7 +88,8 @@ typedef struct dt_op {
     void (*derivative)(struct dt_backward *b);
     uint8_t saves[DT_MAX_OPERANDS]; /* by operand, the mask of the values that its gradient needs */
     bool any_precision;             /* the derivative takes a gradient of any float dtype */
-    bool accumulates; /* it makes a new tensor for the first operand, or adds to `so_far` */
+    bool mixes_float16; /* it takes saved float16 values as they are, beside a float32 gradient */
+    bool accumulates;   /* it makes a new tensor for the first operand, or adds to `so_far` */
 } dt_op;
 
 typedef struct dt_family {

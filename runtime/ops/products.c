@@ -1,16 +1,33 @@
 /* Matrix products. */
 #include "ops/derivative.h"
+#include "ops/scaled_product.h"
+
+static dt_status refuse_dtypes(dt_dtype a, dt_dtype b) {
+    return dt_invalid("the operands must have one dtype, not %s and %s; cast with to()",
+                      dt_dtype_name(a), dt_dtype_name(b));
+}
+
+static bool is_scaled(const dt_call *call) {
+    return call->count == 2 && dt_needs_scaling(dt_input(call, 0)->dtype, dt_input(call, 1)->dtype);
+}
 
 static dt_status one_dtype(const dt_call *call, dt_typing *typing) {
-    dt_dtype dtype = dt_input(call, 0)->dtype;
-    for (int i = 1; i < call->count; i++) {
+    dt_dtype dtype = is_scaled(call) ? DT_FLOAT32 : dt_input(call, 0)->dtype;
+    for (int i = 1; !is_scaled(call) && i < call->count; i++) {
         if (dt_input(call, i)->dtype != dtype) {
-            return dt_invalid("the operands must have one dtype, not %s and %s; cast with to()",
-                              dt_dtype_name(dtype), dt_dtype_name(dt_input(call, i)->dtype));
+            return refuse_dtypes(dtype, dt_input(call, i)->dtype);
         }
     }
     *typing = (dt_typing){dtype, dt_math_dtype(dtype), dtype};
     return dtype == DT_BOOL ? dt_invalid("does not take bool; cast it with to() first") : DT_OK;
+}
+
+/* Checked at every call, since decisions are cached. */
+static dt_status scaled_only_in_backward(const dt_call *call, const dt_typing *typing) {
+    (void)typing;
+    return is_scaled(call) && dt_open_passes == 0
+               ? refuse_dtypes(dt_input(call, 0)->dtype, dt_input(call, 1)->dtype)
+               : DT_OK;
 }
 
 /* A vector counts as one row on the left, and as one column on the right. */
@@ -32,6 +49,9 @@ static void broadcast_batch(dt_array *matrices, const dt_array *out) {
 }
 
 static dt_status matmul(dt_launch *work) {
+    if (work->inputs[0].dtype != work->inputs[1].dtype) {
+        return dt_scaled_product(work, matmul);
+    }
     dt_array *a = &work->inputs[0];
     dt_array *b = &work->inputs[1];
     if (b->ndim == 1) {
@@ -103,6 +123,9 @@ static dt_status as_matrix(const dt_device *device, dt_array *array, void **copy
 }
 
 static dt_status contract(dt_launch *work) {
+    if (work->inputs[0].dtype != work->inputs[1].dtype) {
+        return dt_scaled_product(work, contract);
+    }
     void *copies[2] = {NULL, NULL};
     size_t bytes[2] = {0, 0};
     dt_status status = DT_OK;
@@ -173,10 +196,12 @@ static const dt_op rows[] = {
      .self_contained = true,
      .signature = matmul_signature,
      .typing = one_dtype,
+     .check_numbers = scaled_only_in_backward,
      .kernel = matmul,
      .passes = DT_LINEAR,
      .scales = 3,
      .derivative = derive_matmul,
+     .mixes_float16 = true,
      .saves = {2, 1}},
     {.name = "linear",
      .inputs = 3,
@@ -184,12 +209,14 @@ static const dt_op rows[] = {
      .self_contained = true,
      .signature = linear_signature,
      .typing = one_dtype,
+     .check_numbers = scaled_only_in_backward,
      .kernel = linear,
      .passes = DT_LINEAR,
      .scales = 3,
      .joins = 4,
      .scatters = true,
      .derivative = derive_linear,
+     .mixes_float16 = true,
      .saves = {2, 1, 0}},
     {.name = "contract",
      .internal = true,
