@@ -2,26 +2,20 @@
  * local work they did in between. A leaf takes its turn as soon as its last user has. */
 #include "autograd/backward.h"
 
+#include "autograd/flow.h"
 #include "autograd/gradient.h"
 #include "autograd/leaves.h"
 #include "autograd/local.h"
 #include "autograd/record.h"
+#include "ops/scaled_product.h"
 #include "tensor/coherence.h"
-
-/* A gradient that has reached a node. */
-typedef struct flow {
-    dt_tensor *grad; /* at an anchor, NULL stands for zeros */
-    dt_share share;
-    int output;    /* of a custom node */
-    bool writable; /* nothing else has its memory */
-} flow;
 
 typedef struct slot {
     dt_node *node;
     int64_t first_edge; /* where the slots of its inputs are listed */
     int64_t users;      /* edges from nodes that have not had their turn */
     bool reached;       /* by a gradient */
-    DT_LIST(flow) flows;
+    DT_LIST(dt_flow) flows;
 } slot;
 
 struct dt_pass {
@@ -77,6 +71,7 @@ static dt_status list_nodes(dt_pass *pass, dt_node *root) {
         slots[i].node->slot = i;
     }
     for (slot *s = slots; s < slots + pass->slots.count; s++) {
+        dt_harvest_note(&pass->harvest, s->node->spec);
         s->first_edge = pass->edges.count;
         for (int j = 0; j < s->node->count; j++) {
             const dt_node *input = s->node->inputs[j].node;
@@ -123,6 +118,7 @@ static dt_status seed(dt_pass *pass, dt_tensor *root, dt_tensor *given) {
     dt_operand grad = dt_chain_detach(&c, dt_of(given));
     if (!given || (spec->mesh && spec->ndim == 0 && given->spec->ndim == 0 && !given->spec->mesh)) {
         dt_spec layout = dt_spec_replicated(spec, ~0U);
+        layout.dtype = dt_gradient_dtype(spec->dtype);
         dt_operand one = dt_chain_full(&c, &layout, dt_real(1));
         if (one.tensor) {
             one.tensor->identity = root->identity;
@@ -133,7 +129,7 @@ static dt_status seed(dt_pass *pass, dt_tensor *root, dt_tensor *given) {
         c.status = check_gradient(grad.tensor->spec, spec, "the root");
     }
     bool varies = root->storage->varies || (given && given->storage->varies);
-    flow first = {.share.unknown = !spec->mesh && varies};
+    dt_flow first = {.share.unknown = !spec->mesh && varies};
     slot *s = pass->slots.items;
     c.status = c.status == DT_OK ? DT_LIST_RESERVE(&s->flows, 1) : c.status;
     DT_TRY(dt_chain_end(&c, grad, &first.grad));
@@ -154,6 +150,7 @@ dt_status dt_pass_open(dt_tensor *root, dt_tensor *grad, bool sync, bool retain,
     }
     dt_pass *pass = status == DT_OK ? calloc(1, sizeof *pass) : NULL;
     if (pass) {
+        dt_open_passes++;
         pass->retain = retain;
         pass->harvest.sync = sync;
         status = list_nodes(pass, dt_node_of(root));
@@ -188,6 +185,7 @@ void dt_pass_close(dt_pass *pass) {
     free(pass->slots.items);
     free(pass->edges.items);
     free(pass);
+    dt_open_passes--;
 }
 
 /* ---- Steps. Each changes the pass only once it cannot fail, so that it can be repeated. ---- */
@@ -196,35 +194,23 @@ static void remove_flow(slot *s, int64_t index) {
     dt_tensor_release(s->flows.items[index].grad);
     s->flows.count--;
     memmove(s->flows.items + index, s->flows.items + index + 1,
-            (size_t)(s->flows.count - index) * sizeof(flow));
+            (size_t)(s->flows.count - index) * sizeof(dt_flow));
 }
 
-static dt_status replace_flow(flow *f, dt_chain *c, dt_operand value) {
-    dt_tensor *old = f->grad;
-    DT_TRY(dt_chain_end(c, value, &f->grad));
-    dt_tensor_release(old);
-    return DT_OK;
-}
-
-static dt_status add_flow(flow *sum, flow *term) {
-    if (!sum->grad) {
-        *sum = *term;
-        term->grad = NULL;
-    } else if (term->grad) {
-        dt_chain c = {0};
-        DT_TRY(replace_flow(sum, &c, DT_DO(&c, "add", dt_of(sum->grad), dt_of(term->grad))));
-        sum->writable = true;
-    }
-    return DT_OK;
+/* Whether the slot's last two flows are all that a derivative in bfloat16 still waits for. */
+static bool rounds_next(const slot *s) {
+    const dt_node *node = s->node;
+    return s->users == 0 && s->flows.count == 2 && node->kind == DT_NODE_OP &&
+           !node->call.op->any_precision && node->spec->dtype == DT_BFLOAT16;
 }
 
 /* Adds two flows that mean the same, if there are any. At a leaf all do. */
 static dt_status merge_one(slot *s, bool *merged) {
     for (int64_t j = 1; j < s->flows.count; j++) {
-        for (flow *a = s->flows.items, *b = a + j; a < b; a++) {
+        for (dt_flow *a = s->flows.items, *b = a + j; a < b; a++) {
             if (s->node->kind == DT_NODE_LEAF ||
                 (a->output == b->output && dt_same_share(a->share, b->share))) {
-                DT_TRY(add_flow(a, b));
+                DT_TRY(dt_flow_add(a, b, rounds_next(s)));
                 remove_flow(s, j);
                 *merged = true;
                 return DT_OK;
@@ -239,12 +225,12 @@ static bool accumulates(const dt_node *node) {
 }
 
 /* The gradient that the slot's first input has so far, if the node may add to it in place. */
-static dt_tensor *find_so_far(const dt_pass *pass, const slot *s, dt_share share) {
+static dt_flow *find_so_far(const dt_pass *pass, const slot *s, dt_share share) {
     const slot *input = accumulates(s->node) ? input_of(pass, s, 0) : NULL;
     for (int64_t i = 0; input && i < input->flows.count; i++) {
-        const flow *f = &input->flows.items[i];
+        dt_flow *f = &input->flows.items[i];
         if (f->writable && (f->grad->spec->mesh || dt_same_share(f->share, share))) {
-            return f->grad;
+            return f;
         }
     }
     return NULL;
@@ -254,7 +240,7 @@ static dt_tensor *find_so_far(const dt_pass *pass, const slot *s, dt_share share
 static dt_status hand_on(dt_pass *pass, const slot *s, dt_chain *c, const dt_operand *grads,
                          dt_share share) {
     const dt_node *node = s->node;
-    flow *flows = calloc((size_t)node->count + 1, sizeof *flows);
+    dt_flow *flows = calloc((size_t)node->count + 1, sizeof *flows);
     c->status = c->status == DT_OK && !flows ? dt_no_memory() : c->status;
     for (int i = 0; c->status == DT_OK && i < node->count; i++) {
         const dt_spec *spec = node->inputs[i].spec;
@@ -267,6 +253,7 @@ static dt_status hand_on(dt_pass *pass, const slot *s, dt_chain *c, const dt_ope
         flows[i].share = spec && spec->mesh ? (dt_share){0} : share;
         flows[i].output = node->kind == DT_NODE_OUTPUT ? node->output : 0;
         flows[i].writable = i == 0 && accumulates(node);
+        flows[i].filled = flows[i].writable ? dt_extent_taken(node) : (dt_extent){0};
         if (grad.tensor && grad.tensor->spec->mesh && spec && !spec->mesh) {
             grad = dt_gradient_of_plain(&own, spec, grad, &flows[i].share);
         }
@@ -294,7 +281,7 @@ static dt_status reach_anchors(dt_pass *pass, const slot *s, dt_share share) {
     for (int i = 1; i < s->node->count; i++) {
         slot *anchor = input_of(pass, s, i);
         if (anchor && anchor->node->kind == DT_NODE_TO_LOCAL) {
-            DT_TRY(DT_LIST_ADD(&anchor->flows, (flow){.share = share}));
+            DT_TRY(DT_LIST_ADD(&anchor->flows, (dt_flow){.share = share}));
         }
     }
     return DT_OK;
@@ -303,10 +290,14 @@ static dt_status reach_anchors(dt_pass *pass, const slot *s, dt_share share) {
 /* Passes the slot's first flow through its node; or no flow, through an anchor. */
 static dt_status pass_through(dt_pass *pass, slot *s) {
     const dt_node *node = s->node;
-    flow *f = s->flows.count ? s->flows.items : &(flow){0};
+    dt_flow *f = s->flows.count ? s->flows.items : &(dt_flow){0};
     dt_chain c = {0};
     if (f->grad) {
-        DT_TRY(replace_flow(f, &c, dt_gradient_conform(&c, dt_of(f->grad), node)));
+        DT_TRY(dt_flow_replace(f, &c, dt_gradient_conform(&c, dt_of(f->grad), node)));
+    }
+    dt_flow *so_far = f->grad ? find_so_far(pass, s, f->share) : NULL;
+    if (so_far) {
+        DT_TRY(dt_flow_prepare_part(so_far, f, dt_extent_taken(node)));
     }
     dt_operand *grads = calloc((size_t)node->count, sizeof *grads);
     if (!grads) {
@@ -314,7 +305,10 @@ static dt_status pass_through(dt_pass *pass, slot *s) {
     }
     dt_share share = f->share;
     if (node->kind == DT_NODE_OP) {
-        dt_gradient_derive(&c, node, dt_of(f->grad), find_so_far(pass, s, share), grads);
+        dt_gradient_derive(&c, node, dt_of(f->grad), so_far ? so_far->grad : NULL, grads);
+        if (so_far && c.status == DT_OK && !grads[0].tensor) {
+            dt_flow_note_part(so_far, dt_extent_taken(node));
+        }
     } else if (node->kind == DT_NODE_TO_LOCAL) {
         grads[0] = dt_gradient_of_whole(&c, node, dt_of(f->grad), share);
     } else if (node->kind == DT_NODE_FROM_LOCAL) {
@@ -456,12 +450,13 @@ dt_status dt_pass_question(dt_pass *pass, int index, dt_tensor **result) {
     }
     /* A copy, since the script may write to it. */
     dt_chain c = {0};
-    for (const flow *f = s->flows.items; f < s->flows.items + s->flows.count; f++) {
+    for (const dt_flow *f = s->flows.items; f < s->flows.items + s->flows.count; f++) {
         if (f->output == index && dt_same_share(f->share, s->flows.items->share)) {
             return dt_chain_end(&c, DT_DO(&c, "clone", dt_of(f->grad)), result);
         }
     }
     dt_spec layout = dt_spec_replicated(spec, dt_axes_of_kind(spec, DT_PARTIAL));
+    layout.dtype = dt_gradient_dtype(spec->dtype);
     return dt_chain_end(&c, dt_chain_full(&c, &layout, dt_real(0)), result);
 }
 

@@ -5,6 +5,21 @@
 
 #include "ops/derivative.h"
 
+dt_operand dt_gradient_widen(dt_chain *c, dt_operand grad) {
+    if (!grad.tensor || !dt_is_half(grad.tensor->spec->dtype)) {
+        return grad;
+    }
+    dt_spec wide = *grad.tensor->spec;
+    wide.dtype = DT_FLOAT32;
+    return dt_chain_move(c, grad, &wide);
+}
+
+/* One wide operand makes the sum wide, so the other needs no copy. */
+dt_operand dt_gradient_add(dt_chain *c, dt_operand a, dt_operand b) {
+    bool wide = !dt_is_half(b.tensor->spec->dtype);
+    return DT_DO(c, "add", wide ? a : dt_gradient_widen(c, a), b);
+}
+
 dt_operand dt_gradient_unbroadcast(dt_chain *c, dt_operand grad, const dt_spec *operand) {
     const dt_spec *had = grad.tensor->spec;
     dt_attributes dims = {.flag = had->ndim == operand->ndim};
@@ -29,6 +44,7 @@ dt_operand dt_gradient_conform(dt_chain *c, dt_operand grad, const dt_node *node
     dt_spec goal = *own;
     goal.dtype = op && op->any_precision ? had->dtype : own->dtype;
     unsigned reduced = goal.dtype == had->dtype && op ? node->reduce_axes : ~0U;
+    goal.dtype = dt_gradient_dtype(goal.dtype);
     reduced = node->kind == DT_NODE_FROM_LOCAL && node->border.declared ? 0 : reduced;
     for (int axis = 0; axis < dt_spec_axes(own); axis++) {
         dt_placement lies = had->placements[axis];
@@ -40,6 +56,14 @@ dt_operand dt_gradient_conform(dt_chain *c, dt_operand grad, const dt_node *node
         }
     }
     return dt_chain_move(c, grad, &goal);
+}
+
+/* A derivative gets its saved values in the dtype of its gradient, unless it can do without. */
+static dt_operand saved_value(dt_chain *c, const dt_node *node, size_t index) {
+    dt_tensor *value = node->saved_count ? node->saved[index].tensor : NULL;
+    return value && value->spec->dtype == DT_FLOAT16 && !node->call.op->mixes_float16
+               ? dt_chain_cast(c, dt_of(value), DT_FLOAT32)
+               : dt_of(value);
 }
 
 void dt_gradient_derive(dt_chain *c, const dt_node *node, dt_operand grad, dt_tensor *so_far,
@@ -54,7 +78,7 @@ void dt_gradient_derive(dt_chain *c, const dt_node *node, dt_operand grad, dt_te
     bool *wanted = (bool *)(specs + count);
     for (size_t i = 0; i < count; i++) {
         const dt_edge *edge = &node->inputs[i];
-        operands[i] = (dt_operand){node->saved_count ? node->saved[i].tensor : NULL, edge->scalar};
+        operands[i] = (dt_operand){saved_value(c, node, i).tensor, edge->scalar};
         specs[i] = edge->spec;
         wanted[i] = edge->node != NULL;
     }
@@ -64,7 +88,9 @@ void dt_gradient_derive(dt_chain *c, const dt_node *node, dt_operand grad, dt_te
                     .attributes = &node->call.attributes,
                     .goal = node->spec,
                     .selectors = node->call.selectors};
-    dt_operand result = dt_of(node->saved_count ? node->saved[count].tensor : NULL);
-    call.op->derivative(&(dt_backward){c, &call, specs, wanted, result, grad, grads, so_far});
+    dt_operand result = saved_value(c, node, count);
+    if (c->status == DT_OK) {
+        call.op->derivative(&(dt_backward){c, &call, specs, wanted, result, grad, grads, so_far});
+    }
     free(operands);
 }

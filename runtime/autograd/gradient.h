@@ -5,6 +5,18 @@
 #include "autograd/node.h"
 #include "ops/chain.h"
 
+/* Float16 ends at 6e-8, and the gradient of a mean over a large batch is smaller than that. So a
+ * float16 tensor's gradient is float32, and only products round it: see ops/scaled_product.h. */
+static inline dt_dtype dt_gradient_dtype(dt_dtype dtype) {
+    return dtype == DT_FLOAT16 ? DT_FLOAT32 : dtype;
+}
+
+/* Casts a half type to float32. A Partial stays one. */
+dt_operand dt_gradient_widen(dt_chain *c, dt_operand grad);
+
+/* The sum of two gradients of one tensor, in float32 for half types. */
+dt_operand dt_gradient_add(dt_chain *c, dt_operand a, dt_operand b);
+
 /* Sums a gradient over the dims along which its operand was broadcast. */
 dt_operand dt_gradient_unbroadcast(dt_chain *c, dt_operand grad, const dt_spec *operand);
 

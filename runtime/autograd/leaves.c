@@ -2,6 +2,7 @@
 #include "autograd/leaves.h"
 
 #include "autograd/bucket.h"
+#include "autograd/gradient.h"
 #include "autograd/record.h"
 #include "ops/chain.h"
 #include "tensor/coherence.h"
@@ -9,11 +10,18 @@
 /* Large enough to hide latency, and small enough to overlap with the rest of backward. */
 static const double BUCKET_BYTES = 25 << 20;
 
-/* The leaves that backward left Partial. They are retained, so that all ranks keep the same list
- * whenever their collectors run. */
+/* The leaves that backward left Partial or in float32. They are retained, so that all ranks keep
+ * the same list whenever their collectors run. */
 static DT_LIST(dt_node *) unsynced;
 
 void (*dt_leaf_observer)(dt_node *leaf, bool reading);
+
+bool dt_some_leaf_uses_float16;
+
+static void note_float16(dt_node *leaf, bool uses) {
+    leaf->leaf.float16 |= uses;
+    dt_some_leaf_uses_float16 |= uses;
+}
 
 static dt_tensor *grad_of(dt_node *leaf, bool reading) {
     if (dt_leaf_observer) {
@@ -33,6 +41,7 @@ static dt_status make_leaf(dt_tensor *tensor, dt_node **leaf) {
         (*leaf)->leaf.frozen = true;
         (*leaf)->leaf.serial = tensor->storage->serial;
         (*leaf)->leaf.binding = tensor->binding;
+        note_float16(*leaf, tensor->spec->dtype == DT_FLOAT16);
         dt_node_attach(*leaf, tensor);
     }
     return (*leaf)->kind == DT_NODE_LEAF
@@ -61,6 +70,10 @@ dt_tensor *dt_grad_of(const dt_tensor *tensor) {
     return leaf_of(tensor) ? grad_of(leaf_of(tensor), true) : NULL;
 }
 
+bool dt_leaf_uses_float16(const dt_tensor *tensor) {
+    return leaf_of(tensor) && leaf_of(tensor)->leaf.float16;
+}
+
 static dt_text spec_text(const dt_spec *spec) {
     dt_text text = {""};
     dt_text_add(&text, "%s %s on %s", dt_dtype_name(spec->dtype),
@@ -76,6 +89,9 @@ dt_status dt_set_grad(dt_tensor *tensor, dt_tensor *grad) {
     if (grad) {
         dt_spec given = dt_spec_replicated(grad->spec, ~0U);
         dt_spec needed = dt_spec_replicated(tensor->spec, ~0U);
+        if (dt_is_half(needed.dtype) && given.dtype == DT_FLOAT32) {
+            needed.dtype = DT_FLOAT32; /* as backward may leave it */
+        }
         if (memcmp(&given, &needed, sizeof given) != 0) {
             return dt_invalid("the gradient is %s, but the tensor is %s", spec_text(&given).chars,
                               spec_text(&needed).chars);
@@ -93,14 +109,22 @@ dt_status dt_set_grad(dt_tensor *tensor, dt_tensor *grad) {
 
 /* ---- Harvesting ---- */
 
+/* Whether the leaf's gradient lacks the layout or dtype that an ordinary backward gives it. */
 static bool is_behind(const dt_node *leaf) {
-    return leaf->leaf.grad && leaf->leaf.grad->spec != leaf->spec;
+    if (!leaf->leaf.grad) {
+        return false;
+    }
+    const dt_spec *grad = leaf->leaf.grad->spec;
+    return grad->dtype != dt_gradient_dtype(leaf->spec->dtype) ||
+           memcmp(grad->placements, leaf->spec->placements, sizeof grad->placements) != 0;
 }
 
-/* The leaf's layout, except on the axes whose reduction is put off. */
+/* The leaf's layout, except on the axes whose reduction is put off. Half types are float32 while
+ * later backwards are still to add to them. */
 static dt_spec layout_for_now(const dt_harvest *harvest, const dt_spec *leaf, const dt_spec *grad,
                               unsigned *put_off) {
     dt_spec layout = *leaf;
+    layout.dtype = dt_gradient_dtype(leaf->dtype);
     *put_off = 0;
     for (int axis = 0; !dt_axes_of_kind(leaf, DT_PARTIAL) && axis < dt_spec_axes(leaf); axis++) {
         dt_placement had = grad->placements[axis];
@@ -111,6 +135,7 @@ static dt_spec layout_for_now(const dt_harvest *harvest, const dt_spec *leaf, co
             *put_off |= 1U << axis;
         }
     }
+    layout.dtype = harvest->sync ? layout.dtype : dt_math_dtype(layout.dtype);
     return layout;
 }
 
@@ -156,6 +181,9 @@ static dt_status deliver(dt_harvest *harvest, dt_node *leaf, dt_tensor *grad, bo
 }
 
 dt_status dt_harvest_add(dt_harvest *harvest, dt_node *leaf, dt_tensor *grad) {
+    /* Ranks may differ in their local code, and must agree on this for a distributed leaf. */
+    note_float16(leaf,
+                 harvest->distributed_float16 || (harvest->plain_float16 && !leaf->spec->mesh));
     if (harvest->waiting_bytes >= BUCKET_BYTES) {
         DT_TRY(flush(harvest));
     }
@@ -163,7 +191,7 @@ dt_status dt_harvest_add(dt_harvest *harvest, dt_node *leaf, dt_tensor *grad) {
         return deliver(harvest, leaf, grad, false);
     }
     dt_chain c = {0};
-    dt_operand total = DT_DO(&c, "add", dt_of(grad), dt_of(leaf->leaf.grad));
+    dt_operand total = dt_gradient_add(&c, dt_of(grad), dt_of(leaf->leaf.grad));
     if (total.tensor) {
         c.status = deliver(harvest, leaf, total.tensor, true);
     }
@@ -195,7 +223,8 @@ static dt_status round_and_wait(dt_harvest *harvest) {
         dt_tensor *rounded;
         DT_TRY(dt_tensor_read(delivery->grad));
         if (harvest->sync) {
-            DT_TRY(dt_cast(delivery->grad, delivery->leaf->spec->dtype, &rounded));
+            dt_dtype dtype = dt_gradient_dtype(delivery->leaf->spec->dtype);
+            DT_TRY(dt_cast(delivery->grad, dtype, &rounded));
             dt_tensor_release(delivery->grad);
             delivery->grad = rounded;
         }

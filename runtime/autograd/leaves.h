@@ -11,13 +11,19 @@ dt_status dt_require_grad(dt_tensor *tensor, bool required);
 dt_tensor *dt_grad_of(const dt_tensor *tensor);
 dt_status dt_set_grad(dt_tensor *tensor, dt_tensor *grad);
 
+/* Whether the tensor is a leaf that is float16, or that a backward through float16 has reached. */
+bool dt_leaf_uses_float16(const dt_tensor *tensor);
+
+/* Set once there is such a leaf, so that other programs need not ask. */
+extern bool dt_some_leaf_uses_float16;
+
 /* Told before a leaf's gradient is read or set, unless it is NULL. */
 extern void (*dt_leaf_observer)(dt_node *leaf, bool reading);
 
 /* Makes `grad`, or NULL, the leaf's gradient. With `in_place`, the present one takes its value. */
 dt_status dt_leaf_take(dt_node *leaf, dt_tensor *grad, bool in_place);
 
-/* The leaves that the next ordinary backward must reduce. */
+/* The leaves that the next ordinary backward must reduce, or round to their dtype. */
 int64_t dt_unsynced_count(void);
 void dt_unsynced_prune(void);
 
@@ -32,9 +38,18 @@ typedef struct dt_delivery {
  * A function that runs out of memory may be called again. */
 typedef struct dt_harvest {
     bool sync;
+    bool plain_float16; /* the backward passes through such a tensor */
+    bool distributed_float16;
     double waiting_bytes;
     DT_LIST(dt_delivery) deliveries;
 } dt_harvest;
+
+/* Call with the spec, or NULL, of each node that the backward passes through. */
+static inline void dt_harvest_note(dt_harvest *harvest, const dt_spec *spec) {
+    if (spec && spec->dtype == DT_FLOAT16) {
+        *(spec->mesh ? &harvest->distributed_float16 : &harvest->plain_float16) = true;
+    }
+}
 
 /* `grad` is the sum over all uses, in any layout and float dtype. */
 dt_status dt_harvest_add(dt_harvest *harvest, dt_node *leaf, dt_tensor *grad);

@@ -4,6 +4,7 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "autograd/gradient.h"
 #include "autograd/record.h"
 #include "base/hash.h"
 #include "comm/comm.h"
@@ -21,6 +22,12 @@ static unsigned wide_axes(const dt_mesh *mesh) {
 static dt_share share_on(const dt_mesh *mesh, unsigned summed) {
     summed &= wide_axes(mesh);
     return (dt_share){summed || mesh->size < dt_world.size ? mesh : NULL, summed, false};
+}
+
+static dt_operand zero_gradient(dt_chain *c, const dt_spec *piece) {
+    dt_spec layout = *piece;
+    layout.dtype = dt_gradient_dtype(piece->dtype);
+    return dt_chain_full(c, &layout, dt_real(0));
 }
 
 /* ---- Recording ---- */
@@ -183,7 +190,7 @@ dt_operand dt_gradient_of_whole(dt_chain *c, const dt_node *to_local, dt_operand
     dt_spec layout = dt_spec_replicated(whole, dt_axes_of_kind(whole, DT_PARTIAL));
     if (!grad.tensor) {
         share = share_on(whole->mesh, share.summed | ~dt_axes_of_kind(whole, DT_REPLICATE));
-        grad = dt_chain_full(c, to_local->spec, dt_real(0));
+        grad = zero_gradient(c, to_local->spec);
     }
     unsigned alike = 0;
     double terms = to_local->border.declared ? 1 : terms_averaged(c, whole);
@@ -195,6 +202,7 @@ dt_operand dt_gradient_of_whole(dt_chain *c, const dt_node *to_local, dt_operand
     if (c->status == DT_OK && alike && whole->mesh->home >= 0) {
         c->status = check_alike(grad.tensor, whole, &layout);
     }
+    layout.dtype = dt_gradient_dtype(whole->dtype);
     const dt_spec *spec = dt_chain_intern(c, &layout);
     if (!spec) {
         return (dt_operand){0};
@@ -217,7 +225,7 @@ static dt_operand localize(dt_chain *c, const dt_spec *piece, dt_operand grad,
                            const dt_spec *layout) {
     grad = dt_chain_move(c, grad, layout);
     if (layout->mesh->home < 0) {
-        return dt_chain_full(c, piece, dt_real(0));
+        return zero_gradient(c, piece);
     }
     dt_tensor *made = NULL;
     return grad.tensor ? dt_chain_adopt(c, dt_tensor_to_local(grad.tensor, &made), &made) : grad;
@@ -228,6 +236,7 @@ dt_operand dt_gradient_of_piece(dt_chain *c, const dt_node *from_local, dt_opera
     const dt_spec *whole = from_local->spec;
     const dt_spec *declared = from_local->border.declared ? from_local->border.declared : whole;
     dt_spec layout = dt_spec_replicated(declared, dt_axes_of_kind(whole, DT_PARTIAL));
+    layout.dtype = dt_gradient_dtype(whole->dtype);
     unsigned whole_axes =
         dt_axes_of_kind(whole, DT_REPLICATE) & dt_axes_of_kind(&layout, DT_REPLICATE);
     *share = share_on(whole->mesh, ~whole_axes);

@@ -76,9 +76,15 @@ function gradient_case.differentiate(case, tensors, positions, to_tensor)
   return true
 end
 
--- A leaf's gradient as an array. One that nothing reached is zeros.
+-- A leaf's gradient as an array. One that nothing reached is zeros. That of a float16 leaf must be float32, and
+-- is rounded as PyTorch's is.
 function gradient_case.read(leaf)
-  return arrays.from_tensor(leaf.grad or dt.zeros(leaf.shape, {dtype = leaf.dtype}))
+  local grad = leaf.grad
+  if grad and leaf.dtype == "float16" then
+    assert(grad.dtype == "float32", "the gradient of a float16 leaf is " .. grad.dtype)
+    grad = grad:to("float16")
+  end
+  return arrays.from_tensor(grad or dt.zeros(leaf.shape, {dtype = leaf.dtype}))
 end
 
 return gradient_case
