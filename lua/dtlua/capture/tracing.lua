@@ -1,4 +1,4 @@
--- How the rest of the Lua layer takes part in a capture. Outside one, nothing here has any effect.
+-- How the rest of the Lua layer takes part in a capture or a recomputation. Outside those, it has no effect.
 
 local errors = require "dtlua.errors"
 local native = require "dtlua.native"
@@ -13,14 +13,41 @@ local C = native.C
 ---@field updates integer how many optimizer steps of parameters it has so far
 ---@field steps table<any, integer> the same by optimizer, and by parameter
 ---@field seen table<any, boolean> what it has noted, and must keep alive
----@field generators table<dt.Generator, boolean> those that the function has made
 
 local tracing = {
   ---@type dtlua.Notes? of the program being recorded
   notes = nil,
   ---While this is positive, a program only calls its function.
   eager = 0,
+  ---@type dtlua.Reach? of the innermost call that is being recorded, or is to be recomputed
+  reach = nil,
 }
+
+---Call before a module's state is read or changed.
+---@param state dtlua.nn.State
+---@param name? any of the field, if it is about one
+function tracing.use_module(state, name)
+  if tracing.reach then
+    tracing.reach:use_module(state, name)
+  end
+end
+
+---@param state dtlua.nn.State of a module that is being made
+function tracing.new_module(state)
+  if tracing.reach then
+    tracing.reach:skip_module(state)
+  end
+end
+
+---Call when the script gets something that another run of the same code might not, such as the time.
+---@param what string
+function tracing.use_hidden_state(what)
+  local reach = tracing.reach
+  while reach do
+    reach:meet_hidden_state(what)
+    reach = reach.outer
+  end
+end
 
 ---Whether this is the first time that the program being recorded meets an object.
 ---@param object any
@@ -96,6 +123,7 @@ function tracing.refuse(op, what)
     errors.raise(op, "cannot %s inside dt.capture: later calls replay the ops without running the function. "
       .. "Do so outside it", what)
   end
+  tracing.use_hidden_state(op)
 end
 
 return tracing

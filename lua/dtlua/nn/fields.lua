@@ -6,6 +6,7 @@ local conform = require "dtlua.nn.conform"
 local deferred = require "dtlua.nn.deferred"
 local dt = require "dtlua.core"
 local errors = require "dtlua.errors"
+local tracing = require "dtlua.capture.tracing"
 local unordered = require "dtlua.unordered"
 
 ---@class dtlua.nn.Field
@@ -42,7 +43,9 @@ local is_parameter = setmetatable({}, {__mode = "k"})
 ---@return dtlua.nn.State?
 function fields.find_state(value)
   local metatable = type(value) == "userdata" and debug.getmetatable(value)
-  return metatable and metatable.module_state or nil
+  local state = metatable and metatable.module_state or nil
+  if state then tracing.use_module(state) end
+  return state
 end
 
 ---The state of a module that a user passed to `op_name`.

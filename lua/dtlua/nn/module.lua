@@ -59,6 +59,7 @@ local function instantiate(class, ...)
   metatable.__tostring = describe
 
   function metatable.__index(_, name)
+    tracing.use_module(state, name)
     local value = values[name]
     if type(value) ~= "nil" then return value end
     local field = by_name[name]
@@ -73,6 +74,7 @@ local function instantiate(class, ...)
     return class[name]
   end
   function metatable.__newindex(_, name, value)
+    tracing.use_module(state, name)
     fields.assign(state, name, value)
   end
   function metatable.__call(self, ...)
@@ -82,6 +84,7 @@ local function instantiate(class, ...)
     errors.raise(class_name, "has no length; a list of modules has :size()")
   end
 
+  tracing.new_module(state)
   class.init(module, ...)
   return module
 end
