@@ -7,8 +7,8 @@ local errors = require "dtlua.errors"
 local fields = require "dtlua.nn.fields"
 local handles = require "dtlua.handles"
 local next = require "dtlua.next"
-local parameter_of = require("dtlua.optim.state_dict").parameter_of
 local random = require "dtlua.random"
+local state_dict = require "dtlua.optim.state_dict"
 local text = require "dtlua.checkpoint.text"
 local unordered = require "dtlua.unordered"
 
@@ -30,6 +30,8 @@ local GENERATOR = debug.getmetatable(random.default_generator())
 ---@field nodes table<string, table|false> by key: each table, and false for a module or anything else
 ---@field objects {key: string, restore: fun()}[] each hands its table back to its owner; inner ones come first
 ---@field owned {key: string, parameter: dt.Tensor}[] each optimizer entry, by the key that names its parameter
+---@field optimizers string[] the keys of optimizers' state_dicts
+---@field skipped table<string, true> keys of the checkpoint under which a load takes nothing
 ---@field has_parts boolean whether the state is a plain table, whose keys choose the parts to load
 ---@field open table<any, string> the keys of the tables being walked
 
@@ -93,8 +95,10 @@ local function add_table(flat, key, holder, depth)
   end
   table.sort(keys)
   flat.nodes[key] = holder
-  if parameter_of[holder] then
-    table.insert(flat.owned, { key = text.join(key, "parameter"), parameter = parameter_of[holder] })
+  if state_dict.parameter_of[holder] then
+    table.insert(flat.owned, { key = text.join(key, "parameter"), parameter = state_dict.parameter_of[holder] })
+  elseif state_dict.is_collected[holder] then
+    table.insert(flat.optimizers, key)
   end
   for _, inner in ipairs(keys) do
     visit(flat, inner, holder, field_of[inner], depth + 1)
@@ -155,7 +159,7 @@ end
 ---@param state any
 ---@return dtlua.checkpoint.Flat
 return function(op, state)
-  local flat = { op = op, leaves = {}, nodes = {}, objects = {}, owned = {}, open = {} }
+  local flat = { op = op, leaves = {}, nodes = {}, objects = {}, owned = {}, optimizers = {}, skipped = {}, open = {} }
   flat.has_parts = checks.is_plain_table(state) and not accessors(state)
   if is_usual_module(state) then
     add_module(flat, "", state)

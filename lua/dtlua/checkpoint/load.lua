@@ -5,10 +5,12 @@
 
 local ffi = require "ffi"
 local errors = require "dtlua.errors"
+local fit_optimizers = require "dtlua.checkpoint.optimizers"
 local flatten = require "dtlua.checkpoint.flatten"
 local handles = require "dtlua.handles"
 local native = require "dtlua.native"
 local owners = require "dtlua.checkpoint.owners"
+local state_dict = require "dtlua.optim.state_dict"
 local text = require "dtlua.checkpoint.text"
 local together = require "dtlua.checkpoint.together"
 local unordered = require "dtlua.unordered"
@@ -24,6 +26,7 @@ local SKIPPED, UNEXPECTED, ADDABLE, TAKEN = 0, 1, 2, 3
 ---@field checkpoint dtlua.checkpoint.Stored
 ---@field strict boolean
 ---@field flat dtlua.checkpoint.Flat
+---@field finish_optimizers fun()
 ---@field marks ffi.cdata* by entry
 ---@field missing string[]
 ---@field values {holder: table, field: any, value: any}[] to assign
@@ -152,23 +155,30 @@ local function mark_of(flat, entry)
   local _, keys = text.split(entry.key)
   if not keys then return UNEXPECTED end
   if flat.has_parts and flat.nodes[keys[1]] == nil then return SKIPPED end
+  for _, outer in ipairs(keys) do
+    if flat.skipped[outer] then return SKIPPED end
+  end
   local depth = #keys
   while depth > 0 and flat.nodes[keys[depth]] == nil do
     depth = depth - 1
   end
-  return entry.type and depth < #keys and flat.nodes[keys[depth]] and ADDABLE or UNEXPECTED
+  local holder = depth < #keys and flat.nodes[keys[depth]]
+  if holder and entry.type then return ADDABLE end
+  return state_dict.is_collected[holder] and SKIPPED or UNEXPECTED -- an optimizer has some fields only at times
 end
 
 ---@param load dtlua.checkpoint.Load
 local function match(load, state)
   local checkpoint = load.checkpoint
   load.flat = flatten(OP, state)
+  local keys, tensors = owners.index(load.flat)
+  load.finish_optimizers = fit_optimizers(load.flat, checkpoint, keys, tensors)
   local sources = match_leaves(load)
   if load.strict and #load.missing > 0 then
     errors.raise(OP, '"%s" has no %s; {strict = false} loads the keys that match', checkpoint.path,
       list_keys(load.missing))
   end
-  for _, note in ipairs(owners.check(load.flat, checkpoint)) do
+  for _, note in ipairs(owners.check(load.flat, checkpoint, keys, tensors)) do
     load.marks[note.index] = TAKEN
   end
   bind_tensors(load, sources)
@@ -292,6 +302,7 @@ return function(checkpoint, state, strict)
   for _, blank in ipairs(load.blanks) do
     blank.slot:replace(blank.tensor)
   end
+  load.finish_optimizers()
   -- Again, for objects whose state_dict gave copies of their tensors.
   together(OP, restore_objects, load, "; this came after the tensors were written, so the state is partly loaded")
   return load.missing, unexpected

@@ -16,6 +16,29 @@ local OP = "load_state_dict"
 ---@type table<table, dt.Tensor>
 state_dict.parameter_of = setmetatable({}, {__mode = "kv"})
 
+---The dtype that an entry's parameter had when it was saved, if that is known.
+---@type table<table, dt.Dtype>
+state_dict.dtype_of = setmetatable({}, {__mode = "k"})
+
+---The tables that `collect` has given, by which a checkpoint knows an optimizer's state.
+---@type table<any, true>
+state_dict.is_collected = setmetatable({}, {__mode = "k"})
+
+local HALF_DTYPES = {"bfloat16", "float16"}
+
+---@param dtype dt.Dtype
+---@return boolean
+function state_dict.is_half(dtype)
+  return dtype == "bfloat16" or dtype == "float16"
+end
+
+---A new tensor that can be one of a parameter's entry.
+---@param parameter dt.Tensor
+---@return dt.Tensor
+function state_dict.blank(parameter)
+  return dt.zeros_like(parameter, {dtype = parameter.dtype == "float64" and "float64" or "float32"})
+end
+
 ---@class dtlua.optim.StateDict
 ---@field algorithm string
 ---@field step integer
@@ -30,7 +53,7 @@ local function collect_one(state, moments)
   for _, name in ipairs(State.TENSORS) do
     entry[name] = state.tensors[name]
   end
-  state_dict.parameter_of[entry] = parameter
+  state_dict.parameter_of[entry], state_dict.dtype_of[entry] = parameter, parameter.dtype
   return entry
 end
 
@@ -45,6 +68,7 @@ function state_dict.collect(own)
       table.insert(saved.state, collect_one(state, own.algorithm.moments(group)))
     end
   end
+  state_dict.is_collected[saved] = true
   return saved
 end
 
@@ -60,6 +84,16 @@ end
 
 local ENTRY_KEYS = {"step", unpack(State.TENSORS)}
 
+---State is float32 unless its parameter is float64.
+local function overflows(value, parameter)
+  if value.dtype ~= "float64" or parameter.dtype == "float64" or value.mesh and not value.mesh:coordinate() then
+    return false
+  end
+  return dt.scope(dt.no_grad, function()
+    return dt.logical_and(value:abs():lt(math.huge), value:to("float32"):abs():eq(math.huge)):any():item()
+  end)
+end
+
 local function check_entry(position, entry, state, moments)
   local what = ("state[%d]"):format(position)
   checks.options(OP, checks.typed(OP, what, entry, "table"), ENTRY_KEYS)
@@ -72,6 +106,8 @@ local function check_entry(position, entry, state, moments)
     elseif value and not conform.same_shape(value, parameter) then
       errors.raise(OP, "%s.%s has shape [%s], but its parameter has shape [%s]; parameters are matched by their "
         .. "order", what, name, table.concat(value.shape, ", "), table.concat(parameter.shape, ", "))
+    elseif value and overflows(value, parameter) then
+      errors.raise(OP, "%s.%s has a value that does not fit float32; keep its parameter in float64", what, name)
     end
   end
   -- Adam's corrections assume that its moments have seen every step.
@@ -80,8 +116,22 @@ local function check_entry(position, entry, state, moments)
   end
 end
 
+---A parameter that was saved in another, half dtype was loaded as a rounded copy of its master. It gets the master's
+---digits back. Elements that are no such copy were written after the last step, and stay.
+local function undo_rounding(entry, parameter)
+  local saved = state_dict.dtype_of[entry]
+  for _, half in ipairs(HALF_DTYPES) do
+    if half ~= parameter.dtype and (half == saved or not saved and not state_dict.is_half(parameter.dtype)) then
+      local master = conform.to_layout(entry.master, parameter)
+      local is_copy = master:to(half):to(parameter.dtype):eq(parameter)
+      parameter:copy_(dt.where(is_copy, master:to(parameter.dtype), parameter))
+    end
+  end
+end
+
 local function load_entry(entry, state)
   local parameter = state:parameter(true)
+  if entry.master then undo_rounding(entry, parameter) end
   state:refit(OP, parameter)
   state.step = entry.step
   for _, name in ipairs(State.TENSORS) do
