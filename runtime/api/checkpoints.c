@@ -1,9 +1,6 @@
 /* The entry points for checkpoints: they turn handles into tensors. */
 #include "api/private_checkpoints.h"
 
-#include <errno.h>
-#include <sys/stat.h>
-
 #include "io/agree.h"
 #include "io/checkpoint/export.h"
 #include "io/checkpoint/restore.h"
@@ -50,13 +47,12 @@ dt_status dt_checkpoint_wait(void) {
     return dt_checkpoint_finish();
 }
 
-/* What cannot be looked at may well be there, and must not pass for a reason to start afresh. */
+const char *dt_checkpoint_wait_alone(void) {
+    return dt_checkpoint_finish_alone() == DT_OK ? NULL : dt_last_error();
+}
+
 int32_t dt_checkpoint_exists(const char *path) {
-    char *manifest = dt_path_join(path, DT_MANIFEST_NAME);
-    struct stat facts;
-    bool missing = manifest && lstat(manifest, &facts) != 0 && errno == ENOENT;
-    free(manifest);
-    return !missing;
+    return dt_folder_was_saved_to(path);
 }
 
 dt_status dt_checkpoint_open(const char *path, dt_checkpoint **result, dt_checkpoint_info *info) {

@@ -6,7 +6,10 @@
 
 #include "api/entry.h"
 #include "base/hash.h"
+#include "base/settings.h"
+#include "io/digest.h"
 #include "io/samples.h"
+#include "tensor/coherence.h"
 
 static dt_status open_samples(const char *path, const dt_windows *windows, dt_target *whole,
                               dt_samples **result) {
@@ -89,11 +92,31 @@ dt_status dt_data_samples(const dt_batch *batch, const dt_target *target, const 
     return status;
 }
 
-dt_status dt_data_sign(dt_handle tensor, const dt_batch *batch) {
+dt_status dt_data_digest_file(const dt_samples *samples, dt_source_digest *digest) {
+    return dt_in_file(samples->input.path,
+                      dt_digest_stored(&samples->input, &samples->stored, &digest->value));
+}
+
+dt_status dt_data_digest_tensor(dt_handle source, dt_source_digest *digest) {
+    dt_tensor *tensor;
+    DT_TRY(dt_handle_get(source, &tensor));
+    uint64_t version = dt_tensor_origin(tensor)->storage->version + 1;
+    if (digest->version == version || dt_dry_run) {
+        return DT_OK;
+    }
+    DT_TRY(dt_tensor_read(tensor));
+    DT_TRY(dt_digest_piece(tensor, tensor->spec->dtype, &digest->value));
+    digest->version = version;
+    return DT_OK;
+}
+
+dt_status dt_data_sign(dt_handle tensor, const dt_batch *batch, const dt_source_digest *digest,
+                       int32_t targets) {
     dt_tensor *rows;
     DT_TRY(dt_handle_get(tensor, &rows));
     if (rows->spec->mesh) {
-        rows->identity = dt_hash(batch, sizeof *batch, rows->identity);
+        uint64_t source = dt_mix(digest->value, (uint64_t)targets);
+        rows->identity = dt_mix(rows->identity, dt_hash(batch, sizeof *batch, source));
     }
     return DT_OK;
 }

@@ -22,6 +22,10 @@ DT_API dt_status dt_checkpoint_save(const char *path, const dt_checkpoint_item *
                                     int32_t count, dt_dtype dtype, int32_t async);
 DT_API dt_status dt_checkpoint_wait(void);
 
+/* Local, for a rank that has failed. Gives NULL, or a sentence on an async save that was dropped.
+ */
+DT_API const char *dt_checkpoint_wait_alone(void);
+
 /* ---- Reading ---- */
 
 typedef struct dt_checkpoint dt_checkpoint;
@@ -45,7 +49,7 @@ typedef struct dt_checkpoint_entry {
     const int64_t *shape;
 } dt_checkpoint_entry;
 
-/* Local. Whether the folder has a manifest, sound or not. */
+/* Local. Whether a save to the folder has finished, whatever became of its files since. */
 DT_API int32_t dt_checkpoint_exists(const char *path);
 
 DT_API dt_status dt_checkpoint_open(const char *path, dt_checkpoint **result,

@@ -27,8 +27,19 @@ DT_API dt_status dt_data_prefetch(const dt_samples *samples, int32_t targets, co
 DT_API dt_status dt_data_samples(const dt_batch *batch, const dt_target *target, const char *device,
                                  dt_handle *result);
 
-/* Makes the batch part of a new tensor's identity, so that ranks with different seeds or positions
- * find out when they next communicate. */
-DT_API dt_status dt_data_sign(dt_handle tensor, const dt_batch *batch);
+/* A hash of a source's contents. It starts as zeros. */
+typedef struct dt_source_digest {
+    uint64_t value;
+    uint64_t version; /* of a tensor's storage when it was hashed, plus 1 */
+} dt_source_digest;
+
+/* The second takes a plain tensor, and hashes it again only if it has been written to. */
+DT_API dt_status dt_data_digest_file(const dt_samples *samples, dt_source_digest *digest);
+DT_API dt_status dt_data_digest_tensor(dt_handle source, dt_source_digest *digest);
+
+/* Makes the batch and its source part of a new tensor's identity, so that ranks with different
+ * data, seeds or positions find out when they next communicate. */
+DT_API dt_status dt_data_sign(dt_handle tensor, const dt_batch *batch,
+                              const dt_source_digest *digest, int32_t targets);
 
 #endif

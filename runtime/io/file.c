@@ -43,9 +43,43 @@ char *dt_path_join(const char *folder, const char *name) {
     return asprintf(&path, "%s%s%s", folder, slash, name) < 0 ? NULL : path;
 }
 
+void dt_refresh_folder(int descriptor) {
+    struct statx facts;
+    (void)statx(descriptor, "", AT_EMPTY_PATH | AT_STATX_FORCE_SYNC, STATX_MTIME | STATX_CTIME,
+                &facts);
+}
+
+static void refresh_folder_at(const char *path) {
+    int folder = open(path, O_RDONLY | O_DIRECTORY | O_CLOEXEC);
+    if (folder >= 0) {
+        dt_refresh_folder(folder);
+        close(folder);
+    }
+}
+
+/* NFS remembers that a name was missing until it sees that the name's folder has changed, which by
+ * default takes up to a minute: see lookupcache in nfs(5). Any part of the path may be that name.
+ */
+int dt_open_shared(const char *path, int flags) {
+    int descriptor = open(path, flags);
+    if (descriptor >= 0 || errno != ENOENT) {
+        return descriptor;
+    }
+    refresh_folder_at(".");
+    for (const char *slash = strchr(path, '/'); slash; slash = strchr(slash + 1, '/')) {
+        char *above = strndup(path, (size_t)(slash - path) + 1);
+        if (above) {
+            refresh_folder_at(above);
+        }
+        free(above);
+    }
+    return open(path, flags);
+}
+
 static dt_status open_input(dt_input_file *input, int folder, const char *path, int flags) {
     /* Without O_NONBLOCK, opening a pipe would wait for a writer. */
-    int descriptor = openat(folder, path, O_RDONLY | O_CLOEXEC | O_NONBLOCK | flags);
+    flags |= O_RDONLY | O_CLOEXEC | O_NONBLOCK;
+    int descriptor = folder == AT_FDCWD ? dt_open_shared(path, flags) : openat(folder, path, flags);
     if (descriptor < 0 && errno == ELOOP && flags & O_NOFOLLOW) {
         return dt_bad_file("this is a symbolic link; put the file itself in its place");
     }

@@ -13,6 +13,12 @@ dt_status dt_in_file(const char *path, dt_status status);
 /* The failure that errno tells of, as "cannot <action>: <reason>". */
 dt_status dt_system_failure(const char *action);
 
+/* Has a network file system drop what it has cached about an open folder's entries. */
+void dt_refresh_folder(int descriptor);
+
+/* open(2), which also finds what another host has just made. */
+int dt_open_shared(const char *path, int flags);
+
 dt_status dt_write_all(int descriptor, const void *data, size_t bytes);
 
 /* A regular file that is open for reading. All zeros is a closed one. */

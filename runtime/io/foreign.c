@@ -5,22 +5,131 @@
 
 #include "base/numbers.h"
 
+/* The start of a file, padded with zeros. */
+typedef struct head {
+    unsigned char bytes[DT_FOREIGN_LONG_BYTES];
+} head;
+
+static unsigned number_at(const head *file, int offset, size_t bytes) {
+    unsigned number = 0;
+    memcpy(&number, file->bytes + offset, bytes);
+    return number;
+}
+
+/* ---- Telling a header from data that starts with the same few bytes ---- */
+
+static bool always(const head *file) {
+    (void)file;
+    return true;
+}
+
+static bool is_lfs_pointer(const head *file) {
+    return memmem(file->bytes, sizeof file->bytes, "/spec/v1", 8) &&
+           memmem(file->bytes, sizeof file->bytes, "\noid sha256:", 12);
+}
+
+/* The version that can extract it, the method of compression, and the first member's name. */
+static bool is_zip(const head *file) {
+    unsigned name_bytes = number_at(file, 26, 2);
+    bool sound =
+        file->bytes[4] <= 63 && number_at(file, 8, 2) <= 99 && name_bytes > 0 && name_bytes <= 1024;
+    for (unsigned i = 30; sound && i < 30 + name_bytes && i < sizeof file->bytes; i++) {
+        sound = file->bytes[i] >= ' ';
+    }
+    return sound;
+}
+
+/* The flags, the level of compression, and the operating system. */
+static bool is_gzip(const head *file) {
+    unsigned level = file->bytes[8];
+    unsigned system = file->bytes[9];
+    return file->bytes[3] < 32 && (level == 0 || level == 2 || level == 4) &&
+           (system < 20 || system == 255);
+}
+
+static bool is_bzip2(const head *file) {
+    return memcmp(file->bytes + 4, "1AY&SY", 6) == 0;
+}
+
+/* The frame's flags say where its first block is, which has one of three types and up to 128 KiB.
+ */
+static bool is_zstd(const head *file) {
+    unsigned flags = file->bytes[4];
+    int one_segment = (flags & 0x20) != 0;
+    int dictionary_bytes = (1 << (flags & 3)) / 2;
+    int size_bytes = flags >> 6 ? 1 << (flags >> 6) : one_segment;
+    unsigned block = number_at(file, 5 + !one_segment + dictionary_bytes + size_bytes, 3);
+    return !(flags & 0x18) && (block >> 1 & 3) != 3 && block >> 3 > 0 && block >> 3 <= 128 << 10;
+}
+
+/* The version, and the size of a block. */
+static bool is_lz4(const head *file) {
+    return (file->bytes[4] & 0xc2) == 0x40 && (file->bytes[5] & 0xcf) == 0x40;
+}
+
+/* The first member's header holds the sum of its own bytes, in octal. */
+static bool is_tar(const head *file) {
+    unsigned sum = 0;
+    unsigned stated = 0;
+    for (int i = 0; i < 512; i++) {
+        unsigned byte = file->bytes[i];
+        bool in_field = i >= 148 && i < 156;
+        sum += in_field ? ' ' : byte;
+        stated = in_field && byte >= '0' && byte <= '7' ? 8 * stated + byte - '0' : stated;
+    }
+    return sum == stated;
+}
+
+/* ---- The kinds ---- */
+
+#define MAGIC(offset, text) offset, text, sizeof(text) - 1
+#define UNPACK "; unpack it first"
+#define CONVERT "; convert it in Python"
+#define DOWNLOAD "; the download may have failed"
+
 static const struct {
-    const char *start;
+    size_t offset;
+    const char *magic;
+    size_t magic_bytes;
+    bool (*confirm)(const head *); /* NULL if a file of tokens may well start like this */
     const char *kind;
     const char *advice;
 } kinds[] = {
-    {"version https://git-lfs", "a Git LFS pointer", "; fetch the data with \"git lfs pull\""},
-    {"PK\x03\x04", "a zip archive, such as a PyTorch checkpoint or an .npz file",
-     "; convert it in Python"},
-    {"\x93NUMPY", "an .npy file", ""},
-    {"GGUF", "a GGUF file", ""},
-    {"\x89HDF", "an HDF5 file", ""},
-    {"\x1f\x8b\x08", "a gzip file", "; unpack it first"},
-    {"<!DOCTYPE", "a web page", "; the download may have failed"},
-    {"<!doctype", "a web page", "; the download may have failed"},
-    {"<html", "a web page", "; the download may have failed"},
+    {MAGIC(0, "version https://git-lfs"), is_lfs_pointer, "a Git LFS pointer",
+     "; fetch the data with \"git lfs pull\""},
+    {MAGIC(0, "PK\x03\x04"), is_zip, "a zip archive, such as a PyTorch checkpoint or an .npz file",
+     "; unpack it, or convert it in Python"},
+    {MAGIC(0, "\x1f\x8b\x08"), is_gzip, "a gzip file", UNPACK},
+    {MAGIC(0, "BZh"), is_bzip2, "a bzip2 file", UNPACK},
+    {MAGIC(0, "\3757zXZ\0\0"), always, "an xz file", UNPACK},
+    {MAGIC(0, "\x28\xb5\x2f\xfd"), is_zstd, "a Zstandard file", UNPACK},
+    {MAGIC(0, "\x04\x22\x4d\x18"), is_lz4, "an LZ4 file", UNPACK},
+    {MAGIC(0, "7z\xbc\xaf\x27\x1c\0"), always, "a 7z archive", UNPACK},
+    {MAGIC(0, "Rar!\x1a\x07"), always, "a RAR archive", UNPACK},
+    {MAGIC(257, "ustar"), is_tar, "a tar archive", UNPACK},
+    {MAGIC(0, "PAR1\x15\0\x15"), always, "a Parquet file", CONVERT},
+    {MAGIC(0, "PAR1\x15\x04\x15"), always, "a Parquet file", CONVERT},
+    {MAGIC(0, "ARROW1\0\0"), always, "an Arrow file", CONVERT},
+    {MAGIC(0, "\x89HDF\r\n\x1a\n"), always, "an HDF5 file", ""},
+    {MAGIC(0, "\x93NUMPY"), NULL, "an .npy file", ""},
+    {MAGIC(0, "GGUF"), NULL, "a GGUF file", ""},
+    {MAGIC(0, "<!DOCTYPE"), NULL, "a web page", DOWNLOAD},
+    {MAGIC(0, "<!doctype"), NULL, "a web page", DOWNLOAD},
+    {MAGIC(0, "<html"), NULL, "a web page", DOWNLOAD},
 };
+
+static dt_status refuse_kinds(const char *start, size_t bytes, const char *expected, bool confirm) {
+    head file = {{0}};
+    memcpy(file.bytes, start, bytes < sizeof file.bytes ? bytes : sizeof file.bytes);
+    for (int i = 0; i < DT_COUNT(kinds); i++) {
+        if (bytes >= kinds[i].offset + kinds[i].magic_bytes &&
+            memcmp(start + kinds[i].offset, kinds[i].magic, kinds[i].magic_bytes) == 0 &&
+            (!confirm || (kinds[i].confirm && kinds[i].confirm(&file)))) {
+            return dt_bad_file("this is %s, not %s%s", kinds[i].kind, expected, kinds[i].advice);
+        }
+    }
+    return DT_OK;
+}
 
 /* The opcode PROTO, a protocol from 2 to 5, and another opcode. */
 static bool is_pickle(const char *start, size_t bytes) {
@@ -31,14 +140,13 @@ dt_status dt_refuse_foreign(const char *start, size_t bytes, const char *expecte
     if (bytes == 0) {
         return dt_bad_file("the file is empty");
     }
-    for (int i = 0; i < DT_COUNT(kinds); i++) {
-        size_t length = strlen(kinds[i].start);
-        if (bytes >= length && memcmp(start, kinds[i].start, length) == 0) {
-            return dt_bad_file("this is %s, not %s%s", kinds[i].kind, expected, kinds[i].advice);
-        }
-    }
+    DT_TRY(refuse_kinds(start, bytes, expected, false));
     if (is_pickle(start, bytes)) {
-        return dt_bad_file("this is a Python pickle, not %s; convert it in Python", expected);
+        return dt_bad_file("this is a Python pickle, not %s" CONVERT, expected);
     }
     return DT_OK;
+}
+
+dt_status dt_refuse_surely_foreign(const char *start, size_t bytes, const char *expected) {
+    return refuse_kinds(start, bytes, expected, true);
 }

@@ -4,12 +4,17 @@
 
 #include "io/stored.h"
 
+/* How much of a file's start each of the two functions needs. */
 enum {
-    DT_FOREIGN_BYTES = 32
-}; /* enough of a file's start to recognise it */
+    DT_FOREIGN_BYTES = 32,
+    DT_FOREIGN_LONG_BYTES = 512
+};
 
 /* Fails if `start` begins a well-known kind of file, saying that it is that and not `expected`.
  * This goes by a few bytes, so ask only about a file that has been refused already. */
 dt_status dt_refuse_foreign(const char *start, size_t bytes, const char *expected);
+
+/* The same for a file that may hold any bytes. It fails only if a whole header is there. */
+dt_status dt_refuse_surely_foreign(const char *start, size_t bytes, const char *expected);
 
 #endif

@@ -7,7 +7,10 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "base/hash.h"
 #include "base/settings.h"
+#include "io/digest.h"
+#include "io/narrowing.h"
 #include "io/runs.h"
 #include "io/staging.h"
 #include "tensor/transfer.h"
@@ -23,8 +26,9 @@ typedef struct loader {
     const dt_input_file *input;
     const dt_stored *stored;
     dt_staging staging;
-    int64_t filled;  /* bytes of the staging block that have been read */
-    int64_t claimed; /* those, and the bytes of the runs that wait */
+    uint64_t *digest; /* takes in all that is read; may be NULL */
+    int64_t filled;   /* bytes of the staging block that have been read */
+    int64_t claimed;  /* those, and the bytes of the runs that wait */
     int waiting;
     dt_range runs[MAX_RUNS];
     char window[WINDOW_BYTES];
@@ -86,7 +90,16 @@ static dt_status read_waiting(loader *load) {
 
 static dt_status finish_block(loader *load) {
     DT_TRY(read_waiting(load));
-    decode(load->stored, load->staging.host, load->staging.count);
+    const dt_staging *staging = &load->staging;
+    if (load->digest) {
+        *load->digest = dt_hash(staging->host, (size_t)load->filled, *load->digest);
+    }
+    decode(load->stored, staging->host, staging->count);
+    if (dt_check_fit(staging->host, staging->count, staging->dtype, staging->array.dtype) !=
+        DT_OK) {
+        return dt_invalid("%s; without dtype, it is read as %s", dt_last_error(),
+                          dt_dtype_name(staging->dtype));
+    }
     DT_TRY(dt_staging_upload(&load->staging));
     dt_staging_advance(&load->staging);
     load->filled = 0;
@@ -130,7 +143,7 @@ static dt_array array_as_stored(const dt_stored *stored, const dt_tensor *tensor
 }
 
 static dt_status read_piece(const dt_input_file *input, const dt_stored *stored,
-                            const dt_batch *batch, dt_tensor *tensor) {
+                            const dt_batch *batch, dt_tensor *tensor, uint64_t *digest) {
     const dt_piece *piece = dt_tensor_piece(tensor);
     if (piece->numel == 0 || dt_dry_run) {
         return DT_OK;
@@ -141,6 +154,7 @@ static dt_status read_piece(const dt_input_file *input, const dt_stored *stored,
     }
     load->input = input;
     load->stored = stored;
+    load->digest = digest;
     load->filled = 0;
     load->claimed = 0;
     load->waiting = 0;
@@ -165,6 +179,18 @@ dt_status dt_load_spec(const dt_stored *stored, const dt_load_options *options,
                           shape, result);
 }
 
+/* Ranks that all read the whole value can compare all of it. Others have only samples in common. A
+ * batch's file was sampled when its loader was made. */
+static dt_status read_value(const dt_input_file *input, const dt_stored *stored,
+                            const dt_batch *batch, dt_tensor *value, uint64_t *digest) {
+    const dt_spec *spec = value->spec;
+    bool compared = spec->mesh && spec->mesh->size > 1 && spec->mesh->home >= 0;
+    bool whole =
+        compared && !dt_axes_of_kind(spec, DT_SHARD) && !dt_axes_of_kind(spec, DT_STRIDED_SHARD);
+    DT_TRY(compared && !batch ? dt_digest_stored(input, stored, digest) : DT_OK);
+    return read_piece(input, stored, batch, value, whole ? digest : NULL);
+}
+
 dt_status dt_load(const dt_input_file *input, const dt_stored *stored,
                   const dt_load_options *options, dt_tensor **result) {
     const dt_spec *spec;
@@ -175,13 +201,15 @@ dt_status dt_load(const dt_input_file *input, const dt_stored *stored,
     DT_TRY(dt_spec_intern(&draft, &value_spec));
     dt_tensor *value;
     DT_TRY(dt_tensor_new(value_spec, &value));
-    dt_status status = read_piece(input, stored, options->batch, value);
+    uint64_t digest = 0;
+    dt_status status = read_value(input, stored, options->batch, value, &digest);
     if (status == DT_OK) {
         status = dt_tensor_as(value, spec, result);
     }
     dt_tensor_release(value);
     if (status == DT_OK && spec->mesh) {
         dt_tensor_name(*result);
+        (*result)->identity = dt_mix((*result)->identity, digest);
     }
     return status;
 }

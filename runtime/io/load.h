@@ -19,7 +19,7 @@ typedef struct dt_load_options {
 dt_status dt_load_spec(const dt_stored *stored, const dt_load_options *options,
                        const dt_spec **result);
 
-/* Never communicates. */
+/* Never communicates. What it finds in the file goes into a distributed result's identity. */
 dt_status dt_load(const dt_input_file *input, const dt_stored *stored,
                   const dt_load_options *options, dt_tensor **result);
 

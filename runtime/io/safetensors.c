@@ -27,6 +27,7 @@ static dt_status read_header(dt_safetensors_file *file, const char *path) {
     DT_TRY(dt_input_load(input, DT_SAFETENSORS_PREFIX, bytes, &json));
     dt_status status =
         dt_safetensors_parse_header(json, bytes, input->bytes - file->data_offset, &file->header);
+    file->header_digest = dt_hash(json, bytes, 0);
     free(json);
     return status;
 }
@@ -245,7 +246,8 @@ dt_status dt_safetensors_load(const dt_safetensors_tensor *tensor, const dt_load
     }
     if (options->mesh) {
         /* Ranks that read different names of one shape must not pass for agreeing. */
-        (*result)->identity = dt_hash(name, strlen(name), (*result)->identity);
+        (*result)->identity =
+            dt_mix((*result)->identity, dt_hash(name, strlen(name), tensor->file->header_digest));
     }
     return DT_OK;
 }

@@ -90,11 +90,12 @@ static dt_status describe(const dt_input_file *input, const dt_windows *windows,
     if (input->bytes == 0) {
         return dt_bad_file("the file is empty");
     }
-    char start[DT_FOREIGN_BYTES] = {0};
+    char start[DT_FOREIGN_LONG_BYTES] = {0};
     size_t bytes = (size_t)dt_min(input->bytes, sizeof start);
     DT_TRY(dt_input_read(input, 0, bytes, start));
     bool is_npy = memcmp(start, "\x93NUMPY", 6) == 0;
     if (windows) {
+        DT_TRY(is_npy ? DT_OK : dt_refuse_surely_foreign(start, bytes, "a file of tokens"));
         DT_TRY((is_npy ? describe_npy_tokens : describe_raw_tokens)(input, windows, stored));
         return cut_into_windows(windows, stored);
     }

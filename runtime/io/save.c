@@ -7,10 +7,13 @@
 #include <stdio.h>
 #include <stdlib.h>
 
+#include "base/hash.h"
 #include "comm/comm.h"
 #include "io/agree.h"
+#include "io/digest.h"
 #include "io/staging.h"
 #include "tensor/coherence.h"
+#include "tensor/replicas.h"
 #include "tensor/transfer.h"
 
 enum {
@@ -21,6 +24,7 @@ typedef struct saver {
     const char *path;
     const dt_mesh *group; /* the ranks that take part; NULL if this one works alone */
     int32_t writer;       /* a world rank */
+    uint64_t *digests;    /* by position in the group */
     dt_output output;
     dt_status status; /* this rank's first failure, until the ranks have agreed on it */
 } saver;
@@ -67,6 +71,66 @@ static dt_status agree(const saver *save, const char *step) {
     return dt_agree(save->group, what, save->status);
 }
 
+/* Gives the first rank whose digest differs from the writer's, or -1. */
+static int32_t find_other_digest(const saver *save) {
+    for (int position = 1; position < save->group->size; position++) {
+        if (save->digests[position] != save->digests[0]) {
+            return save->group->ranks[position];
+        }
+    }
+    return -1;
+}
+
+static dt_status share_digest(saver *save, uint64_t mine) {
+    DT_TRY(agree(save, "equal values"));
+    return dt_comm_share(save->group, "comparing what is to be saved", &mine, sizeof mine,
+                         save->digests);
+}
+
+static dt_status compare_headers(saver *save, const char *header, size_t bytes) {
+    DT_TRY(share_digest(save, dt_hash(header, bytes, 0)));
+    int32_t other = find_other_digest(save);
+    return other < 0 ? DT_OK
+                     : dt_invalid("ranks %d and %d give different names, dtypes, shapes or "
+                                  "metadata; all ranks that save together must give the same",
+                                  save->writer, other);
+}
+
+static dt_status compare_replicas(const saver *save, const dt_named_tensor *named) {
+    const dt_spec *spec = named->tensor->spec;
+    const int32_t *positions = save->group->positions;
+    for (int position = 0; position < spec->mesh->size; position++) {
+        int32_t first = spec->mesh->ranks[dt_first_replica(spec, position)];
+        int32_t rank = spec->mesh->ranks[position];
+        if (save->digests[positions[rank]] != save->digests[positions[first]]) {
+            return dt_invalid("\"%.200s\" " DT_REPLICAS_DIFFER "; to keep each rank's values, save "
+                              "its to_local() to a file of its own",
+                              named->name, first, rank);
+        }
+    }
+    return DT_OK;
+}
+
+/* Only one copy of each element is written, so the others must equal it. */
+static dt_status compare_copies(saver *save, const dt_named_tensor *named) {
+    const dt_spec *spec = named->tensor->spec;
+    if (!save->group || save->group->size == 1 || (spec->mesh && !dt_has_replicas(spec))) {
+        return DT_OK;
+    }
+    uint64_t mine = 0;
+    save->status = dt_digest_piece(named->tensor, spec->dtype, &mine);
+    DT_TRY(share_digest(save, mine));
+    if (spec->mesh) {
+        return compare_replicas(save, named);
+    }
+    int32_t other = find_other_digest(save);
+    return other < 0
+               ? DT_OK
+               : dt_invalid("the plain tensor \"%.200s\" has different values on ranks %d and "
+                            "%d; save each rank's own to a file of its own",
+                            named->name, save->writer, other);
+}
+
 static dt_status write_bytes(void *output, const void *data, size_t bytes) {
     return dt_output_write(output, data, bytes);
 }
@@ -107,6 +171,9 @@ static dt_status save_tensor(saver *save, const dt_named_tensor *named) {
     if (status == DT_OK) {
         status = dt_tensor_read(tensor);
     }
+    if (status == DT_OK) {
+        status = compare_copies(save, named);
+    }
     if (status == DT_OK && gathered) {
         status = dt_transfer(tensor, gathered, true);
     }
@@ -129,6 +196,7 @@ static dt_status save_all(saver *save, const char *header, size_t header_bytes,
     dt_text step = {""};
     dt_text_add(&step, "%zu tensor%s", count, count == 1 ? "" : "s");
     DT_TRY(agree(save, step.chars));
+    DT_TRY(save->group ? compare_headers(save, header, header_bytes) : DT_OK);
     for (size_t i = 0; i < count; i++) {
         DT_TRY(save_tensor(save, &tensors[i]));
     }
@@ -146,8 +214,13 @@ dt_status dt_save(const char *path, const char *header, size_t header_bytes,
         return DT_OK;
     }
     save.writer = save.group ? save.group->ranks[0] : dt_world.rank;
+    save.digests = calloc((size_t)dt_world.size, sizeof *save.digests);
+    if (!save.digests) {
+        return dt_no_memory();
+    }
     dt_effects += save.group != NULL;
     dt_status status = save_all(&save, header, header_bytes, tensors, count);
     dt_output_close(&save.output);
+    free(save.digests);
     return dt_in_file(path, status);
 }

@@ -94,7 +94,8 @@ describe("files", function()
         return bytes_after - bytes, calls_after - calls
       end
       for dim = 0, 1 do
-        assert.near(48 * 12288 * 4 / ranks, measure({48, 12288}, dim), 16384) -- the header's read
+        local samples = ranks > 1 and 16 * 4096 or 0
+        assert.near(48 * 12288 * 4 / ranks + samples, measure({48, 12288}, dim), 16384) -- the header's read
       end
       assert.is_true(select(2, measure({50000, 12}, 1)) < 50)
     end)

@@ -38,6 +38,8 @@ Loader.__index = Loader
 ---@field smallest integer the fewest samples that make a batch
 ---@field epoch integer
 ---@field position integer how many of the epoch's samples have been handed out
+---@field resumed boolean? whether the position was loaded, and has not been used since
+---@field in_loop boolean? whether a loop works through the epoch, and so is the one to end it
 
 local STATE = {}
 
@@ -98,7 +100,7 @@ local function prefetch(state, skipped)
 end
 
 local function seek(state, epoch, position)
-  state.epoch, state.position = epoch, position
+  state.epoch, state.position, state.resumed, state.in_loop = epoch, position, false, false
   for skipped = 0, PREFETCHED_BATCHES - 1 do
     prefetch(state, skipped)
   end
@@ -114,37 +116,55 @@ function Loader:next()
   for i, column in ipairs(state.columns) do
     tensors[i] = sources.read(column, batch)
   end
-  state.epoch, state.position = epoch, position
+  state.epoch, state.position, state.resumed, state.in_loop = epoch, position, false, false
   prefetch(state, PREFETCHED_BATCHES - 1)
   return unpack(tensors)
+end
+
+local function end_epoch_if_spent(state)
+  if is_spent(state, state.position) then
+    state.epoch, state.position = state.epoch + 1, 0
+  end
+end
+
+local function mark_in_loop(state, ...)
+  state.in_loop = true
+  return ...
 end
 
 ---Iterates over the rest of the epoch. A loop that runs to its end leaves the loader at the start of the next.
 ---@return fun(): dt.Tensor?, dt.Tensor?, dt.Tensor?
 function Loader:batches()
   local state = open_state_of("loader:batches", self)
+  if not state.in_loop then
+    end_epoch_if_spent(state)
+  end
   local epoch = state.epoch
   return function()
-    if state.epoch == epoch and is_spent(state, state.position) then
-      state.epoch, state.position = epoch + 1, 0
+    if state.epoch == epoch then
+      end_epoch_if_spent(state)
     end
     if state.epoch == epoch then
-      return self:next()
+      return mark_in_loop(state, self:next())
     end
   end
 end
 
----The epoch in progress, from 0.
+---The epoch in progress, from 0. After loading a state, it is that of the next batch.
 ---@return integer
 function Loader:epoch()
-  return state_of("loader:epoch", self).epoch
+  local state = state_of("loader:epoch", self)
+  return state.epoch + (state.resumed and is_spent(state, state.position) and 1 or 0)
 end
 
----Goes to the start of an epoch.
+---Goes to the start of an epoch. Right after loading a state of that same epoch, it keeps the loaded position.
 ---@param epoch integer
 function Loader:set_epoch(epoch)
   local op = "loader:set_epoch"
-  seek(open_state_of(op, self), at_least(op, "the epoch", epoch, 0), 0)
+  local state = open_state_of(op, self)
+  at_least(op, "the epoch", epoch, 0)
+  seek(state, epoch, state.resumed and epoch == state.epoch and state.position or 0)
+  state.in_loop = true
 end
 
 ---How many samples the source has.
@@ -191,6 +211,7 @@ function Loader:load_state_dict(saved)
     raise(op, "epoch %d of %d samples has no position %d", saved.epoch, saved.samples, saved.position)
   end
   seek(state, saved.epoch, saved.position)
+  state.resumed = true
 end
 
 ---Closes the files now, not when they are collected. Batches stay valid.
@@ -233,6 +254,7 @@ local function place(columns, options)
       column.placements, column.device = placements.resolve(OP, column.mesh, layout.placements), column.mesh.device
     end
     sources.check_placements(column, i)
+    sources.digest(column, columns[i - 1])
   end
 end
 

@@ -34,6 +34,7 @@ local Tokens = {}
 ---@field mesh? dt.Mesh
 ---@field placements? dt.Placement[]
 ---@field device? string
+---@field digest? ffi.cdata* a dt_source_digest
 
 local sources = {}
 
@@ -142,6 +143,36 @@ local function aim(column, batch)
   return where
 end
 
+---Ranks compare a source only if each has its own copy, and its batches span several of them.
+---@param column dt.Column
+local function is_compared(column)
+  return column.mesh and #column.mesh.ranks > 1 and not (column.tensor and column.tensor.mesh)
+end
+
+---Hashes a column's source, once the loader has said where its batches go.
+---@param column dt.Column
+---@param previous dt.Column? the one before it
+function sources.digest(column, previous)
+  if previous and column.targets and is_compared(previous) then
+    column.digest = previous.digest
+    return
+  end
+  column.digest = ffi.new("dt_source_digest")
+  if is_compared(column) and column.file then
+    handles.call(OP, C.dt_data_digest_file, column.file, column.digest)
+  elseif is_compared(column) then
+    handles.call(OP, C.dt_data_digest_tensor, handles.of(OP, column.tensor), column.digest)
+  end
+end
+
+---@param column dt.Column
+---@param tensor dt.Tensor a new one
+---@return dt.Tensor tensor
+local function sign(column, batch, tensor)
+  native.check(C.dt_data_sign(handles.of(OP, tensor), batch, column.digest, column.targets or false), OP)
+  return tensor
+end
+
 ---A rank takes its own rows whole, and then drops what the other placements give to other ranks.
 ---@param column dt.Column
 ---@param batch any
@@ -154,12 +185,16 @@ local function take_from_plain(column, batch)
   if not column.mesh then
     return rows
   end
+  if #column.mesh.ranks > 1 then
+    handles.call(OP, C.dt_data_digest_tensor, handles.of(OP, source), column.digest)
+  end
   local by_row = {}
   for axis, placement in ipairs(column.placements) do
     by_row[axis] = placement.dim and placement.dim % #column.shape == 0 and placement or placements.Replicate()
   end
   local shape = { tonumber(batch.size), unpack(column.shape, 2) }
-  return (ops.redistribute(ops.from_local(rows, column.mesh, by_row, { shape = shape }), column.placements))
+  rows = sign(column, batch, ops.from_local(rows, column.mesh, by_row, { shape = shape }))
+  return (ops.redistribute(rows, column.placements))
 end
 
 ---@param column dt.Column
@@ -169,7 +204,7 @@ local function take_from_distributed(column, batch)
   local source = column.tensor --[[@as dt.Tensor]]
   local all_rows = aim({ shape = { 0 }, dtype = C.DT_INT64, mesh = source.mesh }, batch)
   local numbers = handles.make(OP, C.dt_data_samples, batch, all_rows, source.device)
-  numbers = ops.from_local(numbers, source.mesh, nil, { shape = { tonumber(batch.size) } })
+  numbers = sign(column, batch, ops.from_local(numbers, source.mesh, nil, { shape = { tonumber(batch.size) } }))
   return (ops.redistribute(ops.index_select(source, 0, numbers), column.mesh, column.placements))
 end
 
@@ -177,14 +212,10 @@ end
 ---@param batch any a dt_batch
 ---@return dt.Tensor
 function sources.read(column, batch)
-  local rows
   if column.file then
-    rows = handles.make(OP, C.dt_data_read, column.file, column.targets, batch, aim(column, batch))
-  else
-    rows = handles.scope(column.tensor.mesh and take_from_distributed or take_from_plain, column, batch)
+    return sign(column, batch, handles.make(OP, C.dt_data_read, column.file, column.targets, batch, aim(column, batch)))
   end
-  native.check(C.dt_data_sign(handles.of(OP, rows), batch), OP)
-  return rows
+  return (handles.scope(column.tensor.mesh and take_from_distributed or take_from_plain, column, batch))
 end
 
 ---Has the system fetch this rank's part of a batch in the background.

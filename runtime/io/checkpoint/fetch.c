@@ -5,6 +5,8 @@
  * window, as many at a time as it holds. */
 #include "io/checkpoint/fetch.h"
 
+#include "io/narrowing.h"
+
 /* Indices that both pieces hold along a dim, by their place in each. */
 typedef struct span {
     int64_t from;
@@ -112,6 +114,16 @@ static dt_status copy_rows(walk *w, int64_t rows, const char *from, char *to) {
     return copy_boxes(w, w->row_dim + 1, from, to);
 }
 
+/* Parts of these rows may go to other ranks, which share the outcome anyway. */
+static dt_status check_rows(const walk *w, int64_t rows, const char *from) {
+    if (dt_check_fit(from, rows * w->from.stride[w->row_dim], w->from.dtype, w->to.dtype) !=
+        DT_OK) {
+        return dt_invalid("%s; it was saved as %s, so load it into a tensor of that dtype",
+                          dt_last_error(), dt_dtype_name(w->from.dtype));
+    }
+    return DT_OK;
+}
+
 static dt_status read_dim(walk *w, int dim, int64_t offset, char *to) {
     int64_t step = step_bytes(&w->from, dim);
     for (int64_t i = 0; i < w->spans[dim].count; i++) {
@@ -128,7 +140,7 @@ static dt_status read_dim(walk *w, int dim, int64_t offset, char *to) {
             DT_TRY(
                 dt_reader_view(w->fetches->reader, w->fetch->piece->file, at, step, &data, &bytes));
             rows = dt_min(bytes / step, shared.length - done);
-            DT_TRY(w->write ? copy_rows(w, rows, data, place) : DT_OK);
+            DT_TRY(w->write ? copy_rows(w, rows, data, place) : check_rows(w, rows, data));
         }
     }
     return DT_OK;

@@ -25,8 +25,9 @@ typedef struct dt_fetches {
 dt_status dt_fetches_add(dt_fetches *fetches, const dt_manifest_entry *entry,
                          const dt_tensor *tensor);
 
-/* Reads and checks the blocks that they need, file by file. With `write` it also fills the tensors'
- * memory, and leaves coherence to the caller. */
+/* Reads and checks the blocks that they need, file by file. Without `write` it checks that the
+ * values fit their tensors' dtypes. With it, it fills the tensors' memory, and leaves coherence to
+ * the caller. */
 dt_status dt_fetches_run(dt_fetches *fetches, bool write);
 
 void dt_fetches_destroy(dt_fetches *fetches);

@@ -63,16 +63,91 @@ dt_status dt_folder_open(dt_folder *folder, const char *path) {
     if (!folder->path) {
         return dt_no_memory();
     }
-    folder->top = open(path, FOLDER_FLAGS);
+    folder->top = dt_open_shared(path, FOLDER_FLAGS);
     if (folder->top < 0 && errno == ENOTDIR) {
         return dt_in_file(path, dt_bad_file("a checkpoint is a folder, and this is not one"));
     }
-    return folder->top < 0 ? dt_in_file(path, dt_system_failure("open it")) : DT_OK;
+    if (folder->top < 0) {
+        return dt_in_file(path, dt_system_failure("open it"));
+    }
+    dt_refresh_folder(folder->top); /* another host may have just saved */
+    return DT_OK;
 }
 
-static bool has(const dt_folder *folder, const char *name) {
+static bool has(int folder, const char *name) {
     struct stat facts;
-    return fstatat(folder->top, name, &facts, AT_SYMLINK_NOFOLLOW) == 0 || errno != ENOENT;
+    return fstatat(folder, name, &facts, AT_SYMLINK_NOFOLLOW) == 0 || errno != ENOENT;
+}
+
+static DIR *list_folder(int parent, const char *name) {
+    int descriptor = openat(parent, name, FOLDER_FLAGS | O_NOFOLLOW);
+    DIR *listing = descriptor < 0 ? NULL : fdopendir(descriptor);
+    if (!listing && descriptor >= 0) {
+        close(descriptor);
+    }
+    return listing;
+}
+
+static bool is_generation(const char *name) {
+    size_t prefix = strlen(GENERATION_PREFIX);
+    return strlen(name) == prefix + DT_CHECKSUM_DIGITS &&
+           !memcmp(name, GENERATION_PREFIX, prefix) &&
+           strspn(name + prefix, "0123456789abcdef") == DT_CHECKSUM_DIGITS;
+}
+
+static bool is_data(const char *name) {
+    return fnmatch("rank-+([0-9]).safetensors", name, FNM_EXTMATCH) == 0;
+}
+
+/* A generation has one of these two files from before its first data until its manifest is in
+ * place. The draft is made before the receipts go, so they are looked for in this order. */
+static bool is_unfinished(int generation) {
+    return has(generation, dt_receipt_name(0).chars) || has(generation, DRAFT_NAME);
+}
+
+static bool holds_finished_data(int top, const char *generation) {
+    DIR *listing = list_folder(top, generation);
+    if (!listing) {
+        return false;
+    }
+    bool finished = !is_unfinished(dirfd(listing));
+    bool found = false;
+    for (const struct dirent *entry; finished && !found && (entry = readdir(listing));) {
+        found = is_data(entry->d_name);
+    }
+    closedir(listing);
+    return found;
+}
+
+/* Fails if a save has finished here, and its manifest has gone. */
+static dt_status check_manifest_not_lost(int top) {
+    DIR *listing = has(top, DT_MANIFEST_NAME) ? NULL : list_folder(top, ".");
+    if (!listing) {
+        return DT_OK;
+    }
+    dt_status status = DT_OK;
+    for (const struct dirent *entry; status == DT_OK && (entry = readdir(listing));) {
+        if (is_generation(entry->d_name) && holds_finished_data(top, entry->d_name)) {
+            status = dt_bad_file("it has no " DT_MANIFEST_NAME ", though %s holds the data of a "
+                                 "finished save; put the manifest back, or use another folder, or "
+                                 "delete this one to give that data up",
+                                 entry->d_name);
+        }
+    }
+    closedir(listing);
+    return status;
+}
+
+/* What cannot be looked at may well be there, and must not pass for a reason to start afresh. */
+bool dt_folder_was_saved_to(const char *path) {
+    int top = dt_open_shared(path, FOLDER_FLAGS);
+    if (top < 0) {
+        return errno != ENOENT;
+    }
+    dt_refresh_folder(top);
+    bool saved = check_manifest_not_lost(top) != DT_OK || has(top, DT_MANIFEST_NAME);
+    close(top);
+    return saved;
 }
 
 static dt_status parse_manifest(const dt_input_file *input, dt_manifest *manifest) {
@@ -89,9 +164,10 @@ static dt_status parse_manifest(const dt_input_file *input, dt_manifest *manifes
 
 dt_status dt_folder_read_manifest(const dt_folder *folder, dt_manifest *manifest) {
     *manifest = (dt_manifest){0};
-    if (!has(folder, DT_MANIFEST_NAME)) {
+    DT_TRY(dt_in_file(folder->path, check_manifest_not_lost(folder->top)));
+    if (!has(folder->top, DT_MANIFEST_NAME)) {
         const char *reason =
-            has(folder, LOCK_NAME) ? "no save to it has finished" : "this is not a checkpoint";
+            has(folder->top, LOCK_NAME) ? "no save to it has finished" : "this is not a checkpoint";
         return dt_in_file(folder->path, dt_bad_file("it has no " DT_MANIFEST_NAME ": %s", reason));
     }
     dt_input_file input = {0};
@@ -117,39 +193,30 @@ dt_status dt_folder_enter(dt_folder *folder, const char *generation) {
 
 /* ---- Removing ---- */
 
-static DIR *list_folder(int parent, const char *name) {
-    int descriptor = openat(parent, name, FOLDER_FLAGS | O_NOFOLLOW);
-    DIR *listing = descriptor < 0 ? NULL : fdopendir(descriptor);
-    if (!listing && descriptor >= 0) {
-        close(descriptor);
-    }
-    return listing;
-}
-
-static bool is_generation(const char *name) {
-    size_t prefix = strlen(GENERATION_PREFIX);
-    return strlen(name) == prefix + DT_CHECKSUM_DIGITS &&
-           !memcmp(name, GENERATION_PREFIX, prefix) &&
-           strspn(name + prefix, "0123456789abcdef") == DT_CHECKSUM_DIGITS;
-}
-
-static bool is_written_by_save(const char *name) {
-    return fnmatch("rank-+([0-9]).@(safetensors|receipt)", name, FNM_EXTMATCH) == 0 ||
+static bool is_receipt_or_draft(const char *name) {
+    return fnmatch("rank-+([0-9]).receipt", name, FNM_EXTMATCH) == 0 ||
            strcmp(name, DRAFT_NAME) == 0;
 }
 
+static void remove_files(DIR *listing, bool (*chosen)(const char *name)) {
+    rewinddir(listing);
+    for (const struct dirent *entry; (entry = readdir(listing));) {
+        if (chosen(entry->d_name)) {
+            (void)unlinkat(dirfd(listing), entry->d_name, 0);
+        }
+    }
+}
+
 /* Anything that a save did not write stays, and so then does the generation's folder. A failure
- * here loses nothing, and the next save tries again. */
+ * here loses nothing, and the next save tries again. The data goes first, so that a kill cannot
+ * make an unfinished generation look finished. */
 static void remove_generation(int top, const char *name) {
     DIR *listing = list_folder(top, name);
     if (!listing) {
         return;
     }
-    for (const struct dirent *entry; (entry = readdir(listing));) {
-        if (is_written_by_save(entry->d_name)) {
-            (void)unlinkat(dirfd(listing), entry->d_name, 0);
-        }
-    }
+    remove_files(listing, is_data);
+    remove_files(listing, is_receipt_or_draft);
     closedir(listing);
     (void)unlinkat(top, name, AT_REMOVEDIR);
 }
@@ -239,7 +306,7 @@ static dt_status check_empty(const dt_folder *folder) {
 static dt_status take_lock(dt_folder *folder) {
     /* The mark is looked for last, since another job's first save may be making it right now. */
     dt_status status = has_our_manifest(folder) ? DT_OK : check_empty(folder);
-    if (status != DT_OK && !has(folder, LOCK_NAME)) {
+    if (status != DT_OK && !has(folder->top, LOCK_NAME)) {
         return status;
     }
     folder->lock = openat(folder->top, LOCK_NAME, O_RDWR | O_CREAT | O_NOFOLLOW | O_CLOEXEC, 0666);
@@ -256,7 +323,7 @@ static dt_status take_lock(dt_folder *folder) {
  * knows which generation matters, and all stay until the new one is in place. */
 static void remove_leftovers(const dt_folder *folder) {
     dt_manifest current = {0};
-    if (!has(folder, DT_MANIFEST_NAME)) {
+    if (!has(folder->top, DT_MANIFEST_NAME)) {
         remove_all_but(folder->top, "");
     } else if (dt_folder_read_manifest(folder, &current) == DT_OK) {
         remove_all_but(folder->top, current.generation);
@@ -284,6 +351,7 @@ dt_status dt_folder_claim(dt_folder *folder, const char *path, int ranks) {
     DT_TRY(dt_in_file(path, make_folders(path)));
     DT_TRY(dt_folder_open(folder, path));
     DT_TRY(dt_in_file(path, take_lock(folder)));
+    DT_TRY(dt_in_file(path, check_manifest_not_lost(folder->top)));
     remove_leftovers(folder);
     DT_TRY(begin_generation(folder));
     /* Made here, because NFS may go on saying that a file is missing after another host made it. */
@@ -295,7 +363,8 @@ dt_status dt_folder_claim(dt_folder *folder, const char *path, int ranks) {
         }
         close(receipt);
     }
-    return DT_OK;
+    /* After a power cut too, they show that the generation was not finished. */
+    return in_folder(folder, folder->generation, flush_folder(folder->inside));
 }
 
 static dt_status write_draft(const dt_folder *folder, const char *text, size_t bytes) {
@@ -312,10 +381,10 @@ static dt_status write_draft(const dt_folder *folder, const char *text, size_t b
 }
 
 dt_status dt_folder_commit(dt_folder *folder, int ranks, const char *manifest, size_t bytes) {
+    DT_TRY(in_folder(folder, DT_MANIFEST_NAME, write_draft(folder, manifest, bytes)));
     for (int rank = 0; rank < ranks; rank++) {
         (void)unlinkat(folder->inside, dt_receipt_name(rank).chars, 0);
     }
-    DT_TRY(in_folder(folder, DT_MANIFEST_NAME, write_draft(folder, manifest, bytes)));
     DT_TRY(in_folder(folder, folder->generation, flush_folder(folder->inside)));
     DT_TRY(dt_in_file(folder->path, flush_folder(folder->top)));
     /* Over a network a rename can fail and yet have happened, so from here both generations stay.
@@ -327,6 +396,20 @@ dt_status dt_folder_commit(dt_folder *folder, int ranks, const char *manifest, s
     DT_TRY(dt_in_file(folder->path, flush_folder(folder->top)));
     remove_all_but(folder->top, folder->generation);
     return DT_OK;
+}
+
+dt_status dt_folder_poll_commit(const dt_folder *folder, bool *committed) {
+    dt_refresh_folder(folder->inside);
+    *committed = !is_unfinished(folder->inside);
+    if (!*committed) {
+        return DT_OK;
+    }
+    dt_refresh_folder(folder->top);
+    dt_manifest manifest;
+    *committed = dt_folder_read_manifest(folder, &manifest) == DT_OK &&
+                 strcmp(manifest.generation, folder->generation) == 0;
+    dt_manifest_destroy(&manifest);
+    return *committed ? DT_OK : dt_bad_file("rank 0 has given it up");
 }
 
 void dt_folder_close(dt_folder *folder) {

@@ -27,6 +27,9 @@ typedef struct dt_folder {
 
 #define DT_CLOSED_FOLDER ((dt_folder){.top = -1, .inside = -1, .lock = -1})
 
+/* Whether a save has finished there, even if its manifest was deleted later. */
+bool dt_folder_was_saved_to(const char *path);
+
 /* These put the path in their errors. Close the folder afterwards, whether or not they succeed. */
 dt_status dt_folder_open(dt_folder *folder, const char *path);
 dt_status dt_folder_read_manifest(const dt_folder *folder, dt_manifest *manifest);
@@ -38,6 +41,9 @@ dt_status dt_folder_claim(dt_folder *folder, const char *path, int ranks);
 
 /* Makes the new generation the checkpoint, on the disk, and removes the old one. */
 dt_status dt_folder_commit(dt_folder *folder, int ranks, const char *manifest, size_t bytes);
+
+/* For the other ranks: whether that has happened yet. It fails if the generation was given up. */
+dt_status dt_folder_poll_commit(const dt_folder *folder, bool *committed);
 
 /* Also removes a generation that was not committed. */
 void dt_folder_close(dt_folder *folder);

@@ -9,6 +9,7 @@
 
 #include "base/hash.h"
 #include "io/file.h"
+#include "io/narrowing.h"
 #include "io/safetensors_format.h"
 #include "io/staging.h"
 
@@ -74,7 +75,15 @@ static dt_status add_portion(dt_part *part, const dt_item *item) {
         failed |= json_array_append_new(ranges, list_ranges(piece, d, local));
     }
     failed |= json_object_set_new(part->ranges, item->key, ranges);
-    return failed ? dt_no_memory() : DT_LIST_ADD(&part->portions, portion);
+    if (failed) {
+        return dt_no_memory();
+    }
+    dt_status status = dt_check_array_fit(item->value->storage->device, array, item->dtype);
+    if (status == DT_ERROR_ARGUMENT) {
+        return dt_invalid("%.200s: %s; save without dtype", item->key, dt_last_error());
+    }
+    DT_TRY(status);
+    return DT_LIST_ADD(&part->portions, portion);
 }
 
 static int compare_places(const void *a, const void *b) {
@@ -242,7 +251,27 @@ static dt_status store(const dt_part *part, const dt_folder *folder, json_t **fi
 /* ---- The receipt ----
  *
  * It is sealed, so a reader can tell one that is only partly written. It need not outlast a crash.
- */
+ * A rank that has failed makes it one zero byte long, which needs no room on a full disk. */
+
+void dt_part_report_failure(const dt_folder *folder, int rank) {
+    int descriptor = openat(folder->inside, dt_receipt_name(rank).chars,
+                            O_WRONLY | O_TRUNC | O_NOFOLLOW | O_CLOEXEC);
+    if (descriptor >= 0) {
+        (void)!ftruncate(descriptor, 1);
+        close(descriptor);
+    }
+}
+
+bool dt_part_has_failed(const dt_folder *folder, int rank) {
+    dt_input_file input = {0};
+    char first = 1;
+    if (dt_input_open_in(&input, folder->inside, dt_receipt_name(rank).chars) == DT_OK &&
+        input.bytes == 1) {
+        (void)dt_input_read(&input, 0, 1, &first);
+    }
+    dt_input_close(&input);
+    return first == 0;
+}
 
 static dt_status write_receipt(int folder, const char *name, const json_t *receipt) {
     char *fields = json_dumps(receipt, JSON_COMPACT | JSON_EMBED);

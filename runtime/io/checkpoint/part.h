@@ -34,6 +34,10 @@ dt_status dt_part_snapshot(dt_part *part);
 /* Puts the file on the disk, and then fills in the receipt. */
 dt_status dt_part_write(dt_part *part, const dt_folder *folder);
 
+/* A rank that cannot do its work says so in its receipt, for ranks that it cannot talk to. */
+void dt_part_report_failure(const dt_folder *folder, int rank);
+bool dt_part_has_failed(const dt_folder *folder, int rank);
+
 /* Adds a rank's file and pieces to the manifest's, if its receipt is filled in. */
 dt_status dt_part_collect(const dt_folder *folder, int rank, json_t *files, json_t *entries,
                           bool *collected);

@@ -42,7 +42,7 @@ dt_status dt_restore_open(dt_restore *restore, const char *path) {
     return status;
 }
 
-/* Floats may round. Nothing else may change a value. */
+/* Floats may round; fetching finds those that overflow. Nothing else may change a value. */
 static bool converts(dt_dtype from, dt_dtype to) {
     return dt_dtype_kind(from) == dt_dtype_kind(to) &&
            (dt_dtype_kind(from) == DT_KIND_FLOAT || dt_promote(from, to) == to);

@@ -1,20 +1,18 @@
 /* Finding out which ranks hold which keys, and so who stores what.
  *
  * Each rank lists a claim for each of its keys. Ranks nearly always have equal listings, so only
- * those that differ are sent. The first claim on a key is the one that is stored. Where other ranks
- * hold copies that nothing ties to it, as with plain tensors or a sub-mesh for each group of ranks,
- * the key is contested: the copies are hashed, and must be equal. */
+ * those that differ are sent. The first claim on a key is the one that is stored. Where several
+ * ranks hold copies, as with replicas, plain tensors or a sub-mesh for each group of ranks, the key
+ * is contested: the copies are hashed, and must be equal. */
 #include "io/checkpoint/roster.h"
 
 #include <stdlib.h>
 #include <string.h>
-#include <xxhash.h>
 
 #include "base/hash.h"
-#include "base/settings.h"
 #include "comm/comm.h"
 #include "io/agree.h"
-#include "io/staging.h"
+#include "io/digest.h"
 #include "tensor/transfer.h"
 
 #define OWN_KEYS "give each rank's own a key of its own, as in {[dt.rank()] = ...}"
@@ -24,7 +22,8 @@ enum {
     ENTRY,
     LAYOUT,
     IDENTITY,
-    TIE
+    TIE,
+    HAS_REPLICAS
 };
 
 typedef struct summary {
@@ -103,9 +102,11 @@ static dt_status make_listing(roster *all) {
     for (const dt_item *item = all->items; item < all->items + all->count; item++) {
         if (is_member(item)) {
             json_int_t identity = layout_of(item) ? (json_int_t)item->tensor->identity : 0;
-            failed |= json_object_set_new(
-                listing, item->key,
-                json_pack("[o, I, I, s?]", make_entry(item), layout_of(item), identity, item->tie));
+            bool has_replicas = layout_of(item) && dt_has_replicas(item->tensor->spec);
+            failed |=
+                json_object_set_new(listing, item->key,
+                                    json_pack("[o, I, I, s?, b]", make_entry(item), layout_of(item),
+                                              identity, item->tie, has_replicas));
         }
     }
     all->listing = failed ? NULL : json_dumps(listing, JSON_COMPACT);
@@ -220,7 +221,7 @@ static dt_status settle_key(roster *all, const char *key, int32_t first, json_t 
     json_t *tie = json_array_get(all->claims[first], TIE);
     json_int_t layout = number_in(all->claims[first], LAYOUT);
     bool tied = json_is_string(tie);
-    bool contested = false;
+    bool contested = json_is_true(json_array_get(all->claims[first], HAS_REPLICAS));
     for (int32_t rank = first + 1; rank < dt_world.size; rank++) {
         const json_t *claim = all->claims[rank];
         if (claim && claim != all->claims[first]) {
@@ -231,7 +232,7 @@ static dt_status settle_key(roster *all, const char *key, int32_t first, json_t 
             }
             tied = tied && json_equal(json_array_get(claim, TIE), tie);
         }
-        contested |= claim && (!layout || number_in(claim, LAYOUT) != layout || dt_config.check);
+        contested |= claim && (!layout || number_in(claim, LAYOUT) != layout);
     }
     if (json_object_set_new(entries, key,
                             tied ? json_pack("{s:O}", "tied", tie) : json_incref(entry)) != 0) {
@@ -303,32 +304,28 @@ typedef struct copy {
     uint64_t stored;
 } copy;
 
-static dt_status hash_more(void *state, const void *data, size_t bytes) {
-    XXH3_64bits_update(state, data, bytes);
-    return DT_OK;
-}
-
 static dt_status hash_copy(const dt_item *item, copy *result) {
     const dt_piece *piece = dt_tensor_piece(item->value);
     if (piece->numel == 0) {
         return DT_OK;
     }
-    XXH3_state_t *state = XXH3_createState();
-    if (!state) {
-        return dt_no_memory();
-    }
-    XXH3_64bits_reset(state);
-    dt_array array;
-    dt_tensor_array(item->value, &array);
-    dt_status status =
-        dt_stream_array(item->value->storage->device, &array, item->dtype, hash_more, state);
-    *result = (copy){1, XXH3_64bits_digest(state), item->replicas > 0};
+    *result = (copy){.ranges = 1, .stored = item->replicas > 0};
     for (int d = 0; d < piece->ndim; d++) {
         size_t bytes = (size_t)piece->count[d] * sizeof(dt_range);
         result->ranges = dt_hash(piece->ranges[d], bytes, result->ranges) | 1;
     }
-    XXH3_freeState(state);
-    return status;
+    return dt_digest_piece(item->value, item->dtype, &result->content);
+}
+
+static dt_status refuse_copy(const dt_item *item, int32_t other) {
+    const dt_mesh *mesh = item->tensor->spec->mesh;
+    if (mesh && mesh->positions[other] >= 0) {
+        return dt_invalid("%.200s " DT_REPLICAS_DIFFER "; to keep each rank's values, save its "
+                          "to_local() and " OWN_KEYS,
+                          item->key, other, dt_world.rank);
+    }
+    return dt_invalid("%.200s has different values on ranks %d and %d; " OWN_KEYS, item->key, other,
+                      dt_world.rank);
 }
 
 /* `copies` has the key's copy on each rank, `step` apart. */
@@ -337,10 +334,7 @@ static dt_status check_copy(const dt_item *item, const copy *copies, int64_t ste
     for (int32_t rank = 0; mine->ranges && rank < dt_world.size; rank++) {
         const copy *other = &copies[rank * step];
         if (other->stored && other->ranges == mine->ranges) {
-            return other->content == mine->content
-                       ? DT_OK
-                       : dt_invalid("%.200s has different values on ranks %d and %d; " OWN_KEYS,
-                                    item->key, rank, dt_world.rank);
+            return other->content == mine->content ? DT_OK : refuse_copy(item, rank);
         }
     }
     return mine->ranges ? dt_invalid("%.200s has another mesh and layout on rank %d than on lower "

@@ -3,7 +3,8 @@
  * The ranks settle who stores what, rank 0 makes a generation, each rank writes its part, and rank
  * 0 commits. The last two steps need no messages, since rank 0 learns from the receipts that the
  * parts are on the disk. So an async save runs them on a thread, and completes by itself. That
- * thread touches only the saver's own memory and files. */
+ * thread touches only the saver's own memory and files. A rank that has failed, and so cannot
+ * talk to the others, learns the outcome from the folder too. */
 #include "io/checkpoint/save.h"
 
 #include <pthread.h>
@@ -13,6 +14,7 @@
 #include <stdio.h>
 #include <time.h>
 
+#include "base/settings.h"
 #include "comm/comm.h"
 #include "io/agree.h"
 #include "io/checkpoint/part.h"
@@ -48,10 +50,12 @@ typedef struct saver {
     pthread_t thread;
     sem_t has_written; /* after which `written` may be read */
     outcome written;
+    atomic_bool has_ended; /* after which `committed` may be read */
     outcome committed;
 } saver;
 
 static saver *unfinished;
+static outcome dropped; /* an async save that was lost when communication failed */
 
 static void note(outcome *result, dt_status status) {
     result->status = status;
@@ -60,6 +64,10 @@ static void note(outcome *result, dt_status status) {
 
 static dt_status recall(const outcome *result) {
     return result->status == DT_OK ? DT_OK : dt_fail(result->status, "%s", result->text);
+}
+
+static void pause_for(int64_t milliseconds) {
+    nanosleep(&(struct timespec){.tv_nsec = milliseconds * 1000000}, NULL);
 }
 
 /* ---- Committing, on rank 0 ---- */
@@ -76,7 +84,10 @@ static dt_status await_part(saver *save, int rank, json_t *files) {
             return dt_in_generation(&save->folder, dt_receipt_name(rank).chars,
                                     dt_bad_file("rank 0 does not see what rank %d wrote", rank));
         }
-        nanosleep(&(struct timespec){.tv_nsec = pause * 1000000}, NULL);
+        if (dt_part_has_failed(&save->folder, rank)) {
+            return dt_bad_file("rank %d could not write its part", rank);
+        }
+        pause_for(pause);
     }
 }
 
@@ -161,6 +172,10 @@ static void *write_in_background(void *context) {
     note(&save->written, status);
     sem_post(&save->has_written);
     note(&save->committed, status == DT_OK ? commit(save) : status);
+    if (save->committed.status != DT_OK) {
+        dt_part_report_failure(&save->folder, save->job.rank);
+    }
+    atomic_store(&save->has_ended, true);
     return NULL;
 }
 
@@ -189,13 +204,60 @@ static dt_status begin(saver *save, const char *path, dt_item *items, int64_t co
     if (!save->threaded) {
         note(&save->written, status);
     }
+    if (async && !save->threaded) {
+        dt_part_report_failure(&save->folder, save->job.rank);
+    }
     return DT_OK;
+}
+
+static dt_status poll_outcome(const saver *save, bool *complete) {
+    *complete = false;
+    if (!save->threaded) {
+        return recall(&save->written);
+    }
+    if (!atomic_load(&save->has_ended)) {
+        return DT_OK;
+    }
+    DT_TRY(recall(&save->committed));
+    if (save->job.rank == 0) {
+        *complete = true;
+        return DT_OK;
+    }
+    return dt_part_has_failed(&save->folder, 0)
+               ? dt_bad_file("another rank could not write its part")
+               : dt_folder_poll_commit(&save->folder, complete);
+}
+
+/* Waits for an async save with no messages, and notes it if it is dropped. */
+static void await_alone(const saver *save) {
+    double deadline = dt_seconds() + dt_config.timeout;
+    bool complete;
+    dt_status status = poll_outcome(save, &complete);
+    for (int64_t pause = 1; status == DT_OK && !complete;
+         pause = dt_min(2 * pause, LONGEST_PAUSE_MS)) {
+        pause_for(pause);
+        status = dt_seconds() < deadline
+                     ? poll_outcome(save, &complete)
+                     : dt_bad_file("it had not finished after %g s", dt_config.timeout);
+    }
+    if (status != DT_OK) {
+        note(&dropped,
+             dt_fail(status, "the async save of the checkpoint \"%.1000s\" was dropped: %s",
+                     save->folder.path, dt_last_error()));
+    }
 }
 
 static dt_status conclude(saver *save) {
     while (save->threaded && sem_wait(&save->has_written) != 0) {
     }
     dt_status status = dt_agree(NULL, save->what, recall(&save->written));
+    if (save->threaded && (status == DT_ERROR_MISMATCH || status == DT_ERROR_TRANSPORT)) {
+        /* The ranks cannot talk, but their threads may still complete the save. */
+        outcome failure;
+        note(&failure, status);
+        await_alone(save);
+        status = recall(&failure);
+    }
     atomic_store(&save->parts, status == DT_OK ? ALL_WRITTEN : FAILED);
     if (save->threaded) {
         pthread_join(save->thread, NULL);
@@ -226,6 +288,7 @@ dt_status dt_checkpoint_store(const char *path, dt_item *items, int64_t count, b
     snprintf(save->what, sizeof save->what, "saving the checkpoint \"%s\"%s", path,
              async ? " in the background" : "");
     dt_effects++;
+    dropped.status = DT_OK;
     dt_status status = begin(save, path, items, count, async);
     for (int64_t i = 0; i < count; i++) {
         dt_tensor_release(items[i].value);
@@ -245,5 +308,20 @@ dt_status dt_checkpoint_finish(void) {
     dt_status status = conclude(unfinished);
     destroy(unfinished);
     unfinished = NULL;
+    return status;
+}
+
+dt_status dt_checkpoint_finish_alone(void) {
+    if (unfinished) {
+        await_alone(unfinished);
+        /* A thread that is stuck keeps its saver, until the process ends in a moment. */
+        if (unfinished->threaded && atomic_load(&unfinished->has_ended)) {
+            pthread_join(unfinished->thread, NULL);
+            destroy(unfinished);
+        }
+        unfinished = NULL;
+    }
+    dt_status status = recall(&dropped);
+    dropped.status = DT_OK;
     return status;
 }

@@ -11,4 +11,8 @@ dt_status dt_checkpoint_store(const char *path, dt_item *items, int64_t count, b
 /* Waits for the async save, if there is one. */
 dt_status dt_checkpoint_finish(void);
 
+/* The same for a rank that has failed and is about to exit. It does not communicate, waits no
+ * longer than the timeout, and fails if a save was dropped. */
+dt_status dt_checkpoint_finish_alone(void);
+
 #endif
