@@ -28,16 +28,24 @@ const char *dt_declarations(void) {
     return (const char *)text;
 }
 
+static void finish_save_after_failure(void) {
+    if (dt_checkpoint_finish_alone() != DT_OK) {
+        fprintf(stderr, "dtlua: %s\n", dt_last_error());
+    }
+}
+
 /* For programs that never call dt_finalize. A rank that failed just exits, which ends the job. */
 static void leave_job(int status, void *unused) {
     (void)unused;
     if (status == 0 && phase == RUNNING && dt_finalize() != DT_OK) {
         dt_comm_explain(DT_ERROR_TIMEOUT, "", "");
         fprintf(stderr, "dtlua: %s\n", dt_last_error());
+        finish_save_after_failure();
         dt_comm_abort(1);
         fflush(NULL);
         _exit(1); /* a lone rank has no job to abort, and the status cannot otherwise be changed */
     }
+    finish_save_after_failure();
     dt_comm_stop_watching();
 }
 

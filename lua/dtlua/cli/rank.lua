@@ -70,6 +70,13 @@ function rank.run(request, root, joining, folder)
   end
   local report_plan = request.plan and require "dtlua.cli.plan"(request.plan)
 
+  ---Lets an async save complete before a failure ends the job.
+  ---@return string note a line if it could not
+  local function finish_save()
+    local failure = C.dt_checkpoint_wait_alone()
+    return failure ~= nil and ffi.string(failure) .. "\n" or ""
+  end
+
   ---@param place string where the script has ended
   ---@param prefix string for a message
   local function finish(place, prefix)
@@ -78,20 +85,21 @@ function rank.run(request, root, joining, folder)
     end
     system.flush()
     if system.stdout_failed() then
-      reporter.fail("cannot write the job's output", "")
+      reporter.fail("cannot write the job's output", finish_save())
     end
     reporter.done()
     local status = C.dt_finalize()
     if status ~= 0 then
       local message = prefix .. native.explain(status, nil, place)
       system.sleep(0.2) -- a rank that is still in its script fails too, and can name a line
-      reporter.fail(message, "")
+      reporter.fail(message, finish_save())
     end
   end
 
   rawset(os, "exit", function(code, close)
     local status = exit_status(code)
     if status ~= 0 then
+      io.stderr:write(finish_save())
       reporter.exit(status, errors.locate(("the script exited with status %d"):format(status)))
     end
     finish(errors.user_line() or "os.exit", errors.locate "")
@@ -111,7 +119,7 @@ function rank.run(request, root, joining, folder)
       or {message = ("%s: %s"):format(request.script or "(command line)", tostring(failure)), callers = ""}
     local read_zeros = request.plan and C.dt_dry_reads()[0] > 0
     local note = read_zeros and "A dry run has no data, so the values that the script read were zeros.\n" or ""
-    reporter.fail(failure.message, failure.callers .. note)
+    reporter.fail(failure.message, failure.callers .. note .. finish_save())
   end
   local place = "the end of " .. (request.script or "the script")
   finish(place, "at " .. place .. ": ")
