@@ -30,6 +30,14 @@ ifneq ($(CUDA),0)
 CUDA_FOUND := $(if $(NVCC_PATH),$(shell echo 'int main(void) { return 0; }' | \
 	$(CC) $(CUDA_INCLUDES) -include cublasLt.h -include nccl.h -x c - -o /dev/null \
 	$(CUDA_LIBRARIES) >/dev/null 2>&1 && echo yes))
+LEAST_NCCL := $(shell sed -n 's/^.define LEAST_VERSION //p' runtime/device/cuda/nccl.c)
+NCCL_IS_OLD := $(if $(CUDA_FOUND),$(shell echo 'char old[NCCL_VERSION_CODE < $(LEAST_NCCL) ? 1 : -1];' | \
+	$(CC) $(CUDA_INCLUDES) -include nccl.h -x c - -fsyntax-only >/dev/null 2>&1 && echo yes))
+endif
+
+ifdef NCCL_IS_OLD
+CUDA_FOUND :=
+$(warning The CUDA module is left out, because it needs NCCL 2.26 or later. NCCL_HOME names a newer one's folder)
 endif
 
 .PHONY: cuda require-cuda FORCE
@@ -44,7 +52,7 @@ endif
 require-cuda:
 	@test -n "$(CUDA_FOUND)" || { \
 		echo "The CUDA module needs nvcc, cuBLAS and NCCL, but $(if $(filter 0,$(CUDA)),CUDA=0 is set,$(if \
-			$(NVCC_PATH),cuBLAS or NCCL does not link,$(NVCC) is not found))." \
+			$(NVCC_PATH),$(if $(NCCL_IS_OLD),NCCL is too old,cuBLAS or NCCL does not link),$(NVCC) is not found))." \
 			"CUDA_HOME and NCCL_HOME name their folders." >&2; exit 1; }
 
 $(CUDA_OWN_C:%.c=$(BUILD)/%.o): | require-cuda

@@ -79,6 +79,37 @@ describe("a job on the emulated GPU #emulated", function()
     assert.equal("cuda\n", run(1, "print(dt.default_device())", {DTLUA_DEVICE = "auto"}).stdout)
   end)
 
+  it("refuses an NCCL before 2.26, or with auto says why it uses the CPU", function()
+    local message = "NCCL 2.25.1 was loaded, but dtlua needs 2.26 or later"
+    fails(run(1, "", {DTLUA_EMULATED_NCCL_VERSION = "22501"}), message)
+    local result = run(1, "print(dt.default_device())", {DTLUA_EMULATED_NCCL_VERSION = "22501", DTLUA_DEVICE = "auto"})
+    assert.equal("cpu\n", result.stdout)
+    assert.matches(message, result.stderr, 1, true)
+    assert.equal(0, run(1, "", {DTLUA_EMULATED_NCCL_VERSION = "22602"}).status)
+  end)
+
+  it("gives its cache to NCCL for a new peer or kind of collective, and keeps it for a known one", function()
+    local result = run(2, [[
+      local x = dt.arange(0, 16, {placements = {R}}):reshape {4, 4}:redistribute {S(0)}
+      local function fill_cache()
+        local held = {dt.empty {16}} -- small blocks for the results, which would otherwise empty the cache
+        for size = 1, 8 do held[size + 1] = dt.empty {16} end
+        pcall(function() while true do held[#held + 1] = dt.empty {2 ^ 18} end end)
+        for _, block in ipairs(held) do block:free() end
+      end
+      local function keeps_cache(communicate)
+        fill_cache()
+        communicate()
+        return dt.memory_stats().cached > 2 ^ 26
+      end
+      local function all_to_all() x:redistribute {S(1)} end
+      local function all_reduce() x:sum():redistribute {R} end
+      x:full_tensor()
+      dt.print(keeps_cache(all_to_all), keeps_cache(all_reduce), keeps_cache(all_to_all), keeps_cache(all_reduce))
+    ]], {DTLUA_EMULATED_MEMORY_MIB = "97"})
+    assert.same({0, "false\tfalse\ttrue\ttrue\n"}, {result.status, result.stdout}, result.stderr)
+  end)
+
   it("means the CPU by auto on every rank, if one has no GPU", function()
     local rank_command = ("DTLUA_EMULATED_GPUS=$((2 - 2 * OMPI_COMM_WORLD_RANK)) exec %s")
       :format(job.command {code = PRELUDE .. "print(dt.default_device())", options = {"--device", "auto"}})

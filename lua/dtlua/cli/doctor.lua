@@ -51,6 +51,7 @@ local NVIDIA_VERSIONS = [[
 ]]
 
 local OPEN_MPI = "install Open MPI (on Debian or Ubuntu: apt install openmpi-bin), and put its mpirun first on PATH"
+local NEWER_NCCL = "install NCCL 2.26 or later, and put its folder first on LD_LIBRARY_PATH"
 
 ---@alias dtlua.doctor.Verdict "ok"|"absent"|"warning"|"FAILED" only the last stops the CPU from working
 
@@ -91,6 +92,10 @@ local function contents(name)
   local text = file:read "*a"
   file:close()
   return text
+end
+
+local function has_driver()
+  return contents "/proc/driver/nvidia/version" ~= ""
 end
 
 local function check_luajit()
@@ -154,7 +159,8 @@ local function check_shared_memory()
   if tonumber(os.getenv "DTLUA_SHARED_MEMORY") == 0 then
     return "warning", "turned off, so ranks on one host exchange more slowly", "unset DTLUA_SHARED_MEMORY"
   elseif free < LEAST_SHARED_MEMORY then
-    return "warning", found .. ", so ranks on one host may exchange more slowly",
+    local harm = has_driver() and ", so NCCL may fail to start, and" or ", so"
+    return "warning", found .. harm .. " ranks on one host may exchange more slowly",
       "give it 1 GiB: `mount -o remount,size=1G /dev/shm`, or `docker run --shm-size=1g`"
   end
   return "ok", found
@@ -170,14 +176,19 @@ local function check_exchange(case)
   return "ok", "2 ranks on the CPU"
 end
 
+---@param nccl string such as "NCCL 2.28.9"
+local function is_too_old(nccl)
+  local minor = nccl:match "^NCCL 2%.(%d+)"
+  return minor ~= nil and tonumber(minor) < 26
+end
+
 ---@param case dtlua.doctor.Case
 local function check_cuda(case)
   local module = system.getenv "DTLUA_CUDA_MODULE"
     or ((system.resolve(case.native.path) or ""):match "^.*/" or "") .. "libdtlua_cuda.so"
-  local has_driver = contents "/proc/driver/nvidia/version" ~= ""
   if not system.resolve(module) then
-    return has_driver and "warning" or "absent", "dtlua was built without its CUDA module",
-      "for GPUs, install the CUDA toolkit and NCCL, put nvcc on PATH, and build or install dtlua again"
+    return has_driver() and "warning" or "absent", "dtlua was built without its CUDA module",
+      "for GPUs, install the CUDA toolkit and NCCL 2.26 or later, put nvcc on PATH, and build or install dtlua again"
   end
   local loads, versions = run_job(case, 1, "cpu", NVIDIA_VERSIONS, module)
   if not loads then
@@ -186,9 +197,12 @@ local function check_cuda(case)
   end
   local toolkit, output
   toolkit, case.nccl = versions:match "(CUDA %S+) (NCCL %S+)"
+  if is_too_old(case.nccl) then
+    return "warning", ("the module has %s, but it cannot be used with %s"):format(toolkit, case.nccl), NEWER_NCCL
+  end
   case.has_gpu, output = run_job(case, 1, "cuda", PRODUCT)
   if not case.has_gpu then
-    return has_driver and "warning" or "absent", ("the module has %s, but %s"):format(toolkit,
+    return has_driver() and "warning" or "absent", ("the module has %s, but %s"):format(toolkit,
       (output:gsub("^cannot use CUDA: ", ""))), "for GPUs, `nvidia-smi` must list one: install NVIDIA's driver, "
       .. "start a container with `--gpus all`, and check CUDA_VISIBLE_DEVICES"
   end

@@ -84,6 +84,9 @@ dt_status dt_cuda_synchronize(void);
 
 extern const dt_fabric dt_cuda_fabric;
 
+/* Fails if the library is too old. */
+dt_status dt_cuda_check_nccl(void);
+
 /* Fails if a communicator has an asynchronous error. */
 dt_status dt_cuda_check_communicators(void);
 void dt_cuda_abort_communicators(void);

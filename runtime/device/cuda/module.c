@@ -94,6 +94,7 @@ static dt_status try_kernel(void) {
 static dt_status start(int threads) {
     (void)threads;
     DT_TRY(select_gpu());
+    DT_TRY(dt_cuda_check_nccl());
     DT_TRY(dt_cuda_open_streams());
     DT_TRY(dt_cuda_open_staging());
     DT_TRY(dt_cuda_install_kernels(&device));

@@ -9,14 +9,39 @@
 
 #include "device/cuda/host.h"
 
-/* NCCL takes its buffers from the GPU, not from the cache, and more of them as ranks connect. */
+/* mk/cuda.mk reads this line. */
+#define LEAST_VERSION 22600
+
+#if NCCL_VERSION_CODE < LEAST_VERSION
+#error "dtlua needs NCCL 2.26 or later"
+#endif
+
+/* NCCL takes its buffers from the GPU, not from the cache: when a communicator is made, and at the
+ * first use of each algorithm and each peer. A peer takes 12 MiB on each of up to 32 channels. */
 #define HEADROOM ((size_t)1 << 30)
+#define HEADROOM_PER_PEER ((size_t)384 << 20)
+
+enum {
+    BROADCAST,
+    ALL_GATHER,
+    REDUCE_SCATTER,
+    ALL_REDUCE,
+    COLLECTIVE_KINDS
+};
+
+enum {
+    SENT = 1,
+    RECEIVED = 2
+};
 
 _Static_assert(sizeof(dt_fabric_id) == sizeof(ncclUniqueId), "an id must hold NCCL's");
 
 struct dt_communicator {
     struct dt_communicator *next;
-    ncclComm_t nccl; /* NULL once it is aborted or destroyed */
+    ncclComm_t nccl;                       /* NULL once it is aborted or destroyed */
+    uint64_t sizes_used[COLLECTIVE_KINDS]; /* a bit for each power of two, in bytes */
+    int new_peers;                         /* in the open group, counting each direction */
+    uint8_t directions_used[];             /* by peer */
 };
 
 static dt_communicator *communicators; /* newest first */
@@ -28,6 +53,20 @@ static dt_status check(ncclResult_t result) {
     const char *detail = ncclGetLastError(NULL);
     return dt_fail(DT_ERROR_TRANSPORT, "NCCL failed on rank %d: %s%s%s", dt_cuda_host.rank,
                    ncclGetErrorString(result), detail && *detail ? ": " : "", detail ? detail : "");
+}
+
+/* The library is found by its soname, so it may be older than the header. */
+dt_status dt_cuda_check_nccl(void) {
+    int version = 0;
+    DT_TRY(check(ncclGetVersion(&version)));
+    if (version >= LEAST_VERSION) {
+        return DT_OK;
+    }
+    return dt_fail(DT_ERROR_DEVICE,
+                   "NCCL %d.%d.%d was loaded, but dtlua needs 2.26 or later, since earlier ones "
+                   "crash at a second communicator; put a newer libnccl.so.2 first on "
+                   "LD_LIBRARY_PATH",
+                   version / 10000, version % 10000 / 100, version % 100);
 }
 
 static dt_status is_ready(void *communicator, bool *ready) {
@@ -68,12 +107,25 @@ static dt_status make_id(dt_fabric_id *id) {
     return DT_OK;
 }
 
-static dt_status make_room(void) {
+static dt_status make_room(int new_peers) {
     size_t available;
     size_t total;
     DT_CUDA_TRY(cudaMemGetInfo, &available, &total);
-    return available < HEADROOM && dt_cuda_cached_bytes() > HEADROOM / 16 ? dt_cuda_empty_cache()
-                                                                          : DT_OK;
+    bool is_tight = available < HEADROOM + (size_t)new_peers * HEADROOM_PER_PEER;
+    return is_tight && dt_cuda_cached_bytes() > HEADROOM / 16 ? dt_cuda_empty_cache() : DT_OK;
+}
+
+/* NCCL chooses a collective's algorithm by its size. */
+static dt_status make_room_for(dt_communicator *among, int kind, size_t bytes) {
+    uint64_t size_class = (uint64_t)1 << (63 - __builtin_clzll(bytes | 1));
+    bool is_new = !(among->sizes_used[kind] & size_class);
+    among->sizes_used[kind] |= size_class;
+    return is_new ? make_room(0) : DT_OK;
+}
+
+static void note_peer(dt_communicator *among, int peer, uint8_t direction) {
+    among->new_peers += !(among->directions_used[peer] & direction);
+    among->directions_used[peer] |= direction;
 }
 
 static dt_status initialise(dt_communicator *made, const dt_fabric_id *id, int size, int position) {
@@ -81,7 +133,7 @@ static dt_status initialise(dt_communicator *made, const dt_fabric_id *id, int s
     memcpy(&unique, id, sizeof unique);
     ncclConfig_t config = NCCL_CONFIG_INITIALIZER;
     config.blocking = 0;
-    DT_TRY(make_room());
+    DT_TRY(make_room(0));
     DT_TRY(check(ncclCommInitRankConfig(&made->nccl, size, unique, position, &config)));
     return dt_cuda_poll(is_ready, made, "making a communicator");
 }
@@ -89,11 +141,11 @@ static dt_status initialise(dt_communicator *made, const dt_fabric_id *id, int s
 static dt_status connect_ranks(const dt_fabric_id *id, int size, int position,
                                dt_communicator **result) {
     DT_TRY(dt_cuda_check_usable());
-    dt_communicator *made = malloc(sizeof *made);
+    dt_communicator *made = calloc(1, sizeof *made + (size_t)size);
     if (!made) {
         return dt_cuda_give_up(dt_no_memory());
     }
-    *made = (dt_communicator){.next = communicators};
+    made->next = communicators;
     communicators = made;
     dt_status status = initialise(made, id, size, position);
     if (status != DT_OK) {
@@ -126,25 +178,33 @@ static dt_status open_group(void) {
 }
 
 static dt_status send_bytes(dt_communicator *among, int peer, const void *data, size_t bytes) {
+    note_peer(among, peer, SENT);
     return check(ncclSend(data, bytes, ncclUint8, peer, among->nccl, dt_cuda.stream));
 }
 
 static dt_status receive_bytes(dt_communicator *among, int peer, void *data, size_t bytes) {
+    note_peer(among, peer, RECEIVED);
     return check(ncclRecv(data, bytes, ncclUint8, peer, among->nccl, dt_cuda.stream));
 }
 
 static dt_status close_group(dt_communicator *among, dt_status status) {
+    if (status == DT_OK && among->new_peers > 0) {
+        status = make_room(among->new_peers);
+        among->new_peers = 0;
+    }
     ncclResult_t result = ncclGroupEnd();
     return status == DT_OK ? enqueued(among, result) : status;
 }
 
 static dt_status broadcast(dt_communicator *among, int root, void *out, const void *in,
                            size_t bytes) {
+    DT_TRY(make_room_for(among, BROADCAST, bytes));
     return enqueued(among,
                     ncclBroadcast(in, out, bytes, ncclUint8, root, among->nccl, dt_cuda.stream));
 }
 
 static dt_status all_gather(dt_communicator *among, void *out, const void *in, size_t bytes) {
+    DT_TRY(make_room_for(among, ALL_GATHER, bytes));
     return enqueued(among, ncclAllGather(in, out, bytes, ncclUint8, among->nccl, dt_cuda.stream));
 }
 
@@ -178,12 +238,14 @@ static ncclRedOp_t op_of(dt_reduction reduction) {
 
 static dt_status reduce_scatter(dt_communicator *among, dt_reduction reduction, dt_dtype dtype,
                                 void *out, const void *in, size_t count) {
+    DT_TRY(make_room_for(among, REDUCE_SCATTER, count * (size_t)dt_dtype_size(dtype)));
     return enqueued(among, ncclReduceScatter(in, out, count_of(dtype, count), type_of(dtype),
                                              op_of(reduction), among->nccl, dt_cuda.stream));
 }
 
 static dt_status all_reduce(dt_communicator *among, dt_reduction reduction, dt_dtype dtype,
                             void *out, const void *in, size_t count) {
+    DT_TRY(make_room_for(among, ALL_REDUCE, count * (size_t)dt_dtype_size(dtype)));
     return enqueued(among, ncclAllReduce(in, out, count_of(dtype, count), type_of(dtype),
                                          op_of(reduction), among->nccl, dt_cuda.stream));
 }

@@ -12,9 +12,10 @@ namespace emulation {
 /* control.cc: settings, counts, injected failures and reports. */
 
 struct Settings {
-    bool reversed; /* blocks, warps and lanes run from the last to the first */
-    int gpus;      /* negative for a host with no driver */
-    size_t memory; /* bytes on each GPU */
+    bool reversed;    /* blocks, warps and lanes run from the last to the first */
+    int gpus;         /* negative for a host with no driver */
+    size_t memory;    /* bytes on each GPU */
+    int nccl_version; /* what the library reports, or 0 for the header's */
 };
 const Settings &settings();
 
@@ -70,6 +71,9 @@ Allocation allocation_of(const void *address, size_t bytes);
 
 /* Faults unless a GPU could reach these bytes. */
 void require_reachable(const char *user, const void *address, size_t bytes);
+
+/* Counts bytes that a library takes for itself, or gives back, as used. Says whether they fit. */
+bool charge_memory(int64_t bytes);
 
 /* Device memory is open only to queued work. */
 void open_device_memory();

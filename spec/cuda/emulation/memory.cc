@@ -191,6 +191,12 @@ void require_reachable(const char *user, const void *address, size_t bytes) {
     }
 }
 
+bool charge_memory(int64_t bytes) {
+    bool fits = bytes <= static_cast<int64_t>(settings().memory - used);
+    used += fits ? bytes : 0;
+    return fits;
+}
+
 void open_device_memory() {
     set_access(true);
 }

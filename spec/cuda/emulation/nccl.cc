@@ -14,6 +14,7 @@ using namespace emulation;
 namespace {
 
 constexpr char id_prefix[] = "dtlua-emulated-nccl-";
+constexpr int64_t buffer_bytes = 2 << 20;
 
 auto &communicators = *new std::vector<ncclComm_t>;
 auto &group = *new std::vector<Call>;
@@ -100,6 +101,17 @@ ncclResult_t begin_call(ncclComm_t comm) {
     return comm->state;
 }
 
+/* NCCL allocates buffers at the first use of each peer, and of each kind of collective. */
+bool allocate_buffers(const Call &call) {
+    bool has_peer = call.operation == Operation::send || call.operation == Operation::receive;
+    std::pair use(call.operation, has_peer ? call.rank : 0);
+    if (!call.comm->buffers.count(use) && !charge_memory(buffer_bytes)) {
+        return false;
+    }
+    call.comm->buffers.insert(use);
+    return true;
+}
+
 ncclResult_t end_group() {
     auto calls = std::make_shared<std::vector<Call>>(std::exchange(group, {}));
     ncclResult_t result = std::exchange(group_error, ncclSuccess);
@@ -110,6 +122,9 @@ ncclResult_t end_group() {
     for (const Call &call : *calls) {
         if (call.comm->blocking != calls->front().comm->blocking) {
             return reject("ncclGroupEnd", "blocking and non-blocking communicators share a group");
+        }
+        if (!allocate_buffers(call)) {
+            return reject("ncclGroupEnd", "out of memory for buffers", ncclUnhandledCudaError);
         }
         members.push_back(call.comm);
     }
@@ -181,6 +196,7 @@ ncclResult_t submit(Terms terms, const void *in, void *out, ncclComm_t comm, cud
 /* Queued work still points at the object. */
 void retire(ncclComm_t comm) {
     comm->destroyed = true;
+    charge_memory(-buffer_bytes * static_cast<int64_t>(comm->buffers.size()));
     comm->wire.close();
     communicators.erase(std::find(communicators.begin(), communicators.end(), comm));
     serve_peers();
@@ -204,7 +220,8 @@ void emulation::serve_peers() {
 }
 
 ncclResult_t ncclGetVersion(int *version) {
-    *version = NCCL_VERSION_CODE;
+    Entry entry(__func__);
+    *version = settings().nccl_version ? settings().nccl_version : NCCL_VERSION_CODE;
     return ncclSuccess;
 }
 
