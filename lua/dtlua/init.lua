@@ -1,4 +1,4 @@
--- dtlua: distributed tensors for LuaJIT. This module gathers the public API, and sets no globals.
+-- dtlua: distributed tensors for LuaJIT. This module gathers the public API, and adds no globals.
 
 if not rawget(_G, "jit") then
   error("dtlua needs LuaJIT, but this is " .. _VERSION .. "; run the script with dtlua or luajit", 0)
@@ -9,6 +9,10 @@ local dtypes = require "dtlua.dtypes"
 local errors = require "dtlua.errors"
 local unordered = require "dtlua.unordered"
 local visualize = require "dtlua.visualize"
+
+if core.world_size() > 1 then
+  require "dtlua.replace_pairs"()
+end
 
 ---Distributed tensors for LuaJIT: `local dt = require "dtlua"`.
 ---@class dt: dt.Core

@@ -36,6 +36,26 @@ static bool was_launched(void) {
     return getenv("OMPI_COMM_WORLD_SIZE") || getenv("PMIX_RANK") || getenv("PMI_SIZE");
 }
 
+/* Open MPI speaks only PMIx. Under another launcher it makes each process a job of one rank, and
+ * all of those would do the same work and write the same files. The innermost launcher counts. */
+static dt_status check_all_have_joined(int joined) {
+    static const char *const sizes[] = {"OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "SLURM_STEP_NUM_TASKS"};
+    for (int i = 0; i < DT_COUNT(sizes); i++) {
+        const char *started = getenv(sizes[i]);
+        if (started && strtol(started, NULL, 10) > joined) {
+            return dt_invalid(
+                "%s says that %s processes were started, but only %d joined this job, so they "
+                "would work apart. Start them with srun --mpi=pmix, or with the mpirun of the Open "
+                "MPI that dtlua was built with",
+                sizes[i], started, joined);
+        }
+        if (started) {
+            break;
+        }
+    }
+    return DT_OK;
+}
+
 static cpu_set_t allowed_cores(void) {
     cpu_set_t set;
     if (sched_getaffinity(0, sizeof set, &set) != 0) {
@@ -76,7 +96,9 @@ static dt_status start_mpi(void) {
     DT_TRY(dt_mpi(MPI_Init_thread(NULL, NULL, MPI_THREAD_MULTIPLE, &provided)));
     owns_mpi = true;
     hasten_pmix();
-    return DT_OK;
+    int size;
+    DT_TRY(dt_mpi(MPI_Comm_size(MPI_COMM_WORLD, &size)));
+    return check_all_have_joined(size);
 }
 
 static int notice_finalize(MPI_Comm self, int key, void *value, void *state) {
@@ -158,6 +180,7 @@ dt_status dt_comm_start(const int32_t *communicator, void (*leave)(void)) {
     int running;
     DT_TRY(is_running(&running));
     if (!running && !was_launched()) {
+        DT_TRY(check_all_have_joined(1));
         cpu_set_t mine = allowed_cores();
         cores = CPU_COUNT(&mine);
         dt_frame_capacity = dt_config.chunk_bytes;

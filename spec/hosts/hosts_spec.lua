@@ -33,17 +33,19 @@ local NOTE_PROCESSES = PRELUDE .. [[local ffi = require "ffi"; ffi.cdef "int get
 describe("a job on two hosts", function()
   it("gives each rank the working folder, the settings and the arguments, from a host file", function()
     local folder = job.temp_dir()
-    job.write_file(folder .. "/hosts", "dtlua-a slots=2\ndtlua-b slots=2\n")
+    job.write_file(folder .. "/hosts", "\239\187\191dtlua-a slots=2\r\ndtlua-b slots=2\r\n")
     job.write_file(folder .. "/main.lua", PRELUDE .. [[
       local host = io.open "/proc/sys/kernel/hostname":read "*l"
-      print(rank, host, os.getenv "DTLUA_THREADS", os.getenv "DTLUA_CHUNK_BYTES", io.read "*a", table.concat(arg, "|"))
+      print(rank, host, os.getenv "DTLUA_THREADS", os.getenv "CUDA_VISIBLE_DEVICES", os.getenv "DTLUA_CHUNK_BYTES",
+        io.read "*a", table.concat(arg, "|"))
     ]])
     local result = run {
-      options = {"--hostfile", "hosts", "-n", "3", "--threads", "3"}, env = {DTLUA_CHUNK_BYTES = "8192"},
+      options = {"--hostfile", "hosts", "-n", "3", "--threads", "3"},
+      env = {CUDA_VISIBLE_DEVICES = "4,5", DTLUA_CHUNK_BYTES = "8192"},
       cwd = folder, script = "main.lua", args = {":", "--mca", "", "a,é %41"}, stdin = "in",
     }
     assert.same({0, ""}, {result.status, result.stderr})
-    local line = "%d\tdtlua-%s\t3\t8192\t%s\t:|--mca||a,é %%41"
+    local line = "%d\tdtlua-%s\t3\t4,5\t8192\t%s\t:|--mca||a,é %%41"
     assert.same({line:format(0, "a", "in"), line:format(1, "a", ""), line:format(2, "b", "")},
       job.sorted_lines(result.stdout))
   end)

@@ -1,6 +1,7 @@
 -- The environment variables through which dtlua learns of a job, and configures its ranks and Open MPI.
 
 local system = require "dtlua.cli.system"
+local text = require "dtlua.cli.text"
 local unordered = require "dtlua.unordered"
 
 local environment = {}
@@ -27,34 +28,38 @@ local HOSTS = {
   odls_base_sigkill_timeout = "0", -- ranks have nothing to do between SIGTERM and SIGKILL
 }
 
+-- Open MPI 5 leaves the starting of ranks to PRRTE, which reads these parameters only under its own names.
+local PRRTE_NAMES = {
+  ras = "ras",
+  plm_rsh_agent = "plm_ssh_agent",
+  plm_rsh_args = "plm_ssh_args",
+  plm_rsh_no_tree_spawn = "plm_ssh_no_tree_spawn",
+}
+
 ---@param name string
----@param value string
+---@param value string?
 local function set_default(name, value)
   if not os.getenv(name) then
     system.setenv(name, value)
   end
 end
 
----Whether the user has chosen a value for a parameter of Open MPI, in the environment or in their file.
+---The value of a parameter of Open MPI, in the environment or in the user's file.
 ---@param parameter string
----@return boolean
-function environment.user_has_set(parameter)
-  if os.getenv("OMPI_MCA_" .. parameter) then
-    return true
+---@return string?
+function environment.parameter(parameter)
+  local value = os.getenv("OMPI_MCA_" .. parameter)
+  if value then
+    return value
   end
-  local file = io.open((os.getenv "HOME" or "") .. "/.openmpi/mca-params.conf")
-  if not file then
-    return false
-  end
-  local text = "\n" .. (file:read "*a" or "")
-  file:close()
-  return text:find("\n%s*" .. parameter .. "%s*=") ~= nil
+  local file = text.read((os.getenv "HOME" or "") .. "/.openmpi/mca-params.conf")
+  return file and ("\n" .. text.normalize(file) .. "\n"):match("\n%s*" .. parameter .. "%s*=[ \t]*(.-)[ \t]*\n")
 end
 
 ---@param parameters table<string, string>
 local function prepare(parameters)
   for parameter, value in unordered(parameters) do
-    if not environment.user_has_set(parameter) then
+    if not environment.parameter(parameter) then
       system.setenv("OMPI_MCA_" .. parameter, value)
     end
   end
@@ -62,8 +67,15 @@ local function prepare(parameters)
   set_default("OMPI_ALLOW_RUN_AS_ROOT_CONFIRM", "1")
 end
 
+local function prepare_prrte()
+  for parameter, name in unordered(PRRTE_NAMES) do
+    set_default("PRTE_MCA_" .. name, environment.parameter(parameter))
+  end
+end
+
 function environment.prepare_hosts()
   prepare(HOSTS)
+  prepare_prrte()
 end
 
 ---@param folder string
@@ -73,6 +85,7 @@ end
 
 function environment.prepare_one_host()
   prepare(ONE_HOST)
+  prepare_prrte()
   set_default("HWLOC_PLUGINS_PATH", "/dev/null") -- its plugins are slow to find devices that MPI will not use
 end
 
@@ -89,16 +102,26 @@ function environment.is_unconnected_slurm_task()
   return (tonumber(os.getenv "SLURM_STEP_NUM_TASKS") or 1) > 1
 end
 
----When a rank's script runs dtlua, that is a new job, and must not pass for the rank that started it.
+---Whether the only job around this process is a Slurm step of one task, such as the shell of `srun --pty bash`.
+local function is_lone_slurm_task()
+  local _, size = environment.surrounding_job()
+  return os.getenv "SLURM_STEP_NUM_TASKS" == "1" and size == 1 and not os.getenv "OMPI_COMM_WORLD_SIZE"
+    and (os.getenv "PMIX_NAMESPACE" or "slurm"):find "^slurm" ~= nil
+end
+
+---When a rank's script runs dtlua, that is a new job, and must not pass for the rank that started it. A lone task of
+---Slurm's has no other ranks to join, so it starts a new job too, and keeps the user's parameters.
 function environment.leave_enclosing_job()
-  if not os.getenv(INSIDE_JOB) then
+  local in_rank = os.getenv(INSIDE_JOB)
+  if not (in_rank or is_lone_slurm_task()) then
     return
   end
   system.setenv(INSIDE_JOB, nil)
   for _, name in ipairs(system.variable_names()) do
     local family = name:match "^%u+"
-    if family == "OMPI" or family == "PMIX" or family == "PMI" or family == "PRTE" or family == "ORTE"
-      or name == "SLURM_STEP_NUM_TASKS" then
+    local is_process_managers = family == "PMI" or family == "PMIX" and not name:find "^PMIX_MCA_"
+    local is_mpiruns = family == "OMPI" or family == "PMIX" or family == "PRTE" or family == "ORTE"
+    if is_process_managers or in_rank and is_mpiruns or name == "SLURM_STEP_NUM_TASKS" then
       system.setenv(name, nil)
     end
   end

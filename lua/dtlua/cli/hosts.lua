@@ -2,6 +2,7 @@
 
 local environment = require "dtlua.cli.environment"
 local system = require "dtlua.cli.system"
+local text = require "dtlua.cli.text"
 
 local hosts = {}
 
@@ -9,7 +10,24 @@ local hosts = {}
 local ARGUMENTS = "DTLUA_ARGUMENTS"
 local FOLDER = "DTLUA_JOB_FOLDER" -- see launcher/protocol.h
 
-local PASSED_ON = {"^DTLUA_", "^NCCL_", "^LUA_C?PATH$", "^LD_LIBRARY_PATH$", "^OPENBLAS_NUM_THREADS$"}
+local PASSED_ON = {
+  "^DTLUA_", "^CUDA_", "^NCCL_", "^LUA_C?PATH$", "^LD_LIBRARY_PATH$", "^OPENBLAS_NUM_THREADS$",
+  "^HF_", "^XDG_CACHE_HOME$", "^%l+_proxy$", "^%u+_PROXY$",
+}
+
+---@param name string
+---@return boolean
+local function is_passed_on(name)
+  if name == "CUDA_VISIBLE_DEVICES" and os.getenv "SLURM_JOB_ID" then
+    return false -- Slurm gives each host its own
+  end
+  for _, pattern in ipairs(PASSED_ON) do
+    if name:find(pattern) then
+      return true
+    end
+  end
+  return false
+end
 
 ---@param words string[]
 ---@return string
@@ -21,14 +39,34 @@ local function encode(words)
   return table.concat(parts)
 end
 
----@param text string
+---@param encoded string
 ---@return string[]
-local function decode(text)
+local function decode(encoded)
   local words = {}
-  for part in text:gmatch "([^,]*)," do
+  for part in encoded:gmatch "([^,]*)," do
     words[#words + 1] = part:gsub("%%(%x%x)", function(code) return string.char(tonumber(code, 16)) end)
   end
   return words
+end
+
+---A host file in the form that mpirun needs, which refuses a byte-order mark, and may read the file more than once.
+---@param path string
+---@return string? path the user's own if that will do, so that mpirun's messages name it
+---@return string? reason
+function hosts.usable_file(path)
+  local problem = system.why_unreadable(path, true)
+  if problem then
+    return nil, problem
+  end
+  local bytes, reason = text.read(path)
+  if not bytes then
+    return nil, reason
+  end
+  local is_pipe = system.why_unreadable(path, false) ~= nil
+  if is_pipe or text.normalize(bytes) ~= bytes then
+    return system.memory_file(text.normalize(bytes))
+  end
+  return path
 end
 
 ---Prepares the environment, and gives the command that starts the ranks.
@@ -49,11 +87,9 @@ function hosts.command(request, launcher, words)
   add("-n", request.ranks)
   add("--host", request.hosts)
   add("--hostfile", request.hostfile)
-  add("--bind-to", not environment.user_has_set "hwloc_base_binding_policy" and "none")
+  add("--bind-to", not environment.parameter "hwloc_base_binding_policy" and "none")
   for _, name in ipairs(system.variable_names()) do
-    for _, pattern in ipairs(PASSED_ON) do
-      add("-x", name:find(pattern) and name)
-    end
+    add("-x", is_passed_on(name) and name)
   end
   table.insert(command, launcher)
   return command

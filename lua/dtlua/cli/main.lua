@@ -73,7 +73,7 @@ local function start_job(ranks)
     built "dtlua-job", tostring(ranks),
     "mpirun", "-n", tostring(ranks), "--oversubscribe", "--stdin", "none",
   }
-  if not environment.user_has_set "hwloc_base_binding_policy" then
+  if not environment.parameter "hwloc_base_binding_policy" then
     table.insert(command, "--bind-to")
     table.insert(command, "none")
   end
@@ -89,9 +89,12 @@ end
 ---The same, on the hosts that the request names.
 ---@param request dtlua.cli.Request
 local function start_job_on_hosts(request)
-  local problem = request.hostfile and system.why_unreadable(request.hostfile, true)
-  if problem then
-    quit(BAD_USAGE, ("cannot read %s: %s"):format(request.hostfile, problem))
+  if request.hostfile then
+    local path, problem = hosts.usable_file(request.hostfile)
+    if not path then
+      quit(BAD_USAGE, ("cannot read %s: %s"):format(request.hostfile, problem))
+    end
+    request.hostfile = path
   end
   local command = {built "dtlua-job", "--relay", unpack(hosts.command(request, root .. "/bin/dtlua", arg))}
   quit(FAILURE, ("cannot start %s: %s"):format(command[1], system.execute(command)))

@@ -7,6 +7,7 @@ local errors = require "dtlua.errors"
 local ordered_pairs = require "dtlua.cli.ordered_pairs"
 local report = require "dtlua.cli.report"
 local system = require "dtlua.cli.system"
+local text = require "dtlua.cli.text"
 
 local rank = {}
 
@@ -35,7 +36,11 @@ local function load_script(request)
   elseif request.code then
     return loadstring(request.code, "=(command line)")
   end
-  return loadfile(request.script)
+  local code, problem = text.read(request.script)
+  if not code then
+    return nil, ("cannot run %s: %s"):format(request.script, problem)
+  end
+  return loadstring(code, "@" .. request.script)
 end
 
 ---Returns only if the script has ended well on every rank.

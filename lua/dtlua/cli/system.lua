@@ -15,6 +15,7 @@ ffi.cdef [[
   int dtlua_cli_isatty(int) __asm__("isatty");
   int dtlua_cli_fcntl(int, int, ...) __asm__("fcntl");
   intptr_t dtlua_cli_write(int, const char *, size_t) __asm__("write");
+  int dtlua_cli_memfd_create(const char *, unsigned) __asm__("memfd_create");
   int dtlua_cli_poll(void *, unsigned long, int) __asm__("poll");
   int dtlua_cli_fflush(void *) __asm__("fflush");
   int dtlua_cli_ferror(void *) __asm__("ferror");
@@ -107,6 +108,18 @@ end
 ---@param text string
 function system.write(descriptor, text)
   C.dtlua_cli_write(descriptor, text, #text)
+end
+
+---A file that lasts as long as this process, also after `execute`, and that its children can open.
+---@param text string
+---@return string? path
+---@return string? reason
+function system.memory_file(text)
+  local descriptor = C.dtlua_cli_memfd_create("dtlua", 0)
+  if descriptor < 0 or C.dtlua_cli_write(descriptor, text, #text) ~= #text then
+    return nil, last_error()
+  end
+  return ("%s/fd/%d"):format(system.resolve "/proc/self", descriptor)
 end
 
 ---@param seconds number

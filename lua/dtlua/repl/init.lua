@@ -7,8 +7,11 @@ local replies = require "dtlua.repl.replies"
 local source = require "dtlua.repl.source"
 local system = require "dtlua.cli.system"
 local terminal = require "dtlua.terminal"
+local texts = require "dtlua.cli.text"
 
 local repl = {}
+
+local BAD_USAGE = 2
 
 ---@class dtlua.repl.Input
 ---@field read fun(self, prompt: string): string?, boolean? a line; or nil, and whether that is because of Ctrl-C
@@ -18,7 +21,7 @@ local repl = {}
 ---Lines as they come, with no editing.
 ---@return dtlua.repl.Input
 local function plain_input(job, prompting)
-  local held, at = "", 1
+  local held, at, is_first = "", 1, true
   local function read(_, prompt)
     io.stdout:write(prompting and prompt or "")
     io.stdout:flush()
@@ -37,7 +40,13 @@ local function plain_input(job, prompting)
     end
     local line
     line, at = held:match("^([^\n]-)\r?\n()", at)
-    return line
+    local problem = is_first and texts.why_unreadable(line)
+    if problem then
+      io.stderr:write("dtlua: cannot run the input: " .. problem .. "\n")
+      job:finish(BAD_USAGE)
+    end
+    is_first = false
+    return (texts.normalize(line):gsub("^#!", "--"))
   end
   return { read = read, is_pasting = function() return false end, remember = function() end }
 end

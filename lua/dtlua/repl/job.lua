@@ -22,6 +22,7 @@ local STDIN = 0
 ---@field mid_line boolean whether the cursor is past the start of a line
 ---@field about {version: string, device: string}
 ---@field stop_signal? integer
+---@field status? integer
 ---@field before_exit fun() puts the terminal back
 local Job = {}
 Job.__index = Job
@@ -89,7 +90,7 @@ function Job:exit(status, killer)
   elseif killer then
     io.stderr:write(("dtlua: the job was killed by signal %d\n"):format(killer))
   end
-  os.exit(status)
+  os.exit(self.status or status)
 end
 
 ---Ends the job at once. This process then dies of the signal, as the launcher of a script does.
@@ -189,7 +190,9 @@ function Job:ask(request, count)
 end
 
 ---Lets the ranks finish as at the end of a script. Does not return.
-function Job:finish()
+---@param status? integer to exit with, in place of the job's
+function Job:finish(status)
+  self.status = status
   for _, rank in ipairs(self.ranks) do
     if rank.socket then posix.close(rank.socket) end
     rank.socket = nil

@@ -10,6 +10,7 @@ local native = require "dtlua.native"
 local posix = require "dtlua.repl.posix"
 local source = require "dtlua.repl.source"
 local system = require "dtlua.cli.system"
+local texts = require "dtlua.cli.text"
 local unordered = require "dtlua.unordered"
 local variables = require "dtlua.repl.variables"
 local views = require "dtlua.repl.views"
@@ -28,10 +29,9 @@ local function evaluate(request)
   elseif not request.file then
     return variables.compile(request.code)()
   end
-  local file = assert(io.open(request.file, "rb"))
-  local text = file:read("*a"):gsub("^\239\187\191", ""):gsub("^#", "--")
-  file:close()
-  variables.compile(text, "@" .. request.file)(unpack(script_arguments))
+  local code, problem = texts.read(request.file)
+  if not code then error(("cannot run %s: %s"):format(request.file, problem), 0) end
+  variables.compile(texts.normalize(code):gsub("^#", "--"), "@" .. request.file)(unpack(script_arguments))
   return { count = 0 }
 end
 
@@ -80,8 +80,8 @@ function actions.run(request)
     reply.results = results
   elseif ok then
     if not request.view and results.count > 0 then variables.define("_", results[1]) end
-    local shown, texts = step(reply, views[request.view or "values"], results, request)
-    reply.results = shown and texts or {}
+    local shown, lines = step(reply, views[request.view or "values"], results, request)
+    reply.results = shown and lines or {}
   end
   reply.place = interrupts.place
   system.flush()
