@@ -2,10 +2,12 @@
  *
  * The kernel needs dense pieces of values, not of terms. Tensors nearly always lie that way, and
  * are updated where they are. Any other is copied to such a layout, and back afterwards. */
+#include <math.h>
 #include <string.h>
 
 #include "api/entry.h"
 #include "api/private_optimizers.h"
+#include "autograd/leaves.h"
 #include "base/hash.h"
 #include "program/program.h"
 #include "tensor/coherence.h"
@@ -30,7 +32,16 @@ typedef struct operands {
 typedef struct updating {
     dt_update rule;
     bool stale_master; /* the parameter may have been written since its last step */
+    double count;
+    const int32_t *overflowed;
+    int32_t *uncounted;
 } updating;
+
+static dt_update corrected(dt_update rule, double count) {
+    rule.correction1 = 1 - pow(rule.beta1, count);
+    rule.correction2 = 1 - pow(rule.beta2, count);
+    return rule;
+}
 
 static dt_status find_operands(const dt_optimizer_step *step, dt_tensor **given) {
     static const char *const names[] = {"parameter", "master copy", "state", "state", "gradient"};
@@ -116,19 +127,28 @@ static dt_status run_kernel(const dt_work *work) {
     if (flat[MASTER] && details->stale_master) {
         DT_TRY(refresh_master(device, flat[MASTER], &arrays[PARAMETER]));
     }
-    return device->update(&details->rule, flat[flat[MASTER] ? MASTER : PARAMETER], flat[GRAD],
-                          flat[FIRST], flat[SECOND], flat[MASTER] ? flat[PARAMETER] : NULL);
+    dt_update rule = details->rule;
+    if (details->overflowed && *details->overflowed) {
+        ++*details->uncounted;
+        return DT_OK;
+    }
+    if (details->overflowed && *details->uncounted) {
+        rule = corrected(rule, details->count - *details->uncounted);
+    }
+    return device->update(&rule, flat[flat[MASTER] ? MASTER : PARAMETER], flat[GRAD], flat[FIRST],
+                          flat[SECOND], flat[MASTER] ? flat[PARAMETER] : NULL);
 }
 
 static dt_update read_rule(const dt_optimizer_step *step) {
-    return (dt_update){step->rate,    step->decay,       step->beta1,      step->beta2,
-                       step->epsilon, step->correction1, step->correction2};
+    return corrected(
+        (dt_update){step->rate, step->decay, step->beta1, step->beta2, .epsilon = step->epsilon},
+        step->count);
 }
 
 /* Ranks that step differently, say at different rates, are told when they next compare names. */
 static uint64_t digest(const dt_optimizer_step *step, const dt_tensor *grad) {
     const double numbers[] = {step->rate,  step->decay,   step->beta1,
-                              step->beta2, step->epsilon, step->correction1};
+                              step->beta2, step->epsilon, step->count};
     uint64_t hash = grad->identity;
     for (int i = 0; i < DT_COUNT(numbers); i++) {
         hash = dt_mix_operand(hash, &(dt_operand){.scalar = dt_real(numbers[i])});
@@ -157,7 +177,8 @@ static dt_status update(const dt_optimizer_step *step, operands *o) {
     }
     updating details = {read_rule(step),
                         dt_capturing ||
-                            (double)o->given[PARAMETER]->storage->version != step->version};
+                            (double)o->given[PARAMETER]->storage->version != step->version,
+                        step->count, step->overflowed, step->uncounted};
     dt_work work = {DT_WORK_UPDATE,
                     "optimizer step",
                     run_kernel,
@@ -189,7 +210,46 @@ dt_status dt_optimize(const dt_optimizer_step *step) {
 }
 
 void dt_set_program_step(dt_program *program, int32_t index, const dt_optimizer_step *step) {
-    *program->updates.items[index] = read_rule(step);
+    updating *details = (updating *)program->updates.items[index];
+    details->rule = read_rule(step);
+    details->count = step->count;
+}
+
+/* ---- Overflow ---- */
+
+dt_status dt_uses_float16(dt_handle tensor, int32_t *uses) {
+    dt_tensor *found = NULL;
+    DT_TRY(tensor ? dt_handle_get(tensor, &found) : DT_OK);
+    *uses = found ? dt_leaf_uses_float16(found) : dt_some_leaf_uses_float16;
+    return DT_OK;
+}
+
+static dt_status run_check(const dt_work *work) {
+    const dt_tensor *total = work->tensors[0];
+    int32_t *overflowed = *(int32_t *const *)work->details;
+    dt_array array;
+    dt_tensor_array(total, &array);
+    if (!array.data) { /* this rank is outside the mesh */
+        return DT_OK;
+    }
+    dt_element value;
+    DT_TRY(
+        total->storage->device->download(&value, array.data, (size_t)dt_dtype_size(array.dtype)));
+    *overflowed = !isfinite(dt_scalar_real(dt_scalar_unpack(&value, array.dtype)));
+    return DT_OK;
+}
+
+dt_status dt_check_overflow(dt_handle total, int32_t *overflowed) {
+    dt_tensor *found;
+    DT_TRY(dt_handle_get(total, &found));
+    DT_TRY(dt_tensor_read(found));
+    return dt_perform(&(dt_work){DT_WORK_CHECK,
+                                 "overflow check",
+                                 run_check,
+                                 {found},
+                                 .reads = 1,
+                                 .details = (const void *)&overflowed,
+                                 .detail_bytes = sizeof overflowed});
 }
 
 dt_status dt_get_version(dt_handle tensor, double *version) {

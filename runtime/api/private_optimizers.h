@@ -7,16 +7,31 @@
 /* One parameter's step. The numbers are those of dt_update. A handle of 0 stands for no tensor:
  * AdamW has both moments, SGD at most the first, and only a half type has a master. */
 typedef struct dt_optimizer_step {
-    double rate, decay, beta1, beta2, epsilon, correction1, correction2;
+    double rate, decay, beta1, beta2, epsilon;
+    double count; /* of the parameter's updates, with this one, for Adam's corrections */
     dt_handle parameter, grad, first, second, master;
 
     /* What dt_get_version gave after the parameter's last step, or -1. If it was written since,
      * the master takes over the elements that changed. */
     double version;
+
+    /* NULL, or what dt_check_overflow sets: the step is then skipped, and counted in *uncounted. A
+     * replay may hold more steps of the parameter, whose `count` was given before that was known.
+     */
+    const int32_t *overflowed;
+    int32_t *uncounted;
 } dt_optimizer_step;
 
 /* The tensors may lie in any way on the parameter's mesh, and keep their layouts. */
 DT_API dt_status dt_optimize(const dt_optimizer_step *step);
+
+/* Whether a tensor is a leaf whose gradients come from float16; or, for the handle 0, whether any
+ * has ever been one. */
+DT_API dt_status dt_uses_float16(dt_handle tensor, int32_t *uses);
+
+/* Waits for a replicated or plain 0-d tensor, and sets *overflowed if it is not finite. A replay
+ * does so again, so that memory must live as long as the program. */
+DT_API dt_status dt_check_overflow(dt_handle total, int32_t *overflowed);
 
 /* How often this rank has written to a tensor's storage. */
 DT_API dt_status dt_get_version(dt_handle tensor, double *version);

@@ -22,6 +22,7 @@ struct dt_pass {
     DT_LIST(slot) slots;
     DT_LIST(int64_t) edges;
     int64_t turn;
+    bool untidy; /* what the previous node sent is still to be summed and harvested */
     bool retain;
     bool collected; /* since the script last ran, so that there is no more garbage */
     dt_harvest harvest;
@@ -352,6 +353,7 @@ static dt_status end_turn(dt_pass *pass, slot *s) {
         }
     }
     pass->turn++;
+    pass->untidy = true;
     return DT_OK;
 }
 
@@ -402,8 +404,9 @@ static dt_status take_turn(dt_pass *pass, slot *s, dt_need *need, int64_t *callb
 
 static dt_status step(dt_pass *pass, dt_need *need, int64_t *callback, bool *done) {
     bool busy = false;
-    if (pass->turn > 0) {
+    if (pass->untidy) {
         DT_TRY(tidy_one(pass, &busy));
+        pass->untidy = busy;
     }
     if (busy) {
         return DT_OK;

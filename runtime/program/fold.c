@@ -171,7 +171,8 @@ static dt_status fold_forwards(folding *f, int64_t count) {
     return DT_OK;
 }
 
-/* A draw stays, since the ranks compare their streams there. */
+/* A draw stays, since the ranks compare their streams there. So does a check, which the host reads.
+ */
 static void remove_dead(folding *f, dt_code *code) {
     for (int32_t i = 0; i < f->program->buffers.count; i++) {
         f->uses[i].reads = f->program->buffers.items[i].role != DT_TEMPORARY;
@@ -179,7 +180,8 @@ static void remove_dead(folding *f, dt_code *code) {
     int64_t first = code->count;
     for (int64_t index = code->count - 1; index >= 0; index--) {
         const dt_instruction *instruction = &code->items[index];
-        bool live = instruction->work.kind == DT_WORK_DRAW;
+        bool live =
+            instruction->work.kind == DT_WORK_DRAW || instruction->work.kind == DT_WORK_CHECK;
         for (int i = 0; i < DT_WORK_TENSORS; i++) {
             live |= instruction->views[i].spec && (instruction->work.writes >> i & 1) &&
                     f->uses[instruction->views[i].buffer].reads;

@@ -19,6 +19,7 @@ typedef enum dt_work_kind {
     DT_WORK_UPLOAD,   /* from the details */
     DT_WORK_DRAW,     /* the details are a dt_drawing */
     DT_WORK_UPDATE,   /* the details start with a dt_update */
+    DT_WORK_CHECK,    /* the host waits for the first tensor, and notes something about it */
     DT_WORK_VIEW      /* nothing is done: the first tensor is a new view of the second */
 } dt_work_kind;
 

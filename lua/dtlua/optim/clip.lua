@@ -1,159 +1,21 @@
 -- dt.clip_grad_norm: one norm over gradients in any layouts, on any meshes.
---
--- For each mesh, a rank sums the squares of the elements that it answers for. One small collective joins
--- those sums. No value is read on the host.
 
 local checks = require "dtlua.checks"
 local dt = require "dtlua.core"
 local errors = require "dtlua.errors"
 local parameters = require "dtlua.optim.parameters"
+local sum_gradients = require "dtlua.optim.totals"
 
 local OP = "clip_grad_norm"
-local REPLICATE, SUM = dt.Replicate(), dt.Partial("sum")
-local PLAIN = {} -- in place of a mesh
-
----The gradients on one mesh.
----@class dtlua.optim.Bundle
----@field mesh dt.Mesh? nil for the plain ones
----@field grads dt.Tensor[]
----@field cut table<integer, boolean> the axes on which some gradient is sharded
-
--- Terms have no norm, so a gradient that was left Partial is reduced, once for both this and the step.
-local function settled_grad(parameter)
-  local grad = parameters.borrow_grad(OP, parameter)
-  if not grad then return nil end
-  local placements, partial = grad.placements or {}, false
-  for axis, placement in ipairs(placements) do
-    if placement ~= REPLICATE and not placement.dim then
-      local own = parameter.placements[axis]
-      placements[axis], partial = own.dim and own or REPLICATE, true
-    end
-  end
-  if not partial then return grad end
-  parameter.grad = grad:redistribute(placements):to(parameter.dtype)
-  return parameter.grad
-end
-
----@return dtlua.optim.Bundle[]
----@return dt.Dtype dtype in which to add
-local function bundle_by_mesh(sources)
-  local bundles, bundle_of, dtype = {}, {}, "float32"
-  for _, source in ipairs(sources) do
-    local parameter = parameters.current(source)
-    if parameter then
-      local mesh, grad = parameter.mesh, settled_grad(parameter)
-      local bundle = bundle_of[mesh or PLAIN]
-      if not bundle then
-        bundle = {mesh = mesh, grads = {}, cut = {}}
-        bundle_of[mesh or PLAIN], bundles[#bundles + 1] = bundle, bundle
-      end
-      if parameter.dtype == "float64" then dtype = "float64" end
-      bundle.grads[#bundle.grads + 1] = grad
-      for axis, placement in ipairs(grad and grad.placements or {}) do
-        bundle.cut[axis] = bundle.cut[axis] or placement.dim ~= nil
-      end
-    end
-  end
-  return bundles, dtype
-end
-
--- On the axes that will be summed over, only the first of a gradient's replicas counts.
-local function answers_for(grad, coordinate, summed)
-  for axis, placement in ipairs(grad.placements or {}) do
-    if placement == REPLICATE and coordinate[axis] > 0 and (summed == nil or summed[axis]) then return false end
-  end
-  return true
-end
-
-local function add_squares(total, grad)
-  local piece = grad:to_local():to(total.dtype)
-  total:add_((piece * piece):sum():to(total.device))
-end
-
----This rank's term of a bundle's sum of squares.
----@param summed table<integer, boolean>? the axes over which the terms will be added; nil for all
-local function local_sum(bundle, summed, dtype, device)
-  local total = dt.zeros({}, {dtype = dtype, device = device})
-  local coordinate = not bundle.mesh and {} or bundle.mesh:coordinate()
-  for _, grad in ipairs(coordinate and bundle.grads or {}) do
-    if answers_for(grad, coordinate, summed) then dt.scope(add_squares, total, grad) end
-  end
-  return total
-end
-
-local function sum_on_one_mesh(bundle, dtype)
-  local mesh, placements = bundle.mesh, {}
-  local term = local_sum(bundle, bundle.cut, dtype, mesh and mesh.device or (bundle.grads[1] or {}).device)
-  if not mesh then return term end
-  for axis = 1, mesh.ndim do
-    placements[axis] = bundle.cut[axis] and SUM or REPLICATE
-  end
-  return dt.from_local(term, mesh, placements, {shape = {}})
-end
-
--- Whether two meshes share some ranks while neither holds the other.
-local function cross(a, b)
-  local in_a, shared = {}, 0
-  for _, rank in ipairs(a.ranks) do
-    in_a[rank] = true
-  end
-  for _, rank in ipairs(b.ranks) do
-    shared = shared + (in_a[rank] and 1 or 0)
-  end
-  return shared > 0 and shared < #a.ranks and shared < #b.ranks
-end
-
--- The ranks that exchange sums: those of the meshes. But sub-meshes along different axes, which cross, differ
--- from rank to rank, and plain tensors are on every rank. Then only the whole job is a group that all agree on.
-local function find_group(bundles)
-  local member, ranks, whole, largest = {}, {}, false, bundles[1].mesh or bundles[2].mesh
-  for i, bundle in ipairs(bundles) do
-    local mesh = bundle.mesh
-    whole = whole or not mesh
-    for j = 1, i - 1 do
-      whole = whole or cross(bundles[j].mesh, mesh)
-    end
-    for _, rank in ipairs(mesh and mesh.ranks or {}) do
-      member[rank] = true
-    end
-    if mesh and #mesh.ranks > #largest.ranks then largest = mesh end
-  end
-  for rank = 0, dt.world_size() - 1 do
-    ranks[#ranks + 1] = (whole or member[rank]) and rank or nil
-  end
-  return dt.mesh({#ranks}, {ranks = ranks, device = largest.device}), #ranks == #largest.ranks and largest or nil
-end
-
--- Gathers every rank's term for every bundle, and adds those of the ranks in each bundle's mesh. So a sub-mesh
--- counts once, although the rest of the job holds copies of it.
-local function sum_across_meshes(bundles, dtype)
-  local group, widest = find_group(bundles)
-  local row_of, terms, picks = {}, {}, {}
-  for position, rank in ipairs(group.ranks) do
-    row_of[rank] = position - 1
-  end
-  for column, bundle in ipairs(bundles) do
-    terms[column] = local_sum(bundle, nil, dtype, group.device):reshape({1})
-    for _, rank in ipairs(bundle.mesh and bundle.mesh.ranks or {0}) do
-      table.insert(picks, row_of[rank] * #bundles + column - 1)
-    end
-  end
-  local total = terms[1]:sum()
-  if group:coordinate() then
-    local all = dt.from_local(dt.cat(terms, 0), group, {dt.Shard(0)}, {shape = {#group.ranks * #bundles}})
-    total = all:full_tensor():index_select(0, dt.tensor(picks, {dtype = "int64", device = group.device})):sum()
-  end
-  return dt.from_local(total, widest or group, nil, {shape = {}})
-end
+local SQUARES = {op = OP, sum = function(piece) return (piece * piece):sum() end}
 
 local function clip(sources, max_norm)
-  local bundles, dtype = bundle_by_mesh(sources)
-  if #bundles == 0 then return dt.zeros({}) end
-  local norm = (#bundles == 1 and sum_on_one_mesh(bundles[1], dtype) or sum_across_meshes(bundles, dtype)):sqrt()
+  local squares, bundles = sum_gradients(SQUARES, sources)
+  local norm = squares:sqrt()
   if max_norm == math.huge then return norm end
   -- A rank outside the meshes has no norm and no elements, but it makes the same writes.
   local known = not norm.mesh or norm.mesh:coordinate()
-  local scale = known and (max_norm / (norm:to_local() + 1e-6)):minimum(1) or dt.ones({}, {dtype = dtype})
+  local scale = known and (max_norm / (norm:to_local() + 1e-6)):minimum(1) or dt.ones({}, {dtype = norm.dtype})
   for _, bundle in ipairs(bundles) do
     for _, grad in ipairs(bundle.grads) do
       if scale.device ~= grad.device then scale = scale:to(grad.device) end

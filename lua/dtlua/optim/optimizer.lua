@@ -5,6 +5,7 @@ local checks = require "dtlua.checks"
 local errors = require "dtlua.errors"
 local ffi = require "ffi"
 local next = require "dtlua.next"
+local overflow = require "dtlua.optim.overflow"
 local parameters = require "dtlua.optim.parameters"
 local settings = require "dtlua.optim.settings"
 local state_dict = require "dtlua.optim.state_dict"
@@ -15,13 +16,16 @@ local C = require("dtlua.native").C
 ---@class dtlua.optim.Optimizer
 ---@field lr number|dtlua.optim.Schedule reads as the first group's next rate; assigning it sets every group's
 ---@field param_groups dtlua.optim.Settings[] each group's settings, which may be changed between steps
+---@field skipped_steps integer how many of its steps were skipped because float16 overflowed; read-only
 local Optimizer = {}
 
 ---@class dtlua.optim.Private
 ---@field algorithm dtlua.optim.Algorithm
 ---@field groups dtlua.optim.Settings[]
 ---@field members dtlua.optim.State[][] for each group
----@field step integer how many steps were taken
+---@field step integer how many steps were taken, with those that were skipped
+---@field skipped integer
+---@field skipped_in_a_row integer
 
 ---@param op string
 ---@return dtlua.optim.Private
@@ -74,7 +78,8 @@ end
 ---@param own dtlua.optim.Private
 ---@param notes dtlua.Notes
 ---@param updated {g: integer, state: dtlua.optim.State}[]
-local function repeat_in_replays(own, notes, updated)
+---@param overflowed any from overflow.check
+local function repeat_in_replays(own, notes, updated, overflowed)
   local first, steps_ahead, ahead = notes.updates, notes.steps[own] or 0, {}
   notes.updates, notes.steps[own] = first + #updated, steps_ahead + 1
   for i, entry in ipairs(updated) do
@@ -82,37 +87,43 @@ local function repeat_in_replays(own, notes, updated)
     notes.steps[entry.state] = ahead[i] + 1
     table.insert(notes.guards, guard_state(own, entry.g, entry.state))
   end
+  table.insert(notes.guards, function() return overflow.is_possible(own) == (overflowed ~= nil) end)
   table.insert(notes.before, function(program)
+    overflow.check_progress(own)
     local rates = check_settings(own, own.step + steps_ahead)
     for i, entry in ipairs(updated) do
       request_for(own.groups[entry.g], rates[entry.g])
-      entry.state:correct(request, ahead[i])
+      request.count = entry.state.step + 1 + ahead[i]
       C.dt_set_program_step(program, first + i - 1, request)
     end
   end)
   table.insert(notes.after, function()
+    local skipped = overflow.count(own, overflowed)
     for _, entry in ipairs(updated) do
-      entry.state:advance()
+      entry.state:advance(skipped)
     end
     own.step = own.step + 1
   end)
 end
 
----Updates the parameters that have a gradient.
+---Updates the parameters that have a gradient. If float16 has overflowed, all ranks skip the step.
 function Optimizer:step(extra)
   local own, notes, updated = private("step", self), tracing.notes, {}
   checks.no_more("step", extra)
   local rates = check_settings(own, own.step)
+  local overflowed = overflow.check(own)
   for g, group in ipairs(own.groups) do
     request_for(group, rates[g])
     for _, state in ipairs(own.members[g]) do
-      if state:update("step", request, own.algorithm.moments(group)) and notes then
+      if state:update("step", request, own.algorithm.moments(group), overflowed) and notes then
         table.insert(updated, {g = g, state = state})
       end
     end
   end
   own.step = own.step + 1
-  if notes then repeat_in_replays(own, notes, updated) end
+  overflow.count(own, overflowed)
+  if notes then return repeat_in_replays(own, notes, updated, overflowed) end
+  overflow.check_progress(own)
 end
 
 ---Sets each parameter's gradient to nil.
@@ -141,7 +152,7 @@ function Optimizer:load_state_dict(saved)
   state_dict.load(private("load_state_dict", self), saved)
 end
 
-local FIELDS = {"lr", "param_groups", "step", "zero_grad", "state_dict", "load_state_dict"}
+local FIELDS = {"lr", "param_groups", "skipped_steps", "step", "zero_grad", "state_dict", "load_state_dict"}
 
 ---@param own dtlua.optim.Private
 local function publish(own)
@@ -150,7 +161,8 @@ local function publish(own)
     optimizer_state = own,
     __tostring = function() return name end,
     __index = function(_, key)
-      if key == "lr" or key == "param_groups" then tracing.refuse(name, "use " .. key) end
+      if key == "lr" or key == "param_groups" or key == "skipped_steps" then tracing.refuse(name, "use " .. key) end
+      if key == "skipped_steps" then return own.skipped end
       if key == "lr" then return settings.rate(name, own.groups[1], own.step) end
       return key == "param_groups" and own.groups or Optimizer[key]
     end,
@@ -188,7 +200,8 @@ return function(algorithm, params, opts)
   local op = algorithm.name
   tracing.refuse(op, "make an optimizer")
   local defaults = settings.merge(op, algorithm, algorithm.defaults, checks.options(op, opts, algorithm.names))
-  local own, group_of = {algorithm = algorithm, groups = {}, members = {}, step = 0}, {}
+  local own = {algorithm = algorithm, groups = {}, members = {}, step = 0, skipped = 0, skipped_in_a_row = 0}
+  local group_of = {}
   for g, group in ipairs(read_groups(op, algorithm, params)) do
     own.groups[g], own.members[g] = settings.merge(op, algorithm, defaults, group), {}
     for i, source in ipairs(parameters.read(op, group.params)) do

@@ -4,6 +4,7 @@ local Slot = require "dtlua.nn.slot"
 local conform = require "dtlua.nn.conform"
 local dt = require "dtlua.core"
 local errors = require "dtlua.errors"
+local ffi = require "ffi"
 local handles = require "dtlua.handles"
 local parameters = require "dtlua.optim.parameters"
 local tracing = require "dtlua.capture.tracing"
@@ -16,6 +17,7 @@ local C = require("dtlua.native").C
 ---@field fitted dt.Tensor? the tensor whose layout and dtype they were made for
 ---@field needs_master boolean? whether that is of a half type
 ---@field version number of the parameter's memory after its last update, or -1
+---@field uncounted any an int32_t[1]: the skipped updates of a running replay
 local State = {}
 State.__index = State
 
@@ -28,7 +30,7 @@ local HALF = {float16 = true, bfloat16 = true}
 ---@return dtlua.optim.State
 function State.new(source)
   if dt.is_tensor(source) then dt.keep(source --[[@as dt.Tensor]]) end
-  return setmetatable({source = source, step = 0, tensors = {}, version = -1}, State)
+  return setmetatable({source = source, step = 0, tensors = {}, version = -1, uncounted = ffi.new("int32_t[1]")}, State)
 end
 
 ---The parameter's tensor now.
@@ -89,37 +91,33 @@ local function handle_of(op, tensor)
   return tensor and handles.of(op, tensor) or 0
 end
 
----Adds Adam's corrections to a request for the parameter's next update.
----@param request any a dt_optimizer_step
----@param ahead integer how many of its updates come before this one, but have not been counted yet
-function State:correct(request, ahead)
-  local step = self.step + 1 + ahead
-  request.correction1, request.correction2 = 1 - request.beta1 ^ step, 1 - request.beta2 ^ step
-end
-
----Counts an update that has been made.
-function State:advance()
-  self.step, self.version = self.step + 1, self.tensors.master and handles.version(self.fitted) or -1
+---Counts an update that has been made, or skipped.
+---@param skipped boolean?
+function State:advance(skipped)
+  self.step = skipped and self.step or self.step + 1
+  self.version = self.tensors.master and handles.version(self.fitted) or -1
+  if skipped then self.uncounted[0] = 0 end
 end
 
 ---Updates the parameter, if it has a gradient.
 ---@param op string
 ---@param request any a dt_optimizer_step that holds the group's numbers
 ---@param moments string[]
+---@param overflowed any an int32_t[1] that is set if the step is to be skipped, or nil
 ---@return boolean updated
-function State:update(op, request, moments)
+function State:update(op, request, moments, overflowed)
   local parameter = self:parameter()
   local grad = parameter and parameters.borrow_grad(op, parameter)
   if not grad then return false end
   tracing.once(self.prepare, self, op, parameter, moments)
   local tensors = self.tensors
-  self:correct(request, 0)
+  request.count, request.overflowed, request.uncounted = self.step + 1, overflowed, self.uncounted
   request.parameter, request.version = handles.of(op, parameter), self.version
   request.grad, request.master = handles.of(op, grad), handle_of(op, tensors.master)
   request.first, request.second = handle_of(op, tensors[moments[1]]), handle_of(op, tensors[moments[2]])
   handles.call(op, C.dt_optimize, request)
   handles.free(grad)
-  self:advance()
+  self:advance(overflowed and overflowed[0] ~= 0)
   return true
 end
 

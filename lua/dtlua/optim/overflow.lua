@@ -1,0 +1,88 @@
+-- Skipping an optimizer's step on all its ranks when float16 has left a gradient infinite or NaN.
+
+local dt = require "dtlua.core"
+local errors = require "dtlua.errors"
+local ffi = require "ffi"
+local handles = require "dtlua.handles"
+local native = require "dtlua.native"
+local sum_gradients = require "dtlua.optim.totals"
+
+local C = native.C
+local overflow = {}
+
+local OP = "step"
+
+-- There is no loss scale that later steps could lower, so an overflow that lasts this long will not pass.
+local MOST_IN_A_ROW = 10
+
+-- A sum is finite only if all its terms are.
+local ELEMENTS = {op = OP, sum = function(piece) return piece:sum() end, every_copy = true}
+
+local answer = ffi.new("int32_t[1]")
+
+local function uses_float16(handle)
+  native.check(C.dt_uses_float16(handle, answer), OP)
+  return answer[0] ~= 0
+end
+
+local function has_float16_gradients(own)
+  for _, states in ipairs(own.members) do
+    for _, state in ipairs(states) do
+      local parameter = state:parameter()
+      if parameter and uses_float16(handles.of(OP, parameter)) then return true end
+    end
+  end
+  return false
+end
+
+---Whether the gradient of some parameter comes from float16.
+---@param own dtlua.optim.Private
+---@return boolean
+function overflow.is_possible(own)
+  return uses_float16(0) and has_float16_gradients(own)
+end
+
+local function check_gradients(own, overflowed)
+  local sources = {}
+  for _, states in ipairs(own.members) do
+    for _, state in ipairs(states) do
+      table.insert(sources, state.source)
+    end
+  end
+  local sum = sum_gradients(ELEMENTS, sources)
+  handles.call(OP, C.dt_check_overflow, handles.of(OP, sum), overflowed)
+end
+
+---Takes at most one small collective and one wait for the device, and neither without float16.
+---@param own dtlua.optim.Private
+---@return any overflowed an int32_t[1], which each replay sets anew; nil without float16
+function overflow.check(own)
+  if not overflow.is_possible(own) then return nil end
+  local overflowed = ffi.new("int32_t[1]")
+  dt.scope(dt.no_grad, check_gradients, own, overflowed)
+  return overflowed
+end
+
+---Counts a step that has run.
+---@param own dtlua.optim.Private
+---@param overflowed any from `check`
+---@return boolean skipped
+function overflow.count(own, overflowed)
+  local skipped = overflowed ~= nil and overflowed[0] ~= 0
+  own.skipped = own.skipped + (skipped and 1 or 0)
+  own.skipped_in_a_row = skipped and own.skipped_in_a_row + 1 or 0
+  return skipped
+end
+
+---Raises if training has stopped learning. The count starts again, for a script that goes on.
+---@param own dtlua.optim.Private
+function overflow.check_progress(own)
+  local count = own.skipped_in_a_row
+  if count < MOST_IN_A_ROW then return end
+  own.skipped_in_a_row = 0
+  errors.raise(OP, "the last %d steps were all skipped, because their gradients were infinite or NaN. Float16 holds "
+    .. 'values only up to 65504: compute in "bfloat16" or "float32", or look for a NaN in the data. If the loss '
+    .. "was growing, start again from earlier weights with a lower learning rate", count)
+end
+
+return overflow
