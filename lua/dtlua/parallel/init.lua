@@ -1,5 +1,6 @@
--- dt.parallel: the styles that a plan for dt.parallelize gives to layers.
+-- dt.parallel: the styles that a plan for dt.parallelize gives to layers, and the marks for a pipeline's inputs.
 
+local Batch = require "dtlua.parallel.pipeline.batch"
 local Style = require "dtlua.parallel.style"
 local checks = require "dtlua.checks"
 local dt = require "dtlua.core"
@@ -54,6 +55,23 @@ function parallel.SequenceParallel(opts)
     parts = 1,
     sequence_dim = dim == nil and -2 or checks.integer("SequenceParallel", "sequence_dim", dim),
   }, Style)
+end
+
+---Marks an input or target of a pipeline as one that all rows share, such as a [time, time] mask. Every micro-batch
+---gets all of it. Anywhere else the result works as x does.
+---@param x dt.Tensor
+---@return dt.Tensor
+function parallel.shared(x, ...)
+  checks.no_more("shared", ...)
+  return Batch.mark("shared", x)
+end
+
+---Marks an input of a pipeline as one whose dim 0 is the batch, where the pipeline cannot tell.
+---@param x dt.Tensor
+---@return dt.Tensor
+function parallel.per_row(x, ...)
+  checks.no_more("per_row", ...)
+  return Batch.mark("per_row", x)
 end
 
 return parallel

@@ -6,23 +6,46 @@ local axes = require "dtlua.parallel.axes"
 local checks = require "dtlua.checks"
 local conform = require "dtlua.nn.conform"
 local errors = require "dtlua.errors"
+local handles = require "dtlua.handles"
+local rows = require "dtlua.parallel.pipeline.rows"
 local trees = require "dtlua.capture.trees"
+local C = require("dtlua.native").C
 
 local OP = "pipeline"
+local FRONT = {dim = 0, outer = 1}
 
----Arguments, of which each tensor but a 0-d one has the batch as its first dim.
+---Arguments, of which each tensor but a shared one has the batch as its first dim.
 ---@class dtlua.pipeline.Batch
 ---@field outlines dtlua.Outline[]
 ---@field tensors dt.Tensor[]
+---@field marks table<integer, string> what the user has said of some tensors
+---@field shared boolean[] by tensor, whether every micro-batch gets all of it
 ---@field mesh dt.Mesh? that it was brought to
 local Batch = {}
 Batch.__index = Batch
 
+local marks = setmetatable({}, {__mode = "k"})
+
+---The same tensor under a handle of its own, so that its other uses have no mark.
+---@param mark "shared"|"per_row"
+---@param x dt.Tensor
+---@return dt.Tensor
+function Batch.mark(mark, x)
+  local marked = handles.make(mark, C.dt_make_handle, handles.of(mark, x))
+  if mark == "per_row" and x.ndim == 0 then errors.raise(mark, "needs a tensor with rows, but this one is 0-d") end
+  marks[marked] = mark
+  return marked
+end
+
 ---@param ... any
 ---@return dtlua.pipeline.Batch
 function Batch.new(...)
-  local tensors = {}
-  return setmetatable({outlines = trees.outline_all(tensors, ...), tensors = tensors}, Batch)
+  local self = setmetatable({tensors = {}, marks = {}, shared = {}}, Batch)
+  self.outlines = trees.outline_all(self.tensors, ...)
+  for i, x in ipairs(self.tensors) do
+    self.marks[i], self.shared[i] = marks[x], marks[x] == "shared" or x.ndim == 0
+  end
+  return self
 end
 
 ---@param given any a list of arguments, a single one, or nil for none
@@ -33,15 +56,15 @@ function Batch.from(given)
   return Batch.new(unpack(given, 1, checks.list(OP, "the inputs or targets", given)))
 end
 
-local function count_rows(batch, rows)
-  for _, x in ipairs(batch.tensors) do
-    if x.ndim > 0 and rows and x:size(0) ~= rows then
-      errors.raise(OP, "the inputs and targets are cut into micro-batches along dim 0, but one has %d rows and another "
-        .. "%d; expand a tensor that all rows share, or make it a buffer of its stage", rows, x:size(0))
+local function count_rows(batch, count)
+  for i, x in ipairs(batch.tensors) do
+    if not batch.shared[i] and count and x:size(0) ~= count then
+      errors.raise(OP, "the inputs and targets have the batch as dim 0, but one has %d rows and another %d; give a "
+        .. "tensor that all rows share as dt.parallel.shared(x)", count, x:size(0))
     end
-    rows = x.ndim > 0 and x:size(0) or rows
+    count = not batch.shared[i] and x:size(0) or count
   end
-  return rows
+  return count
 end
 
 ---The rows of each micro-batch: 7 in 3 gives 3, 2 and 2. None is empty.
@@ -51,18 +74,35 @@ end
 ---@return integer[] sizes
 ---@return integer rows
 function Batch.sizes(inputs, targets, most)
-  local rows = count_rows(inputs, nil)
-  if not rows then errors.raise(OP, "needs an input that is a tensor, with the batch as its first dim") end
-  if count_rows(targets, rows) == 0 then errors.raise(OP, "the batch has no rows") end
-  local sizes, count = {}, math.min(most, rows)
+  local total = count_rows(inputs, nil)
+  if not total then errors.raise(OP, "needs an input that is a tensor, with the batch as its first dim") end
+  if count_rows(targets, total) == 0 then errors.raise(OP, "the batch has no rows") end
+  local sizes, count = {}, math.min(most, total)
   for i = 1, count do
-    sizes[i] = math.floor(rows / count) + (i <= rows % count and 1 or 0)
+    sizes[i] = math.floor(total / count) + (i <= total % count and 1 or 0)
   end
-  return sizes, rows
+  return sizes, total
 end
 
-local function lay_out(x, mesh, placements)
-  return conform.to_layout(x, {mesh = mesh, placements = placements})
+---Describes the tensors whose dim 0 may have the batch's size by chance: vectors, and any if some other dim has that
+---size too. The first one with rows says what the batch is, so it is not among them.
+---@return table<integer, string>
+function Batch:doubts()
+  local doubts, first, chance = {}, nil, false
+  for i, x in ipairs(self.tensors) do
+    first = first or not self.shared[i] and x
+  end
+  for _, x in ipairs(self.tensors) do
+    for d = 1, x.ndim - 1 do
+      chance = chance or x:size(d) == first:size(0)
+    end
+  end
+  for i, x in ipairs(self.tensors) do
+    if not (self.shared[i] or self.marks[i] or rawequal(x, first)) and (chance or x.ndim == 1) then
+      doubts[i] = "the input of shape " .. tostring(x.shape)
+    end
+  end
+  return doubts
 end
 
 ---@param mesh dt.Mesh?
@@ -71,28 +111,22 @@ function Batch:bring(mesh, keep_plain)
   self.mesh = mesh
   for i, x in ipairs(mesh and self.tensors or {}) do
     if x.mesh then
-      self.tensors[i] = lay_out(x, mesh, axes.follow(x, self.mesh))
+      self.tensors[i] = conform.to_layout(x, {mesh = mesh, placements = axes.follow(x, self.mesh)})
     elseif x.ndim > 0 and not keep_plain then
       self.tensors[i] = activations.replicate_plain(x, self.mesh)
     end
   end
 end
 
--- Consecutive rows in every layout, so that the layout changes no micro-batch. Each is spread as the batch was.
-local function rows_of(x, first, count)
-  if x.ndim == 0 or count == x:size(0) then return x end
-  local part = x:slice(0, first, first + count)
-  return x.mesh and lay_out(part, x.mesh, axes.follow(x, x.mesh)) or part
-end
-
 ---@param sizes integer[]
+---@param total integer
 ---@return dtlua.pipeline.Handover[]
-function Batch:cut(sizes)
+function Batch:cut(sizes, total)
   local handovers, first = {}, 0
   for micro, count in ipairs(sizes) do
     local parts = {}
     for i, x in ipairs(self.tensors) do
-      parts[i] = rows_of(x, first, count)
+      parts[i] = self.shared[i] and x or rows.take(x, FRONT, first, count, total)
     end
     handovers[micro], first = Handover.new(self.mesh, trees.fill_all(self.outlines, parts)), first + count
   end

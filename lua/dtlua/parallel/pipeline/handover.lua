@@ -47,8 +47,9 @@ local catch = custom_op {
     return item.value
   end,
   backward = function(ctx, grad)
-    local item = ctx.item
-    item.grad = item.grad and item.grad + grad or grad
+    local item, earlier = ctx.item, ctx.item.grad
+    item.grad = earlier and earlier + grad or grad
+    if earlier then earlier:free() end
     return nil, nil
   end,
 }
@@ -86,16 +87,26 @@ function Handover:send(mesh, started)
   end
 end
 
----Gives up the values, which belong to the running scope from now on.
+---The tensors, whose gradients are caught. They belong to the running scope.
 ---@param anchor dt.Tensor
----@return any ...
-function Handover:take(anchor)
+---@return dt.Tensor[]
+function Handover:read(anchor)
   local tensors = {}
   for i, item in ipairs(self.items) do
     tensors[i] = item.tracked and catch(item, anchor) or item.value:detach()
+  end
+  return tensors
+end
+
+---The same, for the last time.
+---@param anchor dt.Tensor
+---@return dt.Tensor[]
+function Handover:take(anchor)
+  local tensors = self:read(anchor)
+  for _, item in ipairs(self.items) do
     item.value:free()
   end
-  return trees.fill_all(self.outlines, tensors)
+  return tensors
 end
 
 ---Starts moving the gradients that were caught to where their values came from.

@@ -19,6 +19,7 @@ local OP = "pipeline"
 ---@field microbatches integer
 ---@field schedule string
 ---@field loss function?
+---@field mix_rows boolean
 
 ---A module whose children "0", "1", ... are the stages that are modules.
 ---@class dt.Pipeline: dtlua.nn.Module
@@ -55,7 +56,8 @@ end
 ---@class dt.PipelineOptions
 ---@field microbatches integer? by default, as many as there are stages
 ---@field schedule "gpipe"|"1f1b"|nil by default "1f1b"
----@field loss function? from the last stage's outputs and the targets to the mean loss of a micro-batch
+---@field loss function? from the last stage's outputs and the targets to the loss, written as for the whole batch
+---@field mix_rows boolean? whether a stage may combine the rows of its micro-batch, which changes the result
 
 ---Chains stages that live on different ranks, and runs a batch through them in micro-batches.
 ---@param list (dtlua.nn.Module|function|{[1]: dtlua.nn.Module|function, mesh: dt.Mesh})[]
@@ -63,7 +65,7 @@ end
 ---@return dt.Pipeline
 return function(list, opts, extra)
   checks.no_more(OP, extra)
-  local options = checks.options(OP, opts, {"microbatches", "schedule", "loss"})
+  local options = checks.options(OP, opts, {"microbatches", "schedule", "loss", "mix_rows"})
   local count, name = options.microbatches, options.schedule == nil and "1f1b" or options.schedule
   if count ~= nil and checks.integer(OP, "microbatches", count) < 1 then
     errors.raise(OP, "microbatches must be at least 1, got %d", count)
@@ -75,6 +77,7 @@ return function(list, opts, extra)
   local own, pipeline = stages.read(list), Pipeline()
   fields.state(OP, pipeline).pipeline = {
     stages = own, span = stages.span(own), microbatches = count or #own, schedule = name, loss = options.loss,
+    mix_rows = checks.typed(OP, "mix_rows", options.mix_rows, "boolean", false),
   }
   for position, stage in ipairs(own) do
     if fields.find_state(stage.run) then pipeline[tostring(position - 1)] = stage.run end

@@ -1,52 +1,220 @@
 -- Each micro-batch's share of the batch's loss.
+--
+-- The loss function is written for the whole batch, and is run as if it had that. Its targets are whole. The last
+-- stage's outputs hold only one micro-batch, but report the whole batch's sizes, and what meets them in an op is cut
+-- to the same rows. A sum or mean over their rows gives this micro-batch's term of the batch's. So in
+--
+--   (losses * mask):sum() / mask:sum()
+--
+-- the first mask is cut, the second is whole, and the results of all micro-batches add up to the batch's loss. That
+-- holds while the function is linear in such terms. At any other op it is stopped, and the caller joins the outputs.
 
-local autograd = require "dtlua.autograd"
-local checks = require "dtlua.checks"
+local dims = require "dtlua.parallel.pipeline.dims"
 local dt = require "dtlua.core"
 local errors = require "dtlua.errors"
+local observe = require "dtlua.parallel.pipeline.observe"
+local rows = require "dtlua.parallel.pipeline.rows"
+local C = require("dtlua.native").C
 
-local OP = "pipeline"
-local CLASS_LOSSES, IGNORED = {[dt.cross_entropy] = true, [dt.nll_loss] = true}, -100
-local HALF = {float16 = true, bfloat16 = true}
+local TOTAL = observe.TOTAL
 
-local function widen(x)
-  return HALF[x.dtype] and x:to("float32") or x
+---A constant that comes from the targets alone has a `key`, which names it in every micro-batch.
+---@class dtlua.pipeline.Loss: dtlua.pipeline.Observer
+---@field total integer the rows of the batch
+---@field first integer the first row of the running micro-batch
+---@field count integer its rows
+---@field stopped boolean?
+---@field known table<string, {value: dt.Tensor, fact: dtlua.pipeline.Fact}> by how it was computed
+---@field kept dt.Tensor[] the values of those
+local Loss = {}
+Loss.__index = Loss
+
+---@param total integer
+---@return dtlua.pipeline.Loss
+function Loss.new(total)
+  return setmetatable({total = total, known = {}, kept = {}}, Loss)
 end
 
-local function by_rows(loss, total_rows)
-  return function(rows, ...)
-    local mean = loss(...)
-    if not dt.is_tensor(mean) or mean:numel() ~= 1 then
-      errors.raise(OP, "the loss must give a tensor of one element, the mean over its micro-batch; got %s",
-        dt.is_tensor(mean) and ("the shape [%s]"):format(table.concat(mean.shape, ", ")) or checks.describe(mean))
+function Loss:stop()
+  self.stopped = true -- in case the function catches the error
+  error("pipeline: the loss starts again on the whole batch", 0)
+end
+
+function Loss:size(size)
+  return size / self.count * self.total
+end
+
+function Loss:weigh(x)
+  return (dt.is_tensor(x) and rows.widen(x) or x) * (self.count / self.total)
+end
+
+-- Work on the targets alone is done once in a step.
+function Loss:once(recipe, compute)
+  local known = self.known[recipe]
+  if not known then
+    table.insert(self.kept, dt.keep(compute()))
+    known = {value = self.kept[#self.kept], fact = {kind = "constant", key = "result " .. #self.kept}}
+    self.known[recipe] = known
+  end
+  return observe.note(self, known.value:detach(), known.fact)
+end
+
+-- Names an op whose operands are all numbers or come from the targets.
+local function recipe_of(op)
+  local words = {op.name, op.flag, ("%a %s"):format(op.attributes.real, op.attributes.position), unpack(op.ints)}
+  for _, selector in ipairs(op.selectors or {}) do
+    table.insert(words, table.concat(selector, ":"))
+  end
+  for i, fact in ipairs(op.facts) do
+    local operand = op.operands and op.operands[i]
+    local word = type(operand) == "number" and ("%a"):format(operand) or fact.key
+    if not word then return nil end
+    table.insert(words, word)
+  end
+  return table.concat(words, " ")
+end
+
+function Loss:of_constants(op)
+  -- Each micro-batch would draw other values for what the batch has once.
+  if op.name == "dropout" or op.family == "factory" and op.name:find "^rand" then self:stop() end
+  local recipe = (op.operands or op.selectors) and recipe_of(op)
+  return recipe and self:once(recipe, op.run) or op.run()
+end
+
+function Loss:of_totals(op)
+  if not observe.is_linear(op) then self:stop() end
+  if op.name ~= "add" and op.name ~= "sub" then return observe.note(self, op.run(), TOTAL) end
+  local operands = {}
+  for i, fact in ipairs(op.facts) do
+    local operand = op.operands[i]
+    if type(operand) ~= "number" and not dt.is_tensor(operand) then self:stop() end
+    operands[i] = fact.kind == "total" and operand or self:weigh(operand)
+  end
+  return observe.note(self, op.run(operands), TOTAL)
+end
+
+-- The operands, with each constant that has an entry for every row cut to the micro-batch's.
+function Loss:cut_operands(op, place)
+  local operands, size = {unpack(op.operands or {}, 1, #op.facts)}, nil
+  for i, fact in ipairs(op.facts) do
+    local own = fact.place and op.shapes[i][fact.place.dim + 1]
+    if own and size and own ~= size then self:stop() end
+    size = size or own
+  end
+  for i, fact in ipairs(op.facts) do
+    for d, own in ipairs(fact.place and {} or op.shapes[i]) do
+      if own ~= 1 and dims.target(op, i, d - 1) == place.dim then
+        if own ~= size or not op.operands then self:stop() end
+        operands[i] = rows.take(operands[i], {dim = d - 1, outer = place.outer}, self.first, self.count, self.total)
+      end
     end
-    return widen(mean):reshape({}) * (rows / total_rows)
   end
+  return operands
 end
 
--- The mean of these is over the ids that are not ignored, of which a micro-batch may have few or none.
-local function by_counted_ids(loss, all_ids)
-  local count = all_ids:to("int64"):ne(IGNORED):sum()
-  count = count.mesh and count:redistribute({}) or count
-  return function(_, scores, ids, extra)
-    if extra ~= nil then errors.raise(OP, "this loss takes one output, but the last stage gave several") end
-    return widen(loss(scores, ids, {reduction = "none"})):sum() / count
+-- What the mean of cross_entropy or nll_loss divides by.
+local function count_ids(ids, ignored, weight)
+  local counted = ids:to("int64"):ne(ignored)
+  if weight then
+    local by_id = dt.embedding(dt.where(counted, ids, 0), rows.widen(weight):unsqueeze(-1)):squeeze(-1)
+    counted = dt.where(counted, by_id, 0)
   end
+  local count = counted:sum()
+  return count.mesh and count:redistribute({}) or count
 end
 
----@param loss function the user's
----@param targets dtlua.pipeline.Batch on the last stage's mesh
----@param total_rows integer
----@return fun(rows: integer, ...: any): dt.Tensor share from a micro-batch's rows, outputs and targets
-return function(loss, targets, total_rows)
-  local ids = CLASS_LOSSES[loss] and #targets.outlines == 1 and targets.tensors[1]
-  local weigh = ids and by_counted_ids(loss, ids) or by_rows(loss, total_rows)
-  return function(...)
-    local share = weigh(...)
-    if autograd.is_recording() and not share.requires_grad then
-      errors.raise(OP, "the loss depends on no tensor that requires a gradient; to only measure it, call step inside "
-        .. "dt.no_grad")
+function Loss:of_reduced_loss(op, operands)
+  local is_mean, ids, weight = op.flag == C.DT_LOSS_MEAN, op.operands[2], op.operands[3]
+  if is_mean and op.name ~= "mse_loss" and op.facts[2].place then self:stop() end
+  op.attributes.flag = C.DT_LOSS_NONE
+  local losses = rows.widen(op.run(operands))
+  if not is_mean then return losses:sum() end
+  if op.name == "mse_loss" then return self:weigh(losses:mean()) end
+  local function count() return count_ids(ids, op.attributes.position, weight) end
+  local key = not weight and op.facts[2].key
+  return losses:sum() / (key and self:once(("count %s %s"):format(key, op.attributes.position), count) or count())
+end
+
+-- The function gave the whole batch's sizes, and a micro-batch of one row has one more dim to squeeze.
+function Loss:run_resized(op, place)
+  if op.name == "squeeze" then
+    local shape = op.operands[1].shape
+    for d = #shape, 1, -1 do
+      if not dims.target(op, 1, d - 1) then table.remove(shape, d) end
     end
-    return share
+    return op.operands[1]:reshape(shape)
+  end
+  local size = op.name == "reshape" and dims.new_shape(op)[place.dim + 1] / self.total * self.count or -1
+  op.attributes.ints[place.dim] = size
+  return op.run()
+end
+
+local RESIZED = {reshape = true, expand = true, squeeze = true}
+
+function Loss:of_rows(op)
+  if op.family == "copy" then return observe.note(self, op.run(), op.facts[1]) end
+  local place = dims.follow(op, self.total) or self:stop()
+  if place.dim == dims.REDUCED then
+    if op.name ~= "sum" and op.name ~= "mean" then self:stop() end
+    local term = op.run({rows.widen(op.operands[1])})
+    return observe.note(self, op.name == "mean" and self:weigh(term) or term, TOTAL)
+  elseif RESIZED[op.name] then
+    return observe.note(self, self:run_resized(op, place), {kind = "rows", place = place})
+  end
+  local operands = op.name ~= "flatten" and self:cut_operands(op, place) or nil
+  if op.family == "loss" and op.flag ~= C.DT_LOSS_NONE then
+    return observe.note(self, self:of_reduced_loss(op, operands), TOTAL)
+  end
+  return observe.note(self, op.run(operands), {kind = "rows", place = place})
+end
+
+---@param op dtlua.pipeline.Op
+function Loss:see(op)
+  local total, by_row = observe.find(op, "total"), observe.find(op, "rows")
+  -- A write would be repeated for each micro-batch.
+  if op.written or op.family == "opaque" or op.family == "read" and (total or by_row) then self:stop() end
+  if total then return self:of_totals(op) end
+  return by_row and self:of_rows(op) or self:of_constants(op)
+end
+
+---Makes the next call of `share` one for some rows.
+---@param first integer
+---@param count integer
+function Loss:start(first, count)
+  self.first, self.count, self.facts = first, count, {}
+end
+
+---@param x dt.Tensor one of the last stage's outputs
+---@param fact dtlua.pipeline.Fact from the check of the rows
+---@return dt.Tensor to give the function in its place
+function Loss:output(x, fact)
+  return observe.note(self, fact.kind == "total" and self:weigh(x) or x, fact)
+end
+
+---@param x dt.Tensor
+---@param index integer among the targets' tensors
+function Loss:target(x, index)
+  if not x.requires_grad then observe.note(self, x, {kind = "constant", key = "target " .. index}) end
+end
+
+---@param fn function the user's
+---@param ... any outputs and targets
+---@return boolean split false if the loss needs the whole batch at once
+---@return any share
+function Loss:share(fn, ...)
+  local ok, result = errors.attempt(observe.run, self, fn, ...)
+  if self.stopped then return false end
+  errors.rethrow(ok, result)
+  local is_constant = dt.is_tensor(result) and observe.fact(self, result).kind == "constant"
+  if dt.is_tensor(result) and observe.fact(self, result).place and result:numel() == 1 then return false end
+  return true, is_constant and self:weigh(result) or result
+end
+
+---Frees what was kept for the step.
+function Loss:close()
+  for _, x in ipairs(self.kept) do
+    x:free()
   end
 end
+
+return Loss

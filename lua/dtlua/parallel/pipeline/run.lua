@@ -5,15 +5,19 @@
 
 local Batch = require "dtlua.parallel.pipeline.batch"
 local Borrowing = require "dtlua.parallel.pipeline.borrowing"
+local Findings = require "dtlua.parallel.pipeline.findings"
 local Handover = require "dtlua.parallel.pipeline.handover"
+local Loss = require "dtlua.parallel.pipeline.loss"
+local RowCheck = require "dtlua.parallel.pipeline.row_check"
 local autograd = require "dtlua.autograd"
+local checks = require "dtlua.checks"
 local dt = require "dtlua.core"
 local errors = require "dtlua.errors"
 local fields = require "dtlua.nn.fields"
 local random = require "dtlua.random"
+local rows = require "dtlua.parallel.pipeline.rows"
 local schedule = require "dtlua.parallel.pipeline.schedule"
 local trees = require "dtlua.capture.trees"
-local weighed = require "dtlua.parallel.pipeline.loss"
 
 local OP = "pipeline"
 
@@ -25,8 +29,14 @@ local LANE = 2 ^ 20
 ---@field stages dtlua.pipeline.Stage[]
 ---@field loss function? nil to keep the outputs
 ---@field sizes integer[] of the micro-batches
+---@field total integer their sum
 ---@field handovers dtlua.pipeline.Handover[][] what each stage gives, by micro-batch; from 0, for the inputs
----@field targets dtlua.pipeline.Handover[]
+---@field targets dtlua.pipeline.Handover of the whole batch
+---@field check dtlua.pipeline.RowCheck? if this kind of batch is new
+---@field findings dtlua.pipeline.Findings
+---@field shares dtlua.pipeline.Loss
+---@field joins boolean? whether the loss needs the outputs of all micro-batches at once
+---@field joined_loss dtlua.pipeline.Handover? that loss
 ---@field draws integer[] by micro-batch, so far
 ---@field anchor dt.Tensor
 ---@field borrowing dtlua.pipeline.Borrowing
@@ -37,20 +47,92 @@ local function pack(...)
   return {n = select("#", ...), ...}
 end
 
+local function tensors_of(values)
+  local tensors = {}
+  return tensors, trees.outline_all(tensors, unpack(values, 1, values.n))
+end
+
+local function check_loss(loss)
+  if not dt.is_tensor(loss) or loss:numel() ~= 1 then
+    errors.raise(OP, "the loss must give a tensor of one element; got %s",
+      dt.is_tensor(loss) and "the shape " .. tostring(loss.shape) or checks.describe(loss))
+  elseif autograd.is_recording() and not loss.requires_grad then
+    errors.raise(OP, "the loss depends on no tensor that requires a gradient; to only measure it, call step inside "
+      .. "dt.no_grad")
+  end
+  return rows.widen(loss):reshape({})
+end
+
+-- The arguments of the loss function.
+function Run:with_targets(outputs, tensors)
+  local targets = pack(trees.fill_all(self.targets.outlines, tensors))
+  return unpack(table.move(targets, 1, targets.n, outputs.n + 1, outputs), 1, outputs.n + targets.n)
+end
+
+function Run:whole_loss(outputs)
+  return check_loss((self.loss(self:with_targets(outputs, self.targets:read(self.anchor)))))
+end
+
+---@return dt.Tensor? share nil if the loss cannot be split
 function Run:share_of_loss(micro, outputs)
-  local targets = pack(self.targets[micro]:take(self.anchor))
-  table.move(targets, 1, targets.n, outputs.n + 1, outputs)
-  return self.loss(self.sizes[micro], unpack(outputs, 1, outputs.n + targets.n))
+  local tensors, outlines = tensors_of(outputs)
+  local shares, targets = self.shares, self.targets:read(self.anchor)
+  shares:start(micro == 1 and 0 or shares.first + shares.count, self.sizes[micro])
+  for i, x in ipairs(tensors) do
+    tensors[i] = shares:output(x, self.findings.facts[i])
+  end
+  for i, x in ipairs(targets) do
+    shares:target(x, i)
+  end
+  local split, share = shares:share(self.loss, self:with_targets(pack(trees.fill_all(outlines, tensors)), targets))
+  if not split and micro > 1 then
+    errors.raise(OP, "the loss ran other ops for micro-batch %d than for the first; it is called for each, so it must "
+      .. "not change from one call to the next", micro - 1)
+  end
+  return split and check_loss(share) or nil
+end
+
+---The last stage's outputs for the whole batch.
+---@return any ...
+function Run:join()
+  local handovers, taken, tensors = self.handovers[#self.stages], {}, {}
+  for micro, handover in ipairs(handovers) do
+    taken[micro] = handover:take(self.anchor)
+  end
+  for i = 1, #taken[1] do
+    local parts = {}
+    for micro = 1, #taken do
+      parts[micro] = taken[micro][i]
+    end
+    tensors[i] = #parts == 1 and parts[1] or rows.join(parts, self.findings.facts[i], self.sizes, self.total)
+  end
+  return trees.fill_all(handovers[1].outlines, tensors)
+end
+
+function Run:call_stage(position, micro)
+  local stage, given = self.stages[position], self.handovers[position - 1][micro]
+  local inputs, check = given:take(self.anchor), micro == 1 and self.check
+  local outputs = check and pack(check:run(position, inputs, stage.run, trees.fill_all(given.outlines, inputs)))
+    or pack(stage.run(trees.fill_all(given.outlines, inputs)))
+  if outputs.n == 0 then errors.raise(OP, "stage %d returned nothing", position - 1) end
+  if check then check:pass_on((tensors_of(outputs))) end
+  if position == #self.stages and #self.sizes > 1 then
+    self.findings:confirm(tensors_of(outputs), self.sizes[micro], check or nil)
+  end
+  return outputs
 end
 
 function Run:forward(position, micro)
-  local stage = self.stages[position]
-  local outputs = pack(stage.run(self.handovers[position - 1][micro]:take(self.anchor)))
-  if outputs.n == 0 then errors.raise(OP, "stage %d returned nothing", position - 1) end
-  if position == #self.stages and self.loss then outputs = pack(self:share_of_loss(micro, outputs)) end
-  local handover = Handover.new(stage.mesh, unpack(outputs, 1, outputs.n))
-  self.handovers[position][micro] = handover
-  return handover
+  local outputs, mesh = self:call_stage(position, micro), self.stages[position].mesh
+  if position == #self.stages and self.loss and not self.joins then
+    local share = #self.sizes == 1 and self:whole_loss(outputs) or self:share_of_loss(micro, outputs)
+    outputs, self.joins = share and pack(share) or outputs, not share
+  end
+  self.handovers[position][micro] = Handover.new(mesh, unpack(outputs, 1, outputs.n))
+  if self.joins and position == #self.stages and micro == #self.sizes then
+    self.joined_loss = Handover.new(mesh, self:whole_loss(pack(self:join())))
+  end
+  return self.handovers[position][micro], self.joined_loss
 end
 
 -- Data-parallel gradients are reduced by the last backward on their mesh.
@@ -62,14 +144,22 @@ function Run:syncs(position, micro)
   return micro == #self.sizes
 end
 
+local function seed(handover)
+  local loss = handover.items[1]
+  loss.grad = dt.ones({}, {dtype = loss.value.dtype, device = loss.value.device, mesh = loss.mesh})
+  return handover
+end
+
+-- It returns what holds gradients, so that those outlive the task's scope.
 function Run:backward(position, micro)
-  local handover = self.handovers[position][micro]
-  if position == #self.stages then
-    local loss = handover.items[1]
-    loss.grad = dt.ones({}, {dtype = loss.value.dtype, device = loss.value.device, mesh = loss.mesh})
+  local handover, is_last = self.handovers[position][micro], position == #self.stages
+  if is_last and not self.joins then
+    seed(handover)
+  elseif is_last and micro == 1 then
+    seed(self.joined_loss):backward(not handover.root)
   end
   handover:backward(self:syncs(position, micro))
-  return self.handovers[position - 1][micro], self.targets[micro] -- so that the gradients outlive the task's scope
+  return self.handovers[position - 1][micro], self.targets, self.joins and self.handovers[position]
 end
 
 ---@param task dtlua.pipeline.Task
@@ -107,11 +197,17 @@ end
 
 ---@param name string? of the schedule; nil for the forwards alone
 function Run:walk(name)
-  for _, moment in ipairs(schedule.plan(name, #self.stages, #self.sizes)) do
-    self:send(moment.ended)
-    for _, task in ipairs(moment.started) do
+  local moments, now = schedule.plan(name, #self.stages, #self.sizes), 1
+  while moments[now] do
+    self:send(moments[now].ended)
+    for _, task in ipairs(moments[now].started) do
       self:perform(task)
     end
+    -- The first loss tells whether all forwards must come first. Up to there, the schedules are the same.
+    if self.joins and name and name ~= "gpipe" then
+      name, moments = "gpipe", schedule.plan("gpipe", #self.stages, #self.sizes)
+    end
+    now = now + 1
   end
   local used = 0
   for micro, draws in ipairs(self.draws) do
@@ -128,13 +224,14 @@ end
 ---@return dtlua.pipeline.Run
 local function open(settings, inputs, targets, loss)
   local stages = settings.stages
-  local sizes, rows = Batch.sizes(inputs, targets, settings.microbatches)
-  local run = {stages = stages, sizes = sizes, handovers = {}, draws = {}}
+  local sizes, total = Batch.sizes(inputs, targets, settings.microbatches)
+  local run = {stages = stages, loss = loss, sizes = sizes, total = total, handovers = {}, draws = {}}
+  run.findings, run.shares = Findings.of(settings, inputs, sizes[1]), Loss.new(total)
+  run.check = #sizes > 1 and not run.findings.facts and RowCheck.new(inputs, sizes[1], not settings.mix_rows) or nil
   local first = fields.find_state(stages[1].run)
   inputs:bring(stages[1].mesh, first and first.has_input_fn)
   targets:bring(stages[#stages].mesh, false)
-  run.handovers[0], run.targets = inputs:cut(sizes), targets:cut(sizes)
-  run.loss = loss and weighed(loss, targets, rows)
+  run.handovers[0], run.targets = inputs:cut(sizes, total), targets:cut({total}, total)[1]
   for position = 1, #stages do
     run.handovers[position] = {}
   end
@@ -156,28 +253,14 @@ local passes = {}
 function passes.step(settings, inputs, targets)
   local run = open(settings, inputs, targets, settings.loss)
   run:walk(autograd.is_recording() and settings.schedule or nil)
-  local outer, total = {}, nil
-  for micro, handover in ipairs(run.handovers[#run.stages]) do
+  run.shares:close()
+  local outer, total = {run.targets, unpack(run.handovers[0])}, nil
+  for _, handover in ipairs(run.joins and {run.joined_loss} or run.handovers[#run.stages]) do
     local share = handover.items[1].value
     total = total and total + share or share
-    table.insert(outer, run.handovers[0][micro])
-    table.insert(outer, run.targets[micro])
   end
   Handover.backward_together(outer)
   return total.mesh and total:redistribute(settings.span or total.mesh, {}) or total
-end
-
-local function join(handovers, index)
-  local parts = {}
-  for micro, handover in ipairs(handovers) do
-    local item = handover.items[index]
-    if not item or item.value.ndim == 0 or #handover.items ~= #handovers[1].items then
-      errors.raise(OP, "the outputs of the micro-batches are joined along dim 0, so the last stage must give the same "
-        .. "number of tensors for each, and no 0-d one; for a loss, call step inside dt.no_grad")
-    end
-    parts[micro] = item.value
-  end
-  return dt.cat(parts, 0)
 end
 
 ---Forward alone. Call it under no_grad.
@@ -187,11 +270,7 @@ end
 function passes.forward(settings, inputs)
   local run = open(settings, inputs, Batch.new(), nil)
   run:walk(nil)
-  local handovers, tensors = run.handovers[#run.stages], {}
-  for index, item in ipairs(handovers[1].items) do
-    tensors[index] = #handovers == 1 and item.value or join(handovers, index)
-  end
-  return trees.fill_all(handovers[1].outlines, tensors)
+  return run:join()
 end
 
 return passes

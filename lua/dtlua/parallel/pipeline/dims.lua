@@ -1,0 +1,210 @@
+-- Where an op puts the rows of a batch. This looks only at shapes and attributes.
+
+local dims = {}
+
+---Where a tensor has the rows. Its dim has the size `outer * rows * inner`: flattening [rows, time] leaves `outer`
+---at 1, and flattening [time, rows] makes it `time`.
+---@class dtlua.pipeline.Place
+---@field dim integer from 0
+---@field outer integer
+
+---The dim that a reduction sums or searches over goes here.
+dims.REDUCED = -1
+
+local function product(shape, first, last)
+  local size = 1
+  for d = first, last do
+    size = size * shape[d + 1]
+  end
+  return size
+end
+
+-- The dim that an op's attribute names, from 0.
+local function named(op, index, ndim)
+  local dim = op.ints[index]
+  return dim < 0 and dim + (ndim or #op.shapes[1]) or dim
+end
+
+local function widest(op)
+  local ndim = 0
+  for _, shape in ipairs(op.shapes) do
+    ndim = math.max(ndim, #shape)
+  end
+  return ndim
+end
+
+local function broadcast(op, i, d)
+  return d + widest(op) - #op.shapes[i]
+end
+
+-- A dim's position once those that `drops` chooses are gone.
+local function without(d, drops)
+  local position = d
+  for earlier = 0, d - 1 do
+    if drops(earlier) then position = position - 1 end
+  end
+  return not drops(d) and position or nil
+end
+
+local function reduce(op, _, d)
+  local reduced = {}
+  for index = 1, #op.ints do
+    reduced[named(op, index)] = true
+  end
+  if #op.ints == 0 or reduced[d] then return dims.REDUCED end
+  return op.flag ~= 0 and d or without(d, function(dim) return reduced[dim] end)
+end
+
+local function along(op, _, d)
+  return d ~= named(op, 1) and d or nil
+end
+
+-- For an op that works on the last `count` dims of its first operand.
+local function leading(count)
+  return function(op, i, d) return i == 1 and d < #op.shapes[1] - count and d or nil end
+end
+
+local function classes(op, i, d)
+  return i <= 2 and d < #op.shapes[2] and d or nil
+end
+
+---By op or family, the dim of the result that dim `d` of operand `i` becomes; nil if the op combines its entries,
+---or picks among them. An op that is not listed counts as doing so.
+---@type table<string, fun(op: dtlua.pipeline.Op, i: integer, d: integer): integer?, integer?>
+local RULES = {
+  elementwise = broadcast, clone = broadcast, contiguous = broadcast, dropout = broadcast, mse_loss = broadcast,
+  reduction = reduce, cross_entropy = classes, nll_loss = classes,
+  softmax = along, log_softmax = along, cumsum = along, sort = along, topk = along, cat = along, scatter_add = along,
+  linear = leading(1), layer_norm = leading(1), rms_norm = leading(1),
+  rope = leading(2), tril = leading(2), triu = leading(2), embedding = leading(0),
+}
+
+function RULES.attention(op, i, d)
+  return d < #op.shapes[i] - 2 and broadcast(op, i, d) or nil
+end
+
+function RULES.matmul(op, i, d)
+  local own, other = #op.shapes[i], #op.shapes[3 - i]
+  local inner = i == 1 and own - 1 or math.max(own - 2, 0)
+  if d == inner then return nil end
+  if other == 1 then return d > inner and d - 1 or d end
+  return broadcast(op, i, d)
+end
+
+function RULES.gather(op, i, d)
+  return i == 2 and d or along(op, i, d)
+end
+
+function RULES.index_select(op, i, d)
+  return i == 2 and named(op, 1) or along(op, i, d)
+end
+
+function RULES.transpose(op, _, d)
+  local a, b = named(op, 1), named(op, 2)
+  return d == a and b or d == b and a or d
+end
+
+function RULES.permute(op, _, d)
+  for index = 1, #op.ints do
+    if named(op, index) == d then return index - 1 end
+  end
+end
+
+function RULES.unsqueeze(op, i, d)
+  return d >= named(op, 1, #op.shapes[i] + 1) and d + 1 or d
+end
+RULES.stack = RULES.unsqueeze
+
+function RULES.squeeze(op, _, d)
+  return without(d, function(dim) return op.shapes[1][dim + 1] == 1 and (#op.ints == 0 or dim == named(op, 1)) end)
+end
+
+function RULES.select(op, _, d)
+  return without(d, function(dim) return dim == named(op, 1) end)
+end
+
+function RULES.flatten(op, _, d)
+  local first, last = named(op, 1), named(op, 2)
+  if d < first or d > last then return d < first and d or d - (last - first) end
+  return first, product(op.shapes[1], first, d - 1)
+end
+
+function RULES.expand(op, _, d)
+  local position = d + #op.ints - #op.shapes[1]
+  local size = op.ints[position + 1]
+  return (size == -1 or size == op.shapes[1][d + 1]) and position or nil
+end
+
+local function takes_all(size, lo, hi, step)
+  return lo == 0 and hi >= size and step == 1
+end
+
+function RULES.slice(op, _, d)
+  return (d ~= named(op, 1) or takes_all(op.shapes[1][d + 1], unpack(op.ints, 2))) and d or nil
+end
+
+function RULES.index(op, _, d)
+  local own = op.selectors[d + 1]
+  if own and not takes_all(op.shapes[1][d + 1], unpack(own)) then return nil end
+  return without(d, function(dim) return op.selectors[dim + 1] and op.selectors[dim + 1][3] == 0 end)
+end
+
+---@param op dtlua.pipeline.Op
+---@param i integer an operand
+---@param d integer one of its dims
+---@return integer? dim of the result
+---@return integer? outer the size of what is merged in front of it
+function dims.target(op, i, d)
+  local rule = RULES[op.name] or RULES[op.family]
+  if rule then return rule(op, i, d) end
+end
+
+---The shape that a reshape asks for, without its -1.
+---@param op dtlua.pipeline.Op
+---@return integer[]
+function dims.new_shape(op)
+  local shape, count = {unpack(op.ints)}, product(op.shapes[1], 0, #op.shapes[1] - 1)
+  for d, size in ipairs(shape) do
+    if size == -1 then shape[d] = count / -product(op.ints, 0, #shape - 1) end
+  end
+  return shape
+end
+
+-- The dim of the new shape that has as many elements in front of the rows as there were.
+local function reshape(op, place, rows)
+  local before, shape, found = product(op.shapes[1], 0, place.dim - 1) * place.outer, dims.new_shape(op), nil
+  for d = 0, #shape - 1 do
+    local outer = before / product(shape, 0, d - 1)
+    if outer % 1 == 0 and shape[d + 1] % (outer * rows) == 0 then
+      found = {dim = d, outer = outer}
+      if outer == 1 then break end
+    end
+  end
+  -- A single row fits between any two dims, so only the front or a dim of its own is a sign of it.
+  if rows == 1 and not (found and found.outer == 1 and (found.dim == 0 or shape[found.dim + 1] == 1)) then
+    return nil, true
+  end
+  return found
+end
+
+---Where the result of an op has the rows, if each of its rows comes from the same row of every operand.
+---@param op dtlua.pipeline.Op with at least one operand that has rows
+---@param rows integer how many the shapes hold
+---@return dtlua.pipeline.Place? place
+---@return boolean? unclear whether the shapes cannot tell
+function dims.follow(op, rows)
+  local place
+  for i = 1, #op.shapes do
+    local had = op.facts[i].place
+    if had and op.name == "reshape" then return reshape(op, had, rows) end
+    if had then
+      local dim, merged = dims.target(op, i, had.dim)
+      local outer = had.outer * (merged or 1)
+      if not dim or place and (place.dim ~= dim or place.outer ~= outer) then return nil end
+      place = {dim = dim, outer = outer}
+    end
+  end
+  return place
+end
+
+return dims

@@ -1,0 +1,251 @@
+-- Showing an observer each op that a function runs, with what it has noted about the operands.
+--
+-- While the function runs, the few library functions that all ops go through are replaced. So ops pay nothing for
+-- this at any other time.
+
+local ffi = require "ffi"
+local call = require "dtlua.ops.call"
+local callbacks = require "dtlua.autograd.callbacks"
+local dtypes = require "dtlua.dtypes"
+local errors = require "dtlua.errors"
+local handles = require "dtlua.handles"
+local native = require "dtlua.native"
+local tracing = require "dtlua.capture.tracing"
+
+local C = native.C
+local observe = {}
+
+---How a tensor depends on the rows of the batch.
+---  "constant"  not at all
+---  "rows"      it has a part for each row, at `place`
+---  "total"     it is linear in sums or means over the rows
+---  "mixed"     it combines rows in another way
+---  "unknown"   it was made from a shape or by code that cannot be followed, so it may have rows
+---@class dtlua.pipeline.Fact
+---@field kind "constant"|"rows"|"total"|"mixed"|"unknown"
+---@field place dtlua.pipeline.Place?
+---@field [string] any what an observer adds
+
+observe.CONSTANT, observe.TOTAL, observe.UNKNOWN = {kind = "constant"}, {kind = "total"}, {kind = "unknown"}
+
+---@class dtlua.pipeline.Op
+---@field name string
+---@field family string? of a row of the op table; or "copy", "factory", "write", "read" or "opaque"
+---@field facts dtlua.pipeline.Fact[] by operand
+---@field shapes integer[][] by operand
+---@field attributes any a dt_attributes of its own
+---@field ints integer[] those of the attributes
+---@field flag integer likewise
+---@field selectors integer[][]? of an index: lo, hi and step
+---@field operands any[]? the tensors and numbers, where `run` can take others
+---@field written ffi.cdata*? the handle that it writes to
+---@field run fun(operands: any[]?): dt.Tensor? performs it
+
+---@class dtlua.pipeline.Observer
+---@field facts table<string, dtlua.pipeline.Fact>
+---@field see fun(self: any, op: dtlua.pipeline.Op): dt.Tensor? runs the op, or others in its place
+---@field size (fun(self: any, size: integer): integer)? what a dim with rows is to report as its size
+
+local ROWS = {}
+for _, row in ipairs(require "dtlua.op_table") do
+  ROWS[row.pointer] = row
+end
+
+-- The C functions that give the same global value in another layout, or under another handle.
+local COPIES = {
+  [C.dt_make_detached] = true, [C.dt_make_handle] = true, [C.dt_to_device] = true, [C.dt_distribute] = true,
+  [C.dt_redistribute_as] = true, [C.dt_full_tensor] = true, [C.dt_lend] = true,
+}
+local FACTORIES = {[C.dt_make_full] = true, [C.dt_make_pattern] = true, [C.dt_make_from_values] = true}
+
+---@param observer dtlua.pipeline.Observer
+---@param x any a tensor, or its handle
+---@param fact dtlua.pipeline.Fact
+---@return any x
+function observe.note(observer, x, fact)
+  observer.facts[tostring(handles.is_tensor(x) and x.__handle or x)] = fact
+  return x
+end
+
+---@param observer dtlua.pipeline.Observer
+---@param x any a tensor, or its handle
+---@return dtlua.pipeline.Fact
+function observe.fact(observer, x)
+  return observer.facts[tostring(handles.is_tensor(x) and x.__handle or x)] or observe.CONSTANT
+end
+
+---Whether any operand is of a kind.
+---@param op dtlua.pipeline.Op
+---@param kind string
+---@return dtlua.pipeline.Fact? first
+function observe.find(op, kind)
+  for _, fact in ipairs(op.facts) do
+    if fact.kind == kind then return fact end
+  end
+end
+
+local LINEAR = {
+  add = true, sub = true, neg = true, sum = true, mean = true, clone = true, contiguous = true, reshape = true,
+  flatten = true, squeeze = true, unsqueeze = true, select = true, slice = true, index = true, transpose = true,
+  permute = true, expand = true,
+}
+
+---Whether an op on totals and constants gives a total.
+---@param op dtlua.pipeline.Op
+---@return boolean
+function observe.is_linear(op)
+  local totals = 0
+  for _, fact in ipairs(op.facts) do
+    if fact.kind == "rows" or fact.kind == "mixed" then return false end
+    totals = totals + (fact.kind == "total" and 1 or 0)
+  end
+  if op.name == "mul" or op.name == "div" then
+    return totals == 1 and (op.name == "mul" or op.facts[1].kind == "total")
+  elseif op.name == "cat" or op.name == "stack" then
+    return totals == #op.facts
+  elseif op.name == "to" and op.family == "elementwise" then
+    return dtypes.names[op.flag]:find "float" ~= nil
+  end
+  return op.family == "copy" or op.family ~= "write" and LINEAR[op.name] == true
+end
+
+local info = ffi.new("dt_info") --[[@as any]]
+
+local function resize(observer, handle, shape)
+  local place = observer.size and observe.fact(observer, handle).place
+  if place then shape[place.dim] = observer:size(tonumber(shape[place.dim])) end
+end
+
+local function add_operand(observer, op, handle)
+  local shape = {}
+  if handle and C.dt_get_info(handle, info) == 0 then
+    resize(observer, handle, info.shape)
+    for d = 1, info.ndim do
+      shape[d] = tonumber(info.shape[d - 1])
+    end
+  end
+  table.insert(op.shapes, shape)
+  table.insert(op.facts, handle and observe.fact(observer, handle) or observe.CONSTANT)
+end
+
+local function add_arguments(observer, op, array, count)
+  for i = 0, count - 1 do
+    add_operand(observer, op, array[i].kind == C.DT_ARGUMENT_TENSOR and array[i].tensor)
+  end
+end
+
+local function new_op(name, family, given)
+  local attributes, ints = ffi.new("dt_attributes") --[[@as any]], {}
+  if given then ffi.copy(attributes, given, ffi.sizeof(attributes) or 0) end
+  for i = 1, attributes.count do
+    ints[i] = tonumber(attributes.ints[i - 1])
+  end
+  return {
+    name = name, family = family, attributes = attributes, ints = ints, flag = attributes.flag, facts = {}, shapes = {},
+  }
+end
+
+local function is_handle(value)
+  return type(value) == "cdata" and ffi.istype("dt_handle", value)
+end
+
+local function read_selectors(array, count)
+  local selectors = {}
+  for i = 0, count - 1 do
+    selectors[i + 1] = {tonumber(array[i].lo), tonumber(array[i].hi), tonumber(array[i].step)}
+  end
+  return selectors
+end
+
+-- What a call of a C function does, from its arguments.
+local function read_call(observer, name, family, fn, ...)
+  local a, b, c, d = ...
+  local op = new_op(name, COPIES[fn] and "copy" or FACTORIES[fn] and "factory" or family, nil)
+  if fn == C.dt_op_call or fn == C.dt_op_call_in_place then
+    op = new_op(ROWS[a].name, ROWS[a].family, d)
+    op.written = fn == C.dt_op_call_in_place and b[0].tensor or nil
+    add_arguments(observer, op, b, c)
+    return op
+  end
+  for i = 1, select("#", ...) do
+    if is_handle((select(i, ...))) then add_operand(observer, op, (select(i, ...))) end
+  end
+  if fn == C.dt_set_item then
+    op.name, op.family, op.written, op.selectors = "index", "write", a, read_selectors(b, c)
+    add_arguments(observer, op, d, 1)
+  elseif fn == C.dt_get_item then
+    op.family, op.selectors = "shape", read_selectors(b, c)
+  elseif fn == C.dt_make_full and b then
+    add_arguments(observer, op, b, 1)
+  end
+  return op
+end
+
+local function see_row(observer, original, name, row, given, count, ...)
+  local op = new_op(ROWS[row].name, ROWS[row].family, given)
+  op.operands = {...}
+  for i = 1, count do
+    add_operand(observer, op, handles.is_tensor(op.operands[i]) and op.operands[i].__handle)
+  end
+  function op.run(operands)
+    return original(name, row, given and op.attributes, count, unpack(operands or op.operands, 1, count))
+  end
+  return observer:see(op)
+end
+
+local function see_call(family)
+  return function(observer, original, name, fn, ...)
+    local op, arguments = read_call(observer, name, family, fn, ...), {n = select("#", ...), ...}
+    function op.run() return original(name, fn, unpack(arguments, 1, arguments.n)) end
+    return observer:see(op)
+  end
+end
+
+local function see_opaque(name)
+  return function(observer, original, argument)
+    local op = new_op(name, "opaque", nil)
+    function op.run() return original(argument) end
+    return observer:see(op)
+  end
+end
+
+local function see_info(observer, original, name, x)
+  local found = original(name, x)
+  resize(observer, x, found.shape)
+  return found
+end
+
+local ENTRIES = {
+  {call, "run_row", see_row},
+  {handles, "make", see_call "opaque"},
+  {handles, "call", see_call "read"},
+  {handles, "info", see_info},
+  {handles, "adopt", see_opaque "custom_op"}, -- a result under a new handle
+  {callbacks, "add", see_opaque "callback"}, -- code that backward will run
+}
+
+---Calls `fn` under an observer. The ops that the observer runs itself are not shown to it.
+---@param observer dtlua.pipeline.Observer
+---@param fn function
+---@param ... any
+---@return any ...
+function observe.run(observer, fn, ...)
+  local originals, inside = {}, false
+  local function leave() inside = false end
+  for i, entry in ipairs(ENTRIES) do
+    local owner, key, see = unpack(entry)
+    local original = owner[key]
+    originals[i], owner[key] = original, function(...)
+      if inside then return original(...) end
+      inside = true
+      return errors.finally(leave, errors.attempt(see, observer, original, ...))
+    end
+  end
+  return errors.finally(function()
+    for i, entry in ipairs(ENTRIES) do
+      entry[1][entry[2]] = originals[i]
+    end
+  end, errors.attempt(tracing.eagerly, fn, ...)) -- a replay would hide its ops
+end
+
+return observe
