@@ -14,10 +14,17 @@ dt_operand dt_gradient_widen(dt_chain *c, dt_operand grad) {
     return dt_chain_move(c, grad, &wide);
 }
 
-/* One wide operand makes the sum wide, so the other needs no copy. */
+/* One wide operand makes the sum wide, so the other needs no copy. But a Partial of a half type
+ * would be reduced at each addition. */
 dt_operand dt_gradient_add(dt_chain *c, dt_operand a, dt_operand b) {
-    bool wide = !dt_is_half(b.tensor->spec->dtype);
-    return DT_DO(c, "add", wide ? a : dt_gradient_widen(c, a), b);
+    if (dt_axes_of_kind(b.tensor->spec, DT_PARTIAL)) {
+        b = dt_gradient_widen(c, b);
+    }
+    if (b.tensor &&
+        (dt_is_half(b.tensor->spec->dtype) || dt_axes_of_kind(a.tensor->spec, DT_PARTIAL))) {
+        a = dt_gradient_widen(c, a);
+    }
+    return DT_DO(c, "add", a, b);
 }
 
 dt_operand dt_gradient_unbroadcast(dt_chain *c, dt_operand grad, const dt_spec *operand) {

@@ -91,6 +91,18 @@ describe("a bfloat16 gradient", function()
     end
   end)
 
+  it("from local code stays Partial while it accumulates", function()
+    local w = full({2}, 1, "bfloat16", R):requires_grad_()
+    assert.equal(0, collectives(function()
+      for _, value in ipairs {256, 1} do
+        local piece = w:to_local {grad_placements = {dt.Partial()}}
+        piece:backward(full({2}, value, "bfloat16"), {sync = false})
+      end
+    end))
+    assert_all(257 * size, w.grad)
+    w.grad = nil
+  end)
+
   it("is summed in float32 by replays", function()
     local w = full({3}, 1, "bfloat16", S(0)):requires_grad_()
     local add = dt.capture(function(x, sync) (w * x):sum():backward {sync = sync} end)
@@ -249,6 +261,21 @@ describe("a step that overflows in float16", function()
     local member = (first:coordinate() or last:coordinate()) and 1 or 0
     assert.equal(size > 1 and member or 0, collectives(function() optimizer:step() end))
     assert.same({member, before}, {optimizer.skipped_steps, whole(model:get(1).bias):item()})
+  end)
+
+  it("is counted in a checkpoint as the parameters' ranks count it", function()
+    local function trained()
+      local w = dt.ones({1}, {dtype = "float16", mesh = last, requires_grad = true})
+      local optimizer = AdamW({w})
+      for _, factor in ipairs {1, math.huge} do
+        ;(w * factor):sum():backward()
+        optimizer:step()
+      end
+      return optimizer
+    end
+    local optimizer = trained()
+    assert.equal(last:coordinate() and 1 or nil, optimizer:state_dict().state[1].step)
+    optimizer:load_state_dict(optimizer:state_dict())
   end)
 
   it("ends in an error if it is the tenth in a row", function()

@@ -26,6 +26,7 @@ local Optimizer = {}
 ---@field step integer how many steps were taken, with those that were skipped
 ---@field skipped integer
 ---@field skipped_in_a_row integer
+---@field misses_skips boolean? this rank holds none of the parameters, so it is not told when a step is skipped
 
 ---@param op string
 ---@return dtlua.optim.Private

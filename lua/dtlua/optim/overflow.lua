@@ -50,6 +50,7 @@ local function check_gradients(own, overflowed)
     end
   end
   local sum = sum_gradients(ELEMENTS, sources)
+  if sum.mesh and not sum.mesh:coordinate() then own.misses_skips = true end
   handles.call(OP, C.dt_check_overflow, handles.of(OP, sum), overflowed)
 end
 

@@ -66,6 +66,7 @@ function state_dict.collect(own)
     if type(group.lr) == "function" then saved.param_groups[g].lr = nil end
     for _, state in ipairs(own.members[g]) do
       table.insert(saved.state, collect_one(state, own.algorithm.moments(group)))
+      if own.misses_skips then saved.state[#saved.state].step = nil end -- a checkpoint takes the other ranks'
     end
   end
   state_dict.is_collected[saved] = true
@@ -97,8 +98,9 @@ end
 local function check_entry(position, entry, state, moments)
   local what = ("state[%d]"):format(position)
   checks.options(OP, checks.typed(OP, what, entry, "table"), ENTRY_KEYS)
-  check_step(what .. ".step", entry.step)
   local parameter = state:parameter(true)
+  local outside = parameter.mesh and not parameter.mesh:coordinate()
+  if not (outside and entry.step == nil) then check_step(what .. ".step", entry.step) end
   for _, name in ipairs(State.TENSORS) do
     local value = entry[name]
     if type(value) ~= "nil" and not dt.is_tensor(value) then
@@ -111,7 +113,7 @@ local function check_entry(position, entry, state, moments)
     end
   end
   -- Adam's corrections assume that its moments have seen every step.
-  if #moments == 2 and entry.step > 0 and not (entry[moments[1]] and entry[moments[2]]) then
+  if #moments == 2 and (entry.step or 0) > 0 and not (entry[moments[1]] and entry[moments[2]]) then
     errors.raise(OP, "%s has had steps, so it needs %s and %s", what, moments[1], moments[2])
   end
 end
@@ -133,7 +135,7 @@ local function load_entry(entry, state)
   local parameter = state:parameter(true)
   if entry.master then undo_rounding(entry, parameter) end
   state:refit(OP, parameter)
-  state.step = entry.step
+  state.step = entry.step or state.step
   for _, name in ipairs(State.TENSORS) do
     local value = entry[name]
     if not value or (name == "master" and not state.needs_master) then
