@@ -90,7 +90,7 @@ function Slot:set(tensor)
 end
 
 local function carry_grad(old, new)
-  new.grad = conform.to_layout(old.grad, new):to(new.dtype)
+  new.grad = conform.to_layout(old.grad, new):to(new.dtype == "float16" and "float32" or new.dtype)
 end
 
 ---Puts another tensor in place of the slot's. A parameter stays a leaf, and if the tensor is the old one in a new
