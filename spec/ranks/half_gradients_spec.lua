@@ -3,6 +3,7 @@
 
 local dt = require "dtlua"
 local expect = require "spec.support.expect"
+local files = require "spec.support.files"
 
 local nn, SGD, AdamW = dt.nn, dt.optim.SGD, dt.optim.AdamW
 local S, R = dt.Shard, dt.Replicate()
@@ -196,6 +197,16 @@ describe("a float16 gradient", function()
     end
   end)
 
+  it("crosses pipeline stages, and returns from the copy of a tied weight", function()
+    local model = nn.Sequential {nn.Linear(1, 1, {bias = false}), nn.Linear(1, 1, {bias = false})}:to("float16")
+    model:get(1).weight = model:get(0).weight
+    dt.no_grad(function() model:get(0).weight:fill_(3) end)
+    dt.distribute_module(model:get(0), first)
+    local function loss(y) return y:to("float32"):mean() * TINY end
+    dt.pipeline({model:get(0), {model:get(1), mesh = last}}, {loss = loss}):step(full({4, 1}, 1, "float16"))
+    assert_all(6 * TINY, model:get(0).weight.grad)
+  end)
+
   it("reaches clipping and the master weights unscaled", function()
     local w = full({4}, 0, "float16", S(0)):requires_grad_()
     local optimizer = SGD({w}, {lr = 1})
@@ -264,18 +275,15 @@ describe("a step that overflows in float16", function()
   end)
 
   it("is counted in a checkpoint as the parameters' ranks count it", function()
-    local function trained()
-      local w = dt.ones({1}, {dtype = "float16", mesh = last, requires_grad = true})
-      local optimizer = AdamW({w})
-      for _, factor in ipairs {1, math.huge} do
-        ;(w * factor):sum():backward()
-        optimizer:step()
-      end
-      return optimizer
+    local w = dt.ones({1}, {dtype = "float16", mesh = last, requires_grad = true})
+    local optimizer, resumed, folder = AdamW({w}), AdamW({w}), files.shared_folder()
+    for _, factor in ipairs {1, math.huge} do
+      dt.sum(w * factor):backward()
+      optimizer:step()
     end
-    local optimizer = trained()
-    assert.equal(last:coordinate() and 1 or nil, optimizer:state_dict().state[1].step)
-    optimizer:load_state_dict(optimizer:state_dict())
+    dt.checkpoint.save(folder .. "/run", {optimizer = optimizer})
+    dt.checkpoint.load(folder .. "/run", {optimizer = resumed})
+    assert.same({2, 1}, {resumed:state_dict().step, resumed:state_dict().state[1].step})
   end)
 
   it("ends in an error if it is the tenth in a row", function()
