@@ -73,9 +73,13 @@ function border.wrap(piece, mesh, layout, options, anchors)
     ffi.fill(stride, ffi.sizeof(stride) or 0)
     wrapped = handles.make(op, C.dt_from_host, stride, dtype, ndim, stride, nil)
   end
+  local check = C.DT_CHECK_REPLICAS
+  if options.run_check ~= nil then
+    check = checks.typed(op, "run_check", options.run_check, "boolean") and C.DT_CHECK_BITS or C.DT_CHECK_NOTHING
+  end
   local x = handles.make(op, C.dt_wrap_local, handles.of(op, wrapped), meshes.pointer(mesh),
     placements.to_c(op, mesh, layout), per_dim("shape", options.shape, ndim, shape),
-    per_dim("stride", options.stride, ndim, stride), checks.typed(op, "run_check", options.run_check, "boolean", false))
+    per_dim("stride", options.stride, ndim, stride), check)
   local operands = arguments.array(#anchors + 1)
   for i, anchor in ipairs(anchors) do
     arguments.set(op, operands[i - 1], anchor)

@@ -10,6 +10,7 @@
 #include "io/digest.h"
 #include "io/samples.h"
 #include "tensor/coherence.h"
+#include "tensor/identity.h"
 
 static dt_status open_samples(const char *path, const dt_windows *windows, dt_target *whole,
                               dt_samples **result) {
@@ -116,7 +117,7 @@ dt_status dt_data_sign(dt_handle tensor, const dt_batch *batch, const dt_source_
     DT_TRY(dt_handle_get(tensor, &rows));
     if (rows->spec->mesh) {
         uint64_t source = dt_mix(digest->value, (uint64_t)targets);
-        rows->identity = dt_mix(rows->identity, dt_hash(batch, sizeof *batch, source));
+        dt_tensor_mix_identity(rows, dt_hash(batch, sizeof *batch, source));
     }
     return DT_OK;
 }

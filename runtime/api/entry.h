@@ -25,6 +25,10 @@ static inline dt_status dt_argument_operand(const dt_argument *argument, dt_oper
     return DT_OK;
 }
 
+/* A job ends well if every rank has caught the error of a disagreement. A rank that has not gets
+ * the error as it leaves. */
+dt_status dt_recover_before_leaving(void);
+
 dt_status dt_target_spec(const dt_target *target, const dt_spec **result);
 
 /* The tensor of a handle, ready for other code to use its memory. */

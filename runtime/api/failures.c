@@ -2,13 +2,19 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "api/entry.h"
 #include "api/private_failures.h"
 #include "base/hash.h"
 #include "comm/communicators.h"
+#include "comm/progress.h"
 #include "ops/factory.h"
 #include "tensor/transfer.h"
 
+/* The script has been given the error of a disagreement, which it may have caught. */
+static bool mismatch_raised;
+
 void dt_explain_failure(dt_status status, const char *where, const char *advice) {
+    mismatch_raised |= status == DT_ERROR_MISMATCH;
     dt_comm_explain(status, where, advice);
 }
 
@@ -36,6 +42,7 @@ dt_status dt_start_epoch(void) {
     static uint64_t epochs;
     DT_TRY(dt_init());
     dt_call_site = 0;
+    mismatch_raised = false;
     DT_TRY(dt_comm_start_epoch());
     dt_meshes_count_from(++epochs << 40); /* so that no new tensor passes for an old one */
     const dt_device *gpu = dt_devices[DT_DEVICE_CUDA];
@@ -43,6 +50,10 @@ dt_status dt_start_epoch(void) {
     dt_status status = dt_communicators_reset(gpu ? gpu->fabric : NULL, &intact);
     dt_transfers_drop(intact);
     return status == DT_OK ? align_shared_stream() : status;
+}
+
+dt_status dt_recover_before_leaving(void) {
+    return mismatch_raised && dt_exchanges_failure != DT_OK ? dt_start_epoch() : DT_OK;
 }
 
 void dt_set_patient(int32_t patient) {

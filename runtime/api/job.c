@@ -102,7 +102,9 @@ dt_status dt_finalize(void) {
     if (phase != RUNNING || dt_dry_run) {
         return DT_OK;
     }
+    dt_status recovered = dt_recover_before_leaving();
     phase = ENDED;
+    DT_TRY(recovered);
     dt_call_site = 0;
     dt_status status = dt_checkpoint_finish();
     if (status != DT_OK) {

@@ -8,6 +8,7 @@
 #include "plan/plan.h"
 #include "tensor/border.h"
 #include "tensor/coherence.h"
+#include "tensor/replicas.h"
 
 /* The latest text or list that a caller was lent. */
 static void *lent;
@@ -26,8 +27,16 @@ dt_status dt_distribute(dt_handle tensor, const dt_mesh *mesh, const dt_placemen
     dt_tensor *plain;
     dt_tensor *spread = NULL;
     DT_TRY(get_with_mesh(tensor, mesh, &plain));
-    return dt_publish(dt_tensor_distribute(plain, mesh, placements, source, &spread), &spread,
-                      result);
+    DT_TRY(dt_tensor_distribute(plain, mesh, placements, source, &spread));
+    dt_status status =
+        source < 0 && spread != plain ? dt_mark_unequal_replicas(spread, plain) : DT_OK;
+    return dt_publish(dt_tensor_yield(status, spread, &spread), &spread, result);
+}
+
+dt_status dt_check_input(dt_handle tensor, const dt_mesh *mesh) {
+    dt_tensor *plain;
+    DT_TRY(get_with_mesh(tensor, mesh, &plain));
+    return dt_require_same_input(plain, mesh);
 }
 
 dt_status dt_wrap_local(dt_handle piece, const dt_mesh *mesh, const dt_placement *placements,
@@ -37,15 +46,18 @@ dt_status dt_wrap_local(dt_handle piece, const dt_mesh *mesh, const dt_placement
     dt_tensor *wrapped = NULL;
     DT_TRY(get_with_mesh(piece, mesh, &plain));
     DT_TRY(dt_change_device(plain, mesh->grid.device, &plain));
-    dt_status status =
-        dt_tensor_from_local(plain, mesh, placements, shape, stride, check, &wrapped);
+    dt_status status = dt_tensor_from_local(plain, mesh, placements, shape, stride,
+                                            check == DT_CHECK_BITS, &wrapped);
+    if (status == DT_OK && check != DT_CHECK_NOTHING) {
+        status = dt_tensor_yield(dt_mark_unequal_replicas(wrapped, plain), wrapped, &wrapped);
+    }
     dt_tensor_release(plain);
     return dt_publish(status, &wrapped, result);
 }
 
 dt_status dt_from_local(dt_handle piece, const dt_mesh *mesh, const dt_placement *placements,
                         const int64_t *shape, dt_handle *result) {
-    return dt_wrap_local(piece, mesh, placements, shape, NULL, 0, result);
+    return dt_wrap_local(piece, mesh, placements, shape, NULL, DT_CHECK_REPLICAS, result);
 }
 
 dt_status dt_to_local(dt_handle tensor, dt_handle *result) {
@@ -66,6 +78,8 @@ dt_status dt_full_tensor(dt_handle tensor, const dt_placement *declared, dt_hand
     dt_tensor *plain = NULL;
     if (whole.tensor &&
         dt_chain_adopt(&c, dt_tensor_to_local(whole.tensor, &plain), &plain).tensor) {
+        plain->storage->mesh = NULL; /* the copy is the script's own */
+        plain->storage->replicated = false;
         c.status = dt_record_to_local(whole.tensor, plain, declared);
     }
     return dt_publish(dt_chain_end(&c, dt_of(plain), &plain), &plain, result);

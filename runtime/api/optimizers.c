@@ -11,6 +11,7 @@
 #include "base/hash.h"
 #include "program/program.h"
 #include "tensor/coherence.h"
+#include "tensor/identity.h"
 #include "tensor/sharing.h"
 #include "tensor/transfer.h"
 
@@ -149,9 +150,9 @@ static dt_update read_rule(const dt_optimizer_step *step) {
 static uint64_t digest(const dt_optimizer_step *step, const dt_tensor *grad) {
     const double numbers[] = {step->rate,  step->decay,   step->beta1,
                               step->beta2, step->epsilon, step->count};
-    uint64_t hash = grad->identity;
+    uint64_t hash = dt_tensor_identity(grad);
     for (int i = 0; i < DT_COUNT(numbers); i++) {
-        hash = dt_mix_operand(hash, &(dt_operand){.scalar = dt_real(numbers[i])});
+        hash = dt_mix_scalar(hash, dt_real(numbers[i]));
     }
     return hash;
 }
@@ -160,10 +161,7 @@ static dt_status finish(dt_tensor *given, dt_tensor *staged, uint64_t change) {
     if (staged != given) {
         DT_TRY(dt_transfer(staged, given, true));
     }
-    if (given->spec->mesh) {
-        given->identity = dt_mix(given->identity, change);
-    }
-    return dt_tensor_end_write(given);
+    return dt_tensor_end_write(given, change ? dt_identity_with(given, change) : 0);
 }
 
 static dt_status update(const dt_optimizer_step *step, operands *o) {
@@ -189,7 +187,8 @@ static dt_status update(const dt_optimizer_step *step, operands *o) {
     memcpy((void *)work.tensors, (const void *)o->staged, sizeof o->staged);
     DT_TRY(dt_perform(&work));
     dt_effects++;
-    uint64_t change = digest(step, o->given[GRAD]);
+    const dt_tensor *grad = o->given[GRAD];
+    uint64_t change = grad->spec->mesh || dt_tensor_identity(grad) ? digest(step, grad) : 0;
     for (int role = 0; role < GRAD; role++) {
         if (o->given[role]) {
             DT_TRY(finish(o->given[role], o->staged[role], change));

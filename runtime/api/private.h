@@ -104,6 +104,15 @@ DT_API void dt_lock_shared_stream(int32_t change);
 
 /* ---- Layouts ---- */
 
+/* Fails on every rank of the mesh unless all give the same plain tensor. */
+DT_API dt_status dt_check_input(dt_handle tensor, const dt_mesh *mesh);
+
+enum {
+    DT_CHECK_NOTHING,
+    DT_CHECK_REPLICAS, /* by their identities, and where those differ by their values */
+    DT_CHECK_BITS      /* always by their values */
+};
+
 DT_API dt_status dt_wrap_local(dt_handle piece, const dt_mesh *mesh, const dt_placement *placements,
                                const int64_t *shape, const int64_t *stride, int32_t check,
                                dt_handle *result);

@@ -87,7 +87,7 @@ dt_status dt_capture_choose(dt_program *const *programs, int32_t program_count, 
         kin = kin || fit == DT_FIT_NONE ? kin : programs[i];
         fitting |= (uint32_t)(fit == DT_FIT_WHOLE) << i;
     }
-    DT_TRY(kin ? dt_program_agree(kin, scratch.items, count, &fitting) : DT_OK);
+    DT_TRY(kin ? dt_program_agree(kin, programs, scratch.items, count, &fitting) : DT_OK);
     *chosen = fitting ? __builtin_ctz(fitting) : -1;
     return DT_OK;
 }

@@ -8,6 +8,7 @@
 #include "ops/assign.h"
 #include "ops/factory.h"
 #include "tensor/border.h"
+#include "tensor/identity.h"
 #include "tensor/transfer.h"
 
 _Static_assert((int)DT_MAKE_INTEGERS == (int)DT_PATTERN_INTEGERS &&
@@ -23,9 +24,14 @@ dt_status dt_target_spec(const dt_target *target, const dt_spec **result) {
 
 static dt_status name_and_publish(dt_status status, dt_tensor *tensor, dt_handle *result) {
     if (status == DT_OK) {
-        dt_tensor_name(tensor);
+        dt_tensor_name(tensor, dt_tensor_identity(tensor));
     }
     return dt_publish(dt_tensor_yield(status, tensor, &tensor), &tensor, result);
+}
+
+static dt_status fill_new(dt_tensor *tensor, dt_scalar value) {
+    dt_tensor_set_identity(tensor, dt_mix_scalar(1, value));
+    return dt_fill(tensor, value);
 }
 
 static dt_status fill_through_host(dt_tensor *tensor, dt_tensor *value) {
@@ -34,7 +40,7 @@ static dt_status fill_through_host(dt_tensor *tensor, dt_tensor *value) {
     if (dt_tensor_piece(tensor)->numel > 0 || dt_tensor_piece(value)->numel > 0) {
         DT_TRY(dt_tensor_download(value, &element));
     }
-    return dt_fill(tensor, dt_scalar_unpack(&element, value->spec->dtype));
+    return fill_new(tensor, dt_scalar_unpack(&element, value->spec->dtype));
 }
 
 /* A 0-d tensor's global value, as a plain tensor. */
@@ -56,6 +62,7 @@ static dt_status fill_from(dt_tensor *tensor, dt_tensor *value) {
     if (value->spec->device != tensor->spec->device || (from && to && from != to)) {
         return fill_through_host(tensor, value);
     }
+    dt_tensor_set_identity(tensor, 1);
     if (!from || to) {
         return dt_assign(tensor, NULL, 0, &(dt_operand){.tensor = value});
     }
@@ -82,7 +89,7 @@ dt_status dt_make_full(const dt_target *target, const dt_argument *value, dt_han
     DT_TRY(dt_tensor_new(spec, &tensor));
     bool filled = value || dt_config.check; /* so that replicas start out equal */
     dt_status status = operand.tensor ? fill_from(tensor, operand.tensor)
-                       : filled       ? dt_fill(tensor, operand.scalar)
+                       : filled       ? fill_new(tensor, operand.scalar)
                                       : DT_OK;
     return name_and_publish(status, tensor, result);
 }
@@ -121,6 +128,7 @@ static dt_status upload(const void *data, const dt_spec *spec, dt_tensor **resul
     dt_work work = {DT_WORK_UPLOAD, "constant", send_to_device, .writes = 1, .details = data};
     DT_TRY(dt_tensor_new(spec, work.tensors));
     work.detail_bytes = work.tensors[0]->storage->bytes;
+    dt_tensor_name(work.tensors[0], dt_hash(data, work.detail_bytes, 0));
     return dt_tensor_yield(dt_perform(&work), work.tensors[0], result);
 }
 
@@ -162,6 +170,9 @@ dt_status dt_make_from_values(const dt_target *target, const dt_argument *values
     }
     dt_tensor *spread = NULL;
     status = dt_tensor_distribute(plain, target->mesh, target->placements, -1, &spread);
+    if (status == DT_OK) {
+        dt_tensor_mix_identity(spread, dt_tensor_identity(plain));
+    }
     dt_tensor_release(plain);
     return dt_publish(status, &spread, result);
 }

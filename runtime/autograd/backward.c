@@ -9,6 +9,7 @@
 #include "autograd/record.h"
 #include "ops/scaled_product.h"
 #include "tensor/coherence.h"
+#include "tensor/identity.h"
 
 typedef struct slot {
     dt_node *node;
@@ -122,7 +123,7 @@ static dt_status seed(dt_pass *pass, dt_tensor *root, dt_tensor *given) {
         layout.dtype = dt_gradient_dtype(spec->dtype);
         dt_operand one = dt_chain_full(&c, &layout, dt_real(1));
         if (one.tensor) {
-            one.tensor->identity = root->identity;
+            dt_tensor_mix_identity(one.tensor, spec->mesh ? dt_tensor_identity(root) : 0);
         }
         grad = given ? DT_DO(&c, "mul", one, grad) : one;
     }

@@ -1,9 +1,9 @@
 /* The gradients are copied into a bundle, whose sum they then become views of. */
 #include "autograd/bucket.h"
 
-#include "base/hash.h"
 #include "layout/bundle.h"
 #include "tensor/coherence.h"
+#include "tensor/identity.h"
 #include "tensor/transfer.h"
 
 /* A fabric's order of summing may differ between groups. The plan keeps replicas equal all the
@@ -41,7 +41,7 @@ static dt_status pack(const dt_delivery *deliveries, int64_t count, dt_tensor *f
             dt_tensor_release(view);
             DT_TRY(status);
             DT_TRY(advance(next->grad->spec, &offset));
-            flat->identity = dt_mix(flat->identity + 1, next->grad->identity);
+            dt_tensor_mix_identity(flat, dt_tensor_identity(next->grad));
         }
     }
     return DT_OK;
@@ -58,7 +58,7 @@ static dt_status unpack(dt_delivery *deliveries, int64_t count, const dt_tensor 
             dt_tensor *view;
             DT_TRY(dt_spec_intern(&draft, &spec));
             DT_TRY(view_at(sums, spec, offset, &view));
-            view->identity = next->grad->identity;
+            dt_tensor_set_identity(view, dt_tensor_identity(next->grad));
             dt_tensor_release(next->grad);
             next->grad = view;
             next->waiting = 0;

@@ -9,6 +9,8 @@
 #include "base/hash.h"
 #include "comm/comm.h"
 #include "tensor/border.h"
+#include "tensor/identity.h"
+#include "tensor/replicas.h"
 
 /* Axes of one rank need no care: there a summand is the whole. */
 static unsigned wide_axes(const dt_mesh *mesh) {
@@ -207,6 +209,7 @@ dt_operand dt_gradient_of_whole(dt_chain *c, const dt_node *to_local, dt_operand
     if (!spec) {
         return (dt_operand){0};
     }
+    dt_tensor *piece = grad.tensor;
     dt_tensor *made = NULL;
     grad = dt_chain_adopt(c,
                           whole->mesh->home < 0 ? dt_tensor_new(spec, &made)
@@ -214,7 +217,8 @@ dt_operand dt_gradient_of_whole(dt_chain *c, const dt_node *to_local, dt_operand
                           &made);
     if (grad.tensor) {
         memcpy(made->global_stride, dt_facts(spec)->stride, sizeof made->global_stride);
-        made->identity = dt_mix(dt_facts(spec)->entry.hash, 1);
+        dt_tensor_set_identity(made, dt_facts(spec)->entry.hash);
+        c->status = dt_require_equal_replicas(made, piece, "a gradient from local code");
     }
     return terms == 1 ? grad : DT_DO(c, "mul", grad, dt_number(terms));
 }

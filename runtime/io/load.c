@@ -13,6 +13,7 @@
 #include "io/narrowing.h"
 #include "io/runs.h"
 #include "io/staging.h"
+#include "tensor/identity.h"
 #include "tensor/transfer.h"
 
 /* Runs less than a page apart are read in one call: the system fetches those pages anyway. */
@@ -208,8 +209,7 @@ dt_status dt_load(const dt_input_file *input, const dt_stored *stored,
     }
     dt_tensor_release(value);
     if (status == DT_OK && spec->mesh) {
-        dt_tensor_name(*result);
-        (*result)->identity = dt_mix((*result)->identity, digest);
+        dt_tensor_name(*result, digest);
     }
     return status;
 }

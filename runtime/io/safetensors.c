@@ -8,6 +8,7 @@
 
 #include "base/hash.h"
 #include "io/foreign.h"
+#include "tensor/identity.h"
 
 static bool ends_with(const char *text, const char *suffix) {
     size_t length = strlen(text);
@@ -246,8 +247,7 @@ dt_status dt_safetensors_load(const dt_safetensors_tensor *tensor, const dt_load
     }
     if (options->mesh) {
         /* Ranks that read different names of one shape must not pass for agreeing. */
-        (*result)->identity =
-            dt_mix((*result)->identity, dt_hash(name, strlen(name), tensor->file->header_digest));
+        dt_tensor_mix_identity(*result, dt_hash(name, strlen(name), tensor->file->header_digest));
     }
     return DT_OK;
 }

@@ -3,6 +3,7 @@
 
 #include "ops/views.h"
 #include "tensor/coherence.h"
+#include "tensor/identity.h"
 #include "tensor/sharing.h"
 #include "tensor/transfer.h"
 
@@ -97,6 +98,7 @@ static dt_status conform(dt_tensor **value, const dt_tensor *window, unsigned dr
         DT_TRY(dt_tensor_read(*value));
         DT_TRY(dt_spec_create(goal->mesh, NULL, 0, (*value)->spec->dtype, 0, NULL, &spec));
         DT_TRY(advance(dt_tensor_alias(*value, spec, &next), value, &next));
+        dt_tensor_set_identity(*value, 1); /* the ranks compare its value with the target's */
     }
     DT_TRY(advance(dt_cast(*value, goal->dtype, &next), value, &next));
     if (dt_storages_overlap((*value)->storage, window->storage)) {
@@ -107,12 +109,19 @@ static dt_status conform(dt_tensor **value, const dt_tensor *window, unsigned dr
     return dt_tensor_read(*value);
 }
 
+static dt_status finish_write(dt_tensor *window, const dt_operand *value) {
+    const dt_tensor *given = value->tensor;
+    uint64_t identity = dt_identity_with(window, given ? dt_facts(given->spec)->entry.hash : 0);
+    DT_TRY(dt_mix_operand(value, window->spec->mesh, &identity));
+    return dt_tensor_end_write(window, identity);
+}
+
 static dt_status write_window(dt_tensor *window, unsigned dropped, const dt_operand *value) {
     if (!value->tensor) {
         DT_TRY(dt_scalar_check(value->scalar, window->spec->dtype));
         DT_TRY(dt_tensor_begin_write(window));
         DT_TRY(dt_fill(window, value->scalar));
-        return dt_tensor_end_write(window);
+        return finish_write(window, value);
     }
     if (value->tensor->spec->mesh && !window->spec->mesh) {
         return dt_invalid(
@@ -130,7 +139,7 @@ static dt_status write_window(dt_tensor *window, unsigned dropped, const dt_oper
         status = dt_transfer(source, window, true);
     }
     dt_tensor_release(source);
-    return status == DT_OK ? dt_tensor_end_write(window) : status;
+    return status == DT_OK ? finish_write(window, value) : status;
 }
 
 dt_status dt_assign(dt_tensor *target, const dt_selector *selectors, int count,
@@ -145,8 +154,8 @@ dt_status dt_assign(dt_tensor *target, const dt_selector *selectors, int count,
     dt_tensor *window;
     DT_TRY(dt_view_window(target, selectors, count, &window));
     dt_status status = write_window(window, dropped, value);
-    if (status == DT_OK && target->spec->mesh) {
-        target->identity = dt_mix_operand(window->identity, value);
+    if (status == DT_OK && target->spec->mesh != dt_tensor_origin(target)->storage->mesh) {
+        dt_tensor_set_identity(target, dt_tensor_identity(window)); /* its storage does not tell */
     }
     dt_tensor_release(window);
     return status;

@@ -4,6 +4,7 @@
 #include <string.h>
 
 #include "ops/assign.h"
+#include "tensor/identity.h"
 
 static const dt_operand nothing;
 
@@ -89,6 +90,7 @@ dt_operand dt_chain_full(dt_chain *chain, const dt_spec *draft, dt_scalar value)
     dt_tensor *made = NULL;
     dt_operand full = dt_chain_adopt(chain, dt_tensor_new(spec, &made), &made);
     if (full.tensor) {
+        dt_tensor_set_identity(full.tensor, dt_mix_scalar(dt_facts(spec)->entry.hash, value));
         chain->status = dt_fill(full.tensor, value);
     }
     return full;

@@ -25,6 +25,16 @@ typedef struct record {
 
 static dt_table decisions;
 
+static uint64_t label_of(const dt_call *call) {
+    uint64_t label = dt_hash(call->op->name, strlen(call->op->name),
+                             dt_hash(call->attributes, DECIDING_BYTES, 0));
+    for (int i = 0; i < call->count; i++) {
+        label = dt_mix(label, call->operands[i].tensor ? dt_facts(dt_input(call, i))->entry.hash
+                                                       : (uint64_t)call->operands[i].scalar.kind);
+    }
+    return label;
+}
+
 static dt_status add(const dt_call *call, const key *k, uint64_t hash, const dt_decision **result) {
     record *made = malloc(sizeof *made);
     if (!made) {
@@ -39,8 +49,7 @@ static dt_status add(const dt_call *call, const key *k, uint64_t hash, const dt_
         free(made);
         return status;
     }
-    made->decision.label = dt_hash(call->op->name, strlen(call->op->name),
-                                   dt_hash(call->attributes, DECIDING_BYTES, 0));
+    made->decision.label = label_of(call);
     *result = &made->decision;
     return DT_OK;
 }

@@ -14,7 +14,7 @@ typedef struct dt_decision {
     const dt_spec *reduced;
 
     bool in_place;  /* the kernel can write to the first operand */
-    uint64_t label; /* of the op and its attributes, for the result's identity */
+    uint64_t label; /* a hash of all that decided it, for the result's identity */
 } dt_decision;
 
 /* If `in_place`, prefers layouts that leave the first operand as it is. */

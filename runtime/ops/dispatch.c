@@ -3,6 +3,7 @@
 #include "ops/assign.h"
 #include "ops/decide.h"
 #include "tensor/coherence.h"
+#include "tensor/identity.h"
 #include "tensor/sharing.h"
 #include "tensor/transfer.h"
 
@@ -147,18 +148,26 @@ static dt_status reduce_and_round(dt_tensor *terms, const dt_decision *decision,
     return status;
 }
 
-static uint64_t result_identity(const dt_call *call, const dt_decision *decision) {
-    uint64_t identity = decision->out->mesh ? decision->label : 0;
-    for (int i = 0; decision->out->mesh && i < call->count; i++) {
-        identity = dt_mix_operand(identity, &call->operands[i]);
+/* It covers all that a kernel is given, so a new row needs nothing more. */
+static dt_status identify(const dt_call *call, const dt_decision *decision, uint64_t *identity) {
+    const dt_attributes *given = call->attributes;
+    *identity = decision->label;
+    if (given->real != 0 || given->position != 0) {
+        *identity =
+            dt_mix(dt_mix_scalar(*identity, dt_real(given->real)), (uint64_t)given->position);
     }
-    return identity;
+    for (int i = 0; i < call->count; i++) {
+        DT_TRY(dt_mix_operand(&call->operands[i], decision->out->mesh, identity));
+    }
+    return DT_OK;
 }
 
 static dt_status run(const dt_call *call, const dt_decision *decision, dt_tensor **result) {
+    uint64_t identity;
     dt_tensor *out;
+    DT_TRY(identify(call, decision, &identity));
     DT_TRY(dt_tensor_new(decision->out, &out));
-    out->identity = result_identity(call, decision);
+    dt_tensor_set_identity(out, identity);
     dt_status status = compute(call, decision, out, false);
     if (status != DT_OK || !decision->reduced || call->wide) {
         return dt_tensor_yield(status, out, result);
@@ -219,10 +228,11 @@ static dt_status run_in_place(const dt_call *call) {
     const dt_decision *decision;
     DT_TRY(prepare(call, true, &decision));
     if (decision->in_place) {
+        uint64_t identity;
+        DT_TRY(identify(call, decision, &identity));
         DT_TRY(dt_tensor_begin_write(target));
         DT_TRY(compute(call, decision, target, true));
-        target->identity = result_identity(call, decision);
-        return dt_tensor_end_write(target);
+        return dt_tensor_end_write(target, identity);
     }
     dt_operand value = {0};
     DT_TRY(run(call, decision, &value.tensor));

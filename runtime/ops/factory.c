@@ -7,6 +7,7 @@
 
 #include "comm/comm.h"
 #include "ops/assign.h"
+#include "tensor/identity.h"
 
 dt_generator dt_shared_stream;
 int dt_shared_stream_locks;
@@ -61,6 +62,13 @@ static dt_status generate(const dt_work *work) {
     return tensor->storage->device->generate(&out, dt_tensor_piece(tensor), pattern);
 }
 
+static uint64_t hash_pattern(const dt_spec *spec, const dt_pattern *pattern) {
+    uint64_t hash = dt_mix(dt_facts(spec)->entry.hash, pattern->kind);
+    hash = dt_mix_scalar(dt_mix_scalar(hash, pattern->a), pattern->b);
+    hash = dt_mix_scalar(hash, dt_real(pattern->base));
+    return dt_mix(dt_mix(hash, pattern->seed), pattern->offset);
+}
+
 static dt_status make(const dt_spec *spec, const dt_drawing *drawing, dt_tensor **result) {
     static const char *const names[] = {"arange", "linspace", "logspace",
                                         "rand",   "randn",    "randint"};
@@ -71,6 +79,7 @@ static dt_status make(const dt_spec *spec, const dt_drawing *drawing, dt_tensor 
                     .details = drawing,
                     .detail_bytes = sizeof *drawing};
     DT_TRY(dt_tensor_new(spec, work.tensors));
+    dt_tensor_set_identity(work.tensors[0], hash_pattern(spec, &drawing->pattern));
     return dt_tensor_yield(dt_perform(&work), work.tensors[0], result);
 }
 
@@ -153,7 +162,7 @@ dt_status dt_draw(const dt_spec *spec, dt_pattern pattern, dt_generator *generat
     dt_effects++;
     if (status == DT_OK) {
         generator->offset++;
-        dt_tensor_name(tensor);
+        dt_tensor_name(tensor, dt_tensor_identity(tensor));
     }
     return dt_tensor_yield(status, tensor, result);
 }

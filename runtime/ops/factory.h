@@ -18,7 +18,7 @@ extern dt_generator dt_shared_stream;
 /* Positive inside local_map, where every rank would draw the same values for its own piece. */
 extern int dt_shared_stream_locks;
 
-/* The result has no identity yet. */
+/* The result's identity comes from the pattern alone, so it takes no number of its mesh. */
 dt_status dt_generate(const dt_spec *spec, const dt_pattern *pattern, dt_tensor **result);
 
 dt_status dt_check_streams_agree(const dt_mesh *mesh, const dt_generator *mine);

@@ -4,10 +4,10 @@
 #include <math.h>
 #include <string.h>
 
-#include "base/hash.h"
 #include "ops/views.h"
 #include "plan/plan.h"
 #include "tensor/coherence.h"
+#include "tensor/identity.h"
 #include "tensor/transfer.h"
 
 enum {
@@ -121,12 +121,15 @@ dt_status dt_cat(const dt_call *call, dt_tensor **result) {
     DT_TRY(dt_spec_intern(&draft, &spec));
     DT_TRY(dt_tensor_new(spec, &out));
     dt_status status = DT_OK;
+    uint64_t identity = dt_mix(dt_facts(spec)->entry.hash, (uint64_t)dim);
     int64_t at = 0;
     for (int i = 0; status == DT_OK && i < call->count; i++) {
         dt_tensor *input = call->operands[i].tensor;
-        status = place(input, out, dim, at);
+        identity = identity ? dt_mix(identity, dt_facts(input->spec)->entry.hash) : 0;
+        status = dt_mix_operand(&call->operands[i], mesh, &identity);
+        status = status == DT_OK ? place(input, out, dim, at) : status;
         at += input->spec->shape[dim];
-        out->identity = mesh ? dt_mix(out->identity + 1, input->identity) : 0;
     }
+    dt_tensor_set_identity(out, identity);
     return dt_tensor_yield(status, out, result);
 }

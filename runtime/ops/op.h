@@ -150,8 +150,9 @@ static inline const dt_spec *dt_input(const dt_call *call, int index) {
     return call->operands[index].tensor->spec;
 }
 
-/* Folds an operand into the identity of a result: x * 2 and x * 3 are different tensors. */
-uint64_t dt_mix_operand(uint64_t identity, const dt_operand *operand);
+/* Folds an operand into the identity of a result on a mesh, or of a plain one if that is NULL:
+ * x * 2 and x * 3 are different tensors. A plain result's may become unknown, and then stays so. */
+dt_status dt_mix_operand(const dt_operand *operand, const dt_mesh *mesh, uint64_t *identity);
 
 /* The device that the operands share. A plain 0-d tensor on the CPU goes with any. */
 dt_status dt_common_device(const dt_call *call, dt_device_kind *device);

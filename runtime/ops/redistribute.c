@@ -4,6 +4,7 @@
 
 #include "ops/op.h"
 #include "tensor/coherence.h"
+#include "tensor/identity.h"
 #include "tensor/transfer.h"
 
 /* Converts each rank's terms as they are, which is right only where no term is rounded. */
@@ -15,7 +16,7 @@ static dt_status widen_terms(dt_tensor *tensor, dt_dtype dtype, dt_tensor **resu
     DT_TRY(dt_tensor_read(tensor));
     DT_TRY(dt_spec_intern(&draft, &spec));
     DT_TRY(dt_tensor_new(spec, &wide));
-    wide->identity = tensor->identity;
+    dt_tensor_set_identity(wide, dt_tensor_identity(tensor));
     return dt_tensor_yield(dt_copy_piece(tensor, wide), wide, result);
 }
 

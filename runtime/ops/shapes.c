@@ -192,7 +192,6 @@ static bool add_to_window(dt_backward *b, const dt_selector *selectors, int coun
     if (part.tensor) {
         c->status = dt_execute_in_place(&(dt_call){
             .op = dt_op_find("add"), .attributes = &dt_no_attributes, DT_OPERANDS(part, grad)});
-        b->so_far->identity = part.tensor->identity;
     }
     return true;
 }

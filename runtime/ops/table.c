@@ -1,8 +1,9 @@
 /* Finding rows of the op table, and the helpers that they share. */
 #include <string.h>
 
-#include "base/hash.h"
 #include "ops/derivative.h"
+#include "tensor/identity.h"
+#include "tensor/replicas.h"
 
 static const dt_family *const families[] = {
     &dt_elementwise_ops, &dt_reduction_ops, &dt_product_ops,   &dt_shape_ops, &dt_lookup_ops,
@@ -48,16 +49,18 @@ void dt_pass_gradient(dt_backward *b) {
     b->grads[0] = b->grad;
 }
 
-uint64_t dt_mix_operand(uint64_t identity, const dt_operand *operand) {
-    if (operand->tensor) {
-        return dt_mix(identity, operand->tensor->identity);
+dt_status dt_mix_operand(const dt_operand *operand, const dt_mesh *mesh, uint64_t *identity) {
+    dt_tensor *tensor = operand->tensor;
+    uint64_t word = tensor ? dt_tensor_identity(tensor) : 0;
+    if (!mesh && (!*identity || (tensor && !word))) {
+        *identity = 0;
+        return DT_OK;
     }
-    double value = dt_scalar_real(operand->scalar);
-    uint64_t bits = 0;
-    if (value == value && value != 0) { /* NaNs and zeros come in several patterns */
-        memcpy(&bits, &value, sizeof bits);
+    if (tensor && mesh && !tensor->spec->mesh) {
+        DT_TRY(dt_fingerprint(tensor, word, mesh, &word));
     }
-    return dt_mix(identity, bits);
+    *identity = tensor ? dt_mix(*identity, word) : dt_mix_scalar(*identity, operand->scalar);
+    return DT_OK;
 }
 
 dt_status dt_common_device(const dt_call *call, dt_device_kind *device) {

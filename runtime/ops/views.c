@@ -4,19 +4,15 @@
 #include <inttypes.h>
 #include <string.h>
 
-#include "base/hash.h"
 #include "layout/reshape.h"
 #include "tensor/coherence.h"
+#include "tensor/identity.h"
 
 /* Where a dim of a view comes from: a dim of the base, or -1 for a new one, and its step. */
 typedef struct source {
     int dim;
     int64_t step;
 } source;
-
-static void mark(dt_tensor *view, uint64_t word) {
-    view->identity = view->spec->mesh ? dt_mix(view->identity, word) : 0;
-}
 
 static dt_status rearranged_spec(const dt_spec *from, int ndim, const int64_t *shape,
                                  const source *sources, const dt_spec **result) {
@@ -47,12 +43,14 @@ static dt_status rearrange(const dt_tensor *base, int ndim, const int64_t *shape
     const dt_spec *spec;
     DT_TRY(rearranged_spec(base->spec, ndim, shape, sources, &spec));
     DT_TRY(dt_tensor_alias(base, spec, result));
+    uint64_t order = dt_facts(base->spec)->entry.hash;
     for (int d = 0; d < ndim; d++) {
         source from = sources[d];
         (*result)->stride[d] = from.dim < 0 ? 0 : base->stride[from.dim] * from.step;
         (*result)->global_stride[d] = from.dim < 0 ? 0 : base->global_stride[from.dim] * from.step;
-        mark(*result, (uint64_t)(from.step * DT_MAX_DIMS + from.dim));
+        order = dt_mix(order, (uint64_t)(from.step * DT_MAX_DIMS + from.dim));
     }
+    dt_tensor_mix_identity(*result, order);
     return DT_OK;
 }
 
@@ -156,7 +154,7 @@ dt_status dt_view_window(dt_tensor *base, const dt_selector *selectors, int coun
     DT_TRY(dt_spec_intern(&draft, &spec));
     DT_TRY(dt_tensor_alias(base, spec, result));
     (*result)->offset += offset;
-    mark(*result, place);
+    dt_tensor_mix_identity(*result, dt_facts(spec)->entry.hash + place);
     return DT_OK;
 }
 

@@ -140,7 +140,7 @@ dt_status dt_company_agrees(dt_program *program, bool *agrees) {
     if (!company) {
         return DT_OK;
     }
-    uint64_t mine[] = {balance(program), ++programs_made};
+    uint64_t mine[] = {balance(program), ++programs_made, (uint64_t)program->updates.count};
     uint64_t *all = calloc((size_t)company->size, sizeof mine);
     if (!all) {
         return dt_no_memory();
@@ -148,8 +148,10 @@ dt_status dt_company_agrees(dt_program *program, bool *agrees) {
     dt_status status = dt_comm_share(company, "the end of a dt.capture", mine, sizeof mine, all);
     uint64_t total = 0;
     for (size_t position = 0; position < (size_t)company->size; position++) {
-        total += all[2 * position];
-        program->name = dt_mix(program->name + 1, all[2 * position + 1]);
+        const uint64_t *theirs = all + position * DT_COUNT(mine);
+        total += theirs[0];
+        program->name = dt_mix(program->name + 1, theirs[1]);
+        program->optimizes |= theirs[2] > 0;
     }
     free(all);
     *agrees = total == 0;

@@ -30,6 +30,7 @@ void dt_program_destroy(dt_program *program) {
     free(program->results.items);
     free(program->leaves.items);
     free(program->streams.items);
+    free(program->shared.items);
     free(program->leftovers.items);
     free((void *)program->updates.items);
     free((void *)program->specs.items);

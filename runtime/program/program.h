@@ -21,10 +21,13 @@ typedef struct dt_buffer {
     dt_role role;
     const dt_device *device;
     size_t bytes;
-    dt_tensor *anchor; /* holds its storage: a captured one's always, others' during a call */
-    int32_t twin;      /* of a bound one: an earlier or captured buffer with its origin, or -1 */
+    dt_tensor *anchor;   /* holds its storage: a captured one's always, others' during a call */
+    int32_t twin;        /* of a bound one: an earlier or captured buffer with its origin, or -1 */
+    const dt_mesh *mesh; /* of the first distributed tensor on it that the program uses, or NULL */
+    uint64_t label;      /* that tensor's */
     bool written;
-    bool written_alone; /* through a plain tensor */
+    bool written_alone;    /* through a plain tensor */
+    bool written_together; /* through a distributed one */
     bool mirrored;
     bool lent;
     bool holds_leaf;
@@ -91,6 +94,16 @@ typedef struct dt_leftover {
     int32_t buffer;
 } dt_leftover;
 
+/* A plain tensor, or else a random stream, that must be the same along the mesh axes in a mask. */
+typedef struct dt_shared_input {
+    const dt_mesh *mesh;
+    unsigned axes;
+    dt_view view;
+    const dt_generator *generator;
+    uint64_t hash;    /* of its value at the latest call */
+    uint64_t version; /* of its storage then */
+} dt_shared_input;
+
 typedef struct dt_program {
     DT_LIST(dt_buffer) buffers;
     dt_code traced;
@@ -100,6 +113,7 @@ typedef struct dt_program {
     DT_LIST(dt_leaf_use) leaves;
     DT_LIST(dt_stream_use) streams;
     DT_LIST(dt_leftover) leftovers; /* until the first replay */
+    DT_LIST(dt_shared_input) shared;
     DT_LIST(dt_update *) updates;
     DT_LIST(const dt_spec *) specs; /* retained */
     int64_t draws;
@@ -107,6 +121,7 @@ typedef struct dt_program {
     bool recorded_gradients;
     const dt_mesh *company; /* the ranks that call it together; NULL if it is only this one */
     uint64_t name;          /* the same on all of them */
+    bool optimizes;         /* any of them has an optimizer step */
     struct dt_schedule *schedule;
 } dt_program;
 

@@ -3,12 +3,13 @@
 
 #include "autograd/leaves.h"
 #include "autograd/record.h"
-#include "base/hash.h"
 #include "comm/comm.h"
 #include "ops/factory.h"
+#include "program/inputs.h"
 #include "program/schedule.h"
 #include "program/trace.h"
 #include "tensor/coherence.h"
+#include "tensor/identity.h"
 #include "tensor/sharing.h"
 #include "tensor/transfer.h"
 
@@ -133,26 +134,45 @@ static uint64_t name_arguments(const dt_mesh *mesh, dt_tensor *const *arguments,
         for (int position = 0; held && own != mesh && position < mesh->size; position++) {
             held = own->positions[mesh->ranks[position]] >= 0;
         }
-        name = held ? dt_mix(name + 1, arguments[i]->identity) : name;
+        name = held ? dt_mix(name + 1, dt_tensor_identity(arguments[i])) : name;
     }
     return name;
 }
 
-dt_status dt_program_agree(const dt_program *program, dt_tensor *const *arguments, int count,
-                           uint32_t *fitting) {
-    const dt_mesh *company = program->company;
-    if (!company) {
-        return DT_OK;
-    }
-    uint64_t mine[] = {*fitting, dt_mix(program->name, name_arguments(company, arguments, count))};
-    uint64_t *all = malloc((size_t)company->size * sizeof mine);
+/* ---- Agreeing ---- */
+
+/* What a rank tells the others before a call. */
+typedef struct proposal {
+    uint64_t fitting; /* a mask of the programs */
+    uint64_t name;
+    uint64_t balance; /* of the inputs of the first that fits */
+} proposal;
+
+static dt_status balance_inputs(dt_program *program, dt_tensor *const *arguments,
+                                uint64_t *balance) {
+    bool fits;
+    dt_status status = bind_all(program, arguments, &fits);
+    status = status == DT_OK ? dt_balance_inputs(program, arguments, balance) : status;
+    dt_unbind(program);
+    return status;
+}
+
+/* Leaves in `mine` the programs that fit on all ranks, and the sum of the balances. That sum counts
+ * only if `unanimous`: if all ranks had the same program first. */
+static dt_status compare_proposals(const dt_mesh *company, proposal *mine, bool *unanimous) {
+    proposal *all = malloc((size_t)company->size * sizeof *all);
     if (!all) {
         return dt_no_memory();
     }
-    dt_status status = dt_comm_share(company, "a captured program", mine, sizeof mine, all);
-    for (size_t i = 0; status == DT_OK && i < (size_t)company->size; i++) {
-        *fitting &= (uint32_t)all[2 * i];
-        if (all[2 * i + 1] != all[1]) {
+    dt_status status = dt_comm_share(company, "a captured program", mine, sizeof *mine, all);
+    uint64_t first = mine->fitting & -mine->fitting;
+    mine->balance = 0;
+    *unanimous = true;
+    for (int i = 0; status == DT_OK && i < company->size; i++) {
+        *unanimous = *unanimous && (all[i].fitting & -all[i].fitting) == first;
+        mine->fitting &= all[i].fitting;
+        mine->balance += all[i].balance;
+        if (all[i].name != all->name) {
             status = dt_fail(DT_ERROR_MISMATCH,
                              "ranks %d and %d disagree: they called different captured programs, "
                              "or gave one different tensors",
@@ -161,6 +181,40 @@ dt_status dt_program_agree(const dt_program *program, dt_tensor *const *argument
     }
     free(all);
     return status;
+}
+
+dt_status dt_program_agree(const dt_program *kin, dt_program *const *programs,
+                           dt_tensor *const *arguments, int count, uint32_t *fitting) {
+    const dt_mesh *company = kin->company;
+    if (!company) {
+        return DT_OK;
+    }
+    proposal mine = {*fitting, dt_mix(kin->name, name_arguments(company, arguments, count)), 0};
+    bool unanimous;
+    do {
+        if (mine.fitting) {
+            DT_TRY(
+                balance_inputs(programs[__builtin_ctzll(mine.fitting)], arguments, &mine.balance));
+        }
+        DT_TRY(compare_proposals(company, &mine, &unanimous));
+    } while (mine.fitting && !unanimous);
+    /* With inputs that differ, the function runs again, and an eager call says which and where. */
+    *fitting = mine.balance == 0 ? (uint32_t)mine.fitting : 0;
+    return DT_OK;
+}
+
+/* The settings are read after the program is chosen, so they are compared apart. */
+static dt_status compare_updates(const dt_program *program) {
+    if (!program->optimizes) {
+        return DT_OK;
+    }
+    proposal mine = {.balance = dt_balance_updates(program)};
+    bool unanimous;
+    DT_TRY(compare_proposals(program->company, &mine, &unanimous));
+    return mine.balance == 0
+               ? DT_OK
+               : dt_invalid("ranks disagree about the settings of an optimizer, such as its rate, "
+                            "or about its count of steps; give every rank the same numbers");
 }
 
 /* ---- Memory ---- */
@@ -280,9 +334,11 @@ static dt_status give_out(const dt_program *program, const dt_export *given,
     memcpy(made->global_stride, given->global_stride, sizeof made->global_stride);
     made->storage->varies |= given->varies;
     const dt_mesh *mesh = view->spec->mesh;
-    made->identity = mesh ? dt_mix(dt_mix(view->identity, program->schedule->calls),
-                                   name_arguments(mesh, arguments, program->arguments.count))
-                          : 0;
+    made->storage->mesh = made->storage->mesh ? made->storage->mesh : mesh;
+    dt_tensor_set_identity(made,
+                           mesh ? dt_mix(dt_mix(view->identity, program->schedule->calls),
+                                         name_arguments(mesh, arguments, program->arguments.count))
+                                : 0);
     return given->tracked ? dt_record_seal(made) : DT_OK;
 }
 
@@ -308,6 +364,12 @@ static void note_changes(const dt_program *program) {
         const dt_buffer *buffer = &program->buffers.items[i];
         if (buffer->role >= DT_BOUND && buffer->written) {
             buffer->anchor->storage->version++;
+            dt_storage *origin = dt_tensor_origin(buffer->anchor)->storage;
+            if (buffer->written_together ||
+                origin->replicated) { /* from inputs that were compared */
+                origin->writes += dt_mix(program->name + 1, program->schedule->calls);
+            }
+            origin->opaque |= buffer->written_alone && !origin->replicated;
             buffer->anchor->storage->local_version += buffer->written_alone;
         }
     }
@@ -327,6 +389,7 @@ static dt_status replay(dt_program *program, dt_tensor *const *arguments, dt_ten
         return dt_invalid("a schedule or hook has changed what the program was called with");
     }
     DT_TRY(provide_memory(program));
+    DT_TRY(compare_updates(program));
     dt_effects++;
     dt_transfers_agreed = true;
     dt_status status = run_tasks(program);

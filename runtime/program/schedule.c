@@ -35,7 +35,7 @@ static dt_tensor *make_tensor(scheduling *s, const dt_view *view, bool replaces)
     *tensor = (dt_tensor){.spec = view->spec,
                           .storage = &slot->storage,
                           .references = 1,
-                          .identity = view->identity,
+                          .label = view->identity,
                           .offset = view->offset};
     memcpy(tensor->stride, view->stride, sizeof tensor->stride);
     memcpy(tensor->global_stride, dt_facts(view->spec)->stride, sizeof tensor->stride);

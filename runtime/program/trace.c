@@ -4,10 +4,13 @@
 #include "autograd/leaves.h"
 #include "autograd/record.h"
 #include "ops/chain.h"
+#include "program/inputs.h"
 #include "program/replay.h"
 #include "program/schedule.h"
 #include "tensor/coherence.h"
 #include "tensor/handle.h"
+#include "tensor/identity.h"
+#include "tensor/replicas.h"
 
 /* A storage's buffer. The entry's hash is the storage's serial number. */
 typedef struct sighting {
@@ -22,6 +25,7 @@ static struct {
     dt_table leaves; /* those of the program, as bare entries whose hash is the node's birth */
     DT_LIST(dt_range) spans; /* the serial numbers of the storage that it has made */
     DT_LIST(dt_tensor *) arguments;
+    DT_LIST(dt_replica_check) checks;
     uint32_t bindings; /* that it has used up */
     dt_status failure; /* of an observer that cannot report one */
 } trace;
@@ -108,11 +112,16 @@ bool dt_trace_is_state(const dt_tensor *tensor) {
 }
 
 static dt_status make_view(const dt_tensor *tensor, dt_view *view) {
-    *view = (dt_view){.spec = tensor->spec, .identity = tensor->identity, .offset = tensor->offset};
+    *view = (dt_view){
+        .spec = tensor->spec, .identity = dt_tensor_identity(tensor), .offset = tensor->offset};
     memcpy(view->stride, tensor->stride, (size_t)tensor->spec->ndim * sizeof *view->stride);
     DT_TRY(find_buffer(tensor, &view->buffer));
-    trace.program->buffers.items[view->buffer].lent |=
-        tensor->storage->mirror && tensor->storage->mirror->lent;
+    dt_buffer *buffer = &trace.program->buffers.items[view->buffer];
+    buffer->lent |= tensor->storage->mirror && tensor->storage->mirror->lent;
+    if (!buffer->mesh) {
+        buffer->mesh = tensor->spec->mesh;
+        buffer->label = tensor->label;
+    }
     return dt_program_hold_spec(trace.program, tensor->spec);
 }
 
@@ -135,6 +144,7 @@ static dt_status note_write(const dt_view *view) {
     }
     buffer->written = true;
     buffer->written_alone |= !view->spec->mesh;
+    buffer->written_together |= view->spec->mesh != NULL;
     return DT_OK;
 }
 
@@ -210,6 +220,12 @@ static void observe_leaf(dt_node *leaf, bool reading) {
     }
 }
 
+static void observe_replica(const dt_tensor *plain, const dt_mesh *mesh, unsigned axes) {
+    dt_replica_check check = {.mesh = mesh, .axes = axes, .position = trace.program->traced.count};
+    trace.failure = trace.failure == DT_OK ? make_view(plain, &check.view) : trace.failure;
+    trace.failure = trace.failure == DT_OK ? DT_LIST_ADD(&trace.checks, check) : trace.failure;
+}
+
 dt_status dt_trace_stream(dt_generator *generator, bool seeding) {
     dt_program *program = trace.program;
     int64_t i = 0;
@@ -234,6 +250,7 @@ void dt_trace_resume(void) {
     trace.outer = dt_work_observer;
     dt_work_observer = observe_work;
     dt_leaf_observer = observe_leaf;
+    dt_replica_observer = observe_replica;
     dt_capturing = true;
 }
 
@@ -242,6 +259,7 @@ static void stop_observing(void) {
         trace.spans.items[trace.spans.count - 1].hi = (int64_t)dt_storages_made;
         dt_work_observer = trace.outer;
         dt_leaf_observer = NULL;
+        dt_replica_observer = NULL;
         dt_capturing = false;
     }
 }
@@ -270,6 +288,7 @@ void dt_trace_abandon(void) {
     free((void *)trace.sightings.buckets);
     free((void *)trace.leaves.buckets);
     free(trace.spans.items);
+    free(trace.checks.items);
     free((void *)trace.arguments.items);
     memset(&trace, 0, sizeof trace);
 }
@@ -411,6 +430,7 @@ static dt_status finish(dt_tensor **given, dt_tensor **results, int count, bool 
         program->streams.items[i].end = *program->streams.items[i].generator;
     }
     DT_TRY(list_leftovers(program));
+    DT_TRY(dt_find_shared_inputs(program, trace.checks.items, trace.checks.count));
     dt_find_twins(program, true);
     dt_unbind(program);
     return compile(program, fold, merge);

@@ -5,6 +5,8 @@
 
 #include "comm/comm.h"
 #include "tensor/coherence.h"
+#include "tensor/identity.h"
+#include "tensor/replicas.h"
 #include "tensor/transfer.h"
 
 dt_status dt_tensor_distribute(dt_tensor *plain, const dt_mesh *mesh,
@@ -39,20 +41,33 @@ dt_status dt_tensor_distribute(dt_tensor *plain, const dt_mesh *mesh,
     dt_tensor *held;
     dt_tensor *spread = NULL;
     DT_TRY(dt_tensor_alias(plain, held_spec, &held));
+    dt_tensor_set_identity(held,
+                           dt_facts(held_spec)->entry.hash); /* the ranks' values may differ */
     dt_status status = dt_tensor_new(spec, &spread);
     if (status == DT_OK) {
         status = dt_transfer(held, spread, true);
     }
     if (status == DT_OK) {
-        dt_tensor_name(spread);
+        dt_tensor_name(spread, (uint64_t)source + 2);
     }
     dt_tensor_release(held);
     return dt_tensor_yield(status, spread, result);
 }
 
+void dt_note_plain_view(const dt_tensor *tensor) {
+    const dt_spec *spec = tensor->spec;
+    dt_storage *storage = tensor->storage;
+    if (dt_spec_varies(spec)) {
+        storage->varies = true;
+        storage->replicated = false;
+    } else if (spec->mesh && spec->mesh == storage->mesh && dt_facts(spec)->numel > 0) {
+        storage->replicated = true;
+    }
+}
+
 dt_status dt_tensor_to_local(dt_tensor *tensor, dt_tensor **result) {
     const dt_spec *spec = tensor->spec;
-    DT_TRY(dt_tensor_read(tensor));
+    DT_TRY(tensor->unequal ? DT_OK : dt_tensor_read(tensor));
     const dt_spec *plain;
     if (spec->mesh && spec->mesh->home < 0) {
         DT_TRY(dt_spec_create(NULL, NULL, spec->device, spec->dtype, 1, (int64_t[]){0}, &plain));
@@ -62,8 +77,15 @@ dt_status dt_tensor_to_local(dt_tensor *tensor, dt_tensor **result) {
                           dt_tensor_piece(tensor)->shape, &plain));
     DT_TRY(dt_tensor_alias(tensor, plain, result));
     dt_tensor_pin(tensor);
-    tensor->storage->varies |= dt_spec_varies(spec);
-    (*result)->identity = 0;
+    dt_note_plain_view(tensor);
+    if (tensor->unequal) {
+        (*result)->unequal = false;
+        dt_tensor_set_identity(*result, 0);
+    } else if (spec->mesh) { /* only replicas have the same piece */
+        uint64_t replica = (uint64_t)dt_first_replica(spec, spec->mesh->home);
+        dt_tensor_set_identity(*result,
+                               dt_identity_with(tensor, dt_facts(spec)->entry.hash + replica));
+    }
     memcpy((*result)->global_stride, tensor->stride, sizeof tensor->stride);
     return DT_OK;
 }

@@ -9,13 +9,17 @@ dt_status dt_tensor_distribute(dt_tensor *plain, const dt_mesh *mesh,
                                const dt_placement *placements, int source, dt_tensor **result);
 
 /* Without a `shape`, ranks exchange their sizes. A rank outside the mesh takes no part in that, and
- * assumes that all pieces are like its own. `stride` may be NULL. `check` compares replicas. */
+ * assumes that all pieces are like its own. `stride` may be NULL. `check` compares every bit of the
+ * replicas; see dt_require_equal_replicas for a cheaper way. */
 dt_status dt_tensor_from_local(dt_tensor *piece, const dt_mesh *mesh,
                                const dt_placement *placements, const int64_t *shape,
                                const int64_t *stride, bool check, dt_tensor **result);
 
 /* How often a dry run has had to take all pieces to be like its own. */
 extern int32_t dt_pieces_assumed_equal;
+
+/* Call when a plain tensor comes to share the memory of a distributed one. */
+void dt_note_plain_view(const dt_tensor *tensor);
 
 /* Outside the mesh, the piece has shape [0]. */
 dt_status dt_tensor_to_local(dt_tensor *tensor, dt_tensor **result);

@@ -4,6 +4,7 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "tensor/identity.h"
 #include "tensor/sharing.h"
 #include "tensor/transfer.h"
 
@@ -57,6 +58,7 @@ dt_status dt_tensor_mirror(dt_tensor *base, const dt_spec *spec, dt_tensor **res
     mirror->spec = dt_spec_retain(spec);
     note_equal(mirror);
     copy->storage->mirror = mirror;
+    dt_tensor_set_identity(copy, dt_tensor_identity(base));
     copy->rewrites = base->rewrites;
     memcpy(copy->global_stride, base->global_stride, sizeof copy->global_stride);
     *result = copy;
@@ -87,7 +89,7 @@ static dt_status reconcile(const dt_tensor *view, bool to_base) {
     dt_tensor *whole;
     DT_TRY(dt_tensor_alias(view, mirror->spec, &whole));
     whole->offset = 0;
-    whole->identity = mirror->base->identity;
+    dt_tensor_set_identity(whole, dt_tensor_identity(mirror->base));
     memcpy(whole->stride, dt_facts(mirror->spec)->local_stride, sizeof whole->stride);
     dt_status status =
         to_base ? dt_transfer(whole, mirror->base, true) : dt_transfer(mirror->base, whole, true);
@@ -133,6 +135,12 @@ static dt_status settle(const dt_tensor *tensor, bool alone) {
 }
 
 dt_status dt_tensor_settle(const dt_tensor *tensor) {
+    if (tensor->unequal) {
+        return dt_invalid("this tensor has no value: from_local, local_map or distribute_tensor "
+                          "made it of pieces that are declared replicas, but their values differ. "
+                          "Use Shard(dim) for parts, or Partial() for terms of a sum; --check "
+                          "shows where it was made");
+    }
     return settle(tensor, !tensor->spec->mesh);
 }
 
@@ -169,10 +177,11 @@ dt_status dt_tensor_begin_write(const dt_tensor *tensor) {
     }
 }
 
-dt_status dt_tensor_end_write(const dt_tensor *tensor) {
+dt_status dt_tensor_end_write(dt_tensor *tensor, uint64_t identity) {
     bool alone = !tensor->spec->mesh;
     dt_effects++;
     count_write(tensor->storage, alone);
+    DT_TRY(dt_identity_after_write(tensor, identity));
     for (; tensor->storage->mirror; tensor = tensor->storage->mirror->base) {
         dt_mirror *mirror = tensor->storage->mirror;
         DT_TRY(reconcile(tensor, true));

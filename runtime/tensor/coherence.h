@@ -42,13 +42,15 @@ dt_status dt_tensor_settle(const dt_tensor *tensor);
 /* Call before reading a tensor's memory. */
 static inline dt_status dt_tensor_read(const dt_tensor *tensor) {
     const dt_storage *storage = tensor->storage;
-    return storage->transfers || storage->mirror || storage->serial < dt_first_sound_storage
+    return storage->transfers || storage->mirror || tensor->unequal ||
+                   storage->serial < dt_first_sound_storage
                ? dt_tensor_settle(tensor)
                : DT_OK;
 }
 
-/* Call around changing the memory of a tensor that the user can see, on every rank of its mesh. */
+/* Call around changing the memory of a tensor that the user can see, on every rank of its mesh.
+ * `identity` is that of its new value, or 0 if only the values tell. */
 dt_status dt_tensor_begin_write(const dt_tensor *tensor);
-dt_status dt_tensor_end_write(const dt_tensor *tensor);
+dt_status dt_tensor_end_write(dt_tensor *tensor, uint64_t identity);
 
 #endif

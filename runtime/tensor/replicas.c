@@ -1,34 +1,53 @@
-/* Comparing the pieces that a layout says are equal, by their checksums. */
+/* Comparing the pieces that a layout says are equal, by their identities or their checksums. */
 #include "tensor/replicas.h"
 
 #include <stdlib.h>
 
-#include "base/hash.h"
 #include "comm/comm.h"
 #include "tensor/border.h"
-#include "tensor/coherence.h"
+#include "tensor/identity.h"
 #include "tensor/work.h"
 
-dt_status dt_piece_checksum(dt_tensor *tensor, uint64_t *result) {
+void (*dt_replica_observer)(const dt_tensor *plain, const dt_mesh *mesh, unsigned axes);
+
+static dt_status hash_a_copy(dt_tensor *tensor, size_t bytes, uint64_t *result) {
     const dt_spec *spec = tensor->spec;
-    const dt_piece *piece = dt_tensor_piece(tensor);
     const dt_spec *plain;
     dt_tensor *local;
-    DT_TRY(dt_tensor_read(tensor));
-    DT_TRY(dt_spec_create(NULL, NULL, spec->device, spec->dtype, spec->ndim, piece->shape, &plain));
+    DT_TRY(dt_spec_create(NULL, NULL, spec->device, spec->dtype, spec->ndim,
+                          dt_tensor_piece(tensor)->shape, &plain));
     DT_TRY(dt_tensor_alias(tensor, plain, &local));
-    size_t bytes = (size_t)(piece->numel * dt_dtype_size(spec->dtype));
     void *host = malloc(bytes + 1);
-    bool capturing = dt_capturing; /* the script never sees this value */
+    /* The script never sees these values, so a capture neither refuses nor records this. */
+    bool capturing = dt_capturing;
+    dt_observer observer = dt_work_observer;
     dt_capturing = false;
+    dt_work_observer = NULL;
     dt_status status = host ? dt_tensor_download(local, host) : dt_no_memory();
     dt_capturing = capturing;
+    dt_work_observer = observer;
     if (status == DT_OK) {
         *result = dt_hash(host, bytes, 0);
     }
     free(host);
     dt_tensor_release(local);
     return status;
+}
+
+dt_status dt_piece_checksum(dt_tensor *tensor, uint64_t *result) {
+    DT_TRY(dt_tensor_read(tensor));
+    dt_array piece;
+    dt_tensor_array(tensor, &piece);
+    size_t bytes = (size_t)(dt_tensor_piece(tensor)->numel * dt_dtype_size(piece.dtype));
+    if (dt_dry_run) {
+        *result = 1;
+    } else if (tensor->spec->device == DT_DEVICE_CPU &&
+               dt_is_dense(piece.ndim, piece.shape, piece.stride)) {
+        *result = dt_hash(piece.data, bytes, 0);
+    } else {
+        return hash_a_copy(tensor, bytes, result);
+    }
+    return DT_OK;
 }
 
 int dt_first_replica(const dt_spec *spec, int position) {
@@ -42,42 +61,131 @@ int dt_first_replica(const dt_spec *spec, int position) {
     return first;
 }
 
-static dt_status compare(const dt_spec *spec, const uint64_t *checksums, const char *role) {
+static bool has_replicas(const dt_spec *spec) {
     const dt_mesh *mesh = spec->mesh;
-    for (int position = 0; position < mesh->size; position++) {
-        int first = dt_first_replica(spec, position);
-        if (checksums[position] != checksums[first]) {
-            return dt_invalid(
-                "ranks %d and %d are replicas of %s, %s %s under %s, but their values differ. "
-                "Look for a number or a plain tensor that depends on the rank, or a write through "
-                "to_local",
-                mesh->ranks[first], mesh->ranks[position], role, dt_dtype_name(spec->dtype),
-                dt_shape_text((int)spec->ndim, spec->shape).chars, dt_placements_text(spec).chars);
-        }
+    return mesh && mesh->home >= 0 && dt_first_replica(spec, mesh->size - 1) != mesh->size - 1;
+}
+
+static void show_observer(const dt_tensor *tensor, const dt_mesh *mesh, unsigned axes) {
+    if (dt_replica_observer && mesh && !tensor->spec->mesh) {
+        dt_replica_observer(tensor, mesh, axes);
+    }
+}
+
+dt_status dt_fingerprint(dt_tensor *tensor, uint64_t identity, const dt_mesh *mesh,
+                         uint64_t *result) {
+    *result = identity;
+    if (mesh && (mesh->size == 1 || mesh->home < 0)) {
+        return DT_OK;
+    }
+    show_observer(tensor, mesh, ~0U);
+    if (identity && tensor->spec->device != DT_DEVICE_CPU) {
+        return DT_OK;
+    }
+    DT_TRY(dt_piece_checksum(tensor, result));
+    dt_storage *storage = tensor->storage;
+    if (tensor->spec->device != DT_DEVICE_CPU && !storage->mesh && !storage->loan &&
+        !storage->mirror && storage->references == 1) {
+        storage->opaque = false; /* so that the next use does not wait again */
+        dt_tensor_set_identity(tensor, *result);
     }
     return DT_OK;
 }
 
-/* A capture can read no values. */
-dt_status dt_compare_replicas(dt_tensor *tensor, const char *role) {
-    const dt_spec *spec = tensor->spec;
+/* Gives every rank the first position whose word is 0 or differs from its first replica's, or -1.
+ */
+static dt_status find_odd_replica(const dt_spec *spec, const char *what, uint64_t mine, int *odd) {
     const dt_mesh *mesh = spec->mesh;
-    if (!mesh || mesh->home < 0 || dt_capturing ||
-        dt_first_replica(spec, mesh->size - 1) == mesh->size - 1) {
-        return DT_OK;
-    }
-    uint64_t mine;
-    DT_TRY(dt_piece_checksum(tensor, &mine));
     uint64_t *all = malloc((size_t)mesh->size * sizeof *all);
     if (!all) {
         return dt_no_memory();
     }
     dt_effects++;
-    dt_status status =
-        dt_comm_share(mesh, "comparing an op's replicas for --check", &mine, sizeof mine, all);
-    if (status == DT_OK) {
-        status = compare(spec, all, role);
+    dt_status status = dt_comm_share(mesh, what, &mine, sizeof mine, all);
+    *odd = -1;
+    for (int position = mesh->size - 1; status == DT_OK && position >= 0; position--) {
+        if (!all[position] || all[position] != all[dt_first_replica(spec, position)]) {
+            *odd = position;
+        }
     }
     free(all);
     return status;
+}
+
+/* Equal identities prove equal values. Otherwise the values decide. */
+static dt_status find_unequal_replica(dt_tensor *tensor, const dt_spec *layout, dt_tensor *source,
+                                      const char *what, int *odd) {
+    *odd = -1;
+    if (!has_replicas(layout) || dt_dry_run) {
+        return DT_OK;
+    }
+    show_observer(source, layout->mesh, dt_axes_of_kind(layout, DT_REPLICATE));
+    DT_TRY(find_odd_replica(layout, what, dt_identity_with(source, dt_facts(layout)->entry.hash),
+                            odd));
+    if (*odd < 0) {
+        return DT_OK;
+    }
+    uint64_t checksum;
+    DT_TRY(dt_piece_checksum(tensor, &checksum));
+    return find_odd_replica(layout, what, dt_mix(checksum, dt_facts(layout)->entry.hash) | 1, odd);
+}
+
+static dt_status replicas_differ(const dt_spec *spec, int odd, const char *role, const char *cure) {
+    const int32_t *ranks = spec->mesh->ranks;
+    return dt_invalid("ranks %d and %d are replicas of %s, %s %s under %s, but their values "
+                      "differ. %s",
+                      ranks[dt_first_replica(spec, odd)], ranks[odd], role,
+                      dt_dtype_name(spec->dtype), dt_shape_text((int)spec->ndim, spec->shape).chars,
+                      dt_placements_text(spec).chars, cure);
+}
+
+dt_status dt_require_equal_replicas(dt_tensor *tensor, dt_tensor *source, const char *role) {
+    int odd;
+    DT_TRY(find_unequal_replica(tensor, tensor->spec, source, "comparing replicas", &odd));
+    return odd < 0 ? DT_OK
+                   : replicas_differ(tensor->spec, odd, role,
+                                     "Replicate() says that ranks hold the same values: use "
+                                     "Shard(dim) for parts, or Partial() for terms of a sum");
+}
+
+dt_status dt_mark_unequal_replicas(dt_tensor *tensor, dt_tensor *source) {
+    if (dt_config.check) {
+        return dt_require_equal_replicas(tensor, source, "the result");
+    }
+    int odd;
+    DT_TRY(find_unequal_replica(tensor, tensor->spec, source, "comparing replicas", &odd));
+    tensor->unequal = odd >= 0;
+    return DT_OK;
+}
+
+dt_status dt_require_same_input(dt_tensor *plain, const dt_mesh *mesh) {
+    const dt_spec *given = plain->spec;
+    const dt_spec *layout;
+    int odd;
+    DT_TRY(dt_spec_create(mesh, NULL, 0, given->dtype, given->ndim, given->shape, &layout));
+    DT_TRY(find_unequal_replica(plain, layout, plain, "comparing a plain input", &odd));
+    if (odd < 0) {
+        return DT_OK;
+    }
+    return dt_invalid("ranks %d and %d gave different plain tensors, but a plain input is the "
+                      "whole batch, the same on every rank of %s. If each rank has its own rows, "
+                      "wrap them with dt.from_local(x, mesh, {dt.Shard(0)}), or let "
+                      "dt.data.loader shard the batches",
+                      mesh->ranks[0], mesh->ranks[odd], dt_mesh_text(mesh).chars);
+}
+
+/* A capture can read no values. */
+dt_status dt_compare_replicas(dt_tensor *tensor, const char *role) {
+    if (!has_replicas(tensor->spec) || dt_capturing) {
+        return DT_OK;
+    }
+    uint64_t checksum;
+    int odd;
+    DT_TRY(dt_piece_checksum(tensor, &checksum));
+    DT_TRY(find_odd_replica(tensor->spec, "comparing an op's replicas for --check", checksum | 1,
+                            &odd));
+    return odd < 0 ? DT_OK
+                   : replicas_differ(tensor->spec, odd, role,
+                                     "Look for a number or a plain tensor that depends on the "
+                                     "rank, or a write through to_local");
 }

@@ -143,10 +143,10 @@ dt_status dt_tensor_expose(const dt_tensor *tensor) {
     return tensor->storage->device->synchronize();
 }
 
-dt_status dt_tensor_note_write(const dt_tensor *tensor) {
+dt_status dt_tensor_note_write(dt_tensor *tensor) {
     DT_TRY(dt_check_not_capturing("note a write from outside"));
     DT_TRY(check_memory_is_own(tensor));
-    return dt_tensor_end_write(tensor);
+    return dt_tensor_end_write(tensor, 0);
 }
 
 dt_status dt_lease_begin(dt_lease *lease, const dt_tensor *tensor) {

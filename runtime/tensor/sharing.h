@@ -36,7 +36,7 @@ static inline dt_status dt_storage_check_writable(const dt_storage *storage) {
 dt_status dt_tensor_expose(const dt_tensor *tensor);
 
 /* Counts a write that other code has made. */
-dt_status dt_tensor_note_write(const dt_tensor *tensor);
+dt_status dt_tensor_note_write(dt_tensor *tensor);
 
 /* Other code's reference to a tensor, at the start of a block from malloc. */
 typedef struct dt_lease {

@@ -3,7 +3,6 @@
 
 #include <string.h>
 
-#include "base/hash.h"
 #include "base/pool.h"
 #include "comm/comm.h"
 #include "tensor/coherence.h"
@@ -71,6 +70,7 @@ static dt_status new_storage(const dt_spec *spec, bool allocating, dt_storage **
         (dt_storage){.device = dt_device_of(spec->device),
                      .bytes = (size_t)(dt_facts(spec)->local.numel * dt_dtype_size(spec->dtype)),
                      .references = 1,
+                     .mesh = spec->mesh,
                      .serial = dt_storages_made++};
     dt_status status = allocating ? allocate(storage, spec) : DT_OK;
     if (status == DT_OK) {
@@ -112,12 +112,13 @@ static inline dt_status new_tensor(const dt_spec *spec, bool allocating, dt_tens
     tensor->spec = dt_spec_retain(spec);
     tensor->storage = storage;
     tensor->references = 1;
-    tensor->identity = 0;
+    tensor->label = 0;
     tensor->offset = 0;
     tensor->history = NULL;
     tensor->rewrites = 0;
     tensor->binding = 0;
     tensor->leaves = 0;
+    tensor->unequal = false;
     memcpy(tensor->stride, facts->local_stride, sizeof tensor->stride);
     memcpy(tensor->global_stride, facts->stride, sizeof tensor->global_stride);
     *result = tensor;
@@ -133,6 +134,7 @@ dt_status dt_tensor_on_loan(const dt_spec *spec, dt_loan *loan, void *data, size
     DT_TRY(new_tensor(spec, false, result));
     dt_storage *storage = (*result)->storage;
     storage->loan = loan;
+    storage->opaque = true;
     storage->bytes = bytes;
     fill(storage, spec, data);
     return DT_OK;
@@ -174,14 +176,6 @@ void dt_tensor_swap(dt_tensor *a, dt_tensor *b) {
     dt_tensor old = *a;
     take_value(a, *b);
     take_value(b, old);
-}
-
-void dt_tensor_name(dt_tensor *tensor) {
-    const dt_mesh *mesh = tensor->spec->mesh;
-    if (mesh) {
-        tensor->identity = dt_mix(mesh->entry.hash, ++*mesh->tensors_made);
-        dt_effects++;
-    }
 }
 
 bool dt_is_dense(int ndim, const int64_t *shape, const int64_t *stride) {

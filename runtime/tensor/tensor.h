@@ -23,6 +23,12 @@ typedef struct dt_storage {
     bool lost;            /* a transfer to it was cut short, and counts as unfinished for ever */
     bool outdated;        /* a recording made it and a replay did not; it counts as lost */
 
+    /* For identities: see identity.h. */
+    const dt_mesh *mesh; /* of the first distributed tensor on it, or NULL */
+    uint64_t writes;     /* a hash of them */
+    bool opaque;         /* that hash misses some, so its plain tensors have no identity */
+    bool replicated;     /* every rank of the mesh holds all of it, and has a plain view */
+
     /* For the tape. */
     uint64_t serial;   /* in the order of making */
     uint32_t rewrites; /* counts the writes that gradients pass through */
@@ -54,14 +60,15 @@ typedef struct dt_tensor {
     const dt_spec *spec;
     dt_storage *storage;
     int64_t references;
-    uint64_t identity;           /* the same on all ranks of the mesh; 0 for a plain tensor */
-    int64_t offset;              /* of the piece in the storage, in elements */
-    int64_t stride[DT_MAX_DIMS]; /* of the piece */
+    uint64_t label;                     /* its own part of its identity: see identity.h */
+    int64_t offset;                     /* of the piece in the storage, in elements */
+    int64_t stride[DT_MAX_DIMS];        /* of the piece */
     int64_t global_stride[DT_MAX_DIMS]; /* what one rank would have, so no layout changes it */
     dt_history *history;
     uint32_t rewrites; /* of its origin's storage, that its history accounts for */
     uint32_t binding;  /* marks an input of the program being captured, and its views */
     int32_t leaves;    /* how many have this very tensor as their gradient */
+    bool unequal;      /* it was made of replicas that differ, so it has pieces but no value */
 } dt_tensor;
 
 /* What this rank's tensors hold, and when the owner of their handles should look for dead ones. */
@@ -114,10 +121,6 @@ static inline dt_status dt_tensor_yield(dt_status status, dt_tensor *tensor, dt_
     }
     return status;
 }
-
-/* Gives a new distributed tensor the next identity of its mesh. Call it after the last allocation,
- * so that a call which is repeated after running out of memory takes only one. */
-void dt_tensor_name(dt_tensor *tensor);
 
 static inline const dt_piece *dt_tensor_piece(const dt_tensor *tensor) {
     return &dt_facts(tensor->spec)->local;

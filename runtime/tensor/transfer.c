@@ -3,8 +3,11 @@
 
 #include <stdlib.h>
 
+#include "base/settings.h"
+#include "comm/exchange.h"
 #include "tensor/carriers.h"
 #include "tensor/coherence.h"
+#include "tensor/identity.h"
 
 dt_traffic dt_tensor_traffic;
 bool dt_transfers_agreed;
@@ -25,7 +28,7 @@ static flight *in_flight;
 
 dt_signature dt_transfer_signature(const dt_plan *plan, const dt_tensor *from) {
     /* A rank outside the source's mesh may have skipped the calls that its identity comes from. */
-    uint64_t identity = from->spec->mesh->home < 0 ? 0 : from->identity;
+    uint64_t identity = from->spec->mesh->home < 0 ? 0 : dt_tensor_identity(from);
     return (dt_signature){plan->entry.hash, identity, plan->text.chars};
 }
 
@@ -80,7 +83,7 @@ static dt_status start_through_host(flight *f) {
     }
     dt_tensor *source;
     DT_TRY(dt_tensor_new(from, &source));
-    source->identity = f->from->identity;
+    dt_tensor_set_identity(source, dt_tensor_identity(f->from));
     dt_status status = dt_copy_across(f->from, source);
     if (status == DT_OK) {
         status = dt_links_start(plan, source, out, &f->links);
@@ -265,17 +268,31 @@ void dt_transfers_poll(void) {
     }
 }
 
+/* The ranks of another mesh cannot know the tensor's identity, so they give their copy a new one.
+ * That would hide a disagreement between senders who exchange no data, so those compare first. */
+static dt_status move_to_other_mesh(dt_tensor *tensor, dt_tensor *moved, bool wait) {
+    const dt_mesh *mesh = tensor->spec->mesh;
+    if (mesh && mesh->home >= 0 && mesh->size > 1 && !dt_dry_run) {
+        dt_plan *plan;
+        DT_TRY(dt_plan_for(tensor->spec, moved->spec, dt_world.rank, &plan));
+        dt_signature signature = dt_transfer_signature(plan, tensor);
+        dt_effects++;
+        DT_TRY(dt_comm_share_signed(mesh, &signature, NULL, 0, NULL));
+    }
+    DT_TRY(dt_transfer(tensor, moved, wait));
+    dt_tensor_name(moved, 0);
+    return DT_OK;
+}
+
 dt_status dt_tensor_move(dt_tensor *tensor, const dt_spec *spec, bool wait, dt_tensor **result) {
     DT_TRY(dt_tensor_read(tensor));
     dt_tensor *moved;
     DT_TRY(dt_tensor_new(spec, &moved));
-    dt_status status = dt_transfer(tensor, moved, wait);
-    if (dt_same_grid(spec->mesh, tensor->spec->mesh)) {
-        moved->identity = tensor->identity;
-    } else if (status == DT_OK) {
-        dt_tensor_name(moved);
+    if (!dt_same_grid(spec->mesh, tensor->spec->mesh)) {
+        return dt_tensor_yield(move_to_other_mesh(tensor, moved, wait), moved, result);
     }
-    return dt_tensor_yield(status, moved, result);
+    dt_tensor_set_identity(moved, dt_tensor_identity(tensor));
+    return dt_tensor_yield(dt_transfer(tensor, moved, wait), moved, result);
 }
 
 dt_status dt_tensor_as(dt_tensor *tensor, const dt_spec *spec, dt_tensor **result) {

@@ -33,11 +33,20 @@ describe("local_map", function()
     assert.same({ 2, 2, 2, 2 }, y:tolist())
   end)
 
-  on_two("passes other results through, and trusts the declared placements", function(x)
+  on_two("passes other results through, and leaves the pieces of a result as they are", function(x)
     local y, text = dt.local_map(function(piece) return piece:sum(), "hello" end, {
       out_placements = { { R }, false }, in_placements = { { S(0) } },
     })(x)
     assert.same({ rank == 0 and 6 or 10, "hello" }, { y:to_local():item(), text })
+  end)
+
+  on_two("refuses the value of a replicated result that differs between the ranks", function(x)
+    local options = { out_placements = { { R } }, out_shapes = { {} } }
+    local y = dt.local_map(dt.sum, options)(x)
+    for _, use in ipairs { dt.item, dt.neg, dt.clone, dt.full_tensor } do
+      expect.failure(function() use(y:reshape { 1 }) end, "values differ", "Partial()")
+    end
+    assert.equal(0, dt.local_map(function(piece) return piece:sum() * 0 end, options)(x):item())
   end)
 
   on_two("passes plain arguments through", function(x)

@@ -6,19 +6,22 @@ local checks = require "dtlua.checks"
 local dt = require "dtlua.core"
 local handles = require "dtlua.handles"
 local hooks = require "dtlua.nn.hooks"
+local meshes = require "dtlua.mesh"
 local unrolled = require "dtlua.unrolled"
+local C = require("dtlua.native").C
 
 local activations = {}
 
 local REPLICATE = dt.Replicate()
 
----@param x dt.Tensor plain, and the same on every rank
+---Raises on every rank of the mesh unless all give the same tensor.
+---@param x dt.Tensor plain
 ---@param mesh dt.Mesh
 ---@return dt.Tensor
 function activations.replicate_plain(x, mesh)
-  if not x.requires_grad then return dt.distribute_tensor(x, mesh, nil, {src_data_rank = false}) end
-  -- distribute_tensor would make a new leaf, and x would get no gradient.
-  return dt.from_local(x:to(mesh.device), mesh, nil, {shape = x.shape})
+  handles.call("input", C.dt_check_input, handles.of("input", x), meshes.pointer(mesh))
+  local own = x.device == mesh.device and x:clone() or x:to(mesh.device) -- so that the script may reuse x
+  return dt.from_local(own, mesh, nil, {shape = x.shape, run_check = false})
 end
 
 local function replicate_input(i, inputs, mesh)
@@ -26,7 +29,7 @@ local function replicate_input(i, inputs, mesh)
   if dt.is_tensor(x) and not x.mesh then inputs[i] = activations.replicate_plain(x, mesh) end
 end
 
----Every rank runs the same script, so a module's plain inputs are taken to be the same on all of them.
+---A module's plain inputs are global values, which every rank has.
 ---@param state dtlua.nn.State
 ---@param mesh dt.Mesh
 function activations.replicate_plain_inputs(state, mesh)

@@ -10,6 +10,7 @@
 #include "comm/comm.h"
 #include "io/agree.h"
 #include "tensor/coherence.h"
+#include "tensor/identity.h"
 #include "tensor/transfer.h"
 
 static dt_status compare_manifests(const dt_restore *restore, uint64_t *all) {
@@ -113,10 +114,11 @@ dt_status dt_restore_check(dt_restore *restore) {
 }
 
 /* The values no longer depend on what the ranks did before, so neither does the identity. */
-static void rename_tensor(const dt_restore *restore, const char *key, dt_tensor *tensor) {
-    if (tensor->spec->mesh) {
-        tensor->identity = dt_hash(key, strlen(key), restore->reader.manifest.checksum);
-    }
+static dt_status end_write(const dt_restore *restore, const dt_destination *destination) {
+    const char *key = destination->entry->key;
+    dt_tensor *tensor = destination->tensor;
+    uint64_t identity = dt_hash(key, strlen(key), restore->reader.manifest.checksum);
+    return dt_tensor_end_write(tensor, tensor->spec->mesh ? identity : 0);
 }
 
 static dt_status begin_direct(const dt_restore *restore, dt_destination *destination) {
@@ -125,8 +127,7 @@ static dt_status begin_direct(const dt_restore *restore, dt_destination *destina
 }
 
 static dt_status end_direct(const dt_restore *restore, dt_destination *destination) {
-    rename_tensor(restore, destination->entry->key, destination->tensor);
-    return destination->detour ? DT_OK : dt_tensor_end_write(destination->tensor);
+    return destination->detour ? DT_OK : end_write(restore, destination);
 }
 
 /* One at a time, since two mirrors of one base would write each other's old values back. */
@@ -134,10 +135,10 @@ static dt_status end_detour(const dt_restore *restore, dt_destination *destinati
     if (!destination->detour) {
         return DT_OK;
     }
-    rename_tensor(restore, destination->entry->key, destination->detour);
+    dt_tensor_set_identity(destination->detour, restore->reader.manifest.checksum);
     DT_TRY(dt_tensor_begin_write(destination->tensor));
     DT_TRY(dt_transfer(destination->detour, destination->tensor, true));
-    return dt_tensor_end_write(destination->tensor);
+    return end_write(restore, destination);
 }
 
 static dt_status write_direct(dt_restore *restore) {

@@ -13,6 +13,7 @@
 #include "comm/comm.h"
 #include "io/agree.h"
 #include "io/digest.h"
+#include "tensor/identity.h"
 #include "tensor/transfer.h"
 
 #define OWN_KEYS "give each rank's own a key of its own, as in {[dt.rank()] = ...}"
@@ -101,7 +102,8 @@ static dt_status make_listing(roster *all) {
     int failed = 0;
     for (const dt_item *item = all->items; item < all->items + all->count; item++) {
         if (is_member(item)) {
-            json_int_t identity = layout_of(item) ? (json_int_t)item->tensor->identity : 0;
+            json_int_t identity =
+                layout_of(item) ? (json_int_t)dt_tensor_identity(item->tensor) : 0;
             bool has_replicas = layout_of(item) && dt_has_replicas(item->tensor->spec);
             failed |=
                 json_object_set_new(listing, item->key,
