@@ -20,9 +20,9 @@ static int64_t stored_bytes(const dt_input_file *input, const dt_stored *stored)
 }
 
 dt_status dt_digest_stored(const dt_input_file *input, const dt_stored *stored, uint64_t *digest) {
-    const int64_t facts[] = {input->bytes,          stored->offset,     stored->dtype,
-                             stored->element_bytes, stored->big_endian, stored->column_major,
-                             stored->window_stride};
+    const int64_t facts[] = {stored_bytes(input, stored), stored->dtype,
+                             stored->element_bytes,       stored->big_endian,
+                             stored->column_major,        stored->window_stride};
     *digest = dt_hash(facts, sizeof facts, *digest);
     *digest = dt_hash(stored->shape, (size_t)stored->ndim * sizeof *stored->shape, *digest);
     int64_t bytes = dt_dry_run ? 0 : stored_bytes(input, stored);

@@ -5,7 +5,7 @@
 #include "io/file.h"
 #include "tensor/tensor.h"
 
-/* Folds a stored array into `*digest`: how it is stored, the file's size, and its bytes. Of a large
+/* Folds a stored array into `*digest`: how it is stored, its size, and its bytes. Of a large
  * array it reads only a few blocks, unless --check is on. */
 dt_status dt_digest_stored(const dt_input_file *input, const dt_stored *stored, uint64_t *digest);
 

@@ -15,6 +15,18 @@ static bool ends_with(const char *text, const char *suffix) {
     return length >= strlen(suffix) && strcmp(text + length - strlen(suffix), suffix) == 0;
 }
 
+/* The order of the keys does not count. */
+static uint64_t hash_metadata(json_t *metadata) {
+    uint64_t hash = 0;
+    const char *key;
+    json_t *value;
+    json_object_foreach(metadata, key, value) {
+        hash += dt_hash(json_string_value(value), json_string_length(value),
+                        dt_hash(key, strlen(key), 0));
+    }
+    return hash;
+}
+
 static dt_status read_header(dt_safetensors_file *file, const char *path) {
     DT_TRY(dt_input_open(&file->input, path));
     const dt_input_file *input = &file->input;
@@ -28,7 +40,7 @@ static dt_status read_header(dt_safetensors_file *file, const char *path) {
     DT_TRY(dt_input_load(input, DT_SAFETENSORS_PREFIX, bytes, &json));
     dt_status status =
         dt_safetensors_parse_header(json, bytes, input->bytes - file->data_offset, &file->header);
-    file->header_digest = dt_hash(json, bytes, 0);
+    file->metadata_digest = hash_metadata(file->header.metadata);
     free(json);
     return status;
 }
@@ -247,7 +259,7 @@ dt_status dt_safetensors_load(const dt_safetensors_tensor *tensor, const dt_load
     }
     if (options->mesh) {
         /* Ranks that read different names of one shape must not pass for agreeing. */
-        dt_tensor_mix_identity(*result, dt_hash(name, strlen(name), tensor->file->header_digest));
+        dt_tensor_mix_identity(*result, dt_hash(name, strlen(name), tensor->file->metadata_digest));
     }
     return DT_OK;
 }

@@ -10,7 +10,7 @@ typedef struct dt_safetensors_file {
     dt_input_file input;
     dt_safetensors_header header;
     int64_t data_offset;
-    uint64_t header_digest;
+    uint64_t metadata_digest;
     struct dt_safetensors_file *next;
 } dt_safetensors_file;
 
