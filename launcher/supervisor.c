@@ -22,6 +22,8 @@
 
 /* After a failure, the other ranks have this long to print what precedes it, or to fail alike. */
 static const double GRACE_SECONDS = 0.6;
+/* How long the ranks of a failed job get to write its trace. */
+static const double TRACE_SECONDS = 60;
 /* How long to wait for killed processes to go. */
 static const double REAP_SECONDS = 0.5;
 
@@ -307,7 +309,33 @@ static bool succeeded(void) {
     return job.mpirun == 0 && job.mpirun_status == 0;
 }
 
+/* The ranks that could be sent the signal. */
+static int signal_living(int number) {
+    int count = 0;
+    for (int i = 0; i < job.connected; i++) {
+        const keeper *own = &job.keepers[i];
+        count += own->rank != NONE && own->connection != NONE && !job.outcomes[own->rank].ended &&
+                 kill(own->group, number) == 0;
+    }
+    return count;
+}
+
+/* Under --trace, SIGTERM ends a rank only once the file is written (runtime/comm/postmortem.h). */
+static void await_trace(void) {
+    const char *trace = getenv("DTLUA_TRACE");
+    if (!trace || !*trace) {
+        return;
+    }
+    signal_living(SIGCONT);
+    int living = signal_living(SIGTERM);
+    double deadline = dt_now() + TRACE_SECONDS;
+    while (living > 0 && signal_living(0) == living && dt_now() < deadline) {
+        poll(NULL, 0, 5);
+    }
+}
+
 static void kill_job(void) {
+    await_trace();
     if (job.mpirun > 0) {
         kill(job.mpirun, SIGKILL);
     }

@@ -6,6 +6,7 @@
 #include "api/private_failures.h"
 #include "base/hash.h"
 #include "comm/communicators.h"
+#include "comm/postmortem.h"
 #include "comm/progress.h"
 #include "ops/factory.h"
 #include "tensor/transfer.h"
@@ -24,6 +25,10 @@ void dt_raise_alarm(const char *text) {
 
 int32_t dt_claim_last_word(void) {
     return dt_comm_claim_last_word();
+}
+
+void dt_write_trace_of_failure(void) {
+    dt_postmortem_run();
 }
 
 static dt_status align_shared_stream(void) {

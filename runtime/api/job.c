@@ -6,6 +6,7 @@
 #include "base/exit.h"
 #include "base/settings.h"
 #include "comm/communicators.h"
+#include "comm/postmortem.h"
 #include "insight/timeline.h"
 #include "io/checkpoint/save.h"
 #include "tensor/sharing.h"
@@ -46,6 +47,7 @@ static void leave_job(int status, void *unused) {
         _exit(1); /* a lone rank has no job to abort, and the status cannot otherwise be changed */
     }
     finish_save_after_failure();
+    dt_postmortem_run();
     dt_comm_stop_watching();
 }
 

@@ -13,6 +13,9 @@ DT_API void dt_raise_alarm(const char *text);
 /* Whether this rank should tell the user why the job ends. Only the first to ask should. */
 DT_API int32_t dt_claim_last_word(void);
 
+/* Under --trace, for a rank that is about to end the job. Exiting and dt_abort do it too. */
+DT_API void dt_write_trace_of_failure(void);
+
 /* Makes communication work again. All ranks call it; raise the alarm first, or some may not come.
  * Tensors whose transfers were cut short become errors, and all take rank 0's shared stream. */
 DT_API dt_status dt_start_epoch(void);

@@ -10,6 +10,7 @@
 #include "base/settings.h"
 #include "comm/communicators.h"
 #include "comm/link.h"
+#include "comm/postmortem.h"
 #include "comm/progress.h"
 #include "comm/watch.h"
 
@@ -229,7 +230,19 @@ dt_status dt_comm_swap_words(const uint64_t *mine, uint64_t *theirs, bool *done)
     return DT_OK;
 }
 
+dt_status dt_comm_open_thread_channel(MPI_Comm *channel) {
+    *channel = MPI_COMM_NULL;
+    if (dt_world.size == 1) {
+        return DT_OK;
+    }
+    int level;
+    DT_TRY(dt_mpi(MPI_Query_thread(&level)));
+    DT_TRY(dt_comm_find_least(&level));
+    return level < MPI_THREAD_MULTIPLE ? DT_OK : dt_mpi(MPI_Comm_dup(world, channel));
+}
+
 void dt_comm_abort(int status) {
+    dt_postmortem_run();
     if (world != MPI_COMM_NULL) {
         MPI_Abort(MPI_COMM_WORLD, status);
     }

@@ -41,6 +41,10 @@ static inline size_t dt_frame_stride(size_t capacity) {
 /* Turns the result of an MPI call into a status. */
 dt_status dt_mpi(int code);
 
+/* Collective. A communicator of the job's ranks for another thread to use; MPI_COMM_NULL for a lone
+ * rank, or if MPI allows no threads. */
+dt_status dt_comm_open_thread_channel(MPI_Comm *channel);
+
 extern const dt_transport dt_message_transport;
 dt_status dt_messages_open(MPI_Comm world);
 void dt_messages_close(void);

@@ -1,11 +1,13 @@
-/* Timing work as it is done, and bringing the ranks' records to rank 0 at the end. */
+/* Timing work as it is done, and bringing the ranks' records together at the end. */
 #include "insight/timeline.h"
 
-#include <errno.h>
-#include <stdio.h>
+#include <pthread.h>
+#include <unistd.h>
 
 #include "base/list.h"
 #include "comm/exchange.h"
+#include "comm/postmortem.h"
+#include "insight/trace_file.h"
 #include "io/agree.h"
 #include "plan/route.h"
 #include "tensor/transfer.h"
@@ -15,42 +17,25 @@ enum {
     TABLE_ROWS = 12
 };
 
-typedef enum category {
-    OP,
-    COLLECTIVE,
-    WAIT
-} category;
-
-static const char *const CATEGORIES[] = {"op", "collective", "wait"};
-
-/* Plain data, which travels as it is. */
-typedef struct row {
-    char name[32];
-    int64_t category;
-    double calls;
-    double seconds;
-    double bytes;
-} row;
-
-typedef struct event {
-    int32_t row;
-    int32_t ndim;
-    double start;
-    double seconds;
-    double bytes;
-    int64_t shape[DT_MAX_DIMS];
-} event;
-
+typedef dt_trace_row row;
+typedef dt_trace_event event;
 typedef DT_LIST(row) row_list;
 
 static struct {
     bool running;
-    FILE *file;
+    char *path; /* absolute, since the script may change its folder */
     double origin;
     double waited; /* during the present work */
+
+    /* The thread of comm/postmortem.h reads the rest too. */
+    pthread_mutex_t lock;
     row_list rows;
     DT_LIST(event) events;
-} timeline;
+    const char *present_name; /* NULL between works */
+    event present;
+} timeline = {.lock = PTHREAD_MUTEX_INITIALIZER};
+
+/* ---- Recording ---- */
 
 static dt_status find_row(row_list *rows, const char *name, int64_t kind, row **found) {
     for (*found = rows->items; *found < rows->items + rows->count; ++*found) {
@@ -64,8 +49,8 @@ static dt_status find_row(row_list *rows, const char *name, int64_t kind, row **
     return DT_OK;
 }
 
-/* `own` is the time that no other event covers. */
-static dt_status record(const char *name, category kind, event made, double own) {
+/* `own` is the time that no other event covers. The caller holds the lock. */
+static dt_status record(const char *name, dt_trace_category kind, event made, double own) {
     row *total;
     DT_TRY(find_row(&timeline.rows, name, kind, &total));
     total->calls++;
@@ -73,7 +58,17 @@ static dt_status record(const char *name, category kind, event made, double own)
     total->bytes += made.bytes;
     made.row = (int32_t)(total - timeline.rows.items);
     made.start -= timeline.origin;
-    return timeline.events.count < MOST_EVENTS ? DT_LIST_ADD(&timeline.events, made) : DT_OK;
+    bool fits = timeline.events.count < MOST_EVENTS || kind == DT_TRACE_UNFINISHED;
+    return fits ? DT_LIST_ADD(&timeline.events, made) : DT_OK;
+}
+
+/* The caller holds the lock. */
+static void record_unfinished(void) {
+    if (timeline.present_name) {
+        timeline.present.seconds = dt_seconds() - timeline.present.start;
+        (void)record(timeline.present_name, DT_TRACE_UNFINISHED, timeline.present, 0);
+    }
+    timeline.present_name = NULL;
 }
 
 static void observe_wait(double start, double seconds) {
@@ -81,70 +76,109 @@ static void observe_wait(double start, double seconds) {
         return;
     }
     timeline.waited += seconds;
-    (void)record("waiting", WAIT, (event){.start = start, .seconds = seconds}, seconds);
+    pthread_mutex_lock(&timeline.lock);
+    (void)record("waiting", DT_TRACE_WAIT, (event){.start = start, .seconds = seconds}, seconds);
+    pthread_mutex_unlock(&timeline.lock);
 }
 
 /* A device is waited for, or the time would be that of launching the work. */
+static dt_status run_to_end(const dt_work *work, bool moves) {
+    DT_TRY(work->run(work));
+    bool is_async = moves && !*(const bool *)work->details;
+    return is_async ? DT_OK : work->tensors[0]->storage->device->synchronize();
+}
+
 static dt_status observe_work(const dt_work *work) {
     if (work->kind == DT_WORK_VIEW) {
         return DT_OK;
     }
     const dt_spec *spec = work->tensors[0]->spec;
-    bool moves = work->kind == DT_WORK_TRANSFER && spec->mesh;
+    bool moves = work->kind == DT_WORK_TRANSFER && spec->mesh && work->tensors[1]->spec->mesh;
+    const char *name = moves ? dt_route_name(work->tensors[1]->spec, spec) : work->name;
     dt_traffic before = dt_tensor_traffic;
     event made = {.ndim = (int32_t)spec->ndim, .start = dt_seconds()};
+    memcpy(made.shape, spec->shape, sizeof made.shape);
     timeline.waited = 0;
-    DT_TRY(work->run(work));
-    if (!moves || *(const bool *)work->details) {
-        DT_TRY(work->tensors[0]->storage->device->synchronize());
-    }
+    pthread_mutex_lock(&timeline.lock);
+    timeline.present_name = name;
+    timeline.present = made;
+    pthread_mutex_unlock(&timeline.lock);
+
+    dt_status status = run_to_end(work, moves);
     made.seconds = dt_seconds() - made.start;
     made.bytes = (double)(dt_tensor_traffic.bytes_received - before.bytes_received);
-    memcpy(made.shape, spec->shape, sizeof made.shape);
     moves = moves && dt_tensor_traffic.collectives > before.collectives;
-    if (!moves && dt_tensor_piece(work->tensors[0])->numel == 0) {
-        return DT_OK;
+    pthread_mutex_lock(&timeline.lock);
+    if (status != DT_OK) {
+        record_unfinished();
+    } else if (moves || dt_tensor_piece(work->tensors[0])->numel > 0) {
+        status = record(moves ? name : work->name, moves ? DT_TRACE_COLLECTIVE : DT_TRACE_OP, made,
+                        made.seconds - timeline.waited);
     }
-    return record(moves ? dt_route_name(work->tensors[1]->spec, spec) : work->name,
-                  moves ? COLLECTIVE : OP, made, made.seconds - timeline.waited);
+    timeline.present_name = NULL;
+    pthread_mutex_unlock(&timeline.lock);
+    return status;
+}
+
+static void *copy_record(size_t *bytes) {
+    pthread_mutex_lock(&timeline.lock);
+    record_unfinished();
+    int64_t rows = timeline.rows.count;
+    int64_t events = timeline.events.count;
+    *bytes = dt_trace_record_bytes(rows, events);
+    dt_trace_record *copy = malloc(*bytes);
+    if (copy) {
+        *copy = (dt_trace_record){rows, events};
+    }
+    if (copy && events > 0) {
+        memcpy(copy->rows, timeline.rows.items, (size_t)rows * sizeof(row));
+        memcpy(copy->rows + rows, timeline.events.items, (size_t)events * sizeof(event));
+    }
+    pthread_mutex_unlock(&timeline.lock);
+    return copy;
+}
+
+static dt_status in_trace(const char *path, dt_status status) {
+    return status == DT_OK
+               ? DT_OK
+               : dt_fail(DT_ERROR_FILE, "cannot write the trace to %s: %s", path, dt_last_error());
+}
+
+/* ---- The end of a job that has failed ---- */
+
+static void write_after_failure(int32_t rank, const void *given) {
+    static dt_trace_file file;
+    static dt_status status;
+    if (rank == 0) {
+        status = dt_trace_file_open(&file, timeline.path);
+    }
+    if (status == DT_OK) {
+        dt_trace_file_add(&file, rank, given);
+    }
+    if (rank == dt_world.size - 1) {
+        if (in_trace(timeline.path, status == DT_OK ? dt_trace_file_commit(&file) : status)) {
+            dprintf(STDERR_FILENO, "dtlua: %s\n", dt_last_error());
+        }
+        dt_trace_file_close(&file);
+    }
 }
 
 dt_status dt_timeline_start(const char *path) {
-    timeline.file = dt_world.rank == 0 ? fopen(path, "we") : NULL;
-    DT_TRY(dt_agree(
-        NULL, "the start of --trace",
-        dt_world.rank > 0 || timeline.file
-            ? DT_OK
-            : dt_fail(DT_ERROR_FILE, "cannot write the trace to %s: %s", path, strerror(errno))));
+    char *folder = path[0] == '/' ? NULL : getcwd(NULL, 0);
+    timeline.path = folder ? dt_path_join(folder, path) : strdup(path);
+    free(folder);
+    dt_status status = !timeline.path       ? dt_no_memory()
+                       : dt_world.rank == 0 ? in_trace(path, dt_trace_file_check(path))
+                                            : DT_OK;
+    DT_TRY(dt_agree(NULL, "the start of --trace", status));
     timeline.origin = dt_seconds();
     timeline.running = true;
     dt_work_observer = observe_work;
     dt_wait_observer = observe_wait;
-    return DT_OK;
+    return dt_postmortem_start(&(dt_postmortem){copy_record, write_after_failure});
 }
 
-/* ---- On rank 0 ---- */
-
-static void write_events(int32_t rank, const row *rows, const event *events, int64_t count) {
-    FILE *out = timeline.file;
-    fprintf(out,
-            "%s{\"ph\":\"M\",\"name\":\"process_name\",\"pid\":%d,\"tid\":0,\"args\":{\"name\":"
-            "\"rank %d\"}}",
-            rank ? ",\n" : "{\"traceEvents\":[\n", rank, rank);
-    for (const event *next = events; next < events + count; next++) {
-        const row *kind = &rows[next->row];
-        fprintf(out,
-                ",\n{\"ph\":\"X\",\"name\":\"%s\",\"cat\":\"%s\",\"pid\":%d,\"tid\":0,\"ts\":%.3f,"
-                "\"dur\":%.3f",
-                kind->name, CATEGORIES[kind->category], rank, next->start * 1e6,
-                next->seconds * 1e6);
-        if (kind->category != WAIT) {
-            fprintf(out, ",\"args\":{\"shape\":%s", dt_shape_text(next->ndim, next->shape).chars);
-            fprintf(out, kind->category == OP ? "}" : ",\"bytes_received\":%.0f}", next->bytes);
-        }
-        fputc('}', out);
-    }
-}
+/* ---- The table ---- */
 
 static int slower_first(const void *a, const void *b) {
     return ((const row *)a)->seconds > ((const row *)b)->seconds ? -1 : 1;
@@ -168,7 +202,7 @@ static void print_table(row_list *totals, double whole, bool cut) {
     for (int64_t i = 0; i < totals->count; i++) {
         const row *total = &totals->items[i];
         outside.seconds -= total->seconds;
-        if (i < TABLE_ROWS || total->category != OP) {
+        if (i < TABLE_ROWS || total->category != DT_TRACE_OP) {
             print_row(total, whole);
         } else {
             other.calls += total->calls;
@@ -184,48 +218,58 @@ static void print_table(row_list *totals, double whole, bool cut) {
     }
 }
 
-static dt_status take_record(int32_t rank, const char *record_bytes, const int64_t *counts,
-                             row_list *totals) {
-    const row *rows = (const row *)record_bytes;
-    for (int64_t i = 0; i < counts[0]; i++) {
+/* ---- The end of a job that has gone well: rank 0 hears one rank at a time ---- */
+
+typedef struct summary {
+    dt_trace_file file;
+    row_list totals;
+    bool cut;
+} summary;
+
+static dt_status take_record(summary *all, int32_t rank, const dt_trace_record *given) {
+    for (const row *next = given->rows; next < given->rows + given->row_count; next++) {
         row *total;
-        DT_TRY(find_row(totals, rows[i].name, rows[i].category, &total));
-        total->calls += rows[i].calls;
-        total->seconds += rows[i].seconds;
-        total->bytes += rows[i].bytes;
+        DT_TRY(find_row(&all->totals, next->name, next->category, &total));
+        total->calls += next->calls;
+        total->seconds += next->seconds;
+        total->bytes += next->bytes;
     }
-    write_events(rank, rows, (const event *)(rows + counts[0]), counts[1]);
+    all->cut = all->cut || given->event_count >= MOST_EVENTS;
+    dt_trace_file_add(&all->file, rank, given);
     return DT_OK;
 }
 
-/* ---- Collecting, from one rank at a time ---- */
-
-static size_t record_size(const int64_t *counts) {
-    return (size_t)counts[0] * sizeof(row) + (size_t)counts[1] * sizeof(event);
-}
-
-static dt_status collect(int32_t rank, const int64_t *counts, row_list *totals) {
-    size_t size = record_size(counts);
-    char *own = calloc(3, size + 1);
-    if (!own) {
+/* Called by that rank with its record, and by rank 0 with NULL. */
+static dt_status pass_record(summary *all, int32_t rank, const void *own, size_t bytes) {
+    const dt_mesh *pair;
+    DT_TRY(dt_mesh_intern(dt_world, 1, (int32_t[]){2}, (int32_t[]){0, rank}, 2, NULL, DT_DEVICE_CPU,
+                          &pair));
+    char *parts = calloc(3, bytes); /* rank 0's blank, and then what the two have given */
+    if (!parts) {
         return dt_no_memory();
     }
-    if (rank == dt_world.rank && size > 0) {
-        memcpy(own, timeline.rows.items, (size_t)counts[0] * sizeof(row));
-        memcpy(own + (size_t)counts[0] * sizeof(row), timeline.events.items,
-               (size_t)counts[1] * sizeof(event));
+    dt_status status =
+        dt_comm_share(pair, "the end of the program", own ? own : parts, bytes, parts + bytes);
+    if (status == DT_OK && !own) {
+        status = take_record(all, rank, (const dt_trace_record *)(parts + 2 * bytes));
     }
-    const dt_mesh *pair;
-    dt_status status = rank ? dt_mesh_intern(dt_world, 1, (int32_t[]){2}, (int32_t[]){0, rank}, 2,
-                                             NULL, DT_DEVICE_CPU, &pair)
-                            : DT_OK;
-    if (status == DT_OK && rank) {
-        status = dt_comm_share(pair, "the end of the program", own, size, own + size);
+    free(parts);
+    return status;
+}
+
+static dt_status write_all(const dt_trace_record *own, const size_t *sizes) {
+    double whole = dt_seconds() - timeline.origin;
+    summary all = {0};
+    dt_status status = in_trace(timeline.path, dt_trace_file_open(&all.file, timeline.path));
+    for (int32_t rank = 0; status == DT_OK && rank < dt_world.size; rank++) {
+        status = rank ? pass_record(&all, rank, NULL, sizes[rank]) : take_record(&all, 0, own);
     }
-    if (status == DT_OK && dt_world.rank == 0) {
-        status = take_record(rank, rank ? own + 2 * size : own, counts, totals);
+    if (status == DT_OK) {
+        print_table(&all.totals, whole, all.cut);
+        status = in_trace(timeline.path, dt_trace_file_commit(&all.file));
     }
-    free(own);
+    dt_trace_file_close(&all.file);
+    free(all.totals.items);
     return status;
 }
 
@@ -233,30 +277,21 @@ dt_status dt_timeline_finish(void) {
     if (!timeline.running) {
         return DT_OK;
     }
-    int64_t *counts = malloc(2 * (size_t)dt_world.size * sizeof *counts);
-    int64_t mine[] = {timeline.rows.count, timeline.events.count};
     timeline.running = false;
     dt_work_observer = NULL;
     dt_wait_observer = NULL;
+    size_t bytes;
+    dt_trace_record *own = copy_record(&bytes);
+    size_t *sizes = malloc((size_t)dt_world.size * sizeof *sizes);
     dt_status status =
-        counts ? dt_comm_share(NULL, "the end of the program", mine, sizeof mine, counts)
-               : dt_no_memory();
-    double whole = dt_seconds() - timeline.origin;
-    row_list totals = {0};
-    bool cut = false;
-    for (int32_t rank = 0; status == DT_OK && rank < dt_world.size; rank++) {
-        const int64_t *own = counts + 2 * (size_t)rank;
-        cut = cut || own[1] == MOST_EVENTS;
-        status = dt_world.rank == 0 || dt_world.rank == rank ? collect(rank, own, &totals) : DT_OK;
+        own && sizes ? dt_comm_share(NULL, "the end of the program", &bytes, sizeof bytes, sizes)
+                     : dt_no_memory();
+    if (status == DT_OK) {
+        dt_postmortem_stop(); /* every script has ended well */
+        status =
+            dt_world.rank ? pass_record(NULL, dt_world.rank, own, bytes) : write_all(own, sizes);
     }
-    if (status == DT_OK && timeline.file) {
-        fputs("\n]}\n", timeline.file);
-        print_table(&totals, whole, cut);
-        if (ferror(timeline.file) | fclose(timeline.file)) {
-            status = dt_fail(DT_ERROR_FILE, "cannot write the trace: %s", strerror(errno));
-        }
-    }
-    free(counts);
-    free(totals.items);
+    free(sizes);
+    free(own);
     return status;
 }

@@ -4,7 +4,8 @@
 
 #include "base/status.h"
 
-/* All ranks call both. Rank 0 writes the file, and the table to stderr. */
+/* All ranks call both. Rank 0 writes the file, and the table to stderr. If the job fails
+ * in between, dt_postmortem_run writes the file. */
 dt_status dt_timeline_start(const char *path);
 dt_status dt_timeline_finish(void);
 

@@ -102,6 +102,18 @@ describe("a job on two hosts", function()
     assert.same({5, ""}, {result.status, result.stderr})
   end)
 
+  it("writes the trace of all ranks when one of them fails", function()
+    local path = job.temp_dir() .. "/trace.json"
+    local result = run {options = {"--trace", path, unpack(HOSTS)},
+      code = PRELUDE .. 'dt.ones {2}:exp() dt.barrier() if rank == 3 then error "broken" end dt.barrier()'}
+    assert.equal(1, result.status, result.stderr)
+    local ranks = {}
+    for _, event in ipairs(cjson.decode(job.read_file(path)).traceEvents) do
+      ranks[#ranks + 1] = event.name == "exp" and event.pid or nil
+    end
+    assert.same({0, 1, 2, 3}, ranks)
+  end)
+
   it("leaves nothing behind when a rank is killed", function()
     local list = job.temp_dir() .. "/processes"
     local result = run {code = NOTE_PROCESSES .. "if rank == 2 then ffi.C.raise(9) end dt.barrier()", args = {list}}

@@ -25,7 +25,6 @@ local HOSTS = {
   osc = "^ucx",
   btl_vader_single_copy_mechanism = "none",
   plm_rsh_no_tree_spawn = "1", -- only this host needs to log in to others, and no ssh stays running
-  odls_base_sigkill_timeout = "0", -- ranks have nothing to do between SIGTERM and SIGKILL
 }
 
 -- Open MPI 5 leaves the starting of ranks to PRRTE, which reads these parameters only under its own names.
@@ -75,6 +74,9 @@ end
 
 function environment.prepare_hosts()
   prepare(HOSTS)
+  if not system.getenv "DTLUA_TRACE" then
+    prepare {odls_base_sigkill_timeout = "0"} -- ranks have nothing to do between SIGTERM and SIGKILL
+  end
   prepare_prrte()
 end
 

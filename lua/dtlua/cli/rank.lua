@@ -57,6 +57,11 @@ function rank.run(request, root, joining, folder)
         C.dt_abort(status)
       end
     end,
+    write_trace = function()
+      if C then
+        C.dt_write_trace_of_failure()
+      end
+    end,
     claim_last_word = function()
       return not C or C.dt_claim_last_word() ~= 0
     end,

@@ -45,6 +45,7 @@ end
 
 ---@class dtlua.cli.Runtime
 ---@field abort fun(status: integer)
+---@field write_trace fun()
 ---@field claim_last_word fun(): boolean
 
 ---Under mpirun or srun, the first rank to fail speaks for the job and has MPI end it.
@@ -57,6 +58,7 @@ local function unsupervised(runtime, folder)
     system.flush()
     -- The others get a moment to print what comes before the failure. They speak only if the job goes on.
     system.sleep(runtime.claim_last_word() and 0.3 or 10)
+    runtime.write_trace() -- the relay ends the job soon after the message
     stderr:write(text .. (folder and ("\30%s %d\n"):format(folder, status) or ""))
     system.flush()
     runtime.abort(status)
