@@ -189,7 +189,8 @@ static dt_status read_value(const dt_input_file *input, const dt_stored *stored,
     bool whole =
         compared && !dt_axes_of_kind(spec, DT_SHARD) && !dt_axes_of_kind(spec, DT_STRIDED_SHARD);
     DT_TRY(compared && !batch ? dt_digest_stored(input, stored, digest) : DT_OK);
-    return read_piece(input, stored, batch, value, whole ? digest : NULL);
+    DT_TRY(read_piece(input, stored, batch, value, whole ? digest : NULL));
+    return dt_input_check_unchanged(input); /* last, to cover the read itself */
 }
 
 dt_status dt_load(const dt_input_file *input, const dt_stored *stored,

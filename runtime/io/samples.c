@@ -128,12 +128,7 @@ static dt_stored stored_at(const dt_samples *samples, bool targets) {
 dt_status dt_samples_load(const dt_samples *samples, bool targets, const dt_load_options *options,
                           dt_tensor **result) {
     dt_stored stored = stored_at(samples, targets);
-    dt_tensor *tensor = NULL;
-    dt_status status = dt_load(&samples->input, &stored, options, &tensor);
-    if (status == DT_OK) {
-        status = dt_input_check_unchanged(&samples->input); /* last, to cover the read itself */
-    }
-    return dt_tensor_yield(dt_in_file(samples->input.path, status), tensor, result);
+    return dt_in_file(samples->input.path, dt_load(&samples->input, &stored, options, result));
 }
 
 /* Runs less than a page apart make one request. */

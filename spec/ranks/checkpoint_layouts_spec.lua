@@ -183,6 +183,38 @@ describe("a checkpoint", function()
     assert.is_false(dt.checkpoint.exists(path))
   end)
 
+  it("refuses replicas that differ, and keeps the checkpoint that it had", function()
+    local state = {x = dt.zeros({300000}, {mesh = dt.mesh()})}
+    save(path, state)
+    state.x:to_local()[7] = rank == ranks - 1 and 1 or 0
+    expect.failure(function() save(path, state, {async = true}) end,
+      ("x has different values on ranks 0 and %d, which are its replicas"):format(ranks - 1))
+    load(path, state)
+    assert.equal(0, state.x:to_local():max():item())
+  end)
+
+  it("changes no rank's state when only the last rank's value would overflow", function()
+    save(path, {x = dt.arange(1, ranks + 1, {placements = {S0}}):to("float32") * (66000 / ranks)})
+    local state = {x = dt.zeros({ranks}, {dtype = "float16", placements = {S0}})}
+    expect.failure(function() load(path, state) end, "x: 66000 does not fit float16")
+    assert.equal(0, state.x:max():item())
+  end)
+
+  it("resumes a sharded model in the other kind of mixed precision", function()
+    local function start(dtype, compute_dtype)
+      local model = dt.fully_shard(dt.nn.Linear(3, 5):to(dtype), dt.mesh(), {compute_dtype = compute_dtype})
+      return {model = model, optimizer = dt.optim.AdamW(model)}
+    end
+    local first, second, third = start("float32", "bfloat16"), start "bfloat16", start("float32", "bfloat16")
+    first.model(dt.ones({2, 3})):sum():backward()
+    first.optimizer:step()
+    save(path, first)
+    load(path, second)
+    save(path, second)
+    load(path, third)
+    assert.same(first.model.weight:tolist(), third.model.weight:tolist())
+  end)
+
   it("refuses to load a tensor on only some ranks of its mesh", function()
     save(path, {x = dt.ones({4}), step = 1})
     local spread, on_first = dt.zeros({4}, {placements = {S0}}), dt.zeros({4}, {mesh = dt.mesh({1}, {ranks = {0}})})

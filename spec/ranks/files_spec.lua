@@ -167,6 +167,23 @@ describe("files", function()
       assert.equal("x", files.list(folder))
     end)
 
+    if dt.world_size() > 1 then
+      it("refuses replicas, plain tensors and metadata that differ, on every rank", function()
+        local last = dt.world_size() - 1
+        local odd, x = dt.rank() == last and 1 or 0, dt.ones({5}, {placements = {dt.Shard(0)}})
+        local replicated = dt.zeros({3}, {mesh = dt.mesh()})
+        replicated:to_local():fill_(odd)
+        local function refused(text, save, ...)
+          assert.matches(text:format(last), files.failure(save, folder .. "/x", ...), 1, true)
+        end
+        refused("on ranks 0 and %d, which are its replicas", dt.npy.save, replicated)
+        refused('"y" has different values on ranks 0 and %d', dt.safetensors.save, {x = x, y = dt.tensor(odd)})
+        refused("ranks 0 and %d give different", dt.safetensors.save, {x = x}, {metadata = {note = tostring(odd)}})
+        dt.barrier()
+        assert.equal("", files.list(folder))
+      end)
+    end
+
     it("gives every rank the writer's error, and can go on afterwards #transport", function()
       local x = dt.ones({5}, {placements = {dt.Shard(0)}})
       assert.matches(('npy.save: "%s/none/x": cannot create it: No such file'):format(folder),

@@ -148,6 +148,8 @@ describe("saving a checkpoint", function()
     assert.matches("File too large", result.stderr)
     assert.equal(1, saved_step())
     assert_tidy()
+    assert.matches("a slip", run_plain("dt.checkpoint.save(path, state_at(3), {async = true}) error 'a slip'").stderr)
+    assert.equal(3, saved_step())
   end)
 
   it("lets only one of two jobs save at a time", function()
@@ -165,14 +167,33 @@ describe("saving a checkpoint", function()
     assert_tidy()
   end)
 
-  it("compares replicas under --check", function()
-    local result = job.run {ranks = 2, options = {"--check"}, args = {path}, code = PRELUDE .. [[
-      local state = {x = dt.zeros({4}, {mesh = dt.mesh()}), y = dt.ones({3}, {placements = {dt.Shard(0)}})}
-      dt.checkpoint.save(path, state)
-      state.x:to_local():fill_(dt.rank())
-      dt.checkpoint.save(path, state)]]}
-    assert.matches("x has different values on ranks 0 and 1", result.stderr)
-    assert.is_true(dt.checkpoint.exists(path))
+  it("completes in the background though the job fails", function()
+    for step, case in ipairs {
+      {1, "error 'a slip'", "a slip"},
+      {2, "if dt.rank() == 0 then error 'a slip' end dt.barrier()", "a slip"},
+      {2, "if dt.rank() == 1 then os.exit(3) end dt.barrier()", "status 3"},
+      {2, "if dt.rank() == 1 then dt.barrier() end", "ranks disagree"},
+    } do
+      local result = run(case[1], [[
+        local state = state_at(tonumber(arg[2]))
+        state.ballast = dt.ones({4000000}, {mesh = dt.mesh({1}, {ranks = {0}})})
+        dt.checkpoint.save(path, state, {async = true})
+      ]] .. case[2], step)
+      assert.matches(case[3], result.stderr)
+      assert.not_matches("dropped", result.stderr)
+      assert.equal(step, saved_step())
+    end
+  end)
+
+  it("is said to be dropped if the job fails and another rank cannot write", function()
+    local result = run(3, [[
+      dt.checkpoint.save(path, state_at(1))
+      if dt.rank() == 2 then limit_files(1000) end
+      dt.checkpoint.save(path, state_at(2), {async = true})
+      if dt.rank() == 1 then error "a slip" end
+      dt.barrier()]])
+    assert.matches('a slip.*the async save of the checkpoint ".*" was dropped', result.stderr)
+    assert.equal(1, saved_step())
   end)
 
   it("fails if the ranks do not share the folder", function()

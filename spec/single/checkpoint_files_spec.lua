@@ -4,6 +4,7 @@ local cjson = require "cjson"
 local checkpoints = require "spec.support.checkpoints"
 local dt = require "dtlua"
 local expect = require "spec.support.expect"
+local ffi = require "ffi"
 local files = require "spec.support.files"
 local job = require "spec.support.job"
 local sampling = require "spec.support.sampling"
@@ -134,6 +135,45 @@ describe("a checkpoint's files", function()
     refused("not a checkpoint")
     save(path, {step = 1})
     assert.is_true(dt.checkpoint.exists(path))
+  end)
+
+  it("are kept, and do not pass for a new run, if the manifest was deleted", function()
+    copy_fixture()
+    os.remove(path .. "/manifest.json")
+    files.write(path .. "/.dtlua-checkpoint", "")
+    assert.is_true(dt.checkpoint.exists(path))
+    refused("has no manifest.json", "data-651f721b4300665c holds the data of a finished save")
+    expect.failure(function() save(path, {step = 0}) end, "put the manifest back")
+    files.shell("cp %s %s", VERSION_1 .. "/manifest.json", path)
+    local state = blank_state()
+    load(path, state)
+    assert.same(MATRIX, state.model.rows:tolist())
+  end)
+
+  it("of a first save that was killed just before its last step do not block the next", function()
+    save(path, {x = dt.ones({2})})
+    local generation = path .. "/" .. checkpoints.manifest(path).generation
+    assert(os.rename(path .. "/manifest.json", generation .. "/manifest.draft"))
+    assert.is_false(dt.checkpoint.exists(path))
+    save(path, {step = 1})
+    assert.equal(".dtlua-checkpoint " .. checkpoints.manifest(path).generation .. " manifest.json", files.list(path))
+  end)
+
+  -- NFS forgets that a name was missing when its folder is opened and found to have changed.
+  it("are called missing only after each folder on the way has been opened anew", function()
+    local NONBLOCK, IN_OPEN, EVENT_BYTES = 2048, 32, 16
+    ffi.cdef [[
+      int watch_start(int) asm("inotify_init1"); int watch_add(int, const char *, uint32_t) asm("inotify_add_watch");
+      long watch_read(int, void *, size_t) asm("read"); int watch_stop(int) asm("close");
+    ]]
+    files.shell("mkdir %s", path)
+    for _, look in ipairs {dt.checkpoint.exists, dt.npy.load, function(missing) load(missing, {step = 0}) end} do
+      local watch = ffi.C.watch_start(NONBLOCK)
+      assert.is_true(ffi.C.watch_add(watch, path, IN_OPEN) >= 0)
+      pcall(look, path .. "/runs/first")
+      assert.equal(EVENT_BYTES, tonumber(ffi.C.watch_read(watch, ffi.new("char[256]"), 256)))
+      ffi.C.watch_stop(watch)
+    end
   end)
 
   it("replace a checkpoint, even a damaged one, and only what saves wrote in it", function()

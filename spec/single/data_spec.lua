@@ -183,6 +183,40 @@ describe("a data loader", function()
       end
     end)
 
+    it("lets each usual loop take every batch once, wherever it was resumed", function()
+      local function pass(numbers, take)
+        for x in numbers:batches() do take(x) end
+      end
+      local loops = {
+        function(numbers, take) while numbers:epoch() < 3 do pass(numbers, take) end end,
+        function(numbers, take) for _ = numbers:epoch(), 2 do pass(numbers, take) end end,
+        function(numbers, take, steps) for _ = math.floor(steps / 2), 2 do pass(numbers, take) end end,
+        function(numbers, take, steps) for _ = steps + 1, 6 do take(numbers:next()) end end,
+        function(numbers, take) -- with a pause after each batch
+          while numbers:epoch() < 3 do
+            local x = numbers:batches()()
+            if x then take(x) end
+          end
+        end,
+        function(numbers, take)
+          for epoch = numbers:epoch(), 2 do numbers:set_epoch(epoch) pass(numbers, take) end
+        end,
+        function(numbers, take, steps) -- with a counter of its own, which was saved inside the loop
+          for epoch = math.floor((steps - 1) / 2), 2 do numbers:set_epoch(epoch) pass(numbers, take) end
+        end,
+      }
+      local original, expected, states = shuffled(7), {}, {}
+      for steps = 1, 6 do expected[steps], states[steps] = original:next():tolist(), original:state_dict() end
+      for number, loop in ipairs(loops) do
+        for steps, state in ipairs(states) do
+          local resumed, taken = shuffled(7), {unpack(expected, 1, steps)}
+          resumed:load_state_dict(state)
+          loop(resumed, function(x) table.insert(taken, x:tolist()) end, steps)
+          assert.same(expected, taken, ("loop %d after %d steps"):format(number, steps))
+        end
+      end
+    end)
+
     it("continues with the next sample at another batch size, and can repeat an epoch", function()
       local original, resumed = shuffled(10), shuffled(10, {batch_size = 5})
       original:set_epoch(3)
@@ -254,6 +288,30 @@ describe("a data loader", function()
       refused(path, nil, "cut short")
       dt.npy.save(path, dt.zeros({8}))
       refused(as(nil), nil, "1-D array of integers, but this is float32")
+    end)
+
+    it("archives and Git LFS pointers as tokens, but not tokens that only start like them", function()
+      files.write(path .. ".txt", ("some text "):rep(9))
+      for command, kind in pairs {["gzip -c %s > %s"] = "a gzip file", ["tar -cPf - %s > %s"] = "a tar archive"} do
+        files.shell(command, path .. ".txt", path)
+        refused(as "uint16", nil, kind .. ", not a file of tokens; unpack it")
+      end
+      for kind, bytes in pairs {
+        ["a zip archive"] = files.read(files.fixture "archive.npz"),
+        ["a Git LFS pointer"] = "version https://git-lfs.github.com/spec/v1\noid sha256:4d7a\nsize 12\n",
+        -- How bzip2, xz, zstd and lz4 start that text.
+        ["a bzip2 file"] = "\x42\x5a\x68\x39\x31\x41\x59\x26\x53\x59\xa0\x86\xc1\xfc",
+        ["an xz file"] = "\xfd\x37\x7a\x58\x5a\x00\x00\x04\xe6\xd6\xb4\x46\x02\x00",
+        ["a Zstandard file"] = "\x28\xb5\x2f\xfd\x04\x58\x8d\x00\x00\x50\x73\x6f\x6d\x65",
+        ["an LZ4 file"] = "\x04\x22\x4d\x18\x64\x40\xa7\x14\x00\x00\x00\xaf\x73\x6f",
+      } do
+        files.write(path, bytes)
+        refused(as "uint8", nil, kind)
+      end
+      for _, start in ipairs {"PK\3\4", "\31\139\8\0", "BZh9", "\40\181\47\253", "<html>", "GGUF", "\128\2"} do
+        files.write(path, start .. ("\9\1"):rep(40))
+        assert.equal(start:byte(1) + 256 * start:byte(2), loader(as "uint16", {batch_size = 1}):next():tolist()[1][1])
+      end
     end)
 
     it("a file that changes, and stays where it was", function()

@@ -35,6 +35,7 @@ local Tokens = {}
 ---@field placements? dt.Placement[]
 ---@field device? string
 ---@field digest? ffi.cdata* a dt_source_digest
+---@field rehashed? boolean whether the digest is of a tensor, and follows writes to it
 
 local sources = {}
 
@@ -146,7 +147,8 @@ end
 ---Ranks compare a source only if each has its own copy, and its batches span several of them.
 ---@param column dt.Column
 local function is_compared(column)
-  return column.mesh and #column.mesh.ranks > 1 and not (column.tensor and column.tensor.mesh)
+  local mesh = column.mesh
+  return mesh and #mesh.ranks > 1 and mesh:coordinate() and not (column.tensor and column.tensor.mesh)
 end
 
 ---Hashes a column's source, once the loader has said where its batches go.
@@ -162,6 +164,7 @@ function sources.digest(column, previous)
     handles.call(OP, C.dt_data_digest_file, column.file, column.digest)
   elseif is_compared(column) then
     handles.call(OP, C.dt_data_digest_tensor, handles.of(OP, column.tensor), column.digest)
+    column.rehashed = true
   end
 end
 
@@ -185,7 +188,7 @@ local function take_from_plain(column, batch)
   if not column.mesh then
     return rows
   end
-  if #column.mesh.ranks > 1 then
+  if column.rehashed then
     handles.call(OP, C.dt_data_digest_tensor, handles.of(OP, source), column.digest)
   end
   local by_row = {}
