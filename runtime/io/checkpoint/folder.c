@@ -406,7 +406,7 @@ dt_status dt_folder_poll_commit(const dt_folder *folder, bool *committed) {
     }
     dt_refresh_folder(folder->top);
     dt_manifest manifest;
-    *committed = dt_folder_read_manifest(folder, &manifest) == DT_OK &&
+    *committed = dt_folder_read_manifest(folder, &manifest) == DT_OK && manifest.generation &&
                  strcmp(manifest.generation, folder->generation) == 0;
     dt_manifest_destroy(&manifest);
     return *committed ? DT_OK : dt_bad_file("rank 0 has given it up");
