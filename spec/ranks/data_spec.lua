@@ -97,6 +97,14 @@ describe("a data loader", function()
     end
   end)
 
+  it("lets one rank take replicated batches of a plain tensor while the others wait", function()
+    local loader = dt.data.loader(dt.arange(4), {batch_size = 2, mesh = dt.mesh()})
+    local function take() assert.same({0, 1}, loader:next():to_local():tolist()) end
+    if dt.rank() == 0 then take() end
+    dt.barrier()
+    if dt.rank() > 0 then take() end
+  end)
+
   it("reads only this rank's bytes", function()
     local path, length = files.shared_folder() .. "/long", 12 * 4096
     if dt.rank() == 0 then files.write(path, ("x"):rep(24 * length + 1)) end

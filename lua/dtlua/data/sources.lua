@@ -168,6 +168,11 @@ function sources.digest(column, previous)
   end
 end
 
+---A batch's identity shows if ranks differ, so they need not meet to compare their pieces.
+local function wrap(piece, mesh, layout, shape)
+  return (ops.from_local(piece, mesh, layout, { shape = shape, run_check = false }))
+end
+
 ---@param column dt.Column
 ---@param tensor dt.Tensor a new one
 ---@return dt.Tensor tensor
@@ -196,7 +201,7 @@ local function take_from_plain(column, batch)
     by_row[axis] = placement.dim and placement.dim % #column.shape == 0 and placement or placements.Replicate()
   end
   local shape = { tonumber(batch.size), unpack(column.shape, 2) }
-  rows = sign(column, batch, ops.from_local(rows, column.mesh, by_row, { shape = shape }))
+  rows = sign(column, batch, wrap(rows, column.mesh, by_row, shape))
   return (ops.redistribute(rows, column.placements))
 end
 
@@ -207,7 +212,7 @@ local function take_from_distributed(column, batch)
   local source = column.tensor --[[@as dt.Tensor]]
   local all_rows = aim({ shape = { 0 }, dtype = C.DT_INT64, mesh = source.mesh }, batch)
   local numbers = handles.make(OP, C.dt_data_samples, batch, all_rows, source.device)
-  numbers = sign(column, batch, ops.from_local(numbers, source.mesh, nil, { shape = { tonumber(batch.size) } }))
+  numbers = sign(column, batch, wrap(numbers, source.mesh, nil, { tonumber(batch.size) }))
   return (ops.redistribute(ops.index_select(source, 0, numbers), column.mesh, column.placements))
 end
 

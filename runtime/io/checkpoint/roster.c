@@ -14,6 +14,7 @@
 #include "io/agree.h"
 #include "io/digest.h"
 #include "tensor/identity.h"
+#include "tensor/replicas.h"
 #include "tensor/transfer.h"
 
 #define OWN_KEYS "give each rank's own a key of its own, as in {[dt.rank()] = ...}"
@@ -80,6 +81,17 @@ static json_int_t number_in(const json_t *claim, size_t field) {
     return json_integer_value(json_array_get(claim, field));
 }
 
+/* Where every rank has the whole value, the values are compared, so their identities need not be.
+ */
+static json_int_t identity_of(const dt_item *item) {
+    if (!layout_of(item)) {
+        return 0;
+    }
+    const dt_spec *spec = item->tensor->spec;
+    bool whole = dt_first_replica(spec, spec->mesh->size - 1) == 0;
+    return whole ? 0 : (json_int_t)dt_tensor_identity(item->tensor);
+}
+
 /* jansson's constructors accept NULL, and pass it on. */
 static json_t *make_entry(const dt_item *item) {
     if (!item->tensor) {
@@ -102,13 +114,11 @@ static dt_status make_listing(roster *all) {
     int failed = 0;
     for (const dt_item *item = all->items; item < all->items + all->count; item++) {
         if (is_member(item)) {
-            json_int_t identity =
-                layout_of(item) ? (json_int_t)dt_tensor_identity(item->tensor) : 0;
             bool has_replicas = layout_of(item) && dt_has_replicas(item->tensor->spec);
             failed |=
                 json_object_set_new(listing, item->key,
                                     json_pack("[o, I, I, s?, b]", make_entry(item), layout_of(item),
-                                              identity, item->tie, has_replicas));
+                                              identity_of(item), item->tie, has_replicas));
         }
     }
     all->listing = failed ? NULL : json_dumps(listing, JSON_COMPACT);
@@ -189,7 +199,8 @@ static dt_status check_members(const roster *all, const dt_item *item) {
         }
         if (number_in(claim, LAYOUT) != layout_of(item) ||
             number_in(claim, IDENTITY) != number_in(all->claims[mesh->ranks[0]], IDENTITY)) {
-            return dt_invalid("%.200s lies on %s, but rank %d has another tensor under that key",
+            return dt_invalid("%.200s lies on %s, but rank %d has another tensor under that key, "
+                              "or has made or written it differently",
                               item->key, dt_mesh_text(mesh).chars, rank);
         }
     }
