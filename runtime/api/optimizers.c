@@ -7,6 +7,7 @@
 
 #include "api/entry.h"
 #include "api/private_optimizers.h"
+#include "autograd/compare.h"
 #include "autograd/leaves.h"
 #include "base/hash.h"
 #include "program/program.h"
@@ -146,11 +147,19 @@ static dt_update read_rule(const dt_optimizer_step *step) {
         step->count);
 }
 
-/* Ranks that step differently, say at different rates, are told when they next compare names. */
-static uint64_t digest(const dt_optimizer_step *step, const dt_tensor *grad) {
+/* Ranks that step differently, say at different rates, or from different state, are told when they
+ * next compare identities. It is 0 if nothing is known about a plain operand. */
+static uint64_t digest(const dt_optimizer_step *step, dt_tensor *const *given) {
     const double numbers[] = {step->rate,  step->decay,   step->beta1,
                               step->beta2, step->epsilon, step->count};
-    uint64_t hash = dt_tensor_identity(grad);
+    uint64_t hash = 1;
+    for (int role = MASTER; role < ROLES; role++) {
+        uint64_t identity = given[role] ? dt_tensor_identity(given[role]) : 1;
+        if (!identity && !given[PARAMETER]->spec->mesh) {
+            return 0;
+        }
+        hash = dt_mix(hash, identity);
+    }
     for (int i = 0; i < DT_COUNT(numbers); i++) {
         hash = dt_mix_scalar(hash, dt_real(numbers[i]));
     }
@@ -187,8 +196,7 @@ static dt_status update(const dt_optimizer_step *step, operands *o) {
     memcpy((void *)work.tensors, (const void *)o->staged, sizeof o->staged);
     DT_TRY(dt_perform(&work));
     dt_effects++;
-    const dt_tensor *grad = o->given[GRAD];
-    uint64_t change = grad->spec->mesh || dt_tensor_identity(grad) ? digest(step, grad) : 0;
+    uint64_t change = digest(step, o->given);
     for (int role = 0; role < GRAD; role++) {
         if (o->given[role]) {
             DT_TRY(finish(o->given[role], o->staged[role], change));
@@ -212,6 +220,20 @@ void dt_set_program_step(dt_program *program, int32_t index, const dt_optimizer_
     updating *details = (updating *)program->updates.items[index];
     details->rule = read_rule(step);
     details->count = step->count;
+}
+
+/* ---- Clipping ---- */
+
+dt_status dt_check_clipping(const dt_mesh *group, const dt_handle *parameters, int32_t count,
+                            double max_norm) {
+    dt_tensor **leaves = (dt_tensor **)calloc((size_t)count + 1, sizeof(dt_tensor *));
+    dt_status status = leaves ? DT_OK : dt_no_memory();
+    for (int i = 0; leaves && status == DT_OK && i < count; i++) {
+        status = dt_handle_get(parameters[i], &leaves[i]);
+    }
+    status = status == DT_OK ? dt_compare_gradients(group, leaves, count, max_norm) : status;
+    free((void *)leaves);
+    return status;
 }
 
 /* ---- Overflow ---- */

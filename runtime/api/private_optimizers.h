@@ -25,6 +25,10 @@ typedef struct dt_optimizer_step {
 /* The tensors may lie in any way on the parameter's mesh, and keep their layouts. */
 DT_API dt_status dt_optimize(const dt_optimizer_step *step);
 
+/* Fails unless the ranks agree on what they clip: see autograd/compare.h. */
+DT_API dt_status dt_check_clipping(const dt_mesh *group, const dt_handle *parameters, int32_t count,
+                                   double max_norm);
+
 /* Whether a tensor is a leaf whose gradients come from float16; or, for the handle 0, whether any
  * has ever been one. */
 DT_API dt_status dt_uses_float16(dt_handle tensor, int32_t *uses);

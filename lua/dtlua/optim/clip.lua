@@ -3,14 +3,32 @@
 local checks = require "dtlua.checks"
 local dt = require "dtlua.core"
 local errors = require "dtlua.errors"
+local ffi = require "ffi"
+local handles = require "dtlua.handles"
+local meshes = require "dtlua.mesh"
 local parameters = require "dtlua.optim.parameters"
 local sum_gradients = require "dtlua.optim.totals"
+local C = require("dtlua.native").C
 
 local OP = "clip_grad_norm"
-local SQUARES = {op = OP, sum = function(piece) return (piece * piece):sum() end}
+local Handles = ffi.typeof("dt_handle[?]")
+
+local function sum_squares(piece)
+  return (piece * piece):sum()
+end
+
+local function compare_ranks(group, sources, max_norm)
+  local list, count = Handles(#sources), 0
+  for _, source in ipairs(sources) do
+    local parameter = parameters.current(source)
+    if parameter then list[count], count = handles.of(OP, parameter), count + 1 end
+  end
+  handles.call(OP, C.dt_check_clipping, meshes.pointer(group), list, count, max_norm)
+end
 
 local function clip(sources, max_norm)
-  local squares, bundles = sum_gradients(SQUARES, sources)
+  local function compare(group) compare_ranks(group, sources, max_norm) end
+  local squares, bundles = sum_gradients({op = OP, sum = sum_squares, compare = compare}, sources)
   local norm = squares:sqrt()
   if max_norm == math.huge then return norm end
   -- A rank outside the meshes has no norm and no elements, but it makes the same writes.

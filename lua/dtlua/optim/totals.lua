@@ -79,12 +79,13 @@ end
 
 local function sum_on_one_mesh(total, bundle, dtype)
   local mesh, placements = bundle.mesh, {}
+  if mesh and total.compare then total.compare(mesh) end
   local term = local_sum(total, bundle, bundle.cut, dtype, mesh and mesh.device or (bundle.grads[1] or {}).device)
   if not mesh then return term end
   for axis = 1, mesh.ndim do
     placements[axis] = bundle.cut[axis] and SUM or REPLICATE
   end
-  return dt.from_local(term, mesh, placements, {shape = {}})
+  return dt.from_local(term, mesh, placements, {shape = {}, run_check = false})
 end
 
 -- Whether two meshes share some ranks while neither holds the other.
@@ -124,6 +125,7 @@ end
 -- counts once, although the rest of the job holds copies of it.
 local function sum_across_meshes(total, bundles, dtype)
   local group, widest = find_group(bundles)
+  if total.compare then total.compare(group) end
   local row_of, terms, picks = {}, {}, {}
   for position, rank in ipairs(group.ranks) do
     row_of[rank] = position - 1
@@ -143,12 +145,16 @@ local function sum_across_meshes(total, bundles, dtype)
     end
     sum = all:sum()
   end
-  return dt.from_local(sum, widest or group, nil, {shape = {}})
+  -- Ranks that count different copies of a sub-mesh must come to the same sum, so from_local compares those.
+  local options = {shape = {}}
+  if total.every_copy then options.run_check = false end
+  return dt.from_local(sum, widest or group, nil, options)
 end
 
 ---@class dtlua.optim.Total
 ---@field op string
 ---@field sum fun(piece: dt.Tensor): dt.Tensor what a piece adds
+---@field compare fun(group: dt.Mesh)? is called with the ranks whose sums are about to be joined
 ---@field every_copy boolean? whether all copies of a sub-mesh or a plain gradient count, so that all ranks agree
 
 ---@param total dtlua.optim.Total
