@@ -28,7 +28,7 @@ static dt_status need(dt_program *program, const dt_replica_check *check, const 
     needed[index] = true;
     if (index < program->arguments.count && !arguments[index].view.spec->mesh) {
         view = &arguments[index].view;
-    } else if (program->buffers.items[index].role != DT_CAPTURED) {
+    } else if (index < program->arguments.count || program->buffers.items[index].role < DT_BOUND) {
         return DT_OK;
     }
     return add_input(program, (dt_shared_input){check->mesh, check->axes, .view = *view}, seen);
@@ -101,7 +101,8 @@ dt_status dt_find_shared_inputs(dt_program *program, const dt_replica_check *che
 /* ---- Hashing them ---- */
 
 /* The ranks that must share a word stand in a ring. Each adds a hash of the word and its own
- * position, and takes away one of the word and the next position. So equal words cancel. */
+ * position, and takes away one of the word and the next position. So equal words cancel. dt_mix
+ * will not do: for neighbouring positions its results differ by one of only a few values. */
 static uint64_t ring_term(const dt_mesh *mesh, unsigned axes, uint64_t word) {
     if (!mesh || mesh->home < 0) {
         return 0;
@@ -116,22 +117,26 @@ static uint64_t ring_term(const dt_mesh *mesh, unsigned axes, uint64_t word) {
         next -= axes >> axis & 1 ? coordinate * mesh->step[axis] : 0;
     }
     word = dt_mix(mesh->entry.hash, word);
-    return dt_mix(word, (uint64_t)mesh->home) - dt_mix(word, (uint64_t)next);
+    return dt_hash(&word, sizeof word, (uint64_t)mesh->home) -
+           dt_hash(&word, sizeof word, (uint64_t)next);
 }
 
-/* Its values are read again only after a write. */
+/* An older tensor, whose values are read again only after a write; or a leaf's gradient, which may
+ * be another tensor at each call. */
 static dt_status hash_captured(const dt_program *program, dt_shared_input *input) {
-    dt_tensor view = *program->buffers.items[input->view.buffer].anchor;
+    const dt_buffer *buffer = &program->buffers.items[input->view.buffer];
+    bool bound = buffer->role == DT_BOUND;
+    dt_tensor view = *buffer->anchor;
     const dt_storage *origin = dt_tensor_origin(&view)->storage;
     if (origin->mesh && !origin->opaque) { /* a distributed tensor's piece */
         input->hash = 0;
         return DT_OK;
     }
-    if (input->hash && input->version == origin->version && !origin->loan) {
+    if (!bound && input->hash && input->version == origin->version && !origin->loan) {
         return DT_OK;
     }
     view.spec = input->view.spec;
-    view.offset = input->view.offset;
+    view.offset = input->view.offset + (bound ? view.offset : 0);
     memcpy(view.stride, input->view.stride, sizeof view.stride);
     input->version = origin->version;
     return dt_fingerprint(&view, dt_tensor_identity(&view), input->mesh, &input->hash);
