@@ -39,7 +39,7 @@ static dt_status disagree(const row *mine, int column, int32_t a, int32_t b) {
             : "their plain parameters have different gradients, so there is no joint norm. To sum "
               "those over the ranks, replicate the parameters on a mesh, as dt.distribute_module "
               "does; to keep them apart, clip them in a call of their own";
-    return dt_fail(DT_ERROR_MISMATCH, "ranks %d and %d disagree: %s", a, b, how);
+    return dt_invalid("ranks %d and %d disagree: %s", a, b, how);
 }
 
 /* A rank outside a mesh may have skipped its calls, so its word for that mesh does not count. */

@@ -359,3 +359,63 @@ describe("clip_grad_norm", function()
     expect.failure(function() dt.clip_grad_norm({}) end, "the largest norm must be a number")
   end)
 end)
+
+if mesh:size() > 1 then
+  describe("ranks that disagree", function()
+    local odd = dt.rank() == mesh:size() - 1 and 1 or 0
+
+    local function sharded(target)
+      return with_grad({3, 4}, {mesh = target or mesh, placements = {S(0)}})
+    end
+
+    it("about the largest norm get a message before any gradient changes", function()
+      for _, params in ipairs {{sharded()}, {sharded(mesh:select(0, 0)), sharded(mesh)}} do
+        expect.failure(function() dt.clip_grad_norm(params, 1 + odd) end, "disagree", "different largest norms")
+        assert.same({3, 4}, params[#params].grad:tolist())
+      end
+    end)
+
+    it("about a gradient get a message from clipping, in any layout", function()
+      for _, placement in ipairs {R, S(0)} do
+        local w = with_grad({3, 4}, {placements = {placement}})
+        w.grad = w.grad * (1 + odd)
+        expect.failure(function() dt.clip_grad_norm(w, math.huge) end, "different gradients")
+        w.grad = odd == 0 and w.grad or nil
+        expect.failure(function() dt.clip_grad_norm(w, math.huge) end, "different gradients")
+      end
+    end)
+
+    it("about a plain gradient beside distributed ones get a message, also from a replay", function()
+      local w, plain = sharded(), with_grad({12})
+      local function norm() return dt.clip_grad_norm({w, plain}, math.huge) end
+      for _, call in ipairs {norm, dt.capture(norm)} do
+        for _ = 1, 2 do
+          plain.grad = dt.tensor({12})
+          assert.equal(13, call():item())
+        end
+        plain.grad = dt.tensor({12 - 24 * odd})
+        expect.failure(function() call() end, "plain parameters have different gradients", "distribute_module")
+      end
+    end)
+
+    it("about an optimizer's state have different weights afterwards", function()
+      local w = sharded()
+      local optimizer = AdamW({w})
+      optimizer:state_dict().state[1].exp_avg:fill_(odd)
+      optimizer:step()
+      w.grad = w:detach()
+      expect.failure(function() dt.clip_grad_norm(w, 1) end, "different gradients")
+    end)
+
+    it("about a replay's rate get a message, whatever the rates are", function()
+      local w = sharded()
+      local optimizer = SGD({w})
+      local step = dt.capture(function() optimizer:step() end)
+      step()
+      for rate = 1, 32 do
+        optimizer.lr = rate + odd
+        expect.failure(function() step() end, "disagree about the settings")
+      end
+    end)
+  end)
+end
