@@ -7,6 +7,7 @@ local deferred = require "dtlua.nn.deferred"
 local dt = require "dtlua.core"
 local errors = require "dtlua.errors"
 local tracing = require "dtlua.capture.tracing"
+local strays = require "dtlua.nn.strays"
 local unordered = require "dtlua.unordered"
 
 ---@class dtlua.nn.Field
@@ -17,27 +18,37 @@ local unordered = require "dtlua.unordered"
 
 ---What lies behind a module, out of its user's reach.
 ---@class dtlua.nn.State
+---@field module dtlua.nn.Module
 ---@field class dtlua.nn.Module
 ---@field class_name string
 ---@field fields dtlua.nn.Field[] in the order of their first assignment
 ---@field by_name table<string, dtlua.nn.Field>
 ---@field values table<string, any> child modules and ordinary values
----@field pre_hooks {fn: function}[]
----@field hooks {fn: function}[]
----@field call function? what calling it does, if hooks.surround has changed that
+---@field parents table<dtlua.nn.State, string> those that were given it as a child, and its name there; weak
+---@field pre_hooks dtlua.nn.Hook[]
+---@field hooks dtlua.nn.Hook[]
+---@field around function? runs each of its calls, if hooks.surround has given it something to do
+---@field method (fun(name: string, method: function): function)? what its methods read as, once it is sharded
+---@field replay function? runs what its calls gave to dt.recompute, the second time
 ---@field distributed boolean? whether distribute_module was applied
 ---@field has_input_fn boolean? whether that was given one
 ---@field mesh dt.Mesh? of the latest distribute_module, parallelize or fully_shard that it was the root of
 ---@field pipeline dtlua.pipeline.Settings? if it is one
 ---@field styled_axes table<integer, boolean>? the mesh axes on which parallelize gave it a style
 ---@field linear function? what a Linear calls in place of dt.linear, if a plan has changed that
----@field replicates_inputs boolean? whether it was the root of a parallelize
+---@field replicates_inputs boolean? whether it replicates the plain tensors that it is called with
 ---@field releases boolean? whether it frees the parameters that fully_shard gathers during its calls
 
-local fields = {}
+local fields = {
+  ---What an input was before fully_shard cast it, so that a method that loads it as a weight loses no precision.
+  ---@type table<dt.Tensor, dt.Tensor>
+  uncast = setmetatable({}, {__mode = "k"}),
+}
 
--- The tensors that become parameters when they are assigned to a new field.
-local is_parameter = setmetatable({}, {__mode = "k"})
+local is_parameter = strays.is_parameter
+
+-- These skip `check_tree`, which reads every table of the tree, however large.
+local EVERY_STEP = {zero_grad = true, clip_grad_norm = true, step = true}
 
 ---The state of a module, or nil for any other value.
 ---@return dtlua.nn.State?
@@ -133,14 +144,18 @@ local function keep_tensors(value, seen)
   end
 end
 
+local function adopt(state, name, child)
+  state.values[name], fields.find_state(child).parents[state] = child, name
+end
+
 local function reassign(state, field, value)
   local slot = Slot.of(value)
   if field.kind == "module" and fields.find_state(value) then
-    state.values[field.name] = value
+    adopt(state, field.name, value)
   elseif field.slot and slot then
     fields.register(state, field.name, field.kind, slot)
   elseif field.slot and dt.is_tensor(value) then
-    replace_tensor(state, field, value)
+    replace_tensor(state, field, field.kind == "parameter" and fields.uncast[value] or value)
   else
     errors.raise(state.class_name, "%q is a %s, so it takes a %s or nil, got %s", field.name, field.kind,
       field.slot and "tensor" or "module", checks.describe(value))
@@ -162,7 +177,7 @@ function fields.assign(state, name, value)
     reassign(state, field, value)
   elseif fields.find_state(value) then
     fields.register(state, name, "module")
-    state.values[name] = value
+    adopt(state, name, value)
   elseif is_parameter[value] or (slot and slot.is_parameter) then
     fields.register(state, name, "parameter", Slot.holding(value)).slot.is_parameter = true
   else
@@ -196,12 +211,24 @@ function fields.walk(op_name, root, visit, every_name)
   descend("", root)
 end
 
+---Refuses a tree that keeps layers or parameters in a Lua table.
+---@param op_name string
+function fields.check_tree(op_name, root)
+  local states, names = {}, {}
+  fields.walk(op_name, root, function(name, _, state)
+    table.insert(states, state)
+    table.insert(names, name)
+  end)
+  strays.check(op_name, states, names)
+end
+
 ---Lists the parameters and buffers of a tree in order. A tied one has one entry, with all of its names.
 ---@param op_name string
 ---@param accept (fun(field: dtlua.nn.Field): boolean)? which fields count; by default, all
 ---@return {slot: dtlua.nn.Slot, names: string[]}[]
 function fields.slots(op_name, root, accept)
   local entries, entry_of = {}, {}
+  if not EVERY_STEP[op_name] then fields.check_tree(op_name, root) end
   fields.walk(op_name, root, function(prefix, _, state)
     for _, field in ipairs(state.fields) do
       local slot = field.slot

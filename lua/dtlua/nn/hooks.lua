@@ -14,13 +14,18 @@ local hooks = {}
 ---@class dtlua.nn.HookHandle
 ---@field remove fun(self: dtlua.nn.HookHandle) stops the hook from being called
 
+---@class dtlua.nn.Hook
+---@field fn function
+---@field reach "forward"|"methods"|nil a plan's hook also runs for `module:forward(...)`, or for every method
+
 ---Adds a hook. The list is replaced, never edited, so a hook may add or remove hooks while it runs.
 ---@param state dtlua.nn.State
 ---@param list "pre_hooks"|"hooks"
 ---@param fn function
+---@param reach "forward"|"methods"|nil
 ---@return dtlua.nn.HookHandle
-function hooks.add(state, list, fn)
-  local entry, grown = {fn = fn}, {unpack(state[list])}
+function hooks.add(state, list, fn, reach)
+  local entry, grown = {fn = fn, reach = reach}, {unpack(state[list])}
   table.insert(grown, entry)
   state[list] = grown
   return {
@@ -66,10 +71,11 @@ local function gather(...)
   return count, count > 1 and {...} or (...)
 end
 
-local function call_with_hooks(module, state, forward, inputs)
-  inputs = unrolled.fold(#state.pre_hooks, run_pre_hook, inputs, state.pre_hooks, module, state)
+---@param lists {pre_hooks: dtlua.nn.Hook[], hooks: dtlua.nn.Hook[]}
+local function call_with_hooks(module, state, lists, forward, inputs)
+  inputs = unrolled.fold(#lists.pre_hooks, run_pre_hook, inputs, lists.pre_hooks, module, state)
   local count, given = gather(forward(module, unpack_list(inputs)))
-  local output = unrolled.fold(#state.hooks, run_hook, given, state.hooks, module, inputs)
+  local output = unrolled.fold(#lists.hooks, run_hook, given, lists.hooks, module, inputs)
   if count ~= 1 and rawequal(output, given) then -- a hook may still have added to the list
     return unrolled.unpack(output, count > 1 and math.max(count, unrolled.maxn(output)) or 0)
   end
@@ -78,11 +84,17 @@ local function call_with_hooks(module, state, forward, inputs)
 end
 
 local function call(module, state, ...)
-  local forward = module.forward
+  local forward = state.values.forward or state.class.forward
   tracing.watch(state.values, "training")
   if not forward then errors.raise(state.class_name, "has no forward method, so it cannot be called") end
   if #state.pre_hooks == 0 and #state.hooks == 0 then return forward(module, ...) end
-  return call_with_hooks(module, state, forward, {...})
+  return call_with_hooks(module, state, state, forward, {...})
+end
+
+---Calls `fn`, with nothing around it.
+---@param fn function
+function hooks.apply(fn, ...)
+  return fn(...)
 end
 
 ---Runs `enter` before each call of a module and its hooks, and `leave` after it, even if it fails.
@@ -90,8 +102,8 @@ end
 ---@param enter fun()
 ---@param leave fun()
 function hooks.surround(state, enter, leave)
-  local inner = state.call or call
-  state.call = function(...)
+  local inner = state.around or hooks.apply
+  state.around = function(...)
     enter()
     return errors.finally(leave, errors.attempt(inner, ...))
   end
@@ -100,8 +112,23 @@ end
 ---Carries out `module(...)`.
 ---@param state dtlua.nn.State
 function hooks.call(module, state, ...)
-  if deferred.is_active() then return deferred.suspend(state.call or call, module, state, ...) end
-  return (state.call or call)(module, state, ...)
+  if deferred.is_active() then return deferred.suspend(state.around or hooks.apply, call, module, state, ...) end
+  if state.around then return state.around(call, module, state, ...) end
+  return call(module, state, ...)
+end
+
+---Calls a method as `module(...)` calls forward, but with only the hooks that reach it.
+---@param state dtlua.nn.State
+---@param is_forward boolean
+---@param method function
+function hooks.call_method(module, state, is_forward, method, ...)
+  local lists = {pre_hooks = {}, hooks = {}}
+  for _, name in ipairs {"pre_hooks", "hooks"} do
+    for _, hook in ipairs(state[name]) do
+      if hook.reach == "methods" or hook.reach and is_forward then table.insert(lists[name], hook) end
+    end
+  end
+  return deferred.suspend(state.around or hooks.apply, call_with_hooks, module, state, lists, method, {...})
 end
 
 return hooks

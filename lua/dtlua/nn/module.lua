@@ -47,13 +47,12 @@ end
 -- instead of a loop that silently skips every layer.
 local function instantiate(class, ...)
   local class_name = debug.getmetatable(class).class_name
-  local by_name, values = {}, {training = true}
+  local module, by_name, values = newproxy(true), {}, {training = true}
   ---@type dtlua.nn.State
   local state = {
-    class = class, class_name = class_name, fields = {}, by_name = by_name, values = values,
-    pre_hooks = {}, hooks = {},
+    module = module --[[@as any]], class = class, class_name = class_name, fields = {}, by_name = by_name,
+    values = values, parents = setmetatable({}, {__mode = "k"}), pre_hooks = {}, hooks = {},
   }
-  local module = newproxy(true)
   local metatable = debug.getmetatable(module)
   metatable.module_state = state
   metatable.__tostring = describe
@@ -71,7 +70,9 @@ local function instantiate(class, ...)
     if type(name) == "number" then
       errors.raise(class_name, "cannot be indexed by a number; a list of modules has :get(i), from 0")
     end
-    return class[name]
+    value = class[name]
+    if state.method and type(value) == "function" then return state.method(name, value) end
+    return value
   end
   function metatable.__newindex(_, name, value)
     tracing.use_module(state, name)
@@ -156,6 +157,7 @@ end
 ---@return fun(): string, dtlua.nn.Module
 function Module:named_modules()
   local names, modules = {}, {}
+  fields.check_tree("named_modules", self)
   fields.walk("named_modules", self, function(name, module)
     table.insert(names, name)
     table.insert(modules, module)
@@ -222,7 +224,7 @@ function Module:state_dict()
   return state_dict.collect(self)
 end
 
----Copies values into the parameters and buffers, which keep their dtypes and layouts.
+---Copies values into the parameters and buffers, which keep their dtypes and layouts. An error changes nothing.
 ---@param tensors table<string, any>
 ---@param opts {strict: boolean?}? `strict = false` allows missing and unexpected names
 ---@return string[] missing
@@ -254,6 +256,7 @@ end
 ---@return self
 function Module:train(mode)
   mode = checks.typed("train", "the mode", mode, "boolean", true)
+  fields.check_tree("train", self)
   fields.walk("train", self, function(_, _, state) state.values.training = mode end)
   return self
 end

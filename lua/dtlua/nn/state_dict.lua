@@ -1,5 +1,7 @@
 -- Reading and loading all the tensors of a module by name.
 
+local Slot = require "dtlua.nn.slot"
+local check_loads = require "dtlua.nn.load_checks"
 local checks = require "dtlua.checks"
 local conform = require "dtlua.nn.conform"
 local deferred = require "dtlua.nn.deferred"
@@ -51,16 +53,18 @@ end
 local function match(module, tensors)
   local loads, missing, unexpected, known = {}, {}, {}, {}
   for _, entry in ipairs(fields.slots("load_state_dict", module, is_persistent)) do
-    local value
+    local names, values = {}, {}
     for _, name in ipairs(entry.names) do
       known[name] = true
       if type(tensors[name]) ~= "nil" then
-        value = deferred.resolve(tensors[name])
+        local value = deferred.resolve(tensors[name])
         check_value(name, value, entry.slot)
+        table.insert(names, name)
+        table.insert(values, fields.uncast[value] or value)
       end
     end
-    if value then
-      table.insert(loads, {slot = entry.slot, value = value})
+    if #names > 0 then
+      table.insert(loads, {slot = entry.slot, names = names, values = values})
     else
       table.insert(missing, entry.names[1])
     end
@@ -74,6 +78,21 @@ end
 
 local function load_one(slot, value)
   slot:copy_from(conform.to_layout(value, slot:metadata()))
+end
+
+-- A value may be another of the module's own tensors, as when two layers swap weights, and so must be read first.
+local function load_all(loads)
+  local loading, values = {}, {}
+  for _, load in ipairs(loads) do
+    loading[load.slot] = true
+  end
+  for i, load in ipairs(loads) do
+    local owner = Slot.of(load.values[1])
+    values[i] = loading[owner] and owner ~= load.slot and load.values[1]:clone() or load.values[1]
+  end
+  for i, load in ipairs(loads) do
+    dt.scope(load_one, load.slot, values[i])
+  end
 end
 
 ---@param tensors table<string, any>
@@ -94,9 +113,8 @@ function state_dict.load(module, tensors, opts)
     errors.raise("load_state_dict", "%s; {strict = false} loads the names that match",
       table.concat(faults, ", and "))
   end
-  for _, load in ipairs(loads) do
-    dt.scope(dt.no_grad, load_one, load.slot, load.value)
-  end
+  check_loads(loads)
+  dt.scope(dt.no_grad, load_all, loads)
   return missing, unexpected
 end
 

@@ -2,12 +2,12 @@
 
 local autograd = require "dtlua.autograd"
 local call = require "dtlua.ops.call"
+local calls = require "dtlua.parallel.calls"
 local checks = require "dtlua.checks"
 local dt = require "dtlua.core"
 local handles = require "dtlua.handles"
 local hooks = require "dtlua.nn.hooks"
 local meshes = require "dtlua.mesh"
-local unrolled = require "dtlua.unrolled"
 local C = require("dtlua.native").C
 
 local activations = {}
@@ -24,9 +24,12 @@ function activations.replicate_plain(x, mesh)
   return dt.from_local(own, mesh, nil, {shape = x.shape, run_check = false})
 end
 
-local function replicate_input(i, inputs, mesh)
-  local x = inputs[i]
-  if dt.is_tensor(x) and not x.mesh then inputs[i] = activations.replicate_plain(x, mesh) end
+local function is_plain(x)
+  return not x.mesh
+end
+
+local function write_to_plain(x, replicated)
+  if replicated.mesh:coordinate() then x:copy_(replicated:to_local():to(x.device)) end
 end
 
 ---A module's plain inputs are global values, which every rank has.
@@ -35,9 +38,10 @@ end
 function activations.replicate_plain_inputs(state, mesh)
   if state.replicates_inputs then return end
   state.replicates_inputs = true
-  hooks.add(state, "pre_hooks", function(_, inputs)
-    unrolled.each(unrolled.maxn(inputs), replicate_input, inputs, mesh)
-  end)
+  calls.convert_inputs(state, {
+    applies = is_plain, write_back = write_to_plain,
+    convert = function(x) return activations.replicate_plain(x, mesh) end,
+  })
 end
 
 local function is_on(x, mesh)
@@ -108,7 +112,7 @@ local function add_colwise(state, mesh, axis, shared)
     elseif x.requires_grad then
       autograd.reduce_gradient(x, axis - 1)
     end
-  end)
+  end, "forward")
 end
 
 local HALF = {float16 = true, bfloat16 = true}
@@ -128,14 +132,14 @@ local function add_rowwise(state, mesh, axis, sequence_dim)
   if sequence_dim then state.linear = scattering_linear(mesh, axis, sequence_dim) end
   hooks.add(state, "hooks", function(_, _, output)
     if is_on(output, mesh) then return place(output, axis, cut_sequence(output, sequence_dim)) end
-  end)
+  end, "forward")
 end
 
 local function add_sequence_parallel(state, mesh, axis, sequence_dim)
   hooks.add(state, "pre_hooks", function(_, inputs)
     local x = inputs[1]
     if is_on(x, mesh) then inputs[1] = place(x, axis, cut_sequence(x, sequence_dim)) end
-  end)
+  end, "forward")
 end
 
 ---@param targets {state: dtlua.nn.State, parent: dtlua.nn.State?, style: dtlua.parallel.Style}[]

@@ -1,5 +1,7 @@
 -- dt.distribute_module: puts a module on a mesh, as three callbacks direct.
 
+local activations = require "dtlua.parallel.activations"
+local calls = require "dtlua.parallel.calls"
 local checks = require "dtlua.checks"
 local deferred = require "dtlua.nn.deferred"
 local errors = require "dtlua.errors"
@@ -44,15 +46,19 @@ local function distribute_module(module, mesh, opts)
     errors.raise(OP, "this %s is distributed already; call it only once for a module", state.class_name)
   end
 
+  fields.check_tree(OP, module)
   if partition_fn then
     deferred.suspend(fields.walk, OP, module, function(name, child) partition_fn(name, child, mesh) end)
   end
   fields.replicate_plain(OP, module, mesh)
+  calls.track(state)
   if input_fn then
-    hooks.add(state, "pre_hooks", function(_, inputs) return input_fn(module, inputs, mesh) end)
+    hooks.add(state, "pre_hooks", function(_, inputs) return input_fn(module, inputs, mesh) end, "forward")
+  else
+    activations.replicate_plain_inputs(state, mesh)
   end
   if output_fn then
-    hooks.add(state, "hooks", function(_, _, output) return output_fn(module, output, mesh) end)
+    hooks.add(state, "hooks", function(_, _, output) return output_fn(module, output, mesh) end, "forward")
   end
   state.distributed, state.has_input_fn, state.mesh = true, input_fn ~= nil, mesh
   return module

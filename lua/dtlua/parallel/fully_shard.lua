@@ -8,6 +8,7 @@ local Slot = require "dtlua.nn.slot"
 local activations = require "dtlua.parallel.activations"
 local autograd = require "dtlua.autograd"
 local axes = require "dtlua.parallel.axes"
+local calls = require "dtlua.parallel.calls"
 local checks = require "dtlua.checks"
 local deferred = require "dtlua.nn.deferred"
 local dt = require "dtlua.core"
@@ -33,11 +34,8 @@ local fully_shard = {}
 -- What has been gathered, oldest first, and for each running call how much of that is older than the call.
 local held, marks = {}, {}
 
-local replay_in_call
-
 local function enter()
   marks[#marks + 1] = #held
-  autograd.surround_replay = replay_in_call
 end
 
 local function leave()
@@ -48,15 +46,14 @@ local function leave()
     lost = lost or (entry.cast_version and entry.cast_version ~= handles.version(entry.whole))
     autograd.release(entry.whole)
   end
-  if #marks == 0 then autograd.surround_replay = nil end
   if lost then
-    errors.raise(OP, "forward wrote to a parameter that was cast to compute_dtype, and that cannot reach the "
-      .. "shards; write to it outside forward")
+    errors.raise(OP, "a call of the module wrote to a parameter that was cast to compute_dtype, and that cannot reach "
+      .. "the shards; write to it outside forward, and outside methods that are given tensors")
   end
 end
 
 -- What a module gave to dt.recompute must see gathered parameters the second time too.
-function replay_in_call(fn, ...)
+local function replay_in_call(fn, ...)
   enter()
   errors.finally(leave, errors.attempt(fn, ...))
 end
@@ -130,12 +127,16 @@ local function plan_parameters(module, mesh, axis)
 end
 
 local function cast_inputs(state, dtype)
-  hooks.add(state, "pre_hooks", function(_, inputs)
-    for i = 1, table.maxn(inputs) do
-      local x = inputs[i]
-      if dt.is_tensor(x) and x.dtype ~= dtype and Slot.is_trainable(x.dtype) then inputs[i] = x:to(dtype) end
-    end
-  end)
+  calls.convert_inputs(state, {
+    applies = function(x) return x.dtype ~= dtype and Slot.is_trainable(x.dtype) end,
+    convert = function(x)
+      local cast = x:to(dtype)
+      fields.uncast[cast] = x
+      return cast
+    end,
+    -- The elements that were not written keep their precision.
+    write_back = function(x, cast) x:copy_(dt.where(cast:eq(x:to(dtype)), x, cast:to(x.dtype))) end,
+  })
 end
 
 local function owns_parameters(state)
@@ -148,7 +149,8 @@ end
 local function add_hooks(module, dtype)
   fields.walk(OP, module, function(name, _, state)
     if state.releases or #state.fields == 0 then return end
-    state.releases = true
+    state.releases, state.replay = true, replay_in_call
+    calls.track(state)
     hooks.surround(state, enter, leave)
     if dtype and (name == "" or owns_parameters(state)) then cast_inputs(state, dtype) end
   end)

@@ -147,6 +147,7 @@ local function parallelize(module, mesh, plan, opts)
   local state = fields.state(OP, module)
   mesh = meshes.resolve(OP, mesh)
   local axis = axes.find(OP, mesh, checks.options(OP, opts, {"axis"}).axis)
+  fields.check_tree(OP, module)
   local targets = match_plan(module, plan)
 
   for _, change in ipairs(plan_parameters(state, targets, mesh, axis)) do

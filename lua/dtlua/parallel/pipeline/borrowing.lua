@@ -39,7 +39,7 @@ function Borrowing.open(stages)
   local self = setmetatable({debts = {}, by_stage = {}}, Borrowing)
   for position, stage in ipairs(stages) do
     self.by_stage[position] = {}
-    for _, entry in ipairs(stage.mesh and fields.find_state(stage.run) and fields.slots(OP, stage.run) or {}) do
+    for _, entry in ipairs(stage.mesh and fields.find_state(stage.run) and fields.slots("step", stage.run) or {}) do
       local home = entry.slot:metadata().mesh
       if home and home ~= stage.mesh then table.insert(self.by_stage[position], self:debt(entry, stage.mesh)) end
     end
