@@ -248,6 +248,10 @@ describe("a stage that combines rows", function()
     end
   end)
 
+  it("is refused if it would broadcast its one row against the whole batch's", function()
+    expect.failure(function() dt.pipeline({ function(h) return h * x end }, { microbatches = 4 })(x) end, "in mul")
+  end)
+
   it("sees the batch with one micro-batch, and its micro-batch with mix_rows", function()
     assert.same({ { -1, -0.5 }, { 1, 3.5 }, { -2, -1.5 }, { 2, -1.5 } }, dt.pipeline({ centre })(x):tolist())
     assert.same({ { -1, -2 }, { 1, 2 }, { -2, 0 }, { 2, 0 } },

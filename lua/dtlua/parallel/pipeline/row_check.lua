@@ -12,8 +12,8 @@ local C = require("dtlua.native").C
 local OP = "pipeline"
 local CONSTANT, TOTAL, UNKNOWN = observe.CONSTANT, observe.TOTAL, observe.UNKNOWN
 local FRONT = {dim = 0, outer = 1}
-local MARKS = "give it as dt.parallel.shared(x) if all rows share it, or as dt.parallel.per_row(x) if dim 0 is the "
-  .. "batch"
+local MARKS = "in the call of the pipeline, write dt.parallel.shared(x) if all rows share it, or "
+  .. "dt.parallel.per_row(x) if dim 0 is the batch"
 
 ---A fact of the kind "rows" has the `input` that it comes from, and a "mixed" one the `op` and `line` that mixed.
 ---A "total" is a mean here, since a stage could divide a sum by the size of its micro-batch unseen.
@@ -62,12 +62,26 @@ function RowCheck:merge_inputs(op)
   return input
 end
 
+-- Whether a micro-batch of one row is broadcast against something with more, such as a mask for the whole batch.
+local function stretches(op, place)
+  local single, several = false, false
+  for i, shape in ipairs(op.shapes) do
+    for d, size in ipairs(shape) do
+      if dims.target(op, i, d - 1) == place.dim then
+        single = single or size == 1 and op.facts[i].place ~= nil
+        several = several or size > 1 and not op.facts[i].place
+      end
+    end
+  end
+  return single and several
+end
+
 function RowCheck:of_rows(op)
   local place, unclear = dims.follow(op, self.rows)
   if unclear then
     self.lost = op.name
     return UNKNOWN
-  elseif not place then
+  elseif not place or stretches(op, place) then
     return self:mix(op)
   end
   local input = self:merge_inputs(op)
