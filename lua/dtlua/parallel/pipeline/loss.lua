@@ -153,7 +153,8 @@ local RESIZED = {reshape = true, expand = true, squeeze = true}
 
 function Loss:of_rows(op)
   if op.family == "copy" then return observe.note(self, op.run(), op.facts[1]) end
-  local place = dims.follow(op, self.total) or self:stop()
+  local place = dims.follow(op, self.total)
+  if not place then return self:stop() end
   if place.dim == dims.REDUCED then
     if op.name ~= "sum" and op.name ~= "mean" then self:stop() end
     local term = op.run({rows.widen(op.operands[1])})

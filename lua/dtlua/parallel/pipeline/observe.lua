@@ -4,6 +4,7 @@
 -- this at any other time.
 
 local ffi = require "ffi"
+local activations = require "dtlua.parallel.activations"
 local call = require "dtlua.ops.call"
 local callbacks = require "dtlua.autograd.callbacks"
 local dtypes = require "dtlua.dtypes"
@@ -209,17 +210,27 @@ local function see_opaque(name)
   end
 end
 
+-- It uses from_local, which in general cannot be followed.
+local function see_replication(observer, original, x, mesh)
+  local op = new_op("input", "copy", nil)
+  add_operand(observer, op, x.__handle)
+  function op.run() return original(x, mesh) end
+  return observer:see(op)
+end
+
 local function see_info(observer, original, name, x)
   local found = original(name, x)
   resize(observer, x, found.shape)
   return found
 end
 
+---@type any[][] a table, the name of a function in it, and what sees its calls
 local ENTRIES = {
   {call, "run_row", see_row},
   {handles, "make", see_call "opaque"},
   {handles, "call", see_call "read"},
   {handles, "info", see_info},
+  {activations, "replicate_plain", see_replication},
   {handles, "adopt", see_opaque "custom_op"}, -- a result under a new handle
   {callbacks, "add", see_opaque "callback"}, -- code that backward will run
 }
