@@ -13,6 +13,7 @@ local placements = require "dtlua.placements"
 local random = require "dtlua.random"
 local sharing = require "dtlua.sharing"
 local target = require "dtlua.target"
+local tracing = require "dtlua.capture.tracing"
 
 ---@class dt.Core: dt.Factories, dt.Ops, dt.LayoutOps, dt.ValueOps, dt.GradientOps, dt.SharingOps
 ---@field version string such as "0.1.0"
@@ -80,6 +81,7 @@ end
 ---Monotonic seconds.
 ---@return number
 function dt.clock()
+  tracing.use_hidden_state "dt.clock"
   return (C.dt_clock())
 end
 
@@ -95,6 +97,7 @@ local statistics = ffi.new("dt_statistics") --[[@as any]]
 ---Bytes on this rank. `live` includes tensors that are unreachable but not yet collected.
 ---@return {live: integer, peak: integer, cached: integer}
 function dt.memory_stats()
+  tracing.use_hidden_state "dt.memory_stats"
   handles.sweep()
   C.dt_get_statistics(statistics)
   return { live = statistics.live, peak = statistics.peak, cached = statistics.cached }
@@ -103,6 +106,7 @@ end
 ---The tensor data that this rank has exchanged so far.
 ---@return {collectives: integer, bytes_sent: integer, bytes_received: integer}
 function dt.comm_stats()
+  tracing.use_hidden_state "dt.comm_stats"
   C.dt_get_statistics(statistics)
   return {
     collectives = statistics.collectives,

@@ -142,17 +142,7 @@ end
 function random.generator(seed)
   local stream = ffi.new("dt_generator", word("generator", "the seed", seed), 0)
   tracing.use_stream(stream, true)
-  local generator = wrap(stream)
-  if tracing.notes then
-    tracing.notes.generators[generator] = true
-  end
-  return generator
-end
-
----@param value any
----@return boolean
-function random.is_generator(value)
-  return streams[value] ~= nil
+  return wrap(stream)
 end
 
 ---The stream that plain and distributed tensors share.

@@ -183,8 +183,16 @@ dt_status dt_begin_recompute(int64_t callback) {
     return dt_replay_open(callback);
 }
 
-dt_status dt_end_recompute(int32_t finished) {
-    return dt_replay_close(finished);
+dt_status dt_rewind_recompute(void) {
+    return dt_replay_rewind();
+}
+
+int32_t dt_recompute_rewrote(void) {
+    return dt_replay_rewrote();
+}
+
+dt_status dt_end_recompute(int32_t finished, int32_t keep) {
+    return dt_replay_close(finished, keep);
 }
 
 double dt_next_dropped_callback(void) {

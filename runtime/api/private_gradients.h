@@ -57,7 +57,11 @@ DT_API dt_status dt_track_custom(int64_t callback, dt_argument *values, int32_t 
                                  int32_t saved_count, int32_t result_count);
 
 DT_API dt_status dt_begin_recompute(int64_t callback);
-DT_API dt_status dt_end_recompute(int32_t finished);
+
+/* See dt_replay_rewind, dt_replay_rewrote and dt_replay_close. */
+DT_API dt_status dt_rewind_recompute(void);
+DT_API int32_t dt_recompute_rewrote(void);
+DT_API dt_status dt_end_recompute(int32_t finished, int32_t keep);
 
 /* The number of a callback that the tape has dropped, or 0. */
 DT_API double dt_next_dropped_callback(void);

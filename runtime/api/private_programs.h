@@ -16,10 +16,6 @@ DT_API dt_status dt_capture_pause(void);
 DT_API void dt_capture_resume(void);
 DT_API dt_status dt_capture_stream(dt_generator *generator, int32_t seeding);
 
-/* Whether the work so far has touched the memory of a tensor that is older than the capture. */
-DT_API int32_t dt_capture_has_used(dt_handle tensor);
-DT_API int32_t dt_capture_is_state(dt_handle tensor);
-
 /* Looks at the programs of one function, newest first, of which those in the mask `eligible` suit
  * the script. Gives the index of the one that all ranks will replay, or -1. */
 DT_API dt_status dt_capture_choose(struct dt_program *const *programs, int32_t program_count,

@@ -66,16 +66,6 @@ dt_status dt_capture_stream(dt_generator *generator, int32_t seeding) {
     return dt_trace_stream(generator, seeding);
 }
 
-int32_t dt_capture_has_used(dt_handle tensor) {
-    dt_tensor *x;
-    return dt_handle_get(tensor, &x) == DT_OK && dt_trace_has_used(x);
-}
-
-int32_t dt_capture_is_state(dt_handle tensor) {
-    dt_tensor *x;
-    return dt_handle_get(tensor, &x) == DT_OK && dt_trace_is_state(x);
-}
-
 dt_status dt_capture_choose(dt_program *const *programs, int32_t program_count, uint32_t eligible,
                             const dt_handle *arguments, int32_t count, int32_t *chosen) {
     DT_TRY(get_tensors(arguments, count, 0));

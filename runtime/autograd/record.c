@@ -24,7 +24,6 @@ dt_status dt_record_needed(const dt_operand *operands, int count, bool *needed) 
                 "gradients pass through, and they cannot follow it here; write to the whole "
                 "tensor, as in x[index] = value, and take views afterwards");
         }
-        DT_TRY(dt_replay_watch(tensor));
         *needed = *needed || dt_node_of(tensor);
     }
     return DT_OK;

@@ -3,6 +3,7 @@
 
 #include <stdlib.h>
 
+#include "autograd/inputs.h"
 #include "base/list.h"
 #include "tensor/coherence.h"
 
@@ -59,7 +60,7 @@ struct dt_replay {
     uint64_t start; /* storage with a lower serial number is older than the first run */
     int64_t next;   /* the place that a replay fills next; -1 in the first run */
     DT_LIST(place) places;
-    DT_LIST(dt_saved) watched;
+    dt_inputs inputs;
 };
 
 static dt_replay *innermost;
@@ -77,12 +78,9 @@ static void release_replay(dt_replay *replay) {
         dt_spec_release(replay->places.items[i].spec);
         dt_tensor_release(replay->places.items[i].made.tensor);
     }
-    for (int64_t i = 0; i < replay->watched.count; i++) {
-        dt_tensor_release(replay->watched.items[i].tensor);
-    }
+    dt_inputs_clear(&replay->inputs);
     dt_callback_release(replay->callback);
     free(replay->places.items);
-    free(replay->watched.items);
     free(replay);
 }
 
@@ -116,6 +114,8 @@ dt_status dt_saved_set(const dt_tensor *tensor, dt_saved *saved) {
     if (!own) {
         return keep(tensor, saved);
     }
+    DT_TRY(
+        keep(tensor, &replay->places.items[replay->places.count - 1].made)); /* until it closes */
     replay->references++;
     *saved = (dt_saved){.replay = replay, .index = replay->places.count - 1};
     return DT_OK;
@@ -133,11 +133,7 @@ void dt_saved_clear(dt_saved *saved) {
     *saved = (dt_saved){0};
 }
 
-static dt_status check_unchanged(const dt_saved *saved, const char *user) {
-    if (!saved->tensor || dt_tensor_origin(saved->tensor)->storage->version == saved->version) {
-        return DT_OK;
-    }
-    const dt_spec *spec = saved->tensor->spec;
+static dt_status changed(const dt_spec *spec, const char *user) {
     return dt_invalid("a %s tensor of shape %s, which %s needs for its gradient, has been changed "
                       "in place since; change a clone() of it, or do so after backward",
                       dt_dtype_name(spec->dtype), dt_shape_text((int)spec->ndim, spec->shape).chars,
@@ -145,10 +141,13 @@ static dt_status check_unchanged(const dt_saved *saved, const char *user) {
 }
 
 dt_status dt_saved_check(const dt_saved *saved, const char *user) {
-    for (int64_t i = 0; saved->replay && i < saved->replay->watched.count; i++) {
-        DT_TRY(check_unchanged(&saved->replay->watched.items[i], "dt.recompute"));
+    const dt_tensor *input = saved->replay ? dt_inputs_find_changed(&saved->replay->inputs) : NULL;
+    if (input) {
+        return changed(input->spec, "dt.recompute");
     }
-    return check_unchanged(saved, user);
+    return saved->tensor && dt_tensor_origin(saved->tensor)->storage->version != saved->version
+               ? changed(saved->tensor->spec, user)
+               : DT_OK;
 }
 
 dt_replay *dt_saved_fetch(dt_saved *saved) {
@@ -165,6 +164,33 @@ dt_replay *dt_saved_fetch(dt_saved *saved) {
     return NULL;
 }
 
+/* Tells the stretches in their first run of the older memory that they use. */
+static dt_status observe_access(const dt_tensor *tensor, bool writing) {
+    const dt_tensor *origin = dt_tensor_origin(tensor);
+    dt_status status = DT_OK;
+    dt_access_observer = NULL; /* the copy before a write is no part of the stretch */
+    for (dt_replay *replay = innermost; status == DT_OK && replay && replay->next < 0;
+         replay = replay->outer) {
+        if (origin->storage->serial < replay->start) {
+            status = dt_inputs_note(&replay->inputs, origin, writing);
+        }
+    }
+    dt_access_observer = observe_access;
+    return status;
+}
+
+static void make_innermost(dt_replay *replay) {
+    innermost = replay;
+    dt_access_observer = replay && replay->next < 0 ? observe_access : NULL;
+}
+
+static void enter(dt_replay *replay, int64_t next) {
+    replay->references++;
+    replay->next = next;
+    replay->outer = innermost;
+    make_innermost(replay);
+}
+
 dt_status dt_replay_open(int64_t callback) {
     dt_replay *replay = calloc(1, sizeof *replay);
     if (!replay || dt_callback_new(callback, &replay->callback) != DT_OK) {
@@ -172,48 +198,48 @@ dt_status dt_replay_open(int64_t callback) {
         return dt_no_memory();
     }
     replay->start = dt_storages_made;
-    dt_replay_reopen(replay);
-    replay->next = -1;
+    enter(replay, -1);
     return DT_OK;
 }
 
 void dt_replay_reopen(dt_replay *replay) {
-    replay->references++;
-    replay->next = 0;
-    replay->outer = innermost;
-    innermost = replay;
+    enter(replay, 0);
 }
 
-dt_status dt_replay_close(bool finished) {
+dt_status dt_replay_rewind(void) {
+    return dt_inputs_rewind(&innermost->inputs);
+}
+
+bool dt_replay_rewrote(void) {
+    return dt_inputs_have_new_history(&innermost->inputs);
+}
+
+static void end_first_run(dt_replay *replay, bool keep) {
+    if (keep) {
+        dt_inputs_clear(&replay->inputs);
+        return;
+    }
+    dt_inputs_seal(&replay->inputs);
+    for (int64_t i = 0; i < replay->places.count; i++) {
+        dt_tensor_release(replay->places.items[i].made.tensor);
+        replay->places.items[i].made.tensor = NULL;
+    }
+}
+
+dt_status dt_replay_close(bool finished, bool keep) {
     dt_replay *replay = innermost;
+    dt_status status = DT_OK;
+    if (replay->next < 0) {
+        end_first_run(replay, keep);
+    } else {
+        status = dt_inputs_return(&replay->inputs);
+    }
     bool short_of_values = finished && replay->next >= 0 && replay->next < replay->places.count;
-    innermost = replay->outer;
+    make_innermost(replay->outer);
     release_replay(replay);
-    return short_of_values ? diverged() : DT_OK;
+    return short_of_values ? diverged() : status;
 }
 
 int64_t dt_replay_callback(const dt_replay *replay) {
     return replay->callback->number;
-}
-
-static bool watches(const dt_replay *replay, const dt_storage *storage) {
-    for (int64_t i = replay->watched.count - 1; i >= 0; i--) {
-        if (replay->watched.items[i].tensor->storage == storage) {
-            return true;
-        }
-    }
-    return false;
-}
-
-dt_status dt_replay_watch(const dt_tensor *tensor) {
-    for (dt_replay *replay = innermost; replay && replay->next < 0; replay = replay->outer) {
-        const dt_tensor *origin = dt_tensor_origin(tensor);
-        if (origin->storage->serial < replay->start && !watches(replay, origin->storage)) {
-            DT_TRY(DT_LIST_ADD(&replay->watched, (dt_saved){0}));
-            dt_status status = keep(origin, &replay->watched.items[replay->watched.count - 1]);
-            replay->watched.count -= status != DT_OK;
-            DT_TRY(status);
-        }
-    }
-    return DT_OK;
 }

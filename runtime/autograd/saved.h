@@ -40,10 +40,16 @@ dt_replay *dt_saved_fetch(dt_saved *saved);
 /* Stretches nest. One is opened for its first run, and reopened for its replay. */
 dt_status dt_replay_open(int64_t callback);
 void dt_replay_reopen(dt_replay *replay);
-dt_status dt_replay_close(bool finished);
 int64_t dt_replay_callback(const dt_replay *replay);
 
-/* Notes that the open stretches, if any, read a tensor. */
-dt_status dt_replay_watch(const dt_tensor *tensor);
+/* After reopening: gives older tensors that the first run wrote the values that it found in them,
+ * until the stretch is closed. */
+dt_status dt_replay_rewind(void);
+
+/* Whether the first run has given an older tensor a new history, which a replay cannot do again. */
+bool dt_replay_rewrote(void);
+
+/* With `keep`, the values of a first run stay, and there will be no replay. */
+dt_status dt_replay_close(bool finished, bool keep);
 
 #endif

@@ -22,7 +22,6 @@ void dt_find_changes(dt_program *program) {
             if (next->views[i].spec && (next->work.writes >> i & 1)) {
                 dt_buffer *written = &buffers[next->views[i].buffer];
                 written->changes |= changes;
-                written->preset |= !written->changes;
             }
         }
     }

@@ -33,7 +33,6 @@ typedef struct dt_buffer {
     bool holds_leaf;
     bool holds_gradient; /* that a call leaves in a leaf */
     bool changes;        /* its values may differ from call to call */
-    bool preset;         /* it is given a constant before that */
     size_t place;        /* of a temporary, in its device's arena */
 } dt_buffer;
 
@@ -158,8 +157,8 @@ static inline bool dt_waits(const dt_instruction *transfer) {
     return *(const bool *)transfer->work.details;
 }
 
-/* Sets `preset`, and `changes` in the buffers that depend on a bound one, a draw, or state that the
- * program writes. */
+/* Sets `changes` in the buffers that depend on a bound one, a draw, or state that the program
+ * writes. */
 void dt_find_changes(dt_program *program);
 
 /* Makes it an error to use the leftovers, whose values a replay does not renew. */

@@ -96,21 +96,6 @@ static dt_status find_buffer(const dt_tensor *tensor, int32_t *index) {
     return *index >= 0 ? DT_OK : add_sighting(tensor, index);
 }
 
-bool dt_trace_has_used(const dt_tensor *tensor) {
-    return known_buffer(tensor) >= 0;
-}
-
-bool dt_trace_is_state(const dt_tensor *tensor) {
-    int32_t index = known_buffer(tensor);
-    if (index < 0 || tensor->leaves > 0 ||
-        trace.program->buffers.items[index].role != DT_TEMPORARY) {
-        return false;
-    }
-    dt_find_changes(trace.program);
-    return trace.program->buffers.items[index].preset &&
-           trace.program->buffers.items[index].changes;
-}
-
 static dt_status make_view(const dt_tensor *tensor, dt_view *view) {
     *view = (dt_view){
         .spec = tensor->spec, .identity = dt_tensor_identity(tensor), .offset = tensor->offset};

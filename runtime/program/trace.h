@@ -15,11 +15,6 @@ void dt_trace_resume(void);
 /* Call before a stream is drawn from, or seeded. */
 dt_status dt_trace_stream(dt_generator *generator, bool seeding);
 
-bool dt_trace_has_used(const dt_tensor *tensor);
-
-/* Whether the function has made the tensor a constant, and then written other values to it. */
-bool dt_trace_is_state(const dt_tensor *tensor);
-
 /* Replaces each result by a new tensor for the caller, and compiles the program. All its ranks call
  * this together. The trace ends, also after a failure. */
 dt_status dt_trace_end(dt_tensor **results, int count, bool fold, bool merge, dt_program **program);

@@ -13,6 +13,8 @@ enum {
     MAX_DEPTH = 16
 };
 
+dt_status (*dt_access_observer)(const dt_tensor *tensor, bool writing);
+
 static int depth_of(const dt_storage *storage) {
     int depth = 0;
     for (; storage->mirror; storage = storage->mirror->base->storage) {
@@ -141,6 +143,7 @@ dt_status dt_tensor_settle(const dt_tensor *tensor) {
                           "Use Shard(dim) for parts, or Partial() for terms of a sum; --check "
                           "shows where it was made");
     }
+    DT_TRY(dt_access_observer ? dt_access_observer(tensor, false) : DT_OK);
     return settle(tensor, !tensor->spec->mesh);
 }
 
@@ -164,6 +167,7 @@ dt_status dt_tensor_begin_write(const dt_tensor *tensor) {
         DT_TRY(dt_storage_check_writable(level->storage));
         DT_TRY(dt_transfers_finish(level->storage, true));
         if (!level->storage->mirror) {
+            DT_TRY(dt_access_observer ? dt_access_observer(tensor, true) : DT_OK);
             return dt_tensor_read(tensor);
         }
         if (level->storage->mirror->severed) {

@@ -39,11 +39,14 @@ void dt_tensor_pin(const dt_tensor *tensor);
 
 dt_status dt_tensor_settle(const dt_tensor *tensor);
 
+/* Unless it is NULL, told before each read and write that these functions announce. */
+extern dt_status (*dt_access_observer)(const dt_tensor *tensor, bool writing);
+
 /* Call before reading a tensor's memory. */
 static inline dt_status dt_tensor_read(const dt_tensor *tensor) {
     const dt_storage *storage = tensor->storage;
     return storage->transfers || storage->mirror || tensor->unequal ||
-                   storage->serial < dt_first_sound_storage
+                   storage->serial < dt_first_sound_storage || dt_access_observer
                ? dt_tensor_settle(tensor)
                : DT_OK;
 }

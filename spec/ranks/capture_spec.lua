@@ -14,15 +14,6 @@ local function placed(values, placement, options)
   return dt.tensor(values, options)
 end
 
---- A program that counts how often its function runs.
-local function counted(fn, options)
-  local runs = { count = 0 }
-  return dt.capture(function(...)
-    runs.count = runs.count + 1
-    return fn(...)
-  end, options), runs
-end
-
 --- The collectives of a replay.
 local function collectives(program, ...)
   program(...)
@@ -38,7 +29,7 @@ end
 describe("a program", function()
   it("runs its function once, and gives each call results of its own", function()
     local total = placed({ 0, 0, 0 })
-    local program, runs = counted(function(x, parts)
+    local program = dt.capture(function(x, parts)
       total:add_(x)
       return x * parts.scale + parts[1], { total = total, name = "sum" }, x
     end)
@@ -46,14 +37,14 @@ describe("a program", function()
     local x = placed { 4, 5, 6 }
     local second, later, copy = program(x, { placed { 0, 1, 2 }, scale = 2 })
     program(x:zero_(), { placed { 7, 7, 7 }, scale = 2 })
-    assert.equal(1, runs.count)
+    assert.equal(1, program.recordings)
     assert.same({ { 12, 14, 16 }, { 8, 11, 14 } }, { first:tolist(), second:tolist() })
     assert.same({ { 1, 2, 3 }, { 5, 7, 9 }, "sum" }, { state.total:tolist(), later.total:tolist(), later.name })
     assert.same({ { 1, 2, 3 }, { 4, 5, 6 } }, { same:tolist(), copy:tolist() })
   end)
 
   it("records again for other shapes, layouts, strides and values, and forgets the oldest", function()
-    local program, runs = counted(function(x, n) return x * n end)
+    local program = dt.capture(function(x, n) return x * n end)
     local square = placed { { 1, 2 }, { 3, 4 } }
     for _ = 1, 2 do
       assert.same({ 2, 4 }, program(placed { 1, 2 }, 2):tolist())
@@ -63,14 +54,15 @@ describe("a program", function()
       assert.same({ { 1, 2 }, { 3, 4 } }, program(square:redistribute { S(1) }, 1):tolist())
       assert.same({ { 1, 3 }, { 2, 4 } }, program(square:transpose(0, 1), 1):tolist())
     end
-    assert.equal(6, runs.count)
+    assert.equal(6, program.recordings)
     for n = 10, 30 do
       program(placed { 1, 2 }, n)
+      program(placed { 1, 2 }, n)
     end
-    runs.count = 0
+    local before = program.recordings
     program(placed { 1, 2 }, 30)
     program(placed { 1, 2 }, 2)
-    assert.equal(1, runs.count)
+    assert.equal(1, program.recordings - before)
   end)
 
   it("tells an argument from the same tensor as an upvalue", function()
@@ -88,18 +80,18 @@ describe("a program", function()
   it("reads and writes views of other memory, and keeps their copies fresh", function()
     local rows = placed({ { 1, 2 }, { 3, 4 }, { 5, 6 } }, S(1))
     local flat = rows:reshape { 6 }
-    local program, runs = counted(function(row) row:mul_(10) end)
+    local program = dt.capture(function(row) row:mul_(10) end)
     program(rows[0])
     program(rows[2])
-    assert.same({ 1, { 10, 20, 3, 4, 50, 60 } }, { runs.count, flat:tolist() })
+    assert.same({ 1, { 10, 20, 3, 4, 50, 60 } }, { program.recordings, flat:tolist() })
   end)
 
   it("records on all ranks when one rank's local argument changes", function()
-    local program, runs = counted(function(own) return dt.from_local(own:sum(), nil, { P() }):redistribute { R } end)
+    local program = dt.capture(function(own) return dt.from_local(own:sum(), nil, { P() }):redistribute { R } end)
     assert.equal(2 * size, program(dt.ones { 2 }):item())
     assert.equal(2 * size + 1, program(dt.ones { rank == 0 and 3 or 2 }):item())
     assert.equal(2 * size, program(dt.ones { 2 }):item())
-    assert.equal(2, runs.count)
+    assert.equal(2, program.recordings)
   end)
 
   it("does so also when it only wraps local work", function()
@@ -162,7 +154,7 @@ describe("a program", function()
   end)
 
   it("replays a function that makes a leaf of its argument", function()
-    local program, runs = counted(function(x)
+    local program = dt.capture(function(x)
       local leaf = x:detach():requires_grad_()
       dt.sum(leaf * leaf):backward()
       return leaf.grad
@@ -170,34 +162,18 @@ describe("a program", function()
     for i = 1, 3 do
       assert.same({ 2 * i, 4 }, program(placed { i, 2 }):tolist())
     end
-    assert.equal(1, runs.count)
+    assert.equal(1, program.recordings)
   end)
 
-  it("refuses state that is updated by assignment", function()
-    local x, total, sum, state = placed { 1, 2 }, placed { 0, 0 }, 0, { count = dt.zeros {} }
-    local function count() state.count = state.count + 1 end
-    for name, fn in pairs {
-      ['variable "total"'] = function(t) total = total + t; return total end,
-      ['variable "sum"'] = function(t) sum = sum + t end,
-      ['field "count"'] = function() count() end,
-      ["a table that it was given"] = function(t, cache) cache.keys = dt.cat({ cache.keys, t }, 0) end,
-    } do
-      expect.failure(function() dt.capture(fn)(x, { keys = x }) end, name, "in place")
-    end
-    local advance, cache = dt.capture(function(own) own.keys = own.keys * 2; return own end), { keys = x }
-    assert.same({ 8, 16 }, advance(advance(advance(cache))).keys:tolist())
-  end)
-
-  it("outdates the tensors that its function leaves behind, except constants", function()
-    local left, base = {}, placed { 1, 2 }
+  it("outdates the tensors that it leaves in an object which it returns, except constants", function()
+    local base = placed { 1, 2 }
     local program = dt.capture(function(x)
-      left.table = left.table or base * 10
-      left.argument, left.hidden, left.noise = x, x + 1, dt.rand { 2 }
-      left.result = left.hidden * left.table
-      return left.result
+      local own = setmetatable({ table = base * 10, argument = x, hidden = x + 1, noise = dt.rand { 2 } }, {})
+      own.result = own.hidden * own.table
+      return own.result, own
     end)
     local x = placed { 1, 1 }
-    local first = program(x)
+    local first, left = program(x)
     assert.same({ 2, 2 }, left.hidden:tolist())
     local reader = dt.capture(function() return left.hidden * 2 end)
     reader()
@@ -210,14 +186,14 @@ describe("a program", function()
   end)
 
   it("fills a new tensor with the 0-d one of each call", function()
-    local program, runs = counted(function(value, x)
+    local program = dt.capture(function(value, x)
       return dt.full({ 3 }, value, { placements = { P() } }), dt.full_like(x, x:sum())
     end)
     for i = 1, 2 do
       local terms, sums = program(dt.tensor(i), placed { i, 10 })
       assert.same({ { i, i, i }, { i + 10, i + 10 } }, { terms:tolist(), sums:tolist() })
     end
-    assert.equal(1, runs.count)
+    assert.equal(1, program.recordings)
   end)
 
   it("can compare replicas, and the gradients of a Partial's terms, while it records", function()
@@ -242,30 +218,6 @@ describe("a program", function()
     end
   end)
 
-  it("refuses state in a module's field, and state that is made at the first call", function()
-    local Cell = dt.nn.Module:extend "Cell"
-    function Cell:forward(x)
-      self.hidden = self.hidden + x
-      return self.hidden
-    end
-    local x, cell, total, own = placed { 1, 2 }, Cell(), nil, nil
-    cell.hidden = x * 0
-    expect.failure(function() dt.capture(cell)(x) end, 'field "hidden"')
-    expect.failure(function() dt.capture(function(module) return module(x) end)(cell) end, 'field "hidden"')
-    expect.failure(function()
-      dt.capture(function(t)
-        total = total or dt.zeros_like(t)
-        return total:add_(t)
-      end)(x)
-    end, 'variable "total"', "anew")
-    expect.failure(function()
-      dt.capture(function()
-        own = own or dt.generator(3)
-        return dt.rand({ 1 }, { generator = own })
-      end)()
-    end, 'variable "own"', "anew")
-  end)
-
   it("lets no gradient in or out", function()
     local w = placed({ 1, 2 }, S(0), { requires_grad = true })
     local double = dt.capture(function(x) return x * w end)
@@ -277,14 +229,14 @@ describe("a program", function()
 
   it("accumulates gradients, for upvalues and for each call's arguments", function()
     local w = placed({ 1, 1 }, R, { requires_grad = true })
-    local program, runs = counted(function(x, sync) dt.sum(x * w):backward { sync = sync } end)
+    local program = dt.capture(function(x, sync) dt.sum(x * w):backward { sync = sync } end)
     for step = 1, 8 do
       local x = placed({ { step, 0 }, { 0, 1 } }, S(0), { requires_grad = true })
       program(x, step % 2 == 0)
       assert.same({ { 1, 1 }, { 1, 1 } }, x.grad:tolist())
       assert.same({ step * (step + 1) / 2, step }, w.grad:tolist())
     end
-    assert.same({ { R }, true }, { w.grad.placements, runs.count <= 4 })
+    assert.same({ { R }, true }, { w.grad.placements, program.recordings <= 4 })
   end)
 end)
 
@@ -384,7 +336,7 @@ describe("describe", function()
       end
 
       local pairs_of_ranks = { dt.mesh({ 2 }, { ranks = { 0, 1 } }), rest }
-      local chain, runs = counted(function(own)
+      local chain = dt.capture(function(own)
         for _, mesh in ipairs(pairs_of_ranks) do
           own = mesh:coordinate() and dt.from_local(own:sum(), mesh, { P() }):full_tensor() or own
         end
@@ -394,7 +346,7 @@ describe("describe", function()
         local total = chain(dt.ones { rank == 0 and length or 1 }):item()
         assert.equal(rank == 0 and length + 1 or rank < 3 and length + 2 or 1, total)
       end
-      assert.equal(rank < 3 and 2 or 1, runs.count)
+      assert.equal(rank < 3 and 2 or 1, chain.recordings)
     end)
   end
 end)

@@ -19,12 +19,11 @@ local function build(setup)
   end)
 end
 
---- Gives the losses, the final weights, and how often the step's function ran.
+--- Gives the losses, the final weights, and how often the step was recorded.
 local function train(setup, wrap)
-  local model, runs, losses = build(setup), 0, {}
+  local model, losses = build(setup), {}
   local optimizer = dt.optim.AdamW(model, { lr = dt.optim.schedules.cosine(0.01, { steps = STEPS, warmup = 2 }) })
   local step = wrap(function(x, y)
-    runs = runs + 1
     optimizer:zero_grad()
     local loss = dt.cross_entropy(model(x):to "float32", y)
     loss:backward()
@@ -39,7 +38,8 @@ local function train(setup, wrap)
     end
     losses[i] = step(ids:slice(1, 0, 4), ids:slice(1, 1, 5)):item()
   end
-  return { losses, model.embed.weight:tolist(), model.norm.bias.grad:tolist(), optimizer:state_dict().step }, runs
+  local recordings = type(step) == "table" and step.recordings or nil
+  return { losses, model.embed.weight:tolist(), model.norm.bias.grad:tolist(), optimizer:state_dict().step }, recordings
 end
 
 local function eagerly(fn) return fn end
@@ -67,8 +67,8 @@ describe("a captured training step", function()
       model.positions.weight:requires_grad_(i < STEPS - 1)
       dt.no_grad(dt.mul_, model.norm.weight, 0.5)
     end
-    local results, runs = train(setup, exactly)
+    local results, recordings = train(setup, exactly)
     assert.same(train(setup, eagerly), results)
-    assert.is_true(runs <= 4)
+    assert.is_true(recordings <= 4)
   end)
 end)

@@ -129,5 +129,8 @@ describe("a hot loop compiles whole #cpu", function()
     local x, y = spread({8, 8}, S(0)), spread({8, 8}, S(0))
     local program = dt.capture(function(a, b, scale) return (a + b) * scale, a:redistribute {R} end)
     assert.equal("loop", compile(function() program(x, y, 0.5) end))
+    local settings, shift = {scale = 2, sizes = {8, 8}}, 1
+    local guarded = dt.capture(function(a) return dt.add(a:reshape(settings.sizes) * settings.scale, y) + shift end)
+    assert.equal("loop", compile(function() guarded(x) end))
   end)
 end)

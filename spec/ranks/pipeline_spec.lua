@@ -81,12 +81,11 @@ describe("a pipelined transformer", function()
     return ids:slice(1, 0, 4), ids:slice(1, 1, 5)
   end
 
-  --- The losses and gradient norms of some steps, and how often the step's function ran.
+  --- The losses and gradient norms of some steps, and how often a captured step was recorded.
   local function train(setup)
     local model, pipeline = build(setup)
-    local optimizer, numbers, runs = dt.optim.SGD(model, { lr = 0.1, momentum = 0.5 }), {}, 0
+    local optimizer, numbers = dt.optim.SGD(model, { lr = 0.1, momentum = 0.5 }), {}
     local function step(x, y)
-      runs = runs + 1
       optimizer:zero_grad()
       local loss, norm = pipeline:step(x, y), dt.clip_grad_norm(model, 2)
       optimizer:step()
@@ -97,7 +96,7 @@ describe("a pipelined transformer", function()
       local loss, norm = step(draw_batch(setup.mesh))
       numbers[2 * i - 1], numbers[2 * i] = whole(loss):item(), whole(norm):item()
     end
-    return numbers, runs
+    return numbers, setup.captured and step.recordings
   end
 
   local one_rank
@@ -116,11 +115,11 @@ describe("a pipelined transformer", function()
     } or {}) do
       it(("has one rank's losses and norms, with ties and dropout, %s, %s"):format(where, setup.name), function()
         setup.mesh, setup.dropout = mesh, 0.2
-        local numbers, runs = train(setup)
+        local numbers, recordings = train(setup)
         for i, number in ipairs(one_rank) do
           assert.near(number, numbers[i], 1e-4)
         end
-        assert.equal(setup.captured and 1 or STEPS, runs)
+        assert.equal(setup.captured and 1, recordings)
       end)
     end
 

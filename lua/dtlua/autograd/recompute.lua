@@ -1,5 +1,7 @@
 -- Trading time for memory: a function's own tensors are made again in backward, instead of being kept.
 
+local Reach = require "dtlua.capture.reach"
+local Snapshot = require "dtlua.capture.snapshot"
 local autograd = require "dtlua.autograd"
 local callbacks = require "dtlua.autograd.callbacks"
 local checks = require "dtlua.checks"
@@ -7,14 +9,20 @@ local errors = require "dtlua.errors"
 local handles = require "dtlua.handles"
 local meshes = require "dtlua.mesh"
 local native = require "dtlua.native"
+local places = require "dtlua.capture.places"
 local random = require "dtlua.random"
 local tracing = require "dtlua.capture.tracing"
+local warn = require "dtlua.capture.warning"
 
 local C = native.C
 local OP = "recompute"
 
-local function close(ok, ...)
-  local status = C.dt_end_recompute(ok)
+local REWRITES = "writes in place, with gradients, to a tensor that it did not make. Write to a clone() of that, or "
+  .. "inside dt.no_grad"
+
+---@param keep boolean whether the tensors of a first run stay, so that there is no second
+local function close(keep, ok, ...)
+  local status = C.dt_end_recompute(ok, keep)
   if ok then
     native.check(status, OP)
   end
@@ -36,36 +44,47 @@ local function hold(...)
   return held
 end
 
----The function's upvalues that are tensors. In `h = dt.recompute(function() return f(h) end)`, h names another one
----by the time of backward.
----@return {index: integer, named: dt.Tensor, held: dt.Tensor}[]
-local function note_upvalues(fn)
-  local noted = {}
-  for index = 1, type(fn) == "function" and debug.getinfo(fn, "u").nups or 0 do
-    local _, value = debug.getupvalue(fn, index)
-    if handles.is_tensor(value) and handles.version(value) then
-      noted[#noted + 1] = { index = index, named = value, held = hold_one(value) }
+---A scope may free the tensors that the function's variables named, as in `h = dt.recompute(function() return f(h)
+---end)`. Modules keep theirs.
+---@param snapshot dtlua.Snapshot
+---@return dtlua.Change[] spares
+local function hold_named(snapshot)
+  local spares = {}
+  for _, entry in ipairs(snapshot.entries) do
+    if entry.place ~= places.slot and handles.is_tensor(entry.value) and handles.version(entry.value) then
+      spares[#spares + 1] = { entry = entry, value = hold_one(entry.value) }
     end
   end
-  return noted
+  return spares
 end
 
----Calls `body` while the noted upvalues of `fn` have the tensors that they had.
-local function with_upvalues(fn, noted, body)
-  local present = {}
-  for i, upvalue in ipairs(noted) do
-    present[i] = select(2, debug.getupvalue(fn, upvalue.index))
-    debug.setupvalue(fn, upvalue.index, handles.version(upvalue.named) and upvalue.named or upvalue.held)
+---Calls `body` while Lua's variables, and the tensors that the first run wrote, are as that run found them.
+---@param snapshot dtlua.Snapshot
+---@param spares dtlua.Change[]
+local function in_the_past(snapshot, spares, body)
+  native.check(C.dt_rewind_recompute(), OP)
+  local present = snapshot:restore()
+  for _, spare in ipairs(spares) do
+    if not handles.version(spare.entry.value) then Snapshot.apply { spare } end
   end
   errors.finally(function()
-    for i, upvalue in ipairs(noted) do
-      debug.setupvalue(fn, upvalue.index, present[i])
-    end
+    snapshot:restore()
+    Snapshot.apply(present)
   end, errors.attempt(body))
 end
 
+---Where a second run could not be made to do the same, the first one's tensors are kept, as in a plain call.
+---@param reach dtlua.Reach
+local function end_first_run(reach, ok, ...)
+  local obstacle = reach.unguarded or C.dt_recompute_rewrote() ~= 0 and REWRITES
+  if ok and obstacle then
+    warn(OP, "the function's tensors are kept, so no memory is saved, because it " .. obstacle)
+  end
+  return close(obstacle ~= false, ok, ...)
+end
+
 ---Calls `fn`, but keeps none of the tensors that it makes for backward, which calls it again with the same
----random draws. So it should have no side effects.
+---variables and random draws. What it assigns or writes takes effect once.
 ---@param fn function
 ---@param ... any
 ---@return any ...
@@ -75,7 +94,8 @@ local function recompute(fn, ...)
     return fn(...)
   end
   local held, mesh, journal = hold(...), meshes.resolve(OP, nil), {}
-  local surround, upvalues = autograd.surround_replay, note_upvalues(fn)
+  local surround, reach = autograd.surround_replay, Reach.new(fn, { ... })
+  local snapshot, spares = reach.snapshot, hold_named(reach.snapshot)
   local function again()
     if surround then
       mesh:use(surround, fn, unpack(held, 1, held.n))
@@ -84,10 +104,10 @@ local function recompute(fn, ...)
     end
   end
   native.check(C.dt_begin_recompute(callbacks.add(function()
-    close(errors.attempt(autograd.with_recording, true, handles.scope, tracing.eagerly, random.replaying, journal,
-      function() with_upvalues(fn, upvalues, again) end))
+    close(false, errors.attempt(autograd.with_recording, true, handles.scope, tracing.eagerly, random.replaying,
+      journal, function() in_the_past(snapshot, spares, again) end))
   end)), OP)
-  return close(errors.attempt(tracing.eagerly, random.noting, journal, fn, ...))
+  return end_first_run(reach, errors.attempt(tracing.eagerly, random.noting, journal, reach.during, reach, fn, ...))
 end
 
 return recompute

@@ -1,20 +1,25 @@
 -- dt.capture: a function's work, recorded at its first call and replayed in C from then on.
 
+local Snapshot = require "dtlua.capture.snapshot"
 local bit = require "bit"
 local ffi = require "ffi"
 local checks = require "dtlua.checks"
+local copies = require "dtlua.capture.copies"
 local errors = require "dtlua.errors"
+local guard = require "dtlua.capture.guard"
 local handles = require "dtlua.handles"
 local meshes = require "dtlua.mesh"
 local native = require "dtlua.native"
 local tracing = require "dtlua.capture.tracing"
 local trees = require "dtlua.capture.trees"
 local unrolled = require "dtlua.unrolled"
-local variables = require "dtlua.capture.variables"
+local warn = require "dtlua.capture.warning"
 
 local C, check, each = native.C, native.check, unrolled.each
 local OP = "capture"
 local MOST_VARIANTS = 16
+local MOST_GUARDED = 250000 -- values in the snapshots of all variants, which bounds their memory
+local LONG_STREAK = 8 -- calls in a row that record; gradients and state that come into being take fewer
 local Handles = ffi.typeof("dt_handle[?]")
 
 ---One recording.
@@ -22,7 +27,10 @@ local Handles = ffi.typeof("dt_handle[?]")
 ---@field program ffi.cdata*
 ---@field arguments dtlua.Outline[]
 ---@field results dtlua.Outline[]
----@field result_count integer of tensors
+---@field assignments dtlua.Assignment[] to the tables among the arguments
+---@field assigned dtlua.Outline[] their values
+---@field result_count integer of tensors, in both
+---@field guard dtlua.Guard
 ---@field notes dtlua.Notes
 ---@field mesh dt.Mesh the default one
 
@@ -33,10 +41,14 @@ local Handles = ffi.typeof("dt_handle[?]")
 ---@field variants dtlua.Variant[] newest first, in the same order on all ranks that call it
 ---@field programs any theirs, for C
 ---@field latest? dtlua.Variant
+---@field recordings integer
+---@field streak integer how many of the latest calls have recorded
+---@field warned? boolean
 ---@field in_use? dt.Tensor[] anchors the arguments of a replay, of which C holds only handles
 
 ---Call it as the function that it was made from.
 ---@class dt.Program
+---@field recordings integer how many of its calls have run the function and recorded it
 ---@overload fun(...: any): ...: any
 local Program = {}
 
@@ -69,44 +81,60 @@ local function add_variant(own, variant)
     own.variants[MOST_VARIANTS + 1] = nil
     C.dt_capture_free(ffi.gc(oldest.program, nil))
   end
+  local guarded = 0
   for i, kept in ipairs(own.variants) do
     own.programs[i - 1] = kept.program
+    guarded = guarded + (kept.guard.snapshot and #kept.guard.snapshot.entries or 0)
+    if guarded > MOST_GUARDED then kept.guard = {} end -- it keeps its position, which all ranks share
   end
   own.latest = variant
 end
 
-local function run_traced(fn, arguments, array, count)
-  local given, tensors, listed = adopt_all(array, count), {}, variables.list(fn, arguments)
-  local values = { trees.fill_all(arguments, given) }
-  local results = trees.outline_all(tensors, fn(unpack(values, 1, #arguments)))
-  variables.check(listed, variables.list(fn, arguments), tracing.notes --[[@as dtlua.Notes]])
-  variables.check_arguments(values, given, tensors)
-  return results, tensors
+---Runs the function, and notes in the variant what it has done in Lua.
+---@param variant dtlua.Variant
+---@return dt.Tensor[] results
+local function run_traced(variant, fn, array, count)
+  local arguments, tensors = variant.arguments, {}
+  local values = { trees.fill_all(arguments, adopt_all(array, count)) }
+  local reach, list_assignments = guard.begin(fn, arguments), copies.watch(arguments, values)
+  variant.results = trees.outline_all(tensors, reach:during(fn, unpack(values, 1, #arguments)))
+  variant.guard = guard.finish(reach)
+  local assignments, assigned = list_assignments()
+  variant.assignments, variant.assigned = assignments, trees.outline_all(tensors, unpack(assigned, 1, #assignments))
+  variant.result_count = #tensors
+  return tensors
 end
 
 ---@param own dtlua.Captured
+local function count_recording(own, arguments)
+  own.streak = own.streak + 1
+  if own.streak == LONG_STREAK and own.latest and not own.warned then
+    own.warned = true
+    warn(OP, ("%d calls in a row have recorded the function, which is slower than calling it, because %s")
+      :format(LONG_STREAK, guard.explain(own.latest, arguments)))
+  end
+end
+
+---@param own dtlua.Captured
+---@return dtlua.Variant
+---@return dt.Tensor[] results
 local function record(own, arguments, array, count)
-  local notes = { guards = {}, before = {}, after = {}, updates = 0, steps = {}, seen = {}, generators = {} }
-  local mesh = meshes.resolve(OP, nil)
+  local notes = { guards = {}, before = {}, after = {}, updates = 0, steps = {}, seen = {} }
+  local variant = { arguments = arguments, notes = notes, mesh = meshes.resolve(OP, nil) }
+  count_recording(own, arguments)
   check(C.dt_capture_begin(array, count), OP)
   tracing.notes = notes
-  local ok, results, tensors = errors.attempt(run_traced, own.fn, arguments, array, count)
+  local ok, tensors = errors.attempt(run_traced, variant, own.fn, array, count)
   tracing.notes = nil
   if not ok then
     C.dt_capture_abandon()
-    errors.rethrow(ok, results)
+    errors.rethrow(ok, tensors)
   end
   local made, program = to_handles(tensors), ffi.new("struct dt_program *[1]")
   check(C.dt_capture_end(made, #tensors, own.fold, own.merge, program), OP)
-  add_variant(own, {
-    program = ffi.gc(program[0], C.dt_capture_free),
-    arguments = arguments,
-    results = results,
-    result_count = #tensors,
-    notes = notes,
-    mesh = mesh,
-  })
-  return results, adopt_all(made, #tensors)
+  variant.program, own.recordings = ffi.gc(program[0], C.dt_capture_free), own.recordings + 1
+  add_variant(own, variant)
+  return variant, adopt_all(made, #tensors)
 end
 
 local function call_entry(i, list, argument)
@@ -119,7 +147,8 @@ local function replay(variant, array)
   each(#notes.before, call_entry, notes.before, variant.program)
   handles.call(OP, C.dt_capture_replay, variant.program, array, made)
   each(#notes.after, call_entry, notes.after)
-  return variant.results, adopt_all(made, variant.result_count)
+  Snapshot.apply(variant.guard.effects)
+  return adopt_all(made, variant.result_count)
 end
 
 local function differs(i, recorded, arguments)
@@ -133,9 +162,10 @@ end
 ---Adds the bit of a variant that suits the call.
 local function try_variant(i, eligible, variants, arguments)
   local variant = variants[i]
-  local guards = variant.notes.guards
-  local suits = #variant.arguments == #arguments and variant.mesh == meshes.resolve(OP, nil)
-    and not each(#arguments, differs, variant.arguments, arguments) and not each(#guards, fails, guards)
+  local guards, snapshot = variant.notes.guards, variant.guard.snapshot
+  local suits = snapshot and #variant.arguments == #arguments and variant.mesh == meshes.resolve(OP, nil)
+    and not each(#arguments, differs, variant.arguments, arguments) and snapshot:holds()
+    and not each(#guards, fails, guards)
   return suits and bit.bor(eligible, bit.lshift(1, i - 1)) or eligible
 end
 
@@ -152,13 +182,18 @@ local function call(own, ...)
   local array = to_handles(tensors)
   check(C.dt_capture_choose(own.programs, #own.variants, eligible, array, #tensors, chosen), OP)
   local variant = own.variants[chosen[0] + 1]
-  if not variant then
-    return trees.fill_all(record(own, arguments, array, #tensors))
+  local made
+  if variant then
+    own.latest, own.in_use, own.streak = variant, tensors, 0
+    made = replay(variant, array)
+    own.in_use = nil
+  else
+    variant, made = record(own, arguments, array, #tensors)
   end
-  own.latest, own.in_use = variant, tensors
-  local results, made = replay(variant, array)
-  own.in_use = nil
-  return trees.fill_all(results, made)
+  if variant.assignments[1] then
+    copies.assign(variant.assignments, { trees.fill_all(variant.assigned, made) }, arguments, { ... })
+  end
+  return trees.fill_all(variant.results, made)
 end
 
 local STAGES = { traced = 0, partitioned = 1, lowered = 2 }
@@ -204,11 +239,13 @@ local function capture(fn, options, extra)
     fold = checks.typed(OP, "fold", options.fold, "boolean", true),
     merge = checks.typed(OP, "merge", options.merge, "boolean", true),
     variants = {},
+    recordings = 0,
+    streak = 0,
     programs = ffi.new("struct dt_program *[?]", MOST_VARIANTS),
   }
   return setmetatable({}, {
     captured = own,
-    __index = Program,
+    __index = function(_, key) return key == "recordings" and own.recordings or Program[key] end,
     __call = function(_, ...) return call(own, ...) end,
     __tostring = function() return "captured program" end,
   }) --[[@as dt.Program]]

@@ -26,6 +26,24 @@ local function comes_first(a, b)
   return (type(a) == "number" or type(a) == "string") and a < b
 end
 
+---The keys of one table or two, in that order.
+---@param first table
+---@param second? table
+---@return any[]
+function trees.keys(first, second)
+  local keys = {}
+  for key in unordered(first) do
+    keys[#keys + 1] = key
+  end
+  if second then
+    for key in unordered(second) do
+      keys[#keys + 1] = type(first[key]) == "nil" and key or nil
+    end
+  end
+  table.sort(keys, comes_first)
+  return keys
+end
+
 ---@param value any
 ---@param tensors dt.Tensor[] gets the tensors
 ---@param depth? integer
@@ -39,11 +57,7 @@ function trees.outline(value, tensors, depth)
   elseif depth == MAX_DEPTH then
     errors.raise("capture", "tables are nested more than %d deep, or hold themselves", MAX_DEPTH)
   end
-  local keys, children = {}, {}
-  for key in unordered(value) do
-    keys[#keys + 1] = key
-  end
-  table.sort(keys, comes_first)
+  local keys, children = trees.keys(value), {}
   for i, key in ipairs(keys) do
     children[i] = trees.outline(value[key], tensors, (depth or 0) + 1)
   end
@@ -55,8 +69,10 @@ local function same_leaf(a, b)
   if type(a) == "number" and type(b) == "number" then
     return a == b and (a ~= 0 or 1 / a == 1 / b) or a ~= a and b ~= b
   end
-  return rawequal(a, b) or type(a) == "cdata" and type(b) == "cdata" and tostring(a) == tostring(b)
+  return rawequal(a, b) or type(a) == "cdata" and type(b) == "cdata" and not (is_tensor(a) or is_tensor(b))
+    and tostring(a) == tostring(b)
 end
+trees.same_leaf = same_leaf
 
 ---@param a dtlua.Outline
 ---@param b dtlua.Outline

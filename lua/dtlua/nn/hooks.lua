@@ -86,7 +86,6 @@ end
 local function call(module, state, ...)
   local forward = state.values.forward or state.class.forward -- not what a sharded module wraps it in
   tracing.use_module(state, "forward")
-  tracing.watch(state.values, "training")
   if not forward then errors.raise(state.class_name, "has no forward method, so it cannot be called") end
   if #state.pre_hooks == 0 and #state.hooks == 0 then return forward(module, ...) end
   return call_with_hooks(module, state, state, forward, {...})

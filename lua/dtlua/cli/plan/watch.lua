@@ -150,7 +150,7 @@ function watch.start()
   local capture = dt.capture
   skip(dt, "capture", "the program was run eagerly, without the savings of its passes", function(fn, ...)
     capture(fn, ...)
-    local program = { describe = function() return "a dry run records no program" end }
+    local program = { recordings = 0, describe = function() return "a dry run records no program" end }
     return setmetatable(program, { __call = function(_, ...) return fn(...) end })
   end)
 end

@@ -1,0 +1,121 @@
+-- The kinds of place in which Lua keeps a value, and how each is read, written and named. A place is an owner and a
+-- key. Reading one is code that LuaJIT can compile.
+
+local ffi = require "ffi"
+
+---@class dtlua.Place
+---@field read fun(owner: any, key: any): any
+---@field write fun(owner: any, key: any, value: any)
+---@field name fun(key: any, owner_name: string?): string
+---@field same? fun(a: any, b: any): boolean for values that are alike without being one
+
+---@type table<string, dtlua.Place>
+local places = {}
+
+local function own_name(key) return tostring(key) end
+local function owners_name(_, owner_name) return owner_name end
+
+places.field = {
+  read = rawget,
+  write = rawset,
+  name = function(key, owner_name)
+    if type(key) == "string" then
+      return owner_name and owner_name .. "." .. key or key
+    end
+    return ("%s[%s]"):format(owner_name or "", type(key) == "number" and key or type(key))
+  end,
+}
+
+---The owner is a function that returns its only upvalue, which is the variable. The key is its name.
+places.upvalue = {
+  read = function(reader) return (reader()) end,
+  write = function(reader, _, value) debug.setupvalue(reader, 1, value) end,
+  name = own_name,
+}
+
+local function index(environment, name)
+  return environment[name]
+end
+
+---In an environment with a metatable, such as the REPL's. A strict one raises for a name that has no value.
+places.global = {
+  read = function(environment, name)
+    local ok, value = pcall(index, environment, name)
+    if ok then
+      return value
+    end
+  end,
+  write = function(environment, name, value) environment[name] = value end,
+  name = own_name,
+}
+
+places.metatable = {
+  read = function(owner) return (debug.getmetatable(owner)) end,
+  write = function(owner, _, metatable) debug.setmetatable(owner, metatable) end,
+  name = function(_, owner_name) return ("getmetatable(%s)"):format(owner_name or "") end,
+}
+
+---The bytes of an FFI array. The key is their number.
+places.memory = {
+  read = function(array, size) return (ffi.string(array, size)) end,
+  write = function(array, size, bytes) ffi.copy(array, bytes, size) end,
+  name = owners_name,
+}
+
+---The tensor of a parameter or buffer. The key is its name.
+places.slot = {
+  read = function(slot) return slot.tensor end,
+  write = function(slot, _, tensor) slot:set(tensor) end,
+  name = places.field.name,
+}
+
+local function is_listed(state, listing)
+  for i, field in ipairs(state.fields) do
+    if listing[3 * i - 2] ~= field or listing[3 * i - 1] ~= field.kind
+      or not rawequal(listing[3 * i], field.slot or state.values[field.name]) then
+      return false
+    end
+  end
+  return #listing == 3 * #state.fields
+end
+
+-- Snapshots share a listing while it is right, so that a list of L blocks is not copied for each of them.
+local listings = setmetatable({}, { __mode = "kv" })
+
+---A module's children, parameters and buffers, as each one's field, kind, and module or slot. The owner is its state.
+places.members = {
+  read = function(state)
+    local listing = listings[state]
+    if not (listing and is_listed(state, listing)) then
+      listing = {}
+      for i, field in ipairs(state.fields) do
+        listing[3 * i - 2], listing[3 * i - 1] = field, field.kind
+        listing[3 * i] = field.slot or state.values[field.name]
+      end
+      listings[state] = listing
+    end
+    return listing
+  end,
+  write = function(state, _, listing)
+    for i = #state.fields, 1, -1 do
+      local name = state.fields[i].name
+      state.fields[i], state.by_name[name], state.values[name] = nil, nil, nil
+    end
+    for i = 1, #listing / 3 do
+      local field, kind, held = unpack(listing, 3 * i - 2, 3 * i)
+      state.fields[i], state.by_name[field.name], field.kind = field, field, kind
+      field.slot, state.values[field.name] = kind ~= "module" and held or nil, kind == "module" and held or nil
+    end
+  end,
+  same = function(a, b)
+    for i = 1, math.max(#a, #b) do
+      if not rawequal(a[i], b[i]) then
+        return false
+      end
+    end
+    return true
+  end,
+  name = function(_, owner_name) return ("a child, parameter or buffer of %s"):format(owner_name) end,
+}
+
+return places

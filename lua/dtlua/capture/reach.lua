@@ -1,0 +1,364 @@
+-- Taking a snapshot of all that a call can read or assign in Lua, for dt.capture and dt.recompute.
+--
+-- Variables and tables are searched before the call, as far as the bytecode says that they are used. Modules report
+-- their own use while it runs, so a block's snapshot does not grow with the model around it.
+
+local Snapshot = require "dtlua.capture.snapshot"
+local bytecode = require "dtlua.capture.bytecode"
+local errors = require "dtlua.errors"
+local handles = require "dtlua.handles"
+local opaque = require "dtlua.capture.opaque"
+local places = require "dtlua.capture.places"
+local tracing = require "dtlua.capture.tracing"
+local unordered = require "dtlua.unordered"
+local util = require "jit.util"
+
+local WHOLE, FIELD = bytecode.WHOLE, places.field
+local MOST_VALUES, MOST_BYTES, LONGEST_CHAIN = 100000, 2 ^ 20, 100
+
+---@class dtlua.Reach
+---@field snapshot dtlua.Snapshot
+---@field unguarded? string why no snapshot can hold all that the call depends on; completes "the function ..."
+---@field outer? dtlua.Reach that of the call around this one
+---@field pending table[] values still to be searched
+---@field seen table<any, any> what has been searched whole; for a module's state, false if the call made it
+---@field called table<any, table<function, boolean>> the methods that have been searched, by object
+---@field upvalues table<any, dtlua.Entry> by debug.upvalueid
+---@field assigned table<dtlua.Entry, boolean> the upvalues that some function assigns
+---@field keyed table<dtlua.Entry, table[]> the tables that were searched only at the key which an upvalue holds
+local Reach = {}
+Reach.__index = Reach
+
+---A running function: what its variables hold, as far as that is known.
+---@alias dtlua.Frame {upvalues: dtlua.Entry[], parameters: dtlua.Use[], arguments: any[]?}
+
+local IS_SEARCHED = { table = true, ["function"] = true, userdata = true, cdata = true, thread = true }
+
+---@param use dtlua.Use
+---@param parent? dtlua.Entry|string
+---@param frame? dtlua.Frame
+function Reach:add(value, use, parent, frame)
+  if IS_SEARCHED[type(value)] and not self.seen[value] and not handles.is_tensor(value) then
+    self.pending[#self.pending + 1] = { value, use, parent, frame }
+  end
+end
+
+---@param what string completes "the function uses ..."
+function Reach:meet_hidden_state(what)
+  self.unguarded = self.unguarded or ("uses %s, whose state cannot be compared or put back. Use that outside the "
+    .. "function, and pass the result in"):format(what)
+end
+
+function Reach:meet_too_much(parent, limit)
+  self.unguarded = self.unguarded or ('can reach more than %s, through "%s". Take what it needs from that outside '
+    .. "the function, and pass it in"):format(limit, Snapshot.name(parent) or "a table")
+end
+
+local function quoted(parent)
+  return ('"%s"'):format(Snapshot.name(parent) or "?")
+end
+
+-- ---- Functions ----
+
+---@return dtlua.Entry
+function Reach:note_upvalue(fn, index)
+  local id = debug.upvalueid(fn, index)
+  if not self.upvalues[id] then
+    local name, variable = debug.getupvalue(fn, index)
+    local function reader() return variable end
+    debug.upvaluejoin(reader, 1, fn, index)
+    self.upvalues[id] = self.snapshot:note(places.upvalue, reader, name)
+  end
+  return self.upvalues[id]
+end
+
+---An upvalue that is assigned may be any key in the course of the call.
+function Reach:note_assigned(entry)
+  self.assigned[entry] = true
+  for _, indexed in ipairs(self.keyed[entry] or {}) do
+    self:add(indexed[1], WHOLE, indexed[2])
+  end
+  self.keyed[entry] = nil
+end
+
+---@return dtlua.Frame? frame if it is the user's, and written in Lua
+function Reach:enter(fn, parent)
+  local info = util.funcinfo(fn)
+  if not info.source or errors.is_library(info) then
+    self.seen[fn] = true
+    for _, wrapped in ipairs(info.source and opaque.wrapped_by(fn) or {}) do
+      self:add(wrapped, WHOLE, parent)
+    end
+    return not info.source and opaque.has_state(info) and self:meet_hidden_state(quoted(parent)) or nil
+  end
+  local uses = bytecode.uses(fn, info)
+  local frame = { upvalues = {}, parameters = uses.parameters }
+  for i = 1, #uses.upvalues do
+    frame.upvalues[i] = self:note_upvalue(fn, i)
+  end
+  if not self.seen[fn] then
+    self.seen[fn] = true
+    for i, use in ipairs(uses.upvalues) do
+      if use.assigned then self:note_assigned(frame.upvalues[i]) end
+      self:add(frame.upvalues[i].value, use, frame.upvalues[i], frame)
+    end
+    local environment = getfenv(fn)
+    for name, use in unordered(uses.globals.fields or {}) do
+      local entry = self.snapshot:note(debug.getmetatable(environment) and places.global or FIELD, environment, name)
+      self:add(entry.value, use, entry, frame)
+    end
+  end
+  return frame
+end
+
+-- ---- Tables and other objects ----
+
+---Notes what decides `object[key]`, also in the classes of the object.
+---@return dtlua.Entry? found
+function Reach:look_up(object, key, parent)
+  local snapshot, owner = self.snapshot, object
+  for _ = 1, LONGEST_CHAIN do
+    local entry = type(owner) == "table" and snapshot:note(FIELD, owner, key, parent)
+    if entry and type(entry.value) ~= "nil" then
+      return entry
+    end
+    local metatable = snapshot:note(places.metatable, owner, true, parent).value
+    if not metatable then
+      return nil
+    end
+    owner = snapshot:note(FIELD, metatable, "__index", parent).value
+    if type(owner) ~= "table" or rawget(metatable, "__newindex") then
+      self:add(object, (owner or rawget(metatable, "__newindex")) and WHOLE or {}, parent)
+      return nil
+    end
+  end
+end
+
+function Reach:add_field(object, key, use, parent, frame)
+  local entry = self:look_up(object, key, parent)
+  if entry then
+    self:add(entry.value, use, entry, frame)
+  end
+end
+
+---`object:name()` uses as much of the object as the method does of its first parameter.
+function Reach:add_method(object, name, parent)
+  local entry = self:look_up(object, name, parent)
+  self.called[object] = self.called[object] or {}
+  if not entry or self.called[object][entry] then
+    return
+  end
+  self.called[object][entry] = true
+  local frame = type(entry.value) == "function" and self:enter(entry.value, entry)
+  if frame then
+    self:add(object, frame.parameters[1] or WHOLE, parent, frame)
+  elseif type(object) == "table" then
+    self:add(entry.value, WHOLE, entry)
+    self:add(object, WHOLE, parent)
+  end
+end
+
+---`object[variable]` is one field, if the variable has one value throughout the call.
+---@param frame dtlua.Frame
+function Reach:add_keyed(object, keyed, parent, frame)
+  local upvalue, key = frame.upvalues[keyed.upvalue], nil
+  if upvalue and not self.assigned[upvalue] then
+    key, self.keyed[upvalue] = upvalue.value, self.keyed[upvalue] or {}
+    table.insert(self.keyed[upvalue], { object, parent })
+  elseif keyed.parameter and frame.arguments and not frame.parameters[keyed.parameter].assigned then
+    key = frame.arguments[keyed.parameter]
+  end
+  if type(key) == "string" or type(key) == "number" and key == key then
+    self:add_field(object, key, keyed.use, parent, frame)
+  else
+    self:add(object, WHOLE, parent)
+  end
+end
+
+function Reach:search_parts(object, use, parent, frame)
+  for key, inner in unordered(use.fields or {}) do
+    self:add_field(object, key, inner, parent, frame)
+  end
+  for name in unordered(use.methods or {}) do
+    self:add_method(object, name, parent)
+  end
+  for _, keyed in ipairs(use.keyed or {}) do
+    self:add_keyed(object, keyed, parent, frame)
+  end
+end
+
+function Reach:search_fields(owner, parent)
+  self.seen[owner] = true
+  local entries = self.snapshot:note_table(owner, parent, MOST_VALUES)
+  if not entries then
+    return self:meet_too_much(parent, MOST_VALUES .. " values")
+  end
+  for key, entry in unordered(entries) do
+    self:add(key, WHOLE, entry)
+    self:add(entry.value, WHOLE, entry)
+  end
+end
+
+function Reach:search_whole(object, parent)
+  local entry = self.snapshot:note(places.metatable, object, true, parent)
+  self.seen[object] = true
+  self:add(entry.value, WHOLE, parent)
+  if type(object) == "table" then
+    self:search_fields(object, parent)
+  elseif not entry.value or type(rawget(entry.value, "__index")) == "function" then
+    self:meet_hidden_state(quoted(parent))
+  end
+end
+
+---Of the library's objects, only lists such as a shape, and the fields that a user has added, can change.
+function Reach:search_library_object(object, metatable, use, parent, frame)
+  local program = rawget(metatable, "captured")
+  if program then
+    self:add(program.fn, WHOLE, parent)
+  elseif type(rawget(object, 1)) ~= "nil" then
+    self:search_fields(object, parent)
+  end
+  for key, inner in unordered(use.fields or {}) do
+    local value = rawget(object, key)
+    if type(value) ~= "nil" and not opaque.is_library_function(value) then
+      self:add_field(object, key, inner, parent, frame)
+    end
+  end
+end
+
+function Reach:search_memory(object, parent)
+  local bytes = opaque.bytes_of(object)
+  if not bytes then
+    self:meet_hidden_state(quoted(parent))
+  elseif bytes > MOST_BYTES then
+    self:meet_too_much(parent, "1 MiB of FFI memory")
+  elseif bytes > 0 then
+    self.snapshot:note(places.memory, object, bytes, parent)
+  end
+end
+
+function Reach:search(value, use, parent, frame)
+  local kind, metatable = type(value), debug.getmetatable(value)
+  if self.seen[value] or kind == "userdata" and metatable and rawget(metatable, "module_state") then
+    return
+  elseif kind == "function" then
+    self:enter(value, parent)
+  elseif kind == "thread" then
+    self:meet_hidden_state("the coroutine " .. quoted(parent))
+  elseif kind == "cdata" then
+    self:search_memory(value, parent)
+  elseif kind == "table" and opaque.is_library_type(metatable) then
+    self:search_library_object(value, metatable, use, parent, frame)
+  elseif use.whole then
+    self:search_whole(value, parent)
+  else
+    self:search_parts(value, use, parent, frame)
+  end
+end
+
+function Reach:search_pending()
+  local pending = self.pending
+  while #pending > 0 and not self.unguarded do
+    local next = table.remove(pending)
+    self:search(next[1], next[2], next[3], next[4])
+  end
+end
+
+-- ---- Modules ----
+
+local CALL_SETTINGS = { "pre_hooks", "hooks", "around", "method", "linear", "pipeline" }
+
+---@param state dtlua.nn.State
+function Reach:search_module(state)
+  local snapshot, name = self.snapshot, state.class_name
+  self.seen[state] = true
+  snapshot:note(places.members, state, true, name)
+  snapshot:note(FIELD, state.values, "training", name)
+  for _, field in ipairs(state.fields) do
+    if field.slot and field.slot.tensor then -- a deferred one is made once, and watched from then on
+      snapshot:note(places.slot, field.slot, field.name, name)
+    end
+  end
+  for _, key in ipairs(CALL_SETTINGS) do
+    snapshot:note(FIELD, state, key, name)
+  end
+  for _, hooks in ipairs { state.pre_hooks, state.hooks } do
+    for _, hook in ipairs(hooks) do
+      self:add(hook.fn, WHOLE, name)
+    end
+  end
+  if state.pipeline then
+    self:add(state.pipeline.loss, WHOLE, "loss")
+    for _, stage in ipairs(state.pipeline.stages) do
+      self:add(stage.run, WHOLE, "stages")
+    end
+  end
+end
+
+---Called before a module is looked at or changed, with the field's name if only one is.
+---@param state dtlua.nn.State
+---@param name? any
+function Reach:use_module(state, name)
+  if self.seen[state] == nil then
+    self:search_module(state)
+  end
+  if type(name) == "string" and not state.by_name[name] then
+    local own = self.seen[state] and self.snapshot:note(FIELD, state.values, name, state.class_name)
+    if own and type(own.value) ~= "nil" then
+      self:add(own.value, WHOLE, own)
+    else
+      self:add_field(state.class, name, WHOLE, state.class_name)
+    end
+  end
+  self:search_pending()
+  return self.outer and self.outer:use_module(state, name)
+end
+
+---A module that the call makes is no input of it.
+---@param state dtlua.nn.State
+function Reach:skip_module(state)
+  self.seen[state] = false
+  return self.outer and self.outer:skip_module(state)
+end
+
+-- ---- Calls ----
+
+---Searches a function, and the arguments that it is about to get.
+---@param fn any
+---@param arguments table<integer, any> those that are to be searched
+---@return dtlua.Reach
+function Reach.new(fn, arguments)
+  local self = setmetatable({
+    snapshot = Snapshot.new(), pending = {}, seen = {}, called = {}, upvalues = {}, assigned = {}, keyed = {},
+  }, Reach)
+  local frame = type(fn) == "function" and self:enter(fn, "the function") or nil
+  if frame then
+    frame.arguments, self.seen[fn] = arguments, nil -- where it is met again, it is called with others
+  else
+    self:add(fn, WHOLE, "the function")
+  end
+  for i = 1, table.maxn(arguments) do
+    self:add(arguments[i], frame and frame.parameters[i] or WHOLE, frame and debug.getlocal(fn, i) or "argument " .. i,
+      frame)
+  end
+  self:search_pending()
+  return self
+end
+
+---Searches one more value that the call gets.
+---@param name string
+function Reach:add_whole(value, name)
+  self:add(value, WHOLE, name)
+  self:search_pending()
+end
+
+---Makes the call, while modules report to this search.
+---@param fn function
+---@param ... any
+---@return any ...
+function Reach:during(fn, ...)
+  self.outer, tracing.reach = tracing.reach, self
+  return errors.finally(function() tracing.reach, self.outer = self.outer, nil end, errors.attempt(fn, ...))
+end
+
+return Reach
