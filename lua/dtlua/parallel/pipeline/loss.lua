@@ -17,6 +17,7 @@ local rows = require "dtlua.parallel.pipeline.rows"
 local C = require("dtlua.native").C
 
 local TOTAL = observe.TOTAL
+local CLASS_LOSSES, IGNORED, UNREDUCED = {[dt.cross_entropy] = true, [dt.nll_loss] = true}, -100, {reduction = "none"}
 
 ---A constant that comes from the targets alone has a `key`, which names it in every micro-batch.
 ---@class dtlua.pipeline.Loss: dtlua.pipeline.Observer
@@ -198,11 +199,25 @@ function Loss:target(x, index)
   if not x.requires_grad then observe.note(self, x, {kind = "constant", key = "target " .. index}) end
 end
 
+-- The usual loss is known without watching it, which takes longer than its ops do for a small model.
+function Loss:class_share(fn, scores, ids, ...)
+  if not (CLASS_LOSSES[fn] and select("#", ...) == 0 and dt.is_tensor(scores) and dt.is_tensor(ids)) then return nil end
+  local place, key = observe.fact(self, scores).place, observe.fact(self, ids).key
+  if not (key and place and place.dim == 0 and place.outer == 1 and ids.ndim > 0
+    and ids:size(0) == self:size(scores:size(0))) then
+    return nil
+  end
+  local losses = fn(scores, rows.take(ids, place, self.first, self.count, self.total), UNREDUCED)
+  return rows.widen(losses):sum() / self:once("count", function() return count_ids(ids, IGNORED) end)
+end
+
 ---@param fn function the user's
 ---@param ... any outputs and targets
 ---@return boolean split false if the loss needs the whole batch at once
 ---@return any share
 function Loss:share(fn, ...)
+  local share = self:class_share(fn, ...)
+  if share then return true, share end
   local ok, result = errors.attempt(observe.run, self, fn, ...)
   if self.stopped then return false end
   errors.rethrow(ok, result)
