@@ -100,16 +100,17 @@ describe("with a compute_dtype", function()
   end)
 
   it("the module's own calls of its methods are left alone, also when recomputed", function()
-    local Inner, seen = Coder:extend("Inner"), {}
+    local Inner = Coder:extend("Inner")
     function Inner:forward(input)
       return dt.recompute(function(h)
-        table.insert(seen, self:describe(dt.ones { 1 }))
+        local found = self:describe(dt.ones { 1 })
+        if found ~= "float32 plain" then error("the argument became " .. found) end
         return self:encode(h):tanh()
       end, input)
     end
     local model = halved(Inner())
     model(x):sum():backward()
-    assert.same({ "float32 plain", "float32 plain" }, seen)
+    assert.equal("float32", model.basis.grad.dtype)
     assert.same({ "bfloat16 distributed", "float32 plain" }, { model:describe(x), Inner.describe(model, x) })
   end)
 end)
