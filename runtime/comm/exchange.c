@@ -33,6 +33,7 @@ static struct {
 } dispute;
 
 uint64_t dt_call_site;
+void (*dt_message_observer)(int32_t rank);
 dt_status dt_exchanges_failure;
 char dt_exchanges_failure_text[DT_MAX_VERDICT];
 
@@ -118,6 +119,9 @@ void dt_exchange_greet(dt_exchange *exchange, int32_t rank) {
 void dt_exchange_post(dt_exchange *exchange) {
     for (dt_lane *lane = exchange->lanes; lane < exchange->lanes + exchange->lane_count; lane++) {
         lane->sequence = peers[lane->rank].posted++;
+        if (dt_message_observer) {
+            dt_message_observer(lane->rank);
+        }
         if (!lane->expected) {
             exchange->intakes[exchange->intake_count++] =
                 (dt_intake){.ranks = &lane->rank, .count = 1};
