@@ -1,34 +1,26 @@
-/* Entry points for the REPL, whose signal handler cannot be written in Lua. */
-#include <signal.h>
-
+/* Entry points for the REPL's recovery from an error. */
 #include "api/private_prompt.h"
 #include "comm/progress.h"
-
-static struct {
-    int (*set_hook)(void *, void *, int, int);
-    void *state;
-    void *hook;
-    int mask;
-} interpreter;
-
-static void on_signal(int number) {
-    interpreter.set_hook(interpreter.state, interpreter.hook, interpreter.mask, 1);
-    if (number == SIGUSR1) {
-        dt_interrupt();
-    }
-}
-
-void dt_hook_on_interrupt(int (*set_hook)(void *, void *, int, int), void *state, void *hook,
-                          int mask) {
-    interpreter.set_hook = set_hook;
-    interpreter.state = state;
-    interpreter.hook = hook;
-    interpreter.mask = mask;
-    struct sigaction action = {.sa_handler = on_signal, .sa_flags = SA_RESTART};
-    sigaction(SIGINT, &action, NULL);
-    sigaction(SIGUSR1, &action, NULL);
-}
+#include "tensor/handle.h"
+#include "tensor/identity.h"
 
 int32_t dt_can_communicate(void) {
     return dt_exchanges_failure == DT_OK;
+}
+
+dt_status dt_get_identity(dt_handle tensor, uint64_t *identity) {
+    dt_tensor *found;
+    DT_TRY(dt_handle_get(tensor, &found));
+    *identity = dt_tensor_identity(found);
+    return DT_OK;
+}
+
+/* The storage's part is reset too, since later writes build on it. */
+dt_status dt_reset_identity(dt_handle tensor, const char *seed, size_t bytes) {
+    dt_tensor *found;
+    DT_TRY(dt_handle_get(tensor, &found));
+    uint64_t identity = dt_hash(seed, bytes, 0);
+    dt_tensor_origin(found)->storage->writes = dt_mix(identity, 1);
+    dt_tensor_set_identity(found, identity);
+    return DT_OK;
 }

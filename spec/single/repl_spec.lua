@@ -113,6 +113,45 @@ error "the script fails"
     converse({ranks = 3, options = {"-i"}, script = script, args = {"word"}}, exchanges)
   end)
 
+  it("rescues a model and its optimizer after one rank has missed a step", function()
+    local folder = job.temp_dir()
+    local script = job.write_file(folder .. "/start.lua", [[
+local rank, S, R = dt.rank(), dt.Shard(0), dt.Replicate()
+local model = dt.nn.Module:extend "Pair"()
+model.whole = dt.nn.Parameter(dt.zeros({2}, {placements = {R}}))
+model.cut = dt.nn.Parameter(dt.zeros({2}, {placements = {S}}))
+local opt, step = dt.optim.SGD(model, {lr = 1, momentum = 0.5}), 0
+local function train(failing)
+  opt:zero_grad();
+  (model.whole:sum() + model.cut:sum()):backward()
+  dt.barrier()
+  if rank == failing then error "boom" end
+  opt:step()
+  step = step + 1
+end
+train()
+]])
+    -- With gradients of 1, the steps are 1, 1.5 and 1.75.
+    converse({ranks = 2, options = {"-i"}, script = script}, {
+      {":rescue model, opt", {"The ranks agree"}},
+      {"train(1)", {"rank 1: ", "boom"}},
+      {"model.cut:tolist()", {"different tensors", ":rescue model, optimizer"}},
+      {"terms = dt.from_local(dt.ones {1}, nil, {dt.Partial()}) * (rank + 1)\n:rescue model, terms",
+        {"cannot rescue terms: it is Partial", "nothing was changed"}},
+      {":rescue model.cut", {"needs the names of variables"}},
+      {":rescue modle", {"there is no variable modle"}},
+      {":rescue model, opt, step", {
+        "different steps, in model.cut, opt.state[2].momentum_buffer.",
+        "first replica's values for model.whole, opt.state[1].momentum_buffer.",
+        "Took 2 (rank 0: 2; rank 1: 1) for opt.state[1].step, opt.state[2].step, opt.step and 1 more.",
+      }},
+      {"step, opt:state_dict().step, model.whole:to_local():tolist(), model.cut:tolist(), model.cut.grad",
+        "2\t2\t{-2.5, -2.5}\t{-2.5, -1}\tnil"},
+      {"train() return model.whole:to_local():tolist(), model.cut:tolist()", "{-4.25, -4.25}\t{-4.25, -2.5}"},
+      {("dt.checkpoint.save(%q, {model = model, opt = opt});"):format(folder .. "/saved"), ""},
+    })
+  end)
+
   it("runs the examples of docs/layouts.md, also under --check", function()
     local input = {}
     for block in job.read_file(job.root .. "/docs/layouts.md"):match("^(.-)\n## local_map"):gmatch "```lua\n(.-)```" do

@@ -26,10 +26,10 @@ describe("on a terminal", function()
     return #processes
   end
 
-  -- Starts a line, and presses Ctrl-C once it runs.
-  local function interrupt(code)
+  -- Starts a line, and presses Ctrl-C once it runs, or has shown `sign`.
+  local function interrupt(code, sign)
     session:type("dt.barrier() dt.print('under' .. 'way') " .. code .. "\r")
-    session:expect "underway\n"
+    session:expect(sign or "underway\n")
     session:type(CTRL_C)
   end
 
@@ -100,6 +100,25 @@ describe("on a terminal", function()
       assert.is_true(terminal.cpu_seconds(pid) - before[i] < 0.02)
     end
     assert.is_true(ends(CTRL_D, 0) > 3)
+  end)
+
+  it("Ctrl-C stops all ranks at the same step, however far apart they are", function()
+    open(2)
+    session:enter "rank, nap = dt.rank(), require('dtlua.cli.system').sleep"
+    session:enter "model = dt.distribute_module(dt.nn.Linear(2, 2)) x = dt.ones({4, 2}, {placements = {dt.Shard(0)}})"
+    session:enter "function rate() if rank == 1 then nap(0.002) end return 0.01 end"
+    session:enter "opt, count = dt.optim.AdamW(model, {lr = rate}), dt.zeros({1}, {placements = {dt.Replicate()}})"
+    for _, body in ipairs {
+      "opt:zero_grad() model(x):sum():backward() if rank == 0 then local _ = x * 2 end opt:step() count:add_(1)",
+      "count = count + 1 nap(0.001 + 0.003 * rank)", -- no message holds the faster rank back
+    } do
+      session:enter "step = 0 count:zero_();"
+      interrupt(("dt.scope(function() while true do %s dt.keep(count) step = step + 1 "
+        .. "if step == 20 and rank == 0 then print('go' .. 'ing') end end end)"):format(body), "going\n")
+      assert.not_matches("different ops", session:expect "interrupted" .. session:expect "dt[2]> ")
+      assert.matches("^%d+\t%d+\t[01]\n$", session:enter "step, opt:state_dict().step, count:item() - step")
+      assert.equal("true\n", session:enter "model(x):sum():item() < 100")
+    end
   end)
 
   it("NO_COLOR is respected, and a second Ctrl-C ends the job", function()

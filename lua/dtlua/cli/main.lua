@@ -111,7 +111,7 @@ local function run(request)
       :format(request.ranks, size))
   elseif not joining and environment.is_unconnected_slurm_task() then
     quit(BAD_USAGE, "srun gave its tasks no way to find each other: use srun --mpi=pmix")
-  elseif joining and request.interactive and not os.getenv "DTLUA_REPL_SOCKET" then
+  elseif joining and request.interactive and not os.getenv "DTLUA_REPL_FOLDER" then
     quit(BAD_USAGE, "the REPL starts its own job: run it without mpirun or srun, or name a script")
   end
   local spread = request.hosts or request.hostfile

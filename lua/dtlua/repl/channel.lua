@@ -10,7 +10,9 @@ local buffer = require "string.buffer"
 local posix = require "dtlua.repl.posix"
 
 local channel = {
-  VARIABLE = "DTLUA_REPL_SOCKET",
+  VARIABLE = "DTLUA_REPL_FOLDER", -- which holds these two until all ranks have connected
+  SOCKET = "/socket",
+  PROGRESS = "/progress",
   MARK = "\30dtlua: end of the line\30\n",
 }
 

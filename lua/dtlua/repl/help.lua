@@ -13,9 +13,10 @@ Every line runs on all ranks. Results that are equal print once, and the others 
   :sharding x          draw which rank holds which part of x
   :piece [RANK] x      the piece of x that one rank holds, or that each does
   :comm                what the last line communicated
+  :rescue model, opt   make variables usable again after an error left the ranks at different steps
   :quit                leave, as Ctrl-D does
 
-Tab completes, and Ctrl-R searches the history. Ctrl-C cancels a line; a second ends the job.]]
+Tab completes, and Ctrl-R searches the history. Ctrl-C stops all ranks at the same op.]]
 
 local function wrap(text, width)
   return (text:gsub("[^\n]+", function(line)

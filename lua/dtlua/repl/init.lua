@@ -12,6 +12,7 @@ local texts = require "dtlua.cli.text"
 local repl = {}
 
 local BAD_USAGE = 2
+local RESCUE_ADVICE = "`:rescue model, optimizer` makes such variables usable again, and says how they differed."
 
 ---@class dtlua.repl.Input
 ---@field read fun(self, prompt: string): string?, boolean? a line; or nil, and whether that is because of Ctrl-C
@@ -69,11 +70,16 @@ end
 ---@return table[] replies
 function Session:run(request)
   request.action, request.prints, request.columns = "run", true, terminal.columns()
-  local answers, interrupted = self.job:ask(request)
+  local answers, stopping = self.job:ask(request)
   local failure = replies.failure(answers)
-  if failure or interrupted then
+  if failure or stopping then
     local broken = replies.failure((self.job:ask { action = "recover" }))
-    self:complain(interrupted and replies.interruption(answers) or failure)
+    self:complain(stopping and replies.interruption(answers) or failure)
+    if stopping and stopping.stage ~= "meeting" and self.job.size > 1 then
+      self:complain("The ranks may have stopped at different ops. " .. RESCUE_ADVICE)
+    elseif not stopping and failure and failure:find "different tensors" then
+      self:complain("If an earlier error or Ctrl-C is the cause: " .. RESCUE_ADVICE)
+    end
     return broken and self:complain("the ranks could not start again: " .. broken) or false, answers
   end
   self.job:write(replies.results(answers))
@@ -107,11 +113,23 @@ function commands.comm(session)
   return true
 end
 
+function commands.rescue(session, text)
+  local names = {}
+  local rest = text:gsub("[%a_][%w_]*", function(name)
+    names[#names + 1] = name
+    return ""
+  end)
+  if #names == 0 or rest:find "[^%s,]" then
+    return session:complain ":rescue needs the names of variables, as in :rescue model, optimizer"
+  end
+  return (session:run { rescue = names })
+end
+
 function commands.quit(session)
   session.job:finish()
 end
 
-local COMMAND_NAMES = { "comm", "help", "piece", "quit", "sharding" }
+local COMMAND_NAMES = { "comm", "help", "piece", "quit", "rescue", "sharding" }
 
 local function commands_from(start)
   local names = {}

@@ -1,13 +1,12 @@
 -- The front end's side of the job: starting it, asking its ranks, passing on its output, and ending it.
 
 local channel = require "dtlua.repl.channel"
+local open_progress = require "dtlua.repl.progress"
 local posix = require "dtlua.repl.posix"
+local start_stopping = require "dtlua.repl.stopping"
 local system = require "dtlua.cli.system"
 local unordered = require "dtlua.unordered"
 
--- Ctrl-C first lets each rank stop between ops, so that no tensor is left half written. Waits that last beyond
--- this many seconds are then cut.
-local GRACE_SECONDS = 0.5
 local STDIN = 0
 
 ---@class dtlua.repl.Job
@@ -17,6 +16,7 @@ local STDIN = 0
 ---@field output? integer
 ---@field signals integer
 ---@field folder? string of the socket, until all ranks have connected
+---@field progress dtlua.repl.Progress
 ---@field held string output that may be the start of a mark
 ---@field marks integer
 ---@field mid_line boolean whether the cursor is past the start of a line
@@ -63,7 +63,8 @@ end
 
 function Job:remove_folder()
   if self.folder then
-    os.remove(self.folder .. "/socket")
+    os.remove(self.folder .. channel.SOCKET)
+    os.remove(self.folder .. channel.PROGRESS)
     os.remove(self.folder)
     self.folder = nil
   end
@@ -162,31 +163,25 @@ end
 ---@param request table
 ---@param count? integer how many ranks to ask; by default all
 ---@return table[] replies
----@return boolean interrupted
+---@return dtlua.repl.Stopping? stopping if there was a Ctrl-C
 function Job:ask(request, count)
   count, self.marks = count or self.size, 0
   for i = 1, count do
     if self.ranks[i].socket then channel.send(self.ranks[i].socket, request) end
   end
-  local replies, interrupted, cut_at = { count = 0 }, false, nil
+  local replies, stopping = { count = 0 }, nil
   while replies.count < count or (request.prints and self.marks < count) do
-    local signal = self:collect(count, replies, cut_at and cut_at - posix.now())
+    local signal = self:collect(count, replies, stopping and 0.1)
     if signal == posix.SIGTSTP then
       self:suspend()
     elseif signal == posix.SIGINT then
       self:write(system.is_terminal(1) and "\n" or "") -- after the terminal's ^C
-      if interrupted then self:stop(signal) end
-      interrupted, cut_at = true, request.prints and posix.now() + GRACE_SECONDS or nil
-      if request.prints then self:signal(posix.SIGINT, true) end
-    elseif cut_at and posix.now() >= cut_at then
-      self:signal(posix.SIGUSR1) -- which os.execute does not ignore, as it does SIGINT
-      self:signal(posix.SIGINT, true)
-      self:end_line()
-      io.stderr:write("stopping; Ctrl-C again ends the job\n")
-      cut_at = nil
+      if stopping then stopping:insist() else stopping = start_stopping(self, request.prints) end
+    elseif stopping then
+      stopping:follow()
     end
   end
-  return replies, interrupted
+  return replies, stopping
 end
 
 ---Lets the ranks finish as at the end of a script. Does not return.
@@ -224,17 +219,19 @@ local function start(size)
     posix.SIGINT, posix.SIGHUP, posix.SIGTERM, posix.SIGTSTP, posix.SIGWINCH, posix.SIGCHLD,
   }
   local folder = posix.private_folder()
-  local listener = posix.listen(folder .. "/socket", size)
+  local listener = posix.listen(folder .. channel.SOCKET, size)
+  local progress = open_progress(folder .. channel.PROGRESS)
   local child, output = posix.fork_into_pipe()
   if not child then
     posix.close(listener)
     posix.close(signals)
-    system.setenv(channel.VARIABLE, folder .. "/socket")
+    progress.file:close()
+    system.setenv(channel.VARIABLE, folder)
     return nil
   end
   local job = setmetatable({
     size = size, ranks = {}, child = child, output = output, signals = signals, folder = folder, held = "", marks = 0,
-    mid_line = false, before_exit = function() end,
+    progress = progress, mid_line = false, before_exit = function() end,
   }, Job)
   job:greet(listener)
   posix.close(listener)

@@ -38,8 +38,8 @@ local SIG_BLOCK, SIG_SETMASK, SIGNAL_BYTES, PR_SET_PDEATHSIG, CLOCK_MONOTONIC = 
 local MAX_FOLDER = 80 -- leaves room for a name in a socket's address
 
 local posix = {
-  SIGHUP = 1, SIGINT = 2, SIGKILL = 9, SIGUSR1 = 10, SIGTERM = 15, SIGCHLD = 17, SIGCONT = 18, SIGSTOP = 19,
-  SIGTSTP = 20, SIGWINCH = 28,
+  SIGHUP = 1, SIGINT = 2, SIGKILL = 9, SIGUSR1 = 10, SIGUSR2 = 12, SIGTERM = 15, SIGCHLD = 17, SIGCONT = 18,
+  SIGSTOP = 19, SIGTSTP = 20, SIGWINCH = 28,
   close = C.dtlua_repl_close,
   kill = C.dtlua_repl_kill,
   pid = C.dtlua_repl_getpid,

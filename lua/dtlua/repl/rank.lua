@@ -26,6 +26,8 @@ local function evaluate(request)
     if text == "" then return { help() } end
     local subject = source.is_expression(text) and select(2, pcall(variables.compile(text)))[1]
     return { help(subject or text) }
+  elseif request.rescue then
+    return { require "dtlua.repl.rescue"(request.rescue) }
   elseif not request.file then
     return variables.compile(request.code)()
   end
@@ -41,7 +43,9 @@ end
 ---@return boolean ok on all ranks
 ---@return any result
 local function step(reply, fn, ...)
+  C.dt_set_line_ended(0)
   local ok, result = xpcall(fn, blame.describe, ...)
+  C.dt_set_line_ended(1)
   if not ok then
     -- LuaJIT skips the handler when it has run out of memory or of stack.
     reply.failure = type(result) == "table" and (result.message .. "\n" .. result.callers):gsub("\n$", "")
@@ -76,7 +80,7 @@ function actions.run(request)
   for name, count in unordered(before) do
     reply.traffic[name] = reply.traffic[name] - count
   end
-  if ok and request.view == "help" then
+  if ok and (request.view == "help" or request.rescue) then
     reply.results = results
   elseif ok then
     if not request.view and results.count > 0 then variables.define("_", results[1]) end
@@ -106,7 +110,8 @@ end
 ---@param ... string the arguments for the script of -i
 return function(...)
   script_arguments = { ... }
-  local socket = posix.connect(os.getenv(channel.VARIABLE))
+  local folder = os.getenv(channel.VARIABLE)
+  local socket = posix.connect(folder .. channel.SOCKET)
   system.setenv(channel.VARIABLE, nil)
   variables.define("dt", dt)
   variables.define("help", setmetatable({}, {
@@ -116,7 +121,7 @@ return function(...)
       if dt.rank() == 0 then io.stdout:write(text .. "\n") end
     end,
   }))
-  interrupts.start()
+  interrupts.start(folder .. channel.PROGRESS)
   channel.send(socket, { rank = dt.rank(), pid = posix.pid(), version = dt.version, device = dt.default_device() })
   for request in channel.receive, socket do
     channel.send(socket, actions[request.action](request))

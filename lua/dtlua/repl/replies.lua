@@ -63,6 +63,18 @@ function replies.results(all)
   return #groups > 0 and join(groups, #all, "36") .. "\n" or ""
 end
 
+---Such as "rank 0: 7; ranks 1, 2: 6".
+---@param all table[] something of each rank's
+---@param text_of fun(own: any): string?
+---@return string
+function replies.by_rank(all, text_of)
+  local parts = {}
+  for i, one in ipairs(group(all, text_of)) do
+    parts[i] = name_ranks(one.ranks) .. ": " .. one.text
+  end
+  return table.concat(parts, "; ")
+end
+
 ---A rank that fails makes those that wait for it fail too. Only the first cause is of interest.
 ---@param all dtlua.repl.Reply[]
 ---@return string?
