@@ -195,6 +195,11 @@ dt_status dt_to_host(dt_handle tensor, void *data, size_t bytes) {
     return dt_tensor_download(source, data);
 }
 
+/* LuaJIT keeps its other values in the spare bits of a NaN, so it may be given only the usual one. */
+static double for_lua(double value) {
+    return value == value ? value : NAN;
+}
+
 /* The elements are downloaded into the front of the buffer, and widened from the last one back. */
 dt_status dt_read_numbers(dt_handle tensor, double *numbers) {
     dt_tensor *source;
@@ -204,10 +209,10 @@ dt_status dt_read_numbers(dt_handle tensor, double *numbers) {
     for (int64_t i = dt_facts(source->spec)->numel - 1; i >= 0; i--) {
         dt_scalar value = dt_scalar_unpack((char *)numbers + i * dt_dtype_size(dtype), dtype);
         if (dtype == DT_COMPLEX64) {
-            numbers[2 * i] = value.real;
-            numbers[2 * i + 1] = value.imag;
+            numbers[2 * i] = for_lua(value.real);
+            numbers[2 * i + 1] = for_lua(value.imag);
         } else {
-            numbers[i] = dt_scalar_real(value);
+            numbers[i] = for_lua(dt_scalar_real(value));
         }
     }
     return DT_OK;

@@ -14,9 +14,28 @@ dt_operand dt_gradient_widen(dt_chain *c, dt_operand grad) {
     return dt_chain_move(c, grad, &wide);
 }
 
+/* Where the other gradient is Partial, one that is replicated becomes a term too, for nothing.
+ * Otherwise their sum would be reduced at once. */
+static dt_operand as_terms(dt_chain *c, dt_operand grad, const dt_spec *other) {
+    dt_spec terms = *grad.tensor->spec;
+    for (int axis = 0; axis < dt_spec_axes(&terms); axis++) {
+        if (terms.placements[axis].kind == DT_REPLICATE &&
+            other->placements[axis].kind == DT_PARTIAL) {
+            terms.placements[axis] = other->placements[axis];
+        }
+    }
+    return dt_chain_move(c, grad, &terms);
+}
+
 /* One wide operand makes the sum wide, so the other needs no copy. But a Partial of a half type
  * would be reduced at each addition. */
 dt_operand dt_gradient_add(dt_chain *c, dt_operand a, dt_operand b) {
+    const dt_spec *first = a.tensor->spec;
+    a = as_terms(c, a, b.tensor->spec);
+    b = as_terms(c, b, first);
+    if (c->status != DT_OK) {
+        return (dt_operand){0};
+    }
     if (dt_axes_of_kind(b.tensor->spec, DT_PARTIAL)) {
         b = dt_gradient_widen(c, b);
     }
@@ -42,15 +61,21 @@ dt_operand dt_gradient_unbroadcast(dt_chain *c, dt_operand grad, const dt_spec *
     return dt_chain_reshape(c, grad, operand->ndim, operand->shape);
 }
 
+/* Whether a row's derivative only selects, adds or moves the elements of its gradient. */
+static bool passes_terms(const dt_op *op) {
+    return op->any_precision || (op->passes && !op->multiplies);
+}
+
 /* Work is shared out as it was in forward. On a replicated axis a Partial gradient is left to go
- * on, so that a weight's is reduced just once, at its leaf. */
+ * on, so that a weight's is reduced at its leaf, in a bucket. But it cannot be multiplied, so before
+ * a derivative that does, it is reduced once for all the operands. */
 dt_operand dt_gradient_conform(dt_chain *c, dt_operand grad, const dt_node *node) {
     const dt_spec *own = node->spec;
     const dt_spec *had = grad.tensor->spec;
     const dt_op *op = node->kind == DT_NODE_OP ? node->call.op : NULL;
     dt_spec goal = *own;
     goal.dtype = op && op->any_precision ? had->dtype : own->dtype;
-    unsigned reduced = goal.dtype == had->dtype && op ? node->reduce_axes : ~0U;
+    unsigned reduced = goal.dtype == had->dtype && op && passes_terms(op) ? node->reduce_axes : ~0U;
     goal.dtype = dt_gradient_dtype(goal.dtype);
     reduced = node->kind == DT_NODE_FROM_LOCAL && node->border.declared ? 0 : reduced;
     for (int axis = 0; axis < dt_spec_axes(own); axis++) {

@@ -34,7 +34,12 @@ static dt_status attention_signature(const dt_call *call, dt_text *text) {
 
 static dt_status attention_typing(const dt_call *call, dt_typing *typing) {
     bool additive = call->count == 4 && dt_input(call, 3)->dtype != DT_BOOL;
-    for (int i = 0; i < 3 + additive; i++) {
+    if (additive && dt_dtype_kind(dt_input(call, MASK)->dtype) != DT_KIND_FLOAT) {
+        return dt_invalid("the mask must be bool, or floats to add to the scores, not %s; if it has "
+                          "1 where a key may be seen, pass mask:ne(0)",
+                          dt_dtype_name(dt_input(call, MASK)->dtype));
+    }
+    for (int i = Q; i <= V; i++) {
         DT_TRY(dt_check_floats(dt_input(call, i)));
     }
     dt_dtype dtype = dt_input(call, 0)->dtype;
@@ -286,9 +291,7 @@ static const dt_op rows[] = {
      .packed_length = backward_length,
      .typing = backward_typing,
      .kernel = attention_backward,
-     .grouped = 'h',
-     .passes = DT_LINEAR,
-     .scales = 1U << 3},
+     .grouped = 'h'},
 };
 
 const dt_family dt_attention_ops = {"network", rows, DT_COUNT(rows)};

@@ -207,9 +207,17 @@ BINARY(add, b->grad, b->grad)
 BINARY(sub, b->grad, DO("neg", b->grad))
 BINARY(mul, TIMES(Y), TIMES(X))
 BINARY(div, DO("div", b->grad, Y), TIMES(DO("neg", DO("div", DO("div", X, Y), Y))))
-/* A quotient of separate terms, or in a half type, could round across a whole number. */
-#define EXACT(value) dt_chain_widen(b->chain, dt_chain_settle(b->chain, value))
-BINARY(remainder, b->grad, TIMES(DO("neg", DO("floor", DO("div", EXACT(X), EXACT(Y))))))
+
+/* How often y goes into x. x / y could round up to a whole number, as 1 / 0.1 does to 10 where the
+ * remainder says 9. Without the remainder, the quotient is as good as whole. */
+static dt_operand whole_quotient(dt_backward *b) {
+    dt_operand x = dt_chain_widen(b->chain, dt_chain_settle(b->chain, X));
+    dt_operand y = dt_chain_widen(b->chain, dt_chain_settle(b->chain, Y));
+    dt_operand multiple = DO("sub", x, DO("remainder", x, y));
+    return DO("floor", DO("add", DO("div", multiple, y), dt_number(0.5)));
+}
+
+BINARY(remainder, b->grad, TIMES(DO("neg", whole_quotient(b))))
 
 UNARY(neg, DO("neg", b->grad))
 UNARY(abs, DO("sub", WHERE(DO("gt", X, dt_number(0))), WHERE(DO("lt", X, dt_number(0)))))
@@ -302,7 +310,7 @@ static void derive_masked_fill(dt_backward *b) {
     }
 #define MAP(op, count, rule, ...) \
     ROW(op, count, rule, .kernel = map, .formula = DT_FORMULA_##op, __VA_ARGS__)
-#define SLOPE(op) MAP(op, 2, floating, .internal = true, .passes = DT_LINEAR, .scales = 1)
+#define SLOPE(op) MAP(op, 2, floating, .internal = true)
 #define DERIVE(op, ...) .derivative = derive_##op, .saves = {__VA_ARGS__}
 
 static const dt_op rows[] = {
@@ -319,8 +327,8 @@ static const dt_op rows[] = {
      .any_precision = true},
     MAP(add, 2, promoted, .passes = DT_LINEAR, .joins = 3, DERIVE(add, 0)),
     MAP(sub, 2, numeric, .passes = DT_LINEAR, .joins = 3, DERIVE(sub, 0)),
-    MAP(mul, 2, promoted, .passes = DT_LINEAR, .scales = 3, DERIVE(mul, 2, 1)),
-    MAP(div, 2, floating, .passes = DT_LINEAR, .scales = 1, .domain = "nonzero", DERIVE(div, 2, 3)),
+    MAP(mul, 2, promoted, .passes = DT_LINEAR, .scales = 3, .multiplies = true, DERIVE(mul, 2, 1)),
+    MAP(div, 2, floating, .domain = "nonzero", DERIVE(div, 2, 3)),
     MAP(pow, 2, numeric, .check_numbers = exponent_fits, .domain = "positive",
         DERIVE(pow, 3, 3 | DT_RESULT)),
     MAP(remainder, 2, numeric, .check_numbers = divisor_fits, .domain = "nonzero",

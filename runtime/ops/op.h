@@ -80,6 +80,8 @@ typedef struct dt_op {
     unsigned passes; /* the reductions that commute with the op */
     unsigned scales; /* it is linear in each of these while the others are replicated */
     unsigned joins;  /* these must be Partial whenever the result is, like the operands of a sum */
+    bool multiplies; /* so only integers pass: a float term times infinity, or a large factor, could
+                        be NaN where the sum is not */
     bool exact;      /* it only selects values, so half types lose nothing as Partials */
     bool scatters;   /* two ints may name a mesh axis, and the dim to cut as half-type terms are
                         reduced on it */

@@ -200,6 +200,7 @@ static const dt_op rows[] = {
      .kernel = matmul,
      .passes = DT_LINEAR,
      .scales = 3,
+     .multiplies = true,
      .derivative = derive_matmul,
      .mixes_float16 = true,
      .saves = {2, 1}},
@@ -213,6 +214,7 @@ static const dt_op rows[] = {
      .kernel = linear,
      .passes = DT_LINEAR,
      .scales = 3,
+     .multiplies = true,
      .joins = 4,
      .scatters = true,
      .derivative = derive_linear,
@@ -223,9 +225,7 @@ static const dt_op rows[] = {
      .inputs = 2,
      .signature = contract_signature,
      .typing = one_dtype,
-     .kernel = contract,
-     .passes = DT_LINEAR,
-     .scales = 3},
+     .kernel = contract},
 };
 
 const dt_family dt_product_ops = {"product", rows, DT_COUNT(rows)};

@@ -79,10 +79,22 @@ static void offer_cut(search *s, int axis, int factor, dt_placement cut) {
     }
 }
 
+/* Floats round, so the terms 1 and -1 plus 1e-8 would give 0. They may only be selected, or added
+ * to other terms, which just takes one long sum in another order. */
+static bool keeps_float_sum(const search *s, int axis, dt_placement had) {
+    const dt_op *op = s->call->op;
+    bool only_terms = !op->multiplies;
+    for (int i = 0; i < s->call->count; i++) {
+        only_terms &= !(op->joins >> i & 1) || dt_same_placement(s->given[i].placements[axis], had);
+    }
+    return op->exact || only_terms;
+}
+
 static void offer_pass(search *s, int axis, int input) {
     const dt_op *op = s->call->op;
     dt_placement had = s->given[input].placements[axis];
-    if (had.kind != DT_PARTIAL || !(op->passes >> had.reduction & 1)) {
+    if (had.kind != DT_PARTIAL || !(op->passes >> had.reduction & 1) ||
+        (dt_dtype_kind(s->typing.out) >= DT_KIND_FLOAT && !keeps_float_sum(s, axis, had))) {
         return;
     }
     /* With scaled inputs, the joined ones are added to their product, and cannot pass alone. */

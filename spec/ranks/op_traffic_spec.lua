@@ -159,14 +159,13 @@ describe("backward does not communicate in", function()
     expect.no_traffic(function() y:backward(gradient) end)
   end)
 
-  it("ops that are given a Partial gradient, which they pass on", function()
+  it("ops that only move, select or add a Partial gradient, which they pass on", function()
     local ids = dt.randint(0, 3, {2, 2, 3, 4}, {placements = {R}})
     for _, fn in ipairs({
-      dt.layer_norm, dt.rms_norm, dt.rope, dt.dropout, dt.sum, dt.mean, dt.prod, dt.max, dt.var, dt.std, dt.norm,
-      dt.logsumexp,
-      function(x) return x:softmax(-1):log_softmax(0):cumsum(1):gather(2, ids) end,
-      function(x) return dt.attention(x, x, x, {causal = true}) end,
-      function(x) return dt.cross_entropy(x, ids:select(3, 0)) end,
+      dt.sum, dt.neg,
+      function(x) return x:transpose(0, 1):reshape({4, 12}):slice(1, 2, 9) end,
+      function(x) return x:cumsum(1):gather(2, ids) end,
+      function(x) return dt.where(ids:eq(0), x, 1) + x end,
     }) do
       local x = leaf({2, 2, 3, 4}, R)
       local y = fn(x)
@@ -174,5 +173,22 @@ describe("backward does not communicate in", function()
       expect.no_traffic(function() y:backward(gradient, {sync = false}) end)
       assert.same({P}, take_gradient(x).placements)
     end
+  end)
+
+  it("the sum of a weight's Partial and replicated gradients, in one pass or in two", function()
+    local w, x = leaf({4}, R), dt.ones({6, 4}, {placements = {S(0)}})
+    local losses = {(x * w):sum() + w:sum(), (x * w):sum(), w:sum()}
+    for _, loss in ipairs(losses) do
+      expect.no_traffic(function() loss:backward({sync = false}) end)
+    end
+    assert.same({14, 14, 14, 14}, take_gradient(w):tolist())
+  end)
+end)
+
+describe("a Partial gradient that must be multiplied", function()
+  it("is reduced once for all the operands", function()
+    local a, b = leaf({4}, R), leaf({4}, R)
+    local loss = (dt.ones({6, 4}, {placements = {S(0)}}) * (a * b)):sum()
+    assert.equal(RANKS > 1 and 1 or 0, traffic(function() loss:backward() end).collectives)
   end)
 end)
