@@ -195,7 +195,8 @@ dt_status dt_to_host(dt_handle tensor, void *data, size_t bytes) {
     return dt_tensor_download(source, data);
 }
 
-/* LuaJIT keeps its other values in the spare bits of a NaN, so it may be given only the usual one. */
+/* LuaJIT keeps its other values in the spare bits of a NaN, so it may be given only the usual one.
+ */
 static double for_lua(double value) {
     return value == value ? value : NAN;
 }

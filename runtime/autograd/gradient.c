@@ -67,8 +67,8 @@ static bool passes_terms(const dt_op *op) {
 }
 
 /* Work is shared out as it was in forward. On a replicated axis a Partial gradient is left to go
- * on, so that a weight's is reduced at its leaf, in a bucket. But it cannot be multiplied, so before
- * a derivative that does, it is reduced once for all the operands. */
+ * on, so that a weight's is reduced at its leaf, in a bucket. But it cannot be multiplied, so
+ * before a derivative that does, it is reduced once for all the operands. */
 dt_operand dt_gradient_conform(dt_chain *c, dt_operand grad, const dt_node *node) {
     const dt_spec *own = node->spec;
     const dt_spec *had = grad.tensor->spec;

@@ -35,9 +35,10 @@ static dt_status attention_signature(const dt_call *call, dt_text *text) {
 static dt_status attention_typing(const dt_call *call, dt_typing *typing) {
     bool additive = call->count == 4 && dt_input(call, 3)->dtype != DT_BOOL;
     if (additive && dt_dtype_kind(dt_input(call, MASK)->dtype) != DT_KIND_FLOAT) {
-        return dt_invalid("the mask must be bool, or floats to add to the scores, not %s; if it has "
-                          "1 where a key may be seen, pass mask:ne(0)",
-                          dt_dtype_name(dt_input(call, MASK)->dtype));
+        return dt_invalid(
+            "the mask must be bool, or floats to add to the scores, not %s; if it has "
+            "1 where a key may be seen, pass mask:ne(0)",
+            dt_dtype_name(dt_input(call, MASK)->dtype));
     }
     for (int i = Q; i <= V; i++) {
         DT_TRY(dt_check_floats(dt_input(call, i)));

@@ -102,7 +102,8 @@ dt_status dt_common_mesh(const dt_call *call, const dt_mesh **mesh) {
     }
     if (*mesh && plain) {
         return dt_invalid("cannot mix a distributed tensor with a plain one (of shape %s); spread "
-                          "a whole value with dt.distribute_tensor, or wrap each rank's own part with dt.from_local",
+                          "a whole value with dt.distribute_tensor, or wrap each rank's own part "
+                          "with dt.from_local",
                           dt_shape_text((int)plain->ndim, plain->shape).chars);
     }
     return DT_OK;
