@@ -63,7 +63,7 @@ dt_operand dt_gradient_unbroadcast(dt_chain *c, dt_operand grad, const dt_spec *
 
 /* Whether a row's derivative only selects, adds or moves the elements of its gradient. */
 static bool passes_terms(const dt_op *op) {
-    return op->any_precision || (op->passes && !op->multiplies);
+    return op->any_precision || (!op->multiplies && (op->passes || !op->saves[0]));
 }
 
 /* Work is shared out as it was in forward. On a replicated axis a Partial gradient is left to go

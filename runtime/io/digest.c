@@ -6,7 +6,6 @@
 #include "base/hash.h"
 #include "base/settings.h"
 #include "io/staging.h"
-#include "tensor/replicas.h"
 
 enum {
     BLOCK_BYTES = 4096,
@@ -57,9 +56,4 @@ dt_status dt_digest_piece(const dt_tensor *tensor, dt_dtype dtype, uint64_t *dig
     *digest = XXH3_64bits_digest(state);
     XXH3_freeState(state);
     return status;
-}
-
-bool dt_has_replicas(const dt_spec *spec) {
-    int last = spec->mesh->size - 1;
-    return dt_first_replica(spec, last) != last;
 }

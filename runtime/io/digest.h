@@ -3,7 +3,7 @@
 #define DT_IO_DIGEST_H
 
 #include "io/file.h"
-#include "tensor/tensor.h"
+#include "tensor/replicas.h"
 
 /* Folds a stored array into `*digest`: how it is stored, its size, and its bytes. Of a large
  * array it reads only a few blocks, unless --check is on. */
@@ -12,9 +12,6 @@ dt_status dt_digest_stored(const dt_input_file *input, const dt_stored *stored, 
 /* A hash of all of this rank's piece, converted to `dtype`. It takes a bounded amount of memory.
  * Call dt_tensor_read first. */
 dt_status dt_digest_piece(const dt_tensor *tensor, dt_dtype dtype, uint64_t *digest);
-
-/* Whether several ranks of a distributed tensor's mesh hold the same piece. */
-bool dt_has_replicas(const dt_spec *spec);
 
 /* Follows a tensor's name in a message, and takes the two ranks. */
 #define DT_REPLICAS_DIFFER                                                                       \

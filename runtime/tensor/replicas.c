@@ -61,9 +61,9 @@ int dt_first_replica(const dt_spec *spec, int position) {
     return first;
 }
 
-static bool has_replicas(const dt_spec *spec) {
+bool dt_has_replicas(const dt_spec *spec) {
     const dt_mesh *mesh = spec->mesh;
-    return mesh && mesh->home >= 0 && dt_first_replica(spec, mesh->size - 1) != mesh->size - 1;
+    return mesh && dt_first_replica(spec, mesh->size - 1) != mesh->size - 1;
 }
 
 static void show_observer(const dt_tensor *tensor, const dt_mesh *mesh, unsigned axes) {
@@ -116,7 +116,7 @@ static dt_status find_odd_replica(const dt_spec *spec, const char *what, uint64_
 static dt_status find_unequal_replica(dt_tensor *tensor, const dt_spec *layout, dt_tensor *source,
                                       const char *what, int *odd) {
     *odd = -1;
-    if (!has_replicas(layout) || dt_dry_run) {
+    if (!dt_has_replicas(layout) || layout->mesh->home < 0 || dt_dry_run) {
         return DT_OK;
     }
     show_observer(source, layout->mesh, dt_axes_of_kind(layout, DT_REPLICATE));
@@ -176,7 +176,7 @@ dt_status dt_require_same_input(dt_tensor *plain, const dt_mesh *mesh) {
 
 /* A capture can read no values. */
 dt_status dt_compare_replicas(dt_tensor *tensor, const char *role) {
-    if (!has_replicas(tensor->spec) || dt_capturing) {
+    if (!dt_has_replicas(tensor->spec) || tensor->spec->mesh->home < 0 || dt_capturing) {
         return DT_OK;
     }
     uint64_t checksum;

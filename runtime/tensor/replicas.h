@@ -11,6 +11,9 @@ dt_status dt_piece_checksum(dt_tensor *tensor, uint64_t *result);
 /* The first position of the mesh whose piece is the same as this one's. */
 int dt_first_replica(const dt_spec *spec, int position);
 
+/* Whether several ranks hold the same piece. */
+bool dt_has_replicas(const dt_spec *spec);
+
 /* Stands for the values of a tensor that every rank of a mesh must have alike, so that they can be
  * folded into an identity. It is their checksum. But so that nothing waits for a GPU, there it is
  * `identity`, unless that is 0. */

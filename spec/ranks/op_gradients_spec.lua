@@ -166,12 +166,9 @@ end
 
 local function judge_placed(trial, expected)
   local case, mesh, draw = trial.case, trial.mesh, arrays.generator(trial.case.name .. trial.seed)
-  local finite = true -- an infinite slope may turn a Partial into NaN
-  for _, gradient in pairs(expected) do finite = finite and gradient_case.all_finite(gradient) end
   local function place_weights(array)
     local choices = layouts.all(mesh, array)
-    local layout = choices[draw(1, #choices)]
-    return (layouts.place(array, mesh, (finite or not layouts.has_terms(layout)) and layout or choices[1], trial.seed))
+    return (layouts.place(array, mesh, choices[draw(1, #choices)], trial.seed))
   end
   local tensors, positions, actual = op_sweep.place_inputs(trial), draw_positions(case, draw), {}
   gradient_case.differentiate(case, tensors, positions, place_weights)

@@ -92,7 +92,7 @@ end
 --   refused    the call must raise an error
 --   optional   PyTorch accepts the call; dtlua must give the same answer or raise an error
 --   random     it draws random numbers, so PyTorch has no matching answer
---   no_terms   it scales by an infinity, so its inputs must not be Partial
+--   infinite   its result is, so it has no gradient to test
 function op_case.new(op, ...)
   local case = {op = op, arguments = {...}, inputs = {}}
   case.name = ("%s(%s)"):format(op, text_of(case.arguments):sub(2, -2))
@@ -130,11 +130,16 @@ function op_case.is_in_place(case)
   return case.op:sub(-1) == "_"
 end
 
--- Runs the case on a list of tensors, one per input, and returns a list of results.
-function op_case.run(case, tensors)
+-- Calls the case's op with a list of arguments, and returns a list of results.
+function op_case.call(case, arguments)
   if case.random then dt.manual_seed(7) end
-  local results = {(SYNTAX[case.op] or dt[case.op])(unpack(op_case.arguments_with(case, tensors)))}
+  local results = {(SYNTAX[case.op] or dt[case.op])(unpack(arguments))}
   return dt.is_tensor(results[1]) and results or results[1]
+end
+
+-- The same on a list of tensors, one per input.
+function op_case.run(case, tensors)
+  return op_case.call(case, op_case.arguments_with(case, tensors))
 end
 
 return op_case

@@ -23,9 +23,6 @@ local TAKES_COMPLEX = {
   sum = true, mean = true,
 }
 
--- Ops under which a Partial may meet an infinite factor, the one stated exception to layouts not mattering.
-local SCALING = {mul = true, div = true}
-
 local function derive_elementwise(row, add)
   local function input(position, dtype, shape)
     local unrestricted = row.domain == "nonzero" and position < row.inputs
@@ -44,7 +41,7 @@ local function derive_elementwise(row, add)
   if TAKES_COMPLEX[name] then call(name, {"complex64"}, {{3, 2}}) end
   local specials = {}
   for i = 1, row.inputs do specials[i] = operand("float32", {12 * row.inputs}, "special") end
-  add(name, unpack(specials)).no_terms = SCALING[name]
+  add(name, unpack(specials))
   if not NEVER_IN_PLACE[name] then
     call(in_place, {"float32"}, {{3, 2}, {2}})
     call(in_place, {"int32"}, {{5}})

@@ -37,7 +37,7 @@ function cases.mul(add)
 end
 
 function cases.div(add)
-  add("div", integers(5), operand("int32", {5}, {0, 2})).no_terms = true
+  add("div", integers(5), operand("int32", {5}, {0, 2})).infinite = true
   add("div_", integers(3), 2).refused = true
 end
 
@@ -177,7 +177,7 @@ end
 for _, name in ipairs({"var", "std"}) do
   cases[name] = function(add)
     for _, correction in ipairs({0, 2, 0.5}) do add(name, floats(5, 3), 0, {correction = correction}) end
-    add(name, floats(5, 3), 0, {correction = 9}).no_terms = true
+    add(name, floats(5, 3), 0, {correction = 9}).infinite = true
     add(name, operand("float32", {4}, {4096, 4098})) -- defeats E[x^2] - E[x]^2
     add(name, operand("float16", {4}, {60000, 60064}))
     add(name, integers(5)).refused = true
@@ -257,7 +257,7 @@ function cases.matmul(add)
     add("matmul", operand(dtype, {2, 5}), operand(dtype, {5, 3}))
   end
   add("matmul", operand("bfloat16", {1, 600}, {1}), operand("bfloat16", {600, 2}, {1}))
-  add("matmul", operand("float32", {4, 2}, "special"), operand("float32", {2, 4}, "ties")).no_terms = true
+  add("matmul", operand("float32", {4, 2}, "special"), operand("float32", {2, 4}, "ties")).infinite = true
   add("matmul", floats(2, 3), floats(2, 3)).refused = true
   add("matmul", floats(2, 1), floats(3, 2)).refused = true
   add("matmul", floats(2, 2, 3), floats(3, 3, 2)).refused = true

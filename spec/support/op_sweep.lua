@@ -49,7 +49,7 @@ local function candidate_layouts(case, mesh)
   for i, input in ipairs(case.inputs) do
     candidates[i] = {}
     for _, layout in ipairs(layouts.all(mesh, input)) do
-      if not (case.no_terms and layouts.has_terms(layout)) then table.insert(candidates[i], layout) end
+      table.insert(candidates[i], layout)
       if input.plain then break end
     end
   end
