@@ -111,6 +111,11 @@ describe("a program records once for each value of", function()
     end, function(i) scales[2] = i % 2 end
   end)
 
+  records(2, "whether a tensor that it only looks at requires a gradient", function()
+    local w = input(1)
+    return function(x) return w.requires_grad and x * 2 or x end, function(i) w:requires_grad_(i > 6) end
+  end)
+
   records(2, "an FFI array", function()
     local scales = ffi.new("double[2]")
     return function(x) return x * scales[1] end, function(i) scales[1] = i % 2 end
@@ -226,6 +231,11 @@ describe("a program that must record at every call stays right, and warns once o
 
   warns({ "dt.clock" }, "the clock", function()
     return function(x) return x * (dt.clock() > 0 and 1 or 2) end
+  end)
+
+  warns({ "loader:epoch" }, "a loader's epoch", function()
+    local loader = dt.data.loader(dt.arange(0, 8), { batch_size = 2 })
+    return function(x) return x * loader:epoch() end, function(i) loader:set_epoch(i) end
   end)
 
   local samples = {}

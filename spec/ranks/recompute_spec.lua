@@ -145,6 +145,13 @@ describe("a recomputed function", function()
     local random = layer_with(function(_, h) return wave(h * math.random()) end)
     for word, forward in pairs {
       ['"math.random"'] = function(call, x) return call(function(h) return random(wave(h)) end, x) end,
+      ["tensor's grad"] = function(call, x)
+        local w = dt.ones({}, { requires_grad = true })
+        w.grad = dt.full({}, 2)
+        local y = call(function(h) return wave(h * w.grad) end, x)
+        w.grad = dt.full({}, 3)
+        return y
+      end,
       ["in place"] = function(call, x) return call(function(h) return wave(h:mul_(2)) end, x * 1) end,
     } do
       local _, text = compare(forward)

@@ -10,6 +10,7 @@ local meshes = require "dtlua.mesh"
 local native = require "dtlua.native"
 local call = require "dtlua.ops.call"
 local placements = require "dtlua.placements"
+local tracing = require "dtlua.capture.tracing"
 
 local C, check = native.C, native.check
 
@@ -67,6 +68,7 @@ local grad_boxes = setmetatable({}, { __mode = "kv" })
 ---@param x dt.Tensor
 ---@return dt.Tensor?
 function autograd.get_grad(x)
+  tracing.use_gradient()
   local known = grad_boxes[x]
   check(C.dt_compare_grad(handles.of("grad", x), known and handles.of("grad", known) or 0, answer), "grad")
   if answer[0] == C.DT_GRAD_OTHER then

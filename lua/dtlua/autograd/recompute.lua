@@ -96,6 +96,7 @@ local function recompute(fn, ...)
   local held, mesh, journal = hold(...), meshes.resolve(OP, nil), {}
   local surround, reach = autograd.surround_replay, Reach.new(fn, { ... })
   local snapshot, spares = reach.snapshot, hold_named(reach.snapshot)
+  reach.runs_twice = true
   local function again()
     if surround then
       mesh:use(surround, fn, unpack(held, 1, held.n))

@@ -27,7 +27,7 @@ local function decode(fn)
   local code = {}
   for pc = 1, math.huge do
     local word, modes = util.funcbc(fn, pc)
-    if not word then
+    if not (word and modes) then
       break
     end
     code[pc] = {
@@ -136,7 +136,7 @@ local function follow_parameter(reading, register, use)
     if method then
       add_method(use, method)
       pc = pc + 1
-    elseif inner then
+    elseif inner and last then
       follow(reading, last, inner)
       pc = last
     elseif instruction.op == TSETS and instruction.b == register and instruction.a ~= register then
@@ -154,13 +154,16 @@ local read
 
 ---A nested prototype's upvalue is the variable of that name in the function, unless a local hides it; taking it for
 ---the variable all the same only adds uses. Where a name is not unique, as in stripped code, all may be meant.
+---@param reading dtlua.Reading
 local function read_nested(reading, prototype)
   local upvalues, by_name = {}, {}
   for i = 1, util.funcinfo(prototype).upvalues do
-    local name = util.funcuvname(prototype, i - 1)
+    local name = util.funcuvname(prototype, i - 1) or ""
     local meant = reading.by_name[name] or { {} }
-    for _, use in ipairs(#meant > 1 and meant or {}) do
-      use.whole, use.assigned = true, true
+    if #meant > 1 then
+      for _, use in ipairs(meant) do
+        use.whole, use.assigned = true, true
+      end
     end
     upvalues[i], by_name[name] = meant[1], meant
   end

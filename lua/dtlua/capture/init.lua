@@ -106,9 +106,8 @@ local function run_traced(variant, fn, array, count)
 end
 
 ---@param own dtlua.Captured
-local function count_recording(own, arguments)
-  own.streak = own.streak + 1
-  if own.streak == LONG_STREAK and own.latest and not own.warned then
+local function warn_of_streak(own, arguments)
+  if own.streak + 1 == LONG_STREAK and not own.warned then
     own.warned = true
     warn(OP, ("%d calls in a row have recorded the function, which is slower than calling it, because %s")
       :format(LONG_STREAK, guard.explain(own.latest, arguments)))
@@ -121,7 +120,7 @@ end
 local function record(own, arguments, array, count)
   local notes = { guards = {}, before = {}, after = {}, updates = 0, steps = {}, seen = {} }
   local variant = { arguments = arguments, notes = notes, mesh = meshes.resolve(OP, nil) }
-  count_recording(own, arguments)
+  warn_of_streak(own, arguments)
   check(C.dt_capture_begin(array, count), OP)
   tracing.notes = notes
   local ok, tensors = errors.attempt(run_traced, variant, own.fn, array, count)
@@ -132,7 +131,8 @@ local function record(own, arguments, array, count)
   end
   local made, program = to_handles(tensors), ffi.new("struct dt_program *[1]")
   check(C.dt_capture_end(made, #tensors, own.fold, own.merge, program), OP)
-  variant.program, own.recordings = ffi.gc(program[0], C.dt_capture_free), own.recordings + 1
+  variant.program = ffi.gc(program[0], C.dt_capture_free)
+  own.recordings, own.streak = own.recordings + 1, own.streak + 1
   add_variant(own, variant)
   return variant, adopt_all(made, #tensors)
 end

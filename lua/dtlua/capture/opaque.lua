@@ -32,14 +32,15 @@ local function is_library_function(value)
   local info = type(value) == "function" and util.funcinfo(value)
   return info and info.source ~= nil and errors.is_library(info)
 end
-opaque.is_library_function = is_library_function
 
 local function is_callable(value)
   local metatable = type(value) == "table" and debug.getmetatable(value)
   return type(value) == "function" or metatable and rawget(metatable, "__call") ~= nil
 end
 
+---The library's functions that are known to hold none of the user's.
 local wraps_nothing = setmetatable({}, { __mode = "k" })
+opaque.wraps_nothing = wraps_nothing
 
 local function add_wrapped(fn, found, seen)
   seen[fn] = true

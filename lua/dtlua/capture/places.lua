@@ -1,7 +1,8 @@
 -- The kinds of place in which Lua keeps a value, and how each is read, written and named. A place is an owner and a
--- key. Reading one is code that LuaJIT can compile.
+-- key. Reading one is code that LuaJIT can compile, since a program does so at every call.
 
 local ffi = require "ffi"
+local handles = require "dtlua.handles"
 
 ---@class dtlua.Place
 ---@field read fun(owner: any, key: any): any
@@ -69,40 +70,68 @@ places.slot = {
   name = places.field.name,
 }
 
+---Whether a tensor requires a gradient. Putting that back would make or destroy a leaf, so it is only compared.
+places.requires_grad = {
+  read = function(tensor) return handles.version(tensor) and tensor.requires_grad end,
+  write = function() end,
+  name = places.field.name,
+}
+
+local SETTINGS = { "pre_hooks", "hooks", "around", "method", "linear", "pipeline" } -- which decide what a call does
+local FIRST = #SETTINGS
+
 local function is_listed(state, listing)
-  for i, field in ipairs(state.fields) do
-    if listing[3 * i - 2] ~= field or listing[3 * i - 1] ~= field.kind
-      or not rawequal(listing[3 * i], field.slot or state.values[field.name]) then
+  for i, key in ipairs(SETTINGS) do
+    if listing[i] ~= (state[key] or false) then
       return false
     end
   end
-  return #listing == 3 * #state.fields
+  for i, field in ipairs(state.fields) do
+    local last = FIRST + 3 * i
+    if listing[last - 2] ~= field or listing[last - 1] ~= field.kind
+      or not rawequal(listing[last], field.slot or state.values[field.name]) then
+      return false
+    end
+  end
+  return #listing == FIRST + 3 * #state.fields
+end
+
+local function list(state)
+  local listing = {}
+  for i, key in ipairs(SETTINGS) do
+    listing[i] = state[key] or false
+  end
+  for i, field in ipairs(state.fields) do
+    local last = FIRST + 3 * i
+    listing[last - 2], listing[last - 1], listing[last] = field, field.kind, field.slot or state.values[field.name]
+  end
+  return listing
 end
 
 -- Snapshots share a listing while it is right, so that a list of L blocks is not copied for each of them.
 local listings = setmetatable({}, { __mode = "kv" })
 
----A module's children, parameters and buffers, as each one's field, kind, and module or slot. The owner is its state.
-places.members = {
+---What a module is made of, as one list: its settings, and then for each child, parameter and buffer the field, its
+---kind, and the module or slot. The owner is the module's state.
+places.structure = {
   read = function(state)
     local listing = listings[state]
     if not (listing and is_listed(state, listing)) then
-      listing = {}
-      for i, field in ipairs(state.fields) do
-        listing[3 * i - 2], listing[3 * i - 1] = field, field.kind
-        listing[3 * i] = field.slot or state.values[field.name]
-      end
+      listing = list(state)
       listings[state] = listing
     end
     return listing
   end,
   write = function(state, _, listing)
+    for i, key in ipairs(SETTINGS) do
+      state[key] = listing[i] or nil
+    end
     for i = #state.fields, 1, -1 do
       local name = state.fields[i].name
       state.fields[i], state.by_name[name], state.values[name] = nil, nil, nil
     end
-    for i = 1, #listing / 3 do
-      local field, kind, held = unpack(listing, 3 * i - 2, 3 * i)
+    for i = 1, (#listing - FIRST) / 3 do
+      local field, kind, held = unpack(listing, FIRST + 3 * i - 2, FIRST + 3 * i)
       state.fields[i], state.by_name[field.name], field.kind = field, field, kind
       field.slot, state.values[field.name] = kind ~= "module" and held or nil, kind == "module" and held or nil
     end
@@ -115,7 +144,7 @@ places.members = {
     end
     return true
   end,
-  name = function(_, owner_name) return ("a child, parameter or buffer of %s"):format(owner_name) end,
+  name = function(_, owner_name) return ("the children or hooks of %s"):format(owner_name) end,
 }
 
 return places

@@ -19,6 +19,7 @@ local MOST_VALUES, MOST_BYTES, LONGEST_CHAIN = 100000, 2 ^ 20, 100
 ---@class dtlua.Reach
 ---@field snapshot dtlua.Snapshot
 ---@field unguarded? string why no snapshot can hold all that the call depends on; completes "the function ..."
+---@field runs_twice? boolean whether it is for dt.recompute
 ---@field outer? dtlua.Reach that of the call around this one
 ---@field pending table[] values still to be searched
 ---@field seen table<any, any> what has been searched whole; for a module's state, false if the call made it
@@ -38,7 +39,11 @@ local IS_SEARCHED = { table = true, ["function"] = true, userdata = true, cdata 
 ---@param parent? dtlua.Entry|string
 ---@param frame? dtlua.Frame
 function Reach:add(value, use, parent, frame)
-  if IS_SEARCHED[type(value)] and not self.seen[value] and not handles.is_tensor(value) then
+  if handles.is_tensor(value) then
+    if use.fields and use.fields.requires_grad then
+      self.snapshot:note(places.requires_grad, value, "requires_grad", parent)
+    end
+  elseif IS_SEARCHED[type(value)] and not self.seen[value] and not opaque.wraps_nothing[value] then
     self.pending[#self.pending + 1] = { value, use, parent, frame }
   end
 end
@@ -89,7 +94,10 @@ function Reach:enter(fn, parent)
     for _, wrapped in ipairs(info.source and opaque.wrapped_by(fn) or {}) do
       self:add(wrapped, WHOLE, parent)
     end
-    return not info.source and opaque.has_state(info) and self:meet_hidden_state(quoted(parent)) or nil
+    if not info.source and opaque.has_state(info) then
+      self:meet_hidden_state(quoted(parent))
+    end
+    return nil
   end
   local uses = bytecode.uses(fn, info)
   local frame = { upvalues = {}, parameters = uses.parameters }
@@ -127,8 +135,9 @@ function Reach:look_up(object, key, parent)
       return nil
     end
     owner = snapshot:note(FIELD, metatable, "__index", parent).value
-    if type(owner) ~= "table" or rawget(metatable, "__newindex") then
-      self:add(object, (owner or rawget(metatable, "__newindex")) and WHOLE or {}, parent)
+    if type(owner) == "function" or rawget(metatable, "__newindex") then -- which get the object itself
+      return self:add(object, WHOLE, parent)
+    elseif not owner then
       return nil
     end
   end
@@ -210,7 +219,7 @@ function Reach:search_whole(object, parent)
   end
 end
 
----Of the library's objects, only lists such as a shape, and the fields that a user has added, can change.
+---Of the library's objects, a user can change only lists such as a shape, and named fields such as those of `dt`.
 function Reach:search_library_object(object, metatable, use, parent, frame)
   local program = rawget(metatable, "captured")
   if program then
@@ -219,8 +228,7 @@ function Reach:search_library_object(object, metatable, use, parent, frame)
     self:search_fields(object, parent)
   end
   for key, inner in unordered(use.fields or {}) do
-    local value = rawget(object, key)
-    if type(value) ~= "nil" and not opaque.is_library_function(value) then
+    if type(rawget(object, key)) ~= "nil" then
       self:add_field(object, key, inner, parent, frame)
     end
   end
@@ -259,28 +267,23 @@ end
 function Reach:search_pending()
   local pending = self.pending
   while #pending > 0 and not self.unguarded do
-    local next = table.remove(pending)
-    self:search(next[1], next[2], next[3], next[4])
+    local item = table.remove(pending)
+    self:search(item[1], item[2], item[3], item[4])
   end
 end
 
 -- ---- Modules ----
 
-local CALL_SETTINGS = { "pre_hooks", "hooks", "around", "method", "linear", "pipeline" }
-
 ---@param state dtlua.nn.State
 function Reach:search_module(state)
   local snapshot, name = self.snapshot, state.class_name
   self.seen[state] = true
-  snapshot:note(places.members, state, true, name)
+  snapshot:note(places.structure, state, true, name)
   snapshot:note(FIELD, state.values, "training", name)
   for _, field in ipairs(state.fields) do
     if field.slot and field.slot.tensor then -- a deferred one is made once, and watched from then on
       snapshot:note(places.slot, field.slot, field.name, name)
     end
-  end
-  for _, key in ipairs(CALL_SETTINGS) do
-    snapshot:note(FIELD, state, key, name)
   end
   for _, hooks in ipairs { state.pre_hooks, state.hooks } do
     for _, hook in ipairs(hooks) do

@@ -59,10 +59,14 @@ end
 ---@param limit integer of the snapshot's entries
 ---@return table<any, dtlua.Entry>? entries nil if they are too many
 function Snapshot:note_table(owner, parent, limit)
-  for key in unordered(owner) do
-    if #self.entries >= limit then
+  local room = limit - #self.entries
+  for _ in unordered(owner) do
+    room = room - 1
+    if room < 0 then
       return nil
     end
+  end
+  for key in unordered(owner) do
     self:note(places.field, owner, key, parent)
   end
   local entries, size = inner(inner(self.index, places.field), owner), 0
@@ -159,7 +163,7 @@ local LONGEST_PATH = 6
 ---@return string?
 function Snapshot.name(entry, depth)
   if type(entry) ~= "table" then
-    return entry
+    return entry --[[@as string?]]
   end
   depth = depth or 1
   return entry.place.name(entry.key, depth < LONGEST_PATH and Snapshot.name(entry.parent, depth + 1) or nil)

@@ -86,6 +86,15 @@ function tracing.use_stream(stream, seeding)
   end
 end
 
+---Call when the script reads a gradient. A program reads it anew, but a recomputation would find a later one.
+function tracing.use_gradient()
+  local reach = tracing.reach
+  while reach do
+    if reach.runs_twice then reach:meet_hidden_state "a tensor's grad" end
+    reach = reach.outer
+  end
+end
+
 local function end_eager()
   tracing.eager = tracing.eager - 1
 end

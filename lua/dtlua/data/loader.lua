@@ -153,6 +153,7 @@ end
 ---The epoch in progress, from 0. After loading a state, it is that of the next batch.
 ---@return integer
 function Loader:epoch()
+  tracing.use_hidden_state "loader:epoch"
   local state = state_of("loader:epoch", self)
   return state.epoch + (state.resumed and is_spent(state, state.position) and 1 or 0)
 end
@@ -160,6 +161,7 @@ end
 ---Goes to the start of an epoch. Right after loading a state of that same epoch, it keeps the loaded position.
 ---@param epoch integer
 function Loader:set_epoch(epoch)
+  tracing.use_hidden_state "loader:set_epoch"
   local op = "loader:set_epoch"
   local state = open_state_of(op, self)
   at_least(op, "the epoch", epoch, 0)
@@ -183,6 +185,7 @@ end
 ---The position, and what it refers to. It is the same on every rank.
 ---@return table<string, integer>
 function Loader:state_dict()
+  tracing.use_hidden_state "loader:state_dict"
   local state = state_of("loader:state_dict", self)
   local saved = { epoch = state.epoch, position = state.position }
   for key, value in unordered(state.order) do
@@ -194,6 +197,7 @@ end
 ---Continues from a saved position. The mesh, the placements and the batch size may have changed.
 ---@param saved table<string, integer>
 function Loader:load_state_dict(saved)
+  tracing.use_hidden_state "loader:load_state_dict"
   local op = "loader:load_state_dict"
   local state = open_state_of(op, self)
   checks.typed(op, "the state", saved, "table")
