@@ -19,7 +19,7 @@ typedef struct dt_postmortem {
 
 /* Collective. Afterwards SIGINT, SIGTERM and SIGHUP gather the records before they end the process,
  * unless the program handles or ignores them. */
-dt_status dt_postmortem_start(const dt_postmortem *calls);
+dt_status dt_postmortem_start(const dt_postmortem *given);
 
 /* For a rank that is about to end the job. Returns when the records have been taken. */
 void dt_postmortem_run(void);
