@@ -98,7 +98,7 @@ end
 ---@param default? any for a value that is nil
 ---@return T
 function checks.typed(op, what, value, kind, default)
-  if value == nil and default ~= nil then
+  if type(value) == "nil" and default ~= nil then
     return default
   elseif type(value) ~= kind then
     raise(op, "%s must be a %s, not %s", what, kind, checks.describe(value))
@@ -151,8 +151,8 @@ end
 
 ---The key of `options` after one that is among the first allowed; any other key itself.
 local function pass_known(options, key, allowed)
-  if key ~= nil and (key == allowed[1] or key == allowed[2] or key == allowed[3] or key == allowed[4]
-    or key == allowed[5] or key == allowed[6]) then
+  if key ~= nil and options[key] ~= nil and (key == allowed[1] or key == allowed[2] or key == allowed[3]
+    or key == allowed[4] or key == allowed[5] or key == allowed[6]) then
     key = next(options, key)
   end
   return key
@@ -163,7 +163,7 @@ end
 ---@param allowed string[]
 ---@return table options an empty table, not to be changed, in place of nil
 function checks.options(op, options, allowed)
-  if options == nil then
+  if type(options) == "nil" then -- a NULL pointer equals nil too
     return NO_OPTIONS
   elseif type(options) ~= "table" then
     local hint = #allowed > 0 and "; options go in a trailing table" or ""
@@ -184,17 +184,19 @@ function checks.options(op, options, allowed)
         hint = #allowed == 0 and "; there are none" or "; the options are " .. table.concat(allowed, ", ")
       end
       raise(op, 'unknown option "%s"%s', tostring(key), hint)
+    elseif options[key] == nil then
+      raise(op, 'the option "%s" is a NULL pointer', key)
     end
   end
   return options
 end
 
----Refuses an argument after the last that a function takes.
+---Refuses the arguments after the last that a function takes. Nil and an empty table say nothing, so they pass.
 ---@param op string
----@param extra any
-function checks.no_more(op, extra)
-  if extra ~= nil then
-    checks.options(op, extra, NO_OPTIONS)
+---@param ... any
+function checks.no_more(op, ...)
+  for i = 1, select("#", ...) do
+    checks.options(op, (select(i, ...)), NO_OPTIONS)
   end
 end
 

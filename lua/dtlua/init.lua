@@ -4,6 +4,7 @@ if not rawget(_G, "jit") then
   error("dtlua needs LuaJIT, but this is " .. _VERSION .. "; run the script with dtlua or luajit", 0)
 end
 
+local arity = require "dtlua.arity"
 local core = require "dtlua.core"
 local dtypes = require "dtlua.dtypes"
 local errors = require "dtlua.errors"
@@ -35,6 +36,11 @@ local dt = {
 
 for name, value in unordered(core) do
   dt[name] = value
+end
+
+for _, functions in ipairs { dt, dt.checkpoint, dt.data, dt.nn, dt.npy, dt.optim, dt.optim.schedules, dt.parallel,
+  dt.safetensors } do
+  arity.enforce(functions)
 end
 
 -- `{dtype = dt.float64}` would otherwise be an empty table, and give float32 without a word.

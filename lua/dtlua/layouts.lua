@@ -55,7 +55,7 @@ function layouts.distribute_tensor(x, mesh, layout, options)
 end
 
 ---Wraps each rank's piece, without a copy. Unless the global `shape` is given, ranks exchange their sizes.
----`run_check` also compares replicas.
+---Replicas are compared: with `run_check` always bit for bit, and with `run_check = false` not at all.
 ---@param piece dt.Tensor
 ---@param mesh? dt.Mesh
 ---@param layout? dt.Placements
@@ -72,9 +72,8 @@ end
 ---@param x dt.Tensor
 ---@param options? {grad_placements?: dt.Placements}
 ---@return dt.Tensor
-function layouts.to_local(x, options, extra)
+function layouts.to_local(x, options)
   local op = "to_local"
-  checks.no_more(op, extra)
   local declared = checks.options(op, options, TO_LOCAL_OPTIONS).grad_placements
   return border.track_piece(op, x, handles.make(op, C.dt_to_local, handles.of(op, x)), declared)
 end
@@ -83,9 +82,8 @@ end
 ---@param x dt.Tensor
 ---@param options? {grad_placements?: dt.Placements}
 ---@return dt.Tensor
-function layouts.full_tensor(x, options, extra)
+function layouts.full_tensor(x, options)
   local op = "full_tensor"
-  checks.no_more(op, extra)
   local declared = border.declared(op, x, checks.options(op, options, TO_LOCAL_OPTIONS).grad_placements)
   return (handles.make(op, C.dt_full_tensor, handles.of(op, x), declared))
 end
@@ -96,8 +94,8 @@ end
 ---@return any options
 local function read_goal(op, x, mesh, layout, options)
   local own = meshes.from_pointer(handles.info(op, x).mesh)
-  if not meshes.is_mesh(mesh) and (mesh ~= nil or layout == nil) then
-    checks.no_more(op, mesh and options)
+  if not meshes.is_mesh(mesh) and (type(mesh) ~= "nil" or layout == nil) then
+    if mesh and options then checks.no_more(op, options) end
     mesh, layout, options = nil, mesh, layout
   end
   mesh = mesh or own

@@ -1,6 +1,7 @@
 -- Meshes: named grids of ranks, and the default one.
 
 local ffi = require "ffi"
+local arity = require "dtlua.arity"
 local checks = require "dtlua.checks"
 local errors = require "dtlua.errors"
 local native = require "dtlua.native"
@@ -254,5 +255,7 @@ function Mesh:use(fn, ...)
   current = self
   return errors.finally(function() current = outer end, errors.attempt(fn, ...))
 end
+
+arity.enforce(Mesh)
 
 return meshes

@@ -1,6 +1,7 @@
 -- Random streams.
 
 local ffi = require "ffi"
+local arity = require "dtlua.arity"
 local checks = require "dtlua.checks"
 local errors = require "dtlua.errors"
 local tracing = require "dtlua.capture.tracing"
@@ -156,5 +157,7 @@ end
 function random.manual_seed(seed)
   shared:manual_seed(seed)
 end
+
+arity.enforce(Generator)
 
 return random

@@ -1,5 +1,6 @@
 -- The reference: every public name with its signature and text, read from the annotations in the installed source.
 
+local arity = require "dtlua.arity"
 local dt = require "dtlua"
 local tensor_methods = require "dtlua.tensor"
 local unordered = require "dtlua.unordered"
@@ -37,6 +38,10 @@ local CLASSES = {
 }
 
 -- ---- Reading annotations ----
+
+local function source_of(fn)
+  return debug.getinfo(arity.original(fn), "S")
+end
 
 local files = {}
 
@@ -203,14 +208,14 @@ end
 
 local function entry_at(name, path, number)
   local lines = lines_of(path)
-  local declared = ((lines[number] or ""):match "%((.-)%)" or ""):gsub(",? ?extra$", ""):gsub("^[_]?,? ?", "")
+  local declared = ((lines[number] or ""):match "%((.-)%)" or ""):gsub("^[_]?,? ?", "")
   local entry = entry_of(name, block_above(lines, number), declared)
   entry.location = ("@%s:%d"):format(path, number)
   return entry
 end
 
 local function function_entry(name, fn, fields)
-  local key, info = name:match "[%w_]+$", debug.getinfo(fn, "S")
+  local key, info = name:match "[%w_]+$", source_of(fn)
   local entry = fields[key] and entry_of(name, block_of_field(fields[key]), "")
     or entry_at(name, info.source:sub(2), info.linedefined)
   local plain = key:match "^(.*)_$"
@@ -255,7 +260,7 @@ end
 ---A layer's text stands above its class, and its parameters above its `init`.
 local function add_layer(entries, name, class, section)
   local own = rawget(class, "init") or rawget(class, "forward") or class.init
-  local path, short = debug.getinfo(own, "S").source:sub(2), name:match "%w+$"
+  local path, short = source_of(own).source:sub(2), name:match "%w+$"
   local entry = function_entry(name, class.init, {})
   entry.value, entry.section, entries[#entries + 1] = class, section, entry
   for number, line in ipairs(lines_of(path)) do
@@ -332,7 +337,7 @@ function reference.names()
 end
 
 local function location_of(fn)
-  local info = debug.getinfo(fn, "S")
+  local info = source_of(fn)
   return info.source .. ":" .. info.linedefined
 end
 
@@ -379,7 +384,7 @@ end
 ---@param fn function
 ---@return dtlua.reference.Entry? entry nil if it has no file
 function reference.describe(fn)
-  local info = debug.getinfo(fn, "S")
+  local info = source_of(fn)
   local line = info.source:find "^@" and lines_of(info.source:sub(2))[info.linedefined]
   if not line then return nil end
   reference.entries()

@@ -1,6 +1,7 @@
 -- Reading and writing safetensors files, and the model folders that hold them.
 
 local ffi = require "ffi"
+local arity = require "dtlua.arity"
 local autograd = require "dtlua.autograd"
 local checks = require "dtlua.checks"
 local errors = require "dtlua.errors"
@@ -187,5 +188,7 @@ function safetensors.save(path, tensors, opts)
       ffi.new("const char *[?]", #texts, texts))
   end)
 end
+
+arity.enforce(File)
 
 return safetensors

@@ -1,6 +1,7 @@
 -- The tensor type: its methods, fields and operators.
 
 local ffi = require "ffi"
+local arity = require "dtlua.arity"
 local autograd = require "dtlua.autograd"
 local dtypes = require "dtlua.dtypes"
 local errors = require "dtlua.errors"
@@ -58,6 +59,8 @@ for _, family in ipairs {
     ops[name] = op
   end
 end
+
+arity.enforce(ops)
 
 local fields = {}
 

@@ -28,6 +28,13 @@ describe("a bad argument is named by", function()
     expect.failure(function() dt.rope(x, {offset = -1}) end, "rope: the offset", "negative")
   end)
 
+  it("attention, whose advice for a mask of 0 and 1 hides the keys with 0", function()
+    local q, v = dt.zeros {1, 1, 2, 1}, dt.tensor {{{{1}, {100}}}}
+    local mask = dt.tensor({1, 0}, {dtype = "int64"})
+    expect.failure(function() dt.attention(q, q, v, {mask = mask}) end, "must be bool", "mask:ne(0)")
+    assert.same({1, 1}, dt.attention(q, q, v, {mask = mask:ne(0)}):flatten():tolist())
+  end)
+
   it("einsum", function()
     expect.failure(function() dt.einsum("ij->ji", x) end, "einsum: needs an equation and two operands")
     expect.failure(function() dt.einsum("ij,jk", x, x) end, 'einsum: "j" has size 6 in the first operand, but 4')

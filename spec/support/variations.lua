@@ -208,9 +208,12 @@ local calls = {
   ["dt.no_grad"] = {function(r) return dt.no_grad(dt.mul, rows(), r) end},
   ["dt.scope"] = {function(r) return dt.scope(dt.mul, rows(), r) end},
   ["mesh:use"] = {function(r) return dt.mesh():use(dt.full, {4}, r, CUT) end},
-  ["dt.recompute"] = {function(r) return gradient_of(function(x) dt.recompute(dt.pow, x, 2 + r):sum():backward() end) end},
+  ["dt.recompute"] = {function(r)
+    return gradient_of(function(x) dt.recompute(dt.pow, x, 2 + r):sum():backward() end)
+  end},
   ["dt.custom_op"] = {function(r)
-    local op = dt.custom_op {forward = function(_, x) return x * 1 end, backward = function(_, grad) return grad * r end}
+    local op = dt.custom_op {forward = function(_, x) return x * 1 end,
+      backward = function(_, grad) return grad * r end}
     return gradient_of(function(x) op(x):sum():backward() end)
   end},
   ["dt.capture"] = {
@@ -219,7 +222,8 @@ local calls = {
     function(r) return replayed(r, dt.neg, function(program, k) return program(either(k)) end) end,
     function(r)
       local x = rows()
-      return replayed(r, function(scale) return x * scale:exp() end, function(program, k) return program(dt.tensor(k)) end)
+      return replayed(r, function(scale) return x * scale:exp() end,
+        function(program, k) return program(dt.tensor(k)) end)
     end,
     function(r)
       local x, scale = rows(), dt.tensor(0)
@@ -315,9 +319,13 @@ local calls = {
   ["dt.fully_shard"] = {
     function(r) return dt.fully_shard(nn.Linear(4, 4))(plain(r)) end,
     function(r) return dt.fully_shard(nn.Linear(4, 4))(plain(0):slice(0, 0, 3 + r)) end,
-    function(r) return dt.fully_shard(nn.Linear(4, 4), nil, {compute_dtype = pick(r, "float16", "bfloat16")})(rows()) end,
+    function(r)
+      return dt.fully_shard(nn.Linear(4, 4), nil, {compute_dtype = pick(r, "float16", "bfloat16")})(rows())
+    end,
   },
-  ["dt.parallelize"] = {function(r) return dt.parallelize(nn.Linear(4, 4), nil, {[""] = parallel.Rowwise()})(plain(r)) end},
+  ["dt.parallelize"] = {function(r)
+    return dt.parallelize(nn.Linear(4, 4), nil, {[""] = parallel.Rowwise()})(plain(r))
+  end},
   ["dt.pipeline"] = {function(r) return piped(function(y) return y:mean() * (1 + r) end, rows()) end},
   ["pipeline:step"] = {
     function(r) return piped(dt.mse_loss, plain(r), rows()) end,
@@ -337,9 +345,15 @@ local calls = {
     function(r) return with_adam {eps = 1 + r} end,
     function(r) return with_adam {weight_decay = r} end,
   },
-  ["dt.optim.schedules.constant"] = {function(r) return with_sgd {lr = optim.schedules.constant(0.01, {warmup = 2 + r})} end},
-  ["dt.optim.schedules.linear"] = {function(r) return with_sgd {lr = optim.schedules.linear(0.01, {steps = 4 + r})} end},
-  ["dt.optim.schedules.cosine"] = {function(r) return with_sgd {lr = optim.schedules.cosine(0.01, {steps = 4 + r})} end},
+  ["dt.optim.schedules.constant"] = {function(r)
+    return with_sgd {lr = optim.schedules.constant(0.01, {warmup = 2 + r})}
+  end},
+  ["dt.optim.schedules.linear"] = {function(r)
+    return with_sgd {lr = optim.schedules.linear(0.01, {steps = 4 + r})}
+  end},
+  ["dt.optim.schedules.cosine"] = {function(r)
+    return with_sgd {lr = optim.schedules.cosine(0.01, {steps = 4 + r})}
+  end},
   ["dt.optim.schedules.step"] = {function(r) return with_sgd {lr = optim.schedules.step(0.01, {every = 1 + r})} end},
   ["optimizer:load_state_dict"] = {function(r)
     return trained(optim.AdamW, function(_, optimizer)
@@ -356,7 +370,9 @@ local calls = {
     function(r) return first_batch(nil, {shuffle = r == 1}) end,
     function(r) return first_batch(nil, {shuffle = true, seed = r}) end,
   },
-  ["loader:set_epoch"] = {function(r) return first_batch(nil, {shuffle = true}, function(loader) loader:set_epoch(r) end) end},
+  ["loader:set_epoch"] = {function(r)
+    return first_batch(nil, {shuffle = true}, function(loader) loader:set_epoch(r) end)
+  end},
   ["loader:load_state_dict"] = {function(r)
     return first_batch(nil, {}, function(loader)
       local start = loader:state_dict()

@@ -2,6 +2,7 @@
 
 local ffi = require "ffi"
 local arguments = require "dtlua.arguments"
+local arity = require "dtlua.arity"
 local autograd = require "dtlua.autograd"
 local callbacks = require "dtlua.autograd.callbacks"
 local checks = require "dtlua.checks"
@@ -157,5 +158,7 @@ local function custom_op(definition)
     return unpack(results, 1, results.n)
   end
 end
+
+arity.enforce(Context)
 
 return custom_op

@@ -47,9 +47,8 @@ end
 ---@param x dt.Tensor
 ---@param required? boolean default true
 ---@return dt.Tensor x
-function methods.requires_grad_(x, required, extra)
+function methods.requires_grad_(x, required)
   local op = "requires_grad_"
-  checks.no_more(op, extra)
   check(C.dt_set_requires_grad(handles.of(op, x), checks.typed(op, "the argument", required, "boolean", true)), op)
   return x
 end
@@ -57,8 +56,7 @@ end
 ---The same value and memory, through which no gradient passes.
 ---@param x dt.Tensor
 ---@return dt.Tensor
-function methods.detach(x, extra)
-  checks.no_more("detach", extra)
+function methods.detach(x)
   return (handles.make("detach", C.dt_make_detached, handles.of("detach", x)))
 end
 
@@ -136,9 +134,8 @@ local BACKWARD_OPTIONS = { "sync", "retain_graph" }
 ---@param grad? dt.Tensor needed unless x has one element
 ---@param options? {sync?: boolean, retain_graph?: boolean}
 ---@overload fun(x: dt.Tensor, options: {sync?: boolean, retain_graph?: boolean})
-function methods.backward(x, grad, options, extra)
+function methods.backward(x, grad, options)
   local op = "backward"
-  checks.no_more(op, extra)
   if options == nil and type(grad) == "table" and grad[1] == nil then
     grad, options = nil, grad
   end

@@ -1,5 +1,6 @@
 -- dt.capture: a function's work, recorded at its first call and replayed in C from then on.
 
+local arity = require "dtlua.arity"
 local Snapshot = require "dtlua.capture.snapshot"
 local bit = require "bit"
 local ffi = require "ffi"
@@ -203,14 +204,13 @@ local DESCRIBE_OPTIONS = { "stage", "rank" }
 ---need ("partitioned"), or as a rank runs it ("lowered", the default). It does not communicate.
 ---@param options? {stage?: "traced"|"partitioned"|"lowered", rank?: integer}
 ---@return string
-function Program:describe(options, extra)
+function Program:describe(options)
   local op = "describe"
   local metatable = type(self) == "table" and debug.getmetatable(self)
   local own = metatable and metatable.captured
   if not own then
     return errors.raise(op, "needs a program; call it as program:describe()") --[[@as string]]
   end
-  checks.no_more(op, extra)
   options = checks.options(op, options, DESCRIBE_OPTIONS)
   local stage = STAGES[options.stage == nil and "lowered" or options.stage]
   if not stage then
@@ -230,9 +230,9 @@ local OPTIONS = { "fold", "merge" }
 ---@param fn function
 ---@param options? {fold?: boolean, merge?: boolean}
 ---@return dt.Program
-local function capture(fn, options, extra)
+local function capture(fn, options)
   checks.callable(OP, fn)
-  checks.no_more(OP, extra)
+  checks.no_more(OP)
   options = checks.options(OP, options, OPTIONS)
   local own = {
     fn = fn,
@@ -250,5 +250,7 @@ local function capture(fn, options, extra)
     __tostring = function() return "captured program" end,
   }) --[[@as dt.Program]]
 end
+
+arity.enforce(Program)
 
 return capture

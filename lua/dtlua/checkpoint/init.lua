@@ -1,6 +1,7 @@
 -- dt.checkpoint: saving a job's state, and loading it on any ranks.
 
 local ffi = require "ffi"
+local arity = require "dtlua.arity"
 local checks = require "dtlua.checks"
 local errors = require "dtlua.errors"
 local fill = require "dtlua.checkpoint.load"
@@ -112,5 +113,7 @@ end
 function checkpoint.exists(path)
   return C.dt_checkpoint_exists(paths.check("checkpoint.exists", path)) ~= 0
 end
+
+arity.enforce(Save)
 
 return checkpoint

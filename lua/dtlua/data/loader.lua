@@ -1,6 +1,7 @@
 -- A loader: a position in a data set's order, which hands out the batches from there on.
 
 local ffi = require "ffi"
+local arity = require "dtlua.arity"
 local checks = require "dtlua.checks"
 local errors = require "dtlua.errors"
 local meshes = require "dtlua.mesh"
@@ -306,5 +307,7 @@ local function create(source, options)
   seek(state, 0, 0)
   return setmetatable({ [STATE] = state }, Loader)
 end
+
+arity.enforce(Loader)
 
 return create

@@ -1,5 +1,6 @@
 -- Modules that hold a list of children, named "0", "1", and so on.
 
+local arity = require "dtlua.arity"
 local Module = require "dtlua.nn.module"
 local checks = require "dtlua.checks"
 local errors = require "dtlua.errors"
@@ -11,7 +12,7 @@ local ModuleList = Module:extend("ModuleList")
 
 ---@param modules? dtlua.nn.Module[]
 function ModuleList:init(modules, ...)
-  if modules == nil then return end
+  if modules == nil and table.maxn({...}) == 0 then return end
   local name = fields.state("init", self).class_name
   if not checks.is_plain_table(modules) or select("#", ...) > 0 then
     errors.raise(name, "needs one list of modules, as in dt.nn.%s{first, second}", name)
@@ -74,5 +75,7 @@ end
 function Sequential:forward(...)
   return chain(self:children(), 1, ...)
 end
+
+arity.enforce(ModuleList)
 
 return {ModuleList = ModuleList, Sequential = Sequential}

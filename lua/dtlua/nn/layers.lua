@@ -2,11 +2,13 @@
 
 local Module = require "dtlua.nn.module"
 local Slot = require "dtlua.nn.slot"
+local arity = require "dtlua.arity"
 local checks = require "dtlua.checks"
 local deferred = require "dtlua.nn.deferred"
 local dt = require "dtlua.core"
 local errors = require "dtlua.errors"
 local fields = require "dtlua.nn.fields"
+local unordered = require "dtlua.unordered"
 
 local function check_size(op_name, what, value)
   if checks.integer(op_name, what, value) < 0 then
@@ -142,7 +144,7 @@ function GELU:forward(x)
   return dt.gelu(x, {approximate = self.approximate})
 end
 
-return {
+local layers = {
   Linear = Linear,
   Embedding = Embedding,
   LayerNorm = LayerNorm,
@@ -151,3 +153,9 @@ return {
   ReLU = ReLU,
   GELU = GELU,
 }
+
+for name, class in unordered(layers) do
+  arity.enforce(class, name)
+end
+
+return layers

@@ -1,5 +1,6 @@
 -- dt.nn.Module: the base class of layers and models.
 
+local arity = require "dtlua.arity"
 local Slot = require "dtlua.nn.slot"
 local checks = require "dtlua.checks"
 local deferred = require "dtlua.nn.deferred"
@@ -86,6 +87,7 @@ local function instantiate(class, ...)
   end
 
   tracing.new_module(state)
+  if class.init == Module.init then checks.no_more(class_name, ...) end
   class.init(module, ...)
   return module
 end
@@ -286,5 +288,8 @@ function Module:to(target)
   end
   return self
 end
+
+arity.enforce(Module)
+Module.init = arity.original(Module.init) -- a subclass may pass its own arguments on
 
 return Module

@@ -187,11 +187,11 @@ end
 ---@param a dt.Tensor
 ---@param b dt.Tensor
 ---@return dt.Tensor
-function ops.einsum(equation, a, b, extra)
+function ops.einsum(equation, a, b, ...)
   local text = checks.typed("einsum", "the equation", equation, "string"):gsub("%s", "")
   local inputs, output = text:match("^(.-)%->(.*)$")
   local first, second = (inputs or text):match("^([^,]*),([^,]*)$")
-  if not first or extra ~= nil then
+  if not first or table.maxn({ ... }) > 0 then
     refuse('needs an equation and two operands, as in dt.einsum("ij,jk->ik", a, b)')
   end
   handles.of("einsum", a)

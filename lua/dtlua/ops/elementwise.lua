@@ -57,27 +57,19 @@ local function write(op, row, attributes, count, x, b, c)
   return x
 end
 
+-- By their number of operands, functions that name just those, so that more are refused.
+local FORMS = {
+  function(run) return function(x) return run(x) end end,
+  function(run) return function(x, y) return run(x, y) end end,
+  function(run) return run end,
+}
+
 -- The plain rows are defined from the table; those after the loop replace theirs.
 for _, row in ipairs(require "dtlua.op_table") do
   local name, pointer, count, in_place = row.name, row.pointer, row.inputs, row.name .. "_"
-  local function refuse_extra(op, b, c, d)
-    if count == 1 then
-      checks.no_more(op, b)
-    elseif count == 2 then
-      checks.no_more(op, c)
-    else
-      checks.no_more(op, d)
-    end
-  end
   if row.family == "elementwise" and not row.internal then
-    ops[name] = function(a, b, c, d)
-      refuse_extra(name, b, c, d)
-      return (call.run_row(name, pointer, nil, count, a, b, c))
-    end
-    ops[in_place] = function(x, b, c, d)
-      refuse_extra(in_place, b, c, d)
-      return write(in_place, pointer, nil, count, x, b, c)
-    end
+    ops[name] = FORMS[count](function(a, b, c) return (call.run_row(name, pointer, nil, count, a, b, c)) end)
+    ops[in_place] = FORMS[count](function(x, b, c) return write(in_place, pointer, nil, count, x, b, c) end)
   end
 end
 ops.to_, ops.where_, ops.isnan_ = nil, nil, nil
@@ -98,29 +90,26 @@ end
 ---@param x dt.Tensor
 ---@param options? {approximate?: "none"|"tanh"}
 ---@return dt.Tensor
-function ops.gelu(x, options, extra)
-  checks.no_more("gelu", extra)
+function ops.gelu(x, options)
   return call.run("gelu", gelu_attributes("gelu", options), 1, x)
 end
 
 ---@param x dt.Tensor
 ---@param options? {approximate?: "none"|"tanh"}
 ---@return dt.Tensor x
-function ops.gelu_(x, options, extra)
-  checks.no_more("gelu_", extra)
+function ops.gelu_(x, options)
   return write("gelu_", call.rows.gelu, gelu_attributes("gelu_", options), 1, x)
 end
 
 for _, suffix in ipairs { "", "_" } do
   local op = "clamp" .. suffix
   local both = ops[op]
-  ops[op] = function(x, lo, hi, extra)
+  ops[op] = function(x, lo, hi)
     if lo and hi then
-      return both(x, lo, hi, extra)
+      return both(x, lo, hi)
     elseif not lo and not hi then
       errors.raise(op, "needs a lower or an upper bound")
     end
-    checks.no_more(op, extra)
     local row, attributes = lo and call.rows.maximum or call.rows.minimum, call.attributes()
     attributes.flag = 1 -- at the bound, x still gets the whole gradient
     if suffix == "_" then
@@ -134,9 +123,8 @@ end
 ---@param x dt.Tensor
 ---@param goal dt.Dtype|"cpu"|"cuda"
 ---@return dt.Tensor
-function ops.to(x, goal, extra)
+function ops.to(x, goal)
   local had = handles.info("to", x).dtype
-  checks.no_more("to", extra)
   if goal == "cpu" or goal == "cuda" then
     return x.device == goal and x or handles.make("to", C.dt_to_device, handles.of("to", x), goal)
   end
@@ -154,8 +142,7 @@ end
 ---@param x dt.Tensor
 ---@param source dt.Operand
 ---@return dt.Tensor x
-function ops.copy_(x, source, extra)
-  checks.no_more("copy_", extra)
+function ops.copy_(x, source)
   return overwrite("copy_", x, source)
 end
 
@@ -163,8 +150,7 @@ end
 ---@param x dt.Tensor
 ---@param value dt.Operand a number or a 0-d tensor
 ---@return dt.Tensor x
-function ops.fill_(x, value, extra)
-  checks.no_more("fill_", extra)
+function ops.fill_(x, value)
   if handles.is_tensor(value) and handles.info("fill_", value).ndim ~= 0 then
     errors.raise("fill_", "a tensor as the value must be 0-d; see copy_")
   end
@@ -174,8 +160,7 @@ end
 ---Sets every element to 0.
 ---@param x dt.Tensor
 ---@return dt.Tensor x
-function ops.zero_(x, extra)
-  checks.no_more("zero_", extra)
+function ops.zero_(x)
   return overwrite("zero_", x, 0)
 end
 

@@ -25,8 +25,7 @@ local function reducing(op, name)
   return attributes
 end
 
-local function class_loss(op, scores, ids, options, extra)
-  checks.no_more(op, extra)
+local function class_loss(op, scores, ids, options)
   options = checks.options(op, options, CLASS_OPTIONS)
   local attributes = reducing(op, options.reduction)
   attributes.position = checks.integer(op, "ignore_index", options.ignore_index or -100)
@@ -38,8 +37,8 @@ end
 ---@param ids dt.Tensor [...]
 ---@param options? dt.ClassLossOptions
 ---@return dt.Tensor
-function ops.cross_entropy(logits, ids, options, extra)
-  return class_loss("cross_entropy", logits, ids, options, extra)
+function ops.cross_entropy(logits, ids, options)
+  return class_loss("cross_entropy", logits, ids, options)
 end
 
 ----log_probabilities at each id. Classes are the last dim. A reduced loss is replicated.
@@ -47,8 +46,8 @@ end
 ---@param ids dt.Tensor [...]
 ---@param options? dt.ClassLossOptions
 ---@return dt.Tensor
-function ops.nll_loss(log_probabilities, ids, options, extra)
-  return class_loss("nll_loss", log_probabilities, ids, options, extra)
+function ops.nll_loss(log_probabilities, ids, options)
+  return class_loss("nll_loss", log_probabilities, ids, options)
 end
 
 ---The squared differences. One operand may broadcast to the other's shape.
@@ -56,8 +55,7 @@ end
 ---@param b dt.Tensor
 ---@param options? {reduction?: dt.LossReduction}
 ---@return dt.Tensor
-function ops.mse_loss(a, b, options, extra)
-  checks.no_more("mse_loss", extra)
+function ops.mse_loss(a, b, options)
   return call.run("mse_loss", reducing("mse_loss", checks.options("mse_loss", options, MSE_OPTIONS).reduction), 2, a, b)
 end
 

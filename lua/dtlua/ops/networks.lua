@@ -19,8 +19,7 @@ local along = call.along
 ---@param a dt.Tensor
 ---@param b dt.Tensor
 ---@return dt.Tensor
-function ops.matmul(a, b, extra)
-  checks.no_more("matmul", extra)
+function ops.matmul(a, b)
   return call.run("matmul", nil, 2, a, b)
 end
 
@@ -29,8 +28,7 @@ end
 ---@param weight dt.Tensor [out, in]
 ---@param bias? dt.Tensor|false [out]
 ---@return dt.Tensor
-function ops.linear(x, weight, bias, extra)
-  checks.no_more("linear", extra)
+function ops.linear(x, weight, bias)
   return call.run("linear", nil, bias and 3 or 2, x, weight, bias)
 end
 
@@ -38,8 +36,7 @@ end
 ---@param ids dt.Tensor
 ---@param weight dt.Tensor [count, width]
 ---@return dt.Tensor
-function ops.embedding(ids, weight, extra)
-  checks.no_more("embedding", extra)
+function ops.embedding(ids, weight)
   return call.run("embedding", nil, 2, ids, weight)
 end
 
@@ -48,8 +45,7 @@ end
 ---@param dim integer
 ---@param ids dt.Tensor 1-D
 ---@return dt.Tensor
-function ops.index_select(x, dim, ids, extra)
-  checks.no_more("index_select", extra)
+function ops.index_select(x, dim, ids)
   return call.run("index_select", along("index_select", dim), 2, x, ids)
 end
 
@@ -58,8 +54,7 @@ end
 ---@param dim integer
 ---@param ids dt.Tensor with as many dims as x
 ---@return dt.Tensor
-function ops.gather(x, dim, ids, extra)
-  checks.no_more("gather", extra)
+function ops.gather(x, dim, ids)
   return call.run("gather", along("gather", dim), 2, x, ids)
 end
 
@@ -69,8 +64,7 @@ end
 ---@param ids dt.Tensor with as many dims as x
 ---@param source dt.Tensor
 ---@return dt.Tensor
-function ops.scatter_add(x, dim, ids, source, extra)
-  checks.no_more("scatter_add", extra)
+function ops.scatter_add(x, dim, ids, source)
   return call.run("scatter_add", along("scatter_add", dim), 3, x, ids, source)
 end
 
@@ -78,8 +72,7 @@ end
 ---@param x dt.Tensor
 ---@param dim integer
 ---@return dt.Tensor
-function ops.softmax(x, dim, extra)
-  checks.no_more("softmax", extra)
+function ops.softmax(x, dim)
   return call.run("softmax", along("softmax", dim), 1, x)
 end
 
@@ -87,8 +80,7 @@ end
 ---@param x dt.Tensor
 ---@param dim integer
 ---@return dt.Tensor
-function ops.log_softmax(x, dim, extra)
-  checks.no_more("log_softmax", extra)
+function ops.log_softmax(x, dim)
   return call.run("log_softmax", along("log_softmax", dim), 1, x)
 end
 
@@ -107,8 +99,7 @@ end
 ---@param bias? dt.Tensor|false
 ---@param options? {eps?: number} default 1e-5
 ---@return dt.Tensor
-function ops.layer_norm(x, weight, bias, options, extra)
-  checks.no_more("layer_norm", extra)
+function ops.layer_norm(x, weight, bias, options)
   local attributes = with_epsilon("layer_norm", options, 1e-5)
   attributes.flag = bias and not weight and 1 or 0
   return call.run("layer_norm", attributes, 1 + (weight and 1 or 0) + (bias and 1 or 0), x, weight or bias, bias)
@@ -119,8 +110,7 @@ end
 ---@param weight? dt.Tensor|false
 ---@param options? {eps?: number} default: the machine epsilon of float32, or of float64 for that dtype
 ---@return dt.Tensor
-function ops.rms_norm(x, weight, options, extra)
-  checks.no_more("rms_norm", extra)
+function ops.rms_norm(x, weight, options)
   local double = handles.info("rms_norm", x).dtype == dtypes.codes.float64
   local attributes = with_epsilon("rms_norm", options, double and 2 ^ -52 or 2 ^ -23)
   return call.run("rms_norm", attributes, weight and 2 or 1, x, weight)
@@ -133,8 +123,7 @@ end
 ---@param v dt.Tensor
 ---@param options? {causal?: boolean, scale?: number, mask?: dt.Tensor}
 ---@return dt.Tensor
-function ops.attention(q, k, v, options, extra)
-  checks.no_more("attention", extra)
+function ops.attention(q, k, v, options)
   local op = "attention"
   options = checks.options(op, options, ATTENTION_OPTIONS)
   local attributes = call.attributes()
@@ -147,8 +136,7 @@ end
 ---@param x dt.Tensor
 ---@param options? {offset?: integer, theta?: number} the first row's position (default 0); default 10000
 ---@return dt.Tensor
-function ops.rope(x, options, extra)
-  checks.no_more("rope", extra)
+function ops.rope(x, options)
   options = checks.options("rope", options, ROPE_OPTIONS)
   local attributes = call.attributes()
   attributes.position = checks.integer("rope", "the offset", options.offset or 0)
@@ -161,8 +149,7 @@ end
 ---@param p? number default 0.5
 ---@param options? {generator?: dt.Generator}
 ---@return dt.Tensor
-function ops.dropout(x, p, options, extra)
-  checks.no_more("dropout", extra)
+function ops.dropout(x, p, options)
   local attributes = call.attributes()
   attributes.real = checks.typed("dropout", "the probability", p, "number", 0.5)
   attributes.generator = random.stream("dropout", checks.options("dropout", options, DROPOUT_OPTIONS).generator)

@@ -12,8 +12,7 @@ local SORT_OPTIONS, TOPK_OPTIONS = { "descending" }, { "largest" }
 ---@param x dt.Tensor
 ---@param dim integer
 ---@return dt.Tensor
-function ops.cumsum(x, dim, extra)
-  checks.no_more("cumsum", extra)
+function ops.cumsum(x, dim)
   return call.run("cumsum", call.along("cumsum", dim), 1, x)
 end
 
@@ -36,8 +35,7 @@ end
 ---@param options? {descending?: boolean}
 ---@return dt.Tensor values
 ---@return dt.Tensor indices
-function ops.sort(x, dim, options, extra)
-  checks.no_more("sort", extra)
+function ops.sort(x, dim, options)
   dim, options = dim_and_options(dim, options)
   local descending = checks.options("sort", options, SORT_OPTIONS).descending
   local attributes = call.along("sort", dim)
@@ -52,8 +50,7 @@ end
 ---@param options? {largest?: boolean}
 ---@return dt.Tensor values
 ---@return dt.Tensor indices
-function ops.topk(x, k, dim, options, extra)
-  checks.no_more("topk", extra)
+function ops.topk(x, k, dim, options)
   dim, options = dim_and_options(dim, options)
   local largest = checks.options("topk", options, TOPK_OPTIONS).largest
   local attributes = call.along("topk", dim)

@@ -35,8 +35,7 @@ local PARAMETERS = { var = CORRECTION, std = CORRECTION, norm = { name = "p", de
 local function define(op)
   local parameter = PARAMETERS[op]
   local allowed = parameter and { "keepdim", parameter.name } or { "keepdim" }
-  return function(x, dims, options, extra)
-    checks.no_more(op, extra)
+  return function(x, dims, options)
     if options == nil and type(dims) == "table" and dims[1] == nil then
       if rawget(dims, "dim") then
         errors.raise(op, "the dim is an argument, not an option: write x:%s(dim)", op)

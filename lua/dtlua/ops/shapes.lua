@@ -35,8 +35,8 @@ local function with_list(op, what)
   return function(x, list, ...)
     if type(list) == "number" then
       list = { list, ... }
-    else
-      checks.no_more(op, (...))
+    elseif select("#", ...) > 0 then
+      checks.no_more(op, ...)
     end
     local attributes = call.attributes()
     attributes.count = checks.integers(op, what, list, attributes.ints)
@@ -53,8 +53,7 @@ ops.permute = with_list("permute", "the list of dims")
 ---@param first? integer
 ---@param last? integer
 ---@return dt.Tensor
-function ops.flatten(x, first, last, extra)
-  checks.no_more("flatten", extra)
+function ops.flatten(x, first, last)
   return with_integers("flatten", x, 2, first or 0, last or -1)
 end
 
@@ -63,8 +62,7 @@ end
 ---@param a integer
 ---@param b integer
 ---@return dt.Tensor
-function ops.transpose(x, a, b, extra)
-  checks.no_more("transpose", extra)
+function ops.transpose(x, a, b)
   return with_integers("transpose", x, 2, a, b)
 end
 
@@ -72,8 +70,7 @@ end
 ---@param x dt.Tensor
 ---@param dim? integer
 ---@return dt.Tensor
-function ops.squeeze(x, dim, extra)
-  checks.no_more("squeeze", extra)
+function ops.squeeze(x, dim)
   return with_integers("squeeze", x, dim == nil and 0 or 1, dim)
 end
 
@@ -81,8 +78,7 @@ end
 ---@param x dt.Tensor
 ---@param dim integer
 ---@return dt.Tensor
-function ops.unsqueeze(x, dim, extra)
-  checks.no_more("unsqueeze", extra)
+function ops.unsqueeze(x, dim)
   return with_integers("unsqueeze", x, 1, dim)
 end
 
@@ -93,8 +89,7 @@ end
 ---@param hi? integer
 ---@param step? integer
 ---@return dt.Tensor
-function ops.slice(x, dim, lo, hi, step, extra)
-  checks.no_more("slice", extra)
+function ops.slice(x, dim, lo, hi, step)
   return with_integers("slice", x, 4, dim, lo or 0, (not hi or hi == math.huge) and END or hi, step or 1)
 end
 
@@ -103,8 +98,7 @@ end
 ---@param dim integer
 ---@param index integer
 ---@return dt.Tensor
-function ops.select(x, dim, index, extra)
-  checks.no_more("select", extra)
+function ops.select(x, dim, index)
   return with_integers("select", x, 2, dim, index)
 end
 
@@ -112,8 +106,7 @@ end
 ---@param x dt.Tensor
 ---@param diagonal? integer
 ---@return dt.Tensor
-function ops.tril(x, diagonal, extra)
-  checks.no_more("tril", extra)
+function ops.tril(x, diagonal)
   return with_integers("tril", x, 1, diagonal or 0)
 end
 
@@ -121,24 +114,21 @@ end
 ---@param x dt.Tensor
 ---@param diagonal? integer
 ---@return dt.Tensor
-function ops.triu(x, diagonal, extra)
-  checks.no_more("triu", extra)
+function ops.triu(x, diagonal)
   return with_integers("triu", x, 1, diagonal or 0)
 end
 
 ---A copy with its own memory, in the same layout.
 ---@param x dt.Tensor
 ---@return dt.Tensor
-function ops.clone(x, extra)
-  checks.no_more("clone", extra)
+function ops.clone(x)
   return call.run("clone", nil, 1, x)
 end
 
 ---A view of x if its strides are row-major, otherwise a copy whose strides are.
 ---@param x dt.Tensor
 ---@return dt.Tensor
-function ops.contiguous(x, extra)
-  checks.no_more("contiguous", extra)
+function ops.contiguous(x)
   return call.run("contiguous", nil, 1, x)
 end
 
@@ -174,8 +164,7 @@ end
 ---@param sizes integer[]|integer
 ---@param dim? integer default 0
 ---@return dt.Tensor[]
-function ops.split(x, sizes, dim, extra)
-  checks.no_more("split", extra)
+function ops.split(x, sizes, dim)
   dim = dim or 0
   local total = size_of("split", x, dim)
   if type(sizes) ~= "table" then
@@ -199,8 +188,7 @@ end
 ---@param count integer
 ---@param dim? integer default 0
 ---@return dt.Tensor[]
-function ops.chunk(x, count, dim, extra)
-  checks.no_more("chunk", extra)
+function ops.chunk(x, count, dim)
   dim = dim or 0
   local total = size_of("chunk", x, dim)
   if checks.small_integer("chunk", "the count", count) < 1 then
@@ -218,8 +206,7 @@ local function joining(op)
   ---@param list dt.Tensor[]
   ---@param dim? integer default 0
   ---@return dt.Tensor
-  return function(list, dim, extra)
-    checks.no_more(op, extra)
+  return function(list, dim)
     local count = checks.list(op, "the first argument", list)
     local operands = arguments.array(count + 1)
     unrolled.each(count, set_operand, op, operands, list)

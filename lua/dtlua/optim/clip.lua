@@ -47,11 +47,10 @@ end
 ---@param params dtlua.nn.Module|dt.Tensor|dt.Tensor[]
 ---@param max_norm number
 ---@return dt.Tensor norm before the scaling: 0-d, and replicated unless every parameter is plain
-return function(params, max_norm, extra)
+return function(params, max_norm)
   local sources = parameters.read(OP, params)
   if not (type(max_norm) == "number" and max_norm >= 0) then
     errors.raise(OP, "the largest norm must be a number that is not negative, got %s", checks.describe(max_norm))
   end
-  checks.no_more(OP, extra)
   return dt.scope(dt.no_grad, clip, sources, max_norm)
 end

@@ -1,5 +1,6 @@
 -- The optimizer object: groups of parameters, their settings, and the step.
 
+local arity = require "dtlua.arity"
 local State = require "dtlua.optim.state"
 local checks = require "dtlua.checks"
 local errors = require "dtlua.errors"
@@ -108,9 +109,8 @@ local function repeat_in_replays(own, notes, updated, overflowed)
 end
 
 ---Updates the parameters that have a gradient. If float16 has overflowed, all ranks skip the step.
-function Optimizer:step(extra)
+function Optimizer:step()
   local own, notes, updated = private("step", self), tracing.notes, {}
-  checks.no_more("step", extra)
   local rates = check_settings(own, own.step)
   local overflowed = overflow.check(own)
   for g, group in ipairs(own.groups) do
@@ -128,9 +128,8 @@ function Optimizer:step(extra)
 end
 
 ---Sets each parameter's gradient to nil.
-function Optimizer:zero_grad(extra)
+function Optimizer:zero_grad()
   local own = private("zero_grad", self)
-  checks.no_more("zero_grad", extra)
   for _, states in ipairs(own.members) do
     for _, state in ipairs(states) do
       local parameter = state:parameter()
@@ -152,6 +151,8 @@ function Optimizer:load_state_dict(saved)
   tracing.refuse("load_state_dict", "load an optimizer's state")
   state_dict.load(private("load_state_dict", self), saved)
 end
+
+arity.enforce(Optimizer)
 
 local FIELDS = {"lr", "param_groups", "skipped_steps", "step", "zero_grad", "state_dict", "load_state_dict"}
 

@@ -61,16 +61,14 @@ end
 ---gets all of it. Anywhere else the result works as x does.
 ---@param x dt.Tensor
 ---@return dt.Tensor
-function parallel.shared(x, ...)
-  checks.no_more("shared", ...)
+function parallel.shared(x)
   return Batch.mark("shared", x)
 end
 
 ---Marks an input of a pipeline as one whose dim 0 is the batch, where the pipeline cannot tell.
 ---@param x dt.Tensor
 ---@return dt.Tensor
-function parallel.per_row(x, ...)
-  checks.no_more("per_row", ...)
+function parallel.per_row(x)
   return Batch.mark("per_row", x)
 end
 

@@ -24,6 +24,16 @@ describe("the host does not wait for the GPU #emulated", function()
     end
   end)
 
+  it("to compare a plain operand, a plain input or a replica between the ranks", function()
+    local x, layer = dt.ones({4}, SHARDED), dt.distribute_module(dt.nn.ReLU())
+    local half = dt.local_map(function(piece) return piece / 2 end, {out_placements = {{dt.Replicate()}}})
+    assert.same({6, 6, 6, 6}, without_waiting(function() return x * dt.full({}, 3):mul_(2) end):tolist())
+    assert.same({0, 1}, without_waiting(function() return layer(dt.arange(-1, 2, 2)) end):tolist())
+    assert.equal(2, without_waiting(function() return half(x:sum():redistribute {dt.Replicate()}) end):item())
+    local scale = dt.capture(function(factor) return x * factor end)
+    assert.same({3, 3, 3, 3}, without_waiting(function() return scale(dt.full({}, 3)) end):tolist())
+  end)
+
   it("to take a batch from a file or a tensor", function()
     local path = job.temp_dir() .. "/samples.npy"
     dt.npy.save(path, dt.arange(0, 12))

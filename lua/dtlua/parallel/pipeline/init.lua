@@ -36,9 +36,9 @@ end
 ---@param inputs any the first stage's argument, or a list of them
 ---@param targets any what the loss takes after the last stage's outputs, or a list of that, or nil
 ---@return dt.Tensor loss of the batch, replicated on the ranks of all stages
-function Pipeline:step(inputs, targets, extra)
+function Pipeline:step(inputs, targets, ...)
   local settings = settings_of("step", self)
-  if type(extra) ~= "nil" then
+  if table.maxn({...}) > 0 then
     errors.raise("step", "takes inputs and targets; give several as a list, as in step({ids, mask}, targets)")
   elseif not settings.loss then
     errors.raise("step", "the pipeline has no loss; give dt.pipeline one, as in {loss = dt.cross_entropy}")
@@ -63,8 +63,7 @@ end
 ---@param list (dtlua.nn.Module|function|{[1]: dtlua.nn.Module|function, mesh: dt.Mesh})[]
 ---@param opts dt.PipelineOptions?
 ---@return dt.Pipeline
-return function(list, opts, extra)
-  checks.no_more(OP, extra)
+return function(list, opts)
   local options = checks.options(OP, opts, {"microbatches", "schedule", "loss", "mix_rows"})
   local count, name = options.microbatches, options.schedule == nil and "1f1b" or options.schedule
   if count ~= nil and checks.integer(OP, "microbatches", count) < 1 then
