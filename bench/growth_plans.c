@@ -8,7 +8,7 @@
 #include <stdlib.h>
 #include <time.h>
 
-#include "plan/plan.h"
+#include "reshard/plan.h"
 
 enum {
     ROUNDS = 20,

@@ -13,7 +13,7 @@ local CALLS, COLUMNS = 5, 1024
 
 local work, amount, folder = arg[1], tonumber(arg[2]), arg[3]
 local mesh = dt.mesh()
-local is_dry = require("dtlua.native").is_dry
+local is_dry = require("dtlua.base.native").is_dry
 
 local function peak_bytes()
   local file = assert(io.open "/proc/self/status")

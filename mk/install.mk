@@ -11,7 +11,7 @@ INCLUDEDIR = $(PREFIX)/include
 MANDIR = $(PREFIX)/share/man
 DATADIR = $(PREFIX)/share/dtlua
 
-# The launcher finds these two from its own place; see lua/dtlua/tree.lua.
+# The launcher finds these two from its own place; see lua/dtlua/base/tree.lua.
 LUA_FOLDER = $(PREFIX)/share/lua/5.1/dtlua
 PARTS_FOLDER = $(PREFIX)/lib/lua/5.1/dtlua
 

@@ -1,18 +1,18 @@
 -- The API without modules, files and pictures, which are built on it.
 
 local ffi = require "ffi"
-local native = require "dtlua.native"
-local unordered = require "dtlua.unordered"
+local native = require "dtlua.base.native"
+local unordered = require "dtlua.base.unordered"
 
 local C = native.C
 native.check(C.dt_init(), "dtlua")
 
-local handles = require "dtlua.handles"
-local meshes = require "dtlua.mesh"
-local placements = require "dtlua.placements"
-local random = require "dtlua.random"
-local sharing = require "dtlua.sharing"
-local target = require "dtlua.target"
+local handles = require "dtlua.base.handles"
+local meshes = require "dtlua.layout.mesh"
+local placements = require "dtlua.layout.placements"
+local random = require "dtlua.tensor.random"
+local sharing = require "dtlua.tensor.interop"
+local target = require "dtlua.tensor.target"
 local tracing = require "dtlua.capture.tracing"
 
 ---@class dt.Core: dt.Factories, dt.Ops, dt.LayoutOps, dt.ValueOps, dt.GradientOps, dt.SharingOps
@@ -34,15 +34,15 @@ local dt = {
   from_dlpack = sharing.from_dlpack,
   scope = handles.scope,
   keep = handles.keep,
-  local_map = require "dtlua.local_map",
+  local_map = require "dtlua.layout.local_map",
   no_grad = require("dtlua.autograd").no_grad,
   custom_op = require "dtlua.autograd.custom_op",
   recompute = require "dtlua.autograd.recompute",
   capture = require "dtlua.capture",
-  print = require("dtlua.printing").print,
+  print = require("dtlua.tensor.printing").print,
 }
 
-for _, group in ipairs { require "dtlua.tensor", (require "dtlua.factories") } do
+for _, group in ipairs { require "dtlua.tensor", (require "dtlua.tensor.factories") } do
   for name, fn in unordered(group) do
     dt[name] = fn
   end

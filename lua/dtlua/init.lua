@@ -4,22 +4,22 @@ if not rawget(_G, "jit") then
   error("dtlua needs LuaJIT, but this is " .. _VERSION .. "; run the script with dtlua or luajit", 0)
 end
 
-local arity = require "dtlua.arity"
+local arity = require "dtlua.base.arity"
 local core = require "dtlua.core"
-local dtypes = require "dtlua.dtypes"
-local errors = require "dtlua.errors"
-local unordered = require "dtlua.unordered"
-local visualize = require "dtlua.visualize"
+local dtypes = require "dtlua.base.dtypes"
+local errors = require "dtlua.base.errors"
+local unordered = require "dtlua.base.unordered"
+local visualize = require "dtlua.layout.visualize"
 
 if core.world_size() > 1 then
-  require "dtlua.replace_pairs"()
+  require "dtlua.base.replace_pairs"()
 end
 
 ---Distributed tensors for LuaJIT: `local dt = require "dtlua"`.
 ---@class dt: dt.Core
 local dt = {
-  checkpoint = require "dtlua.checkpoint",
-  data = require "dtlua.data",
+  checkpoint = require "dtlua.io.checkpoint",
+  data = require "dtlua.io.data",
   nn = require "dtlua.nn",
   optim = require "dtlua.optim",
   clip_grad_norm = require "dtlua.optim.clip",
@@ -28,8 +28,8 @@ local dt = {
   distribute_module = require "dtlua.parallel.distribute_module",
   fully_shard = require("dtlua.parallel.fully_shard").apply,
   pipeline = require "dtlua.parallel.pipeline",
-  safetensors = require "dtlua.safetensors",
-  npy = require "dtlua.npy",
+  safetensors = require "dtlua.io.safetensors",
+  npy = require "dtlua.io.npy",
   visualize_sharding = visualize.visualize_sharding,
   format_sharding = visualize.format_sharding,
 }

@@ -1,9 +1,9 @@
 -- The reference: every public name with its signature and text, read from the annotations in the installed source.
 
-local arity = require "dtlua.arity"
+local arity = require "dtlua.base.arity"
 local dt = require "dtlua"
 local tensor_methods = require "dtlua.tensor"
-local unordered = require "dtlua.unordered"
+local unordered = require "dtlua.base.unordered"
 
 local reference = {}
 
@@ -21,20 +21,20 @@ local folder = debug.getinfo(1, "S").source:match "^@(.*)reference%.lua$"
 
 -- The public classes: the name of each in the annotations, what to call an object, and the module that declares it.
 local CLASSES = {
-  { "dt.Tensor", "x", "tensor.lua" },
-  { "dt.Mesh", "mesh", "mesh.lua" },
-  { "dt.Placement", "placement", "placements.lua" },
-  { "dt.Generator", "generator", "random.lua" },
+  { "dt.Tensor", "x", "tensor/init.lua" },
+  { "dt.Mesh", "mesh", "layout/mesh.lua" },
+  { "dt.Placement", "placement", "layout/placements.lua" },
+  { "dt.Generator", "generator", "tensor/random.lua" },
   { "dt.CustomContext", "ctx", "autograd/custom_op.lua" },
   { "dt.Program", "program", "capture/init.lua" },
   { "dtlua.nn.Module", "module", "nn/module.lua" },
   { "dtlua.nn.HookHandle", "hook", "nn/hooks.lua" },
   { "dtlua.optim.Optimizer", "optimizer", "optim/optimizer.lua" },
   { "dt.Pipeline", "pipeline", "parallel/pipeline/init.lua" },
-  { "dt.Loader", "loader", "data/loader.lua" },
-  { "dt.Tokens", "tokens", "data/sources.lua" },
-  { "dt.SafetensorsFile", "file", "safetensors.lua" },
-  { "dt.CheckpointSave", "save", "checkpoint/init.lua" },
+  { "dt.Loader", "loader", "io/data/loader.lua" },
+  { "dt.Tokens", "tokens", "io/data/sources.lua" },
+  { "dt.SafetensorsFile", "file", "io/safetensors.lua" },
+  { "dt.CheckpointSave", "save", "io/checkpoint/init.lua" },
 }
 
 -- ---- Reading annotations ----
@@ -288,7 +288,8 @@ local function add_table(entries, name, subject, text, fields)
   end
   for _, key in ipairs(tables) do
     -- A table's text is the opening comment of its module.
-    local path = folder .. (name .. "." .. key):sub(#"dt." + 1):gsub("%.", "/")
+    local module = (name .. "." .. key):sub(#"dt." + 1)
+    local path = folder .. (package.loaded["dtlua.io." .. module] and "io/" or "") .. module:gsub("%.", "/")
     local opening = (lines_of(path .. ".lua")[1] .. lines_of(path .. "/init.lua")[1]):gsub("^%-%- (dt[%w.]*: )", "-- ")
     add_table(entries, name .. "." .. key, subject[key], (opening:sub(4):gsub("^%l", string.upper)), {})
   end
@@ -358,7 +359,7 @@ end
 ---The class of an object is that of its methods.
 local function find_class(object)
   if dt.is_tensor(object) then return find_name "Tensor" end
-  if require("dtlua.placements").is_placement(object) then return find_name "Placement" end
+  if require("dtlua.layout.placements").is_placement(object) then return find_name "Placement" end
   local metatable = debug.getmetatable(object) or {}
   local state, parent = rawget(metatable, "module_state"), rawget(metatable, "__index")
   if state or is_module_class(object) then return reference.find(state and state.class or parent) end

@@ -4,8 +4,8 @@
 #include "base/settings.h"
 #include "comm/comm.h"
 #include "device/meta/meta.h"
-#include "insight/forecast.h"
-#include "plan/route.h"
+#include "profile/forecast.h"
+#include "reshard/route.h"
 #include "tensor/border.h"
 
 void dt_begin_dry_run(int32_t rank, int32_t size) {

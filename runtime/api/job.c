@@ -7,8 +7,8 @@
 #include "base/settings.h"
 #include "comm/communicators.h"
 #include "comm/postmortem.h"
-#include "insight/timeline.h"
 #include "io/checkpoint/save.h"
+#include "profile/timeline.h"
 #include "tensor/sharing.h"
 #include "tensor/transfer.h"
 

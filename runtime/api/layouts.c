@@ -5,7 +5,7 @@
 #include "autograd/local.h"
 #include "comm/comm.h"
 #include "ops/redistribute.h"
-#include "plan/plan.h"
+#include "reshard/plan.h"
 #include "tensor/border.h"
 #include "tensor/coherence.h"
 #include "tensor/replicas.h"

@@ -10,7 +10,7 @@
 #include "autograd/compare.h"
 #include "autograd/leaves.h"
 #include "base/hash.h"
-#include "program/program.h"
+#include "ir/program.h"
 #include "tensor/coherence.h"
 #include "tensor/identity.h"
 #include "tensor/sharing.h"

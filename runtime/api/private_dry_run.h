@@ -1,4 +1,4 @@
-/* Dry runs, for `dtlua plan`: see insight/. Arrays have an entry for each rank. */
+/* Dry runs, for `dtlua plan`: see profile/. Arrays have an entry for each rank. */
 #ifndef DT_API_PRIVATE_DRY_RUN_H
 #define DT_API_PRIVATE_DRY_RUN_H
 

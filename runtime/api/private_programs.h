@@ -1,4 +1,4 @@
-/* Static programs, for the Lua layer: see program/trace.h and program/replay.h. */
+/* Static programs, for the Lua layer: see ir/trace.h and ir/replay.h. */
 #ifndef DT_API_PRIVATE_PROGRAMS_H
 #define DT_API_PRIVATE_PROGRAMS_H
 

@@ -2,8 +2,8 @@
 #include "api/entry.h"
 #include "api/private_programs.h"
 #include "comm/comm.h"
-#include "program/replay.h"
-#include "program/trace.h"
+#include "ir/replay.h"
+#include "ir/trace.h"
 
 /* The tensors of the present call. */
 static DT_LIST(dt_tensor *) scratch;

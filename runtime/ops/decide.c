@@ -6,7 +6,7 @@
 
 #include "base/hash.h"
 #include "layout/reshape.h"
-#include "plan/plan.h"
+#include "reshard/plan.h"
 
 #define DECIDING_BYTES offsetof(dt_attributes, real)
 

@@ -5,7 +5,7 @@
 #include <string.h>
 
 #include "ops/views.h"
-#include "plan/plan.h"
+#include "reshard/plan.h"
 #include "tensor/coherence.h"
 #include "tensor/identity.h"
 #include "tensor/transfer.h"

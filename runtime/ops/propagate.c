@@ -6,7 +6,7 @@
 #include "ops/assign.h"
 #include "ops/decide.h"
 #include "ops/factors.h"
-#include "plan/plan.h"
+#include "reshard/plan.h"
 
 /* What the inputs, and after them the result, look like on one axis. */
 typedef struct choice {

@@ -4,7 +4,7 @@
 
 #include "comm/exchange.h"
 #include "device/fabric.h"
-#include "plan/plan.h"
+#include "reshard/plan.h"
 #include "tensor/tensor.h"
 
 /* What the ranks of a transfer compare. */

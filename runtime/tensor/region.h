@@ -2,7 +2,7 @@
 #ifndef DT_TENSOR_REGION_H
 #define DT_TENSOR_REGION_H
 
-#include "plan/plan.h"
+#include "reshard/plan.h"
 #include "tensor/tensor.h"
 
 /* A place in the stream. Two regions with the same segment lengths share one cursor. */

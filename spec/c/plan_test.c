@@ -4,7 +4,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "plan/plan.h"
+#include "reshard/plan.h"
 
 enum {
     MAX_RANKS = 64,

@@ -216,7 +216,7 @@ describe("a job on the emulated GPU #emulated", function()
 
   it("goes on in a new epoch after NCCL's work was cut short, without the tensors that it may have spoiled", function()
     local result = run(2, FAIL .. GATHER .. [[
-      local C = require("dtlua.native").C
+      local C = require("dtlua.base.native").C
       local on_cpu = dt.ones({2}, {device = "cpu"})
       fail "nccl-hang"
       local doubled = x:full_tensor() * 2
@@ -236,7 +236,7 @@ describe("a job on the emulated GPU #emulated", function()
       ffi.cdef "void *signal(int, void (*)(void)); unsigned ualarm(unsigned, unsigned);"
       fail "nccl-hang"
       local whole = x:full_tensor()
-      ffi.C.signal(14, require("dtlua.native").C.dt_interrupt)
+      ffi.C.signal(14, require("dtlua.base.native").C.dt_interrupt)
       ffi.C.ualarm(100000, 0)
       print(whole:tolist(), "unreachable")
     ]]), "interrupted in: all-gather")

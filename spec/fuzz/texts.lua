@@ -4,8 +4,8 @@
 jit.off() -- compiled code calls no hooks
 package.path = "lua/?.lua;lua/?/init.lua"
 
-local placements = require "dtlua.placements"
-local text = require "dtlua.checkpoint.text"
+local placements = require "dtlua.layout.placements"
+local text = require "dtlua.io.checkpoint.text"
 
 local OPS = {parse_placements = true, Shard = true, StridedShard = true, Partial = true}
 

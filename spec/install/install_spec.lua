@@ -3,7 +3,7 @@
 -- Each starts from a copy of the checkout and of its build, which is gone before the tree is tried.
 
 local job = require "spec.support.job"
-local VERSION = require("dtlua.native").version
+local VERSION = require("dtlua.base.native").version
 
 local BUILD = os.getenv "DTLUA_LIBRARY":match "^(.*)/"
 local WITH_CUDA = os.getenv "DTLUA_TEST_CUDA" == "1"

@@ -8,7 +8,7 @@ local op_case = require "spec.support.op_case"
 local reference = require "dtlua.reference"
 local sampling = require "spec.support.sampling"
 local variations = require "spec.support.variations"
-local C = require("dtlua.native").C
+local C = require("dtlua.base.native").C
 
 jit.off(true, true)
 

@@ -1,6 +1,6 @@
 -- What every public function does with arguments that it cannot use.
 
-local arity = require "dtlua.arity"
+local arity = require "dtlua.base.arity"
 local dt = require "dtlua"
 local expect = require "spec.support.expect"
 local ffi = require "ffi"

@@ -4,7 +4,7 @@ local job = require "spec.support.job"
 
 local SCRIPT = [[
 local dt = require "dtlua"
-local native = require "dtlua.native"
+local native = require "dtlua.base.native"
 local sleep = require("dtlua.cli.system").sleep
 local C, S, R, rank = native.C, dt.Shard(0), dt.Replicate(), dt.rank()
 
@@ -66,7 +66,7 @@ describe("a new epoch", function()
 
   it("can start on a lone rank", function()
     local result = job.run {code = [[
-      local dt, C = require "dtlua", require("dtlua.native").C
+      local dt, C = require "dtlua", require("dtlua.base.native").C
       C.dt_raise_alarm "boom"
       print(C.dt_start_epoch(), dt.ones({4}, {placements = {dt.Shard(0)}}):sum():item())
     ]]}
@@ -75,7 +75,7 @@ describe("a new epoch", function()
 
   it("is waited for without limit by a patient rank", function()
     local result = job.run {ranks = 2, options = {"--timeout", "0.1"}, env = {DTLUA_WARN_AFTER = "0.05"}, code = [[
-      local dt, C = require "dtlua", require("dtlua.native").C
+      local dt, C = require "dtlua", require("dtlua.base.native").C
       local function dawdle() require("dtlua.cli.system").sleep(0.2 * dt.rank()) end
       C.dt_set_patient(1)
       dawdle() dt.barrier()

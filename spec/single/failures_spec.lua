@@ -10,7 +10,7 @@ local PRELUDE = [[local dt, ffi = require "dtlua", require "ffi"; local sleep = 
 
 -- Runs a function that fails, prints rank 0's message, and starts again. So one job can show many faults.
 local SHOW = [[local function show(fn) dt.barrier(); local start = dt.clock(); local ok, message = pcall(fn); ]]
-  .. [[assert(dt.clock() - start < 5); assert(require("dtlua.native").C.dt_start_epoch() == 0); ]]
+  .. [[assert(dt.clock() - start < 5); assert(require("dtlua.base.native").C.dt_start_epoch() == 0); ]]
   .. [[dt.print((ok and "no error" or message) .. "\n---") end; ]]
 
 local function write_script(code)

@@ -7,7 +7,7 @@ local job = require "spec.support.job"
 -- Each case is made twice: as it is on every rank, which must pass, and with `odd` at 1 on rank 1, which must not.
 local SCRIPT = [[
 local dt = require "dtlua"
-local native = require "dtlua.native"
+local native = require "dtlua.base.native"
 local path, SHARDED = arg[1] .. "/" .. dt.rank(), {placements = {dt.Shard(0)}}
 local function batch(source)
   return dt.data.loader(source, {batch_size = 2, placements = {dt.Shard(0)}}):next()

@@ -123,7 +123,7 @@ describe("a job", function()
       local ffi = require "ffi"
       ffi.cdef "void *signal(int, void (*)(void)); unsigned ualarm(unsigned, unsigned);"
       while rank == 1 do end
-      ffi.C.signal(14, require("dtlua.native").C.dt_interrupt)
+      ffi.C.signal(14, require("dtlua.base.native").C.dt_interrupt)
       ffi.C.ualarm(100000, 0)
       dt.barrier()
     ]]), "interrupted in: barrier")

@@ -5,7 +5,7 @@ local job = require "spec.support.job"
 local quote = job.quote
 
 -- Scripts start with this, on their first line, so that line numbers are as written.
-local PRELUDE = 'local ffi = require "ffi"; local C = require("dtlua.native").C; local rank = C.dt_rank(); '
+local PRELUDE = 'local ffi = require "ffi"; local C = require("dtlua.base.native").C; local rank = C.dt_rank(); '
   .. 'local sleep = require("dtlua.cli.system").sleep; local function barrier() C.dt_barrier(nil) end; '
   .. 'ffi.cdef "int getpid(void); int getppid(void); int raise(int); void _exit(int);"; '
 

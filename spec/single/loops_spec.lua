@@ -1,11 +1,11 @@
 -- That the library's walks over tables miss nothing, though LuaJIT miscompiles the usual ways to write them.
 
-local flatten = require "dtlua.checkpoint.flatten"
+local flatten = require "dtlua.io.checkpoint.flatten"
 local job = require "spec.support.job"
 
 -- Compiles loops that walk tables to their ends while up to 16 other values want a register.
 local CROWDED_LOOPS = [[
-  local next = require "dtlua.next"
+  local next = require "dtlua.base.next"
   local WRONG = {"next(empty)", "next(full, 16)", "next(full) ~= 1", "next(named, (next(named)))"}
   local cases = {}
   for i = 1, 4 do
@@ -47,8 +47,8 @@ describe("a walk over a table #cpu", function()
 
   it("never calls the built-in next in the library", function()
     local callers = [=[grep -rlE '(^|[^:._[:alnum:]])next\(' lua/dtlua]=]
-    local found = job.shell(callers .. [[ | xargs grep -L '^local next = require "dtlua.next"']], {cwd = job.root})
-    assert.equal("lua/dtlua/next.lua\n", found.stdout)
+    local found = job.shell(callers .. [[ | xargs grep -L '^local next = require "dtlua.base.next"']], {cwd = job.root})
+    assert.equal("lua/dtlua/base/next.lua\n", found.stdout)
   end)
 
   it("is never written with next or pairs in the library", function()

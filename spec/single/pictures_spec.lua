@@ -1,8 +1,8 @@
 -- Boxes, SVG, and meshes larger than a spec can start.
 
-local boxes = require "dtlua.visualize.boxes"
+local boxes = require "dtlua.layout.visualize.boxes"
 local dt = require "dtlua"
-local grids = require "dtlua.visualize.grid"
+local grids = require "dtlua.layout.visualize.grid"
 local job = require "spec.support.job"
 
 -- What a script prints as rank 0 of a job of 64 that does not exist.
@@ -31,7 +31,7 @@ describe("a picture", function()
     local lines = boxes(grids.make(uneven, {0, 1}), 80, false)
     assert.equal("  ┌" .. ("─"):rep(29) .. "┬" .. ("─"):rep(9) .. "┐", lines[3])
     assert.equal("0 │              0              │    1    │", lines[6])
-    local svg = require "dtlua.visualize.svg"(grids.make(uneven, {0, 1}), "a < b")
+    local svg = require "dtlua.layout.visualize.svg"(grids.make(uneven, {0, 1}), "a < b")
     local first, second = svg:match '<rect x="%d+" y="%d+" width="(%d+)".-cpu:0.-<rect x="%d+" y="%d+" width="(%d+)"'
     assert.equal(3, first / second)
     assert.matches(">a &lt; b<", svg)

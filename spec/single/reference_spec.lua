@@ -14,7 +14,7 @@ describe("the reference", function()
   end)
 
   it("has every op of the op table, and the methods of the objects that the API gives", function()
-    for _, row in ipairs(require "dtlua.op_table") do
+    for _, row in ipairs(require "dtlua.ops.table") do
       assert(row.internal or #reference.find(row.name) > 0, row.name)
     end
     local layer = dt.nn.Linear(1, 1)

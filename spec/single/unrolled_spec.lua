@@ -1,6 +1,6 @@
 -- That the straight-line walks over short lists agree with the loops and built-ins that they stand for.
 
-local unrolled = require "dtlua.unrolled"
+local unrolled = require "dtlua.base.unrolled"
 
 describe("a walk over a short list #cpu", function()
   it("visits each position in order, and stops where it is told to", function()

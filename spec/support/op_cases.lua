@@ -4,7 +4,7 @@
 
 local listed = require "spec.support.op_cases_listed"
 local op_case = require "spec.support.op_case"
-local op_table = require "dtlua.op_table"
+local op_table = require "dtlua.ops.table"
 
 local operand = op_case.operand
 

@@ -8,7 +8,7 @@ package.path = arg[0]:match "^(.*)spec/support/suite%.lua$" .. "?.lua;" .. packa
 local ffi = require "ffi"
 local system = require "dtlua.cli.system"
 local verdicts = require "spec.support.verdicts"
-local C = require("dtlua.native").C
+local C = require("dtlua.base.native").C
 
 -- How long a rank on which a test has failed waits for the others to finish that test.
 local PATIENCE_SECONDS, POLL_SECONDS = 3, 0.02

@@ -1,6 +1,6 @@
 -- The script's functions that the tape holds. C never calls Lua, so it knows them by number.
 
-local C = require("dtlua.native").C
+local C = require("dtlua.base.native").C
 
 local callbacks = {}
 

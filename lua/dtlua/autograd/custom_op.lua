@@ -1,15 +1,15 @@
 -- Ops whose forward and backward are written in Lua.
 
 local ffi = require "ffi"
-local arguments = require "dtlua.arguments"
-local arity = require "dtlua.arity"
+local arguments = require "dtlua.base.arguments"
+local arity = require "dtlua.base.arity"
 local autograd = require "dtlua.autograd"
 local callbacks = require "dtlua.autograd.callbacks"
-local checks = require "dtlua.checks"
-local errors = require "dtlua.errors"
-local handles = require "dtlua.handles"
-local native = require "dtlua.native"
-local unordered = require "dtlua.unordered"
+local checks = require "dtlua.base.checks"
+local errors = require "dtlua.base.errors"
+local handles = require "dtlua.base.handles"
+local native = require "dtlua.base.native"
+local unordered = require "dtlua.base.unordered"
 
 local C, is_tensor = native.C, handles.is_tensor
 local OP = "custom_op"

@@ -2,14 +2,14 @@
 
 local ffi = require "ffi"
 local callbacks = require "dtlua.autograd.callbacks"
-local checks = require "dtlua.checks"
-local dtypes = require "dtlua.dtypes"
-local errors = require "dtlua.errors"
-local handles = require "dtlua.handles"
-local meshes = require "dtlua.mesh"
-local native = require "dtlua.native"
+local checks = require "dtlua.base.checks"
+local dtypes = require "dtlua.base.dtypes"
+local errors = require "dtlua.base.errors"
+local handles = require "dtlua.base.handles"
+local meshes = require "dtlua.layout.mesh"
+local native = require "dtlua.base.native"
 local call = require "dtlua.ops.call"
-local placements = require "dtlua.placements"
+local placements = require "dtlua.layout.placements"
 local tracing = require "dtlua.capture.tracing"
 
 local C, check = native.C, native.check

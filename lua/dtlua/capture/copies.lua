@@ -2,7 +2,7 @@
 -- of the program, which each call then assigns in the caller's tables.
 
 local trees = require "dtlua.capture.trees"
-local unordered = require "dtlua.unordered"
+local unordered = require "dtlua.base.unordered"
 
 local copies = {}
 

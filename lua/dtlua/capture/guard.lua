@@ -3,7 +3,7 @@
 
 local Reach = require "dtlua.capture.reach"
 local Snapshot = require "dtlua.capture.snapshot"
-local handles = require "dtlua.handles"
+local handles = require "dtlua.base.handles"
 local trees = require "dtlua.capture.trees"
 
 local guard = {}

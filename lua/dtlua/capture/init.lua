@@ -1,19 +1,19 @@
 -- dt.capture: a function's work, recorded at its first call and replayed in C from then on.
 
-local arity = require "dtlua.arity"
+local arity = require "dtlua.base.arity"
 local Snapshot = require "dtlua.capture.snapshot"
 local bit = require "bit"
 local ffi = require "ffi"
-local checks = require "dtlua.checks"
+local checks = require "dtlua.base.checks"
 local copies = require "dtlua.capture.copies"
-local errors = require "dtlua.errors"
+local errors = require "dtlua.base.errors"
 local guard = require "dtlua.capture.guard"
-local handles = require "dtlua.handles"
-local meshes = require "dtlua.mesh"
-local native = require "dtlua.native"
+local handles = require "dtlua.base.handles"
+local meshes = require "dtlua.layout.mesh"
+local native = require "dtlua.base.native"
 local tracing = require "dtlua.capture.tracing"
 local trees = require "dtlua.capture.trees"
-local unrolled = require "dtlua.unrolled"
+local unrolled = require "dtlua.base.unrolled"
 local warn = require "dtlua.capture.warning"
 
 local C, check, each = native.C, native.check, unrolled.each

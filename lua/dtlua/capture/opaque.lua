@@ -1,9 +1,9 @@
 -- What a search for a function's variables does not look into: the library's own functions and objects, which tell a
 -- program what it needs themselves, and functions and FFI objects whose state Lua cannot see.
 
-local errors = require "dtlua.errors"
+local errors = require "dtlua.base.errors"
 local ffi = require "ffi"
-local unordered = require "dtlua.unordered"
+local unordered = require "dtlua.base.unordered"
 local util = require "jit.util"
 
 local opaque = {}

@@ -2,7 +2,7 @@
 -- key. Reading one is code that LuaJIT can compile, since a program does so at every call.
 
 local ffi = require "ffi"
-local handles = require "dtlua.handles"
+local handles = require "dtlua.base.handles"
 
 ---@class dtlua.Place
 ---@field read fun(owner: any, key: any): any

@@ -5,12 +5,12 @@
 
 local Snapshot = require "dtlua.capture.snapshot"
 local bytecode = require "dtlua.capture.bytecode"
-local errors = require "dtlua.errors"
-local handles = require "dtlua.handles"
+local errors = require "dtlua.base.errors"
+local handles = require "dtlua.base.handles"
 local opaque = require "dtlua.capture.opaque"
 local places = require "dtlua.capture.places"
 local tracing = require "dtlua.capture.tracing"
-local unordered = require "dtlua.unordered"
+local unordered = require "dtlua.base.unordered"
 local util = require "jit.util"
 
 local WHOLE, FIELD = bytecode.WHOLE, places.field

@@ -1,9 +1,9 @@
 -- The values that some places had, as one flat list: to compare with the present, and to put back.
 
-local next = require "dtlua.next"
+local next = require "dtlua.base.next"
 local places = require "dtlua.capture.places"
-local unordered = require "dtlua.unordered"
-local unrolled = require "dtlua.unrolled"
+local unordered = require "dtlua.base.unordered"
+local unrolled = require "dtlua.base.unrolled"
 
 local each = unrolled.each
 

@@ -1,7 +1,7 @@
 -- How the rest of the Lua layer takes part in a capture or a recomputation. Outside those, it has no effect.
 
-local errors = require "dtlua.errors"
-local native = require "dtlua.native"
+local errors = require "dtlua.base.errors"
+local native = require "dtlua.base.native"
 
 local C = native.C
 

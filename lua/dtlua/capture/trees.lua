@@ -1,10 +1,10 @@
 -- Arguments and results as trees: tables without a metatable are looked into, and all else is a leaf.
 
-local checks = require "dtlua.checks"
-local errors = require "dtlua.errors"
-local handles = require "dtlua.handles"
-local unordered = require "dtlua.unordered"
-local unrolled = require "dtlua.unrolled"
+local checks = require "dtlua.base.checks"
+local errors = require "dtlua.base.errors"
+local handles = require "dtlua.base.handles"
+local unordered = require "dtlua.base.unordered"
+local unrolled = require "dtlua.base.unrolled"
 
 local is_tensor = handles.is_tensor
 local trees = {}

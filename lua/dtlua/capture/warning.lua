@@ -1,8 +1,8 @@
 -- Telling the user that a result is right, but costs more than it should.
 
-local errors = require "dtlua.errors"
-local meshes = require "dtlua.mesh"
-local C = require("dtlua.native").C
+local errors = require "dtlua.base.errors"
+local meshes = require "dtlua.layout.mesh"
+local C = require("dtlua.base.native").C
 
 local given = {}
 

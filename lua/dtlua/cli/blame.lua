@@ -1,6 +1,6 @@
 -- Puts an uncaught error in terms of the user's own code: a message at their line, and its callers.
 
-local errors = require "dtlua.errors"
+local errors = require "dtlua.base.errors"
 
 local blame = {}
 

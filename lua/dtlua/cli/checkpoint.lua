@@ -1,7 +1,7 @@
 -- `dtlua checkpoint`: looking at a checkpoint, checking it, and exporting it, in one process.
 
 local ffi = require "ffi"
-local errors = require "dtlua.errors"
+local errors = require "dtlua.base.errors"
 local system = require "dtlua.cli.system"
 
 local command = {}
@@ -112,9 +112,9 @@ function command.run(words, quit)
   system.restore_interrupt()
   system.setenv("DTLUA_DEVICE", "cpu")
   local ok, failure = pcall(function()
-    local native, op = require "dtlua.native", "checkpoint " .. name
+    local native, op = require "dtlua.base.native", "checkpoint " .. name
     native.check(native.C.dt_init(), op)
-    require("dtlua.checkpoint.stored").with(op, words[2], function(checkpoint)
+    require("dtlua.io.checkpoint.stored").with(op, words[2], function(checkpoint)
       action.run(native, checkpoint, unpack(words, 3))
     end)
   end)

@@ -110,7 +110,7 @@ end
 
 ---@param case dtlua.doctor.Case
 local function check_library(case)
-  local loaded, native = pcall(require, "dtlua.native")
+  local loaded, native = pcall(require, "dtlua.base.native")
   if loaded then
     case.native = native
     return "ok", ("dtlua %s in %s"):format(native.version, system.resolve(native.path) or native.path)

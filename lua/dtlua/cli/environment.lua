@@ -2,7 +2,7 @@
 
 local system = require "dtlua.cli.system"
 local text = require "dtlua.cli.text"
-local unordered = require "dtlua.unordered"
+local unordered = require "dtlua.base.unordered"
 
 local environment = {}
 

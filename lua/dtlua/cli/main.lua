@@ -15,7 +15,7 @@ local environment = require "dtlua.cli.environment"
 local hosts = require "dtlua.cli.hosts"
 local options = require "dtlua.cli.options"
 local system = require "dtlua.cli.system"
-local tree = require "dtlua.tree"
+local tree = require "dtlua.base.tree"
 
 local FAILURE, BAD_USAGE = 1, 2
 
@@ -150,7 +150,7 @@ elseif request.action == "help" then
   io.stdout:write(options.help())
 elseif request.action == "version" then
   require_library()
-  print("dtlua " .. require("ffi").string(require("dtlua.native").C.dt_version()))
+  print("dtlua " .. require("ffi").string(require("dtlua.base.native").C.dt_version()))
 else
   run(request)
 end

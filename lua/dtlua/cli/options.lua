@@ -169,7 +169,7 @@ local function read_flags(words)
     if flag == "--" then
       break
     elseif not option then
-      return nil, ("unknown option %s%s"):format(flag, require("dtlua.errors").suggest(flag, flags))
+      return nil, ("unknown option %s%s"):format(flag, require("dtlua.base.errors").suggest(flag, flags))
     elseif option.value and not value then
       value, position = words[position], position + 1
       if not value then

@@ -3,7 +3,7 @@
 -- LuaJIT's own order differs from process to process. Here numbers come first, ascending; then strings,
 -- by bytes; then false and true; then all other keys, in no fixed order.
 
-local unordered = require "dtlua.unordered"
+local unordered = require "dtlua.base.unordered"
 
 local native_pairs, next, rawget, type, sort = pairs, next, rawget, type, table.sort
 

@@ -3,7 +3,7 @@
 local ffi = require "ffi"
 
 local blame = require "dtlua.cli.blame"
-local errors = require "dtlua.errors"
+local errors = require "dtlua.base.errors"
 local ordered_pairs = require "dtlua.cli.ordered_pairs"
 local report = require "dtlua.cli.report"
 local system = require "dtlua.cli.system"
@@ -67,7 +67,7 @@ function rank.run(request, root, joining, folder)
     end,
   }, folder)
 
-  local loaded, native = pcall(require, "dtlua.native")
+  local loaded, native = pcall(require, "dtlua.base.native")
   if not loaded then
     reporter.fail(tostring(native), "")
   end

@@ -1,11 +1,11 @@
 -- Modules that hold a list of children, named "0", "1", and so on.
 
-local arity = require "dtlua.arity"
+local arity = require "dtlua.base.arity"
 local Module = require "dtlua.nn.module"
-local checks = require "dtlua.checks"
-local errors = require "dtlua.errors"
+local checks = require "dtlua.base.checks"
+local errors = require "dtlua.base.errors"
 local fields = require "dtlua.nn.fields"
-local unordered = require "dtlua.unordered"
+local unordered = require "dtlua.base.unordered"
 
 ---A list of modules, as in `ModuleList{first, second}`. Its children are named "0", "1", and so on.
 local ModuleList = Module:extend("ModuleList")

@@ -4,9 +4,9 @@
 -- a model can tie, initialise, shard and load its parameters without ever making them whole.
 
 local Slot = require "dtlua.nn.slot"
-local checks = require "dtlua.checks"
-local errors = require "dtlua.errors"
-local placements = require "dtlua.placements"
+local checks = require "dtlua.base.checks"
+local errors = require "dtlua.base.errors"
+local placements = require "dtlua.layout.placements"
 
 local deferred = {}
 

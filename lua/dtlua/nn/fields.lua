@@ -1,14 +1,14 @@
 -- The ordered fields of a module: what assigning to one means, and walks over a tree of modules.
 
 local Slot = require "dtlua.nn.slot"
-local checks = require "dtlua.checks"
+local checks = require "dtlua.base.checks"
 local conform = require "dtlua.nn.conform"
 local deferred = require "dtlua.nn.deferred"
 local dt = require "dtlua.core"
-local errors = require "dtlua.errors"
+local errors = require "dtlua.base.errors"
 local tracing = require "dtlua.capture.tracing"
 local strays = require "dtlua.nn.strays"
-local unordered = require "dtlua.unordered"
+local unordered = require "dtlua.base.unordered"
 
 ---@class dtlua.nn.Field
 ---@field name string

@@ -1,12 +1,12 @@
 -- Calling a module: its pre-hooks, its forward method, then its hooks.
 
-local checks = require "dtlua.checks"
+local checks = require "dtlua.base.checks"
 local deferred = require "dtlua.nn.deferred"
 local dt = require "dtlua.core"
-local errors = require "dtlua.errors"
-local next = require "dtlua.next"
+local errors = require "dtlua.base.errors"
+local next = require "dtlua.base.next"
 local tracing = require "dtlua.capture.tracing"
-local unrolled = require "dtlua.unrolled"
+local unrolled = require "dtlua.base.unrolled"
 
 local hooks = {}
 

@@ -1,11 +1,11 @@
 -- dt.nn: modules, the standard layers and their parameters.
 
 local Slot = require "dtlua.nn.slot"
-local checks = require "dtlua.checks"
+local checks = require "dtlua.base.checks"
 local containers = require "dtlua.nn.containers"
 local deferred = require "dtlua.nn.deferred"
 local dt = require "dtlua.core"
-local errors = require "dtlua.errors"
+local errors = require "dtlua.base.errors"
 local fields = require "dtlua.nn.fields"
 local layers = require "dtlua.nn.layers"
 

@@ -2,13 +2,13 @@
 
 local Module = require "dtlua.nn.module"
 local Slot = require "dtlua.nn.slot"
-local arity = require "dtlua.arity"
-local checks = require "dtlua.checks"
+local arity = require "dtlua.base.arity"
+local checks = require "dtlua.base.checks"
 local deferred = require "dtlua.nn.deferred"
 local dt = require "dtlua.core"
-local errors = require "dtlua.errors"
+local errors = require "dtlua.base.errors"
 local fields = require "dtlua.nn.fields"
-local unordered = require "dtlua.unordered"
+local unordered = require "dtlua.base.unordered"
 
 local function check_size(op_name, what, value)
   if checks.integer(op_name, what, value) < 0 then

@@ -2,9 +2,9 @@
 
 local conform = require "dtlua.nn.conform"
 local dt = require "dtlua.core"
-local errors = require "dtlua.errors"
-local native = require "dtlua.native"
-local unordered = require "dtlua.unordered"
+local errors = require "dtlua.base.errors"
+local native = require "dtlua.base.native"
+local unordered = require "dtlua.base.unordered"
 
 local OP = "load_state_dict"
 

@@ -1,16 +1,16 @@
 -- dt.nn.Module: the base class of layers and models.
 
-local arity = require "dtlua.arity"
+local arity = require "dtlua.base.arity"
 local Slot = require "dtlua.nn.slot"
-local checks = require "dtlua.checks"
+local checks = require "dtlua.base.checks"
 local deferred = require "dtlua.nn.deferred"
 local dt = require "dtlua.core"
-local errors = require "dtlua.errors"
+local errors = require "dtlua.base.errors"
 local fields = require "dtlua.nn.fields"
 local hooks = require "dtlua.nn.hooks"
 local state_dict = require "dtlua.nn.state_dict"
 local tracing = require "dtlua.capture.tracing"
-local unrolled = require "dtlua.unrolled"
+local unrolled = require "dtlua.base.unrolled"
 
 ---A class is called to make a module, which runs `init`; a module is called to run `forward`.
 ---@class dtlua.nn.Module

@@ -2,13 +2,13 @@
 
 local Slot = require "dtlua.nn.slot"
 local check_loads = require "dtlua.nn.load_checks"
-local checks = require "dtlua.checks"
+local checks = require "dtlua.base.checks"
 local conform = require "dtlua.nn.conform"
 local deferred = require "dtlua.nn.deferred"
 local dt = require "dtlua.core"
-local errors = require "dtlua.errors"
+local errors = require "dtlua.base.errors"
 local fields = require "dtlua.nn.fields"
-local unordered = require "dtlua.unordered"
+local unordered = require "dtlua.base.unordered"
 
 local state_dict = {}
 

@@ -3,9 +3,9 @@
 -- A table can be filled after it was assigned to a field, so this is looked for whenever the tree is used.
 
 local Slot = require "dtlua.nn.slot"
-local checks = require "dtlua.checks"
-local errors = require "dtlua.errors"
-local unordered = require "dtlua.unordered"
+local checks = require "dtlua.base.checks"
+local errors = require "dtlua.base.errors"
+local unordered = require "dtlua.base.unordered"
 
 local strays = {}
 

@@ -1,17 +1,17 @@
 -- Calling a row of the op table.
 
 local ffi = require "ffi"
-local arguments = require "dtlua.arguments"
-local checks = require "dtlua.checks"
-local handles = require "dtlua.handles"
-local C = require("dtlua.native").C
+local arguments = require "dtlua.base.arguments"
+local checks = require "dtlua.base.checks"
+local handles = require "dtlua.base.handles"
+local C = require("dtlua.base.native").C
 
 local call = {
   ---@type table<string, ffi.cdata*>
   rows = {},
 }
 
-for _, row in ipairs(require "dtlua.op_table") do
+for _, row in ipairs(require "dtlua.ops.table") do
   call.rows[row.name] = row.pointer
 end
 

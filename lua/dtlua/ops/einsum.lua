@@ -3,9 +3,9 @@
 -- A term is a tensor with a string of labels, one per dim. The dims of "..." are labelled with digits, counted
 -- from the last, which is how they broadcast.
 
-local checks = require "dtlua.checks"
-local errors = require "dtlua.errors"
-local handles = require "dtlua.handles"
+local checks = require "dtlua.base.checks"
+local errors = require "dtlua.base.errors"
+local handles = require "dtlua.base.handles"
 local call = require "dtlua.ops.call"
 
 ---@class dt.EinsumOps

@@ -1,11 +1,11 @@
 -- Element-wise ops, their in-place forms, and casts.
 
-local checks = require "dtlua.checks"
-local dtypes = require "dtlua.dtypes"
-local errors = require "dtlua.errors"
-local handles = require "dtlua.handles"
+local checks = require "dtlua.base.checks"
+local dtypes = require "dtlua.base.dtypes"
+local errors = require "dtlua.base.errors"
+local handles = require "dtlua.base.handles"
 local call = require "dtlua.ops.call"
-local C = require("dtlua.native").C
+local C = require("dtlua.base.native").C
 
 ---@class dt.ElementwiseOps
 ---@field neg dt.UnaryOp The negation, as `-x`.
@@ -65,7 +65,7 @@ local FORMS = {
 }
 
 -- The plain rows are defined from the table; those after the loop replace theirs.
-for _, row in ipairs(require "dtlua.op_table") do
+for _, row in ipairs(require "dtlua.ops.table") do
   local name, pointer, count, in_place = row.name, row.pointer, row.inputs, row.name .. "_"
   if row.family == "elementwise" and not row.internal then
     ops[name] = FORMS[count](function(a, b, c) return (call.run_row(name, pointer, nil, count, a, b, c)) end)

@@ -1,12 +1,12 @@
 -- x[i], x[{i, {lo, hi}, {}}], and assignment to either.
 
 local ffi = require "ffi"
-local checks = require "dtlua.checks"
-local errors = require "dtlua.errors"
-local handles = require "dtlua.handles"
+local checks = require "dtlua.base.checks"
+local errors = require "dtlua.base.errors"
+local handles = require "dtlua.base.handles"
 local call = require "dtlua.ops.call"
-local unrolled = require "dtlua.unrolled"
-local C = require("dtlua.native").C
+local unrolled = require "dtlua.base.unrolled"
+local C = require("dtlua.base.native").C
 
 local indexing = {}
 

@@ -1,9 +1,9 @@
 -- Losses. A reduced loss is replicated, so one rank alone may read it.
 
-local checks = require "dtlua.checks"
-local errors = require "dtlua.errors"
+local checks = require "dtlua.base.checks"
+local errors = require "dtlua.base.errors"
 local call = require "dtlua.ops.call"
-local C = require("dtlua.native").C
+local C = require("dtlua.base.native").C
 
 ---@alias dt.LossReduction "mean"|"sum"|"none"
 

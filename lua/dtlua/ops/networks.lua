@@ -1,11 +1,11 @@
 -- Products, lookups and the fused ops of neural networks.
 
-local checks = require "dtlua.checks"
-local dtypes = require "dtlua.dtypes"
-local errors = require "dtlua.errors"
-local handles = require "dtlua.handles"
+local checks = require "dtlua.base.checks"
+local dtypes = require "dtlua.base.dtypes"
+local errors = require "dtlua.base.errors"
+local handles = require "dtlua.base.handles"
 local call = require "dtlua.ops.call"
-local random = require "dtlua.random"
+local random = require "dtlua.tensor.random"
 
 ---@class dt.NetworkOps
 local ops = {}

@@ -1,6 +1,6 @@
 -- Running sums and sorting.
 
-local checks = require "dtlua.checks"
+local checks = require "dtlua.base.checks"
 local call = require "dtlua.ops.call"
 
 ---@class dt.OrderOps

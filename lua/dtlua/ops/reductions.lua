@@ -1,7 +1,7 @@
 -- Reductions, defined from the op table.
 
-local checks = require "dtlua.checks"
-local errors = require "dtlua.errors"
+local checks = require "dtlua.base.checks"
+local errors = require "dtlua.base.errors"
 local call = require "dtlua.ops.call"
 
 ---@class dt.ReductionOptions
@@ -57,7 +57,7 @@ local function define(op)
   end
 end
 
-for _, row in ipairs(require "dtlua.op_table") do
+for _, row in ipairs(require "dtlua.ops.table") do
   if row.family == "reduction" and not row.internal then
     ops[row.name] = define(row.name)
   end

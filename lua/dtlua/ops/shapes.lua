@@ -1,12 +1,12 @@
 -- The shape family. All but cat, stack, tril, triu and clone give views.
 
-local arguments = require "dtlua.arguments"
-local checks = require "dtlua.checks"
-local errors = require "dtlua.errors"
-local handles = require "dtlua.handles"
+local arguments = require "dtlua.base.arguments"
+local checks = require "dtlua.base.checks"
+local errors = require "dtlua.base.errors"
+local handles = require "dtlua.base.handles"
 local call = require "dtlua.ops.call"
-local unrolled = require "dtlua.unrolled"
-local C = require("dtlua.native").C
+local unrolled = require "dtlua.base.unrolled"
+local C = require("dtlua.base.native").C
 
 ---@class dt.ShapeOps
 ---@field reshape fun(x: dt.Tensor, shape: integer[]): dt.Tensor A view with another shape. One size may be -1.

@@ -1,14 +1,14 @@
 -- dt.clip_grad_norm: one norm over gradients in any layouts, on any meshes.
 
-local checks = require "dtlua.checks"
+local checks = require "dtlua.base.checks"
 local dt = require "dtlua.core"
-local errors = require "dtlua.errors"
+local errors = require "dtlua.base.errors"
 local ffi = require "ffi"
-local handles = require "dtlua.handles"
-local meshes = require "dtlua.mesh"
+local handles = require "dtlua.base.handles"
+local meshes = require "dtlua.layout.mesh"
 local parameters = require "dtlua.optim.parameters"
 local sum_gradients = require "dtlua.optim.totals"
-local C = require("dtlua.native").C
+local C = require("dtlua.base.native").C
 
 local OP = "clip_grad_norm"
 local Handles = ffi.typeof("dt_handle[?]")

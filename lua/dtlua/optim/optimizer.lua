@@ -1,17 +1,17 @@
 -- The optimizer object: groups of parameters, their settings, and the step.
 
-local arity = require "dtlua.arity"
+local arity = require "dtlua.base.arity"
 local State = require "dtlua.optim.state"
-local checks = require "dtlua.checks"
-local errors = require "dtlua.errors"
+local checks = require "dtlua.base.checks"
+local errors = require "dtlua.base.errors"
 local ffi = require "ffi"
-local next = require "dtlua.next"
+local next = require "dtlua.base.next"
 local overflow = require "dtlua.optim.overflow"
 local parameters = require "dtlua.optim.parameters"
 local settings = require "dtlua.optim.settings"
 local state_dict = require "dtlua.optim.state_dict"
 local tracing = require "dtlua.capture.tracing"
-local C = require("dtlua.native").C
+local C = require("dtlua.base.native").C
 
 ---Updates parameters from their gradients. `dt.optim.SGD` and `dt.optim.AdamW` make one.
 ---@class dtlua.optim.Optimizer

@@ -1,10 +1,10 @@
 -- Skipping an optimizer's step on all its ranks when float16 has left a gradient infinite or NaN.
 
 local dt = require "dtlua.core"
-local errors = require "dtlua.errors"
+local errors = require "dtlua.base.errors"
 local ffi = require "ffi"
-local handles = require "dtlua.handles"
-local native = require "dtlua.native"
+local handles = require "dtlua.base.handles"
+local native = require "dtlua.base.native"
 local sum_gradients = require "dtlua.optim.totals"
 
 local C = native.C

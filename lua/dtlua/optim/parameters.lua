@@ -4,12 +4,12 @@
 
 local Slot = require "dtlua.nn.slot"
 local ffi = require "ffi"
-local checks = require "dtlua.checks"
+local checks = require "dtlua.base.checks"
 local dt = require "dtlua.core"
-local errors = require "dtlua.errors"
+local errors = require "dtlua.base.errors"
 local fields = require "dtlua.nn.fields"
-local handles = require "dtlua.handles"
-local native = require "dtlua.native"
+local handles = require "dtlua.base.handles"
+local native = require "dtlua.base.native"
 local tracing = require "dtlua.capture.tracing"
 
 local C = native.C

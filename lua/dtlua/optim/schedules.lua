@@ -1,7 +1,7 @@
 -- dt.optim.schedules: learning rates as functions of the step, which counts from 0.
 
-local checks = require "dtlua.checks"
-local errors = require "dtlua.errors"
+local checks = require "dtlua.base.checks"
+local errors = require "dtlua.base.errors"
 local settings = require "dtlua.optim.settings"
 
 local schedules = {}

@@ -1,7 +1,7 @@
 -- The algorithms and their settings, with PyTorch's names and defaults.
 
-local checks = require "dtlua.checks"
-local errors = require "dtlua.errors"
+local checks = require "dtlua.base.checks"
+local errors = require "dtlua.base.errors"
 
 local settings = {}
 

@@ -3,12 +3,12 @@
 local Slot = require "dtlua.nn.slot"
 local conform = require "dtlua.nn.conform"
 local dt = require "dtlua.core"
-local errors = require "dtlua.errors"
+local errors = require "dtlua.base.errors"
 local ffi = require "ffi"
-local handles = require "dtlua.handles"
+local handles = require "dtlua.base.handles"
 local parameters = require "dtlua.optim.parameters"
 local tracing = require "dtlua.capture.tracing"
-local C = require("dtlua.native").C
+local C = require("dtlua.base.native").C
 
 ---@class dtlua.optim.State
 ---@field source dtlua.optim.Source

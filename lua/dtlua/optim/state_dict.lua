@@ -1,11 +1,11 @@
 -- Reading and loading an optimizer's settings and state.
 
 local State = require "dtlua.optim.state"
-local checks = require "dtlua.checks"
+local checks = require "dtlua.base.checks"
 local conform = require "dtlua.nn.conform"
 local dt = require "dtlua.core"
-local errors = require "dtlua.errors"
-local next = require "dtlua.next"
+local errors = require "dtlua.base.errors"
+local next = require "dtlua.base.next"
 local settings = require "dtlua.optim.settings"
 
 local state_dict = {}

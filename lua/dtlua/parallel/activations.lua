@@ -3,12 +3,12 @@
 local autograd = require "dtlua.autograd"
 local call = require "dtlua.ops.call"
 local calls = require "dtlua.parallel.calls"
-local checks = require "dtlua.checks"
+local checks = require "dtlua.base.checks"
 local dt = require "dtlua.core"
-local handles = require "dtlua.handles"
+local handles = require "dtlua.base.handles"
 local hooks = require "dtlua.nn.hooks"
-local meshes = require "dtlua.mesh"
-local C = require("dtlua.native").C
+local meshes = require "dtlua.layout.mesh"
+local C = require("dtlua.base.native").C
 
 local activations = {}
 

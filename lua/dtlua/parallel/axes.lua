@@ -1,8 +1,8 @@
 -- The mesh axis that a plan works on, and what a parameter has on the others.
 
 local dt = require "dtlua.core"
-local errors = require "dtlua.errors"
-local meshes = require "dtlua.mesh"
+local errors = require "dtlua.base.errors"
+local meshes = require "dtlua.layout.mesh"
 
 local axes = {}
 

@@ -7,7 +7,7 @@
 local Module = require "dtlua.nn.module"
 local autograd = require "dtlua.autograd"
 local deferred = require "dtlua.nn.deferred"
-local errors = require "dtlua.errors"
+local errors = require "dtlua.base.errors"
 local hooks = require "dtlua.nn.hooks"
 local inputs = require "dtlua.parallel.inputs"
 local layers = require "dtlua.nn.layers"

@@ -2,12 +2,12 @@
 
 local activations = require "dtlua.parallel.activations"
 local calls = require "dtlua.parallel.calls"
-local checks = require "dtlua.checks"
+local checks = require "dtlua.base.checks"
 local deferred = require "dtlua.nn.deferred"
-local errors = require "dtlua.errors"
+local errors = require "dtlua.base.errors"
 local fields = require "dtlua.nn.fields"
 local hooks = require "dtlua.nn.hooks"
-local meshes = require "dtlua.mesh"
+local meshes = require "dtlua.layout.mesh"
 
 local OP = "distribute_module"
 

@@ -2,9 +2,9 @@
 
 local Batch = require "dtlua.parallel.pipeline.batch"
 local Style = require "dtlua.parallel.style"
-local checks = require "dtlua.checks"
+local checks = require "dtlua.base.checks"
 local dt = require "dtlua.core"
-local errors = require "dtlua.errors"
+local errors = require "dtlua.base.errors"
 local layers = require "dtlua.nn.layers"
 
 local parallel = {}

@@ -3,11 +3,11 @@
 -- A table with something to convert is copied. A module may also write to such a table, as to a cache of keys and
 -- values, so what it has written to the copy is written to the original when the call ends.
 
-local checks = require "dtlua.checks"
+local checks = require "dtlua.base.checks"
 local dt = require "dtlua.core"
-local handles = require "dtlua.handles"
-local unordered = require "dtlua.unordered"
-local unrolled = require "dtlua.unrolled"
+local handles = require "dtlua.base.handles"
+local unordered = require "dtlua.base.unordered"
+local unrolled = require "dtlua.base.unrolled"
 
 local inputs = {}
 

@@ -2,7 +2,7 @@
 
 local dt = require "dtlua"
 local source = require "dtlua.repl.source"
-local unordered = require "dtlua.unordered"
+local unordered = require "dtlua.base.unordered"
 local variables = require "dtlua.repl.variables"
 
 local MOST_PARENTS = 20

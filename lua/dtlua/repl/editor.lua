@@ -3,8 +3,8 @@
 local ffi = require "ffi"
 local posix = require "dtlua.repl.posix"
 local system = require "dtlua.cli.system"
-local terminal = require "dtlua.terminal"
-local unordered = require "dtlua.unordered"
+local terminal = require "dtlua.base.terminal"
+local unordered = require "dtlua.base.unordered"
 
 ffi.cdef [[
   typedef struct { const char *buffer, *cursor, *lastchar; } dtlua_line_info;

@@ -1,8 +1,8 @@
 -- `help(x)` and `:help`.
 
-local checks = require "dtlua.checks"
-local errors = require "dtlua.errors"
-local terminal = require "dtlua.terminal"
+local checks = require "dtlua.base.checks"
+local errors = require "dtlua.base.errors"
+local terminal = require "dtlua.base.terminal"
 
 local INTRODUCTION = [[
 Every line runs on all ranks. Results that are equal print once, and the others by rank.

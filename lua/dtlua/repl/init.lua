@@ -1,12 +1,12 @@
 -- The front end of the REPL: the process that reads the user's lines, has the ranks run them, and shows the results.
 
-local errors = require "dtlua.errors"
+local errors = require "dtlua.base.errors"
 local jobs = require "dtlua.repl.job"
 local posix = require "dtlua.repl.posix"
 local replies = require "dtlua.repl.replies"
 local source = require "dtlua.repl.source"
 local system = require "dtlua.cli.system"
-local terminal = require "dtlua.terminal"
+local terminal = require "dtlua.base.terminal"
 local texts = require "dtlua.cli.text"
 
 local repl = {}

@@ -3,10 +3,10 @@
 
 local ffi = require "ffi"
 local autograd = require "dtlua.autograd"
-local errors = require "dtlua.errors"
-local handles = require "dtlua.handles"
-local meshes = require "dtlua.mesh"
-local native = require "dtlua.native"
+local errors = require "dtlua.base.errors"
+local handles = require "dtlua.base.handles"
+local meshes = require "dtlua.layout.mesh"
+local native = require "dtlua.base.native"
 
 local C = native.C
 

@@ -5,7 +5,7 @@ local open_progress = require "dtlua.repl.progress"
 local posix = require "dtlua.repl.posix"
 local start_stopping = require "dtlua.repl.stopping"
 local system = require "dtlua.cli.system"
-local unordered = require "dtlua.unordered"
+local unordered = require "dtlua.base.unordered"
 
 local STDIN = 0
 

@@ -2,12 +2,12 @@
 
 local ffi = require "ffi"
 local dt = require "dtlua"
-local handles = require "dtlua.handles"
-local next = require "dtlua.next"
+local handles = require "dtlua.base.handles"
+local next = require "dtlua.base.next"
 local ordered_pairs = require "dtlua.cli.ordered_pairs"
-local printing = require "dtlua.printing"
+local printing = require "dtlua.tensor.printing"
 local source = require "dtlua.repl.source"
-local terminal = require "dtlua.terminal"
+local terminal = require "dtlua.base.terminal"
 
 local pretty = {}
 

@@ -6,12 +6,12 @@ local channel = require "dtlua.repl.channel"
 local dt = require "dtlua"
 local help = require "dtlua.repl.help"
 local interrupts = require "dtlua.repl.interrupts"
-local native = require "dtlua.native"
+local native = require "dtlua.base.native"
 local posix = require "dtlua.repl.posix"
 local source = require "dtlua.repl.source"
 local system = require "dtlua.cli.system"
 local texts = require "dtlua.cli.text"
-local unordered = require "dtlua.unordered"
+local unordered = require "dtlua.base.unordered"
 local variables = require "dtlua.repl.variables"
 local views = require "dtlua.repl.views"
 
@@ -72,7 +72,7 @@ end
 local actions = {}
 
 function actions.run(request)
-  require("dtlua.visualize").last_shown = nil
+  require("dtlua.layout.visualize").last_shown = nil
   system.setenv("COLUMNS", tostring(request.columns))
   local reply, before = { results = {} }, dt.comm_stats()
   local ok, results = step(reply, evaluate, request)

@@ -1,6 +1,6 @@
 -- Puts the ranks' replies to a line into one text. What all say is said once; the rest is grouped by rank.
 
-local terminal = require "dtlua.terminal"
+local terminal = require "dtlua.base.terminal"
 
 ---@class dtlua.repl.Reply
 ---@field results? (string|integer)[] a number is a rank whose text to take, for a tensor that this one has no part of

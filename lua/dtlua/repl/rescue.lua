@@ -5,12 +5,12 @@
 local buffer = require "string.buffer"
 local ffi = require "ffi"
 local dt = require "dtlua"
-local errors = require "dtlua.errors"
-local flatten = require "dtlua.checkpoint.flatten"
-local handles = require "dtlua.handles"
-local native = require "dtlua.native"
+local errors = require "dtlua.base.errors"
+local flatten = require "dtlua.io.checkpoint.flatten"
+local handles = require "dtlua.base.handles"
+local native = require "dtlua.base.native"
 local replies = require "dtlua.repl.replies"
-local unordered = require "dtlua.unordered"
+local unordered = require "dtlua.base.unordered"
 local variables = require "dtlua.repl.variables"
 
 local C = native.C

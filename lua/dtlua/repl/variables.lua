@@ -1,7 +1,7 @@
 -- The variables of a session: globals, and the top-level locals of earlier lines.
 
 local source = require "dtlua.repl.source"
-local unordered = require "dtlua.unordered"
+local unordered = require "dtlua.base.unordered"
 
 local variables = {}
 

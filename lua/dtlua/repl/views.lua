@@ -1,13 +1,13 @@
 -- The ways in which a rank shows the results of a line. Each view gives the `results` of a dtlua.repl.Reply.
 
 local ffi = require "ffi"
-local checks = require "dtlua.checks"
+local checks = require "dtlua.base.checks"
 local dt = require "dtlua"
-local errors = require "dtlua.errors"
-local handles = require "dtlua.handles"
-local native = require "dtlua.native"
+local errors = require "dtlua.base.errors"
+local handles = require "dtlua.base.handles"
+local native = require "dtlua.base.native"
 local pretty = require "dtlua.repl.pretty"
-local visualize = require "dtlua.visualize"
+local visualize = require "dtlua.layout.visualize"
 
 local views = {}
 

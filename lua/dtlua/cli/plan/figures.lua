@@ -2,9 +2,9 @@
 
 local bit = require "bit"
 local ffi = require "ffi"
-local dtypes = require "dtlua.dtypes"
-local meshes = require "dtlua.mesh"
-local native = require "dtlua.native"
+local dtypes = require "dtlua.base.dtypes"
+local meshes = require "dtlua.layout.mesh"
+local native = require "dtlua.base.native"
 
 local C = native.C
 

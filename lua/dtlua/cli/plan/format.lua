@@ -1,6 +1,6 @@
 -- A dry run's figures as a report, or as JSON.
 
-local next = require "dtlua.next"
+local next = require "dtlua.base.next"
 
 local format = {}
 

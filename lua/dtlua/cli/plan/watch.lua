@@ -2,11 +2,11 @@
 
 local ffi = require "ffi"
 local dt = require "dtlua"
-local border = require "dtlua.border"
-local errors = require "dtlua.errors"
-local handles = require "dtlua.handles"
-local meshes = require "dtlua.mesh"
-local native = require "dtlua.native"
+local border = require "dtlua.layout.border"
+local errors = require "dtlua.base.errors"
+local handles = require "dtlua.base.handles"
+local meshes = require "dtlua.layout.mesh"
+local native = require "dtlua.base.native"
 
 local C = native.C
 

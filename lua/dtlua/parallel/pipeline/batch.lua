@@ -3,13 +3,13 @@
 local Handover = require "dtlua.parallel.pipeline.handover"
 local activations = require "dtlua.parallel.activations"
 local axes = require "dtlua.parallel.axes"
-local checks = require "dtlua.checks"
+local checks = require "dtlua.base.checks"
 local conform = require "dtlua.nn.conform"
-local errors = require "dtlua.errors"
-local handles = require "dtlua.handles"
+local errors = require "dtlua.base.errors"
+local handles = require "dtlua.base.handles"
 local rows = require "dtlua.parallel.pipeline.rows"
 local trees = require "dtlua.capture.trees"
-local C = require("dtlua.native").C
+local C = require("dtlua.base.native").C
 
 local OP = "pipeline"
 local FRONT = {dim = 0, outer = 1}

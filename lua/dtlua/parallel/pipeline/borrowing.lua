@@ -1,9 +1,9 @@
 -- Giving each stage, for one step, the parameters and buffers that it uses but that lie on another mesh.
 
 local Loan = require "dtlua.parallel.loan"
-local errors = require "dtlua.errors"
+local errors = require "dtlua.base.errors"
 local fields = require "dtlua.nn.fields"
-local handles = require "dtlua.handles"
+local handles = require "dtlua.base.handles"
 local parameters = require "dtlua.optim.parameters"
 
 local OP = "pipeline"

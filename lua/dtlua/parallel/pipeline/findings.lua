@@ -1,6 +1,6 @@
 -- What following the rows has found, kept so that only the first batch of each kind pays for it.
 
-local errors = require "dtlua.errors"
+local errors = require "dtlua.base.errors"
 local fields = require "dtlua.nn.fields"
 
 ---@class dtlua.pipeline.Findings

@@ -2,10 +2,10 @@
 
 local Batch = require "dtlua.parallel.pipeline.batch"
 local Module = require "dtlua.nn.module"
-local checks = require "dtlua.checks"
+local checks = require "dtlua.base.checks"
 local deferred = require "dtlua.nn.deferred"
 local dt = require "dtlua.core"
-local errors = require "dtlua.errors"
+local errors = require "dtlua.base.errors"
 local fields = require "dtlua.nn.fields"
 local passes = require "dtlua.parallel.pipeline.run"
 local schedule = require "dtlua.parallel.pipeline.schedule"

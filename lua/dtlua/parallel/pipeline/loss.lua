@@ -11,10 +11,10 @@
 
 local dims = require "dtlua.parallel.pipeline.dims"
 local dt = require "dtlua.core"
-local errors = require "dtlua.errors"
+local errors = require "dtlua.base.errors"
 local observe = require "dtlua.parallel.pipeline.observe"
 local rows = require "dtlua.parallel.pipeline.rows"
-local C = require("dtlua.native").C
+local C = require("dtlua.base.native").C
 
 local TOTAL = observe.TOTAL
 local CLASS_LOSSES, IGNORED, UNREDUCED = {[dt.cross_entropy] = true, [dt.nll_loss] = true}, -100, {reduction = "none"}

@@ -7,10 +7,10 @@ local ffi = require "ffi"
 local activations = require "dtlua.parallel.activations"
 local call = require "dtlua.ops.call"
 local callbacks = require "dtlua.autograd.callbacks"
-local dtypes = require "dtlua.dtypes"
-local errors = require "dtlua.errors"
-local handles = require "dtlua.handles"
-local native = require "dtlua.native"
+local dtypes = require "dtlua.base.dtypes"
+local errors = require "dtlua.base.errors"
+local handles = require "dtlua.base.handles"
+local native = require "dtlua.base.native"
 local tracing = require "dtlua.capture.tracing"
 
 local C = native.C
@@ -48,7 +48,7 @@ observe.CONSTANT, observe.TOTAL, observe.UNKNOWN = {kind = "constant"}, {kind = 
 ---@field size (fun(self: any, size: integer): integer)? what a dim with rows is to report as its size
 
 local ROWS = {}
-for _, row in ipairs(require "dtlua.op_table") do
+for _, row in ipairs(require "dtlua.ops.table") do
   ROWS[row.pointer] = row
 end
 

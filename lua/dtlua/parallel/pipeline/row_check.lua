@@ -4,10 +4,10 @@
 -- stages for which that is not so, and finds where the last stage's outputs have their rows.
 
 local dims = require "dtlua.parallel.pipeline.dims"
-local errors = require "dtlua.errors"
-local handles = require "dtlua.handles"
+local errors = require "dtlua.base.errors"
+local handles = require "dtlua.base.handles"
 local observe = require "dtlua.parallel.pipeline.observe"
-local C = require("dtlua.native").C
+local C = require("dtlua.base.native").C
 
 local OP = "pipeline"
 local CONSTANT, TOTAL, UNKNOWN = observe.CONSTANT, observe.TOTAL, observe.UNKNOWN

@@ -1,11 +1,11 @@
 -- Reading the list of stages, and finding the mesh of each.
 
-local checks = require "dtlua.checks"
+local checks = require "dtlua.base.checks"
 local dt = require "dtlua.core"
-local errors = require "dtlua.errors"
+local errors = require "dtlua.base.errors"
 local fields = require "dtlua.nn.fields"
-local meshes = require "dtlua.mesh"
-local unordered = require "dtlua.unordered"
+local meshes = require "dtlua.layout.mesh"
+local unordered = require "dtlua.base.unordered"
 
 local OP = "pipeline"
 

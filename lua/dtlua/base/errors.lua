@@ -1,0 +1,155 @@
+-- Raising errors at the user's own line.
+
+local errors = {}
+
+local library = debug.getinfo(1, "S").source:match("^(.*)base/errors%.lua$")
+
+local MAX_DEPTH = 200
+
+local function has_line(frame)
+  return frame.currentline > 0 and not frame.short_src:find "^%[?builtin"
+end
+
+local function is_library(frame)
+  return library and frame.source:sub(1, #library) == library
+end
+errors.is_library = is_library
+
+---The lines that are running now, as "file:line", innermost first.
+---@return string[] places of the user's code
+---@return string[] library_places
+function errors.running_lines()
+  local places, library_places = {}, {}
+  for level = 2, MAX_DEPTH do
+    local frame = debug.getinfo(level, "Sl")
+    if not frame then
+      break
+    elseif has_line(frame) then
+      local list = is_library(frame) and library_places or places
+      list[#list + 1] = frame.short_src .. ":" .. frame.currentline
+    end
+  end
+  return places, library_places
+end
+
+---The user's innermost running line, as "file:line".
+---@return string?
+function errors.user_line()
+  for level = 2, MAX_DEPTH do
+    local frame = debug.getinfo(level, "Sl")
+    if not frame then
+      break
+    elseif has_line(frame) and not is_library(frame) then
+      return frame.short_src .. ":" .. frame.currentline
+    end
+  end
+end
+
+---Starts a text with that line.
+---@param text string
+---@return string
+function errors.locate(text)
+  local place = errors.user_line()
+  return place and place .. ": " .. text or text
+end
+
+---Throws "script.lua:14: op: text".
+---@param op string
+---@param format string
+---@param ... any
+function errors.raise(op, format, ...)
+  error(errors.locate(op .. ": " .. format:format(...)), 0)
+end
+
+---The number of insertions, deletions, replacements and swaps of neighbours between two words.
+---@param a string
+---@param b string
+---@return integer
+local function distance(a, b)
+  local rows = {}
+  for i = 0, #a do
+    rows[i] = { [0] = i }
+    for j = 1, #b do
+      local best = j
+      if i > 0 then
+        local replace = rows[i - 1][j - 1] + (a:byte(i) == b:byte(j) and 0 or 1)
+        best = math.min(replace, rows[i - 1][j] + 1, rows[i][j - 1] + 1)
+        if i > 1 and j > 1 and a:byte(i) == b:byte(j - 1) and a:byte(i - 1) == b:byte(j) then
+          best = math.min(best, rows[i - 2][j - 2] + 1)
+        end
+      end
+      rows[i][j] = best
+    end
+  end
+  return rows[#a][#b]
+end
+
+---@param word any
+---@param names string[]
+---@return string hint ' (did you mean "x"?)', or "" if no name is close
+function errors.suggest(word, names)
+  word = tostring(word):sub(1, 64):lower()
+  local best, least = nil, math.floor(#word / 3) + 2
+  for _, name in ipairs(names) do
+    local cost = distance(word, name:lower())
+    if #word > 2 and #name > 2 and (word:find(name, 1, true) or name:find(word, 1, true)) then
+      cost = math.min(cost, 2)
+    end
+    if cost < math.max(#word, 2) and (cost < least or (cost == least and best and name < best)) then
+      best, least = name, cost
+    end
+  end
+  return best and (' (did you mean "%s"?)'):format(best) or ""
+end
+
+local origin = { rethrown = false } -- of the latest error that `attempt` caught
+
+---Like `running_lines`, for a message handler, but of the place where the error was first raised.
+---@param value any
+---@return string[] places
+---@return string[] library_places
+function errors.origin(value)
+  if not (origin.rethrown and rawequal(origin.value, value)) then
+    origin.value, origin.places, origin.library_places = value, errors.running_lines()
+  end
+  origin.rethrown = false
+  return origin.places, origin.library_places
+end
+
+local function note_origin(value)
+  errors.origin(value)
+  return value
+end
+
+---Like pcall, for code that cleans up and then calls `rethrow`.
+---@param fn function
+---@param ... any
+---@return boolean ok
+---@return any ...
+function errors.attempt(fn, ...)
+  return xpcall(fn, note_origin, ...)
+end
+
+---Passes on what `attempt` gave: the results, or the error as it was.
+---@param ok boolean
+---@param ... any
+---@return any ...
+function errors.rethrow(ok, ...)
+  if not ok then
+    origin.rethrown = true
+    error((...), 0)
+  end
+  return ...
+end
+
+---The same, after calling `cleanup`.
+---@param cleanup fun()
+---@param ok boolean
+---@param ... any
+---@return any ...
+function errors.finally(cleanup, ok, ...)
+  cleanup()
+  return errors.rethrow(ok, ...)
+end
+
+return errors

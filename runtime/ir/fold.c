@@ -1,0 +1,219 @@
+/* Folding reshards. A reshard makes a new tensor, so its buffer is nearly always written just once,
+ * as a whole; such a buffer stands for one value, and can be replaced by another that equals it. */
+#include "ir/program.h"
+#include "reshard/plan.h"
+
+/* How the instructions that are left use a buffer. */
+typedef struct usage {
+    int64_t writes;
+    int64_t reads;
+    int64_t writer; /* the latest, so far */
+    int64_t last_read;
+    int64_t last_transfer; /* that reads it, so far, or -1 */
+    int32_t renamed;       /* the buffer that has replaced it, or itself */
+    int64_t shift;         /* where it starts in that one */
+} usage;
+
+typedef struct folding {
+    dt_program *program;
+    dt_instruction *code;
+    usage *uses;
+    int64_t *earlier_transfer; /* by instruction: the one before it from the same buffer, or -1 */
+    int64_t outside_writer;    /* the latest instruction so far that writes to an older tensor */
+} folding;
+
+static bool is_move(const dt_instruction *instruction) {
+    return instruction->work.kind == DT_WORK_TRANSFER ||
+           (instruction->work.kind == DT_WORK_COPY &&
+            instruction->views[0].spec == instruction->views[1].spec);
+}
+
+/* A lent buffer is meant to be given back and gathered again. */
+static bool is_value(const folding *f, const dt_view *view) {
+    const dt_buffer *buffer = &f->program->buffers.items[view->buffer];
+    return buffer->role <= DT_OUTPUT && !buffer->lent && f->uses[view->buffer].writes == 1 &&
+           dt_view_is_whole(f->program, view);
+}
+
+static bool is_written_since(const folding *f, int32_t buffer, int64_t index) {
+    bool outside = f->program->buffers.items[buffer].role >= DT_BOUND;
+    return (outside ? f->outside_writer : f->uses[buffer].writer) > index;
+}
+
+static bool is_written_within(const folding *f, int32_t buffer, int64_t first, int64_t last) {
+    for (int64_t i = first; i <= last; i++) {
+        if (dt_touches(f->program, &f->code[i], f->code[i].work.writes, buffer)) {
+            return true;
+        }
+    }
+    return false;
+}
+
+/* A to B to C becomes A to C, where that moves no more. A Partial C would get other terms. */
+static dt_status join_chain(folding *f, dt_instruction *second) {
+    const dt_view *middle = &second->views[1];
+    const dt_view *to = &second->views[0];
+    if (!is_value(f, middle) || f->uses[middle->buffer].writer < 0) {
+        return DT_OK;
+    }
+    int64_t index = f->uses[middle->buffer].writer;
+    const dt_instruction *first = &f->code[index];
+    const dt_view *from = &first->views[1];
+    if (!is_move(first) || !dt_same_view(&first->views[0], middle) || !from->spec->mesh ||
+        from->spec->device != to->spec->device || middle->spec->device != to->spec->device ||
+        dt_axes_of_kind(to->spec, DT_PARTIAL) || from->buffer == to->buffer ||
+        f->program->buffers.items[from->buffer].lent ||
+        (dt_touches(f->program, second, 1, from->buffer)) ||
+        is_written_since(f, from->buffer, index)) {
+        return DT_OK;
+    }
+    double costs[3];
+    DT_TRY(dt_plan_cost(from->spec, middle->spec, &costs[0]));
+    DT_TRY(dt_plan_cost(middle->spec, to->spec, &costs[1]));
+    DT_TRY(dt_plan_cost(from->spec, to->spec, &costs[2]));
+    usage *use = &f->uses[middle->buffer];
+    bool only_use =
+        use->reads == 1 && f->program->buffers.items[middle->buffer].role == DT_TEMPORARY;
+    if (costs[2] <= costs[1] + (only_use ? costs[0] : 0)) {
+        use->reads--;
+        f->uses[from->buffer].reads++;
+        *second =
+            dt_move_instruction(*from, *to, second->work.kind == DT_WORK_COPY || dt_waits(second));
+    }
+    return DT_OK;
+}
+
+/* Where a move's result is already to be had: in its source, or from an earlier move. */
+static const dt_view *find_equal(const folding *f, int64_t index) {
+    const dt_view *to = &f->code[index].views[0];
+    const dt_view *from = &f->code[index].views[1];
+    const dt_piece *piece = &dt_facts(from->spec)->local;
+    if (from->spec == to->spec && dt_is_dense(piece->ndim, piece->shape, from->stride) &&
+        !is_written_within(f, from->buffer, index + 1, f->uses[to->buffer].last_read)) {
+        return from;
+    }
+    for (int64_t i = f->uses[from->buffer].last_transfer;
+         i >= 0 && !is_written_since(f, from->buffer, i); i = f->earlier_transfer[i]) {
+        const dt_instruction *other = &f->code[i];
+        if (other->views[0].spec == to->spec && dt_same_view(&other->views[1], from) &&
+            is_value(f, &other->views[0])) {
+            return &other->views[0];
+        }
+    }
+    return NULL;
+}
+
+static void reuse(folding *f, int64_t index) {
+    dt_instruction *move = &f->code[index];
+    int32_t buffer = move->views[0].buffer;
+    const dt_view *equal = is_value(f, &move->views[0]) ? find_equal(f, index) : NULL;
+    if (!equal) {
+        return;
+    }
+    if (f->program->buffers.items[buffer].role == DT_OUTPUT) {
+        *move = dt_move_instruction(*equal, move->views[0], true);
+        f->uses[equal->buffer].reads++;
+        return;
+    }
+    f->uses[buffer].renamed = equal->buffer;
+    f->uses[buffer].shift = equal->offset;
+    f->uses[equal->buffer].reads += f->uses[buffer].reads;
+    *move = (dt_instruction){0};
+}
+
+static void count_uses(folding *f, int64_t count) {
+    for (int32_t i = 0; i < f->program->buffers.count; i++) {
+        f->uses[i] = (usage){.writer = -1, .last_transfer = -1, .renamed = i};
+    }
+    for (int64_t index = 0; index < count; index++) {
+        const dt_instruction *instruction = &f->code[index];
+        for (int i = 0; i < DT_WORK_TENSORS; i++) {
+            usage *use = &f->uses[instruction->views[i].buffer];
+            if (instruction->views[i].spec) {
+                use->writes += instruction->work.writes >> i & 1;
+                use->reads += instruction->work.reads >> i & 1;
+                use->last_read = index;
+            }
+        }
+    }
+}
+
+static dt_status fold_forwards(folding *f, int64_t count) {
+    for (int64_t index = 0; index < count; index++) {
+        dt_instruction *instruction = &f->code[index];
+        for (dt_view *view = instruction->views; view < instruction->views + DT_WORK_TENSORS;
+             view++) {
+            if (view->spec) {
+                view->offset += f->uses[view->buffer].shift;
+                view->buffer = f->uses[view->buffer].renamed;
+            }
+        }
+        if (instruction->work.kind == DT_WORK_TRANSFER) {
+            DT_TRY(join_chain(f, instruction));
+        }
+        if (is_move(instruction)) {
+            reuse(f, index);
+        }
+        if (instruction->work.run && instruction->work.kind == DT_WORK_TRANSFER) {
+            usage *source = &f->uses[instruction->views[1].buffer];
+            f->earlier_transfer[index] = source->last_transfer;
+            source->last_transfer = index;
+        }
+        for (int i = 0; i < DT_WORK_TENSORS; i++) {
+            int32_t buffer = instruction->views[i].buffer;
+            if (instruction->views[i].spec && (instruction->work.writes >> i & 1)) {
+                f->uses[buffer].writer = index;
+                bool outside = f->program->buffers.items[buffer].role >= DT_BOUND;
+                f->outside_writer = outside ? index : f->outside_writer;
+            }
+        }
+    }
+    return DT_OK;
+}
+
+/* A draw stays, since the ranks compare their streams there. So does a check, which the host reads.
+ */
+static void remove_dead(folding *f, dt_code *code) {
+    for (int32_t i = 0; i < f->program->buffers.count; i++) {
+        f->uses[i].reads = f->program->buffers.items[i].role != DT_TEMPORARY;
+    }
+    int64_t first = code->count;
+    for (int64_t index = code->count - 1; index >= 0; index--) {
+        const dt_instruction *instruction = &code->items[index];
+        bool live =
+            instruction->work.kind == DT_WORK_DRAW || instruction->work.kind == DT_WORK_CHECK;
+        for (int i = 0; i < DT_WORK_TENSORS; i++) {
+            live |= instruction->views[i].spec && (instruction->work.writes >> i & 1) &&
+                    f->uses[instruction->views[i].buffer].reads;
+        }
+        for (int i = 0; live && i < DT_WORK_TENSORS; i++) {
+            if (instruction->views[i].spec && (instruction->work.reads >> i & 1)) {
+                f->uses[instruction->views[i].buffer].reads = 1;
+            }
+        }
+        if (live) {
+            code->items[--first] = *instruction;
+        }
+    }
+    code->count -= first;
+    memmove(code->items, code->items + first, (size_t)code->count * sizeof *code->items);
+}
+
+dt_status dt_fold(dt_program *program) {
+    if (program->folded.count == 0) {
+        return DT_OK;
+    }
+    folding f = {program, program->folded.items,
+                 calloc((size_t)program->buffers.count, sizeof(usage)),
+                 calloc((size_t)program->folded.count, sizeof(int64_t)), -1};
+    dt_status status = f.uses && f.earlier_transfer ? DT_OK : dt_no_memory();
+    if (f.uses && f.earlier_transfer) {
+        remove_dead(&f, &program->folded);
+        count_uses(&f, program->folded.count);
+        status = fold_forwards(&f, program->folded.count);
+        remove_dead(&f, &program->folded);
+    }
+    free(f.earlier_transfer);
+    free(f.uses);
+    return status;
+}

@@ -1,0 +1,419 @@
+/* Checking that a program fits a call, pointing it at that call's memory, and running its tasks. */
+#include "ir/replay.h"
+
+#include "autograd/leaves.h"
+#include "autograd/record.h"
+#include "comm/comm.h"
+#include "ir/inputs.h"
+#include "ir/schedule.h"
+#include "ir/trace.h"
+#include "ops/factory.h"
+#include "tensor/coherence.h"
+#include "tensor/identity.h"
+#include "tensor/sharing.h"
+#include "tensor/transfer.h"
+
+static dt_node *leaf_of(const dt_leaf_use *use, dt_tensor *const *arguments) {
+    return use->argument < 0 ? use->leaf : (dt_node *)arguments[use->argument]->history;
+}
+
+/* ---- Fitting ---- */
+
+bool dt_find_twins(dt_program *program, bool noting) {
+    dt_buffer *buffers = program->buffers.items;
+    bool same = true;
+    for (dt_role role = DT_CAPTURED; role >= DT_BOUND; role--) {
+        for (int32_t i = 0; i < program->buffers.count; i++) {
+            if (buffers[i].role != role) {
+                continue;
+            }
+            dt_storage *origin = dt_tensor_origin(buffers[i].anchor)->storage;
+            buffers[i].twin = noting ? origin->mark - 1 : buffers[i].twin;
+            same = same && buffers[i].twin == origin->mark - 1 &&
+                   (noting || buffers[i].holds_leaf == origin->holds_leaf);
+            if (noting && role == DT_CAPTURED) { /* which the function may have made a leaf */
+                buffers[i].holds_leaf = origin->holds_leaf;
+            }
+            origin->mark = origin->mark ? origin->mark : i + 1;
+        }
+    }
+    for (int32_t i = 0; i < program->buffers.count; i++) {
+        if (buffers[i].role >= DT_BOUND) {
+            dt_tensor_origin(buffers[i].anchor)->storage->mark = 0;
+        }
+    }
+    return same;
+}
+
+void dt_unbind(dt_program *program) {
+    for (int64_t i = 0; i < program->buffers.count; i++) {
+        dt_buffer *buffer = &program->buffers.items[i];
+        if (buffer->anchor && buffer->role != DT_CAPTURED) {
+            dt_tensor_release(buffer->anchor);
+            buffer->anchor = NULL;
+        }
+    }
+}
+
+/* The anchor's offset becomes how far the tensor lies from where the first one did. */
+static dt_status bind_view(dt_program *program, const dt_view *view, const dt_tensor *tensor,
+                           bool *fits) {
+    if (!view->spec || !tensor) {
+        *fits = *fits && !view->spec && !tensor;
+        return DT_OK;
+    }
+    dt_buffer *buffer = &program->buffers.items[view->buffer];
+    *fits = *fits && tensor->spec == view->spec &&
+            buffer->mirrored == (tensor->storage->mirror != NULL) &&
+            memcmp(tensor->stride, view->stride, (size_t)view->spec->ndim * sizeof(int64_t)) == 0;
+    DT_TRY(dt_tensor_alias(tensor, tensor->spec, &buffer->anchor));
+    buffer->anchor->offset -= view->offset;
+    return DT_OK;
+}
+
+static dt_status bind_all(dt_program *program, dt_tensor *const *arguments, bool *fits) {
+    *fits = program->unsynced == dt_unsynced_count() &&
+            program->recorded_gradients == dt_record_is_enabled();
+    for (int64_t i = 0; *fits && i < program->arguments.count; i++) {
+        const dt_argument_use *use = &program->arguments.items[i];
+        size_t bytes = (size_t)use->view.spec->ndim * sizeof(int64_t);
+        *fits = use->tracking == dt_tracking_of(arguments[i]) &&
+                memcmp(use->global_stride, arguments[i]->global_stride, bytes) == 0;
+        DT_TRY(bind_view(program, &use->view, arguments[i], fits));
+    }
+    for (int64_t i = 0; *fits && i < program->leaves.count; i++) {
+        const dt_leaf_use *use = &program->leaves.items[i];
+        const dt_node *leaf = leaf_of(use, arguments);
+        *fits = leaf && leaf->kind == DT_NODE_LEAF;
+        if (*fits && use->read) {
+            DT_TRY(bind_view(program, &use->before, leaf->leaf.grad, fits));
+        }
+    }
+    return DT_OK;
+}
+
+static bool has_same_distributed(const dt_program *program, dt_tensor *const *arguments,
+                                 int count) {
+    const dt_argument_use *uses = program->arguments.items;
+    int64_t had = 0;
+    for (int given = 0;; given++, had++) {
+        while (had < program->arguments.count && !uses[had].view.spec->mesh) {
+            had++;
+        }
+        while (given < count && !arguments[given]->spec->mesh) {
+            given++;
+        }
+        if (had >= program->arguments.count || given >= count) {
+            return had >= program->arguments.count && given >= count;
+        }
+        if (uses[had].view.spec != arguments[given]->spec) {
+            return false;
+        }
+    }
+}
+
+dt_status dt_program_fit(dt_program *program, dt_tensor *const *arguments, int count, bool eligible,
+                         dt_fit *fit) {
+    *fit = DT_FIT_NONE;
+    if (!has_same_distributed(program, arguments, count)) {
+        return DT_OK;
+    }
+    bool fits = eligible && count == program->arguments.count;
+    dt_status status = fits ? bind_all(program, arguments, &fits) : DT_OK;
+    *fit = status == DT_OK && fits && dt_find_twins(program, false) ? DT_FIT_WHOLE : DT_FIT_GLOBAL;
+    dt_unbind(program);
+    return status;
+}
+
+/* Of the arguments that all the ranks of a mesh hold. */
+static uint64_t name_arguments(const dt_mesh *mesh, dt_tensor *const *arguments, int64_t count) {
+    uint64_t name = 0;
+    for (int64_t i = 0; i < count; i++) {
+        const dt_mesh *own = arguments[i]->spec->mesh;
+        bool held = own && own->size >= mesh->size;
+        for (int position = 0; held && own != mesh && position < mesh->size; position++) {
+            held = own->positions[mesh->ranks[position]] >= 0;
+        }
+        name = held ? dt_mix(name + 1, dt_tensor_identity(arguments[i])) : name;
+    }
+    return name;
+}
+
+/* ---- Agreeing ---- */
+
+/* What a rank tells the others before a call. */
+typedef struct proposal {
+    uint64_t fitting; /* a mask of the programs */
+    uint64_t name;
+    uint64_t balance; /* of the inputs of the first that fits */
+} proposal;
+
+static dt_status balance_inputs(dt_program *program, dt_tensor *const *arguments,
+                                uint64_t *balance) {
+    bool fits;
+    dt_status status = bind_all(program, arguments, &fits);
+    status = status == DT_OK ? dt_balance_inputs(program, arguments, balance) : status;
+    dt_unbind(program);
+    return status;
+}
+
+/* Leaves in `mine` the programs that fit on all ranks, and the sum of the balances. That sum counts
+ * only if `unanimous`: if all ranks had the same program first. */
+static dt_status compare_proposals(const dt_mesh *company, proposal *mine, bool *unanimous) {
+    proposal *all = malloc((size_t)company->size * sizeof *all);
+    if (!all) {
+        return dt_no_memory();
+    }
+    dt_status status = dt_comm_share(company, "a captured program", mine, sizeof *mine, all);
+    uint64_t first = mine->fitting & -mine->fitting;
+    mine->balance = 0;
+    *unanimous = true;
+    for (int i = 0; status == DT_OK && i < company->size; i++) {
+        *unanimous = *unanimous && (all[i].fitting & -all[i].fitting) == first;
+        mine->fitting &= all[i].fitting;
+        mine->balance += all[i].balance;
+        if (all[i].name != all->name) {
+            status = dt_fail(DT_ERROR_MISMATCH,
+                             "ranks %d and %d disagree: they called different captured programs, "
+                             "or gave one different tensors",
+                             company->ranks[0], company->ranks[i]);
+        }
+    }
+    free(all);
+    return status;
+}
+
+dt_status dt_program_agree(const dt_program *kin, dt_program *const *programs,
+                           dt_tensor *const *arguments, int count, uint32_t *fitting) {
+    const dt_mesh *company = kin->company;
+    if (!company) {
+        return DT_OK;
+    }
+    proposal mine = {*fitting, dt_mix(kin->name, name_arguments(company, arguments, count)), 0};
+    bool unanimous;
+    do {
+        if (mine.fitting) {
+            DT_TRY(
+                balance_inputs(programs[__builtin_ctzll(mine.fitting)], arguments, &mine.balance));
+        }
+        DT_TRY(compare_proposals(company, &mine, &unanimous));
+    } while (mine.fitting && !unanimous);
+    /* With inputs that differ, the function runs again, and an eager call says which and where. */
+    *fitting = mine.balance == 0 ? (uint32_t)mine.fitting : 0;
+    return DT_OK;
+}
+
+/* The settings are read after the program is chosen, so they are compared apart. */
+static dt_status compare_updates(const dt_program *program) {
+    if (!program->optimizes) {
+        return DT_OK;
+    }
+    proposal mine = {.balance = dt_balance_updates(program)};
+    bool unanimous;
+    DT_TRY(compare_proposals(program->company, &mine, &unanimous));
+    return mine.balance == 0
+               ? DT_OK
+               : dt_invalid("ranks disagree about the settings of an optimizer, such as its rate, "
+                            "or about its count of steps; give every rank the same numbers");
+}
+
+/* ---- Memory ---- */
+
+static dt_status make_output(dt_buffer *buffer) {
+    dt_device_kind kind = 0;
+    while (dt_device_of(kind) != buffer->device) {
+        kind++;
+    }
+    const dt_spec *bytes;
+    DT_TRY(
+        dt_spec_create(NULL, NULL, kind, DT_UINT8, 1, (int64_t[]){(int64_t)buffer->bytes}, &bytes));
+    return dt_tensor_new(bytes, &buffer->anchor);
+}
+
+/* Does all that can run out of memory first, so that the call can be repeated. */
+static dt_status provide_memory(dt_program *program) {
+    dt_schedule *schedule = program->schedule;
+    dt_buffer *buffers = program->buffers.items;
+    for (dt_arena *arena = schedule->arenas; arena < schedule->arenas + DT_DEVICE_COUNT; arena++) {
+        DT_TRY(arena->bytes ? dt_storage_allocate(&arena->storage) : DT_OK);
+    }
+    for (dt_buffer *buffer = buffers; buffer < buffers + program->buffers.count; buffer++) {
+        if (buffer->role == DT_OUTPUT) {
+            DT_TRY(make_output(buffer));
+        } else if (buffer->role != DT_TEMPORARY) {
+            DT_TRY(buffer->written ? dt_storage_check_writable(buffer->anchor->storage) : DT_OK);
+            DT_TRY(dt_transfers_finish(buffer->anchor->storage, buffer->written));
+            DT_TRY(dt_tensor_read(buffer->anchor));
+        }
+    }
+    for (int64_t i = 0; i < schedule->slots.count; i++) {
+        dt_slot *slot = &schedule->slots.items[i];
+        const dt_tensor *anchor = buffers[slot->buffer].anchor;
+        const dt_arena *arena = schedule->arenas;
+        while (!anchor && arena->storage.device != slot->storage.device) {
+            arena++;
+        }
+        int64_t shift = anchor && buffers[slot->buffer].role == DT_BOUND
+                            ? anchor->offset * dt_dtype_size(anchor->spec->dtype)
+                            : (int64_t)slot->place;
+        char *start = anchor ? anchor->storage->data : arena->storage.data;
+        slot->storage.data = start ? start + shift : NULL;
+    }
+    return DT_OK;
+}
+
+static void return_memory(dt_program *program) {
+    dt_schedule *schedule = program->schedule;
+    for (dt_arena *arena = schedule->arenas; arena < schedule->arenas + DT_DEVICE_COUNT; arena++) {
+        if (!arena->lasting) {
+            dt_storage_vacate(&arena->storage);
+        }
+    }
+    dt_unbind(program);
+}
+
+/* ---- Running ---- */
+
+static dt_status draw(const dt_program *program, const dt_task *task) {
+    dt_drawing drawing = *(const dt_drawing *)task->work.details;
+    if (task->stream >= 0) {
+        drawing.pattern.seed = drawing.generator->seed;
+        drawing.pattern.offset = drawing.generator->offset + task->draw;
+    }
+    if (task->compares_streams) {
+        DT_TRY(dt_check_streams_agree(task->work.tensors[0]->spec->mesh,
+                                      program->streams.items[task->stream].generator));
+    }
+    dt_work work = task->work;
+    work.details = &drawing;
+    return dt_perform(&work);
+}
+
+/* The first replay has warmed the kernels up, and the second records them. */
+static dt_status record_graph(dt_task *first) {
+    const dt_graphs *graphs = first->work.tensors[0]->storage->device->graphs;
+    DT_TRY(graphs->begin());
+    dt_status status = DT_OK;
+    for (const dt_task *task = first; status == DT_OK && task < first + first->span; task++) {
+        status = task->work.run(&task->work);
+    }
+    first->graph = graphs->end(status);
+    first->span = first->graph ? first->span : 0;
+    return DT_OK;
+}
+
+static dt_status run_tasks(const dt_program *program) {
+    dt_schedule *schedule = program->schedule;
+    for (int64_t i = 0; i < schedule->tasks.count; i++) {
+        dt_task *task = &schedule->tasks.items[i];
+        if (task->span && !task->graph && schedule->calls > 0) {
+            DT_TRY(record_graph(task));
+        }
+        if (task->graph && !dt_work_observer) {
+            DT_TRY(task->work.tensors[0]->storage->device->graphs->launch(task->graph));
+            i += task->span - 1;
+        } else if (!task->work.run) {
+            DT_TRY(dt_transfers_finish(task->work.tensors[0]->storage, false));
+        } else {
+            DT_TRY(task->work.kind == DT_WORK_DRAW ? draw(program, task) : dt_perform(&task->work));
+        }
+    }
+    return DT_OK;
+}
+
+/* ---- What a call leaves behind ---- */
+
+static dt_status give_out(const dt_program *program, const dt_export *given,
+                          dt_tensor *const *arguments, dt_tensor **result) {
+    const dt_view *view = &given->view;
+    const dt_buffer *buffer = &program->buffers.items[view->buffer];
+    DT_TRY(dt_tensor_alias(buffer->anchor, view->spec, result));
+    dt_tensor *made = *result;
+    made->offset = view->offset + (buffer->role == DT_BOUND ? buffer->anchor->offset : 0);
+    memcpy(made->stride, view->stride, sizeof made->stride);
+    memcpy(made->global_stride, given->global_stride, sizeof made->global_stride);
+    made->storage->varies |= given->varies;
+    const dt_mesh *mesh = view->spec->mesh;
+    made->storage->mesh = made->storage->mesh ? made->storage->mesh : mesh;
+    dt_tensor_set_identity(made,
+                           mesh ? dt_mix(dt_mix(view->identity, program->schedule->calls),
+                                         name_arguments(mesh, arguments, program->arguments.count))
+                                : 0);
+    return given->tracked ? dt_record_seal(made) : DT_OK;
+}
+
+static dt_status leave_gradients(const dt_program *program, dt_tensor *const *arguments) {
+    for (int64_t i = 0; i < program->leaves.count; i++) {
+        const dt_leaf_use *use = &program->leaves.items[i];
+        dt_tensor *grad = NULL;
+        dt_status status = use->changed && use->after.view.spec
+                               ? give_out(program, &use->after, arguments, &grad)
+                               : DT_OK;
+        if (status == DT_OK && use->changed) {
+            status = dt_leaf_take(leaf_of(use, arguments), grad, use->same_object);
+        }
+        dt_tensor_release(grad);
+        DT_TRY(status);
+    }
+    dt_unsynced_prune();
+    return DT_OK;
+}
+
+static void note_changes(const dt_program *program) {
+    for (int64_t i = 0; i < program->buffers.count; i++) {
+        const dt_buffer *buffer = &program->buffers.items[i];
+        if (buffer->role >= DT_BOUND && buffer->written) {
+            buffer->anchor->storage->version++;
+            dt_storage *origin = dt_tensor_origin(buffer->anchor)->storage;
+            if (buffer->written_together ||
+                origin->replicated) { /* from inputs that were compared */
+                origin->writes += dt_mix(program->name + 1, program->schedule->calls);
+            }
+            origin->opaque |= buffer->written_alone && !origin->replicated;
+            buffer->anchor->storage->local_version += buffer->written_alone;
+        }
+    }
+    for (int64_t i = 0; i < program->streams.count; i++) {
+        const dt_stream_use *use = &program->streams.items[i];
+        dt_generator moved = {use->generator->seed,
+                              use->generator->offset + (use->end.offset - use->start)};
+        *use->generator = use->seeded_at == INT64_MAX ? moved : use->end;
+    }
+}
+
+static dt_status replay(dt_program *program, dt_tensor *const *arguments, dt_tensor **results) {
+    bool fits;
+    DT_TRY(dt_outdate_leftovers(program));
+    DT_TRY(bind_all(program, arguments, &fits));
+    if (!fits) {
+        return dt_invalid("a schedule or hook has changed what the program was called with");
+    }
+    DT_TRY(provide_memory(program));
+    DT_TRY(compare_updates(program));
+    dt_effects++;
+    dt_transfers_agreed = true;
+    dt_status status = run_tasks(program);
+    dt_transfers_agreed = false;
+    note_changes(program);
+    program->schedule->calls++;
+    if (status != DT_OK) {
+        /* Transfers in flight must not outlive the memory that they use. */
+        dt_text why = {""};
+        dt_text_add(&why, "%s", dt_last_error());
+        return dt_transfers_finish_all() == DT_OK ? dt_fail(status, "%s", why.chars) : status;
+    }
+    for (int64_t i = 0; i < program->results.count; i++) {
+        DT_TRY(give_out(program, &program->results.items[i], arguments, &results[i]));
+    }
+    return leave_gradients(program, arguments);
+}
+
+dt_status dt_program_replay(dt_program *program, dt_tensor *const *arguments, dt_tensor **results) {
+    memset((void *)results, 0, (size_t)program->results.count * sizeof(dt_tensor *));
+    dt_status status = replay(program, arguments, results);
+    for (int64_t i = 0; status != DT_OK && i < program->results.count; i++) {
+        dt_tensor_release(results[i]);
+    }
+    return_memory(program);
+    return status;
+}

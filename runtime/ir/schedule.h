@@ -1,0 +1,48 @@
+/* What this rank does in a replay: its own instructions, on memory that has been laid out.
+ *
+ * The tensors of the steps lie on stand-ins for the buffers, so a call only has to point those at
+ * its memory. Temporaries share one block per device, in which those that are never alive together
+ * overlap. */
+#ifndef DT_IR_SCHEDULE_H
+#define DT_IR_SCHEDULE_H
+
+#include "device/graphs.h"
+#include "ir/program.h"
+
+typedef struct dt_task {
+    dt_work work;          /* with no `run`, it waits for the transfer to its first tensor */
+    int32_t stream;        /* of a draw, or -1 if that has been seeded */
+    bool compares_streams; /* it is the first draw from its stream on its mesh */
+    uint64_t draw;         /* the offset, counted from the stream's start */
+    int32_t span;          /* how many tasks from this one on could be one graph, or 0 */
+    dt_graph *graph;
+} dt_task;
+
+/* One life of a buffer, from its being written as a whole to its last use. */
+typedef struct dt_slot {
+    dt_storage storage;
+    int32_t buffer;
+    int64_t first;
+    int64_t last;
+    size_t place;
+} dt_slot;
+
+typedef struct dt_arena {
+    size_t bytes;
+    dt_storage storage;
+    bool lasting; /* between calls, because graphs hold its addresses */
+} dt_arena;
+
+typedef struct dt_schedule {
+    DT_LIST(dt_task) tasks;
+    DT_LIST(dt_slot) slots;
+    DT_LIST(dt_tensor) tensors;
+    dt_arena arenas[DT_DEVICE_COUNT];
+    uint64_t calls;
+} dt_schedule;
+
+/* Sets program->schedule from program->folded. */
+dt_status dt_schedule_create(dt_program *program);
+void dt_schedule_destroy(dt_schedule *schedule);
+
+#endif

@@ -1,0 +1,47 @@
+/* What a dry run does, in terms that hold for every rank: specs, never local sizes. */
+#ifndef DT_PROFILE_LEDGER_H
+#define DT_PROFILE_LEDGER_H
+
+#include "base/list.h"
+#include "tensor/work.h"
+
+/* Work of one kind on one list of specs, from one place in the script. */
+typedef struct dt_tally {
+    dt_entry entry;
+    struct {
+        const char *name;
+        const dt_spec *specs[DT_WORK_TENSORS];
+        int64_t kind;
+        int64_t site; /* of a transfer; see dt_ledger_label */
+        int64_t implicit;
+    } key;
+    int64_t count;
+} dt_tally;
+
+/* Other ranks have meshes of their own where this one has `mesh`, and do there as its ranks do. */
+typedef struct dt_likeness {
+    const dt_mesh *mesh;
+    int32_t *counterparts; /* by world rank; -1 for none */
+} dt_likeness;
+
+typedef struct dt_ledger {
+    DT_LIST(const dt_spec *) specs; /* of all storage */
+    DT_LIST(int32_t) events;        /* n + 1 allocates a tensor of spec n, and -n - 1 frees one */
+    DT_LIST(dt_tally *) tallies;    /* in the order of first appearance */
+    DT_LIST(dt_likeness) likenesses;
+    int32_t unlabelled; /* transfers */
+    dt_status failure;
+} dt_ledger;
+
+extern dt_ledger dt_dry_ledger;
+
+/* From here on, work is counted and not done. */
+void dt_ledger_open(void);
+
+/* Says where in the script the transfers since the last label came from. */
+dt_status dt_ledger_label(int64_t site);
+
+/* A rank's part in a mesh: its position, that of its counterpart, or -1. A plain tensor is 0. */
+int dt_ledger_position(const dt_mesh *mesh, int32_t rank);
+
+#endif

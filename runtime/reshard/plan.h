@@ -1,0 +1,91 @@
+/* The one planner: how a rank takes part in moving a value from any layout to any other.
+ *
+ * A plan is one or two steps of the same form. In a step, each rank receives the elements that it
+ * needs and lacks, as one term from each rank of the Partial axes that go away, and reduces the
+ * terms in the order of their mesh positions. Slicing is a step in which nothing is lacking. */
+#ifndef DT_RESHARD_PLAN_H
+#define DT_RESHARD_PLAN_H
+
+#include "reshard/collective.h"
+
+/* Local indices along one dim. */
+typedef struct dt_segment {
+    int64_t start;
+    int64_t length;
+} dt_segment;
+
+/* Elements of a rank's piece: the product of one list of segments per dim. They travel box by box,
+ * each in row-major order. Sender and receiver have segments of the same lengths. */
+typedef struct dt_region {
+    int64_t numel;
+    int64_t count[DT_MAX_DIMS];
+    dt_segment *segments[DT_MAX_DIMS];
+} dt_region;
+
+typedef struct dt_send {
+    int32_t rank;
+    dt_region region; /* of the source piece */
+} dt_send;
+
+typedef struct dt_receive {
+    int32_t *ranks;   /* one per term; this rank may be among them */
+    dt_region region; /* of the destination piece */
+    dt_region own;    /* of the source piece, if this rank has a term */
+} dt_receive;
+
+typedef struct dt_step {
+    const dt_spec *from;
+    const dt_spec *to;
+    int terms;
+    dt_reduction reduction; /* of the terms */
+    int64_t divisor;        /* for DT_AVG */
+    bool padded;            /* whatever is not received holds the identity of `padding` */
+    dt_reduction padding;
+    int send_count;
+    int receive_count;
+    dt_send *sends;
+    dt_receive *receives;
+    int64_t bytes_sent;
+    int64_t bytes_received;
+    dt_collective collective; /* see dt_plan_find_collectives */
+} dt_step;
+
+static inline bool dt_step_communicates(const dt_step *step) {
+    return step->bytes_sent > 0 || step->bytes_received > 0;
+}
+
+typedef struct dt_plan {
+    dt_entry entry; /* the hash is the same on every rank */
+    int64_t references;
+    int32_t rank;
+    int step_count;
+    dt_step steps[2];
+    dt_text text; /* "all-gather of float32 [4], [Shard(0)] to [Replicate()] on mesh(2)" */
+
+    /* Set by dt_plan_find_collectives. */
+    bool has_collectives;
+    const dt_mesh
+        *group; /* holds the groups of both steps; NULL if no group of the mesh moves data */
+    dt_step *all_reduce; /* two steps as one, if together they are an all-reduce */
+} dt_plan;
+
+/* The cached plan of one world rank. The interned specs have the same shape and dtype. The plan
+ * lasts until the next sweep, unless `references` is raised. */
+dt_status dt_plan_for(const dt_spec *from, const dt_spec *to, int32_t rank, dt_plan **result);
+
+/* Adds what a library of collectives needs to know, unless the plan has it already. */
+dt_status dt_plan_find_collectives(dt_plan *plan);
+
+bool dt_plans_need_sweep(void);
+void dt_plans_sweep(void);
+
+/* The bytes that all ranks together would receive. The specs need not be interned. */
+dt_status dt_plan_cost(const dt_spec *from, const dt_spec *to, double *bytes);
+
+/* The same for each world rank. */
+dt_status dt_plan_received(const dt_spec *from, const dt_spec *to, double *bytes);
+
+/* The steps, with the bytes of each rank. The caller frees the text. */
+dt_status dt_plan_explain(const dt_spec *from, const dt_spec *to, char **text);
+
+#endif
