@@ -16,7 +16,7 @@ local KINDS = {
   ["strided-to-shard"] = {dt.StridedShard(0, SPLIT_FACTOR), dt.Shard(0)},
   ["reversed-gather"] = {dt.Shard(0), dt.Replicate(), to = REVERSED},
   ["reversed-to-columns"] = {dt.Shard(0), dt.Shard(1), to = REVERSED},
-  handover = {dt.Replicate(), dt.Replicate(), from = {0}, to = {1}},
+  transfer = {dt.Replicate(), dt.Replicate(), from = {0}, to = {1}},
 }
 
 -- Whole numbers that float32 holds exactly, which differ for the first 4096x4096.

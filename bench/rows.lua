@@ -70,7 +70,7 @@ irregular("StridedShard(1) to Replicate", "strided-gather", "all-gather", LARGE_
 irregular("StridedShard(0) to Shard(0)", "strided-to-shard", "all-to-all", LARGE_SIDE)
 irregular("between meshes, to Replicate", "reversed-gather", "all-gather", LARGE_SIDE)
 irregular("between meshes, to Shard(1)", "reversed-to-columns", "all-to-all", LARGE_SIDE)
-irregular("between meshes, rank 0 to 1", "handover", "all-gather", LARGE_SIDE)
+irregular("between meshes, rank 0 to 1", "transfer", "all-gather", LARGE_SIDE)
 
 -- A token reads every weight once, except GPT-2's table of positions.
 local GPT2_BYTES, SMOLLM2_BYTES = 4 * (124439808 - 1024 * 768), 2 * 134515008

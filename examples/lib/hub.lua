@@ -164,10 +164,10 @@ end
 function Source:optional_file(name)
   local path = self.folder .. "/" .. name
   local absent = path .. ".absent"
-  local function is_settled() return files.exists(path) or files.exists(absent) end
-  if self.url and not is_settled() then
+  local function is_known() return files.exists(path) or files.exists(absent) end
+  if self.url and not is_known() then
     with_lock(self.folder, function()
-      if not (is_settled() or download(self.url .. name, path)) then assert(io.open(absent, "w")):close() end
+      if not (is_known() or download(self.url .. name, path)) then assert(io.open(absent, "w")):close() end
     end)
   end
   return files.exists(path) and path or nil

@@ -37,7 +37,7 @@ function utf8.is_valid(bytes)
 end
 
 ---Returns a function that takes the next bytes and gives the text that is complete so far. Call it with
----nil at the end, to settle a character that was never finished.
+---nil at the end, to flush a character that was never finished.
 function utf8.stream()
   local pending = ""
   return function(bytes)

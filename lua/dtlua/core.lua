@@ -11,11 +11,11 @@ local handles = require "dtlua.base.handles"
 local meshes = require "dtlua.layout.mesh"
 local placements = require "dtlua.layout.placements"
 local random = require "dtlua.tensor.random"
-local sharing = require "dtlua.tensor.interop"
+local interop = require "dtlua.tensor.interop"
 local target = require "dtlua.tensor.target"
 local tracing = require "dtlua.capture.tracing"
 
----@class dt.Core: dt.Factories, dt.Ops, dt.LayoutOps, dt.ValueOps, dt.GradientOps, dt.SharingOps
+---@class dt.Core: dt.Factories, dt.Ops, dt.LayoutOps, dt.ValueOps, dt.GradientOps, dt.InteropOps
 ---@field version string such as "0.1.0"
 ---@field [string] any the in-place forms of element-wise ops
 local dt = {
@@ -30,8 +30,8 @@ local dt = {
   generator = random.generator,
   default_generator = random.default_generator,
   is_tensor = handles.is_tensor,
-  from_pointer = sharing.from_pointer,
-  from_dlpack = sharing.from_dlpack,
+  from_pointer = interop.from_pointer,
+  from_dlpack = interop.from_dlpack,
   scope = handles.scope,
   keep = handles.keep,
   local_map = require "dtlua.layout.local_map",
@@ -75,7 +75,7 @@ end
 ---Waits for the device, and for this rank's async transfers.
 function dt.synchronize()
   native.check(C.dt_synchronize(), "synchronize")
-  sharing.end_loans()
+  interop.release_imports()
 end
 
 ---Monotonic seconds.

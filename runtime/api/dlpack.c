@@ -3,9 +3,9 @@
 #include <stdlib.h>
 
 #include "api/entry.h"
-#include "api/private_sharing.h"
+#include "api/private_interop.h"
 #include "base/settings.h"
-#include "tensor/sharing.h"
+#include "tensor/interop.h"
 
 enum {
     MAJOR_VERSION = 1,
@@ -127,29 +127,29 @@ dt_status dt_from_dlpack_legacy(struct DLManagedTensor *managed, dt_handle *resu
 
 /* The consumer gets one of the two forms. */
 typedef struct parcel {
-    dt_lease lease;
+    dt_exported_tensor exported;
     dt_array array;
     struct DLManagedTensorVersioned versioned;
     struct DLManagedTensor legacy;
 } parcel;
 
 static void delete_versioned(void *self) {
-    dt_lease_end(((struct DLManagedTensorVersioned *)self)->context);
+    dt_export_end(((struct DLManagedTensorVersioned *)self)->context);
 }
 
 static void delete_legacy(void *self) {
-    dt_lease_end(((struct DLManagedTensor *)self)->context);
+    dt_export_end(((struct DLManagedTensor *)self)->context);
 }
 
 static dt_status make_parcel(dt_handle handle, bool legacy, parcel **result) {
     dt_tensor *source;
     DT_TRY(dt_handle_expose(handle, &source));
-    bool read_only = source->storage->loan && source->storage->loan->unwritable;
+    bool read_only = source->storage->external && source->storage->external->unwritable;
     if (legacy && read_only) {
         return dt_invalid("the tensor is read-only, which the legacy form cannot say; clone() it");
     }
     parcel *made = malloc(sizeof *made);
-    dt_status status = made ? dt_lease_begin(&made->lease, source) : dt_no_memory();
+    dt_status status = made ? dt_export_begin(&made->exported, source) : dt_no_memory();
     if (status != DT_OK) {
         free(made);
         return status;
@@ -165,9 +165,10 @@ static dt_status make_parcel(dt_handle handle, bool legacy, parcel **result) {
                           .lanes = 1,
                           .shape = array->shape,
                           .stride = array->stride};
-    made->legacy = (struct DLManagedTensor){tensor, &made->lease, delete_legacy};
+    made->legacy = (struct DLManagedTensor){tensor, &made->exported, delete_legacy};
     made->versioned = (struct DLManagedTensorVersioned){
-        MAJOR_VERSION, 0, &made->lease, delete_versioned, read_only ? READ_ONLY_FLAG : 0, tensor};
+        MAJOR_VERSION, 0, &made->exported, delete_versioned, read_only ? READ_ONLY_FLAG : 0,
+        tensor};
     *result = made;
     return DT_OK;
 }

@@ -4,18 +4,18 @@
 #include "base/settings.h"
 #include "comm/comm.h"
 #include "device/meta/meta.h"
-#include "profile/forecast.h"
+#include "profile/estimate.h"
 #include "reshard/route.h"
 #include "tensor/border.h"
 
 void dt_begin_dry_run(int32_t rank, int32_t size) {
     dt_dry_run = true;
     dt_world = (dt_job){rank, size};
-    dt_ledger_open();
+    dt_op_counts_open();
 }
 
 const int32_t *dt_dry_transfers(void) {
-    return &dt_dry_ledger.unlabelled;
+    return &dt_dry_counts.unlabelled;
 }
 
 const int32_t *dt_dry_reads(void) {
@@ -27,34 +27,34 @@ const int32_t *dt_dry_guesses(void) {
 }
 
 dt_status dt_dry_label(int32_t site) {
-    return dt_ledger_label(site);
+    return dt_op_counts_label(site);
 }
 
 dt_status dt_dry_liken(const dt_mesh *mesh, const int32_t *counterparts) {
     size_t bytes = (size_t)dt_world.size * sizeof *counterparts;
-    DT_TRY(DT_LIST_RESERVE(&dt_dry_ledger.likenesses, 1));
+    DT_TRY(DT_LIST_RESERVE(&dt_dry_counts.likenesses, 1));
     int32_t *copy = malloc(bytes);
     if (!copy) {
         return dt_no_memory();
     }
     memcpy(copy, counterparts, bytes);
-    dt_dry_ledger.likenesses.items[dt_dry_ledger.likenesses.count++] = (dt_likeness){mesh, copy};
+    dt_dry_counts.likenesses.items[dt_dry_counts.likenesses.count++] = (dt_likeness){mesh, copy};
     return DT_OK;
 }
 
 dt_status dt_dry_ranks(double flop_rate, double memory_rate, double *peaks, double *flops,
                        double *seconds) {
-    DT_TRY(dt_dry_ledger.failure);
-    DT_TRY(dt_forecast_peaks(peaks));
-    return dt_forecast_kernels(flop_rate, memory_rate, flops, seconds);
+    DT_TRY(dt_dry_counts.failure);
+    DT_TRY(dt_estimate_peaks(peaks));
+    return dt_estimate_kernels(flop_rate, memory_rate, flops, seconds);
 }
 
 int32_t dt_dry_count(void) {
-    return (int32_t)dt_dry_ledger.tallies.count;
+    return (int32_t)dt_dry_counts.tallies.count;
 }
 
 dt_status dt_dry_describe(int32_t index, dt_dry_transfer *transfer, double *bytes) {
-    const dt_tally *tally = dt_dry_ledger.tallies.items[index];
+    const dt_tally *tally = dt_dry_counts.tallies.items[index];
     const dt_spec *to = tally->key.specs[0];
     const dt_spec *from = tally->key.specs[1];
     *transfer = (dt_dry_transfer){0};
@@ -81,5 +81,5 @@ dt_status dt_dry_describe(int32_t index, dt_dry_transfer *transfer, double *byte
     memcpy(transfer->shape, dt_shape_text((int)to->ndim, to->shape).chars, sizeof transfer->shape);
     memcpy(transfer->from, dt_placements_text(from).chars, sizeof transfer->from);
     memcpy(transfer->to, dt_placements_text(to).chars, sizeof transfer->to);
-    return dt_forecast_transfer(tally, bytes);
+    return dt_estimate_transfer(tally, bytes);
 }

@@ -33,8 +33,8 @@ void dt_write_trace_of_failure(void) {
 
 static dt_status align_shared_stream(void) {
     dt_generator *all = malloc((size_t)dt_world.size * sizeof *all);
-    dt_status status = all ? dt_comm_share(NULL, "aligning the random streams", &dt_shared_stream,
-                                           sizeof *all, all)
+    dt_status status = all ? dt_comm_all_gather(NULL, "aligning the random streams",
+                                                &dt_shared_stream, sizeof *all, all)
                            : dt_no_memory();
     if (status == DT_OK) {
         dt_shared_stream = all[0];
@@ -52,7 +52,7 @@ dt_status dt_start_epoch(void) {
     dt_meshes_count_from(++epochs << 40); /* so that no new tensor passes for an old one */
     const dt_device *gpu = dt_devices[DT_DEVICE_CUDA];
     bool intact = false;
-    dt_status status = dt_communicators_reset(gpu ? gpu->fabric : NULL, &intact);
+    dt_status status = dt_communicators_reset(gpu ? gpu->backend : NULL, &intact);
     dt_transfers_drop(intact);
     return status == DT_OK ? align_shared_stream() : status;
 }

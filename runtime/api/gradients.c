@@ -61,12 +61,12 @@ dt_status dt_make_handle(dt_handle tensor, dt_handle *result) {
     return dt_handle_new(dt_tensor_retain(x), result);
 }
 
-dt_status dt_compare_grad(dt_handle tensor, dt_handle known, int32_t *verdict) {
+dt_status dt_compare_grad(dt_handle tensor, dt_handle known, int32_t *comparison) {
     dt_tensor *x;
     dt_tensor *named = NULL;
     DT_TRY(dt_handle_get(tensor, &x));
     bool same = get_optional(known, &named) == DT_OK && named == dt_grad_of(x);
-    *verdict = !dt_grad_of(x) ? DT_GRAD_NONE : same ? DT_GRAD_KNOWN : DT_GRAD_OTHER;
+    *comparison = !dt_grad_of(x) ? DT_GRAD_NONE : same ? DT_GRAD_KNOWN : DT_GRAD_OTHER;
     return DT_OK;
 }
 
@@ -97,9 +97,9 @@ dt_status dt_reduce_gradient(dt_handle tensor, int32_t axis) {
     return DT_OK;
 }
 
-dt_status dt_lend(dt_handle tensor, const dt_placement *placements, dt_handle *result) {
+dt_status dt_unshard(dt_handle tensor, const dt_placement *placements, dt_handle *result) {
     dt_tensor *x;
-    dt_tensor *lent = NULL;
+    dt_tensor *unsharded = NULL;
     const dt_spec *goal;
     DT_TRY(dt_handle_get(tensor, &x));
     const dt_spec *spec = x->spec;
@@ -107,7 +107,7 @@ dt_status dt_lend(dt_handle tensor, const dt_placement *placements, dt_handle *r
                           spec->shape, &goal));
     dt_chain c = {0};
     dt_operand copy = dt_chain_run(&c, "lend", (dt_call){.goal = goal, DT_OPERANDS(dt_of(x))});
-    return dt_publish(dt_chain_end(&c, copy, &lent), &lent, result);
+    return dt_publish(dt_chain_end(&c, copy, &unsharded), &unsharded, result);
 }
 
 dt_status dt_take_back(dt_handle tensor) {

@@ -9,7 +9,7 @@
 #include "comm/postmortem.h"
 #include "io/checkpoint/save.h"
 #include "profile/timeline.h"
-#include "tensor/sharing.h"
+#include "tensor/interop.h"
 #include "tensor/transfer.h"
 
 static enum {
@@ -48,7 +48,7 @@ static void leave_job(int status, void *unused) {
     }
     finish_save_after_failure();
     dt_postmortem_run();
-    dt_comm_stop_watching();
+    dt_watchdog_stop();
 }
 
 static dt_status start_devices(void) {
@@ -61,8 +61,8 @@ static dt_status start_devices(void) {
         .find_least = dt_comm_find_least,
     }));
     DT_TRY(dt_device_find(NULL, &kind));
-    const dt_fabric *fabric = dt_device_of(kind)->fabric;
-    return fabric ? dt_communicators_survey(fabric) : DT_OK;
+    const dt_collective_backend *backend = dt_device_of(kind)->backend;
+    return backend ? dt_communicators_survey(backend) : DT_OK;
 }
 
 static void leave_before_mpi(void) {
@@ -131,11 +131,11 @@ int32_t dt_world_size(void) {
 
 dt_status dt_barrier(const dt_mesh *mesh) {
     DT_TRY(dt_init());
-    return dt_comm_share(mesh, "barrier", NULL, 0, NULL);
+    return dt_comm_all_gather(mesh, "barrier", NULL, 0, NULL);
 }
 
-dt_status dt_share_bytes(const char *what, const void *mine, size_t bytes, void *all) {
-    return dt_comm_share(NULL, what, mine, bytes, all);
+dt_status dt_all_gather_bytes(const char *what, const void *mine, size_t bytes, void *all) {
+    return dt_comm_all_gather(NULL, what, mine, bytes, all);
 }
 
 double dt_clock(void) {
@@ -145,7 +145,7 @@ double dt_clock(void) {
 dt_status dt_synchronize(void) {
     DT_TRY(dt_transfers_finish_all());
     DT_TRY(dt_devices_synchronize());
-    return dt_sharing_settle();
+    return dt_interop_drain();
 }
 
 dt_status dt_device_name(const char *wanted, const char **name) {

@@ -10,12 +10,12 @@
 #include "tensor/coherence.h"
 #include "tensor/replicas.h"
 
-/* The latest text or list that a caller was lent. */
-static void *lent;
+/* The latest text or list that was returned to a caller. */
+static void *returned;
 
-static void lend(void *memory) {
-    free(lent);
-    lent = memory;
+static void keep_returned(void *memory) {
+    free(returned);
+    returned = memory;
 }
 
 static dt_status get_with_mesh(dt_handle handle, const dt_mesh *mesh, dt_tensor **tensor) {
@@ -147,7 +147,7 @@ dt_status dt_explain(dt_handle tensor, const dt_mesh *mesh, const dt_placement *
     char *written;
     DT_TRY(find_goal(tensor, mesh, placements, -1, &source, &goal));
     DT_TRY(dt_plan_explain(source->spec, goal, &written));
-    lend(written);
+    keep_returned(written);
     *text = written;
     dt_trim_caches();
     return DT_OK;
@@ -162,7 +162,7 @@ static dt_status list_ranges(const dt_piece *piece, const int64_t **list) {
     if (!next) {
         return dt_no_memory();
     }
-    lend(next);
+    keep_returned(next);
     *list = next;
     for (int d = 0; d < piece->ndim; d++) {
         *next++ = piece->count[d];

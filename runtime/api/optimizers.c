@@ -13,7 +13,7 @@
 #include "ir/program.h"
 #include "tensor/coherence.h"
 #include "tensor/identity.h"
-#include "tensor/sharing.h"
+#include "tensor/interop.h"
 #include "tensor/transfer.h"
 
 enum {

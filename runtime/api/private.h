@@ -39,7 +39,7 @@ DT_API const char *dt_declarations(void);
 DT_API void dt_abort(int32_t status);
 
 /* Gives every rank of the job the `bytes` of each, by rank. `what` is the signature. */
-DT_API dt_status dt_share_bytes(const char *what, const void *mine, size_t bytes, void *all);
+DT_API dt_status dt_all_gather_bytes(const char *what, const void *mine, size_t bytes, void *all);
 
 DT_API double dt_clock(void);
 DT_API dt_status dt_device_name(const char *wanted, const char **name);

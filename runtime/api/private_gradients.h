@@ -26,7 +26,7 @@ enum {
 };
 
 /* Whether there is a gradient, and whether `known`, which may be stale, names it. */
-DT_API dt_status dt_compare_grad(dt_handle tensor, dt_handle known, int32_t *verdict);
+DT_API dt_status dt_compare_grad(dt_handle tensor, dt_handle known, int32_t *comparison);
 DT_API dt_status dt_get_grad(dt_handle tensor, dt_handle *result);
 
 /* A `grad` of 0 removes it. */
@@ -36,7 +36,7 @@ DT_API dt_status dt_replace_grad(dt_handle tensor, dt_handle grad);
 DT_API dt_status dt_reduce_gradient(dt_handle tensor, int32_t axis);
 
 /* A copy in another layout, whose memory dt_take_back frees until it is next read. */
-DT_API dt_status dt_lend(dt_handle tensor, const dt_placement *placements, dt_handle *result);
+DT_API dt_status dt_unshard(dt_handle tensor, const dt_placement *placements, dt_handle *result);
 DT_API dt_status dt_take_back(dt_handle tensor);
 
 /* ---- Recording ---- */

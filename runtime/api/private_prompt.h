@@ -11,7 +11,7 @@ DT_API void dt_hook_on_interrupt(int (*set_hook)(void *, void *, int, int), void
                                  int mask);
 
 /* Before that: maps the file through which the ranks compare their progress. See stopping.c. */
-DT_API dt_status dt_share_progress(const char *path);
+DT_API dt_status dt_open_progress(const char *path);
 
 /* Whether this rank has left the code of the running line. */
 DT_API void dt_set_line_ended(int32_t ended);

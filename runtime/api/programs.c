@@ -69,15 +69,15 @@ dt_status dt_capture_stream(dt_generator *generator, int32_t seeding) {
 dt_status dt_capture_choose(dt_program *const *programs, int32_t program_count, uint32_t eligible,
                             const dt_handle *arguments, int32_t count, int32_t *chosen) {
     DT_TRY(get_tensors(arguments, count, 0));
-    const dt_program *kin = NULL; /* the newest one that had these distributed arguments */
+    const dt_program *latest = NULL; /* the newest one that had these distributed arguments */
     uint32_t fitting = 0;
     for (int32_t i = 0; i < program_count; i++) {
         dt_fit fit;
         DT_TRY(dt_program_fit(programs[i], scratch.items, count, eligible >> i & 1, &fit));
-        kin = kin || fit == DT_FIT_NONE ? kin : programs[i];
+        latest = latest || fit == DT_FIT_NONE ? latest : programs[i];
         fitting |= (uint32_t)(fit == DT_FIT_WHOLE) << i;
     }
-    DT_TRY(kin ? dt_program_agree(kin, programs, scratch.items, count, &fitting) : DT_OK);
+    DT_TRY(latest ? dt_program_agree(latest, programs, scratch.items, count, &fitting) : DT_OK);
     *chosen = fitting ? __builtin_ctz(fitting) : -1;
     return DT_OK;
 }
@@ -91,15 +91,15 @@ dt_status dt_capture_replay(dt_program *program, const dt_handle *arguments, dt_
 
 dt_status dt_capture_describe(const dt_program *program, int32_t stage, int32_t rank,
                               const char **text) {
-    static char *lent;
+    static char *returned;
     if (rank < 0 || rank >= dt_world.size) {
         return dt_invalid("there is no rank %d: the job has ranks 0 to %d", rank,
                           dt_world.size - 1);
     }
-    free(lent);
-    lent = NULL;
-    DT_TRY(dt_program_describe(program, (dt_stage)stage, rank, &lent));
-    *text = lent;
+    free(returned);
+    returned = NULL;
+    DT_TRY(dt_program_describe(program, (dt_stage)stage, rank, &returned));
+    *text = returned;
     return DT_OK;
 }
 

@@ -131,7 +131,7 @@ static dt_status observe_work(const dt_work *work) {
     return status;
 }
 
-dt_status dt_share_progress(const char *path) {
+dt_status dt_open_progress(const char *path) {
     size_t ranks = (size_t)dt_world.size;
     size_t bytes = sizeof *shared + ranks * ranks * sizeof shared->positions[0];
     int file = open(path, O_RDWR | O_CLOEXEC);

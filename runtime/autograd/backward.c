@@ -23,10 +23,10 @@ struct dt_pass {
     DT_LIST(slot) slots;
     DT_LIST(int64_t) edges;
     int64_t turn;
-    bool untidy; /* what the previous node sent is still to be summed and harvested */
+    bool untidy; /* what the previous node sent is still to be summed and reduced */
     bool retain;
     bool collected; /* since the script last ran, so that there is no more garbage */
-    dt_harvest harvest;
+    dt_reducer reducer;
 };
 
 /* ---- Listing the nodes ---- */
@@ -73,7 +73,7 @@ static dt_status list_nodes(dt_pass *pass, dt_node *root) {
         slots[i].node->slot = i;
     }
     for (slot *s = slots; s < slots + pass->slots.count; s++) {
-        dt_harvest_note(&pass->harvest, s->node->spec);
+        dt_reducer_note(&pass->reducer, s->node->spec);
         s->first_edge = pass->edges.count;
         for (int j = 0; j < s->node->count; j++) {
             const dt_node *input = s->node->inputs[j].node;
@@ -131,7 +131,7 @@ static dt_status seed(dt_pass *pass, dt_tensor *root, dt_tensor *given) {
         c.status = check_gradient(grad.tensor->spec, spec, "the root");
     }
     bool varies = root->storage->varies || (given && given->storage->varies);
-    dt_flow first = {.share.unknown = !spec->mesh && varies};
+    dt_flow first = {.partial.unknown = !spec->mesh && varies};
     slot *s = pass->slots.items;
     c.status = c.status == DT_OK ? DT_LIST_RESERVE(&s->flows, 1) : c.status;
     DT_TRY(dt_chain_end(&c, grad, &first.grad));
@@ -154,7 +154,7 @@ dt_status dt_pass_open(dt_tensor *root, dt_tensor *grad, bool sync, bool retain,
     if (pass) {
         dt_open_passes++;
         pass->retain = retain;
-        pass->harvest.sync = sync;
+        pass->reducer.sync = sync;
         status = list_nodes(pass, dt_node_of(root));
         for (int64_t i = 0; i < pass->slots.count; i++) {
             pass->slots.items[i].node->slot = -1;
@@ -183,7 +183,7 @@ void dt_pass_close(dt_pass *pass) {
         free(s->flows.items);
         dt_node_release(s->node);
     }
-    dt_harvest_destroy(&pass->harvest);
+    dt_reducer_destroy(&pass->reducer);
     free(pass->slots.items);
     free(pass->edges.items);
     free(pass);
@@ -211,7 +211,7 @@ static dt_status merge_one(slot *s, bool *merged) {
     for (int64_t j = 1; j < s->flows.count; j++) {
         for (dt_flow *a = s->flows.items, *b = a + j; a < b; a++) {
             if (s->node->kind == DT_NODE_LEAF ||
-                (a->output == b->output && dt_same_share(a->share, b->share))) {
+                (a->output == b->output && dt_same_partial_axes(a->partial, b->partial))) {
                 DT_TRY(dt_flow_add(a, b, rounds_next(s)));
                 remove_flow(s, j);
                 *merged = true;
@@ -227,11 +227,11 @@ static bool accumulates(const dt_node *node) {
 }
 
 /* The gradient that the slot's first input has so far, if the node may add to it in place. */
-static dt_flow *find_so_far(const dt_pass *pass, const slot *s, dt_share share) {
+static dt_flow *find_so_far(const dt_pass *pass, const slot *s, dt_partial_axes partial) {
     const slot *input = accumulates(s->node) ? input_of(pass, s, 0) : NULL;
     for (int64_t i = 0; input && i < input->flows.count; i++) {
         dt_flow *f = &input->flows.items[i];
-        if (f->writable && (f->grad->spec->mesh || dt_same_share(f->share, share))) {
+        if (f->writable && (f->grad->spec->mesh || dt_same_partial_axes(f->partial, partial))) {
             return f;
         }
     }
@@ -240,7 +240,7 @@ static dt_flow *find_so_far(const dt_pass *pass, const slot *s, dt_share share) 
 
 /* Hands each input its gradient, if it has one. */
 static dt_status hand_on(dt_pass *pass, const slot *s, dt_chain *c, const dt_operand *grads,
-                         dt_share share) {
+                         dt_partial_axes partial) {
     const dt_node *node = s->node;
     dt_flow *flows = calloc((size_t)node->count + 1, sizeof *flows);
     c->status = c->status == DT_OK && !flows ? dt_no_memory() : c->status;
@@ -252,12 +252,12 @@ static dt_status hand_on(dt_pass *pass, const slot *s, dt_chain *c, const dt_ope
         }
         dt_chain own = {.status = DT_LIST_RESERVE(&input->flows, i + 1)};
         dt_operand grad = spec ? dt_gradient_unbroadcast(&own, grads[i], spec) : grads[i];
-        flows[i].share = spec && spec->mesh ? (dt_share){0} : share;
+        flows[i].partial = spec && spec->mesh ? (dt_partial_axes){0} : partial;
         flows[i].output = node->kind == DT_NODE_OUTPUT ? node->output : 0;
         flows[i].writable = i == 0 && accumulates(node);
         flows[i].filled = flows[i].writable ? dt_extent_taken(node) : (dt_extent){0};
         if (grad.tensor && grad.tensor->spec->mesh && spec && !spec->mesh) {
-            grad = dt_gradient_of_plain(&own, spec, grad, &flows[i].share);
+            grad = dt_gradient_of_plain(&own, spec, grad, &flows[i].partial);
         }
         if (grad.tensor && spec && !spec->mesh && grad.tensor->spec->device != spec->device) {
             grad = dt_chain_move(&own, grad, spec);
@@ -277,13 +277,14 @@ static dt_status hand_on(dt_pass *pass, const slot *s, dt_chain *c, const dt_ope
     return dt_chain_end(c, (dt_operand){0}, NULL);
 }
 
-/* Each anchor gets a flow with the result's share, whether or not this rank's code used it. So it
- * has the same shares in the same order on all ranks, and its gradient gets one layout. */
-static dt_status reach_anchors(dt_pass *pass, const slot *s, dt_share share) {
+/* Each anchor gets a flow with the result's partial axes, whether or not this rank's code used it.
+ * So it has the same partial axes in the same order on all ranks, and its gradient gets one layout.
+ */
+static dt_status reach_anchors(dt_pass *pass, const slot *s, dt_partial_axes partial) {
     for (int i = 1; i < s->node->count; i++) {
         slot *anchor = input_of(pass, s, i);
         if (anchor && anchor->node->kind == DT_NODE_TO_LOCAL) {
-            DT_TRY(DT_LIST_ADD(&anchor->flows, (dt_flow){.share = share}));
+            DT_TRY(DT_LIST_ADD(&anchor->flows, (dt_flow){.partial = partial}));
         }
     }
     return DT_OK;
@@ -297,7 +298,7 @@ static dt_status pass_through(dt_pass *pass, slot *s) {
     if (f->grad) {
         DT_TRY(dt_flow_replace(f, &c, dt_gradient_conform(&c, dt_of(f->grad), node)));
     }
-    dt_flow *so_far = f->grad ? find_so_far(pass, s, f->share) : NULL;
+    dt_flow *so_far = f->grad ? find_so_far(pass, s, f->partial) : NULL;
     if (so_far) {
         DT_TRY(dt_flow_prepare_part(so_far, f, dt_extent_taken(node)));
     }
@@ -305,21 +306,21 @@ static dt_status pass_through(dt_pass *pass, slot *s) {
     if (!grads) {
         return dt_no_memory();
     }
-    dt_share share = f->share;
+    dt_partial_axes partial = f->partial;
     if (node->kind == DT_NODE_OP) {
         dt_gradient_derive(&c, node, dt_of(f->grad), so_far ? so_far->grad : NULL, grads);
         if (so_far && c.status == DT_OK && !grads[0].tensor) {
             dt_flow_note_part(so_far, dt_extent_taken(node));
         }
     } else if (node->kind == DT_NODE_TO_LOCAL) {
-        grads[0] = dt_gradient_of_whole(&c, node, dt_of(f->grad), share);
+        grads[0] = dt_gradient_of_whole(&c, node, dt_of(f->grad), partial);
     } else if (node->kind == DT_NODE_FROM_LOCAL) {
-        grads[0] = dt_gradient_of_piece(&c, node, dt_of(f->grad), &share);
-        c.status = c.status == DT_OK ? reach_anchors(pass, s, share) : c.status;
+        grads[0] = dt_gradient_of_piece(&c, node, dt_of(f->grad), &partial);
+        c.status = c.status == DT_OK ? reach_anchors(pass, s, partial) : c.status;
     } else {
         grads[0] = dt_of(f->grad);
     }
-    dt_status status = hand_on(pass, s, &c, grads, share);
+    dt_status status = hand_on(pass, s, &c, grads, partial);
     free(grads);
     DT_TRY(status);
     if (s->flows.count) {
@@ -329,9 +330,9 @@ static dt_status pass_through(dt_pass *pass, slot *s) {
     return DT_OK;
 }
 
-static dt_status harvest(dt_pass *pass, slot *s) {
+static dt_status reduce_leaf(dt_pass *pass, slot *s) {
     if (!s->node->leaf.frozen) {
-        DT_TRY(dt_harvest_add(&pass->harvest, s->node, s->flows.items->grad));
+        DT_TRY(dt_reducer_add(&pass->reducer, s->node, s->flows.items->grad));
     }
     remove_flow(s, 0);
     return DT_OK;
@@ -358,7 +359,8 @@ static dt_status end_turn(dt_pass *pass, slot *s) {
     return DT_OK;
 }
 
-/* Sums what the previous node sent, so that gradients do not pile up, and harvests its leaves. */
+/* Sums what the previous node sent, so that gradients do not pile up, and passes leaves to the
+ * reducer. */
 static dt_status tidy_one(dt_pass *pass, bool *busy) {
     const slot *previous = &pass->slots.items[pass->turn - 1];
     for (int i = 0; !*busy && i < previous->node->count; i++) {
@@ -369,7 +371,7 @@ static dt_status tidy_one(dt_pass *pass, bool *busy) {
         if (input && !*busy && input->node->kind == DT_NODE_LEAF && !input->users &&
             input->flows.count) {
             *busy = true;
-            DT_TRY(harvest(pass, input));
+            DT_TRY(reduce_leaf(pass, input));
         }
     }
     return DT_OK;
@@ -382,7 +384,7 @@ static dt_status take_turn(dt_pass *pass, slot *s, dt_need *need, int64_t *callb
         return owes_zeros ? pass_through(pass, s) : end_turn(pass, s);
     }
     if (node->kind == DT_NODE_LEAF) {
-        return harvest(pass, s);
+        return reduce_leaf(pass, s);
     }
     DT_TRY(check_node(node));
     for (int i = 0; i < node->saved_count; i++) {
@@ -414,7 +416,7 @@ static dt_status step(dt_pass *pass, dt_need *need, int64_t *callback, bool *don
     }
     return pass->turn < pass->slots.count
                ? take_turn(pass, &pass->slots.items[pass->turn], need, callback)
-               : dt_harvest_finish(&pass->harvest, done);
+               : dt_reducer_finish(&pass->reducer, done);
 }
 
 dt_status dt_pass_resume(dt_pass *pass, dt_need *need, int64_t *callback) {
@@ -438,7 +440,7 @@ dt_status dt_pass_resume(dt_pass *pass, dt_need *need, int64_t *callback) {
     return status;
 }
 
-/* ---- Custom ops. Each question is about the flows that have the first one's share. ---- */
+/* ---- Custom ops. Each question is about the flows that have the first one's partial axes. ---- */
 
 dt_status dt_pass_question(dt_pass *pass, int index, dt_tensor **result) {
     const slot *s = &pass->slots.items[pass->turn];
@@ -455,7 +457,7 @@ dt_status dt_pass_question(dt_pass *pass, int index, dt_tensor **result) {
     /* A copy, since the script may write to it. */
     dt_chain c = {0};
     for (const dt_flow *f = s->flows.items; f < s->flows.items + s->flows.count; f++) {
-        if (f->output == index && dt_same_share(f->share, s->flows.items->share)) {
+        if (f->output == index && dt_same_partial_axes(f->partial, s->flows.items->partial)) {
             return dt_chain_end(&c, DT_DO(&c, "clone", dt_of(f->grad)), result);
         }
     }
@@ -474,16 +476,16 @@ dt_status dt_pass_answer(dt_pass *pass, const dt_operand *grads) {
             DT_TRY(check_gradient(grads[i].tensor->spec, node->inputs[i].spec, whose.chars));
         }
     }
-    dt_share asked = s->flows.items->share;
-    dt_share share = asked;
+    dt_partial_axes asked = s->flows.items->partial;
+    dt_partial_axes partial = asked;
     for (int i = 0; i < node->custom.count; i++) {
-        share.unknown |= node->custom.results[i] && node->custom.results[i]->mesh;
+        partial.unknown |= node->custom.results[i] && node->custom.results[i]->mesh;
     }
     bool recording = dt_record_enable(false);
-    dt_status status = hand_on(pass, s, &(dt_chain){0}, grads, share);
+    dt_status status = hand_on(pass, s, &(dt_chain){0}, grads, partial);
     dt_record_enable(recording);
     for (int64_t i = s->flows.count - 1; status == DT_OK && i >= 0; i--) {
-        if (dt_same_share(s->flows.items[i].share, asked)) {
+        if (dt_same_partial_axes(s->flows.items[i].partial, asked)) {
             remove_flow(s, i);
         }
     }

@@ -4,8 +4,8 @@
 
 #include "autograd/leaves.h"
 
-/* Starts reducing the first delivery, together with the others that wait on the same axes of the
+/* Starts reducing the first gradient, together with the others that wait on the same axes of the
  * same mesh and are replicated and typed like it. Their gradients become views of one buffer. */
-dt_status dt_bucket_reduce(dt_delivery *deliveries, int64_t count);
+dt_status dt_bucket_reduce(dt_pending_grad *pending, int64_t count);
 
 #endif

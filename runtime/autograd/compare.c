@@ -64,7 +64,7 @@ static dt_status meet(const row *mine, const dt_mesh *group) {
         return dt_no_memory();
     }
     dt_effects++;
-    dt_status status = dt_comm_share(group, "comparing gradients", mine->words, bytes, all);
+    dt_status status = dt_comm_all_gather(group, "comparing gradients", mine->words, bytes, all);
     for (int column = 0; status == DT_OK && column < mine->count; column++) {
         status = compare_column(mine, column, group, all);
     }

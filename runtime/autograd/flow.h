@@ -15,7 +15,7 @@ typedef struct dt_extent {
 /* A gradient that has reached a node. */
 typedef struct dt_flow {
     dt_tensor *grad; /* at an anchor, NULL stands for zeros */
-    dt_share share;
+    dt_partial_axes partial;
     int output;       /* of a custom node */
     bool writable;    /* nothing else has its memory */
     dt_extent filled; /* it is zero elsewhere */

@@ -107,7 +107,7 @@ dt_status dt_set_grad(dt_tensor *tensor, dt_tensor *grad) {
     return DT_OK;
 }
 
-/* ---- Harvesting ---- */
+/* ---- The reducer ---- */
 
 /* Whether the leaf's gradient lacks the layout or dtype that an ordinary backward gives it. */
 static bool is_behind(const dt_node *leaf) {
@@ -121,7 +121,7 @@ static bool is_behind(const dt_node *leaf) {
 
 /* The leaf's layout, except on the axes whose reduction is put off. Half types are float32 while
  * later backwards are still to add to them. */
-static dt_spec layout_for_now(const dt_harvest *harvest, const dt_spec *leaf, const dt_spec *grad,
+static dt_spec layout_for_now(const dt_reducer *reducer, const dt_spec *leaf, const dt_spec *grad,
                               unsigned *put_off) {
     dt_spec layout = *leaf;
     layout.dtype = dt_gradient_dtype(leaf->dtype);
@@ -129,13 +129,13 @@ static dt_spec layout_for_now(const dt_harvest *harvest, const dt_spec *leaf, co
     for (int axis = 0; !dt_axes_of_kind(leaf, DT_PARTIAL) && axis < dt_spec_axes(leaf); axis++) {
         dt_placement had = grad->placements[axis];
         if (dt_same_placement(had, dt_partial(DT_SUM)) &&
-            (!harvest->sync || leaf->placements[axis].kind == DT_REPLICATE)) {
+            (!reducer->sync || leaf->placements[axis].kind == DT_REPLICATE)) {
             layout.placements[axis] = had;
             layout.dtype = grad->dtype;
             *put_off |= 1U << axis;
         }
     }
-    layout.dtype = harvest->sync ? layout.dtype : dt_math_dtype(layout.dtype);
+    layout.dtype = reducer->sync ? layout.dtype : dt_math_dtype(layout.dtype);
     return layout;
 }
 
@@ -143,90 +143,90 @@ static dt_spec layout_for_now(const dt_harvest *harvest, const dt_spec *leaf, co
 static bool stands_alone(const dt_tensor *grad) {
     const dt_spec_facts *facts = dt_facts(grad->spec);
     return grad->references == 1 && grad->storage->references == 1 && !grad->storage->mirror &&
-           !grad->storage->loan &&
+           !grad->storage->external &&
            grad->storage->bytes ==
                (size_t)(facts->local.numel * dt_dtype_size(grad->spec->dtype)) &&
            dt_is_dense(facts->local.ndim, facts->local.shape, grad->stride) &&
            dt_is_dense(facts->local.ndim, grad->spec->shape, grad->global_stride);
 }
 
-static dt_status flush(dt_harvest *harvest) {
-    dt_delivery *all = harvest->deliveries.items;
-    for (int64_t i = 0; i < harvest->deliveries.count; i++) {
+static dt_status flush(dt_reducer *reducer) {
+    dt_pending_grad *all = reducer->pending.items;
+    for (int64_t i = 0; i < reducer->pending.count; i++) {
         if (all[i].waiting) {
-            DT_TRY(dt_bucket_reduce(all + i, harvest->deliveries.count - i));
+            DT_TRY(dt_bucket_reduce(all + i, reducer->pending.count - i));
         }
     }
-    harvest->waiting_bytes = 0;
+    reducer->waiting_bytes = 0;
     return DT_OK;
 }
 
-static dt_status deliver(dt_harvest *harvest, dt_node *leaf, dt_tensor *grad, bool replaces) {
-    DT_TRY(DT_LIST_RESERVE(&harvest->deliveries, 1));
+static dt_status add_pending(dt_reducer *reducer, dt_node *leaf, dt_tensor *grad, bool replaces) {
+    DT_TRY(DT_LIST_RESERVE(&reducer->pending, 1));
     dt_chain c = {0};
     unsigned put_off;
-    dt_spec layout = layout_for_now(harvest, leaf->spec, grad->spec, &put_off);
-    dt_delivery delivery = {leaf, NULL, harvest->sync ? put_off : 0, replaces};
+    dt_spec layout = layout_for_now(reducer, leaf->spec, grad->spec, &put_off);
+    dt_pending_grad entry = {leaf, NULL, reducer->sync ? put_off : 0, replaces};
     dt_operand ready = dt_chain_move(&c, dt_of(grad), &layout);
-    if (ready.tensor && !delivery.waiting && !stands_alone(ready.tensor)) {
+    if (ready.tensor && !entry.waiting && !stands_alone(ready.tensor)) {
         ready = DT_DO(&c, "clone", ready);
     }
-    DT_TRY(dt_chain_end(&c, ready, &delivery.grad));
-    harvest->deliveries.items[harvest->deliveries.count++] = delivery;
+    DT_TRY(dt_chain_end(&c, ready, &entry.grad));
+    reducer->pending.items[reducer->pending.count++] = entry;
     dt_node_retain(leaf);
-    if (delivery.waiting) {
-        harvest->waiting_bytes += (double)dt_facts(leaf->spec)->numel * dt_dtype_size(layout.dtype);
+    if (entry.waiting) {
+        reducer->waiting_bytes += (double)dt_facts(leaf->spec)->numel * dt_dtype_size(layout.dtype);
     }
     return DT_OK;
 }
 
-dt_status dt_harvest_add(dt_harvest *harvest, dt_node *leaf, dt_tensor *grad) {
+dt_status dt_reducer_add(dt_reducer *reducer, dt_node *leaf, dt_tensor *grad) {
     /* Ranks may differ in their local code, and must agree on this for a distributed leaf. */
     note_float16(leaf,
-                 harvest->distributed_float16 || (harvest->plain_float16 && !leaf->spec->mesh));
-    if (harvest->waiting_bytes >= BUCKET_BYTES) {
-        DT_TRY(flush(harvest));
+                 reducer->distributed_float16 || (reducer->plain_float16 && !leaf->spec->mesh));
+    if (reducer->waiting_bytes >= BUCKET_BYTES) {
+        DT_TRY(flush(reducer));
     }
-    if (!grad_of(leaf, true) || (harvest->sync && !is_behind(leaf))) {
-        return deliver(harvest, leaf, grad, false);
+    if (!grad_of(leaf, true) || (reducer->sync && !is_behind(leaf))) {
+        return add_pending(reducer, leaf, grad, false);
     }
     dt_chain c = {0};
     dt_operand total = dt_gradient_add(&c, dt_of(grad), dt_of(leaf->leaf.grad));
     if (total.tensor) {
-        c.status = deliver(harvest, leaf, total.tensor, true);
+        c.status = add_pending(reducer, leaf, total.tensor, true);
     }
     return dt_chain_end(&c, total, NULL);
 }
 
 /* An earlier backward's leaf that this one missed. A backward on other meshes leaves it alone,
  * since the leaf's other ranks may not be making that one. */
-static dt_node *find_straggler(const dt_harvest *harvest) {
-    for (int64_t i = 0; harvest->sync && i < unsynced.count; i++) {
+static dt_node *find_unsynced(const dt_reducer *reducer) {
+    for (int64_t i = 0; reducer->sync && i < unsynced.count; i++) {
         dt_node *leaf = unsynced.items[i];
         bool concerned = false;
-        bool delivered = !is_behind(leaf);
-        for (int64_t j = 0; !delivered && j < harvest->deliveries.count; j++) {
-            const dt_node *other = harvest->deliveries.items[j].leaf;
+        bool is_pending = !is_behind(leaf);
+        for (int64_t j = 0; !is_pending && j < reducer->pending.count; j++) {
+            const dt_node *other = reducer->pending.items[j].leaf;
             concerned = concerned || other->spec->mesh == leaf->spec->mesh;
-            delivered = other == leaf;
+            is_pending = other == leaf;
         }
-        if (concerned && !delivered) {
+        if (concerned && !is_pending) {
             return leaf;
         }
     }
     return NULL;
 }
 
-static dt_status round_and_wait(dt_harvest *harvest) {
-    for (int64_t i = 0; i < harvest->deliveries.count; i++) {
-        dt_delivery *delivery = &harvest->deliveries.items[i];
+static dt_status round_and_wait(dt_reducer *reducer) {
+    for (int64_t i = 0; i < reducer->pending.count; i++) {
+        dt_pending_grad *entry = &reducer->pending.items[i];
         dt_tensor *rounded;
-        DT_TRY(dt_tensor_read(delivery->grad));
-        if (harvest->sync) {
-            dt_dtype dtype = dt_gradient_dtype(delivery->leaf->spec->dtype);
-            DT_TRY(dt_cast(delivery->grad, dtype, &rounded));
-            dt_tensor_release(delivery->grad);
-            delivery->grad = rounded;
+        DT_TRY(dt_tensor_read(entry->grad));
+        if (reducer->sync) {
+            dt_dtype dtype = dt_gradient_dtype(entry->leaf->spec->dtype);
+            DT_TRY(dt_cast(entry->grad, dtype, &rounded));
+            dt_tensor_release(entry->grad);
+            entry->grad = rounded;
         }
     }
     return DT_OK;
@@ -246,14 +246,14 @@ dt_status dt_leaf_take(dt_node *leaf, dt_tensor *grad, bool in_place) {
     return DT_OK;
 }
 
-static dt_status commit(const dt_delivery *delivery) {
-    dt_tensor *had = delivery->leaf->leaf.grad;
-    if (!had || delivery->replaces) {
-        return dt_leaf_take(delivery->leaf, delivery->grad, true);
+static dt_status commit(const dt_pending_grad *entry) {
+    dt_tensor *had = entry->leaf->leaf.grad;
+    if (!had || entry->replaces) {
+        return dt_leaf_take(entry->leaf, entry->grad, true);
     }
     return dt_execute_in_place(&(dt_call){.op = dt_op_find("add"),
                                           .attributes = &dt_no_attributes,
-                                          DT_OPERANDS(dt_of(had), dt_of(delivery->grad))});
+                                          DT_OPERANDS(dt_of(had), dt_of(entry->grad))});
 }
 
 int64_t dt_unsynced_count(void) {
@@ -274,27 +274,27 @@ void dt_unsynced_prune(void) {
     unsynced.count = kept;
 }
 
-dt_status dt_harvest_finish(dt_harvest *harvest, bool *done) {
-    dt_node *straggler = find_straggler(harvest);
-    if (straggler) {
-        return deliver(harvest, straggler, grad_of(straggler, true), true);
+dt_status dt_reducer_finish(dt_reducer *reducer, bool *done) {
+    dt_node *behind = find_unsynced(reducer);
+    if (behind) {
+        return add_pending(reducer, behind, grad_of(behind, true), true);
     }
-    DT_TRY(flush(harvest));
-    DT_TRY(round_and_wait(harvest));
-    DT_TRY(DT_LIST_RESERVE(&unsynced, harvest->deliveries.count));
+    DT_TRY(flush(reducer));
+    DT_TRY(round_and_wait(reducer));
+    DT_TRY(DT_LIST_RESERVE(&unsynced, reducer->pending.count));
     dt_effects++;
-    for (int64_t i = 0; i < harvest->deliveries.count; i++) {
-        DT_TRY(commit(&harvest->deliveries.items[i]));
+    for (int64_t i = 0; i < reducer->pending.count; i++) {
+        DT_TRY(commit(&reducer->pending.items[i]));
     }
     dt_unsynced_prune();
     *done = true;
     return DT_OK;
 }
 
-void dt_harvest_destroy(dt_harvest *harvest) {
-    for (int64_t i = 0; i < harvest->deliveries.count; i++) {
-        dt_node_release(harvest->deliveries.items[i].leaf);
-        dt_tensor_release(harvest->deliveries.items[i].grad);
+void dt_reducer_destroy(dt_reducer *reducer) {
+    for (int64_t i = 0; i < reducer->pending.count; i++) {
+        dt_node_release(reducer->pending.items[i].leaf);
+        dt_tensor_release(reducer->pending.items[i].grad);
     }
-    free(harvest->deliveries.items);
+    free(reducer->pending.items);
 }

@@ -27,36 +27,36 @@ dt_status dt_leaf_take(dt_node *leaf, dt_tensor *grad, bool in_place);
 int64_t dt_unsynced_count(void);
 void dt_unsynced_prune(void);
 
-typedef struct dt_delivery {
+typedef struct dt_pending_grad {
     dt_node *leaf;
     dt_tensor *grad;
     unsigned waiting; /* the axes on which it is still to be reduced, in a bucket */
     bool replaces;    /* it includes the leaf's present gradient */
-} dt_delivery;
+} dt_pending_grad;
 
 /* The gradients of one backward. No leaf changes until all are ready, so a failure loses nothing.
  * A function that runs out of memory may be called again. */
-typedef struct dt_harvest {
+typedef struct dt_reducer {
     bool sync;
     bool plain_float16; /* the backward passes through such a tensor */
     bool distributed_float16;
     double waiting_bytes;
-    DT_LIST(dt_delivery) deliveries;
-} dt_harvest;
+    DT_LIST(dt_pending_grad) pending;
+} dt_reducer;
 
 /* Call with the spec, or NULL, of each node that the backward passes through. */
-static inline void dt_harvest_note(dt_harvest *harvest, const dt_spec *spec) {
+static inline void dt_reducer_note(dt_reducer *reducer, const dt_spec *spec) {
     if (spec && spec->dtype == DT_FLOAT16) {
-        *(spec->mesh ? &harvest->distributed_float16 : &harvest->plain_float16) = true;
+        *(spec->mesh ? &reducer->distributed_float16 : &reducer->plain_float16) = true;
     }
 }
 
 /* `grad` is the sum over all uses, in any layout and float dtype. */
-dt_status dt_harvest_add(dt_harvest *harvest, dt_node *leaf, dt_tensor *grad);
+dt_status dt_reducer_add(dt_reducer *reducer, dt_node *leaf, dt_tensor *grad);
 
 /* Does a part of what is left, until it sets *done. */
-dt_status dt_harvest_finish(dt_harvest *harvest, bool *done);
+dt_status dt_reducer_finish(dt_reducer *reducer, bool *done);
 
-void dt_harvest_destroy(dt_harvest *harvest);
+void dt_reducer_destroy(dt_reducer *reducer);
 
 #endif

@@ -1,4 +1,4 @@
-/* Turning distributed gradients into local ones with a share, and back. */
+/* Turning distributed gradients into local ones with their partial axes, and back. */
 #include "autograd/local.h"
 
 #include <stdlib.h>
@@ -21,9 +21,9 @@ static unsigned wide_axes(const dt_mesh *mesh) {
     return axes;
 }
 
-static dt_share share_on(const dt_mesh *mesh, unsigned summed) {
+static dt_partial_axes partial_on(const dt_mesh *mesh, unsigned summed) {
     summed &= wide_axes(mesh);
-    return (dt_share){summed || mesh->size < dt_world.size ? mesh : NULL, summed, false};
+    return (dt_partial_axes){summed || mesh->size < dt_world.size ? mesh : NULL, summed, false};
 }
 
 static dt_operand zero_gradient(dt_chain *c, const dt_spec *piece) {
@@ -110,32 +110,33 @@ static dt_status ask(const dt_spec *whole, const char *why) {
         dt_placements_text(whole).chars, dt_shape_text((int)whole->ndim, whole->shape).chars, why);
 }
 
-/* The share as axes of `mesh`. Another mesh says something only if it treats all its ranks alike.
+/* `partial` as axes of `mesh`. Another mesh says something only if it treats all its ranks alike.
  */
-static bool translate(dt_share share, const dt_mesh *mesh, unsigned *summed) {
-    *summed = share.summed;
-    if (!share.mesh || share.mesh == mesh) {
+static bool translate(dt_partial_axes partial, const dt_mesh *mesh, unsigned *summed) {
+    *summed = partial.summed;
+    if (!partial.mesh || partial.mesh == mesh) {
         return true;
     }
     for (int position = 0; position < mesh->size; position++) {
-        if (share.mesh->positions[mesh->ranks[position]] < 0) {
+        if (partial.mesh->positions[mesh->ranks[position]] < 0) {
             return false;
         }
     }
-    *summed = share.summed ? wide_axes(mesh) : 0;
-    return !share.summed ||
-           (share.summed == wide_axes(share.mesh) && share.mesh->size == mesh->size);
+    *summed = partial.summed ? wide_axes(mesh) : 0;
+    return !partial.summed ||
+           (partial.summed == wide_axes(partial.mesh) && partial.mesh->size == mesh->size);
 }
 
 /* Sets the gradient's placements. On the axes in *alike, the ranks must turn out to agree. */
-static dt_status infer(const dt_spec *whole, dt_share share, dt_spec *layout, unsigned *alike) {
+static dt_status infer(const dt_spec *whole, dt_partial_axes partial, dt_spec *layout,
+                       unsigned *alike) {
     unsigned wide = wide_axes(whole->mesh);
     unsigned summed = 0;
-    if (wide && share.unknown) {
+    if (wide && partial.unknown) {
         return ask(whole, "backward began at a plain tensor that differs between ranks, or passed "
                           "a custom_op from distributed tensors to plain ones");
     }
-    if (!translate(share, whole->mesh, &summed)) {
+    if (!translate(partial, whole->mesh, &summed)) {
         return ask(whole, "it comes from a result on another mesh");
     }
     for (int axis = 0; wide >> axis; axis++) {
@@ -184,14 +185,14 @@ static dt_status check_alike(dt_tensor *grad, const dt_spec *whole, const dt_spe
 }
 
 dt_operand dt_gradient_of_whole(dt_chain *c, const dt_node *to_local, dt_operand grad,
-                                dt_share share) {
+                                dt_partial_axes partial) {
     const dt_spec *whole = to_local->inputs[0].spec;
     if (!whole->mesh) {
         return grad;
     }
     dt_spec layout = dt_spec_replicated(whole, dt_axes_of_kind(whole, DT_PARTIAL));
     if (!grad.tensor) {
-        share = share_on(whole->mesh, share.summed | ~dt_axes_of_kind(whole, DT_REPLICATE));
+        partial = partial_on(whole->mesh, partial.summed | ~dt_axes_of_kind(whole, DT_REPLICATE));
         grad = zero_gradient(c, to_local->spec);
     }
     unsigned alike = 0;
@@ -199,7 +200,7 @@ dt_operand dt_gradient_of_whole(dt_chain *c, const dt_node *to_local, dt_operand
     if (to_local->border.declared) {
         layout = *to_local->border.declared;
     } else if (c->status == DT_OK) {
-        c->status = infer(whole, share, &layout, &alike);
+        c->status = infer(whole, partial, &layout, &alike);
     }
     if (c->status == DT_OK && alike && whole->mesh->home >= 0) {
         c->status = check_alike(grad.tensor, whole, &layout);
@@ -236,14 +237,14 @@ static dt_operand localize(dt_chain *c, const dt_spec *piece, dt_operand grad,
 }
 
 dt_operand dt_gradient_of_piece(dt_chain *c, const dt_node *from_local, dt_operand grad,
-                                dt_share *share) {
+                                dt_partial_axes *partial) {
     const dt_spec *whole = from_local->spec;
     const dt_spec *declared = from_local->border.declared ? from_local->border.declared : whole;
     dt_spec layout = dt_spec_replicated(declared, dt_axes_of_kind(whole, DT_PARTIAL));
     layout.dtype = dt_gradient_dtype(whole->dtype);
     unsigned whole_axes =
         dt_axes_of_kind(whole, DT_REPLICATE) & dt_axes_of_kind(&layout, DT_REPLICATE);
-    *share = share_on(whole->mesh, ~whole_axes);
+    *partial = partial_on(whole->mesh, ~whole_axes);
     double terms = terms_averaged(c, whole);
     for (int axis = 0; axis < dt_spec_axes(whole); axis++) {
         if (layout.placements[axis].kind == DT_PARTIAL) {
@@ -255,8 +256,8 @@ dt_operand dt_gradient_of_piece(dt_chain *c, const dt_node *from_local, dt_opera
 }
 
 dt_operand dt_gradient_of_plain(dt_chain *c, const dt_spec *plain, dt_operand grad,
-                                dt_share *share) {
+                                dt_partial_axes *partial) {
     dt_spec layout = dt_spec_replicated(grad.tensor->spec, ~0U);
-    *share = share_on(layout.mesh, 0);
+    *partial = partial_on(layout.mesh, 0);
     return localize(c, plain, grad, &layout);
 }

@@ -21,7 +21,7 @@ dt_status dt_comm_stop(void);
 void dt_comm_abort(int status);
 
 /* Ends this rank's heartbeat, which must not outlast MPI's library. dt_comm_stop does it too. */
-void dt_comm_stop_watching(void);
+void dt_watchdog_stop(void);
 
 /* After a call has failed with `status`: adds to the error what the other ranks know, such as where
  * in the script each was. All that were waiting call this, each with its own `where`. `advice` is
@@ -57,11 +57,12 @@ dt_status dt_comm_find_least(int *number);
 /* Gives every rank of a mesh (NULL for the whole job) the `bytes` of each, by position. With no
  * bytes it is a barrier. `what` is the signature: ranks that give different texts get an error.
  * Outside the mesh it does nothing. */
-dt_status dt_comm_share(const dt_mesh *mesh, const char *what, const void *mine, size_t bytes,
-                        void *all);
+dt_status dt_comm_all_gather(const dt_mesh *mesh, const char *what, const void *mine, size_t bytes,
+                             void *all);
 
 /* The same for the whole job, where all know that rank r gives sizes[r] bytes. */
-dt_status dt_comm_share_uneven(const char *what, const void *mine, const size_t *sizes, void *all);
+dt_status dt_comm_all_gather_uneven(const char *what, const void *mine, const size_t *sizes,
+                                    void *all);
 
 /* Monotonic. */
 double dt_seconds(void);

@@ -18,7 +18,7 @@ typedef struct record {
 } record;
 
 static dt_table records;
-static const dt_fabric *connected;
+static const dt_collective_backend *connected;
 static uint64_t *surveyed; /* every rank's place, or NULL */
 static bool announced;
 
@@ -43,8 +43,8 @@ static dt_status record_of(const dt_mesh *set, record **result) {
     return status;
 }
 
-/* The host and the device on it. Hosts are told apart as NCCL does it, since NCCL is the judge. */
-static uint64_t own_place(const dt_fabric *fabric) {
+/* The host and the device on it. Hosts are told apart as NCCL does it, since NCCL decides. */
+static uint64_t own_place(const dt_collective_backend *backend) {
     char host[512] = "";
     const char *given = getenv("NCCL_HOSTID");
     if (given) {
@@ -58,7 +58,7 @@ static uint64_t own_place(const dt_fabric *fabric) {
             fclose(boot);
         }
     }
-    const char *bus = fabric->bus();
+    const char *bus = backend->bus();
     return dt_hash(bus, strlen(bus), dt_hash(host, strlen(host), 0));
 }
 
@@ -84,8 +84,8 @@ static void compare_places(record *known, const uint64_t *places) {
 }
 
 /* The caller frees the places, also after a failure. */
-static dt_status survey(const dt_fabric *fabric, const dt_mesh *set, const dt_signature *signature,
-                        uint64_t **places) {
+static dt_status survey(const dt_collective_backend *backend, const dt_mesh *set,
+                        const dt_signature *signature, uint64_t **places) {
     *places = calloc((size_t)set->size, sizeof **places);
     if (!*places) {
         return dt_no_memory();
@@ -96,19 +96,19 @@ static dt_status survey(const dt_fabric *fabric, const dt_mesh *set, const dt_si
     if (surveyed) {
         return DT_OK;
     }
-    uint64_t mine = own_place(fabric);
+    uint64_t mine = own_place(backend);
     dt_signature own = *signature;
     own.digest = dt_mix(own.digest, 'p');
-    return dt_comm_share_signed(set, &own, &mine, sizeof mine, *places);
+    return dt_comm_all_gather_signed(set, &own, &mine, sizeof mine, *places);
 }
 
-dt_status dt_communicators_survey(const dt_fabric *fabric) {
+dt_status dt_communicators_survey(const dt_collective_backend *backend) {
     const dt_mesh *all;
     record *known;
     DT_TRY(dt_mesh_intern(dt_world, 1, &dt_world.size, NULL, 0, NULL, DT_DEVICE_CPU, &all));
     DT_TRY(record_of(all, &known));
     uint64_t *places;
-    dt_status status = survey(fabric, all, &(dt_signature){.text = "comparing GPUs"}, &places);
+    dt_status status = survey(backend, all, &(dt_signature){.text = "comparing GPUs"}, &places);
     if (status != DT_OK) {
         free(places);
         return status;
@@ -118,13 +118,13 @@ dt_status dt_communicators_survey(const dt_fabric *fabric) {
     return DT_OK;
 }
 
-dt_status dt_ranks_share_a_device(const dt_fabric *fabric, const dt_mesh *set,
+dt_status dt_ranks_share_a_device(const dt_collective_backend *backend, const dt_mesh *set,
                                   const dt_signature *signature, bool *shared) {
     record *known;
     DT_TRY(record_of(set, &known));
     if (!known->compared) {
         uint64_t *places;
-        dt_status status = survey(fabric, set, signature, &places);
+        dt_status status = survey(backend, set, signature, &places);
         if (status == DT_OK) {
             compare_places(known, places);
         }
@@ -136,34 +136,34 @@ dt_status dt_ranks_share_a_device(const dt_fabric *fabric, const dt_mesh *set,
 }
 
 /* Every member hears from every other, so none starts to connect unless all have come. */
-static dt_status connect_set(const dt_fabric *fabric, record *known,
+static dt_status connect_set(const dt_collective_backend *backend, record *known,
                              const dt_signature *signature) {
     const dt_mesh *set = known->set;
-    dt_fabric_id mine = {{0}};
+    dt_communicator_id mine = {{0}};
     if (set->home == 0) {
-        DT_TRY(fabric->make_id(&mine));
+        DT_TRY(backend->make_id(&mine));
     }
-    dt_fabric_id *ids = malloc((size_t)set->size * sizeof *ids);
+    dt_communicator_id *ids = malloc((size_t)set->size * sizeof *ids);
     if (!ids) {
         return dt_no_memory();
     }
     dt_signature own = *signature;
     own.digest = dt_mix(own.digest, 'c');
-    dt_status status = dt_comm_share_signed(set, &own, &mine, sizeof mine, ids);
+    dt_status status = dt_comm_all_gather_signed(set, &own, &mine, sizeof mine, ids);
     if (status == DT_OK) {
-        connected = fabric;
-        status = fabric->connect(&ids[0], set->size, set->home, &known->communicator);
+        connected = backend;
+        status = backend->connect(&ids[0], set->size, set->home, &known->communicator);
     }
     free(ids);
     return status == DT_OK ? dt_renew_exit_handler() : status;
 }
 
-dt_status dt_communicator_for(const dt_fabric *fabric, const dt_mesh *set,
+dt_status dt_communicator_for(const dt_collective_backend *backend, const dt_mesh *set,
                               const dt_signature *signature, dt_communicator **result) {
     record *known;
     DT_TRY(record_of(set, &known));
     if (!known->communicator) {
-        DT_TRY(connect_set(fabric, known, signature));
+        DT_TRY(connect_set(backend, known, signature));
     }
     *result = known->communicator;
     return DT_OK;
@@ -175,14 +175,14 @@ static bool forget(dt_entry *entry) {
 }
 
 /* No rank aborts its communicators while another's work may still need them. */
-dt_status dt_communicators_reset(const dt_fabric *fabric, bool *intact) {
-    if (fabric) {
-        fabric->settle();
+dt_status dt_communicators_reset(const dt_collective_backend *backend, bool *intact) {
+    if (backend) {
+        backend->drain();
     }
-    DT_TRY(dt_comm_share(NULL, "starting again", NULL, 0, NULL));
+    DT_TRY(dt_comm_all_gather(NULL, "starting again", NULL, 0, NULL));
     dt_table_sweep(&records, forget);
     *intact = true;
-    return fabric ? fabric->reset(intact) : DT_OK;
+    return backend ? backend->reset(intact) : DT_OK;
 }
 
 void dt_communicators_close(void) {

@@ -35,7 +35,7 @@ static struct {
 uint64_t dt_call_site;
 void (*dt_message_observer)(int32_t rank);
 dt_status dt_exchanges_failure;
-char dt_exchanges_failure_text[DT_MAX_VERDICT];
+char dt_exchanges_failure_text[DT_MAX_DIAGNOSIS];
 
 dt_status dt_exchanges_open(void) {
     peers = calloc((size_t)dt_world.size, sizeof *peers);
@@ -187,7 +187,7 @@ static dt_status advance_lane(dt_exchange *exchange, dt_lane *lane, bool *moved)
     return DT_OK;
 }
 
-/* The judge has more to say. This error stands if it does not answer. */
+/* The coordinator has more to say. This error stands if it does not answer. */
 static dt_status disagree(const dt_exchange *exchange, int rank, const dt_frame *theirs,
                           dt_difference difference) {
     static const char *const what[] = {"calls", "tensors", "lines"};
@@ -312,10 +312,10 @@ static bool is_late(const dt_lane *lane) {
 
 /* What holds a wait up is the first unfinished exchange of its chain. Those after it cannot start,
  * so their messages are not on offer. */
-static const dt_exchange *list_standings(const dt_exchange *exchange) {
-    dt_standing *by_rank = report->peers;
+static const dt_exchange *list_peer_progress(const dt_exchange *exchange) {
+    dt_peer_progress *by_rank = report->peers;
     for (int rank = 0; rank < dt_world.size; rank++) {
-        by_rank[rank] = (dt_standing){.rank = rank, .offered = peers[rank].posted};
+        by_rank[rank] = (dt_peer_progress){.rank = rank, .offered = peers[rank].posted};
     }
     for (; exchange->after && exchange->after->unfinished; exchange = exchange->after) {
         for (int i = 0; i < exchange->lane_count; i++) {
@@ -337,12 +337,12 @@ static const dt_exchange *list_standings(const dt_exchange *exchange) {
 const dt_report *dt_exchange_report(const dt_exchange *exchange, dt_stage stage) {
     memset(report, 0, sizeof *report);
     report->stage = stage;
-    exchange = list_standings(exchange);
+    exchange = list_peer_progress(exchange);
     if (stage == DT_STAGE_DISPUTED) {
         exchange = dispute.exchange;
         report->difference = dispute.difference;
-        report->rival = dispute.rank;
-        memcpy(report->rival_text, dispute.frame->text, sizeof report->rival_text - 1);
+        report->other_rank = dispute.rank;
+        memcpy(report->other_text, dispute.frame->text, sizeof report->other_text - 1);
     }
     snprintf(report->text, sizeof report->text, "%s", exchange->signature.text);
     report->identity = exchange->signature.identity;

@@ -92,9 +92,9 @@ extern void (*dt_wait_observer)(double start, double seconds);
 
 void dt_exchange_destroy(dt_exchange *exchange);
 
-/* dt_comm_share on a mesh that holds this rank, under the caller's own signature. */
-dt_status dt_comm_share_signed(const dt_mesh *mesh, const dt_signature *signature, const void *mine,
-                               size_t bytes, void *all);
+/* dt_comm_all_gather on a mesh that holds this rank, under the caller's own signature. */
+dt_status dt_comm_all_gather_signed(const dt_mesh *mesh, const dt_signature *signature,
+                                    const void *mine, size_t bytes, void *all);
 
 /* For the job's start and end. */
 extern bool dt_ranks_outnumber_cores; /* then waits do not spin */

@@ -12,7 +12,7 @@
 #include "comm/link.h"
 #include "comm/postmortem.h"
 #include "comm/progress.h"
-#include "comm/watch.h"
+#include "comm/watchdog/watchdog.h"
 
 dt_job dt_world = {0, 1};
 size_t dt_frame_capacity;
@@ -197,7 +197,7 @@ dt_status dt_comm_start(const int32_t *communicator, void (*leave)(void)) {
     DT_TRY(dt_mpi(MPI_Comm_split_type(world, MPI_COMM_TYPE_SHARED, 0, MPI_INFO_NULL, &host)));
     dt_status status = open_links(host);
     MPI_Comm_free(&host);
-    return status == DT_OK ? dt_watch_start(world) : status;
+    return status == DT_OK ? dt_watchdog_start(world) : status;
 }
 
 dt_status dt_comm_stop(void) {
@@ -206,9 +206,9 @@ dt_status dt_comm_stop(void) {
     }
     /* MPI_Finalize cannot be cancelled, so ranks first agree that all of them are done. One that
      * still waits for this rank gets this signature in place of the one that it expects. */
-    DT_TRY(dt_comm_share(NULL, "the end of the program", NULL, 0, NULL));
+    DT_TRY(dt_comm_all_gather(NULL, "the end of the program", NULL, 0, NULL));
     dt_communicators_close();
-    dt_comm_stop_watching();
+    dt_watchdog_stop();
     dt_exchanges_close();
     dt_messages_close();
     dt_window_close();

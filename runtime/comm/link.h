@@ -5,7 +5,7 @@
 
 #include <mpi.h>
 
-#include "comm/notes.h"
+#include "comm/watchdog/notes.h"
 
 /* What a rank believes that it is doing. The text is in a message's first frame only. */
 typedef struct dt_frame {
@@ -14,7 +14,7 @@ typedef struct dt_frame {
     uint64_t digest;
     uint64_t identity;
     uint64_t site;
-    char text[DT_MAX_DEED];
+    char text[DT_MAX_CALL_TEXT];
     char data[]; /* aligned to a cache line */
 } dt_frame;
 

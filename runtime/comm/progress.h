@@ -3,7 +3,7 @@
 #define DT_COMM_PROGRESS_H
 
 #include "comm/exchange.h"
-#include "comm/notes.h"
+#include "comm/watchdog/notes.h"
 
 /* One turn for each. A frame with the wrong signature gives DT_ERROR_MISMATCH, and is left where it
  * is, so every later turn gives that too. */

@@ -1,4 +1,4 @@
-/* Waiting for other ranks: cheaply at first, then telling the judge, and never for ever. */
+/* Waiting for other ranks: cheaply at first, then telling the coordinator, and never for ever. */
 #include <math.h>
 #include <sched.h>
 #include <signal.h>
@@ -7,7 +7,7 @@
 
 #include "base/settings.h"
 #include "comm/progress.h"
-#include "comm/watch.h"
+#include "comm/watchdog/watchdog.h"
 
 static const double REPORT_AFTER = 0.1; /* seconds */
 
@@ -53,21 +53,21 @@ static bool has_expired(const patience *wait) {
 
 /* ---- Exchanges ---- */
 
-/* The error that is set here stands only if the judge does not answer. */
+/* The error that is set here stands only if the coordinator does not answer. */
 static dt_status time_out(const dt_exchange *exchange) {
     const dt_report *report = dt_exchange_report(exchange, DT_STAGE_EXPIRED);
-    dt_watch_report(report);
+    dt_watchdog_report(report);
     dt_text late = {""};
     int count = 0;
-    for (const dt_standing *peer = report->peers; peer < report->peers + report->peer_count;
+    for (const dt_peer_progress *peer = report->peers; peer < report->peers + report->peer_count;
          peer++) {
         if (peer->needed) {
             dt_text_add(&late, "%s%d", count++ ? ", " : "", (int)peer->rank);
         }
     }
-    return dt_watch_appeal(dt_fail(DT_ERROR_TIMEOUT, "rank %d waited %g s for rank%s %s in: %s",
-                                   dt_world.rank, dt_config.timeout, count == 1 ? "" : "s",
-                                   late.chars, report->text));
+    return dt_watchdog_await_diagnosis(
+        dt_fail(DT_ERROR_TIMEOUT, "rank %d waited %g s for rank%s %s in: %s", dt_world.rank,
+                dt_config.timeout, count == 1 ? "" : "s", late.chars, report->text));
 }
 
 /* Spins while the answer may be microseconds away. */
@@ -95,21 +95,21 @@ static dt_status idle(const dt_exchange *exchange, patience *wait) {
                                                    : DT_STAGE_NONE;
     if (stage > wait->reported) {
         wait->reported = stage;
-        dt_watch_report(dt_exchange_report(exchange, stage));
+        dt_watchdog_report(dt_exchange_report(exchange, stage));
     }
     pause_for_others(wait);
     return DT_OK;
 }
 
 static dt_status take_turn(const dt_exchange *exchange, patience *wait) {
-    if (dt_watch_has_verdict()) {
-        return dt_watch_verdict();
+    if (dt_watchdog_has_diagnosis()) {
+        return dt_watchdog_fail();
     }
     bool moved = false;
     dt_status status = dt_exchanges_advance(&moved);
     if (status == DT_ERROR_MISMATCH) {
-        dt_watch_report(dt_exchange_report(exchange, DT_STAGE_DISPUTED));
-        return dt_watch_appeal(status);
+        dt_watchdog_report(dt_exchange_report(exchange, DT_STAGE_DISPUTED));
+        return dt_watchdog_await_diagnosis(status);
     }
     if (dt_wait_observer && moved == (wait->idle_since > 0)) {
         double now = dt_seconds();
@@ -122,7 +122,7 @@ static dt_status take_turn(const dt_exchange *exchange, patience *wait) {
         return status == DT_OK ? idle(exchange, wait) : status;
     }
     if (wait->reported) {
-        dt_watch_resume();
+        dt_watchdog_resume();
     }
     *wait = (patience){0};
     return status;
@@ -154,8 +154,8 @@ void dt_exchanges_poll(void) {
 }
 
 bool dt_exchanges_attend(void) {
-    if (dt_watch_has_verdict() && dt_exchanges_failure == DT_OK) {
-        dt_exchanges_give_up(dt_watch_verdict());
+    if (dt_watchdog_has_diagnosis() && dt_exchanges_failure == DT_OK) {
+        dt_exchanges_give_up(dt_watchdog_fail());
         return true;
     }
     dt_exchanges_poll();
@@ -196,7 +196,7 @@ dt_status dt_comm_start_epoch(void) {
     DT_TRY(empty_links(frames, frames + dt_world.size));
     dt_exchanges_reopen();
     dt_epoch++;
-    dt_watch_resume(); /* which tells the judge of the epoch */
+    dt_watchdog_resume(); /* which tells the coordinator of the epoch */
     interrupted = 0;
     return DT_OK;
 }

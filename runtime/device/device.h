@@ -63,7 +63,7 @@ typedef struct dt_device {
     const char *name;
 
     /* How its memory reaches other ranks, or NULL if that is the host's, which links can carry. */
-    const struct dt_fabric *fabric;
+    const struct dt_collective_backend *backend;
 
     /* NULL if launching kernels one by one costs nothing extra. */
     const struct dt_graphs *graphs;

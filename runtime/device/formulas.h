@@ -122,7 +122,7 @@ DT_INTEGER_FORMULAS(int64, int64_t, uint64_t)
 /* The standard normal distribution: its density but for a factor, and its integral up to a. */
 #define DT_NORMAL_FORMULAS(name, T, S)                                                         \
     DT_UNARY(bell, name, T, dt_exp_##name((S)-0.5 * a * a))                                    \
-    DT_UNARY(share_below, name, T, (S)0.5 * (1 + dt_erf_##name(a * (S)0.70710678118654752440)))
+    DT_UNARY(normal_cdf, name, T, (S)0.5 * (1 + dt_erf_##name(a * (S)0.70710678118654752440)))
 
 /* Built from those, exp and sqrt with no branch, so T may also be a vector of the scalar type S.
  * gelu_tanh uses (1 + tanh(u)) / 2 = sigmoid(2u), which does not cancel for negative u. */
@@ -130,7 +130,7 @@ DT_INTEGER_FORMULAS(int64, int64_t, uint64_t)
     DT_UNARY(rsqrt, name, T, 1 / dt_sqrt_##name(a))                                            \
     DT_UNARY(sigmoid, name, T, 1 / (1 + dt_exp_##name(-a)))                                    \
     DT_UNARY(silu, name, T, a / (1 + dt_exp_##name(-a)))                                       \
-    DT_UNARY(gelu, name, T, a * dt_share_below_##name(a))                                      \
+    DT_UNARY(gelu, name, T, a * dt_normal_cdf_##name(a))                                      \
     DT_UNARY(gelu_tanh, name, T,                                                               \
              a / (1 + dt_exp_##name((S)-1.5957691216057307118 * (a + (S)0.044715 * a * a * a)))) \
     DT_GRADIENT_FORMULAS(name, T, S)
@@ -143,7 +143,7 @@ DT_INTEGER_FORMULAS(int64, int64_t, uint64_t)
     }                                                                                          \
     DT_FORMULA T dt_gelu_backward_##name(T grad, T a) {                                        \
         T density = (S)0.39894228040143267794 * dt_bell_##name(a);                             \
-        return grad * (dt_share_below_##name(a) + a * density);                                \
+        return grad * (dt_normal_cdf_##name(a) + a * density);                                \
     }                                                                                          \
     DT_FORMULA T dt_gelu_tanh_backward_##name(T grad, T a) {                                   \
         T scaled = (S)1.5957691216057307118 * a;                                               \

@@ -81,14 +81,14 @@ static int32_t find_other_digest(const saver *save) {
     return -1;
 }
 
-static dt_status share_digest(saver *save, uint64_t mine) {
+static dt_status gather_digests(saver *save, uint64_t mine) {
     DT_TRY(agree(save, "equal values"));
-    return dt_comm_share(save->group, "comparing what is to be saved", &mine, sizeof mine,
-                         save->digests);
+    return dt_comm_all_gather(save->group, "comparing what is to be saved", &mine, sizeof mine,
+                              save->digests);
 }
 
 static dt_status compare_headers(saver *save, const char *header, size_t bytes) {
-    DT_TRY(share_digest(save, dt_hash(header, bytes, 0)));
+    DT_TRY(gather_digests(save, dt_hash(header, bytes, 0)));
     int32_t other = find_other_digest(save);
     return other < 0 ? DT_OK
                      : dt_invalid("ranks %d and %d give different names, dtypes, shapes or "
@@ -119,7 +119,7 @@ static dt_status compare_copies(saver *save, const dt_named_tensor *named) {
     }
     uint64_t mine = 0;
     save->status = dt_digest_piece(named->tensor, spec->dtype, &mine);
-    DT_TRY(share_digest(save, mine));
+    DT_TRY(gather_digests(save, mine));
     if (spec->mesh) {
         return compare_replicas(save, named);
     }

@@ -28,10 +28,10 @@ static bool is_move(const dt_instruction *instruction) {
             instruction->views[0].spec == instruction->views[1].spec);
 }
 
-/* A lent buffer is meant to be given back and gathered again. */
+/* An evictable buffer is meant to be given back and gathered again. */
 static bool is_value(const folding *f, const dt_view *view) {
     const dt_buffer *buffer = &f->program->buffers.items[view->buffer];
-    return buffer->role <= DT_OUTPUT && !buffer->lent && f->uses[view->buffer].writes == 1 &&
+    return buffer->role <= DT_OUTPUT && !buffer->evictable && f->uses[view->buffer].writes == 1 &&
            dt_view_is_whole(f->program, view);
 }
 
@@ -62,7 +62,7 @@ static dt_status join_chain(folding *f, dt_instruction *second) {
     if (!is_move(first) || !dt_same_view(&first->views[0], middle) || !from->spec->mesh ||
         from->spec->device != to->spec->device || middle->spec->device != to->spec->device ||
         dt_axes_of_kind(to->spec, DT_PARTIAL) || from->buffer == to->buffer ||
-        f->program->buffers.items[from->buffer].lent ||
+        f->program->buffers.items[from->buffer].evictable ||
         (dt_touches(f->program, second, 1, from->buffer)) ||
         is_written_since(f, from->buffer, index)) {
         return DT_OK;

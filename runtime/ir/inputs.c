@@ -132,7 +132,7 @@ static dt_status hash_captured(const dt_program *program, dt_shared_input *input
         input->hash = 0;
         return DT_OK;
     }
-    if (!bound && input->hash && input->version == origin->version && !origin->loan) {
+    if (!bound && input->hash && input->version == origin->version && !origin->external) {
         return DT_OK;
     }
     view.spec = input->view.spec;

@@ -1,14 +1,14 @@
 /* Merging small collectives. Each is put off until something needs it, and by then others of its
- * kind may be waiting too. They then travel as one bundle, which costs one latency. */
+ * kind may be waiting too. They then travel as one bucket, which costs one latency. */
 #include "ir/program.h"
-#include "layout/bundle.h"
+#include "layout/bucket.h"
 
 enum {
     SMALL_BYTES = 64 << 10,
     MOST_MEMBERS = 64
 };
 
-/* Transfers with equal kinds can share a bundle. */
+/* Transfers with equal kinds can share a bucket. */
 typedef struct kind {
     const dt_mesh *mesh;
     dt_dtype dtype;
@@ -74,11 +74,11 @@ static bool find_kind(const dt_instruction *transfer, kind *k) {
     return k->axes != 0;
 }
 
-static dt_status add_bundle(merging *m, const dt_spec *like, const queue *q, int64_t rows,
+static dt_status add_bucket(merging *m, const dt_spec *like, const queue *q, int64_t rows,
                             int64_t length, dt_view *view) {
     const dt_spec *spec;
     int32_t buffer;
-    DT_TRY(dt_bundle_spec(like, q->kind.axes, rows, length, &spec));
+    DT_TRY(dt_bucket_spec(like, q->kind.axes, rows, length, &spec));
     DT_TRY(dt_program_hold_spec(m->program, spec));
     dt_buffer room = {.device = dt_device_of(spec->device),
                       .bytes = (size_t)(dt_facts(spec)->local.numel * dt_dtype_size(spec->dtype))};
@@ -93,15 +93,15 @@ static const dt_spec *row_spec(const queue *q, const dt_instruction *member) {
     return member->views[q->kind.to.kind == DT_SHARD ? 0 : 1].spec;
 }
 
-/* Copies the members into a bundle, or out of it. */
-static dt_status add_copies(merging *m, const queue *q, const dt_view *bundle, bool packing) {
-    const dt_piece *held = &dt_facts(bundle->spec)->local;
+/* Copies the members into a bucket, or out of it. */
+static dt_status add_copies(merging *m, const queue *q, const dt_view *bucket, bool packing) {
+    const dt_piece *held = &dt_facts(bucket->spec)->local;
     int64_t at = 0;
     for (int i = 0; i < q->count; i++) {
         const dt_spec *spec = row_spec(q, q->members[i]);
         int dim = spec->placements[__builtin_ctz(q->kind.axes)].dim;
         dt_view own = q->members[i]->views[packing];
-        dt_view packed = dt_dense_view(spec, bundle->buffer);
+        dt_view packed = dt_dense_view(spec, bucket->buffer);
         own.spec = spec;
         packed.offset = at;
         for (int64_t row = 0; row < dt_max(held->shape[1], 1); row++) {
@@ -119,7 +119,7 @@ static dt_status add_copies(merging *m, const queue *q, const dt_view *bundle, b
     return DT_OK;
 }
 
-static dt_status emit_bundle(merging *m, const queue *q) {
+static dt_status emit_bucket(merging *m, const queue *q) {
     int64_t length = 0;
     for (int i = 0; i < q->count; i++) {
         int64_t room;
@@ -130,8 +130,8 @@ static dt_status emit_bundle(merging *m, const queue *q) {
     int64_t rows = cut ? q->kind.mesh->grid.shape[__builtin_ctz(q->kind.axes)] : 1;
     dt_view from;
     dt_view to;
-    DT_TRY(add_bundle(m, q->members[0]->views[1].spec, q, rows, length, &from));
-    DT_TRY(add_bundle(m, q->members[0]->views[0].spec, q, rows, length, &to));
+    DT_TRY(add_bucket(m, q->members[0]->views[1].spec, q, rows, length, &from));
+    DT_TRY(add_bucket(m, q->members[0]->views[0].spec, q, rows, length, &to));
     DT_TRY(add_copies(m, q, &from, true));
     dt_instruction transfer = dt_move_instruction(from, to, true);
     transfer.members = q->count;
@@ -141,7 +141,7 @@ static dt_status emit_bundle(merging *m, const queue *q) {
 
 static dt_status flush(merging *m, queue *q) {
     if (q->count > 0) {
-        DT_TRY(q->count > 1 ? emit_bundle(m, q) : DT_LIST_ADD(&m->out, *q->members[0]));
+        DT_TRY(q->count > 1 ? emit_bucket(m, q) : DT_LIST_ADD(&m->out, *q->members[0]));
     }
     q->count = 0;
     return DT_OK;

@@ -29,7 +29,7 @@ typedef struct dt_buffer {
     bool written_alone;    /* through a plain tensor */
     bool written_together; /* through a distributed one */
     bool mirrored;
-    bool lent;
+    bool evictable;
     bool holds_leaf;
     bool holds_gradient; /* that a call leaves in a leaf */
     bool changes;        /* its values may differ from call to call */
@@ -48,7 +48,7 @@ typedef struct dt_instruction {
     dt_work work; /* without its tensors */
     dt_view views[DT_WORK_TENSORS];
     bool implicit;
-    int32_t members; /* of the transfer of a bundle */
+    int32_t members; /* of the transfer of a bucket */
 } dt_instruction;
 
 typedef DT_LIST(dt_instruction) dt_code;
@@ -118,9 +118,9 @@ typedef struct dt_program {
     int64_t draws;
     int64_t unsynced; /* how many leaves were, at the start */
     bool recorded_gradients;
-    const dt_mesh *company; /* the ranks that call it together; NULL if it is only this one */
-    uint64_t name;          /* the same on all of them */
-    bool optimizes;         /* any of them has an optimizer step */
+    const dt_mesh *group; /* the ranks that call it together; NULL if it is only this one */
+    uint64_t name;        /* the same on all of them */
+    bool optimizes;       /* any of them has an optimizer step */
     struct dt_schedule *schedule;
 } dt_program;
 
@@ -169,12 +169,13 @@ dt_status dt_outdate_leftovers(dt_program *program);
 /* Removes reshards that change nothing, repeat another, can be joined, or are never read. */
 dt_status dt_fold(dt_program *program);
 
-/* Bundles small collectives of one kind that are ready together. */
+/* Puts small collectives of one kind that are ready together into buckets. */
 dt_status dt_merge(dt_program *program);
 
-/* Finds the company, and says whether its ranks have made the same transfers of their programs. */
-dt_status dt_find_company(dt_program *program);
-dt_status dt_company_agrees(dt_program *program, bool *agrees);
+/* Finds the process group, and says whether its ranks have made the same transfers of their
+ * programs. */
+dt_status dt_find_process_group(dt_program *program);
+dt_status dt_process_group_agrees(dt_program *program, bool *agrees);
 
 typedef enum dt_stage {
     DT_TRACED,

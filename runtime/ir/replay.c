@@ -10,7 +10,7 @@
 #include "ops/factory.h"
 #include "tensor/coherence.h"
 #include "tensor/identity.h"
-#include "tensor/sharing.h"
+#include "tensor/interop.h"
 #include "tensor/transfer.h"
 
 static dt_node *leaf_of(const dt_leaf_use *use, dt_tensor *const *arguments) {
@@ -159,16 +159,16 @@ static dt_status balance_inputs(dt_program *program, dt_tensor *const *arguments
 
 /* Leaves in `mine` the programs that fit on all ranks, and the sum of the balances. That sum counts
  * only if `unanimous`: if all ranks had the same program first. */
-static dt_status compare_proposals(const dt_mesh *company, proposal *mine, bool *unanimous) {
-    proposal *all = malloc((size_t)company->size * sizeof *all);
+static dt_status compare_proposals(const dt_mesh *group, proposal *mine, bool *unanimous) {
+    proposal *all = malloc((size_t)group->size * sizeof *all);
     if (!all) {
         return dt_no_memory();
     }
-    dt_status status = dt_comm_share(company, "a captured program", mine, sizeof *mine, all);
+    dt_status status = dt_comm_all_gather(group, "a captured program", mine, sizeof *mine, all);
     uint64_t first = mine->fitting & -mine->fitting;
     mine->balance = 0;
     *unanimous = true;
-    for (int i = 0; status == DT_OK && i < company->size; i++) {
+    for (int i = 0; status == DT_OK && i < group->size; i++) {
         *unanimous = *unanimous && (all[i].fitting & -all[i].fitting) == first;
         mine->fitting &= all[i].fitting;
         mine->balance += all[i].balance;
@@ -176,27 +176,27 @@ static dt_status compare_proposals(const dt_mesh *company, proposal *mine, bool 
             status = dt_fail(DT_ERROR_MISMATCH,
                              "ranks %d and %d disagree: they called different captured programs, "
                              "or gave one different tensors",
-                             company->ranks[0], company->ranks[i]);
+                             group->ranks[0], group->ranks[i]);
         }
     }
     free(all);
     return status;
 }
 
-dt_status dt_program_agree(const dt_program *kin, dt_program *const *programs,
+dt_status dt_program_agree(const dt_program *latest, dt_program *const *programs,
                            dt_tensor *const *arguments, int count, uint32_t *fitting) {
-    const dt_mesh *company = kin->company;
-    if (!company) {
+    const dt_mesh *group = latest->group;
+    if (!group) {
         return DT_OK;
     }
-    proposal mine = {*fitting, dt_mix(kin->name, name_arguments(company, arguments, count)), 0};
+    proposal mine = {*fitting, dt_mix(latest->name, name_arguments(group, arguments, count)), 0};
     bool unanimous;
     do {
         if (mine.fitting) {
             DT_TRY(
                 balance_inputs(programs[__builtin_ctzll(mine.fitting)], arguments, &mine.balance));
         }
-        DT_TRY(compare_proposals(company, &mine, &unanimous));
+        DT_TRY(compare_proposals(group, &mine, &unanimous));
     } while (mine.fitting && !unanimous);
     /* With inputs that differ, the function runs again, and an eager call says which and where. */
     *fitting = mine.balance == 0 ? (uint32_t)mine.fitting : 0;
@@ -210,7 +210,7 @@ static dt_status compare_updates(const dt_program *program) {
     }
     proposal mine = {.balance = dt_balance_updates(program)};
     bool unanimous;
-    DT_TRY(compare_proposals(program->company, &mine, &unanimous));
+    DT_TRY(compare_proposals(program->group, &mine, &unanimous));
     return mine.balance == 0
                ? DT_OK
                : dt_invalid("ranks disagree about the settings of an optimizer, such as its rate, "

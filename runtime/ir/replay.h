@@ -13,9 +13,10 @@ typedef enum dt_fit {
 dt_status dt_program_fit(dt_program *program, dt_tensor *const *arguments, int count, bool eligible,
                          dt_fit *fit);
 
-/* Each rank of kin's company gives the mask of its programs that fit, and gets that of those which
- * fit on all. If none does, or if their inputs differ, it is 0, and all record another. */
-dt_status dt_program_agree(const dt_program *kin, dt_program *const *programs,
+/* Each rank of `latest`'s group gives the mask of its programs that fit, and gets that of
+ * those which fit on all. If none does, or if their inputs differ, it is 0, and all record another.
+ */
+dt_status dt_program_agree(const dt_program *latest, dt_program *const *programs,
                            dt_tensor *const *arguments, int count, uint32_t *fitting);
 
 /* The arguments must fit. `results` has room for all. */

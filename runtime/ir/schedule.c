@@ -85,9 +85,9 @@ static dt_status add_task(scheduling *s, const dt_instruction *instruction) {
     for (int i = DT_WORK_TENSORS - 1; i >= 0; i--) {
         const dt_view *view = &instruction->views[i];
         if (view->spec) {
-            /* A lent tensor is gathered twice, and takes no memory in between. */
+            /* An evictable tensor is gathered twice, and takes no memory in between. */
             bool replaces =
-                s->program->buffers.items[view->buffer].lent && i == 0 &&
+                s->program->buffers.items[view->buffer].evictable && i == 0 &&
                 instruction->work.kind <= DT_WORK_TRANSFER &&
                 !dt_touches(s->program, instruction, instruction->work.reads, view->buffer) &&
                 dt_view_is_whole(s->program, view);

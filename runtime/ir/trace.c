@@ -102,7 +102,7 @@ static dt_status make_view(const dt_tensor *tensor, dt_view *view) {
     memcpy(view->stride, tensor->stride, (size_t)tensor->spec->ndim * sizeof *view->stride);
     DT_TRY(find_buffer(tensor, &view->buffer));
     dt_buffer *buffer = &trace.program->buffers.items[view->buffer];
-    buffer->lent |= tensor->storage->mirror && tensor->storage->mirror->lent;
+    buffer->evictable |= tensor->storage->mirror && tensor->storage->mirror->evictable;
     if (!buffer->mesh) {
         buffer->mesh = tensor->spec->mesh;
         buffer->label = tensor->label;
@@ -375,7 +375,7 @@ static dt_status list_leftovers(dt_program *program) {
 }
 
 static dt_status compile(dt_program *program, bool fold, bool merge) {
-    DT_TRY(dt_find_company(program));
+    DT_TRY(dt_find_process_group(program));
     for (;;) {
         program->folded.count = 0;
         DT_TRY(DT_LIST_RESERVE(&program->folded, program->traced.count));
@@ -387,7 +387,7 @@ static dt_status compile(dt_program *program, bool fold, bool merge) {
         bool agreed = true;
         DT_TRY(fold ? dt_fold(program) : DT_OK);
         DT_TRY(merge ? dt_merge(program) : DT_OK);
-        DT_TRY(dt_company_agrees(program, &agreed));
+        DT_TRY(dt_process_group_agrees(program, &agreed));
         if (agreed || !(fold || merge)) {
             return dt_schedule_create(program);
         }

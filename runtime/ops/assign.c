@@ -4,7 +4,7 @@
 #include "ops/views.h"
 #include "tensor/coherence.h"
 #include "tensor/identity.h"
-#include "tensor/sharing.h"
+#include "tensor/interop.h"
 #include "tensor/transfer.h"
 
 bool dt_holds_padding(const dt_spec *spec, dt_scalar *identity) {

@@ -4,7 +4,7 @@
 #include "ops/decide.h"
 #include "tensor/coherence.h"
 #include "tensor/identity.h"
-#include "tensor/sharing.h"
+#include "tensor/interop.h"
 #include "tensor/transfer.h"
 
 static dt_status check_operands(const dt_call *call) {

@@ -130,7 +130,7 @@ dt_status dt_check_streams_agree(const dt_mesh *mesh, const dt_generator *mine) 
     }
     dt_generator *all = malloc((size_t)mesh->size * sizeof *all);
     dt_status status =
-        all ? dt_comm_share(mesh, "a random draw", mine, sizeof *mine, all) : dt_no_memory();
+        all ? dt_comm_all_gather(mesh, "a random draw", mine, sizeof *mine, all) : dt_no_memory();
     for (int i = 1; status == DT_OK && i < mesh->size; i++) {
         if (all[i].seed != all->seed || all[i].offset != all->offset) {
             status = dt_invalid(

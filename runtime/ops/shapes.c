@@ -277,7 +277,7 @@ static void derive_redistribute(dt_backward *b) {
 static dt_status lend(const dt_call *call, dt_tensor **result) {
     DT_TRY(dt_tensor_mirror(subject(call), call->goal, result));
     dt_mirror *mirror = (*result)->storage->mirror;
-    mirror->lent = !mirror->severed;
+    mirror->evictable = !mirror->severed;
     return DT_OK;
 }
 

@@ -249,7 +249,7 @@ static dt_status pass_record(summary *all, int32_t rank, const void *own, size_t
         return dt_no_memory();
     }
     dt_status status =
-        dt_comm_share(pair, "the end of the program", own ? own : parts, bytes, parts + bytes);
+        dt_comm_all_gather(pair, "the end of the program", own ? own : parts, bytes, parts + bytes);
     if (status == DT_OK && !own) {
         status = take_record(all, rank, (const dt_trace_record *)(parts + 2 * bytes));
     }
@@ -283,9 +283,9 @@ dt_status dt_timeline_finish(void) {
     size_t bytes;
     dt_trace_record *own = copy_record(&bytes);
     size_t *sizes = malloc((size_t)dt_world.size * sizeof *sizes);
-    dt_status status =
-        own && sizes ? dt_comm_share(NULL, "the end of the program", &bytes, sizeof bytes, sizes)
-                     : dt_no_memory();
+    dt_status status = own && sizes ? dt_comm_all_gather(NULL, "the end of the program", &bytes,
+                                                         sizeof bytes, sizes)
+                                    : dt_no_memory();
     if (status == DT_OK) {
         dt_postmortem_stop(); /* every script has ended well */
         status =

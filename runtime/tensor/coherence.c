@@ -5,7 +5,7 @@
 #include <string.h>
 
 #include "tensor/identity.h"
-#include "tensor/sharing.h"
+#include "tensor/interop.h"
 #include "tensor/transfer.h"
 
 /* A mirror keeps its base alive, so a loop of x = view(x) would hold every copy that it made. */
@@ -70,7 +70,7 @@ dt_status dt_tensor_mirror(dt_tensor *base, const dt_spec *spec, dt_tensor **res
 dt_status dt_tensor_evict(const dt_tensor *tensor) {
     for (dt_storage *storage = tensor->storage; storage->mirror;
          storage = storage->mirror->base->storage) {
-        if (storage->mirror->lent) {
+        if (storage->mirror->evictable) {
             DT_TRY(dt_transfers_finish(storage, true));
             dt_storage_vacate(storage);
             storage->mirror->evicted = true;
@@ -81,7 +81,7 @@ dt_status dt_tensor_evict(const dt_tensor *tensor) {
 
 void dt_tensor_pin(const dt_tensor *tensor) {
     for (; tensor->storage->mirror; tensor = tensor->storage->mirror->base) {
-        tensor->storage->mirror->lent = false;
+        tensor->storage->mirror->evictable = false;
     }
 }
 
@@ -104,14 +104,14 @@ static bool crosses_ranks(const dt_mirror *mirror) {
 }
 
 /* `alone` says that the user's tensor is plain, so that other ranks may not be making this call. */
-static dt_status settle(const dt_tensor *tensor, bool alone) {
+static dt_status make_coherent(const dt_tensor *tensor, bool alone) {
     dt_storage *storage = tensor->storage;
     dt_mirror *mirror = storage->mirror;
     DT_TRY(dt_transfers_finish(storage, false));
     if (!mirror) {
         return DT_OK;
     }
-    DT_TRY(settle(mirror->base, alone));
+    DT_TRY(make_coherent(mirror->base, alone));
     const dt_storage *base = mirror->base->storage;
     bool changed = base->version != mirror->version;
     if (!changed && !mirror->evicted) {
@@ -136,7 +136,7 @@ static dt_status settle(const dt_tensor *tensor, bool alone) {
     return DT_OK;
 }
 
-dt_status dt_tensor_settle(const dt_tensor *tensor) {
+dt_status dt_tensor_make_coherent(const dt_tensor *tensor) {
     if (tensor->unequal) {
         return dt_invalid("this tensor has no value: from_local, local_map or distribute_tensor "
                           "made it of pieces that are declared replicas, but their values differ. "
@@ -144,7 +144,7 @@ dt_status dt_tensor_settle(const dt_tensor *tensor) {
                           "shows where it was made");
     }
     DT_TRY(dt_access_observer ? dt_access_observer(tensor, false) : DT_OK);
-    return settle(tensor, !tensor->spec->mesh);
+    return make_coherent(tensor, !tensor->spec->mesh);
 }
 
 static bool repeats_elements(const dt_tensor *tensor) {

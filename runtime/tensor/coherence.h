@@ -14,9 +14,9 @@ typedef struct dt_mirror {
     const dt_spec *spec; /* of the copy, which is dense and fills the storage */
     uint64_t version;    /* of the base's storage, when the two were last equal */
     uint64_t local_version;
-    bool severed; /* the end of a long chain: `base` is the original, and is only watched */
-    bool lent;    /* its memory may be taken back */
-    bool evicted; /* it has been, so the next read makes the copy again */
+    bool severed;   /* the end of a long chain: `base` is the original, and is only watched */
+    bool evictable; /* its memory may be taken back */
+    bool evicted;   /* it has been, so the next read makes the copy again */
 } dt_mirror;
 
 /* A mirror of `base` in the layout `spec`, which may be base's own. */
@@ -30,14 +30,14 @@ static inline const dt_tensor *dt_tensor_origin(const dt_tensor *tensor) {
     return tensor;
 }
 
-/* Takes back the memory of the lent mirror that the tensor lies on, if there is one. All ranks of
- * its mesh do so, since they must all make the copy again. */
+/* Takes back the memory of the evictable mirror that the tensor lies on, if there is one. All ranks
+ * of its mesh do so, since they must all make the copy again. */
 dt_status dt_tensor_evict(const dt_tensor *tensor);
 
 /* Stops that, for a tensor that a rank may read alone. */
 void dt_tensor_pin(const dt_tensor *tensor);
 
-dt_status dt_tensor_settle(const dt_tensor *tensor);
+dt_status dt_tensor_make_coherent(const dt_tensor *tensor);
 
 /* Unless it is NULL, told before each read and write that these functions announce. */
 extern dt_status (*dt_access_observer)(const dt_tensor *tensor, bool writing);
@@ -47,7 +47,7 @@ static inline dt_status dt_tensor_read(const dt_tensor *tensor) {
     const dt_storage *storage = tensor->storage;
     return storage->transfers || storage->mirror || tensor->unequal ||
                    storage->serial < dt_first_sound_storage || dt_access_observer
-               ? dt_tensor_settle(tensor)
+               ? dt_tensor_make_coherent(tensor)
                : DT_OK;
 }
 

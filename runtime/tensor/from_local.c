@@ -100,10 +100,10 @@ static dt_status check_pieces(const dt_spec *spec, const report *all) {
     return DT_OK;
 }
 
-/* Every rank reaches the same verdict, because each judges all the reports. */
+/* Every rank reaches the same result, because each checks all the reports. */
 static dt_status agree(const dt_mesh *mesh, const dt_placement *placements, const int64_t *shape,
                        const report *mine, report *all, const dt_spec **result) {
-    DT_TRY(dt_comm_share(mesh, "from_local", mine, sizeof *mine, all));
+    DT_TRY(dt_comm_all_gather(mesh, "from_local", mine, sizeof *mine, all));
     dt_effects++;
     DT_TRY(check_alike(mesh, all));
     DT_TRY(dt_spec_create(mesh, placements, 0, (dt_dtype)mine->dtype, mine->ndim,

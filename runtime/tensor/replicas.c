@@ -84,7 +84,7 @@ dt_status dt_fingerprint(dt_tensor *tensor, uint64_t identity, const dt_mesh *me
     }
     DT_TRY(dt_piece_checksum(tensor, result));
     dt_storage *storage = tensor->storage;
-    if (tensor->spec->device != DT_DEVICE_CPU && !storage->mesh && !storage->loan &&
+    if (tensor->spec->device != DT_DEVICE_CPU && !storage->mesh && !storage->external &&
         !storage->mirror && storage->references == 1) {
         storage->opaque = false; /* so that the next use does not wait again */
         dt_tensor_set_identity(tensor, *result);
@@ -101,7 +101,7 @@ static dt_status find_odd_replica(const dt_spec *spec, const char *what, uint64_
         return dt_no_memory();
     }
     dt_effects++;
-    dt_status status = dt_comm_share(mesh, what, &mine, sizeof mine, all);
+    dt_status status = dt_comm_all_gather(mesh, what, &mine, sizeof mine, all);
     *odd = -1;
     for (int position = mesh->size - 1; status == DT_OK && position >= 0; position--) {
         if (!all[position] || all[position] != all[dt_first_replica(spec, position)]) {

@@ -22,7 +22,7 @@ dt_status dt_fingerprint(dt_tensor *tensor, uint64_t identity, const dt_mesh *me
 
 /* For a distributed tensor that each rank has just made of its own plain `source`: the ranks of the
  * mesh meet, and all fail if replicas differ. They read their values only if the sources'
- * identities do not settle it. `role` names the tensor in the message. */
+ * identities do not decide it. `role` names the tensor in the message. */
 dt_status dt_require_equal_replicas(dt_tensor *tensor, dt_tensor *source, const char *role);
 
 /* The same, except that the error waits until the tensor's value is used. Its pieces still can be.

@@ -6,7 +6,7 @@
 #include "base/pool.h"
 #include "comm/comm.h"
 #include "tensor/coherence.h"
-#include "tensor/sharing.h"
+#include "tensor/interop.h"
 
 dt_memory dt_tensor_memory = {.limit = INT64_MAX};
 uint32_t dt_effects;
@@ -53,7 +53,7 @@ void dt_storage_vacate(dt_storage *storage) {
     }
     storage->filled = false;
     if (storage->data) {
-        if (!storage->loan) {
+        if (!storage->external) {
             storage->device->release(storage->data, storage->bytes);
         }
         dt_tensor_memory.live -= (int64_t)storage->bytes;
@@ -93,8 +93,8 @@ static dt_tensor *release_storage(dt_storage *storage) {
         free(storage->mirror);
     }
     dt_storage_vacate(storage);
-    if (storage->loan) {
-        dt_loan_end(storage);
+    if (storage->external) {
+        dt_external_release(storage);
     }
     dt_pool_give(&storages, storage);
     return base;
@@ -129,11 +129,11 @@ dt_status dt_tensor_new(const dt_spec *spec, dt_tensor **result) {
     return new_tensor(spec, true, result);
 }
 
-dt_status dt_tensor_on_loan(const dt_spec *spec, dt_loan *loan, void *data, size_t bytes,
-                            dt_tensor **result) {
+dt_status dt_tensor_on_external(const dt_spec *spec, dt_external_memory *external, void *data,
+                                size_t bytes, dt_tensor **result) {
     DT_TRY(new_tensor(spec, false, result));
     dt_storage *storage = (*result)->storage;
-    storage->loan = loan;
+    storage->external = external;
     storage->opaque = true;
     storage->bytes = bytes;
     fill(storage, spec, data);

@@ -19,9 +19,9 @@ typedef struct dt_storage {
     uint64_t version;       /* counts writes */
     uint64_t local_version; /* counts those through a plain tensor, which other ranks cannot see */
     struct dt_mirror *mirror;
-    struct dt_loan *loan; /* NULL unless other code owns the memory */
-    bool lost;            /* a transfer to it was cut short, and counts as unfinished for ever */
-    bool outdated;        /* a recording made it and a replay did not; it counts as lost */
+    struct dt_external_memory *external; /* NULL unless other code owns the memory */
+    bool lost;     /* a transfer to it was cut short, and counts as unfinished for ever */
+    bool outdated; /* a recording made it and a replay did not; it counts as lost */
 
     /* For identities: see identity.h. */
     const dt_mesh *mesh; /* of the first distributed tensor on it, or NULL */
@@ -36,7 +36,7 @@ typedef struct dt_storage {
     bool varies; /* it holds a rank's own part of a distributed value, or was computed from one */
 
     int32_t mark;        /* 0, except while a program compares its buffers */
-    int32_t spec_number; /* in the ledger of a dry run */
+    int32_t spec_number; /* in the op counts of a dry run */
 } dt_storage;
 
 extern uint64_t dt_storages_made;
@@ -94,9 +94,9 @@ void dt_storage_vacate(dt_storage *storage);
 /* A dense tensor with no values yet, and no identity. The spec is interned. */
 dt_status dt_tensor_new(const dt_spec *spec, dt_tensor **result);
 
-/* The same on memory that other code owns. On success the storage has the loan. */
-dt_status dt_tensor_on_loan(const dt_spec *spec, struct dt_loan *loan, void *data, size_t bytes,
-                            dt_tensor **result);
+/* The same on memory that other code owns. On success the storage owns `external`. */
+dt_status dt_tensor_on_external(const dt_spec *spec, struct dt_external_memory *external,
+                                void *data, size_t bytes, dt_tensor **result);
 
 /* Another tensor on the same storage, with base's offset, strides and identity, and no history. */
 dt_status dt_tensor_alias(const dt_tensor *base, const dt_spec *spec, dt_tensor **result);

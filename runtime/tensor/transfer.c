@@ -5,9 +5,9 @@
 
 #include "base/settings.h"
 #include "comm/exchange.h"
-#include "tensor/carriers.h"
 #include "tensor/coherence.h"
 #include "tensor/identity.h"
+#include "tensor/transfer_paths.h"
 
 dt_traffic dt_tensor_traffic;
 bool dt_transfers_agreed;
@@ -104,8 +104,8 @@ static dt_status start(flight *f) {
         return dt_links_start(plan, f->from, f->to, &f->links);
     }
     bool blocked;
-    DT_TRY(dt_fabric_is_blocked(plan, f->from, &blocked));
-    return blocked ? start_through_host(f) : dt_fabric_start(plan, f->from, f->to, &f->batch);
+    DT_TRY(dt_backend_is_blocked(plan, f->from, &blocked));
+    return blocked ? start_through_host(f) : dt_backend_start(plan, f->from, f->to, &f->batch);
 }
 
 /* ---- Finishing ---- */
@@ -120,12 +120,12 @@ static dt_status land(const flight *f) {
         dt_work_observer = observer;
         return status;
     }
-    return f->batch ? f->to->storage->device->fabric->join(f->batch) : DT_OK;
+    return f->batch ? f->to->storage->device->backend->join(f->batch) : DT_OK;
 }
 
 static bool has_arrived(const flight *f) {
     return f->links ? !dt_links_last_exchange(f->links)->unfinished
-                    : f->batch <= f->to->storage->device->fabric->last_finished();
+                    : f->batch <= f->to->storage->device->backend->last_finished();
 }
 
 static void unload(const flight *f) {
@@ -217,7 +217,7 @@ dt_status dt_transfers_finish(const dt_storage *storage, bool readers) {
                           "and later calls replay the ops without assigning it again; return it, "
                           "or update in place a tensor that was made before");
     }
-    if (storage->lost || (storage->serial < dt_first_sound_storage && storage->device->fabric)) {
+    if (storage->lost || (storage->serial < dt_first_sound_storage && storage->device->backend)) {
         return dt_invalid("this tensor's values were lost when communication was cut short by an "
                           "earlier error or interrupt; make it again");
     }
@@ -241,7 +241,7 @@ dt_status dt_transfers_finish_all(void) {
     return DT_OK;
 }
 
-void dt_transfers_drop(bool fabric_intact) {
+void dt_transfers_drop(bool backend_intact) {
     while (in_flight) {
         if (!has_arrived(in_flight) || land(in_flight) != DT_OK) {
             lose(in_flight->to->storage);
@@ -249,7 +249,7 @@ void dt_transfers_drop(bool fabric_intact) {
         remove_flight(&in_flight);
     }
     dt_transfers_agreed = false;
-    if (!fabric_intact) {
+    if (!backend_intact) {
         dt_first_sound_storage = dt_storages_made;
     }
 }
@@ -277,7 +277,7 @@ static dt_status move_to_other_mesh(dt_tensor *tensor, dt_tensor *moved, bool wa
         DT_TRY(dt_plan_for(tensor->spec, moved->spec, dt_world.rank, &plan));
         dt_signature signature = dt_transfer_signature(plan, tensor);
         dt_effects++;
-        DT_TRY(dt_comm_share_signed(mesh, &signature, NULL, 0, NULL));
+        DT_TRY(dt_comm_all_gather_signed(mesh, &signature, NULL, 0, NULL));
     }
     DT_TRY(dt_transfer(tensor, moved, wait));
     dt_tensor_name(moved, 0);

@@ -14,7 +14,7 @@ typedef struct dt_traffic {
 extern dt_traffic dt_tensor_traffic;
 
 /* Set while all ranks of a transfer are known to make the same ones, as in a replay that has been
- * checked as a whole. A fabric then does not compare signatures. All of them must set it. */
+ * checked as a whole. A backend then does not compare signatures. All of them must set it. */
 extern bool dt_transfers_agreed;
 
 /* Puts from's value in `to`, which has the same shape and dtype, does not overlap it, and may be on
@@ -35,8 +35,8 @@ dt_status dt_transfers_finish(const dt_storage *storage, bool readers);
 dt_status dt_transfers_finish_all(void);
 
 /* At the start of an epoch: forgets the transfers in flight. Using the result of one that had not
- * arrived is an error from then on. Unless `fabric_intact`, so is using any tensor on the GPU. */
-void dt_transfers_drop(bool fabric_intact);
+ * arrived is an error from then on. Unless `backend_intact`, so is using any tensor on the GPU. */
+void dt_transfers_drop(bool backend_intact);
 
 /* Moves transfers in flight along, without waiting. */
 void dt_transfers_poll(void);

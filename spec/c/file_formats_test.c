@@ -14,13 +14,13 @@ enum {
     DATA_BYTES = 28
 };
 
-typedef enum verdict {
+typedef enum outcome {
     REFUSED,
     ACCEPTED,
     UNSOUND
-} verdict;
+} outcome;
 
-static verdict try_npy(const char *text, size_t bytes) {
+static outcome try_npy(const char *text, size_t bytes) {
     dt_stored stored;
     if (dt_npy_parse(text, bytes, (int64_t)bytes + DATA_BYTES, &stored) != DT_OK) {
         return REFUSED;
@@ -29,9 +29,9 @@ static verdict try_npy(const char *text, size_t bytes) {
     return stored.offset > 0 && end <= (int64_t)bytes + DATA_BYTES ? ACCEPTED : UNSOUND;
 }
 
-static verdict try_header(const char *text, size_t bytes) {
+static outcome try_header(const char *text, size_t bytes) {
     dt_safetensors_header header;
-    verdict result =
+    outcome result =
         dt_safetensors_parse_header(text, bytes, DATA_BYTES, &header) == DT_OK ? ACCEPTED : REFUSED;
     for (size_t i = 0; result == ACCEPTED && i < header.count; i++) {
         const dt_safetensors_entry *entry = &header.entries[i];
@@ -45,12 +45,12 @@ static verdict try_header(const char *text, size_t bytes) {
     return result;
 }
 
-static verdict try_index(const char *text, size_t bytes) {
+static outcome try_index(const char *text, size_t bytes) {
     json_t *map;
     if (dt_safetensors_parse_index(text, bytes, &map) != DT_OK) {
         return REFUSED;
     }
-    verdict result = ACCEPTED;
+    outcome result = ACCEPTED;
     const char *name;
     json_t *value;
     json_object_foreach(map, name, value) {
@@ -69,7 +69,7 @@ static size_t draw(size_t count) {
     return (size_t)(state >> 32) % count;
 }
 
-static bool survives(const char *name, verdict (*parse)(const char *, size_t), const char *valid,
+static bool survives(const char *name, outcome (*parse)(const char *, size_t), const char *valid,
                      size_t bytes) {
     static const char alphabet[] = "0129-./,:'\"()[]{} L\\\xff";
     int counts[UNSOUND + 1] = {0};

@@ -36,7 +36,7 @@ local FAULTS = {
   {"mismatched NCCL counts", "counts", "10 12 14", "mismatched NCCL calls: .*count [23].*count [23]"},
   {"a stream used while an NCCL call is in progress", "in_progress", "0 1 10 11", "^nan nan nan nan$"},
   {"sends and receives that need a group", "group", "10 11", "^never finishes$"},
-  {"hosts that wait for each other to connect", "first_use", "10 11", "^settle: error 7$"},
+  {"hosts that wait for each other to connect", "first_use", "10 11", "^await_result: error 7$"},
   {"a host buffer given to NCCL", "host_buffer", "2 3", "ncclBroadcast: .*device allocation"},
   {"two NCCL ranks on one GPU", "shared_gpu", "2", "error 5"},
 }

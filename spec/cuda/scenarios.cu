@@ -293,7 +293,7 @@ bool is_patient(int polls) {
     return polls < 1000;
 }
 
-ncclResult_t settle(ncclResult_t result) {
+ncclResult_t await_result(ncclResult_t result) {
     for (int polls = 0; result == ncclInProgress && is_patient(polls); polls++) {
         MUST(ncclCommGetAsyncError(comm, &result));
     }
@@ -328,7 +328,7 @@ void join(bool share_gpu = false) {
     make_streams();
     ncclConfig_t config = NCCL_CONFIG_INITIALIZER;
     config.blocking = 0;
-    MUST(settle(ncclCommInitRankConfig(&comm, 2, id, rank, &config)));
+    MUST(await_result(ncclCommInitRankConfig(&comm, 2, id, rank, &config)));
 }
 
 /* Rank 1 never waits for its stream, and yet its GPU must serve rank 0. */
@@ -354,7 +354,7 @@ void show_on_rank_0(const float *values, int count) {
 void counts() {
     join();
     float *values = sequence(10 * rank, 3);
-    MUST(settle(
+    MUST(await_result(
         ncclAllReduce(values, values, planted && rank ? 2 : 3, ncclFloat, ncclSum, comm, first)));
     show_on_rank_0(values, 3);
 }
@@ -366,7 +366,7 @@ void in_progress() {
     if (planted && rank == 0) {
         show(out, 4);
     } else {
-        MUST(settle(result));
+        MUST(await_result(result));
         show_on_rank_0(out, 4);
     }
 }
@@ -374,9 +374,9 @@ void in_progress() {
 float *swap(bool grouped) {
     float *in = sequence(10 * rank, 2), *out = allocate(2);
     MUST(grouped ? ncclGroupStart() : ncclSuccess);
-    MUST(settle(ncclSend(in, 2, ncclFloat, 1 - rank, comm, first)));
-    MUST(settle(ncclRecv(out, 2, ncclFloat, 1 - rank, comm, first)));
-    MUST(grouped ? settle(ncclGroupEnd()) : ncclSuccess);
+    MUST(await_result(ncclSend(in, 2, ncclFloat, 1 - rank, comm, first)));
+    MUST(await_result(ncclRecv(out, 2, ncclFloat, 1 - rank, comm, first)));
+    MUST(grouped ? await_result(ncclGroupEnd()) : ncclSuccess);
     return out;
 }
 
@@ -394,14 +394,14 @@ void first_use() {
 void host_buffer() {
     join();
     float on_host[] = {1, 2}, *values = planted ? on_host : sequence(1 + rank, 2);
-    MUST(settle(ncclBroadcast(values, values, 2, ncclFloat, 1, comm, first)));
+    MUST(await_result(ncclBroadcast(values, values, 2, ncclFloat, 1, comm, first)));
     show_on_rank_0(values, 2);
 }
 
 void maximum() {
     join();
     float *out = allocate(2);
-    MUST(settle(
+    MUST(await_result(
         ncclReduceScatter(sequence(rank ? NAN : 1, 4), out, 2, ncclFloat, ncclMax, comm, first)));
     show_on_rank_0(out, 2);
 }
@@ -409,7 +409,7 @@ void maximum() {
 void shared_gpu() {
     join(planted);
     float *values = sequence(1, 1);
-    MUST(settle(ncclAllReduce(values, values, 1, ncclFloat, ncclSum, comm, first)));
+    MUST(await_result(ncclAllReduce(values, values, 1, ncclFloat, ncclSum, comm, first)));
     show_on_rank_0(values, 1);
 }
 

@@ -2,7 +2,7 @@
 
 local cjson = require "cjson"
 local job = require "spec.support.job"
-local verdicts = require "spec.support.verdicts"
+local outcomes = require "spec.support.outcomes"
 
 assert(os.getenv "HOSTS_FOLDER", "run this with make test-hosts")
 
@@ -72,7 +72,7 @@ describe("a job on two hosts", function()
       script = job.root .. "/spec/support/suite.lua", cwd = job.root, env = {DTLUA_TEST_SHARE = "0.1"}, timeout = 500,
       args = {folder, "spec/ranks/redistribute_spec.lua", "spec/ranks/parallel_spec.lua"},
     }
-    local merged = verdicts.merge(folder, 4)
+    local merged = outcomes.merge(folder, 4)
     for _, test in ipairs(merged.tests) do
       assert.same({test.name, "passed", {}}, {test.name, test.status, {unpack(test.problems)}})
     end

@@ -353,11 +353,11 @@ describe("custom_op", function()
   end)
 
   it("lets go of its closure with the graph", function()
-    local witness = setmetatable({}, { __mode = "v" })
+    local weak = setmetatable({}, { __mode = "v" })
     dt.scope(function()
       dt.custom_op {
         forward = function(ctx, x)
-          witness[1] = ctx
+          weak[1] = ctx
           return x * 1
         end,
         backward = print,
@@ -365,7 +365,7 @@ describe("custom_op", function()
     end)
     leaf({ 1 }):sum():backward()
     live_bytes()
-    assert.is_nil(witness[1])
+    assert.is_nil(weak[1])
   end)
 end)
 

@@ -51,7 +51,7 @@ describe("local_map", function()
     assert.same({ 0.25, 0.25, 0.25, 0.25 }, x.grad:tolist())
   end)
 
-  on({ 2, 2 }, "judges each axis by itself", function()
+  on({ 2, 2 }, "treats each axis by itself", function()
     local x = dt.tensor({ { 1, 2 }, { 3, 4 } }, { placements = { S(0), R } })
     local w = leaf({ 5, 6 }, R, R)
     dt.local_map(dt.mul, { out_placements = { { S(0), R } } })(x, w):sum():backward()

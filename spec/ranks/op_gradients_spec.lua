@@ -66,21 +66,21 @@ local function first_difference(case, expected, actual, positions, slack)
   end
 end
 
--- judge(case) returns a problem or nothing.
-local function judge_each(cases, judge)
+-- check(case) returns a problem or nothing.
+local function check_each(cases, check)
   local failures = {}
   for _, case in ipairs(cases) do
-    local ok, problem = pcall(dt.scope, judge, case)
+    local ok, problem = pcall(dt.scope, check, case)
     if problem or not ok then failures[#failures + 1] = case.name .. ": " .. tostring(problem) end
   end
   op_sweep.assert_none(failures)
 end
 
----- Against PyTorch, which settles ties, kinks and zeros ----
+---- Against PyTorch, which decides ties, kinks and zeros ----
 
 local recording = op_sweep.read_recording("op_gradients.txt")
 
-local function judge_recorded(case)
+local function check_recorded(case)
   if case.random or recording[case.name] == false then return nil end
   if not recording[case.name] then return "is not in the recording; run `make record-ops`" end
   local positions, expected = gradient_case.variables(case), {}
@@ -108,7 +108,7 @@ local function weighted_sum(case, inputs)
   return total, singular
 end
 
-local function judge_differences(case)
+local function check_differences(case)
   if (case.op == "to" and case.arguments[2] ~= "float64") or not has_dtype(case, "float32") then return nil end
   -- The inputs are multiples of 1/4. Unequal shifts take them away from ties and kinks.
   local count = 0
@@ -137,7 +137,7 @@ end
 
 ---- Half types against float64 ----
 
-local function judge_halves(case)
+local function check_halves(case)
   if case.op == "to" or not has_dtype(case, "float32") then return nil end
   for _, input in ipairs(case.inputs) do
     for _, value in ipairs(input.values) do
@@ -164,7 +164,7 @@ local function draw_positions(case, draw)
   return draw(1, 3) == 1 and {positions[draw(1, #positions)]} or positions
 end
 
-local function judge_placed(trial, expected)
+local function check_placed(trial, expected)
   local case, mesh, draw = trial.case, trial.mesh, arrays.generator(trial.case.name .. trial.seed)
   local function place_weights(array)
     local choices = layouts.all(mesh, array)
@@ -187,7 +187,7 @@ local function sweep(cases, failures)
   for _, case in ipairs(cases) do
     local expected = plain_gradients(case, case.inputs)
     op_sweep.run(case, SAMPLE_PER_OP / #cases, failures, function(trial)
-      return select(2, pcall(judge_placed, trial, expected))
+      return select(2, pcall(check_placed, trial, expected))
     end)
   end
 end
@@ -217,9 +217,9 @@ for _, group in ipairs(groups) do
       it("has a case", function()
         assert(#cases > 0, "list a case in spec/support/op_cases_listed.lua, or add the row to NO_GRADIENT")
       end)
-      it("is PyTorch's", function() judge_each(cases, judge_recorded) end)
-      it("agrees with finite differences in float64", function() judge_each(cases, judge_differences) end)
-      it("is close to that in the half types", function() judge_each(cases, judge_halves) end)
+      it("is PyTorch's", function() check_each(cases, check_recorded) end)
+      it("agrees with finite differences in float64", function() check_each(cases, check_differences) end)
+      it("is close to that in the half types", function() check_each(cases, check_halves) end)
     end
   end)
 end

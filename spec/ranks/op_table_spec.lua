@@ -42,7 +42,7 @@ end
 
 ---- One rank against PyTorch ----
 
-local function judge_plain(group, case, recorded, storage)
+local function check_plain(group, case, recorded, storage)
   if recorded == nil then return "is not in the recording; run `make record-ops`" end
   local actual, problem = evaluate_plain(case, storage)
   if case.refused then return actual and "was not refused" end
@@ -62,7 +62,7 @@ local function slack_for(group, combination)
   return group.family == "elementwise" and 0 or 4
 end
 
-local function judge_placed(trial, group, expected)
+local function check_placed(trial, group, expected)
   local case = trial.case
   local tensors, pieces = op_sweep.place_inputs(trial)
   local actual, results = evaluate(case, tensors)
@@ -92,7 +92,7 @@ local function check_recorded(group)
   for _, case in ipairs(group.cases) do
     if recording[case.name] then answered = answered + 1 end
     for _, storage in ipairs(case.random and {} or arrays.STORAGES) do
-      local problem = dt.scope(judge_plain, group, case, recording[case.name], storage)
+      local problem = dt.scope(check_plain, group, case, recording[case.name], storage)
       if problem then
         failures[#failures + 1] = ("%s, %s: %s"):format(case.name, storage, problem)
         break
@@ -115,7 +115,7 @@ for _, group in ipairs(groups) do
         if case.random then assert(evaluate_plain(case)) end
         local expected = evaluate_plain(case)
         op_sweep.run(case, SAMPLE_PER_OP / #group.cases, failures, function(trial)
-          return judge_placed(trial, group, expected)
+          return check_placed(trial, group, expected)
         end)
       end
       op_sweep.assert_none(failures)

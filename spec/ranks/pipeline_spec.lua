@@ -439,7 +439,7 @@ describe("dt.pipeline", function()
   end)
 
   if size > 1 then
-    it("refuses a write to a borrowed parameter, and gives the field back after an error", function()
+    it("refuses a write to a tied parameter's replica, and gives the field back after an error", function()
       local a, b = unpack(linears(2))
       b.weight = a.weight
       local tied = dt.pipeline(placed { a, b })

@@ -66,7 +66,7 @@ describe("the benchmark", function()
   it("gets the right results from the large works, at small sizes", function()
     local works = {
       "all-gather:33", "all-reduce:33", "reduce-scatter:33", "all-to-all:33", "strided-gather:32",
-      "strided-to-shard:32", "reversed-gather:32", "reversed-to-columns:32", "handover:32", "product:32",
+      "strided-to-shard:32", "reversed-gather:32", "reversed-to-columns:32", "transfer:32", "product:32",
       "op:gelu:32", "op:sum-of-each-column:32", "op:softmax:32", "op:layer-norm:32", "op:transpose:32",
     }
     local result = job.shell("bin/dtlua -n 2 --device cpu bench/dtlua_side.lua 0 '' 0 0 " .. table.concat(works, " "),

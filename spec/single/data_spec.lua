@@ -113,15 +113,15 @@ describe("a data loader", function()
       return math.floor(tonumber(files.shell("fincore --bytes --noheadings --output RES %s", path)) / row)
     end
     if cached_rows() > 0 then return pending("this file system keeps its files in memory") end
-    local function settles_at(rows)
+    local function converges_at(rows)
       local deadline = dt.clock() + 10
       repeat until cached_rows() >= rows or dt.clock() > deadline
       assert.equal(rows, cached_rows())
     end
     local text = loader(tokens(path, {dtype = "uint8", sequence_length = row}), {batch_size = 1, shuffle = true})
-    settles_at(2)
+    converges_at(2)
     text:next()
-    settles_at(3)
+    converges_at(3)
   end)
 
   describe("order", function()

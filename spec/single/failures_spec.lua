@@ -154,7 +154,7 @@ describe("a rank that does not come", function()
       .. "  rank 1 on host %S+ is stopped or frozen.*in barrier at main.lua:2", result.stderr)
   end)
 
-  it("may be rank 0, which hosts the judge #cpu", function()
+  it("may be rank 0, which hosts the coordinator #cpu", function()
     local result = run(2, "dt.barrier(); if rank == 0 then ffi.C.raise(SIGSTOP) end dt.barrier()",
       {"--timeout", "1"}, {DTLUA_WARN_AFTER = "0.5"})
     assert.equal(1, result.status)

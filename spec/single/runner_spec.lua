@@ -13,7 +13,7 @@ local function run(files)
 end
 
 describe("the spec runner", function()
-  it("merges the ranks' verdicts, and goes on after a job that cannot", function()
+  it("merges the ranks' outcomes, and goes on after a job that cannot", function()
     local result = run {
       a = 'it("passes", function() end) it("differs", function() assert.equal(0, dt.rank()) end)',
       b = 'it("strands", function() assert.equal(0, dt.rank()) dt.barrier() dt.barrier() end)',

@@ -1,4 +1,4 @@
--- Arrays in plain Lua, {dtype=, shape=, values=} in row-major order, to make tensors and judge them.
+-- Arrays in plain Lua, {dtype=, shape=, values=} in row-major order, to make tensors and check them.
 
 local dt = require "dtlua"
 local ffi = require "ffi"

@@ -122,9 +122,9 @@ function op_sweep.place_inputs(trial)
   return tensors, pieces
 end
 
--- Adds to `failures` the problems that judge(trial) returns, for about `sample` trials over all the meshes.
+-- Adds to `failures` the problems that check(trial) returns, for about `sample` trials over all the meshes.
 -- A trial has a `case`, a `mesh`, a `seed`, and per input one of `layouts` and one of `storages`.
-function op_sweep.run(case, sample, failures, judge)
+function op_sweep.run(case, sample, failures, check)
   local meshes, draw = layouts.meshes(), arrays.generator(case.name .. dt.world_size())
   local takes = sampling.chooser(arrays.generator(case.name .. (os.getenv "DTLUA_EMULATED_ORDER" or "")))
   local lucky = draw(1, #meshes) -- the trials are dealt to the meshes in turn, from this one on
@@ -133,7 +133,7 @@ function op_sweep.run(case, sample, failures, judge)
     for number, combination in ipairs(combinations_of(case, mesh, limit, draw)) do
       local trial = {case = case, mesh = mesh, layouts = combination, seed = tostring(number), storages = {}}
       for i = 1, #combination do trial.storages[i] = arrays.STORAGES[draw(1, #arrays.STORAGES)] end
-      local problem = takes() and dt.scope(judge, trial)
+      local problem = takes() and dt.scope(check, trial)
       if problem then failures[#failures + 1] = trial_text(trial) .. ": " .. problem end
     end
   end

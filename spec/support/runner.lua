@@ -13,7 +13,7 @@ package.path = support .. "../../?.lua;" .. package.path
 local cjson = require "cjson"
 local job = require "spec.support.job"
 local runs = require "spec.support.runs"
-local verdicts = require "spec.support.verdicts"
+local outcomes = require "spec.support.outcomes"
 local system = require "dtlua.cli.system"
 
 local TIMED_OUT = 124
@@ -119,7 +119,7 @@ local function run_job(run, files, tally)
   }
   tally.seconds = tally.seconds + result.seconds
 
-  local merged = verdicts.merge(folder, run.ranks)
+  local merged = outcomes.merge(folder, run.ranks)
   local sound = merged.complete and result.status == 0
   local timed_out = result.status == TIMED_OUT
   local ending = not sound and "the job " .. how_it_ended(result) or nil

@@ -1,4 +1,4 @@
--- Runs spec files under busted on every rank of one job, and logs each verdict for the runner to merge.
+-- Runs spec files under busted on every rank of one job, and logs each outcome for the runner to merge.
 --
 --     dtlua -n N spec/support/suite.lua LOG_FOLDER [busted's arguments]
 
@@ -7,18 +7,18 @@ package.path = arg[0]:match "^(.*)spec/support/suite%.lua$" .. "?.lua;" .. packa
 
 local ffi = require "ffi"
 local system = require "dtlua.cli.system"
-local verdicts = require "spec.support.verdicts"
+local outcomes = require "spec.support.outcomes"
 local C = require("dtlua.base.native").C
 
 -- How long a rank on which a test has failed waits for the others to finish that test.
 local PATIENCE_SECONDS, POLL_SECONDS = 3, 0.02
 
 local ranks, exit = C.dt_world_size(), os.exit
-local log = verdicts.writer(folder, C.dt_rank())
+local log = outcomes.writer(folder, C.dt_rank())
 
 local function all_have_finished(tests)
   for rank = 0, ranks - 1 do
-    if verdicts.read(folder, rank).finished < tests then
+    if outcomes.read(folder, rank).finished < tests then
       return false
     end
   end
@@ -31,14 +31,14 @@ local function meet(tests, failed)
   local waited = 0
   while failed and not all_have_finished(tests) do
     if waited > PATIENCE_SECONDS then
-      exit(verdicts.OUT_OF_STEP)
+      exit(outcomes.OUT_OF_STEP)
     end
     system.sleep(POLL_SECONDS)
     waited = waited + POLL_SECONDS
   end
   if C.dt_barrier(nil) ~= 0 then
     io.stderr:write(ffi.string(C.dt_last_error()), "\n")
-    exit(verdicts.OUT_OF_STEP)
+    exit(outcomes.OUT_OF_STEP)
   end
 end
 
@@ -89,12 +89,12 @@ local function subscribe()
   end)
 end
 
-package.loaded["busted.outputHandlers.verdicts"] = function()
+package.loaded["busted.outputHandlers.outcomes"] = function()
   return {subscribe = subscribe}
 end
 -- Modules are loaded once, as in a real script, so busted's caching wrappers around the FFI are not needed.
 package.loaded["busted.luajit"] = function() end
 table.insert(arg, 1, "--no-auto-insulate")
-table.insert(arg, 1, "--output=verdicts")
+table.insert(arg, 1, "--output=outcomes")
 
 require "busted.runner" {standalone = false}

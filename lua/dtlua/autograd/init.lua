@@ -172,7 +172,7 @@ function autograd.gather(x, layout, dtype)
     attributes.flag = dtypes.code(op, dtype)
     source = call.run("to", attributes, 1, x)
   end
-  local gathered = handles.make(op, C.dt_lend, handles.of(op, source), placements.to_c(op, mesh, layout))
+  local gathered = handles.make(op, C.dt_unshard, handles.of(op, source), placements.to_c(op, mesh, layout))
   if not rawequal(source, x) then
     handles.free(source)
   end

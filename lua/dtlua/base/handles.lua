@@ -54,9 +54,9 @@ end
 
 local after_frees ---@type function?
 
----@param watcher? function to be called whenever tensors have been freed
-function handles.watch_frees(watcher)
-  after_frees = watcher
+---@param callback? function to be called whenever tensors have been freed
+function handles.watch_frees(callback)
+  after_frees = callback
 end
 
 ---Frees the tensors whose boxes the collector has taken.

@@ -53,7 +53,7 @@ local NVIDIA_VERSIONS = [[
 local OPEN_MPI = "install Open MPI (on Debian or Ubuntu: apt install openmpi-bin), and put its mpirun first on PATH"
 local NEWER_NCCL = "install NCCL 2.26 or later, and put its folder first on LD_LIBRARY_PATH"
 
----@alias dtlua.doctor.Verdict "ok"|"absent"|"warning"|"FAILED" only the last stops the CPU from working
+---@alias dtlua.doctor.Status "ok"|"absent"|"warning"|"FAILED" only the last stops the CPU from working
 
 ---@class dtlua.doctor.Case what the checks have found so far
 ---@field launcher string
@@ -223,8 +223,8 @@ local function check_nccl(case)
   return "ok", case.nccl .. ", and 2 ranks on GPUs"
 end
 
----Each gives a verdict, what it found, and perhaps a cure.
----@type {name: string, run: (fun(case: dtlua.doctor.Case): dtlua.doctor.Verdict, string, string?), early: boolean?}[]
+---Each gives a status, what it found, and perhaps a cure.
+---@type {name: string, run: (fun(case: dtlua.doctor.Case): dtlua.doctor.Status, string, string?), early: boolean?}[]
 local CHECKS = {
   {name = "LuaJIT", run = check_luajit, early = true},
   {name = "library", run = check_library, early = true},
@@ -252,11 +252,11 @@ function doctor.run(words, launcher, quit)
   local case, works = {launcher = launcher}, true
   for _, check in ipairs(CHECKS) do
     if check.early or case.native then
-      local verdict, found, cure = check.run(case)
+      local status, found, cure = check.run(case)
       local text = found .. (cure and "\nCure: " .. cure or "")
-      print(("%-8s %-14s %s"):format(verdict, check.name, (text:gsub("\n", "\n" .. (" "):rep(24)))))
+      print(("%-8s %-14s %s"):format(status, check.name, (text:gsub("\n", "\n" .. (" "):rep(24)))))
       system.flush()
-      works = works and verdict ~= "FAILED"
+      works = works and status ~= "FAILED"
     end
   end
   print(works and "\ndtlua works on the CPU." or "\ndtlua does not work yet.")

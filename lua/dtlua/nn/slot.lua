@@ -25,7 +25,7 @@ local tracing = require "dtlua.capture.tracing"
 ---@field stand_in table? what a deferred slot's field reads as inside dt.nn.deferred
 ---@field laid_out_by table? the field through which the tensor was given its distributed layout
 ---@field sharding dtlua.parallel.Sharding? set by dt.fully_shard
----@field loans table<dt.Mesh, dtlua.parallel.Loan>? how the plans of other pipeline stages lay out their copies
+---@field replicas table<dt.Mesh, dtlua.parallel.TiedReplica>? how other pipeline stages lay out their copies
 ---@field reader (fun(slot: dtlua.nn.Slot): any)? what its fields read as, where that is not nil
 local Slot = {}
 Slot.__index = Slot

@@ -28,14 +28,14 @@ end
 
 local function clip(sources, max_norm)
   local function compare(group) compare_ranks(group, sources, max_norm) end
-  local squares, bundles = sum_gradients({op = OP, sum = sum_squares, compare = compare}, sources)
+  local squares, buckets = sum_gradients({op = OP, sum = sum_squares, compare = compare}, sources)
   local norm = squares:sqrt()
   if max_norm == math.huge then return norm end
   -- A rank outside the meshes has no norm and no elements, but it makes the same writes.
   local known = not norm.mesh or norm.mesh:coordinate()
   local scale = known and (max_norm / (norm:to_local() + 1e-6)):minimum(1) or dt.ones({}, {dtype = norm.dtype})
-  for _, bundle in ipairs(bundles) do
-    for _, grad in ipairs(bundle.grads) do
+  for _, bucket in ipairs(buckets) do
+    for _, grad in ipairs(bucket.grads) do
       if scale.device ~= grad.device then scale = scale:to(grad.device) end
       grad:mul_(scale)
     end

@@ -62,17 +62,17 @@ function parameters.current(source)
   return source.tensor
 end
 
-local verdict = ffi.new("int32_t[1]")
+local comparison = ffi.new("int32_t[1]")
 
 ---A parameter's gradient under a new handle, which the caller frees. Reading `grad` would instead hold the
 ---memory past zero_grad, until the next collection.
 ---@param op string
 ---@param parameter dt.Tensor
 ---@return dt.Tensor?
-function parameters.borrow_grad(op, parameter)
+function parameters.peek_grad(op, parameter)
   local handle = handles.of(op, parameter)
-  native.check(C.dt_compare_grad(handle, 0, verdict), op)
-  return verdict[0] ~= C.DT_GRAD_NONE and handles.make(op, C.dt_get_grad, handle) or nil
+  native.check(C.dt_compare_grad(handle, 0, comparison), op)
+  return comparison[0] ~= C.DT_GRAD_NONE and handles.make(op, C.dt_get_grad, handle) or nil
 end
 
 return parameters

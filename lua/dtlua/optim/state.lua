@@ -107,7 +107,7 @@ end
 ---@return boolean updated
 function State:update(op, request, moments, overflowed)
   local parameter = self:parameter()
-  local grad = parameter and parameters.borrow_grad(op, parameter)
+  local grad = parameter and parameters.peek_grad(op, parameter)
   if not grad then return false end
   tracing.once(self.prepare, self, op, parameter, moments)
   local tensors = self.tensors

@@ -10,14 +10,14 @@ local REPLICATE, SUM = dt.Replicate(), dt.Partial("sum")
 local PLAIN = {} -- in place of a mesh
 
 ---The gradients on one mesh.
----@class dtlua.optim.Bundle
+---@class dtlua.optim.Bucket
 ---@field mesh dt.Mesh? nil for the plain ones
 ---@field grads dt.Tensor[]
 ---@field cut table<integer, boolean> the axes on which some gradient is sharded
 
 -- A gradient that was left Partial is reduced, once for both this and the step.
-local function settled_grad(op, parameter)
-  local grad = parameters.borrow_grad(op, parameter)
+local function reduced_grad(op, parameter)
+  local grad = parameters.peek_grad(op, parameter)
   if not grad then return nil end
   local placements, partial = grad.placements or {}, false
   for axis, placement in ipairs(placements) do
@@ -31,27 +31,27 @@ local function settled_grad(op, parameter)
   return parameter.grad
 end
 
----@return dtlua.optim.Bundle[]
+---@return dtlua.optim.Bucket[]
 ---@return dt.Dtype dtype in which to add
-local function bundle_by_mesh(op, sources)
-  local bundles, bundle_of, dtype = {}, {}, "float32"
+local function group_by_mesh(op, sources)
+  local buckets, bucket_of, dtype = {}, {}, "float32"
   for _, source in ipairs(sources) do
     local parameter = parameters.current(source)
     if parameter then
-      local mesh, grad = parameter.mesh, settled_grad(op, parameter)
-      local bundle = bundle_of[mesh or PLAIN]
-      if not bundle then
-        bundle = {mesh = mesh, grads = {}, cut = {}}
-        bundle_of[mesh or PLAIN], bundles[#bundles + 1] = bundle, bundle
+      local mesh, grad = parameter.mesh, reduced_grad(op, parameter)
+      local bucket = bucket_of[mesh or PLAIN]
+      if not bucket then
+        bucket = {mesh = mesh, grads = {}, cut = {}}
+        bucket_of[mesh or PLAIN], buckets[#buckets + 1] = bucket, bucket
       end
       if parameter.dtype == "float64" then dtype = "float64" end
-      bundle.grads[#bundle.grads + 1] = grad
+      bucket.grads[#bucket.grads + 1] = grad
       for axis, placement in ipairs(grad and grad.placements or {}) do
-        bundle.cut[axis] = bundle.cut[axis] or placement.dim ~= nil
+        bucket.cut[axis] = bucket.cut[axis] or placement.dim ~= nil
       end
     end
   end
-  return bundles, dtype
+  return buckets, dtype
 end
 
 -- On the axes that will be summed over, only the first of a gradient's replicas counts.
@@ -66,24 +66,24 @@ local function add_piece(total, term, grad)
   term:add_(total.sum(grad:to_local():to(term.dtype)):to(term.device))
 end
 
----This rank's term of a bundle's sum.
+---This rank's term of a bucket's sum.
 ---@param summed table<integer, boolean>? the axes over which the terms will be added; nil for all
-local function local_sum(total, bundle, summed, dtype, device)
+local function local_sum(total, bucket, summed, dtype, device)
   local term = dt.zeros({}, {dtype = dtype, device = device})
-  local coordinate = not bundle.mesh and {} or bundle.mesh:coordinate()
-  for _, grad in ipairs(coordinate and bundle.grads or {}) do
+  local coordinate = not bucket.mesh and {} or bucket.mesh:coordinate()
+  for _, grad in ipairs(coordinate and bucket.grads or {}) do
     if answers_for(grad, coordinate, summed) then dt.scope(add_piece, total, term, grad) end
   end
   return term
 end
 
-local function sum_on_one_mesh(total, bundle, dtype)
-  local mesh, placements = bundle.mesh, {}
+local function sum_on_one_mesh(total, bucket, dtype)
+  local mesh, placements = bucket.mesh, {}
   if mesh and total.compare then total.compare(mesh) end
-  local term = local_sum(total, bundle, bundle.cut, dtype, mesh and mesh.device or (bundle.grads[1] or {}).device)
+  local term = local_sum(total, bucket, bucket.cut, dtype, mesh and mesh.device or (bucket.grads[1] or {}).device)
   if not mesh then return term end
   for axis = 1, mesh.ndim do
-    placements[axis] = bundle.cut[axis] and SUM or REPLICATE
+    placements[axis] = bucket.cut[axis] and SUM or REPLICATE
   end
   return dt.from_local(term, mesh, placements, {shape = {}, run_check = false})
 end
@@ -102,13 +102,13 @@ end
 
 -- The ranks that exchange sums: those of the meshes. But sub-meshes along different axes, which cross, differ
 -- from rank to rank, and plain tensors are on every rank. Then only the whole job is a group that all agree on.
-local function find_group(bundles)
-  local member, ranks, whole, largest = {}, {}, false, bundles[1].mesh or bundles[2].mesh
-  for i, bundle in ipairs(bundles) do
-    local mesh = bundle.mesh
+local function find_group(buckets)
+  local member, ranks, whole, largest = {}, {}, false, buckets[1].mesh or buckets[2].mesh
+  for i, bucket in ipairs(buckets) do
+    local mesh = bucket.mesh
     whole = whole or not mesh
     for j = 1, i - 1 do
-      whole = whole or cross(bundles[j].mesh, mesh)
+      whole = whole or cross(buckets[j].mesh, mesh)
     end
     for _, rank in ipairs(mesh and mesh.ranks or {}) do
       member[rank] = true
@@ -121,24 +121,24 @@ local function find_group(bundles)
   return dt.mesh({#ranks}, {ranks = ranks, device = largest.device}), #ranks == #largest.ranks and largest or nil
 end
 
--- Gathers every rank's term for every bundle, and adds those of the ranks in each bundle's mesh. So a sub-mesh
+-- Gathers every rank's term for every bucket, and adds those of the ranks in each bucket's mesh. So a sub-mesh
 -- counts once, although the rest of the job holds copies of it.
-local function sum_across_meshes(total, bundles, dtype)
-  local group, widest = find_group(bundles)
+local function sum_across_meshes(total, buckets, dtype)
+  local group, widest = find_group(buckets)
   if total.compare then total.compare(group) end
   local row_of, terms, picks = {}, {}, {}
   for position, rank in ipairs(group.ranks) do
     row_of[rank] = position - 1
   end
-  for column, bundle in ipairs(bundles) do
-    terms[column] = local_sum(total, bundle, nil, dtype, group.device):reshape({1})
-    for _, rank in ipairs(bundle.mesh and bundle.mesh.ranks or {0}) do
-      table.insert(picks, row_of[rank] * #bundles + column - 1)
+  for column, bucket in ipairs(buckets) do
+    terms[column] = local_sum(total, bucket, nil, dtype, group.device):reshape({1})
+    for _, rank in ipairs(bucket.mesh and bucket.mesh.ranks or {0}) do
+      table.insert(picks, row_of[rank] * #buckets + column - 1)
     end
   end
   local sum = terms[1]:sum()
   if group:coordinate() then
-    local all = dt.from_local(dt.cat(terms, 0), group, {dt.Shard(0)}, {shape = {#group.ranks * #bundles}})
+    local all = dt.from_local(dt.cat(terms, 0), group, {dt.Shard(0)}, {shape = {#group.ranks * #buckets}})
     all = all:full_tensor()
     if not total.every_copy then
       all = all:index_select(0, dt.tensor(picks, {dtype = "int64", device = group.device}))
@@ -160,11 +160,11 @@ end
 ---@param total dtlua.optim.Total
 ---@param sources dtlua.optim.Source[]
 ---@return dt.Tensor sum 0-d, and replicated unless every parameter is plain
----@return dtlua.optim.Bundle[]
+---@return dtlua.optim.Bucket[]
 return function(total, sources)
-  local bundles, dtype = bundle_by_mesh(total.op, sources)
-  if #bundles == 0 then return dt.zeros({}), bundles end
-  if #bundles > 1 then return sum_across_meshes(total, bundles, dtype), bundles end
-  local sum = sum_on_one_mesh(total, bundles[1], dtype)
-  return sum.mesh and sum:redistribute({}) or sum, bundles
+  local buckets, dtype = group_by_mesh(total.op, sources)
+  if #buckets == 0 then return dt.zeros({}), buckets end
+  if #buckets > 1 then return sum_across_meshes(total, buckets, dtype), buckets end
+  local sum = sum_on_one_mesh(total, buckets[1], dtype)
+  return sum.mesh and sum:redistribute({}) or sum, buckets
 end

@@ -3,7 +3,7 @@
 -- While a module of the tree runs, reading a parameter's field gathers it. The innermost running module
 -- releases it on returning, and backward gathers it again. At any other time the field is the sharded leaf.
 
-local Loan = require "dtlua.parallel.loan"
+local TiedReplica = require "dtlua.parallel.tied_replica"
 local Slot = require "dtlua.nn.slot"
 local activations = require "dtlua.parallel.activations"
 local autograd = require "dtlua.autograd"
@@ -111,7 +111,7 @@ end
 local function plan_parameters(module, mesh, axis)
   local changes = {}
   for _, entry in ipairs(fields.parameters(OP, module)) do
-    local slot, name = Loan.or_slot(entry.slot, mesh, fields.state(OP, module)), entry.names[1]
+    local slot, name = TiedReplica.or_slot(entry.slot, mesh, fields.state(OP, module)), entry.names[1]
     local placements = axes.placements(OP, name, slot, mesh)
     if slot.sharding and slot.sharding.axis ~= axis then
       errors.raise(OP, "%q is fully sharded on another axis already", name)

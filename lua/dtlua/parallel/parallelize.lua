@@ -2,7 +2,7 @@
 --
 -- The whole plan is matched and checked before anything changes.
 
-local Loan = require "dtlua.parallel.loan"
+local TiedReplica = require "dtlua.parallel.tied_replica"
 local Style = require "dtlua.parallel.style"
 local activations = require "dtlua.parallel.activations"
 local axes = require "dtlua.parallel.axes"
@@ -114,7 +114,7 @@ local function plan_parameters(root, targets, mesh, axis)
     for _, field in ipairs(state.fields) do
       local placement = wanted[field.name]
       if field.slot and placement then
-        local slot = Loan.or_slot(field.slot, mesh, root)
+        local slot = TiedReplica.or_slot(field.slot, mesh, root)
         local name = target.name == "" and field.name or target.name .. "." .. field.name
         local metadata, earlier = slot:metadata(), change_of[field.slot]
         if metadata.shape[1] % target.style.parts ~= 0 then

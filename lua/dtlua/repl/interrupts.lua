@@ -71,7 +71,7 @@ end
 
 ---@param progress string the file through which the ranks compare their progress
 function interrupts.start(progress)
-  native.check(C.dt_share_progress(progress), "dtlua")
+  native.check(C.dt_open_progress(progress), "dtlua")
   local jit = require "jit"
   jit.off() -- compiled loops ignore hooks
   jit.flush()

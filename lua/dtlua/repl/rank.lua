@@ -52,9 +52,9 @@ local function step(reply, fn, ...)
       or tostring(result)
     reply.cause = C.dt_can_communicate() ~= 0 and "own" or "communication"
   end
-  local verdicts = ffi.new("bool[?]", dt.world_size())
+  local succeeded = ffi.new("bool[?]", dt.world_size())
   C.dt_set_patient(1)
-  local status = C.dt_share_bytes("the end of the line", ok and "\1" or "\0", 1, verdicts)
+  local status = C.dt_all_gather_bytes("the end of the line", ok and "\1" or "\0", 1, succeeded)
   if status == 0 then status = C.dt_synchronize() end -- so that a later failure finds no transfer to cut
   C.dt_set_patient(0)
   if status ~= 0 then
@@ -64,7 +64,7 @@ local function step(reply, fn, ...)
     return false
   end
   for rank = 0, dt.world_size() - 1 do
-    ok = ok and verdicts[rank]
+    ok = ok and succeeded[rank]
   end
   return ok, result
 end

@@ -68,15 +68,15 @@ local function describe(flat)
 end
 
 ---@return table[] tables every rank's, from 1
-local function share(own)
+local function all_gather(own)
   local bytes, count = buffer.encode(own), dt.world_size()
   local sizes, most = ffi.new("double[?]", count), 0
-  native.check(C.dt_share_bytes(OP, ffi.new("double[1]", #bytes), 8, sizes), OP)
+  native.check(C.dt_all_gather_bytes(OP, ffi.new("double[1]", #bytes), 8, sizes), OP)
   for rank = 0, count - 1 do
     most = math.max(most, sizes[rank])
   end
   local all, tables = ffi.new("char[?]", count * most), {}
-  native.check(C.dt_share_bytes(OP, bytes .. ("\0"):rep(most - #bytes), most, all), OP)
+  native.check(C.dt_all_gather_bytes(OP, bytes .. ("\0"):rep(most - #bytes), most, all), OP)
   for rank = 0, count - 1 do
     tables[rank + 1] = buffer.decode(ffi.string(all + rank * most, sizes[rank]))
   end
@@ -190,7 +190,7 @@ return function(names)
   end
   local flat = flatten(OP, state)
   local items, leaves = describe(flat)
-  local all = share(items)
+  local all = all_gather(items)
   local differences = find_differences(all)
   repair(flat, leaves, differences)
   for _, name in ipairs(names) do

@@ -15,9 +15,9 @@ local function is_distributed(value)
   return dt.is_tensor(value) and handles.version(value) ~= nil and value.mesh ~= nil
 end
 
-local function share(what, number)
+local function all_gather(what, number)
   local all = ffi.new("double[?]", dt.world_size())
-  native.check(native.C.dt_share_bytes(what, ffi.new("double[1]", number), 8, all), what)
+  native.check(native.C.dt_all_gather_bytes(what, ffi.new("double[1]", number), 8, all), what)
   return all
 end
 
@@ -33,7 +33,7 @@ end
 local function show(value, present)
   local distributed = present and is_distributed(value)
   local mine = distributed and digest(tostring(value)) or -1
-  local all = share("showing a result", mine)
+  local all = all_gather("showing a result", mine)
   for _, rank in ipairs(distributed and value.mesh.ranks or {}) do
     distributed = distributed and all[rank] == mine
   end
@@ -45,7 +45,7 @@ end
 
 function views.values(results)
   if visualize.last_shown and rawequal(results[1], visualize.last_shown) then results = { count = 0 } end
-  local counts, most, texts = share("counting the results", results.count), 0, {}
+  local counts, most, texts = all_gather("counting the results", results.count), 0, {}
   for rank = 0, dt.world_size() - 1 do
     most = math.max(most, counts[rank])
   end

@@ -18,7 +18,7 @@ local C = require("dtlua.base.native").C
 ---@class dt.Ops: dt.ElementwiseOps, dt.ReductionOps, dt.ShapeOps, dt.NetworkOps, dt.OrderOps, dt.LossOps, dt.EinsumOps
 
 ---A plain tensor, or one distributed over a mesh. Metadata is global.
----@class dt.Tensor: dt.Ops, dt.LayoutOps, dt.ValueOps, dt.GradientOps, dt.SharingOps
+---@class dt.Tensor: dt.Ops, dt.LayoutOps, dt.ValueOps, dt.GradientOps, dt.InteropOps
 ---@field shape integer[] a Lua list, so shape[1] is the size of dim 0
 ---@field ndim integer
 ---@field dtype dt.Dtype

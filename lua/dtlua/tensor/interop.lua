@@ -11,9 +11,9 @@ local target = require "dtlua.tensor.target"
 
 local C, raise = native.C, errors.raise
 
----@class dt.SharingOps
+---@class dt.InteropOps
 local methods = {}
-local sharing = { methods = methods }
+local interop = { methods = methods }
 
 -- The half types are seen as their bits.
 local ELEMENTS = {
@@ -29,10 +29,10 @@ for code = 0, #dtypes.names do
   DTYPE_OF[tostring(ffi.typeof(element)):match "<(.*)>"] = element ~= "uint16_t" and dtype or nil
 end
 
--- ---- Loans ----
+-- ---- External memory ----
 
 ---@type table<number, {owner: any, pointer: ffi.cdata*, deleter: any}>
-local loans = {} -- by ticket
+local imports = {} -- by ticket
 local consumed = {} -- the DLPack tensors among them, by address
 local tickets = 0
 
@@ -41,29 +41,29 @@ local function address_of(pointer)
 end
 
 ---Lets go of the owners whose memory no tensor uses any more.
-local function end_loans()
+local function release_imports()
   while true do
     local ticket = C.dt_next_ticket()
     if ticket == 0 then break end
-    local loan = loans[ticket]
-    loans[ticket] = nil
-    if loan.deleter then
-      consumed[address_of(loan.pointer)] = nil
-      if loan.deleter ~= nil then loan.deleter(loan.pointer) end -- a NULL pointer is true, but equals nil
+    local import = imports[ticket]
+    imports[ticket] = nil
+    if import.deleter then
+      consumed[address_of(import.pointer)] = nil
+      if import.deleter ~= nil then import.deleter(import.pointer) end -- a NULL pointer is true, but equals nil
     end
   end
-  handles.watch_frees(next(loans) and end_loans or nil)
+  handles.watch_frees(next(imports) and release_imports or nil)
 end
-jit.off(end_loans) -- a deleter may be a callback, which compiled code must not reach
-sharing.end_loans = end_loans
+jit.off(release_imports) -- a deleter may be a callback, which compiled code must not reach
+interop.release_imports = release_imports
 
 ---@return dt.Tensor
-local function borrow(op, memory, loan)
+local function import_memory(op, memory, import)
   tickets = tickets + 1
   local ticket = tickets
-  local x = handles.make(op, C.dt_borrow, memory, ticket)
-  loans[ticket] = loan
-  end_loans()
+  local x = handles.make(op, C.dt_import_memory, memory, ticket)
+  imports[ticket] = import
+  release_imports()
   return x
 end
 
@@ -107,7 +107,7 @@ local shape_array, stride_array = ffi.new("int64_t[?]", C.DT_MAX_DIMS), ffi.new(
 ---@param shape integer[]
 ---@param options? {dtype?: dt.Dtype, stride?: integer[], device?: string, owner?: any}
 ---@return dt.Tensor
-function sharing.from_pointer(pointer, shape, options)
+function interop.from_pointer(pointer, shape, options)
   local op = "from_pointer"
   options = checks.options(op, options, POINTER_OPTIONS)
   local element, read_only, bytes = inspect(pointer)
@@ -129,7 +129,7 @@ function sharing.from_pointer(pointer, shape, options)
     memory.stride = stride_array
   end
   if bytes then check_bounds(memory, bytes) end
-  return borrow(op, memory, { pointer = pointer, owner = options.owner })
+  return import_memory(op, memory, { pointer = pointer, owner = options.owner })
 end
 
 local held = setmetatable({}, { __mode = "k" }) -- for each pointer given out, a tensor on its memory
@@ -167,27 +167,27 @@ local Versioned, Legacy = ffi.typeof("struct DLManagedTensorVersioned *"), ffi.t
 ---Takes over a DLPack tensor, and calls its deleter once no tensor uses the memory.
 ---@param managed ffi.cdata* a `struct DLManagedTensorVersioned *` or a `struct DLManagedTensor *`
 ---@return dt.Tensor
-function sharing.from_dlpack(managed)
+function interop.from_dlpack(managed)
   local op = "from_dlpack"
   local kind = type(managed) == "cdata" and ffi.typeof(managed)
   if kind ~= Versioned and kind ~= Legacy then
     raise(op, "needs a struct DLManagedTensorVersioned * or a struct DLManagedTensor *, but got %s; "
       .. "ffi.cast says which a pointer is", kind and tostring(kind):match "<(.*)>" or checks.describe(managed))
   end
-  end_loans()
+  release_imports()
   if consumed[address_of(managed)] then
     raise(op, "this DLPack tensor has been taken over already; use the tensor that was made then")
   end
   local memory = ffi.new("dt_external") --[[@as any]]
   native.check(C.dt_describe_dlpack(managed, kind == Legacy, memory), op)
-  local x = borrow(op, memory, { pointer = managed, deleter = memory.release })
+  local x = import_memory(op, memory, { pointer = managed, deleter = memory.release })
   consumed[address_of(managed)] = true
   return x
 end
 
 local DLPACK_OPTIONS = { "legacy" }
 
----Lends a plain tensor's memory, once all work on it is done. The consumer must call the deleter.
+---Exports a plain tensor's memory, once all work on it is done. The consumer must call the deleter.
 ---@param x dt.Tensor
 ---@param options? {legacy?: boolean} `legacy` gives the form from before DLPack 1.0
 ---@return ffi.cdata* managed a `struct DLManagedTensorVersioned *`, or a `struct DLManagedTensor *`
@@ -199,4 +199,4 @@ function methods.to_dlpack(x, options)
   return result[0]
 end
 
-return sharing
+return interop

@@ -91,7 +91,7 @@ end
 local function first_text(text)
   local size = C.dt_world_size()
   local lengths = ffi.new("int32_t[?]", size)
-  native.check(C.dt_share_bytes("dt.print", ffi.new("int32_t[1]", text and #text or -1), 4, lengths), "print")
+  native.check(C.dt_all_gather_bytes("dt.print", ffi.new("int32_t[1]", text and #text or -1), 4, lengths), "print")
   local owner = 0
   while owner < size - 1 and lengths[owner] < 0 do
     owner = owner + 1
@@ -102,7 +102,7 @@ local function first_text(text)
   local length = math.max(lengths[owner], 0)
   local all = ffi.new("char[?]", size * length + 1)
   local mine = C.dt_rank() == owner and text or (" "):rep(length)
-  native.check(C.dt_share_bytes("dt.print", mine, length, all), "print")
+  native.check(C.dt_all_gather_bytes("dt.print", mine, length, all), "print")
   return ffi.string(all + owner * length, length)
 end
 

@@ -34,7 +34,7 @@ dt_status dt_cuda_drain(void);
 /* Aborts the communicators. What they were writing is lost, so later waits fail too. */
 dt_status dt_cuda_give_up(dt_status status);
 dt_status dt_cuda_check_usable(void);
-void dt_cuda_settle(void);
+void dt_cuda_drain(void);
 dt_status dt_cuda_reset(bool *intact);
 
 dt_status dt_cuda_begin(const char *what);
@@ -82,7 +82,7 @@ dt_status dt_cuda_synchronize(void);
 
 /* ---- nccl.c ---- */
 
-extern const dt_fabric dt_cuda_fabric;
+extern const dt_collective_backend dt_cuda_backend;
 
 /* Fails if the library is too old. */
 dt_status dt_cuda_check_nccl(void);

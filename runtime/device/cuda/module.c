@@ -111,7 +111,7 @@ dt_status DT_MODULE_ENTRY(const dt_module_host *host, const dt_device **result) 
     dt_cuda_host = *host;
     device = (dt_device){
         .name = "cuda",
-        .fabric = &dt_cuda_fabric,
+        .backend = &dt_cuda_backend,
         .graphs = &dt_cuda_graphs,
         .start = start,
         .allocate = dt_cuda_allocate,

@@ -1,4 +1,4 @@
-/* NCCL as the device's fabric.
+/* NCCL as the device's collective backend.
  *
  * Communicators are non-blocking, so that making one, and connecting its ranks at first use, can
  * time out like any other wait. Such a call has put nothing on the stream until the communicator
@@ -34,7 +34,7 @@ enum {
     RECEIVED = 2
 };
 
-_Static_assert(sizeof(dt_fabric_id) == sizeof(ncclUniqueId), "an id must hold NCCL's");
+_Static_assert(sizeof(dt_communicator_id) == sizeof(ncclUniqueId), "an id must hold NCCL's");
 
 struct dt_communicator {
     struct dt_communicator *next;
@@ -100,7 +100,7 @@ void dt_cuda_abort_communicators(void) {
 
 /* ---- Communicators ---- */
 
-static dt_status make_id(dt_fabric_id *id) {
+static dt_status make_id(dt_communicator_id *id) {
     ncclUniqueId made;
     DT_TRY(check(ncclGetUniqueId(&made)));
     memcpy(id, &made, sizeof made);
@@ -128,7 +128,8 @@ static void note_peer(dt_communicator *among, int peer, uint8_t direction) {
     among->directions_used[peer] |= direction;
 }
 
-static dt_status initialise(dt_communicator *made, const dt_fabric_id *id, int size, int position) {
+static dt_status initialise(dt_communicator *made, const dt_communicator_id *id, int size,
+                            int position) {
     ncclUniqueId unique;
     memcpy(&unique, id, sizeof unique);
     ncclConfig_t config = NCCL_CONFIG_INITIALIZER;
@@ -138,7 +139,7 @@ static dt_status initialise(dt_communicator *made, const dt_fabric_id *id, int s
     return dt_cuda_poll(is_ready, made, "making a communicator");
 }
 
-static dt_status connect_ranks(const dt_fabric_id *id, int size, int position,
+static dt_status connect_ranks(const dt_communicator_id *id, int size, int position,
                                dt_communicator **result) {
     DT_TRY(dt_cuda_check_usable());
     dt_communicator *made = calloc(1, sizeof *made + (size_t)size);
@@ -250,12 +251,12 @@ static dt_status all_reduce(dt_communicator *among, dt_reduction reduction, dt_d
                                          op_of(reduction), among->nccl, dt_cuda.stream));
 }
 
-const dt_fabric dt_cuda_fabric = {
+const dt_collective_backend dt_cuda_backend = {
     .bus = dt_cuda_bus,
     .make_id = make_id,
     .connect = connect_ranks,
     .disconnect_all = disconnect_all,
-    .settle = dt_cuda_settle,
+    .drain = dt_cuda_drain,
     .reset = dt_cuda_reset,
     .begin = dt_cuda_begin,
     .end = dt_cuda_end,

@@ -177,7 +177,7 @@ dt_status dt_cuda_poll(dt_status (*ready)(void *subject, bool *done), void *subj
     }
 }
 
-/* A collective that NCCL has abandoned finishes too, so its verdict is needed before any result. */
+/* A collective that NCCL has abandoned finishes too, so its status is needed before any result. */
 static dt_status vouch(dt_status status) {
     DT_TRY(status);
     status = dt_cuda_check_communicators();
@@ -200,7 +200,7 @@ dt_status dt_cuda_drain(void) {
 /* ---- Starting again ---- */
 
 /* A batch whose other ranks never started it would take the whole timeout. */
-void dt_cuda_settle(void) {
+void dt_cuda_drain(void) {
     double timeout = dt_cuda_host.timeout;
     dt_cuda_host.timeout = timeout < 3 ? timeout : 3;
     (void)dt_cuda_drain();

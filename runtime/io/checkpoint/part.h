@@ -4,7 +4,7 @@
 
 #include "base/list.h"
 #include "io/checkpoint/folder.h"
-#include "io/checkpoint/roster.h"
+#include "io/checkpoint/save_plan.h"
 
 /* The elements of a tensor that this rank stores. */
 typedef struct dt_portion {
@@ -23,7 +23,7 @@ typedef struct dt_part {
     char *snapshot; /* all of the file, or NULL */
 } dt_part;
 
-/* The items are as the roster left them. Destroy the part afterwards, whatever happens. */
+/* The items are as dt_plan_save left them. Destroy the part afterwards, whatever happens. */
 dt_status dt_part_init(dt_part *part, int rank, const dt_item *items, int64_t count);
 void dt_part_destroy(dt_part *part);
 

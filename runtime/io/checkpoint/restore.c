@@ -15,7 +15,7 @@
 
 static dt_status compare_manifests(const dt_restore *restore, uint64_t *all) {
     const uint64_t *mine = &restore->reader.manifest.checksum;
-    DT_TRY(dt_comm_share(NULL, restore->what, mine, sizeof *mine, all));
+    DT_TRY(dt_comm_all_gather(NULL, restore->what, mine, sizeof *mine, all));
     for (int rank = 1; rank < dt_world.size; rank++) {
         if (all[rank] != all[0]) {
             return dt_bad_file("ranks 0 and %d see different checkpoints there: they do not share "

@@ -1,8 +1,8 @@
 /* Saving a checkpoint.
  *
- * The ranks settle who stores what, rank 0 makes a generation, each rank writes its part, and rank
- * 0 commits. The last two steps need no messages, since rank 0 learns from the receipts that the
- * parts are on the disk. So an async save runs them on a thread, and completes by itself. That
+ * The ranks agree on who stores what, rank 0 makes a generation, each rank writes its part, and
+ * rank 0 commits. The last two steps need no messages, since rank 0 learns from the receipts that
+ * the parts are on the disk. So an async save runs them on a thread, and completes by itself. That
  * thread touches only the saver's own memory and files. A rank that has failed, and so cannot
  * talk to the others, learns the outcome from the folder too. */
 #include "io/checkpoint/save.h"
@@ -156,7 +156,7 @@ static dt_status open_generation(saver *save, const char *path) {
     }
     status = dt_agree(NULL, save->what, status);
     if (status == DT_OK) {
-        status = dt_comm_share(NULL, save->what, &mine, sizeof mine, names);
+        status = dt_comm_all_gather(NULL, save->what, &mine, sizeof mine, names);
     }
     if (status == DT_OK && names) {
         status = dt_agree(NULL, save->what,
@@ -192,7 +192,7 @@ static dt_status start_thread(saver *save) {
 }
 
 static dt_status begin(saver *save, const char *path, dt_item *items, int64_t count, bool async) {
-    DT_TRY(dt_roster_call(save->what, items, count, save->entries));
+    DT_TRY(dt_plan_save(save->what, items, count, save->entries));
     dt_status status = dt_part_init(&save->part, save->job.rank, items, count);
     if (status == DT_OK && async) {
         status = dt_part_snapshot(&save->part);

@@ -2,7 +2,7 @@
 #ifndef DT_IO_CHECKPOINT_SAVE_H
 #define DT_IO_CHECKPOINT_SAVE_H
 
-#include "io/checkpoint/roster.h"
+#include "io/checkpoint/save_plan.h"
 
 /* With `async` it returns once it has copied the data, and dt_checkpoint_finish gives the outcome.
  * No other save may be unfinished. The items are reordered. */

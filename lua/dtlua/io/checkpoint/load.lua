@@ -189,10 +189,10 @@ end
 
 ---@param load dtlua.checkpoint.Load
 ---@return ffi.cdata* marks those of each rank in turn
-local function share_marks(load)
+local function gather_marks(load)
   local count, ranks = #load.checkpoint.entries, C.dt_world_size()
   local all = ffi.new("uint8_t[?]", count * ranks)
-  native.check(C.dt_share_bytes(OP, load.marks, count, all), OP)
+  native.check(C.dt_all_gather_bytes(OP, load.marks, count, all), OP)
   return all
 end
 
@@ -230,7 +230,7 @@ end
 ---Deals with the entries that no rank has asked for.
 ---@param load dtlua.checkpoint.Load
 ---@return string[] unexpected
-local function settle_rest(load, marks)
+local function find_unexpected(load, marks)
   check_members(load, marks)
   local count = #load.checkpoint.entries
   for i = count, count * C.dt_world_size() - 1 do -- leaves the highest in rank 0's place
@@ -294,7 +294,7 @@ return function(checkpoint, state, strict)
     marks = ffi.new("uint8_t[?]", #checkpoint.entries),
   }
   together(OP, match, load, state)
-  local unexpected = together(OP, settle_rest, load, share_marks(load))
+  local unexpected = together(OP, find_unexpected, load, gather_marks(load))
   native.check(C.dt_checkpoint_check(checkpoint.pointer), OP)
 
   set_values(load)

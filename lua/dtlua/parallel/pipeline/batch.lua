@@ -1,6 +1,6 @@
 -- Bringing a batch to the mesh of the stage that reads it, and cutting it into micro-batches.
 
-local Handover = require "dtlua.parallel.pipeline.handover"
+local StageActivations = require "dtlua.parallel.pipeline.stage_activations"
 local activations = require "dtlua.parallel.activations"
 local axes = require "dtlua.parallel.axes"
 local checks = require "dtlua.base.checks"
@@ -120,17 +120,17 @@ end
 
 ---@param sizes integer[]
 ---@param total integer
----@return dtlua.pipeline.Handover[]
+---@return dtlua.pipeline.StageActivations[]
 function Batch:cut(sizes, total)
-  local handovers, first = {}, 0
+  local micro_batches, first = {}, 0
   for micro, count in ipairs(sizes) do
     local parts = {}
     for i, x in ipairs(self.tensors) do
       parts[i] = self.shared[i] and x or rows.take(x, FRONT, first, count, total)
     end
-    handovers[micro], first = Handover.new(self.mesh, trees.fill_all(self.outlines, parts)), first + count
+    micro_batches[micro], first = StageActivations.new(self.mesh, trees.fill_all(self.outlines, parts)), first + count
   end
-  return handovers
+  return micro_batches
 end
 
 return Batch

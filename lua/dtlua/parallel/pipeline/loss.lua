@@ -1,4 +1,4 @@
--- Each micro-batch's share of the batch's loss.
+-- Each micro-batch's weighted loss. These add up to the batch's loss.
 --
 -- The loss function is written for the whole batch, and is run as if it had that. Its targets are whole. The last
 -- stage's outputs hold only one micro-batch, but report the whole batch's sizes, and what meets them in an op is cut
@@ -179,7 +179,7 @@ function Loss:see(op)
   return by_row and self:of_rows(op) or self:of_constants(op)
 end
 
----Makes the next call of `share` one for some rows.
+---Makes the next call of `weighted` one for some rows.
 ---@param first integer
 ---@param count integer
 function Loss:start(first, count)
@@ -200,7 +200,7 @@ function Loss:target(x, index)
 end
 
 -- The usual loss is known without watching it, which takes longer than its ops do for a small model.
-function Loss:class_share(fn, scores, ids, ...)
+function Loss:weighted_class_loss(fn, scores, ids, ...)
   if not (CLASS_LOSSES[fn] and select("#", ...) == 0 and dt.is_tensor(scores) and dt.is_tensor(ids)) then return nil end
   local place, key = observe.fact(self, scores).place, observe.fact(self, ids).key
   if not (key and place and place.dim == 0 and place.outer == 1 and ids.ndim > 0
@@ -214,10 +214,10 @@ end
 ---@param fn function the user's
 ---@param ... any outputs and targets
 ---@return boolean split false if the loss needs the whole batch at once
----@return any share
-function Loss:share(fn, ...)
-  local share = self:class_share(fn, ...)
-  if share then return true, share end
+---@return any weighted
+function Loss:weighted(fn, ...)
+  local weighted = self:weighted_class_loss(fn, ...)
+  if weighted then return true, weighted end
   local ok, result = errors.attempt(observe.run, self, fn, ...)
   if self.stopped then return false end
   errors.rethrow(ok, result)

@@ -55,7 +55,7 @@ end
 -- The C functions that give the same global value in another layout, or under another handle.
 local COPIES = {
   [C.dt_make_detached] = true, [C.dt_make_handle] = true, [C.dt_to_device] = true, [C.dt_distribute] = true,
-  [C.dt_redistribute_as] = true, [C.dt_full_tensor] = true, [C.dt_lend] = true,
+  [C.dt_redistribute_as] = true, [C.dt_full_tensor] = true, [C.dt_unshard] = true,
 }
 local FACTORIES = {[C.dt_make_full] = true, [C.dt_make_pattern] = true, [C.dt_make_from_values] = true}
 

@@ -159,7 +159,7 @@ function RowCheck:pass_on(tensors)
 end
 
 -- Where the rows could not be followed, the rule for inputs holds: they are in dim 0.
-function RowCheck:settle(fact, x)
+function RowCheck:resolve(fact, x)
   if fact.kind ~= "unknown" and fact.kind ~= "mixed" then return {kind = fact.kind, place = fact.place} end
   local info = handles.info(OP, x)
   if info.ndim > 0 and info.shape[0] % self.rows == 0 then return {kind = "rows", place = FRONT} end
@@ -182,7 +182,7 @@ function RowCheck:finish(tensors)
   end
   local facts = {}
   for i, x in ipairs(tensors) do
-    facts[i] = self:settle(self.passed[i], x)
+    facts[i] = self:resolve(self.passed[i], x)
   end
   return facts
 end

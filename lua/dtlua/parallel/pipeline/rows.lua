@@ -41,8 +41,8 @@ end
 local function mean_of(parts, sizes, total)
   local mean
   for micro, part in ipairs(parts) do
-    local share = rows.widen(part) * (sizes[micro] / total)
-    mean = mean and mean + share or share
+    local weighted = rows.widen(part) * (sizes[micro] / total)
+    mean = mean and mean + weighted or weighted
   end
   return mean:to(parts[1].dtype)
 end

@@ -4,9 +4,9 @@
 -- shapes that it will receive, and how all keep the same identities and random offsets.
 
 local Batch = require "dtlua.parallel.pipeline.batch"
-local Borrowing = require "dtlua.parallel.pipeline.borrowing"
+local TiedReplicas = require "dtlua.parallel.pipeline.tied_replicas"
 local Findings = require "dtlua.parallel.pipeline.findings"
-local Handover = require "dtlua.parallel.pipeline.handover"
+local StageActivations = require "dtlua.parallel.pipeline.stage_activations"
 local Loss = require "dtlua.parallel.pipeline.loss"
 local RowCheck = require "dtlua.parallel.pipeline.row_check"
 local autograd = require "dtlua.autograd"
@@ -30,16 +30,16 @@ local LANE = 2 ^ 20
 ---@field loss function? nil to keep the outputs
 ---@field sizes integer[] of the micro-batches
 ---@field total integer their sum
----@field handovers dtlua.pipeline.Handover[][] what each stage gives, by micro-batch; from 0, for the inputs
----@field targets dtlua.pipeline.Handover of the whole batch
+---@field activations dtlua.pipeline.StageActivations[][] what each stage gives, by micro-batch; from 0, for the inputs
+---@field targets dtlua.pipeline.StageActivations of the whole batch
 ---@field check dtlua.pipeline.RowCheck? if this kind of batch is new
 ---@field findings dtlua.pipeline.Findings
----@field shares dtlua.pipeline.Loss
+---@field losses dtlua.pipeline.Loss
 ---@field joins boolean? whether the loss needs the outputs of all micro-batches at once
----@field joined_loss dtlua.pipeline.Handover? that loss
+---@field joined_loss dtlua.pipeline.StageActivations? that loss
 ---@field draws integer[] by micro-batch, so far
 ---@field anchor dt.Tensor
----@field borrowing dtlua.pipeline.Borrowing
+---@field tied dtlua.pipeline.TiedReplicas
 local Run = {}
 Run.__index = Run
 
@@ -73,31 +73,32 @@ function Run:whole_loss(outputs)
   return check_loss((self.loss(self:with_targets(outputs, self.targets:read(self.anchor)))))
 end
 
----@return dt.Tensor? share nil if the loss cannot be split
-function Run:share_of_loss(micro, outputs)
+---@return dt.Tensor? weighted nil if the loss cannot be split
+function Run:weighted_loss(micro, outputs)
   local tensors, outlines = tensors_of(outputs)
-  local shares, targets = self.shares, self.targets:read(self.anchor)
-  shares:start(micro == 1 and 0 or shares.first + shares.count, self.sizes[micro])
+  local losses, targets = self.losses, self.targets:read(self.anchor)
+  losses:start(micro == 1 and 0 or losses.first + losses.count, self.sizes[micro])
   for i, x in ipairs(tensors) do
-    tensors[i] = shares:output(x, self.findings.facts[i])
+    tensors[i] = losses:output(x, self.findings.facts[i])
   end
   for i, x in ipairs(targets) do
-    shares:target(x, i)
+    losses:target(x, i)
   end
-  local split, share = shares:share(self.loss, self:with_targets(pack(trees.fill_all(outlines, tensors)), targets))
+  local filled = pack(trees.fill_all(outlines, tensors))
+  local split, weighted = losses:weighted(self.loss, self:with_targets(filled, targets))
   if not split and micro > 1 then
     errors.raise(OP, "the loss ran other ops for micro-batch %d than for the first; it is called for each, so it must "
       .. "not change from one call to the next", micro - 1)
   end
-  return split and check_loss(share) or nil
+  return split and check_loss(weighted) or nil
 end
 
 ---The last stage's outputs for the whole batch.
 ---@return any ...
 function Run:join()
-  local handovers, taken, tensors = self.handovers[#self.stages], {}, {}
-  for micro, handover in ipairs(handovers) do
-    taken[micro] = handover:take(self.anchor)
+  local micro_batches, taken, tensors = self.activations[#self.stages], {}, {}
+  for micro, passed in ipairs(micro_batches) do
+    taken[micro] = passed:take(self.anchor)
   end
   for i = 1, #taken[1] do
     local parts = {}
@@ -106,11 +107,11 @@ function Run:join()
     end
     tensors[i] = #parts == 1 and parts[1] or rows.join(parts, self.findings.facts[i], self.sizes, self.total)
   end
-  return trees.fill_all(handovers[1].outlines, tensors)
+  return trees.fill_all(micro_batches[1].outlines, tensors)
 end
 
 function Run:call_stage(position, micro)
-  local stage, given = self.stages[position], self.handovers[position - 1][micro]
+  local stage, given = self.stages[position], self.activations[position - 1][micro]
   local inputs, check = given:take(self.anchor), micro == 1 and self.check
   local outputs = check and pack(check:run(position, inputs, stage.run, trees.fill_all(given.outlines, inputs)))
     or pack(stage.run(trees.fill_all(given.outlines, inputs)))
@@ -125,41 +126,41 @@ end
 function Run:forward(position, micro)
   local outputs, mesh = self:call_stage(position, micro), self.stages[position].mesh
   if position == #self.stages and self.loss and not self.joins then
-    local share = #self.sizes == 1 and self:whole_loss(outputs) or self:share_of_loss(micro, outputs)
-    outputs, self.joins = share and pack(share) or outputs, not share
+    local weighted = #self.sizes == 1 and self:whole_loss(outputs) or self:weighted_loss(micro, outputs)
+    outputs, self.joins = weighted and pack(weighted) or outputs, not weighted
   end
-  self.handovers[position][micro] = Handover.new(mesh, unpack(outputs, 1, outputs.n))
+  self.activations[position][micro] = StageActivations.new(mesh, unpack(outputs, 1, outputs.n))
   if self.joins and position == #self.stages and micro == #self.sizes then
-    self.joined_loss = Handover.new(mesh, self:whole_loss(pack(self:join())))
+    self.joined_loss = StageActivations.new(mesh, self:whole_loss(pack(self:join())))
   end
-  return self.handovers[position][micro], self.joined_loss
+  return self.activations[position][micro], self.joined_loss
 end
 
 -- Data-parallel gradients are reduced by the last backward on their mesh.
 function Run:syncs(position, micro)
   local mesh = self.stages[position].mesh
   for earlier = 1, mesh and position - 1 or 0 do
-    if self.stages[earlier].mesh == mesh and self.handovers[earlier][micro].root then return false end
+    if self.stages[earlier].mesh == mesh and self.activations[earlier][micro].root then return false end
   end
   return micro == #self.sizes
 end
 
-local function seed(handover)
-  local loss = handover.items[1]
+local function seed(passed)
+  local loss = passed.items[1]
   loss.grad = dt.ones({}, {dtype = loss.value.dtype, device = loss.value.device, mesh = loss.mesh})
-  return handover
+  return passed
 end
 
 -- It returns what holds gradients, so that those outlive the task's scope.
 function Run:backward(position, micro)
-  local handover, is_last = self.handovers[position][micro], position == #self.stages
+  local passed, is_last = self.activations[position][micro], position == #self.stages
   if is_last and not self.joins then
-    seed(handover)
+    seed(passed)
   elseif is_last and micro == 1 then
-    seed(self.joined_loss):backward(not handover.root)
+    seed(self.joined_loss):backward(not passed.root)
   end
-  handover:backward(self:syncs(position, micro))
-  return self.handovers[position - 1][micro], self.targets, self.joins and self.handovers[position]
+  passed:backward(self:syncs(position, micro))
+  return self.activations[position - 1][micro], self.targets, self.joins and self.activations[position]
 end
 
 ---@param task dtlua.pipeline.Task
@@ -167,7 +168,7 @@ function Run:perform(task)
   local position, micro = task.stage, task.micro
   local mesh, work = self.stages[position].mesh, task.backward and self.backward or self.forward
   local function scoped()
-    self.borrowing:within(position, dt.scope, work, self, position, micro)
+    self.tied:within(position, dt.scope, work, self, position, micro)
   end
   local draws = self.draws[micro] + random.ahead((micro - 1) * LANE + self.draws[micro], function()
     if mesh then mesh:use(scoped) else scoped() end
@@ -184,9 +185,9 @@ function Run:send(ended)
   local started = {}
   for _, task in ipairs(ended) do
     if task.backward then
-      self.handovers[task.stage - 1][task.micro]:send_back(started)
+      self.activations[task.stage - 1][task.micro]:send_back(started)
     elseif task.stage < #self.stages then
-      self.handovers[task.stage][task.micro]:send(self.stages[task.stage + 1].mesh, started)
+      self.activations[task.stage][task.micro]:send(self.stages[task.stage + 1].mesh, started)
     end
   end
   -- On the CPU nothing moves data while a kernel runs, so a sender that went on would hold its receiver up.
@@ -214,7 +215,7 @@ function Run:walk(name)
     used = draws > 0 and (micro - 1) * LANE + draws or used
   end
   random.skip(used)
-  self.borrowing:settle()
+  self.tied:return_gradients()
 end
 
 ---@param settings dtlua.pipeline.Settings
@@ -225,21 +226,21 @@ end
 local function open(settings, inputs, targets, loss)
   local stages = settings.stages
   local sizes, total = Batch.sizes(inputs, targets, settings.microbatches)
-  local run = {stages = stages, loss = loss, sizes = sizes, total = total, handovers = {}, draws = {}}
-  run.findings, run.shares = Findings.of(settings, inputs, sizes[1]), Loss.new(total)
+  local run = {stages = stages, loss = loss, sizes = sizes, total = total, activations = {}, draws = {}}
+  run.findings, run.losses = Findings.of(settings, inputs, sizes[1]), Loss.new(total)
   run.check = #sizes > 1 and not run.findings.facts and RowCheck.new(inputs, sizes[1], not settings.mix_rows) or nil
   local first = fields.find_state(stages[1].run)
   inputs:bring(stages[1].mesh, first and first.has_input_fn)
   targets:bring(stages[#stages].mesh, false)
-  run.handovers[0], run.targets = inputs:cut(sizes, total), targets:cut({total}, total)[1]
+  run.activations[0], run.targets = inputs:cut(sizes, total), targets:cut({total}, total)[1]
   for position = 1, #stages do
-    run.handovers[position] = {}
+    run.activations[position] = {}
   end
   for micro = 1, #sizes do
     run.draws[micro] = 0
   end
   run.anchor = dt.empty({0}, {requires_grad = autograd.is_recording()})
-  run.borrowing = Borrowing.open(stages)
+  run.tied = TiedReplicas.open(stages)
   return setmetatable(run, Run)
 end
 
@@ -253,13 +254,13 @@ local passes = {}
 function passes.step(settings, inputs, targets)
   local run = open(settings, inputs, targets, settings.loss)
   run:walk(autograd.is_recording() and settings.schedule or nil)
-  run.shares:close()
-  local outer, total = {run.targets, unpack(run.handovers[0])}, nil
-  for _, handover in ipairs(run.joins and {run.joined_loss} or run.handovers[#run.stages]) do
-    local share = handover.items[1].value
-    total = total and total + share or share
+  run.losses:close()
+  local outer, total = {run.targets, unpack(run.activations[0])}, nil
+  for _, passed in ipairs(run.joins and {run.joined_loss} or run.activations[#run.stages]) do
+    local weighted = passed.items[1].value
+    total = total and total + weighted or weighted
   end
-  Handover.backward_together(outer)
+  StageActivations.backward_together(outer)
   return total.mesh and total:redistribute(settings.span or total.mesh, {}) or total
 end
 

@@ -46,7 +46,7 @@ end
 
 -- A tensor that several stages share may lie on the mesh of any, so it counts only if nothing else tells.
 local function infer_mesh(position, module, users)
-  local found, borrowed = fields.state(OP, module).mesh, nil
+  local found, shared_mesh = fields.state(OP, module).mesh, nil
   if found then return found end
   local function note(mesh)
     if found and mesh and mesh ~= found then
@@ -60,10 +60,10 @@ local function infer_mesh(position, module, users)
     for _, field in ipairs(state.fields) do
       local mesh = field.slot and field.slot:metadata().mesh
       if mesh and users[field.slot] == 1 then note(mesh) end
-      borrowed = borrowed or mesh
+      shared_mesh = shared_mesh or mesh
     end
   end)
-  return found or borrowed
+  return found or shared_mesh
 end
 
 local function first_plain(module)

@@ -200,7 +200,7 @@ INLINE floats confine_floats(floats a, float least, float most) {
  * the cost of libmvec's erf, which looks up tables. At 8 the ratio is well past 0 or 1. */
 DT_UNARY(bell, floats, floats, decay_floats(-0.5F * a * a))
 
-INLINE floats dt_share_below_floats(floats a) {
+INLINE floats dt_normal_cdf_floats(floats a) {
     static const float above[] = {2.27499921e-08F, 6.35208607e-06F, 0.000168819286F,
                                   0.00467722211F,  0.0338520072F,   0.398942232F};
     static const float below[] = {1.19751985e-06F, 7.36455113e-05F, 0.00188440876F,

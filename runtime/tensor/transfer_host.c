@@ -1,6 +1,6 @@
 /* Copying a piece between the CPU and another device. Only dense memory crosses. */
-#include "tensor/carriers.h"
 #include "tensor/transfer.h"
+#include "tensor/transfer_paths.h"
 
 static bool is_dense(const dt_tensor *tensor) {
     const dt_piece *piece = dt_tensor_piece(tensor);

@@ -1,5 +1,5 @@
-/* The judge's messages: a headline, what each group of ranks was doing, and the way out. */
-#include "comm/verdict.h"
+/* The coordinator's messages: a headline, what each group of ranks was doing, and the way out. */
+#include "comm/watchdog/diagnosis.h"
 
 #include <stdarg.h>
 #include <stdio.h>
@@ -16,7 +16,7 @@ __attribute__((format(printf, 2, 3))) static void add(char *text, const char *fo
     size_t used = strlen(text);
     va_list arguments;
     va_start(arguments, format);
-    vsnprintf(text + used, DT_MAX_VERDICT - used, format, arguments);
+    vsnprintf(text + used, DT_MAX_DIAGNOSIS - used, format, arguments);
     va_end(arguments);
 }
 
@@ -65,7 +65,7 @@ static void list_awaited(const dt_report *report, rank_list *list) {
     }
 }
 
-static void clear_marks(dt_witness *all) {
+static void clear_marks(dt_rank_state *all) {
     for (int rank = 0; rank < dt_world.size; rank++) {
         all[rank].marked = false;
     }
@@ -73,7 +73,7 @@ static void clear_marks(dt_witness *all) {
 
 /* ---- Silence ---- */
 
-dt_text dt_word_silence(dt_witness *all) {
+dt_text dt_word_silence(dt_rank_state *all) {
     dt_text text = {""};
     clear_marks(all);
     for (int first = 0; first < dt_world.size; first++) {
@@ -103,22 +103,23 @@ dt_text dt_word_silence(dt_witness *all) {
 /* ---- Groups ---- */
 
 typedef struct scene {
-    dt_witness *all;
+    dt_rank_state *all;
     const dt_report *dispute; /* or NULL */
 } scene;
 
-/* A rank may have posted a transfer and run on, and then only its rival knows what that was. */
+/* A rank may have posted a transfer and run on, and then only its peer knows what that was.
+ */
 static const char *deed_of(const scene *s, int rank) {
-    const dt_witness *witness = &s->all[rank];
-    if (s->dispute && rank == s->dispute->rival &&
-        !(witness->report && witness->report->stage == DT_STAGE_DISPUTED)) {
-        return s->dispute->rival_text;
+    const dt_rank_state *state = &s->all[rank];
+    if (s->dispute && rank == s->dispute->other_rank &&
+        !(state->report && state->report->stage == DT_STAGE_DISPUTED)) {
+        return s->dispute->other_text;
     }
-    return witness->report ? witness->report->text : "busy with other work";
+    return state->report ? state->report->text : "busy with other work";
 }
 
-static const char *where_of(const dt_witness *witness) {
-    return witness->report && witness->place ? witness->place->where : "";
+static const char *where_of(const dt_rank_state *state) {
+    return state->report && state->place ? state->place->where : "";
 }
 
 static bool is_about_tensors(const scene *s) {
@@ -126,8 +127,8 @@ static bool is_about_tensors(const scene *s) {
 }
 
 static bool alike(const scene *s, int a, int b) {
-    const dt_witness *one = &s->all[a];
-    const dt_witness *other = &s->all[b];
+    const dt_rank_state *one = &s->all[a];
+    const dt_rank_state *other = &s->all[b];
     bool other_tensor = is_about_tensors(s) && one->report && other->report &&
                         one->report->identity != other->report->identity;
     return !other_tensor && strcmp(deed_of(s, a), deed_of(s, b)) == 0 &&
@@ -142,13 +143,13 @@ static void add_group(const scene *s, int first, char *text) {
             list_rank(&ranks, rank);
         }
     }
-    const dt_witness *witness = &s->all[first];
+    const dt_rank_state *state = &s->all[first];
     add(text, "\n  %s: %s", name_ranks(ranks).chars, deed_of(s, first));
     rank_list awaited = {0};
-    if (witness->report && !s->dispute) {
-        list_awaited(witness->report, &awaited);
+    if (state->report && !s->dispute) {
+        list_awaited(state->report, &awaited);
     }
-    const char *where = where_of(witness);
+    const char *where = where_of(state);
     add(text, "%s%s", *where || awaited.count ? "\n    " : "", where);
     if (awaited.count > 0) {
         add(text, "%s", *where ? ", " : "");
@@ -175,7 +176,7 @@ static void add_groups(const scene *s, bool with_bystanders, char *text) {
         if (s->all[rank].marked || !(second_round || s->all[rank].involved)) {
             continue;
         }
-        if (strlen(text) + RESERVE < DT_MAX_VERDICT) {
+        if (strlen(text) + RESERVE < DT_MAX_DIAGNOSIS) {
             add_group(s, rank, text);
         } else {
             left_out += second_round;
@@ -188,7 +189,7 @@ static void add_groups(const scene *s, bool with_bystanders, char *text) {
 
 /* ---- Messages ---- */
 
-static void add_wait(const dt_witness *all, int rank, const char *verb, double seconds,
+static void add_wait(const dt_rank_state *all, int rank, const char *verb, double seconds,
                      char *text) {
     rank_list awaited = {0};
     list_awaited(all[rank].report, &awaited);
@@ -197,12 +198,12 @@ static void add_wait(const dt_witness *all, int rank, const char *verb, double s
 }
 
 /* The advice of a rank that is the only one to have any, or NULL. */
-static const char *lone_advice(const dt_witness *all) {
+static const char *lone_advice(const dt_rank_state *all) {
     const char *advice = NULL;
     int count = 0;
-    for (const dt_witness *witness = all; witness < all + dt_world.size; witness++) {
-        if (witness->report && witness->place && witness->place->advice[0]) {
-            advice = witness->place->advice;
+    for (const dt_rank_state *state = all; state < all + dt_world.size; state++) {
+        if (state->report && state->place && state->place->advice[0]) {
+            advice = state->place->advice;
             count++;
         }
     }
@@ -224,7 +225,8 @@ static const struct {
                            "--check requires that ranks which communicate do so from one line."},
 };
 
-void dt_word_verdict(dt_witness *all, dt_trouble trouble, int cause, char text[DT_MAX_VERDICT]) {
+void dt_word_diagnosis(dt_rank_state *all, dt_trouble trouble, int cause,
+                       char text[DT_MAX_DIAGNOSIS]) {
     scene s = {all, trouble == DT_TROUBLE_DISPUTE ? all[cause].report : NULL};
     const char *advice = lone_advice(all);
     text[0] = '\0';
@@ -240,7 +242,7 @@ void dt_word_verdict(dt_witness *all, dt_trouble trouble, int cause, char text[D
                           "those are on different meshes.";
     } else {
         dt_difference difference = all[cause].report->difference;
-        all[all[cause].report->rival].involved = true;
+        all[all[cause].report->other_rank].involved = true;
         add(text, "%s", DISPUTES[difference].headline);
         advice = advice && difference == DT_DIFFERENT_CALL ? advice : DISPUTES[difference].advice;
     }
@@ -250,7 +252,7 @@ void dt_word_verdict(dt_witness *all, dt_trouble trouble, int cause, char text[D
     }
 }
 
-void dt_word_warning(dt_witness *all, int cause, char text[DT_MAX_VERDICT]) {
+void dt_word_warning(dt_rank_state *all, int cause, char text[DT_MAX_DIAGNOSIS]) {
     text[0] = '\0';
     add_wait(all, cause, "has waited", dt_config.warn_after, text);
     add(text, ", and gives up after %g s", dt_config.timeout);

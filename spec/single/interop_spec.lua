@@ -267,7 +267,7 @@ end
 describe("on a GPU", function()
   if dt.default_device() ~= "cuda" then return end
 
-  it("a loan ends only when the queued work is done, and must be on this rank's GPU", function()
+  it("external memory is released only when the queued work is done, and must be on this rank's GPU", function()
     local x = dt.ones {1000}
     local out = x:to_dlpack()
     local deleter, deletions = out.deleter, 0

@@ -1,6 +1,6 @@
 /* Finding out which ranks hold which keys, and so who stores what. */
-#ifndef DT_IO_CHECKPOINT_ROSTER_H
-#define DT_IO_CHECKPOINT_ROSTER_H
+#ifndef DT_IO_CHECKPOINT_SAVE_PLAN_H
+#define DT_IO_CHECKPOINT_SAVE_PLAN_H
 
 #include <jansson.h>
 
@@ -14,7 +14,7 @@ typedef struct dt_item {
     const char *text;
     dt_dtype dtype; /* of the tensor, on the disk */
 
-    /* These start as zeros, and the roster sets them. */
+    /* These start as zeros, and dt_plan_save sets them. */
     const char *tie;  /* the least key under which this rank has the same tensor, if another */
     dt_tensor *value; /* the tensor with no Partial axes, if this rank needs it; to be released */
     int32_t
@@ -25,6 +25,6 @@ typedef struct dt_item {
 
 /* All ranks call this, and it fails on all or on none. It reorders the items. `entries` gets the
  * manifest's entries, with no pieces yet. `what` is the signature. */
-dt_status dt_roster_call(const char *what, dt_item *items, int64_t count, json_t *entries);
+dt_status dt_plan_save(const char *what, dt_item *items, int64_t count, json_t *entries);
 
 #endif

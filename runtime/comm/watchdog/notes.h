@@ -1,11 +1,11 @@
-/* What ranks and the judge, which runs on rank 0, tell each other beside the links. */
-#ifndef DT_COMM_NOTES_H
-#define DT_COMM_NOTES_H
+/* What ranks and the coordinator, which runs on rank 0, tell each other beside the links. */
+#ifndef DT_COMM_WATCHDOG_NOTES_H
+#define DT_COMM_WATCHDOG_NOTES_H
 
 #include "comm/comm.h"
 
 typedef enum dt_note_kind {
-    /* To the judge. */
+    /* To the coordinator. */
     DT_NOTE_BEAT,    /* a rank sends the next only after the echo, so none pile up */
     DT_NOTE_REPORT,  /* a dt_report */
     DT_NOTE_RESUMED, /* the wait that was reported has moved on */
@@ -14,15 +14,15 @@ typedef enum dt_note_kind {
     DT_NOTE_CLAIM,   /* this rank would like to tell the user why the job ends */
 
     /* From it. */
-    DT_NOTE_ECHO,    /* a text that names the silent ranks, if there are any */
-    DT_NOTE_VERDICT, /* a text, and the status as the value: communication has ended */
-    DT_NOTE_LOCATED, /* the verdict's text again, with the places */
-    DT_NOTE_SPEAKER  /* the value is the rank whose claim came first */
+    DT_NOTE_ECHO,      /* a text that names the silent ranks, if there are any */
+    DT_NOTE_DIAGNOSIS, /* a text, and the status as the value: communication has ended */
+    DT_NOTE_LOCATED,   /* the diagnosis again, with the places */
+    DT_NOTE_SPEAKER    /* the value is the rank whose claim came first */
 } dt_note_kind;
 
 enum {
-    DT_MAX_VERDICT = 2000,
-    DT_MAX_DEED = 216,
+    DT_MAX_DIAGNOSIS = 2000,
+    DT_MAX_CALL_TEXT = 216,
     DT_MAX_HOST = 64
 };
 
@@ -48,25 +48,25 @@ typedef enum dt_difference {
 } dt_difference;
 
 /* Where a wait stands with one peer, in messages since the epoch began. */
-typedef struct dt_standing {
+typedef struct dt_peer_progress {
     int64_t rank;
     uint64_t offered; /* the most that this rank can start to send before its wait is over */
     uint64_t needed;  /* the wait needs this many of the peer's; 0 if it does not wait for it */
-} dt_standing;
+} dt_peer_progress;
 
 typedef struct dt_report {
     dt_stage stage;
     dt_difference difference; /* these three are for a dispute */
-    int32_t rival;
-    char rival_text[DT_MAX_DEED];
-    char text[DT_MAX_DEED];
+    int32_t other_rank;
+    char other_text[DT_MAX_CALL_TEXT];
+    char text[DT_MAX_CALL_TEXT];
     uint64_t identity;
     int64_t peer_count;
-    dt_standing peers[]; /* those that it has ever had a message for, by rank */
+    dt_peer_progress peers[]; /* those that it has ever had a message for, by rank */
 } dt_report;
 
 static inline size_t dt_report_bytes(int64_t peer_count) {
-    return sizeof(dt_report) + (size_t)peer_count * sizeof(dt_standing);
+    return sizeof(dt_report) + (size_t)peer_count * sizeof(dt_peer_progress);
 }
 
 /* What only the script's side knows about a wait. */

@@ -1,14 +1,14 @@
 /* Counting a dry run's memory and work. */
-#include "profile/ledger.h"
+#include "profile/op_counts.h"
 
 #include "base/hash.h"
 #include "comm/comm.h"
-#include "layout/bundle.h"
+#include "layout/bucket.h"
 #include "reshard/plan.h"
 #include "reshard/route.h"
-#include "tensor/carriers.h"
+#include "tensor/transfer_paths.h"
 
-dt_ledger dt_dry_ledger;
+dt_op_counts dt_dry_counts;
 
 typedef struct known_spec {
     dt_entry entry;
@@ -33,12 +33,12 @@ static dt_status number_of(const dt_spec *spec, int32_t *number) {
     DT_TRY(dt_largest_piece(spec, &largest));
     DT_TRY(DT_LIST_ADD(&unseen_bytes,
                        (largest - dt_facts(spec)->local.numel) * dt_dtype_size(spec->dtype)));
-    DT_TRY(DT_LIST_ADD(&dt_dry_ledger.specs, dt_spec_retain(spec)));
+    DT_TRY(DT_LIST_ADD(&dt_dry_counts.specs, dt_spec_retain(spec)));
     known_spec *known = malloc(sizeof *known);
     if (!known) {
         return dt_no_memory();
     }
-    *number = (int32_t)dt_dry_ledger.specs.count;
+    *number = (int32_t)dt_dry_counts.specs.count;
     *known = (known_spec){{NULL, hash}, spec, *number};
     return dt_table_insert(&known_specs, &known->entry);
 }
@@ -49,12 +49,12 @@ static dt_status note_memory(dt_storage *storage, const dt_spec *spec, int chang
     dt_memory *memory = &dt_tensor_memory;
     memory->unseen += change * unseen_bytes.items[storage->spec_number - 1];
     memory->pressure |= memory->live + memory->unseen > memory->limit;
-    return DT_LIST_ADD(&dt_dry_ledger.events, change * storage->spec_number);
+    return DT_LIST_ADD(&dt_dry_counts.events, change * storage->spec_number);
 }
 
 static void observe_memory(dt_storage *storage, const dt_spec *spec, int change) {
-    if (dt_dry_ledger.failure == DT_OK) {
-        dt_dry_ledger.failure = note_memory(storage, spec, change);
+    if (dt_dry_counts.failure == DT_OK) {
+        dt_dry_counts.failure = note_memory(storage, spec, change);
     }
 }
 
@@ -67,13 +67,13 @@ static dt_status count(const dt_tally *sample) {
             return DT_OK;
         }
     }
-    DT_TRY(DT_LIST_RESERVE(&dt_dry_ledger.tallies, 1));
+    DT_TRY(DT_LIST_RESERVE(&dt_dry_counts.tallies, 1));
     dt_tally *tally = malloc(sizeof *tally);
     if (!tally) {
         return dt_no_memory();
     }
     *tally = (dt_tally){{NULL, hash}, sample->key, 1};
-    dt_dry_ledger.tallies.items[dt_dry_ledger.tallies.count++] = tally;
+    dt_dry_counts.tallies.items[dt_dry_counts.tallies.count++] = tally;
     return dt_table_insert(&tallies, &tally->entry);
 }
 
@@ -107,28 +107,28 @@ static dt_status observe_work(const dt_work *work) {
     }
     DT_TRY(note_transfer(specs[1], specs[0]));
     sample.key.implicit = dt_work_is_implicit;
-    dt_dry_ledger.unlabelled++;
+    dt_dry_counts.unlabelled++;
     return DT_LIST_ADD(&unlabelled, sample);
 }
 
-dt_status dt_ledger_label(int64_t site) {
+dt_status dt_op_counts_label(int64_t site) {
     for (int64_t i = 0; i < unlabelled.count; i++) {
         unlabelled.items[i].key.site = site;
         DT_TRY(count(&unlabelled.items[i]));
     }
-    unlabelled.count = dt_dry_ledger.unlabelled = 0;
-    return dt_dry_ledger.failure;
+    unlabelled.count = dt_dry_counts.unlabelled = 0;
+    return dt_dry_counts.failure;
 }
 
-void dt_ledger_open(void) {
+void dt_op_counts_open(void) {
     dt_work_observer = observe_work;
     dt_memory_observer = observe_memory;
 }
 
-int dt_ledger_position(const dt_mesh *mesh, int32_t rank) {
-    for (int64_t i = 0; mesh && i < dt_dry_ledger.likenesses.count; i++) {
-        if (dt_dry_ledger.likenesses.items[i].mesh == mesh) {
-            int32_t counterpart = dt_dry_ledger.likenesses.items[i].counterparts[rank];
+int dt_op_counts_position(const dt_mesh *mesh, int32_t rank) {
+    for (int64_t i = 0; mesh && i < dt_dry_counts.likenesses.count; i++) {
+        if (dt_dry_counts.likenesses.items[i].mesh == mesh) {
+            int32_t counterpart = dt_dry_counts.likenesses.items[i].counterparts[rank];
             return counterpart < 0 ? -1 : mesh->positions[counterpart];
         }
     }

@@ -1,5 +1,5 @@
-/* A rank's side of watching: its thread, its notes, and what it has heard from the judge. */
-#include "comm/watch.h"
+/* A rank's watchdog: its thread, its notes, and what it has heard from the coordinator. */
+#include "comm/watchdog/watchdog.h"
 
 #include <math.h>
 #include <pthread.h>
@@ -11,42 +11,42 @@
 #include <unistd.h>
 
 #include "base/settings.h"
-#include "comm/judge.h"
 #include "comm/link.h"
+#include "comm/watchdog/coordinator.h"
 
 static const double TICK_SECONDS = 0.025;
-static const double ANSWER_SECONDS = 3; /* more than the judge ever takes */
+static const double ANSWER_SECONDS = 3; /* more than the coordinator ever takes */
 
-typedef struct letter {
-    struct letter *next;
+typedef struct outgoing_note {
+    struct outgoing_note *next;
     MPI_Request request;
     dt_note *note;
-} letter;
+} outgoing_note;
 
 uint64_t dt_epoch = 1;
-_Atomic uint64_t dt_condemned_epoch;
+_Atomic uint64_t dt_diagnosed_epoch;
 
 static MPI_Comm channel = MPI_COMM_NULL;
 static pthread_t thread;
 static pid_t owner; /* the process that has the thread, or 0 */
-static bool verdict_is_fresh;
+static bool diagnosis_is_fresh;
 
 /* What the two threads share. */
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
 static pthread_cond_t stop_signal = PTHREAD_COND_INITIALIZER;
 static bool stopping;
-static letter *outbox;
-static dt_status verdict_status;
-static char verdict[DT_MAX_VERDICT];
+static outgoing_note *outbox;
+static dt_status diagnosis_status;
+static char diagnosis[DT_MAX_DIAGNOSIS];
 static dt_text silence;
-static _Atomic bool judge_is_silent;
+static _Atomic bool coordinator_is_silent;
 static _Atomic uint64_t located_epoch;
 static _Atomic int speaker = -1;
 
 /* ---- Sending ---- */
 
 void dt_note_send(int rank, const dt_note *head, const void *body, size_t bytes) {
-    letter *sent = malloc(sizeof *sent + sizeof *head + bytes);
+    outgoing_note *sent = malloc(sizeof *sent + sizeof *head + bytes);
     if (!sent) {
         return;
     }
@@ -65,7 +65,7 @@ void dt_note_send(int rank, const dt_note *head, const void *body, size_t bytes)
     pthread_mutex_unlock(&lock);
 }
 
-static void tell_judge(dt_note_kind kind, const void *body, size_t bytes) {
+static void tell_coordinator(dt_note_kind kind, const void *body, size_t bytes) {
     if (owner) {
         dt_note_send(0, &(dt_note){.kind = kind, .epoch = dt_epoch}, body, bytes);
     }
@@ -73,8 +73,8 @@ static void tell_judge(dt_note_kind kind, const void *body, size_t bytes) {
 
 static void clear_outbox(void) {
     pthread_mutex_lock(&lock);
-    for (letter **link = &outbox; *link;) {
-        letter *sent = *link;
+    for (outgoing_note **link = &outbox; *link;) {
+        outgoing_note *sent = *link;
         int done = 0;
         MPI_Test(&sent->request, &done, MPI_STATUS_IGNORE);
         if (done) {
@@ -96,18 +96,18 @@ typedef struct pulse {
     bool warned;
 } pulse;
 
-static void hear_judge(pulse *own, const dt_note *note) {
+static void hear_coordinator(pulse *own, const dt_note *note) {
     pthread_mutex_lock(&lock);
     if (note->kind == DT_NOTE_ECHO) {
         *own = (pulse){.now = own->now, .echoed = own->now};
         snprintf(silence.chars, sizeof silence.chars, "%s", note->body);
     } else if (note->kind == DT_NOTE_SPEAKER) {
         speaker = note->value;
-    } else if (note->epoch >= dt_condemned_epoch) {
-        verdict_status = note->value;
-        snprintf(verdict, sizeof verdict, "%s", note->body);
+    } else if (note->epoch >= dt_diagnosed_epoch) {
+        diagnosis_status = note->value;
+        snprintf(diagnosis, sizeof diagnosis, "%s", note->body);
         located_epoch = note->kind == DT_NOTE_LOCATED ? note->epoch : located_epoch;
-        dt_condemned_epoch = note->epoch;
+        dt_diagnosed_epoch = note->epoch;
     }
     pthread_mutex_unlock(&lock);
 }
@@ -127,26 +127,26 @@ static bool receive_note(pulse *own) {
     bool received = note && MPI_Recv(note, bytes, MPI_BYTE, status.MPI_SOURCE, 0, channel,
                                      MPI_STATUS_IGNORE) == MPI_SUCCESS;
     if (received && note->kind < DT_NOTE_ECHO) {
-        dt_judge_hear(status.MPI_SOURCE, note, own->now);
+        dt_coordinator_hear(status.MPI_SOURCE, note, own->now);
     } else if (received) {
-        hear_judge(own, note);
+        hear_coordinator(own, note);
     }
     free(note);
     return received;
 }
 
-/* The last rank speaks for a silent judge, since it is on another host if any rank is. */
+/* The last rank speaks for a silent coordinator, since it is on another host if any rank is. */
 static void beat(pulse *own) {
     double quiet = own->now - own->echoed;
     if (!own->beating && quiet >= dt_silence_seconds() / 5) {
         own->beating = true;
         dt_note_send(0, &(dt_note){.kind = DT_NOTE_BEAT}, NULL, 0);
     }
-    judge_is_silent = quiet > dt_silence_seconds();
-    if (judge_is_silent && quiet > dt_config.warn_after && !own->warned &&
+    coordinator_is_silent = quiet > dt_silence_seconds();
+    if (coordinator_is_silent && quiet > dt_config.warn_after && !own->warned &&
         dt_world.rank == dt_world.size - 1) {
         own->warned = true;
-        fprintf(stderr, "dtlua: warning: %s\n", dt_judge_absence().chars);
+        fprintf(stderr, "dtlua: warning: %s\n", dt_coordinator_absence().chars);
     }
 }
 
@@ -175,7 +175,7 @@ static void *watch(void *unused) {
         while (receive_note(&own)) {
         }
         if (dt_world.rank == 0) {
-            dt_judge_deliberate(own.now);
+            dt_coordinator_tick(own.now);
         }
         beat(&own);
         clear_outbox();
@@ -198,7 +198,7 @@ static dt_status start_thread(void) {
     return DT_OK;
 }
 
-dt_status dt_watch_start(MPI_Comm world) {
+dt_status dt_watchdog_start(MPI_Comm world) {
     int level;
     DT_TRY(dt_mpi(MPI_Query_thread(&level)));
     DT_TRY(dt_comm_find_least(&level));
@@ -209,13 +209,13 @@ dt_status dt_watch_start(MPI_Comm world) {
     char host[DT_MAX_HOST] = "";
     gethostname(host, sizeof host - 1);
     char *hosts;
-    DT_TRY(dt_judge_open(&hosts));
+    DT_TRY(dt_coordinator_open(&hosts));
     DT_TRY(dt_mpi(MPI_Allgather(host, sizeof host, MPI_CHAR, hosts, sizeof host, MPI_CHAR, world)));
     return start_thread();
 }
 
 /* Notes that are still on their way keep their memory, and the channel stays for them. */
-void dt_comm_stop_watching(void) {
+void dt_watchdog_stop(void) {
     if (owner == getpid()) {
         pthread_mutex_lock(&lock);
         stopping = true;
@@ -230,30 +230,30 @@ void dt_comm_stop_watching(void) {
 
 static void await(bool (*has_answer)(void)) {
     double deadline = dt_seconds() + ANSWER_SECONDS;
-    while (owner && !has_answer() && !judge_is_silent && dt_seconds() < deadline) {
+    while (owner && !has_answer() && !coordinator_is_silent && dt_seconds() < deadline) {
         nanosleep(&(struct timespec){.tv_nsec = 2000000}, NULL);
     }
 }
 
-void dt_watch_report(const dt_report *report) {
-    tell_judge(DT_NOTE_REPORT, report, dt_report_bytes(report->peer_count));
+void dt_watchdog_report(const dt_report *report) {
+    tell_coordinator(DT_NOTE_REPORT, report, dt_report_bytes(report->peer_count));
 }
 
-void dt_watch_resume(void) {
-    tell_judge(DT_NOTE_RESUMED, NULL, 0);
+void dt_watchdog_resume(void) {
+    tell_coordinator(DT_NOTE_RESUMED, NULL, 0);
 }
 
-dt_status dt_watch_verdict(void) {
+dt_status dt_watchdog_fail(void) {
     pthread_mutex_lock(&lock);
-    dt_status status = dt_fail(verdict_status, "%s", verdict);
+    dt_status status = dt_fail(diagnosis_status, "%s", diagnosis);
     pthread_mutex_unlock(&lock);
-    verdict_is_fresh = true;
+    diagnosis_is_fresh = true;
     return status;
 }
 
-dt_status dt_watch_appeal(dt_status status) {
-    await(dt_watch_has_verdict);
-    return dt_watch_has_verdict() ? dt_watch_verdict() : status;
+dt_status dt_watchdog_await_diagnosis(dt_status status) {
+    await(dt_watchdog_has_diagnosis);
+    return dt_watchdog_has_diagnosis() ? dt_watchdog_fail() : status;
 }
 
 static bool is_located(void) {
@@ -262,7 +262,7 @@ static bool is_located(void) {
 
 static void add_silence(void) {
     pthread_mutex_lock(&lock);
-    dt_text text = judge_is_silent ? dt_judge_absence() : silence;
+    dt_text text = coordinator_is_silent ? dt_coordinator_absence() : silence;
     pthread_mutex_unlock(&lock);
     if (text.chars[0] && !strstr(dt_last_error(), text.chars)) {
         dt_set_error("%s\n  %s", dt_last_error(), text.chars);
@@ -270,23 +270,23 @@ static void add_silence(void) {
 }
 
 void dt_comm_explain(dt_status status, const char *where, const char *advice) {
-    if (verdict_is_fresh && dt_watch_has_verdict()) {
+    if (diagnosis_is_fresh && dt_watchdog_has_diagnosis()) {
         dt_place place = {"", ""};
         snprintf(place.where, sizeof place.where, "%s", where);
         snprintf(place.advice, sizeof place.advice, "%s", advice);
-        tell_judge(DT_NOTE_PLACE, &place, sizeof place);
+        tell_coordinator(DT_NOTE_PLACE, &place, sizeof place);
         await(is_located);
-        (void)dt_watch_verdict();
-    } else if (status == DT_ERROR_TIMEOUT && !dt_watch_has_verdict()) {
+        (void)dt_watchdog_fail();
+    } else if (status == DT_ERROR_TIMEOUT && !dt_watchdog_has_diagnosis()) {
         add_silence();
     }
-    verdict_is_fresh = false;
+    diagnosis_is_fresh = false;
 }
 
 void dt_comm_raise_alarm(const char *text) {
-    char cut[DT_MAX_VERDICT / 2];
+    char cut[DT_MAX_DIAGNOSIS / 2];
     snprintf(cut, sizeof cut, "%s", text);
-    tell_judge(DT_NOTE_ALARM, cut, strlen(cut) + 1);
+    tell_coordinator(DT_NOTE_ALARM, cut, strlen(cut) + 1);
 }
 
 static bool has_speaker(void) {
@@ -294,7 +294,7 @@ static bool has_speaker(void) {
 }
 
 bool dt_comm_claim_last_word(void) {
-    tell_judge(DT_NOTE_CLAIM, NULL, 0);
+    tell_coordinator(DT_NOTE_CLAIM, NULL, 0);
     await(has_speaker);
     return !has_speaker() || speaker == dt_world.rank;
 }

@@ -1,6 +1,6 @@
 /* Ranks whose pieces all have the same shapes have the same figures, so each such class is worked
  * out once. A thousand ranks usually make a handful. */
-#include "profile/forecast.h"
+#include "profile/estimate.h"
 
 #include <math.h>
 
@@ -21,7 +21,7 @@ static dt_status measure(const dt_spec *spec, int32_t rank, extent *result) {
         return DT_OK;
     }
     dt_piece piece;
-    dt_status status = dt_piece_init(&piece, spec, dt_ledger_position(spec->mesh, rank));
+    dt_status status = dt_piece_init(&piece, spec, dt_op_counts_position(spec->mesh, rank));
     *result = (extent){piece.ndim, (double)piece.numel * dt_dtype_size(spec->dtype),
                        .numel = (double)piece.numel};
     memcpy(result->shape, piece.shape, (size_t)piece.ndim * sizeof *piece.shape);
@@ -35,9 +35,9 @@ static dt_status classify(int32_t **leaders) {
     *leaders = calloc((size_t)dt_world.size, sizeof **leaders);
     dt_status status = hashes && *leaders ? DT_OK : dt_no_memory();
     for (int32_t rank = 0; status == DT_OK && rank < dt_world.size; rank++) {
-        for (int64_t i = 0; status == DT_OK && i < dt_dry_ledger.specs.count; i++) {
+        for (int64_t i = 0; status == DT_OK && i < dt_dry_counts.specs.count; i++) {
             extent piece;
-            status = measure(dt_dry_ledger.specs.items[i], rank, &piece);
+            status = measure(dt_dry_counts.specs.items[i], rank, &piece);
             hashes[rank] =
                 dt_hash(piece.shape, sizeof piece.shape, hashes[rank] + (piece.numel > 0));
         }
@@ -52,17 +52,17 @@ static dt_status classify(int32_t **leaders) {
 }
 
 static dt_status find_peak(int32_t rank, double *peak) {
-    const dt_ledger *ledger = &dt_dry_ledger;
-    double *sizes = malloc(((size_t)ledger->specs.count + 1) * sizeof *sizes);
+    const dt_op_counts *counts = &dt_dry_counts;
+    double *sizes = malloc(((size_t)counts->specs.count + 1) * sizeof *sizes);
     dt_status status = sizes ? DT_OK : dt_no_memory();
-    for (int64_t i = 0; status == DT_OK && i < ledger->specs.count; i++) {
+    for (int64_t i = 0; status == DT_OK && i < counts->specs.count; i++) {
         extent piece;
-        status = measure(ledger->specs.items[i], rank, &piece);
+        status = measure(counts->specs.items[i], rank, &piece);
         sizes[i + 1] = piece.bytes;
     }
     double live = *peak = 0;
-    for (int64_t i = 0; status == DT_OK && i < ledger->events.count; i++) {
-        int32_t event = ledger->events.items[i];
+    for (int64_t i = 0; status == DT_OK && i < counts->events.count; i++) {
+        int32_t event = counts->events.items[i];
         live += event > 0 ? sizes[event] : -sizes[-event];
         *peak = live > *peak ? live : *peak;
     }
@@ -70,7 +70,7 @@ static dt_status find_peak(int32_t rank, double *peak) {
     return status;
 }
 
-dt_status dt_forecast_peaks(double *bytes) {
+dt_status dt_estimate_peaks(double *bytes) {
     int32_t *leaders;
     dt_status status = classify(&leaders);
     for (int32_t rank = 0; status == DT_OK && rank < dt_world.size; rank++) {
@@ -83,11 +83,11 @@ dt_status dt_forecast_peaks(double *bytes) {
     return status;
 }
 
-dt_status dt_forecast_transfer(const dt_tally *tally, double *bytes) {
+dt_status dt_estimate_transfer(const dt_tally *tally, double *bytes) {
     const dt_mesh *mesh = tally->key.specs[0]->mesh;
     DT_TRY(dt_plan_received(tally->key.specs[1], tally->key.specs[0], bytes));
     for (int32_t rank = 0; rank < dt_world.size; rank++) {
-        int position = dt_ledger_position(mesh, rank);
+        int position = dt_op_counts_position(mesh, rank);
         bytes[rank] = position < 0 ? 0 : bytes[mesh->ranks[position]];
     }
     return DT_OK;
@@ -115,8 +115,8 @@ static double count_flops(const char *name, const extent *pieces) {
 static dt_status time_kernels(int32_t rank, double flop_rate, double memory_rate, double *flops,
                               double *seconds) {
     *flops = *seconds = 0;
-    for (int64_t i = 0; i < dt_dry_ledger.tallies.count; i++) {
-        const dt_tally *tally = dt_dry_ledger.tallies.items[i];
+    for (int64_t i = 0; i < dt_dry_counts.tallies.count; i++) {
+        const dt_tally *tally = dt_dry_counts.tallies.items[i];
         extent pieces[DT_WORK_TENSORS];
         double bytes = 0;
         for (int j = 0; j < DT_WORK_TENSORS; j++) {
@@ -132,7 +132,7 @@ static dt_status time_kernels(int32_t rank, double flop_rate, double memory_rate
     return DT_OK;
 }
 
-dt_status dt_forecast_kernels(double flop_rate, double memory_rate, double *flops,
+dt_status dt_estimate_kernels(double flop_rate, double memory_rate, double *flops,
                               double *seconds) {
     int32_t *leaders;
     dt_status status = classify(&leaders);

@@ -8,34 +8,35 @@
  * Nothing here can be cancelled or checks that ranks agree, so callers do that first. After any
  * failure the communicators are gone, and the device refuses to give values to the host, until
  * `reset`. */
-#ifndef DT_DEVICE_FABRIC_H
-#define DT_DEVICE_FABRIC_H
+#ifndef DT_DEVICE_COLLECTIVE_BACKEND_H
+#define DT_DEVICE_COLLECTIVE_BACKEND_H
 
 #include "base/dtype.h"
 
 /* A set of ranks that can communicate. They are known by their positions in it. */
 typedef struct dt_communicator dt_communicator;
 
-typedef struct dt_fabric_id {
+typedef struct dt_communicator_id {
     char bytes[128];
-} dt_fabric_id;
+} dt_communicator_id;
 
 /* Batches are numbered from 1, and finish in order. */
 typedef uint64_t dt_batch;
 
-typedef struct dt_fabric {
+typedef struct dt_collective_backend {
     /* Tells this rank's device from the others of its host. A communicator has each only once. */
     const char *(*bus)(void);
 
     /* One member makes an id, and all connect with it. */
-    dt_status (*make_id)(dt_fabric_id *id);
-    dt_status (*connect)(const dt_fabric_id *id, int size, int position, dt_communicator **result);
+    dt_status (*make_id)(dt_communicator_id *id);
+    dt_status (*connect)(const dt_communicator_id *id, int size, int position,
+                         dt_communicator **result);
     void (*disconnect_all)(void);
 
-    /* For going on after a failure. `settle` gives the batches a moment to finish. `reset` drops
+    /* For going on after a failure. `drain` gives the batches a moment to finish. `reset` drops
      * the communicators and makes the device usable; unless `intact`, a batch was cut short, and
      * any of the device's memory may have been computed from what it left. */
-    void (*settle)(void);
+    void (*drain)(void);
     dt_status (*reset)(bool *intact);
 
     /* `what` is for messages. `end` takes the status of the batch's calls, and passes it on. */
@@ -61,6 +62,6 @@ typedef struct dt_fabric {
                                 void *out, const void *in, size_t count);
     dt_status (*all_reduce)(dt_communicator *among, dt_reduction reduction, dt_dtype dtype,
                             void *out, const void *in, size_t count);
-} dt_fabric;
+} dt_collective_backend;
 
 #endif

@@ -4,8 +4,8 @@
 #include <string.h>
 
 #include "base/hash.h"
-#include "tensor/carriers.h"
 #include "tensor/region.h"
+#include "tensor/transfer_paths.h"
 
 typedef struct stage {
     const dt_step *step;

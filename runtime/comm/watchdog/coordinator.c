@@ -1,5 +1,5 @@
 /* Hearing the ranks, finding cycles of waits, and deciding when communication has to end. */
-#include "comm/judge.h"
+#include "comm/watchdog/coordinator.h"
 
 #include <math.h>
 #include <stdio.h>
@@ -7,7 +7,7 @@
 #include <string.h>
 
 #include "base/settings.h"
-#include "comm/verdict.h"
+#include "comm/watchdog/diagnosis.h"
 
 /* How long the ranks have to say what they wait in, and then where. Neither is used up if all do.
  */
@@ -21,14 +21,14 @@ typedef enum phase {
     CLOSED
 } phase;
 
-static dt_witness *witnesses;
+static dt_rank_state *states;
 static int *path; /* scratch, one per rank */
 static dt_text silence;
 static bool warned_of_silence;
 static int speaker = -1;
 
 /* The state of one epoch. */
-static struct inquiry {
+static struct incident {
     uint64_t epoch;
     phase phase;
     double deadline;
@@ -36,18 +36,18 @@ static struct inquiry {
     int cause;
     bool has_news;
     bool warned;
-} inquiry;
+} incident;
 
-dt_status dt_judge_open(char **hosts) {
+dt_status dt_coordinator_open(char **hosts) {
     size_t ranks = (size_t)dt_world.size;
-    witnesses = calloc(ranks, sizeof *witnesses);
+    states = calloc(ranks, sizeof *states);
     path = calloc(ranks, sizeof *path);
     *hosts = calloc(ranks, DT_MAX_HOST);
-    if (!witnesses || !path || !*hosts) {
+    if (!states || !path || !*hosts) {
         return dt_no_memory();
     }
     for (size_t rank = 0; rank < ranks; rank++) {
-        witnesses[rank].host = *hosts + rank * DT_MAX_HOST;
+        states[rank].host = *hosts + rank * DT_MAX_HOST;
     }
     return DT_OK;
 }
@@ -56,12 +56,12 @@ double dt_silence_seconds(void) {
     return fmax(0.5, fmin(5, fmin(dt_config.warn_after, dt_config.timeout) / 2));
 }
 
-dt_text dt_judge_absence(void) {
+dt_text dt_coordinator_absence(void) {
     dt_text text = {""};
-    bool near = strcmp(witnesses[0].host, witnesses[dt_world.rank].host) == 0;
-    dt_witness *view = calloc((size_t)dt_world.size, sizeof *view);
+    bool near = strcmp(states[0].host, states[dt_world.rank].host) == 0;
+    dt_rank_state *view = calloc((size_t)dt_world.size, sizeof *view);
     for (int rank = 0; view && rank < dt_world.size; rank++) {
-        view[rank].host = witnesses[rank].host;
+        view[rank].host = states[rank].host;
         view[rank].silent = near ? rank == 0 : strcmp(view[rank].host, view[0].host) == 0;
     }
     if (view) {
@@ -74,27 +74,27 @@ dt_text dt_judge_absence(void) {
 /* ---- Who waits for whom ---- */
 
 static int by_rank(const void *rank, const void *standing) {
-    return (int)(*(const int64_t *)rank - ((const dt_standing *)standing)->rank);
+    return (int)(*(const int64_t *)rank - ((const dt_peer_progress *)standing)->rank);
 }
 
 /* Whether `rank` needs a message that a peer will not start before its own wait is over. That
  * orders the ends of the two reported waits, however old either report is. So a cycle of these
  * cannot come from stale reports: it proves that none of its waits can end. */
-static bool outlasts(int64_t rank, const dt_standing *need) {
-    const dt_report *other = witnesses[need->rank].report;
+static bool outlasts(int64_t rank, const dt_peer_progress *need) {
+    const dt_report *other = states[need->rank].report;
     if (!other || need->needed == 0) {
         return false;
     }
-    const dt_standing *offer =
+    const dt_peer_progress *offer =
         bsearch(&rank, other->peers, (size_t)other->peer_count, sizeof *offer, by_rank);
     return (offer ? offer->offered : 0) < need->needed;
 }
 
 /* A marked rank that this one outlasts, or -1. */
 static int next_in_cycle(int rank) {
-    const dt_report *report = witnesses[rank].report;
+    const dt_report *report = states[rank].report;
     for (int64_t i = 0; i < report->peer_count; i++) {
-        if (witnesses[report->peers[i].rank].marked && outlasts(rank, &report->peers[i])) {
+        if (states[report->peers[i].rank].marked && outlasts(rank, &report->peers[i])) {
             return (int)report->peers[i].rank;
         }
     }
@@ -104,18 +104,18 @@ static int next_in_cycle(int rank) {
 /* Gives a rank of a cycle, or -1. It walks depth first, and unmarks the ranks that lead nowhere. */
 static int find_cycle(void) {
     for (int rank = 0; rank < dt_world.size; rank++) {
-        witnesses[rank].marked = witnesses[rank].report != NULL;
-        witnesses[rank].involved = false;
+        states[rank].marked = states[rank].report != NULL;
+        states[rank].involved = false;
     }
     for (int start = 0; start < dt_world.size; start++) {
         path[0] = start;
-        for (int depth = witnesses[start].marked; depth > 0;) {
+        for (int depth = states[start].marked; depth > 0;) {
             int rank = path[depth - 1];
             int next = next_in_cycle(rank);
-            witnesses[rank].involved = witnesses[rank].marked = next >= 0;
+            states[rank].involved = states[rank].marked = next >= 0;
             if (next < 0) {
                 depth--;
-            } else if (witnesses[next].involved) {
+            } else if (states[next].involved) {
                 return next;
             } else {
                 path[depth++] = next;
@@ -128,13 +128,13 @@ static int find_cycle(void) {
 /* Involves a rank, those that it waits for, those that they wait for, and so on. */
 static void involve(int first) {
     for (int rank = 0; rank < dt_world.size; rank++) {
-        witnesses[rank].involved = rank == first;
+        states[rank].involved = rank == first;
     }
     path[0] = first;
     for (int count = 1; count > 0;) {
-        const dt_report *report = witnesses[path[--count]].report;
+        const dt_report *report = states[path[--count]].report;
         for (int64_t i = 0; report && i < report->peer_count; i++) {
-            dt_witness *peer = &witnesses[report->peers[i].rank];
+            dt_rank_state *peer = &states[report->peers[i].rank];
             if (report->peers[i].needed && !peer->involved) {
                 peer->involved = true;
                 path[count++] = (int)report->peers[i].rank;
@@ -147,26 +147,26 @@ static void involve(int first) {
 
 static void announce(dt_note_kind kind, dt_status status, const char *text) {
     for (int rank = 0; rank < dt_world.size; rank++) {
-        dt_note_send(rank, &(dt_note){kind, status, inquiry.epoch}, text, strlen(text) + 1);
+        dt_note_send(rank, &(dt_note){kind, status, incident.epoch}, text, strlen(text) + 1);
     }
 }
 
-static void announce_verdict(dt_note_kind kind) {
-    char text[DT_MAX_VERDICT];
-    involve(inquiry.cause);
-    dt_word_verdict(witnesses, inquiry.trouble, inquiry.cause, text);
-    announce(kind, inquiry.trouble == DT_TROUBLE_TIMEOUT ? DT_ERROR_TIMEOUT : DT_ERROR_MISMATCH,
+static void announce_diagnosis(dt_note_kind kind) {
+    char text[DT_MAX_DIAGNOSIS];
+    involve(incident.cause);
+    dt_word_diagnosis(states, incident.trouble, incident.cause, text);
+    announce(kind, incident.trouble == DT_TROUBLE_TIMEOUT ? DT_ERROR_TIMEOUT : DT_ERROR_MISMATCH,
              text);
 }
 
-static void open_inquiry(dt_trouble trouble, int cause, double now) {
-    if (inquiry.phase == CALM) {
-        inquiry.phase = TAKING_REPORTS;
-        inquiry.deadline = now + REPORT_SECONDS;
+static void open_incident(dt_trouble trouble, int cause, double now) {
+    if (incident.phase == CALM) {
+        incident.phase = TAKING_REPORTS;
+        incident.deadline = now + REPORT_SECONDS;
     }
-    if (trouble > inquiry.trouble || (trouble == inquiry.trouble && cause < inquiry.cause)) {
-        inquiry.trouble = trouble;
-        inquiry.cause = cause;
+    if (trouble > incident.trouble || (trouble == incident.trouble && cause < incident.cause)) {
+        incident.trouble = trouble;
+        incident.cause = cause;
     }
 }
 
@@ -174,67 +174,67 @@ static void open_inquiry(dt_trouble trouble, int cause, double now) {
 static void warn_of_slowness(void) {
     int slow = 0;
     while (slow < dt_world.size &&
-           !(witnesses[slow].report && witnesses[slow].report->stage == DT_STAGE_SLOW)) {
+           !(states[slow].report && states[slow].report->stage == DT_STAGE_SLOW)) {
         slow++;
     }
-    if (slow < dt_world.size && !inquiry.warned) {
-        char text[DT_MAX_VERDICT];
+    if (slow < dt_world.size && !incident.warned) {
+        char text[DT_MAX_DIAGNOSIS];
         involve(slow);
-        dt_word_warning(witnesses, slow, text);
+        dt_word_warning(states, slow, text);
         fprintf(stderr, "dtlua: warning: %s\n", text);
         warned_of_silence = silence.chars[0] != '\0';
     }
-    inquiry.warned = slow < dt_world.size;
+    incident.warned = slow < dt_world.size;
 }
 
 /* A silent rank is worth a warning even if nobody waits for it on the links. */
 static void listen_for_silence(double now) {
     double longest = 0;
     bool changed = false;
-    for (dt_witness *witness = witnesses; witness < witnesses + dt_world.size; witness++) {
-        bool silent = now - witness->heard > dt_silence_seconds();
-        changed |= silent != witness->silent;
-        witness->silent = silent;
-        longest = fmax(longest, now - witness->heard);
+    for (dt_rank_state *state = states; state < states + dt_world.size; state++) {
+        bool silent = now - state->heard > dt_silence_seconds();
+        changed |= silent != state->silent;
+        state->silent = silent;
+        longest = fmax(longest, now - state->heard);
     }
     if (changed) {
-        silence = dt_word_silence(witnesses);
+        silence = dt_word_silence(states);
     }
     if (!silence.chars[0]) {
         warned_of_silence = false;
-    } else if (longest > dt_config.warn_after && !warned_of_silence && inquiry.phase == CALM) {
+    } else if (longest > dt_config.warn_after && !warned_of_silence && incident.phase == CALM) {
         warned_of_silence = true;
         fprintf(stderr, "dtlua: warning: %s\n", silence.chars);
     }
 }
 
 static bool all_have_spoken(void) {
-    for (const dt_witness *witness = witnesses; witness < witnesses + dt_world.size; witness++) {
+    for (const dt_rank_state *state = states; state < states + dt_world.size; state++) {
         bool awaited =
-            inquiry.phase == TAKING_REPORTS ? !witness->report : witness->report && !witness->place;
-        if (awaited && !witness->silent) {
+            incident.phase == TAKING_REPORTS ? !state->report : state->report && !state->place;
+        if (awaited && !state->silent) {
             return false;
         }
     }
     return true;
 }
 
-void dt_judge_deliberate(double now) {
+void dt_coordinator_tick(double now) {
     listen_for_silence(now);
-    if (inquiry.phase == CALM && inquiry.has_news) {
-        inquiry.has_news = false;
+    if (incident.phase == CALM && incident.has_news) {
+        incident.has_news = false;
         int member = find_cycle();
         if (member >= 0) {
-            open_inquiry(DT_TROUBLE_CYCLE, member, now);
+            open_incident(DT_TROUBLE_CYCLE, member, now);
         } else {
             warn_of_slowness();
         }
     }
-    bool taking = inquiry.phase == TAKING_REPORTS || inquiry.phase == TAKING_PLACES;
-    if (taking && (now > inquiry.deadline || all_have_spoken())) {
-        announce_verdict(inquiry.phase == TAKING_REPORTS ? DT_NOTE_VERDICT : DT_NOTE_LOCATED);
-        inquiry.phase++;
-        inquiry.deadline = now + PLACE_SECONDS;
+    bool taking = incident.phase == TAKING_REPORTS || incident.phase == TAKING_PLACES;
+    if (taking && (now > incident.deadline || all_have_spoken())) {
+        announce_diagnosis(incident.phase == TAKING_REPORTS ? DT_NOTE_DIAGNOSIS : DT_NOTE_LOCATED);
+        incident.phase++;
+        incident.deadline = now + PLACE_SECONDS;
     }
 }
 
@@ -247,49 +247,49 @@ static void *copy_of(const void *data, size_t bytes) {
 
 /* A rank enters an epoch only when all have left the one before. */
 static void enter_epoch(uint64_t epoch) {
-    for (dt_witness *witness = witnesses; witness < witnesses + dt_world.size; witness++) {
-        free(witness->report);
-        free(witness->place);
-        witness->report = NULL;
-        witness->place = NULL;
+    for (dt_rank_state *state = states; state < states + dt_world.size; state++) {
+        free(state->report);
+        free(state->place);
+        state->report = NULL;
+        state->place = NULL;
     }
-    inquiry = (struct inquiry){.epoch = epoch};
+    incident = (struct incident){.epoch = epoch};
 }
 
-/* NULL withdraws a report. The one that an inquiry rests on stays. */
+/* NULL withdraws a report. The one that an incident rests on stays. */
 static void hear_report(int rank, const dt_report *report, double now) {
     dt_report *kept = report ? copy_of(report, dt_report_bytes(report->peer_count)) : NULL;
-    if (inquiry.phase > TAKING_REPORTS ||
-        (!kept && inquiry.phase != CALM && rank == inquiry.cause)) {
+    if (incident.phase > TAKING_REPORTS ||
+        (!kept && incident.phase != CALM && rank == incident.cause)) {
         free(kept);
         return;
     }
-    free(witnesses[rank].report);
-    witnesses[rank].report = kept;
-    inquiry.has_news = true;
+    free(states[rank].report);
+    states[rank].report = kept;
+    incident.has_news = true;
     if (kept && kept->stage >= DT_STAGE_EXPIRED) {
-        open_inquiry(kept->stage == DT_STAGE_EXPIRED ? DT_TROUBLE_TIMEOUT : DT_TROUBLE_DISPUTE,
-                     rank, now);
+        open_incident(kept->stage == DT_STAGE_EXPIRED ? DT_TROUBLE_TIMEOUT : DT_TROUBLE_DISPUTE,
+                      rank, now);
     }
 }
 
 static void hear_about_epoch(int rank, const dt_note *note, double now) {
     if (note->kind == DT_NOTE_PLACE) {
-        free(witnesses[rank].place);
-        witnesses[rank].place = copy_of(note->body, sizeof(dt_place));
+        free(states[rank].place);
+        states[rank].place = copy_of(note->body, sizeof(dt_place));
     } else if (note->kind != DT_NOTE_ALARM) {
         hear_report(rank, note->kind == DT_NOTE_REPORT ? (const dt_report *)note->body : NULL, now);
-    } else if (inquiry.phase <= TAKING_REPORTS) {
-        char text[DT_MAX_VERDICT];
+    } else if (incident.phase <= TAKING_REPORTS) {
+        char text[DT_MAX_DIAGNOSIS];
         snprintf(text, sizeof text, "rank %d has failed: %s", rank, note->body);
         announce(DT_NOTE_LOCATED, DT_ERROR_INTERRUPTED, text);
-        inquiry.phase = CLOSED;
+        incident.phase = CLOSED;
     }
 }
 
-void dt_judge_hear(int rank, const dt_note *note, double now) {
-    witnesses[rank].heard = now;
-    if (note->epoch > inquiry.epoch) {
+void dt_coordinator_hear(int rank, const dt_note *note, double now) {
+    states[rank].heard = now;
+    if (note->epoch > incident.epoch) {
         enter_epoch(note->epoch);
     }
     if (note->kind == DT_NOTE_BEAT) {
@@ -298,7 +298,7 @@ void dt_judge_hear(int rank, const dt_note *note, double now) {
     } else if (note->kind == DT_NOTE_CLAIM) {
         speaker = speaker < 0 ? rank : speaker;
         dt_note_send(rank, &(dt_note){.kind = DT_NOTE_SPEAKER, .value = speaker}, NULL, 0);
-    } else if (note->epoch == inquiry.epoch) {
+    } else if (note->epoch == incident.epoch) {
         hear_about_epoch(rank, note, now);
     }
 }

@@ -1,5 +1,5 @@
-/* Loans of memory to the runtime, and leases of its memory to others. */
-#include "tensor/sharing.h"
+/* Importing memory that other code owns, and exporting tensors to other code. */
+#include "tensor/interop.h"
 
 #include <inttypes.h>
 #include <pthread.h>
@@ -10,11 +10,11 @@
 #include "tensor/coherence.h"
 #include "tensor/transfer.h"
 
-static dt_loan *waiting_loans;
-static _Atomic(dt_lease *) ended_leases; /* by other threads */
+static dt_external_memory *waiting_releases;
+static _Atomic(dt_exported_tensor *) ended_exports; /* by other threads */
 static _Atomic(pthread_t) runtime_thread;
 
-/* ---- Loans ---- */
+/* ---- External memory ---- */
 
 /* Gives the bytes from the first element to the end of the last. */
 static dt_status read_strides(const dt_external *memory, const dt_spec *spec, int64_t *stride,
@@ -66,13 +66,13 @@ static dt_status check_address(const dt_external *memory) {
     return DT_OK;
 }
 
-dt_status dt_tensor_borrow(const dt_external *memory, dt_tensor **result) {
+dt_status dt_tensor_import(const dt_external *memory, dt_tensor **result) {
     dt_device_kind kind;
     const dt_spec *spec;
     int64_t stride[DT_MAX_DIMS];
     int64_t bytes;
     DT_TRY(dt_check_not_capturing("make a tensor on outside memory"));
-    DT_TRY(dt_sharing_settle());
+    DT_TRY(dt_interop_drain());
     if (memory->ndim > 0 && !memory->shape) {
         return dt_invalid("the shape is NULL");
     }
@@ -81,19 +81,19 @@ dt_status dt_tensor_borrow(const dt_external *memory, dt_tensor **result) {
     DT_TRY(read_strides(memory, spec, stride, &bytes));
     DT_TRY(bytes ? check_address(memory) : DT_OK);
 
-    dt_loan *loan = calloc(1, sizeof *loan);
-    if (!loan) {
+    dt_external_memory *external = calloc(1, sizeof *external);
+    if (!external) {
         return dt_no_memory();
     }
     if (memory->read_only) {
-        loan->unwritable = "its memory was given as read-only";
+        external->unwritable = "its memory was given as read-only";
     } else if (bytes && may_interleave(spec, stride)) {
-        loan->unwritable = "its strides may give several elements the same memory";
+        external->unwritable = "its strides may give several elements the same memory";
     }
     dt_status status =
-        dt_tensor_on_loan(spec, loan, bytes ? memory->data : NULL, (size_t)bytes, result);
+        dt_tensor_on_external(spec, external, bytes ? memory->data : NULL, (size_t)bytes, result);
     if (status != DT_OK) {
-        free(loan);
+        free(external);
         return status;
     }
     memcpy((*result)->stride, stride, sizeof stride);
@@ -101,23 +101,23 @@ dt_status dt_tensor_borrow(const dt_external *memory, dt_tensor **result) {
     return DT_OK;
 }
 
-static void give_back(dt_loan *loan) {
-    if (loan->release) {
-        loan->release(loan->owner);
+static void give_back(dt_external_memory *external) {
+    if (external->release) {
+        external->release(external->owner);
     }
-    free(loan);
+    free(external);
 }
 
-void dt_loan_end(dt_storage *storage) {
+void dt_external_release(dt_storage *storage) {
     if (storage->device->memory_bytes) {
-        storage->loan->next = waiting_loans;
-        waiting_loans = storage->loan;
+        storage->external->next = waiting_releases;
+        waiting_releases = storage->external;
     } else {
-        give_back(storage->loan);
+        give_back(storage->external);
     }
 }
 
-/* ---- Leases ---- */
+/* ---- Exports ---- */
 
 static dt_status check_memory_is_own(const dt_tensor *tensor) {
     if (tensor->storage->mirror) {
@@ -137,7 +137,7 @@ dt_status dt_tensor_expose(const dt_tensor *tensor) {
                           "whole value, full_tensor()");
     }
     DT_TRY(check_memory_is_own(tensor));
-    DT_TRY(dt_sharing_settle());
+    DT_TRY(dt_interop_drain());
     DT_TRY(dt_transfers_finish(tensor->storage, true));
     DT_TRY(dt_tensor_read(tensor));
     return tensor->storage->device->synchronize();
@@ -149,37 +149,37 @@ dt_status dt_tensor_note_write(dt_tensor *tensor) {
     return dt_tensor_end_write(tensor, 0);
 }
 
-dt_status dt_lease_begin(dt_lease *lease, const dt_tensor *tensor) {
+dt_status dt_export_begin(dt_exported_tensor *exported, const dt_tensor *tensor) {
     runtime_thread = pthread_self();
-    return dt_tensor_alias(tensor, tensor->spec, &lease->tensor);
+    return dt_tensor_alias(tensor, tensor->spec, &exported->tensor);
 }
 
-static void close_lease(dt_lease *lease) {
-    dt_tensor_release(lease->tensor);
-    free(lease);
+static void close_export(dt_exported_tensor *exported) {
+    dt_tensor_release(exported->tensor);
+    free(exported);
 }
 
-void dt_lease_end(dt_lease *lease) {
+void dt_export_end(dt_exported_tensor *exported) {
     if (pthread_equal(pthread_self(), runtime_thread)) {
-        close_lease(lease);
+        close_export(exported);
         return;
     }
-    lease->next = ended_leases;
-    while (!atomic_compare_exchange_weak(&ended_leases, &lease->next, lease)) {
+    exported->next = ended_exports;
+    while (!atomic_compare_exchange_weak(&ended_exports, &exported->next, exported)) {
     }
 }
 
-dt_status dt_sharing_settle(void) {
-    for (dt_lease *lease = atomic_exchange(&ended_leases, NULL); lease;) {
-        dt_lease *next = lease->next;
-        close_lease(lease);
-        lease = next;
+dt_status dt_interop_drain(void) {
+    for (dt_exported_tensor *exported = atomic_exchange(&ended_exports, NULL); exported;) {
+        dt_exported_tensor *next = exported->next;
+        close_export(exported);
+        exported = next;
     }
-    DT_TRY(waiting_loans ? dt_devices_synchronize() : DT_OK);
-    while (waiting_loans) {
-        dt_loan *loan = waiting_loans;
-        waiting_loans = loan->next;
-        give_back(loan);
+    DT_TRY(waiting_releases ? dt_devices_synchronize() : DT_OK);
+    while (waiting_releases) {
+        dt_external_memory *external = waiting_releases;
+        waiting_releases = external->next;
+        give_back(external);
     }
     return DT_OK;
 }

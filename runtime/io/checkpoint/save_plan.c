@@ -4,7 +4,7 @@
  * those that differ are sent. The first claim on a key is the one that is stored. Where several
  * ranks hold copies, as with replicas, plain tensors or a sub-mesh for each group of ranks, the key
  * is contested: the copies are hashed, and must be equal. */
-#include "io/checkpoint/roster.h"
+#include "io/checkpoint/save_plan.h"
 
 #include <stdlib.h>
 #include <string.h>
@@ -33,7 +33,7 @@ typedef struct summary {
     uint64_t bytes;
 } summary;
 
-typedef struct roster {
+typedef struct save_plan {
     const char *what;
     dt_item *items;
     int64_t count;
@@ -44,7 +44,7 @@ typedef struct roster {
     json_t **listings;  /* of speakers */
     json_t **claims;    /* on the key in hand */
     int64_t contests;
-} roster;
+} save_plan;
 
 static bool is_member(const dt_item *item) {
     return !item->tensor || !item->tensor->spec->mesh || item->tensor->spec->mesh->home >= 0;
@@ -109,7 +109,7 @@ static json_t *make_entry(const dt_item *item) {
                      "pieces");
 }
 
-static dt_status make_listing(roster *all) {
+static dt_status make_listing(save_plan *all) {
     json_t *listing = json_object();
     int failed = 0;
     for (const dt_item *item = all->items; item < all->items + all->count; item++) {
@@ -126,10 +126,10 @@ static dt_status make_listing(roster *all) {
     return all->listing ? DT_OK : dt_no_memory();
 }
 
-static dt_status find_speakers(roster *all) {
+static dt_status find_speakers(save_plan *all) {
     size_t bytes = strlen(all->listing);
     summary mine = {dt_hash(all->listing, bytes, 0), bytes};
-    DT_TRY(dt_comm_share(NULL, all->what, &mine, sizeof mine, all->summaries));
+    DT_TRY(dt_comm_all_gather(NULL, all->what, &mine, sizeof mine, all->summaries));
     for (int32_t rank = 0; rank < dt_world.size; rank++) {
         int32_t first = 0;
         while (all->summaries[first].digest != all->summaries[rank].digest) {
@@ -140,7 +140,7 @@ static dt_status find_speakers(roster *all) {
     return DT_OK;
 }
 
-static dt_status hear_listings(roster *all) {
+static dt_status hear_listings(save_plan *all) {
     size_t *sizes = all->sizes;
     size_t total = 0;
     for (int32_t rank = 0; rank < dt_world.size; rank++) {
@@ -150,7 +150,7 @@ static dt_status hear_listings(roster *all) {
     char *texts = malloc(total + 1);
     dt_status status = dt_agree(NULL, all->what, texts ? DT_OK : dt_no_memory());
     if (status == DT_OK && texts) {
-        status = dt_comm_share_uneven(all->what, all->listing, sizes, texts);
+        status = dt_comm_all_gather_uneven(all->what, all->listing, sizes, texts);
     }
     size_t at = 0;
     for (int32_t rank = 0; status == DT_OK && texts && rank < dt_world.size; at += sizes[rank++]) {
@@ -162,7 +162,7 @@ static dt_status hear_listings(roster *all) {
 
 /* ---- Claims ---- */
 
-static void gather_claims(roster *all, const char *key) {
+static void gather_claims(save_plan *all, const char *key) {
     for (int32_t rank = 0; rank < dt_world.size; rank++) {
         int32_t speaker = all->speakers[rank];
         all->claims[rank] =
@@ -188,7 +188,7 @@ static dt_text entry_text(const json_t *entry) {
 }
 
 /* Every rank of a tensor's mesh must bring the same tensor, or part of it would be lost. */
-static dt_status check_members(const roster *all, const dt_item *item) {
+static dt_status check_members(const save_plan *all, const dt_item *item) {
     const dt_mesh *mesh = layout_of(item) ? item->tensor->spec->mesh : NULL;
     for (int position = 0; mesh && position < mesh->size; position++) {
         int32_t rank = mesh->ranks[position];
@@ -208,7 +208,7 @@ static dt_status check_members(const roster *all, const dt_item *item) {
 }
 
 /* Numbers the ranks that hold the same piece as this one. */
-static void count_replicas(const roster *all, dt_item *item) {
+static void count_replicas(const save_plan *all, dt_item *item) {
     const dt_spec *spec = item->tensor->spec;
     item->replicas = spec->mesh != NULL;
     for (int axis = 0; axis < dt_spec_axes(spec); axis++) {
@@ -228,7 +228,7 @@ static void count_replicas(const roster *all, dt_item *item) {
 }
 
 /* `first` is the lowest rank that claims the key. A tie holds only if all claims have it. */
-static dt_status settle_key(roster *all, const char *key, int32_t first, json_t *entries) {
+static dt_status plan_key(save_plan *all, const char *key, int32_t first, json_t *entries) {
     gather_claims(all, key);
     json_t *entry = json_array_get(all->claims[first], ENTRY);
     json_t *tie = json_array_get(all->claims[first], TIE);
@@ -266,7 +266,7 @@ static dt_status settle_key(roster *all, const char *key, int32_t first, json_t 
     return DT_OK;
 }
 
-static dt_status settle_keys(roster *all, json_t *entries) {
+static dt_status plan_keys(save_plan *all, json_t *entries) {
     for (int32_t rank = 0; rank < dt_world.size; rank++) {
         if (!all->listings[all->speakers[rank]]) {
             return dt_no_memory();
@@ -276,7 +276,7 @@ static dt_status settle_keys(roster *all, json_t *entries) {
         const char *key;
         json_t *claim;
         json_object_foreach(all->listings[rank], key, claim) {
-            DT_TRY(json_object_get(entries, key) ? DT_OK : settle_key(all, key, rank, entries));
+            DT_TRY(json_object_get(entries, key) ? DT_OK : plan_key(all, key, rank, entries));
         }
     }
     for (int64_t i = 0; i < all->count; i++) {
@@ -291,7 +291,7 @@ static dt_status settle_keys(roster *all, json_t *entries) {
 
 /* This may communicate, in an order that all ranks share. A rank goes on after a failure, so as not
  * to leave those of other meshes waiting. */
-static dt_status take_values(roster *all) {
+static dt_status take_values(save_plan *all) {
     dt_status outcome = DT_OK;
     for (dt_item *item = all->items; item < all->items + all->count; item++) {
         if (!item->replicas && !item->contest) {
@@ -356,7 +356,7 @@ static dt_status check_copy(const dt_item *item, const copy *copies, int64_t ste
                         : DT_OK;
 }
 
-static dt_status compare_copies(const roster *all) {
+static dt_status compare_copies(const save_plan *all) {
     size_t contests = (size_t)all->contests;
     copy *mine = calloc(contests * ((size_t)dt_world.size + 1), sizeof *mine);
     dt_status status = mine ? DT_OK : dt_no_memory();
@@ -367,7 +367,8 @@ static dt_status compare_copies(const roster *all) {
     status = dt_agree(NULL, all->what, status);
     if (status == DT_OK && mine) {
         const copy *copies = mine + contests;
-        status = dt_comm_share(NULL, all->what, mine, contests * sizeof *mine, mine + contests);
+        status =
+            dt_comm_all_gather(NULL, all->what, mine, contests * sizeof *mine, mine + contests);
         for (const dt_item *item = all->items; status == DT_OK && item < end; item++) {
             status =
                 item->contest ? check_copy(item, copies + item->contest - 1, all->contests) : DT_OK;
@@ -378,7 +379,7 @@ static dt_status compare_copies(const roster *all) {
     return status;
 }
 
-static dt_status call(roster *all, json_t *entries) {
+static dt_status make_plan(save_plan *all, json_t *entries) {
     bool ready =
         entries && all->summaries && all->speakers && all->sizes && all->listings && all->claims;
     DT_TRY(dt_agree(NULL, all->what, ready ? make_listing(all) : dt_no_memory()));
@@ -387,23 +388,23 @@ static dt_status call(roster *all, json_t *entries) {
     }
     DT_TRY(find_speakers(all));
     DT_TRY(hear_listings(all));
-    DT_TRY(dt_agree(NULL, all->what, settle_keys(all, entries)));
+    DT_TRY(dt_agree(NULL, all->what, plan_keys(all, entries)));
     DT_TRY(dt_agree(NULL, all->what, take_values(all)));
     return all->contests ? compare_copies(all) : DT_OK;
 }
 
-dt_status dt_roster_call(const char *what, dt_item *items, int64_t count, json_t *entries) {
+dt_status dt_plan_save(const char *what, dt_item *items, int64_t count, json_t *entries) {
     size_t ranks = (size_t)dt_world.size;
-    roster all = {.what = what,
-                  .items = items,
-                  .count = count,
-                  .summaries = calloc(ranks, sizeof(summary)),
-                  .speakers = calloc(ranks, sizeof(int32_t)),
-                  .sizes = calloc(ranks, sizeof(size_t)),
-                  .listings = (json_t **)calloc(ranks, sizeof(json_t *)),
-                  .claims = (json_t **)calloc(ranks, sizeof(json_t *))};
+    save_plan all = {.what = what,
+                     .items = items,
+                     .count = count,
+                     .summaries = calloc(ranks, sizeof(summary)),
+                     .speakers = calloc(ranks, sizeof(int32_t)),
+                     .sizes = calloc(ranks, sizeof(size_t)),
+                     .listings = (json_t **)calloc(ranks, sizeof(json_t *)),
+                     .claims = (json_t **)calloc(ranks, sizeof(json_t *))};
     find_ties(items, count);
-    dt_status status = call(&all, entries);
+    dt_status status = make_plan(&all, entries);
     for (size_t rank = 0; all.listings && rank < ranks; rank++) {
         json_decref(all.listings[rank]);
     }

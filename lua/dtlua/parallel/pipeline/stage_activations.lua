@@ -11,7 +11,7 @@ local trees = require "dtlua.capture.trees"
 
 local ASYNC = {async = true}
 
----One tensor of a handover.
+---One tensor of the activations.
 ---@class dtlua.pipeline.Item
 ---@field value dt.Tensor without history
 ---@field tracked boolean whether its gradient is wanted
@@ -19,12 +19,12 @@ local ASYNC = {async = true}
 ---@field placements dt.Placement[]? of its gradient there
 ---@field grad dt.Tensor?
 
----@class dtlua.pipeline.Handover
+---@class dtlua.pipeline.StageActivations
 ---@field outlines dtlua.Outline[]
 ---@field items dtlua.pipeline.Item[]
 ---@field root dt.Tensor? nil if no gradient is wanted
-local Handover = {}
-Handover.__index = Handover
+local StageActivations = {}
+StageActivations.__index = StageActivations
 
 local supply = custom_op {
   forward = function(ctx, mesh, items)
@@ -56,8 +56,8 @@ local catch = custom_op {
 
 ---@param mesh dt.Mesh? of the giving stage
 ---@param ... any tensors and other values, also inside tables
----@return dtlua.pipeline.Handover
-function Handover.new(mesh, ...)
+---@return dtlua.pipeline.StageActivations
+function StageActivations.new(mesh, ...)
   local tensors, items, recording, wanted = {}, {}, autograd.is_recording(), false
   local outlines = trees.outline_all(tensors, ...)
   for i, x in ipairs(tensors) do
@@ -66,7 +66,7 @@ function Handover.new(mesh, ...)
     wanted = wanted or tracked
   end
   local root = wanted and supply(mesh, items, unpack(tensors)) or nil
-  return setmetatable({outlines = outlines, items = items, root = root}, Handover)
+  return setmetatable({outlines = outlines, items = items, root = root}, StageActivations)
 end
 
 local function move(item, key, mesh, placements, started)
@@ -79,7 +79,7 @@ end
 ---Starts moving the values to a mesh.
 ---@param mesh dt.Mesh?
 ---@param started dt.Tensor[] gets the tensors that are on their way
-function Handover:send(mesh, started)
+function StageActivations:send(mesh, started)
   for _, item in ipairs(self.items) do
     if mesh and item.mesh and item.mesh ~= mesh then
       move(item, "value", mesh, axes.follow(item.value, mesh), started)
@@ -90,7 +90,7 @@ end
 ---The tensors, whose gradients are caught. They belong to the running scope.
 ---@param anchor dt.Tensor
 ---@return dt.Tensor[]
-function Handover:read(anchor)
+function StageActivations:read(anchor)
   local tensors = {}
   for i, item in ipairs(self.items) do
     tensors[i] = item.tracked and catch(item, anchor) or item.value:detach()
@@ -101,7 +101,7 @@ end
 ---The same, for the last time.
 ---@param anchor dt.Tensor
 ---@return dt.Tensor[]
-function Handover:take(anchor)
+function StageActivations:take(anchor)
   local tensors = self:read(anchor)
   for _, item in ipairs(self.items) do
     item.value:free()
@@ -111,7 +111,7 @@ end
 
 ---Starts moving the gradients that were caught to where their values came from.
 ---@param started dt.Tensor[]
-function Handover:send_back(started)
+function StageActivations:send_back(started)
   for _, item in ipairs(self.items) do
     if item.grad and item.grad.mesh ~= item.mesh then move(item, "grad", item.mesh, item.placements, started) end
   end
@@ -119,7 +119,7 @@ end
 
 ---Runs the backward of the giving side.
 ---@param sync boolean
-function Handover:backward(sync)
+function StageActivations:backward(sync)
   if not self.root then return end
   self.root:backward({sync = sync})
   self.root:free()
@@ -129,16 +129,16 @@ function Handover:backward(sync)
 end
 
 ---The same for several whose giving sides share a history, which can be run only once.
----@param handovers dtlua.pipeline.Handover[]
-function Handover.backward_together(handovers)
+---@param micro_batches dtlua.pipeline.StageActivations[]
+function StageActivations.backward_together(micro_batches)
   local roots, items = {}, {}
-  for _, handover in ipairs(handovers) do
-    if handover.root then
-      table.insert(roots, handover.root)
-      table.insert(items, {grad = handover.root:detach()}) -- a root ignores the value
+  for _, passed in ipairs(micro_batches) do
+    if passed.root then
+      table.insert(roots, passed.root)
+      table.insert(items, {grad = passed.root:detach()}) -- a root ignores the value
     end
   end
   if #roots > 0 then supply(nil, items, unpack(roots)):backward() end
 end
 
-return Handover
+return StageActivations

@@ -2,9 +2,9 @@
 #include <stdlib.h>
 
 #include "api/entry.h"
-#include "api/private_sharing.h"
+#include "api/private_interop.h"
 #include "autograd/node.h"
-#include "tensor/sharing.h"
+#include "tensor/interop.h"
 
 typedef struct ticket_stub {
     double ticket;
@@ -16,9 +16,9 @@ static ticket_stub *handed_in;
 dt_status dt_from_pointer(const dt_external *memory, dt_handle *result) {
     dt_tensor *tensor = NULL;
     DT_TRY(dt_init());
-    DT_TRY(dt_publish(dt_tensor_borrow(memory, &tensor), &tensor, result));
-    tensor->storage->loan->release = memory->release;
-    tensor->storage->loan->owner = memory->owner;
+    DT_TRY(dt_publish(dt_tensor_import(memory, &tensor), &tensor, result));
+    tensor->storage->external->release = memory->release;
+    tensor->storage->external->owner = memory->owner;
     return DT_OK;
 }
 
@@ -53,7 +53,7 @@ static void hand_in(void *owner) {
     handed_in = stub;
 }
 
-dt_status dt_borrow(const dt_external *memory, double ticket, dt_handle *result) {
+dt_status dt_import_memory(const dt_external *memory, double ticket, dt_handle *result) {
     ticket_stub *stub = malloc(sizeof *stub);
     if (!stub) {
         return dt_no_memory();

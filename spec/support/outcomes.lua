@@ -2,17 +2,17 @@
 
 local cjson = require "cjson"
 
-local verdicts = {}
+local outcomes = {}
 
 --- The exit status of a job that had to end because its ranks no longer run the same test.
-verdicts.OUT_OF_STEP = 3
+outcomes.OUT_OF_STEP = 3
 
 local function path_of(folder, rank)
   return ("%s/rank-%d.jsonl"):format(folder, rank)
 end
 
 --- A function that logs one event. It is on disk at once, so it survives a crash.
-function verdicts.writer(folder, rank)
+function outcomes.writer(folder, rank)
   local file = assert(io.open(path_of(folder, rank), "w"))
   return function(event)
     assert(file:write(cjson.encode(event) .. "\n"))
@@ -23,7 +23,7 @@ end
 --- One rank's log: its `tests` in order, each {key, name, status, message}; how many have `finished`; the
 --- latest `file`; and whether the run is `complete`. A test that has not finished has the status "running".
 --- An error outside any test counts as a failed test.
-function verdicts.read(folder, rank)
+function outcomes.read(folder, rank)
   local log = {tests = {}, finished = 0}
   local seen, running = {}, nil
   local function add(name, status)
@@ -64,10 +64,10 @@ end
 local SEVERITY = {skipped = 1, passed = 2, running = 3, failed = 4}
 
 --- All ranks' logs as one. A test has its worst status, and `problems`: a list of {ranks, message, callers}.
-function verdicts.merge(folder, ranks)
+function outcomes.merge(folder, ranks)
   local merged, by_key = {tests = {}, complete = true, files = {}}, {}
   for rank = 0, ranks - 1 do
-    local log = verdicts.read(folder, rank)
+    local log = outcomes.read(folder, rank)
     merged.complete = merged.complete and log.complete
     merged.files[log.file or false] = true
     for _, own in ipairs(log.tests) do
@@ -92,4 +92,4 @@ function verdicts.merge(folder, ranks)
   return merged
 end
 
-return verdicts
+return outcomes

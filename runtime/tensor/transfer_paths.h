@@ -1,9 +1,10 @@
-/* The three ways in which transfer.c carries data: links, a device's fabric, and the host. */
-#ifndef DT_TENSOR_CARRIERS_H
-#define DT_TENSOR_CARRIERS_H
+/* The three ways in which transfer.c moves data: links, a device's collective backend, and the
+ * host. */
+#ifndef DT_TENSOR_TRANSFER_PATHS_H
+#define DT_TENSOR_TRANSFER_PATHS_H
 
 #include "comm/exchange.h"
-#include "device/fabric.h"
+#include "device/collective_backend.h"
 #include "reshard/plan.h"
 #include "tensor/tensor.h"
 
@@ -22,14 +23,14 @@ dt_status dt_links_start(dt_plan *plan, dt_tensor *from, dt_tensor *to, dt_link_
 const dt_exchange *dt_links_last_exchange(const dt_link_transfer *transfer);
 void dt_links_destroy(dt_link_transfer *transfer);
 
-/* ---- The fabric, between tensors on a device that has one ---- */
+/* ---- The backend, between tensors on a device that has one ---- */
 
 /* Whether it cannot carry this rank's part of the plan, because ranks share a device. */
-dt_status dt_fabric_is_blocked(dt_plan *plan, const dt_tensor *from, bool *blocked);
+dt_status dt_backend_is_blocked(dt_plan *plan, const dt_tensor *from, bool *blocked);
 
 /* Call that first. The batch is 0 if this rank's part was local, and so needs no joining. */
-dt_status dt_fabric_start(dt_plan *plan, const dt_tensor *from, const dt_tensor *to,
-                          dt_batch *batch);
+dt_status dt_backend_start(dt_plan *plan, const dt_tensor *from, const dt_tensor *to,
+                           dt_batch *batch);
 
 /* ---- The host ---- */
 

@@ -1,7 +1,7 @@
 /* Which ranks call a program together, and whether their passes came to the same transfers.
  *
  * A rank knows only the meshes in its own trace. Others may have more, as the stages of a pipeline
- * do, so the company is everyone that a chain of shared instructions leads to. */
+ * do, so the process group is everyone that a chain of shared instructions leads to. */
 #include "base/hash.h"
 #include "comm/comm.h"
 #include "ir/program.h"
@@ -80,7 +80,7 @@ static dt_status search(const char *neighbours, int *rounds, char *pair) {
                                (int32_t)dt_max(peer, dt_world.rank)};
             DT_TRY(
                 dt_mesh_intern(dt_world, 1, (int32_t[]){2}, ranks, 2, NULL, DT_DEVICE_CPU, &two));
-            DT_TRY(dt_comm_share(two, "the end of a dt.capture", neighbours, size, pair));
+            DT_TRY(dt_comm_all_gather(two, "the end of a dt.capture", neighbours, size, pair));
             const char *theirs = pair + (peer > dt_world.rank ? size : 0);
             for (size_t rank = 0; rank < size; rank++) {
                 rounds[rank] = rounds[rank] || !theirs[rank] ? rounds[rank] : round + 1;
@@ -91,7 +91,7 @@ static dt_status search(const char *neighbours, int *rounds, char *pair) {
     return DT_OK;
 }
 
-dt_status dt_find_company(dt_program *program) {
+dt_status dt_find_process_group(dt_program *program) {
     size_t size = (size_t)dt_world.size;
     char *marks = calloc(3, size);
     int *rounds = calloc(size, sizeof *rounds);
@@ -102,18 +102,18 @@ dt_status dt_find_company(dt_program *program) {
             marks[rank] = (char)(rounds[rank] != 0);
         }
     }
-    status = status == DT_OK ? mesh_of(marks, &program->company) : status;
+    status = status == DT_OK ? mesh_of(marks, &program->group) : status;
     free(marks);
     free(rounds);
     return status;
 }
 
 /* Two ranks hash the transfers that they share. The lower adds that to a total and the higher takes
- * it away, so the totals of the company cancel if every pair agrees. */
+ * it away, so the totals of the process group cancel if every pair agrees. */
 static uint64_t balance(const dt_program *program) {
     uint64_t total = 0;
-    for (int position = 0; position < program->company->size; position++) {
-        int32_t peer = program->company->ranks[position];
+    for (int position = 0; position < program->group->size; position++) {
+        int32_t peer = program->group->ranks[position];
         uint64_t digest = dt_mix((uint64_t)dt_min(peer, dt_world.rank) + 1,
                                  (uint64_t)dt_max(peer, dt_world.rank));
         for (int64_t i = 0; i < program->folded.count; i++) {
@@ -133,21 +133,21 @@ static uint64_t balance(const dt_program *program) {
     return total;
 }
 
-dt_status dt_company_agrees(dt_program *program, bool *agrees) {
+dt_status dt_process_group_agrees(dt_program *program, bool *agrees) {
     static uint64_t programs_made;
-    const dt_mesh *company = program->company;
+    const dt_mesh *group = program->group;
     *agrees = true;
-    if (!company) {
+    if (!group) {
         return DT_OK;
     }
     uint64_t mine[] = {balance(program), ++programs_made, (uint64_t)program->updates.count};
-    uint64_t *all = calloc((size_t)company->size, sizeof mine);
+    uint64_t *all = calloc((size_t)group->size, sizeof mine);
     if (!all) {
         return dt_no_memory();
     }
-    dt_status status = dt_comm_share(company, "the end of a dt.capture", mine, sizeof mine, all);
+    dt_status status = dt_comm_all_gather(group, "the end of a dt.capture", mine, sizeof mine, all);
     uint64_t total = 0;
-    for (size_t position = 0; position < (size_t)company->size; position++) {
+    for (size_t position = 0; position < (size_t)group->size; position++) {
         const uint64_t *theirs = all + position * DT_COUNT(mine);
         total += theirs[0];
         program->name = dt_mix(program->name + 1, theirs[1]);

@@ -1,7 +1,7 @@
-/* The layouts of bundles. */
-#include "layout/bundle.h"
+/* The layouts of buckets. */
+#include "layout/bucket.h"
 
-dt_status dt_bundle_spec(const dt_spec *like, unsigned axes, int64_t rows, int64_t length,
+dt_status dt_bucket_spec(const dt_spec *like, unsigned axes, int64_t rows, int64_t length,
                          const dt_spec **result) {
     dt_spec draft = {.mesh = like->mesh,
                      .device = like->device,

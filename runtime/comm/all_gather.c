@@ -1,0 +1,93 @@
+/* Small agreements: every rank of a group learns a few bytes from every other. */
+#include <string.h>
+
+#include "base/hash.h"
+#include "base/settings.h"
+#include "comm/exchange.h"
+
+typedef struct gathering {
+    const char *mine;
+    char *all;
+    size_t bytes;
+    const size_t *sizes; /* by position, in place of `bytes`; or NULL */
+} gathering;
+
+static size_t start_of(const gathering *gathered, int position) {
+    size_t start = (size_t)position * gathered->bytes;
+    for (int before = 0; gathered->sizes && before < position; before++) {
+        start += gathered->sizes[before];
+    }
+    return start;
+}
+
+static dt_status fill(void *context, int position, size_t offset, size_t bytes, void *chunk) {
+    (void)position;
+    memcpy(chunk, ((gathering *)context)->mine + offset, bytes);
+    return DT_OK;
+}
+
+static dt_status drain(void *context, int position, size_t offset, size_t bytes,
+                       const void *const *chunks) {
+    gathering *gathered = context;
+    memcpy(gathered->all + start_of(gathered, position) + offset,
+           chunks[0] ? chunks[0] : gathered->mine + offset, bytes);
+    return DT_OK;
+}
+
+static dt_status all_gather(const dt_mesh *mesh, const dt_signature *signature,
+                            gathering gathered) {
+    dt_exchange exchange;
+    DT_TRY(dt_exchange_init(&exchange, 2 * mesh->size));
+    exchange.signature = *signature;
+    exchange.fill = fill;
+    exchange.drain = drain;
+    exchange.context = &gathered;
+    for (int position = 0; position < mesh->size; position++) {
+        if (position != mesh->home) {
+            dt_exchange_send(&exchange, position, mesh->ranks[position],
+                             gathered.sizes ? gathered.sizes[mesh->home] : gathered.bytes);
+        }
+        dt_exchange_receive(&exchange, position, &mesh->ranks[position], 1,
+                            gathered.sizes ? gathered.sizes[position] : gathered.bytes);
+    }
+    dt_exchange_post(&exchange);
+    dt_status status = dt_exchange_wait(&exchange);
+    dt_exchange_destroy(&exchange);
+    return status;
+}
+
+dt_status dt_comm_all_gather_signed(const dt_mesh *mesh, const dt_signature *signature,
+                                    const void *mine, size_t bytes, void *all) {
+    return all_gather(mesh, signature, (gathering){mine, all, bytes, NULL});
+}
+
+static dt_status all_gather_named(const dt_mesh *mesh, const char *what, gathering gathered) {
+    if (!mesh) {
+        DT_TRY(dt_mesh_intern(dt_world, 1, &dt_world.size, NULL, 0, NULL, DT_DEVICE_CPU, &mesh));
+    }
+    if (mesh->home < 0) {
+        return DT_OK;
+    }
+    if (dt_dry_run) { /* every rank is taken to give what this one does */
+        for (int position = 0; gathered.bytes && position < mesh->size; position++) {
+            memcpy(gathered.all + start_of(&gathered, position), gathered.mine, gathered.bytes);
+        }
+        return DT_OK;
+    }
+    dt_text text = {""};
+    dt_text_add(&text, "%s on %s", what, dt_mesh_text(mesh).chars);
+    dt_signature signature = {
+        .digest = dt_hash(what, strlen(what), dt_mix(mesh->entry.hash, gathered.bytes)),
+        .text = text.chars};
+    return all_gather(mesh, &signature, gathered);
+}
+
+dt_status dt_comm_all_gather(const dt_mesh *mesh, const char *what, const void *mine, size_t bytes,
+                             void *all) {
+    return all_gather_named(mesh, what, (gathering){mine, all, bytes, NULL});
+}
+
+dt_status dt_comm_all_gather_uneven(const char *what, const void *mine, const size_t *sizes,
+                                    void *all) {
+    return all_gather_named(NULL, what, (gathering){mine, all, 0, sizes});
+}
