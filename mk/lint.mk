@@ -6,12 +6,12 @@ C_FILES = $(sort $(shell find $(wildcard runtime launcher spec examples bench) -
 	-o -name '*.cc' -o -name '*.cu' -o -name '*.cuh'))
 TIDY_STAMPS = $(patsubst %.c,$(BUILD)/%.tidy,$(SOURCES) $(wildcard launcher/*.c))
 
-.PHONY: lint lint-format lint-lua lint-types lint-shell lint-warnings lint-tidy format c-objects
+.PHONY: lint lint-format lint-lua lint-types lint-shell lint-layers lint-warnings lint-tidy format c-objects
 
 lint:
 	@scripts/install-packages $(APT_PACKAGES) $(LINT_APT_PACKAGES)
 	@$(MAKE) $(SUBMAKE_FLAGS) --keep-going --output-sync=target \
-		lint-format lint-lua lint-types lint-shell lint-warnings lint-tidy
+		lint-format lint-lua lint-types lint-shell lint-layers lint-warnings lint-tidy
 
 lint-format:
 	@clang-format --dry-run --Werror $(C_FILES)
@@ -26,6 +26,9 @@ lint-types:
 
 lint-shell:
 	@shellcheck $$(grep -rlE '^#!.*[/ ](ba)?sh$$' bin scripts spec .ci)
+
+lint-layers: $(filter $(BUILD)/runtime/comm/%,$(OBJECTS))
+	@scripts/check-layers $^
 
 lint-warnings:
 	@$(MAKE) --no-print-directory --silent BUILD=$(BUILD)/strict CFLAGS="-O2 -Werror" c-objects

@@ -5,9 +5,11 @@
 #include "api/entry.h"
 #include "api/private_failures.h"
 #include "base/hash.h"
+#include "comm/comm.h"
 #include "comm/communicators.h"
 #include "comm/postmortem.h"
 #include "comm/progress.h"
+#include "comm/watchdog/watchdog.h"
 #include "ops/factory.h"
 #include "tensor/transfer.h"
 
@@ -16,15 +18,15 @@ static bool mismatch_raised;
 
 void dt_explain_failure(dt_status status, const char *where, const char *advice) {
     mismatch_raised |= status == DT_ERROR_MISMATCH;
-    dt_comm_explain(status, where, advice);
+    dt_watchdog_explain(status, where, advice);
 }
 
 void dt_raise_alarm(const char *text) {
-    dt_comm_raise_alarm(text);
+    dt_watchdog_raise_alarm(text);
 }
 
 int32_t dt_claim_last_word(void) {
-    return dt_comm_claim_last_word();
+    return dt_watchdog_claim_last_word();
 }
 
 void dt_write_trace_of_failure(void) {
@@ -58,7 +60,7 @@ dt_status dt_start_epoch(void) {
 }
 
 dt_status dt_recover_before_leaving(void) {
-    return mismatch_raised && dt_exchanges_failure != DT_OK ? dt_start_epoch() : DT_OK;
+    return mismatch_raised && dt_exchanges_failure() != DT_OK ? dt_start_epoch() : DT_OK;
 }
 
 void dt_set_patient(int32_t patient) {

@@ -3,10 +3,13 @@
 #include <unistd.h>
 
 #include "api/entry.h"
+#include "base/clock.h"
 #include "base/exit.h"
 #include "base/settings.h"
+#include "comm/comm.h"
 #include "comm/communicators.h"
 #include "comm/postmortem.h"
+#include "comm/watchdog/watchdog.h"
 #include "io/checkpoint/save.h"
 #include "profile/timeline.h"
 #include "tensor/interop.h"
@@ -39,7 +42,7 @@ static void finish_save_after_failure(void) {
 static void leave_job(int status, void *unused) {
     (void)unused;
     if (status == 0 && phase == RUNNING && dt_finalize() != DT_OK) {
-        dt_comm_explain(DT_ERROR_TIMEOUT, "", "");
+        dt_watchdog_explain(DT_ERROR_TIMEOUT, "", "");
         fprintf(stderr, "dtlua: %s\n", dt_last_error());
         finish_save_after_failure();
         dt_comm_abort(1);
@@ -55,8 +58,8 @@ static dt_status start_devices(void) {
     dt_device_kind kind;
     DT_TRY(dt_devices_start(&(dt_device_job){
         .rank = dt_world.rank,
-        .host_position = dt_comm_host_position(),
-        .threads = dt_config.threads ? dt_config.threads : dt_comm_cores(),
+        .host_position = dt_setup.host_position,
+        .threads = dt_config.threads ? dt_config.threads : dt_setup.cores,
         .attend = dt_exchanges_attend,
         .find_least = dt_comm_find_least,
     }));

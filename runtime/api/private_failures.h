@@ -4,7 +4,7 @@
 
 #include "api/private.h"
 
-/* Adds the other ranks' side to dt_last_error. See dt_comm_explain. */
+/* Adds the other ranks' side to dt_last_error. See dt_watchdog_explain. */
 DT_API void dt_explain_failure(dt_status status, const char *where, const char *advice);
 
 /* Makes the current or next wait of every rank fail, with this text. */

@@ -5,7 +5,7 @@
 #include "tensor/identity.h"
 
 int32_t dt_can_communicate(void) {
-    return dt_exchanges_failure == DT_OK;
+    return dt_exchanges_failure() == DT_OK;
 }
 
 dt_status dt_get_identity(dt_handle tensor, uint64_t *identity) {

@@ -16,6 +16,7 @@
 #include <unistd.h>
 
 #include "api/private_prompt.h"
+#include "base/clock.h"
 #include "base/hash.h"
 #include "comm/progress.h"
 #include "io/file.h"

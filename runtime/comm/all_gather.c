@@ -3,6 +3,7 @@
 
 #include "base/hash.h"
 #include "base/settings.h"
+#include "comm/comm.h"
 #include "comm/exchange.h"
 
 typedef struct gathering {

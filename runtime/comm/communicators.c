@@ -8,6 +8,7 @@
 
 #include "base/exit.h"
 #include "base/hash.h"
+#include "comm/comm.h"
 
 typedef struct record {
     dt_entry entry;

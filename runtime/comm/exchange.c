@@ -5,6 +5,7 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "comm/comm.h"
 #include "comm/link.h"
 #include "comm/progress.h"
 
@@ -34,8 +35,8 @@ static struct {
 
 uint64_t dt_call_site;
 void (*dt_message_observer)(int32_t rank);
-dt_status dt_exchanges_failure;
-char dt_exchanges_failure_text[DT_MAX_DIAGNOSIS];
+static dt_status failure;
+static char failure_text[DT_MAX_DIAGNOSIS];
 
 dt_status dt_exchanges_open(void) {
     peers = calloc((size_t)dt_world.size, sizeof *peers);
@@ -52,9 +53,17 @@ dt_status dt_exchanges_open(void) {
 }
 
 void dt_exchanges_give_up(dt_status status) {
-    dt_exchanges_failure = status;
-    snprintf(dt_exchanges_failure_text, sizeof dt_exchanges_failure_text, "%s", dt_last_error());
+    failure = status;
+    snprintf(failure_text, sizeof failure_text, "%s", dt_last_error());
     queue = NULL;
+}
+
+dt_status dt_exchanges_failure(void) {
+    return failure;
+}
+
+const char *dt_exchanges_failure_text(void) {
+    return failure_text;
 }
 
 void dt_exchanges_close(void) {
@@ -129,7 +138,7 @@ void dt_exchange_post(dt_exchange *exchange) {
     }
     exchange->unfinished = exchange->lane_count + exchange->intake_count + 1;
     exchange->site = dt_call_site;
-    if (dt_exchanges_failure == DT_OK) {
+    if (failure == DT_OK) {
         dt_exchange **end = &queue;
         while (*end) {
             end = &(*end)->next;
@@ -141,7 +150,7 @@ void dt_exchange_post(dt_exchange *exchange) {
 /* ---- Advancing ---- */
 
 static size_t next_chunk(size_t bytes, size_t done) {
-    return bytes - done < dt_frame_capacity ? bytes - done : dt_frame_capacity;
+    return bytes - done < dt_setup.frame_capacity ? bytes - done : dt_setup.frame_capacity;
 }
 
 static dt_status send_frame(dt_exchange *exchange, dt_lane *lane, dt_frame *frame) {
@@ -382,5 +391,5 @@ void dt_exchanges_reopen(void) {
     for (peer *other = peers; other < peers + dt_world.size; other++) {
         other->posted = other->sending = other->receiving = 0;
     }
-    dt_exchanges_failure = DT_OK;
+    failure = DT_OK;
 }

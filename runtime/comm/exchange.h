@@ -10,7 +10,7 @@
 #ifndef DT_COMM_EXCHANGE_H
 #define DT_COMM_EXCHANGE_H
 
-#include "comm/comm.h"
+#include "comm/world.h"
 
 typedef struct dt_signature {
     uint64_t digest;   /* of the operation, dtype, shape and layouts */
@@ -97,7 +97,6 @@ dt_status dt_comm_all_gather_signed(const dt_mesh *mesh, const dt_signature *sig
                                     const void *mine, size_t bytes, void *all);
 
 /* For the job's start and end. */
-extern bool dt_ranks_outnumber_cores; /* then waits do not spin */
 dt_status dt_exchanges_open(void);
 void dt_exchanges_close(void);
 

@@ -8,30 +8,15 @@
 
 #include "base/numbers.h"
 #include "base/settings.h"
+#include "comm/comm.h"
 #include "comm/communicators.h"
 #include "comm/link.h"
 #include "comm/postmortem.h"
 #include "comm/progress.h"
 #include "comm/watchdog/watchdog.h"
 
-dt_job dt_world = {0, 1};
-size_t dt_frame_capacity;
-
-static MPI_Comm world = MPI_COMM_NULL;
 static bool owns_mpi;
 static void (*before_mpi_ends)(void);
-static int cores = 1;
-static int host_position;
-
-dt_status dt_mpi(int code) {
-    if (code == MPI_SUCCESS) {
-        return DT_OK;
-    }
-    char text[MPI_MAX_ERROR_STRING] = "";
-    int length;
-    MPI_Error_string(code, text, &length);
-    return dt_fail(DT_ERROR_TRANSPORT, "MPI failed: %s", text);
-}
 
 static bool was_launched(void) {
     return getenv("OMPI_COMM_WORLD_SIZE") || getenv("PMIX_RANK") || getenv("PMI_SIZE");
@@ -126,29 +111,29 @@ static void count_neighbours(int *count, int *position) {
     }
 }
 
-static dt_status open_links(MPI_Comm host) {
+static dt_status open_links(MPI_Comm world, MPI_Comm host) {
     int host_ranks;
     DT_TRY(dt_mpi(MPI_Comm_size(host, &host_ranks)));
-    DT_TRY(dt_mpi(MPI_Comm_rank(host, &host_position)));
+    DT_TRY(dt_mpi(MPI_Comm_rank(host, &dt_setup.host_position)));
     int neighbours = host_ranks;
-    count_neighbours(&neighbours, &host_position);
+    count_neighbours(&neighbours, &dt_setup.host_position);
     cpu_set_t mine = allowed_cores();
     cpu_set_t all;
     DT_TRY(dt_mpi(MPI_Allreduce(&mine, &all, sizeof all, MPI_BYTE, MPI_BOR, host)));
-    cores = (int)dt_max(dt_min(CPU_COUNT(&all) / neighbours, CPU_COUNT(&mine)), 1);
+    dt_setup.cores = (int)dt_max(dt_min(CPU_COUNT(&all) / neighbours, CPU_COUNT(&mine)), 1);
 
     bool share = dt_config.shared_memory && host_ranks > 1;
     int fits = share ? (int)dt_window_fit(host_ranks, dt_config.chunk_bytes) : 0;
     DT_TRY(dt_mpi(MPI_Allreduce(MPI_IN_PLACE, &fits, 1, MPI_INT, MPI_MIN, host)));
     int capacity = fits ? fits : (int)dt_config.chunk_bytes;
     DT_TRY(dt_mpi(MPI_Allreduce(MPI_IN_PLACE, &capacity, 1, MPI_INT, MPI_MIN, world)));
-    dt_frame_capacity = (size_t)capacity;
+    dt_setup.frame_capacity = (size_t)capacity;
 
     DT_TRY(dt_messages_open(world));
     if (fits) {
         DT_TRY(dt_window_open(host));
     }
-    dt_ranks_outnumber_cores = neighbours > CPU_COUNT(&all);
+    dt_setup.oversubscribed = neighbours > CPU_COUNT(&all);
     return dt_exchanges_open();
 }
 
@@ -183,25 +168,22 @@ dt_status dt_comm_start(const int32_t *communicator, void (*leave)(void)) {
     if (!running && !was_launched()) {
         DT_TRY(check_all_have_joined(1));
         cpu_set_t mine = allowed_cores();
-        cores = CPU_COUNT(&mine);
-        dt_frame_capacity = dt_config.chunk_bytes;
+        dt_setup.cores = CPU_COUNT(&mine);
+        dt_setup.frame_capacity = dt_config.chunk_bytes;
         return dt_exchanges_open();
     }
     DT_TRY(running ? await_finalize(leave) : start_mpi());
-    DT_TRY(
-        dt_mpi(MPI_Comm_dup(communicator ? MPI_Comm_f2c(*communicator) : MPI_COMM_WORLD, &world)));
-    DT_TRY(dt_mpi(MPI_Comm_set_errhandler(world, MPI_ERRORS_RETURN)));
-    DT_TRY(dt_mpi(MPI_Comm_rank(world, &dt_world.rank)));
-    DT_TRY(dt_mpi(MPI_Comm_size(world, &dt_world.size)));
+    MPI_Comm world;
+    DT_TRY(dt_world_open(communicator ? MPI_Comm_f2c(*communicator) : MPI_COMM_WORLD, &world));
     MPI_Comm host;
     DT_TRY(dt_mpi(MPI_Comm_split_type(world, MPI_COMM_TYPE_SHARED, 0, MPI_INFO_NULL, &host)));
-    dt_status status = open_links(host);
+    dt_status status = open_links(world, host);
     MPI_Comm_free(&host);
-    return status == DT_OK ? dt_watchdog_start(world) : status;
+    return status == DT_OK ? dt_watchdog_start() : status;
 }
 
 dt_status dt_comm_stop(void) {
-    if (world == MPI_COMM_NULL) {
+    if (!dt_world_is_open()) {
         return DT_OK;
     }
     /* MPI_Finalize cannot be cancelled, so ranks first agree that all of them are done. One that
@@ -212,52 +194,13 @@ dt_status dt_comm_stop(void) {
     dt_exchanges_close();
     dt_messages_close();
     dt_window_close();
-    DT_TRY(dt_mpi(MPI_Comm_free(&world)));
+    DT_TRY(dt_world_close());
     return owns_mpi ? dt_mpi(MPI_Finalize()) : DT_OK;
-}
-
-dt_status dt_comm_swap_words(const uint64_t *mine, uint64_t *theirs, bool *done) {
-    static MPI_Request request = MPI_REQUEST_NULL;
-    int finished = 1;
-    if (world != MPI_COMM_NULL) {
-        if (request == MPI_REQUEST_NULL) {
-            DT_TRY(dt_mpi(
-                MPI_Ialltoall(mine, 1, MPI_UINT64_T, theirs, 1, MPI_UINT64_T, world, &request)));
-        }
-        DT_TRY(dt_mpi(MPI_Test(&request, &finished, MPI_STATUS_IGNORE)));
-    }
-    *done = finished;
-    return DT_OK;
-}
-
-dt_status dt_comm_open_thread_channel(MPI_Comm *channel) {
-    *channel = MPI_COMM_NULL;
-    if (dt_world.size == 1) {
-        return DT_OK;
-    }
-    int level;
-    DT_TRY(dt_mpi(MPI_Query_thread(&level)));
-    DT_TRY(dt_comm_find_least(&level));
-    return level < MPI_THREAD_MULTIPLE ? DT_OK : dt_mpi(MPI_Comm_dup(world, channel));
 }
 
 void dt_comm_abort(int status) {
     dt_postmortem_run();
-    if (world != MPI_COMM_NULL) {
+    if (dt_world_is_open()) {
         MPI_Abort(MPI_COMM_WORLD, status);
     }
-}
-
-int dt_comm_cores(void) {
-    return cores;
-}
-
-int dt_comm_host_position(void) {
-    return host_position;
-}
-
-dt_status dt_comm_find_least(int *number) {
-    return world == MPI_COMM_NULL
-               ? DT_OK
-               : dt_mpi(MPI_Allreduce(MPI_IN_PLACE, number, 1, MPI_INT, MPI_MIN, world));
 }

@@ -3,9 +3,7 @@
 #ifndef DT_COMM_LINK_H
 #define DT_COMM_LINK_H
 
-#include <mpi.h>
-
-#include "comm/watchdog/notes.h"
+#include "comm/world_mpi.h"
 
 /* What a rank believes that it is doing. The text is in a message's first frame only. */
 typedef struct dt_frame {
@@ -31,19 +29,9 @@ enum {
     DT_LINK_DEPTH = 4
 }; /* frames in flight, each way */
 
-/* The most data in a frame. It is the same on all ranks, and a multiple of every element size. */
-extern size_t dt_frame_capacity;
-
 static inline size_t dt_frame_stride(size_t capacity) {
     return sizeof(dt_frame) + (capacity + 63) / 64 * 64;
 }
-
-/* Turns the result of an MPI call into a status. */
-dt_status dt_mpi(int code);
-
-/* Collective. A communicator of the job's ranks for another thread to use; MPI_COMM_NULL for a lone
- * rank, or if MPI allows no threads. */
-dt_status dt_comm_open_thread_channel(MPI_Comm *channel);
 
 extern const dt_transport dt_message_transport;
 dt_status dt_messages_open(MPI_Comm world);

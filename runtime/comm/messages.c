@@ -17,13 +17,14 @@ static message_link *links;
 
 static dt_frame *buffer(const message_link *link, bool incoming, int slot) {
     size_t index = (size_t)slot + (incoming ? DT_LINK_DEPTH : 0);
-    return (dt_frame *)(link->buffers + index * dt_frame_stride(dt_frame_capacity));
+    return (dt_frame *)(link->buffers + index * dt_frame_stride(dt_setup.frame_capacity));
 }
 
 static dt_status post_receive(int peer, int slot) {
     message_link *link = &links[peer];
-    return dt_mpi(MPI_Irecv(buffer(link, true, slot), (int)(sizeof(dt_frame) + dt_frame_capacity),
-                            MPI_BYTE, peer, 0, communicator, &link->receives[slot]));
+    return dt_mpi(MPI_Irecv(buffer(link, true, slot),
+                            (int)(sizeof(dt_frame) + dt_setup.frame_capacity), MPI_BYTE, peer, 0,
+                            communicator, &link->receives[slot]));
 }
 
 /* A link gets its buffers when it is first used. */
@@ -32,7 +33,7 @@ static dt_status connect_link(int peer) {
     if (link->buffers) {
         return DT_OK;
     }
-    link->buffers = aligned_alloc(64, dt_frame_stride(dt_frame_capacity) * 2 * DT_LINK_DEPTH);
+    link->buffers = aligned_alloc(64, dt_frame_stride(dt_setup.frame_capacity) * 2 * DT_LINK_DEPTH);
     if (!link->buffers) {
         return dt_no_memory();
     }

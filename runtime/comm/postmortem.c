@@ -10,8 +10,9 @@
 #include <time.h>
 #include <unistd.h>
 
+#include "base/clock.h"
 #include "base/numbers.h"
-#include "comm/link.h"
+#include "comm/world_mpi.h"
 
 static const double ANSWER_SECONDS = 3;  /* for a rank to show that it is alive */
 static const double GATHER_SECONDS = 60; /* for the gathering rank to finish */

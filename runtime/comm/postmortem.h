@@ -6,7 +6,7 @@
 #ifndef DT_COMM_POSTMORTEM_H
 #define DT_COMM_POSTMORTEM_H
 
-#include "comm/comm.h"
+#include "comm/world.h"
 
 /* That thread calls these while the main one runs on. */
 typedef struct dt_postmortem {

@@ -11,8 +11,8 @@ dt_status dt_exchanges_advance(bool *moved);
 
 /* Drops them all and any that follow, and keeps the latest error as the reason. */
 void dt_exchanges_give_up(dt_status status);
-extern dt_status dt_exchanges_failure;
-extern char dt_exchanges_failure_text[];
+dt_status dt_exchanges_failure(void);
+const char *dt_exchanges_failure_text(void);
 
 /* Unless it is NULL, told of each message that this rank posts for another. */
 extern void (*dt_message_observer)(int32_t rank);
@@ -27,8 +27,5 @@ dt_status dt_exchanges_discard(const uint64_t *frames, bool *done);
 
 /* The last step: message numbers start again. */
 void dt_exchanges_reopen(void);
-
-/* From job.c: starts or goes on with giving each rank its own of every rank's `mine`. */
-dt_status dt_comm_swap_words(const uint64_t *mine, uint64_t *theirs, bool *done);
 
 #endif

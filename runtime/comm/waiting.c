@@ -5,25 +5,20 @@
 #include <stdlib.h>
 #include <time.h>
 
+#include "base/clock.h"
 #include "base/settings.h"
+#include "comm/comm.h"
 #include "comm/progress.h"
 #include "comm/watchdog/watchdog.h"
 
 static const double REPORT_AFTER = 0.1; /* seconds */
 
-bool dt_ranks_outnumber_cores;
 bool dt_waits_are_patient;
 void (*dt_wait_observer)(double start, double seconds);
 static volatile sig_atomic_t interrupted;
 
 void dt_interrupt(void) {
     interrupted = 1;
-}
-
-double dt_seconds(void) {
-    struct timespec now;
-    clock_gettime(CLOCK_MONOTONIC, &now);
-    return (double)now.tv_sec + 1e-9 * (double)now.tv_nsec;
 }
 
 typedef struct patience {
@@ -79,7 +74,7 @@ static dt_status idle(const dt_exchange *exchange, patience *wait) {
         interrupted = 0;
         return dt_fail(DT_ERROR_INTERRUPTED, "interrupted in: %s", exchange->signature.text);
     }
-    if (!dt_ranks_outnumber_cores && wait->spins < SPINS) {
+    if (!dt_setup.oversubscribed && wait->spins < SPINS) {
         wait->spins++;
 #ifdef __x86_64__
         __builtin_ia32_pause();
@@ -131,9 +126,9 @@ static dt_status take_turn(const dt_exchange *exchange, patience *wait) {
 dt_status dt_exchange_wait(const dt_exchange *exchange) {
     patience wait = {0};
     while (exchange->unfinished) {
-        if (dt_exchanges_failure != DT_OK) {
-            return dt_fail(dt_exchanges_failure, "cannot communicate after an earlier error: %s",
-                           dt_exchanges_failure_text);
+        if (dt_exchanges_failure() != DT_OK) {
+            return dt_fail(dt_exchanges_failure(), "cannot communicate after an earlier error: %s",
+                           dt_exchanges_failure_text());
         }
         dt_status status = take_turn(exchange, &wait);
         if (status != DT_OK) {
@@ -154,7 +149,7 @@ void dt_exchanges_poll(void) {
 }
 
 bool dt_exchanges_attend(void) {
-    if (dt_watchdog_has_diagnosis() && dt_exchanges_failure == DT_OK) {
+    if (dt_watchdog_has_diagnosis() && dt_exchanges_failure() == DT_OK) {
         dt_exchanges_give_up(dt_watchdog_fail());
         return true;
     }
@@ -195,8 +190,7 @@ dt_status dt_comm_start_epoch(void) {
     dt_exchanges_give_up(dt_fail(DT_ERROR_TRANSPORT, "the ranks could not start again"));
     DT_TRY(empty_links(frames, frames + dt_world.size));
     dt_exchanges_reopen();
-    dt_epoch++;
-    dt_watchdog_resume(); /* which tells the coordinator of the epoch */
+    dt_watchdog_start_epoch();
     interrupted = 0;
     return DT_OK;
 }

@@ -4,7 +4,7 @@
 #include <stdlib.h>
 #include <sys/statvfs.h>
 
-#include "comm/comm.h"
+#include "base/clock.h"
 #include "comm/link.h"
 #include "comm/stores.h"
 #include "device/cpu/cpu.h"
@@ -117,7 +117,7 @@ static dt_status ring_of(int receiver, int sender, char **ring) {
     char *part;
     DT_TRY(dt_mpi(MPI_Win_shared_query(window, receiver, &bytes, &unit, &part)));
     part += -(uintptr_t)part % PAGE; /* mappings start on a page, so every rank rounds alike */
-    *ring = part + (size_t)sender * ring_bytes(dt_frame_capacity);
+    *ring = part + (size_t)sender * ring_bytes(dt_setup.frame_capacity);
     return DT_OK;
 }
 
@@ -140,8 +140,8 @@ static dt_status connect_links(MPI_Comm host, int size, int32_t *ranks) {
 dt_status dt_window_open(MPI_Comm host) {
     int size;
     DT_TRY(dt_mpi(MPI_Comm_size(host, &size)));
-    frame_stride = dt_frame_stride(dt_frame_capacity);
-    MPI_Aint bytes = (MPI_Aint)((size_t)size * ring_bytes(dt_frame_capacity) + PAGE);
+    frame_stride = dt_frame_stride(dt_setup.frame_capacity);
+    MPI_Aint bytes = (MPI_Aint)((size_t)size * ring_bytes(dt_setup.frame_capacity) + PAGE);
     void *base;
     int made =
         MPI_Win_allocate_shared(bytes, 1, MPI_INFO_NULL, host, &base, &window) == MPI_SUCCESS;

@@ -4,7 +4,9 @@
 #include <pthread.h>
 #include <unistd.h>
 
+#include "base/clock.h"
 #include "base/list.h"
+#include "comm/comm.h"
 #include "comm/exchange.h"
 #include "comm/postmortem.h"
 #include "io/agree.h"

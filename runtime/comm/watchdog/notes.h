@@ -2,7 +2,7 @@
 #ifndef DT_COMM_WATCHDOG_NOTES_H
 #define DT_COMM_WATCHDOG_NOTES_H
 
-#include "comm/comm.h"
+#include "comm/world.h"
 
 typedef enum dt_note_kind {
     /* To the coordinator. */
@@ -22,7 +22,6 @@ typedef enum dt_note_kind {
 
 enum {
     DT_MAX_DIAGNOSIS = 2000,
-    DT_MAX_CALL_TEXT = 216,
     DT_MAX_HOST = 64
 };
 
@@ -75,7 +74,19 @@ typedef struct dt_place {
     char advice[400]; /* for the case that no other rank has any */
 } dt_place;
 
+/* Collective. A lone rank cannot send notes, and nor can ranks whose MPI does not allow threads. */
+dt_status dt_notes_open(bool *opened);
+
+/* Collective. Fills in DT_MAX_HOST bytes for each rank. */
+dt_status dt_notes_gather_hosts(char *hosts);
+
 /* Never waits, and may be called from any thread. A note is lost if there is no memory for it. */
 void dt_note_send(int rank, const dt_note *head, const void *body, size_t bytes);
+
+/* Frees the notes that have left. */
+void dt_notes_free_sent(void);
+
+/* The next note that has come, which the caller frees, and its sender; or NULL. */
+dt_note *dt_note_receive(int *rank);
 
 #endif

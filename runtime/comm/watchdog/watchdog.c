@@ -1,32 +1,24 @@
-/* A rank's watchdog: its thread, its notes, and what it has heard from the coordinator. */
+/* A rank's watchdog: its thread, and what it has heard from the coordinator. */
 #include "comm/watchdog/watchdog.h"
 
 #include <math.h>
 #include <pthread.h>
 #include <signal.h>
+#include <stdatomic.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 #include <time.h>
 #include <unistd.h>
 
+#include "base/clock.h"
 #include "base/settings.h"
-#include "comm/link.h"
 #include "comm/watchdog/coordinator.h"
 
 static const double TICK_SECONDS = 0.025;
 static const double ANSWER_SECONDS = 3; /* more than the coordinator ever takes */
 
-typedef struct outgoing_note {
-    struct outgoing_note *next;
-    MPI_Request request;
-    dt_note *note;
-} outgoing_note;
-
-uint64_t dt_epoch = 1;
-_Atomic uint64_t dt_diagnosed_epoch;
-
-static MPI_Comm channel = MPI_COMM_NULL;
+static uint64_t epoch = 1; /* only the main thread uses it */
 static pthread_t thread;
 static pid_t owner; /* the process that has the thread, or 0 */
 static bool diagnosis_is_fresh;
@@ -35,56 +27,18 @@ static bool diagnosis_is_fresh;
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
 static pthread_cond_t stop_signal = PTHREAD_COND_INITIALIZER;
 static bool stopping;
-static outgoing_note *outbox;
 static dt_status diagnosis_status;
 static char diagnosis[DT_MAX_DIAGNOSIS];
 static dt_text silence;
 static _Atomic bool coordinator_is_silent;
+static _Atomic uint64_t diagnosed_epoch; /* the latest that has a diagnosis */
 static _Atomic uint64_t located_epoch;
 static _Atomic int speaker = -1;
 
-/* ---- Sending ---- */
-
-void dt_note_send(int rank, const dt_note *head, const void *body, size_t bytes) {
-    outgoing_note *sent = malloc(sizeof *sent + sizeof *head + bytes);
-    if (!sent) {
-        return;
-    }
-    sent->note = memcpy(sent + 1, head, sizeof *head);
-    if (bytes > 0) {
-        memcpy(sent->note->body, body, bytes);
-    }
-    if (MPI_Isend(sent->note, (int)(sizeof *head + bytes), MPI_BYTE, rank, 0, channel,
-                  &sent->request) != MPI_SUCCESS) {
-        free(sent);
-        return;
-    }
-    pthread_mutex_lock(&lock);
-    sent->next = outbox;
-    outbox = sent;
-    pthread_mutex_unlock(&lock);
-}
-
 static void tell_coordinator(dt_note_kind kind, const void *body, size_t bytes) {
     if (owner) {
-        dt_note_send(0, &(dt_note){.kind = kind, .epoch = dt_epoch}, body, bytes);
+        dt_note_send(0, &(dt_note){.kind = kind, .epoch = epoch}, body, bytes);
     }
-}
-
-static void clear_outbox(void) {
-    pthread_mutex_lock(&lock);
-    for (outgoing_note **link = &outbox; *link;) {
-        outgoing_note *sent = *link;
-        int done = 0;
-        MPI_Test(&sent->request, &done, MPI_STATUS_IGNORE);
-        if (done) {
-            *link = sent->next;
-            free(sent);
-        } else {
-            link = &sent->next;
-        }
-    }
-    pthread_mutex_unlock(&lock);
 }
 
 /* ---- The thread ---- */
@@ -103,36 +57,24 @@ static void hear_coordinator(pulse *own, const dt_note *note) {
         snprintf(silence.chars, sizeof silence.chars, "%s", note->body);
     } else if (note->kind == DT_NOTE_SPEAKER) {
         speaker = note->value;
-    } else if (note->epoch >= dt_diagnosed_epoch) {
+    } else if (note->epoch >= diagnosed_epoch) {
         diagnosis_status = note->value;
         snprintf(diagnosis, sizeof diagnosis, "%s", note->body);
         located_epoch = note->kind == DT_NOTE_LOCATED ? note->epoch : located_epoch;
-        dt_diagnosed_epoch = note->epoch;
+        diagnosed_epoch = note->epoch;
     }
     pthread_mutex_unlock(&lock);
 }
 
-static bool receive_note(pulse *own) {
-    int found = 0;
-    int bytes;
-    MPI_Status status;
-    /* A probe that finds nothing moves MPI along, and only the next one sees the result. */
-    for (int attempt = 0; attempt < 2 && !found; attempt++) {
-        MPI_Iprobe(MPI_ANY_SOURCE, 0, channel, &found, &status);
+static void hear_notes(pulse *own) {
+    int rank;
+    for (dt_note *note; (note = dt_note_receive(&rank)); free(note)) {
+        if (note->kind < DT_NOTE_ECHO) {
+            dt_coordinator_hear(rank, note, own->now);
+        } else {
+            hear_coordinator(own, note);
+        }
     }
-    if (!found || MPI_Get_count(&status, MPI_BYTE, &bytes) != MPI_SUCCESS) {
-        return false;
-    }
-    dt_note *note = malloc((size_t)bytes);
-    bool received = note && MPI_Recv(note, bytes, MPI_BYTE, status.MPI_SOURCE, 0, channel,
-                                     MPI_STATUS_IGNORE) == MPI_SUCCESS;
-    if (received && note->kind < DT_NOTE_ECHO) {
-        dt_coordinator_hear(status.MPI_SOURCE, note, own->now);
-    } else if (received) {
-        hear_coordinator(own, note);
-    }
-    free(note);
-    return received;
 }
 
 /* The last rank speaks for a silent coordinator, since it is on another host if any rank is. */
@@ -172,13 +114,12 @@ static void *watch(void *unused) {
         double now = dt_seconds();
         own.now += fmin(now - before, 10 * TICK_SECONDS);
         before = now;
-        while (receive_note(&own)) {
-        }
+        hear_notes(&own);
         if (dt_world.rank == 0) {
             dt_coordinator_tick(own.now);
         }
         beat(&own);
-        clear_outbox();
+        dt_notes_free_sent();
     }
     return unused;
 }
@@ -198,19 +139,15 @@ static dt_status start_thread(void) {
     return DT_OK;
 }
 
-dt_status dt_watchdog_start(MPI_Comm world) {
-    int level;
-    DT_TRY(dt_mpi(MPI_Query_thread(&level)));
-    DT_TRY(dt_comm_find_least(&level));
-    if (dt_world.size == 1 || level < MPI_THREAD_MULTIPLE) {
+dt_status dt_watchdog_start(void) {
+    bool opened;
+    DT_TRY(dt_notes_open(&opened));
+    if (!opened) {
         return DT_OK;
     }
-    DT_TRY(dt_mpi(MPI_Comm_dup(world, &channel)));
-    char host[DT_MAX_HOST] = "";
-    gethostname(host, sizeof host - 1);
     char *hosts;
     DT_TRY(dt_coordinator_open(&hosts));
-    DT_TRY(dt_mpi(MPI_Allgather(host, sizeof host, MPI_CHAR, hosts, sizeof host, MPI_CHAR, world)));
+    DT_TRY(dt_notes_gather_hosts(hosts));
     return start_thread();
 }
 
@@ -243,6 +180,15 @@ void dt_watchdog_resume(void) {
     tell_coordinator(DT_NOTE_RESUMED, NULL, 0);
 }
 
+void dt_watchdog_start_epoch(void) {
+    epoch++;
+    dt_watchdog_resume();
+}
+
+bool dt_watchdog_has_diagnosis(void) {
+    return atomic_load_explicit(&diagnosed_epoch, memory_order_relaxed) >= epoch;
+}
+
 dt_status dt_watchdog_fail(void) {
     pthread_mutex_lock(&lock);
     dt_status status = dt_fail(diagnosis_status, "%s", diagnosis);
@@ -257,7 +203,7 @@ dt_status dt_watchdog_await_diagnosis(dt_status status) {
 }
 
 static bool is_located(void) {
-    return located_epoch >= dt_epoch;
+    return located_epoch >= epoch;
 }
 
 static void add_silence(void) {
@@ -269,7 +215,7 @@ static void add_silence(void) {
     }
 }
 
-void dt_comm_explain(dt_status status, const char *where, const char *advice) {
+void dt_watchdog_explain(dt_status status, const char *where, const char *advice) {
     if (diagnosis_is_fresh && dt_watchdog_has_diagnosis()) {
         dt_place place = {"", ""};
         snprintf(place.where, sizeof place.where, "%s", where);
@@ -283,7 +229,7 @@ void dt_comm_explain(dt_status status, const char *where, const char *advice) {
     diagnosis_is_fresh = false;
 }
 
-void dt_comm_raise_alarm(const char *text) {
+void dt_watchdog_raise_alarm(const char *text) {
     char cut[DT_MAX_DIAGNOSIS / 2];
     snprintf(cut, sizeof cut, "%s", text);
     tell_coordinator(DT_NOTE_ALARM, cut, strlen(cut) + 1);
@@ -293,7 +239,7 @@ static bool has_speaker(void) {
     return speaker >= 0;
 }
 
-bool dt_comm_claim_last_word(void) {
+bool dt_watchdog_claim_last_word(void) {
     tell_coordinator(DT_NOTE_CLAIM, NULL, 0);
     await(has_speaker);
     return !has_speaker() || speaker == dt_world.rank;

@@ -6,23 +6,19 @@
 #ifndef DT_COMM_WATCHDOG_WATCHDOG_H
 #define DT_COMM_WATCHDOG_WATCHDOG_H
 
-#include <mpi.h>
-#include <stdatomic.h>
-
 #include "comm/watchdog/notes.h"
 
 /* Collective. A lone rank has no watchdog, and nor have ranks whose MPI does not allow threads; the
  * functions below then do what they can without. */
-dt_status dt_watchdog_start(MPI_Comm world);
+dt_status dt_watchdog_start(void);
 
-/* Counts from 1. Only the main thread uses it. */
-extern uint64_t dt_epoch;
+/* Ends this rank's heartbeat, which must not outlast MPI's library. dt_comm_stop does it too. */
+void dt_watchdog_stop(void);
 
-extern _Atomic uint64_t dt_diagnosed_epoch; /* the latest that has a diagnosis */
+/* Forgets the diagnosis, and tells the coordinator that this rank has started a new epoch. */
+void dt_watchdog_start_epoch(void);
 
-static inline bool dt_watchdog_has_diagnosis(void) {
-    return atomic_load_explicit(&dt_diagnosed_epoch, memory_order_relaxed) >= dt_epoch;
-}
+bool dt_watchdog_has_diagnosis(void);
 
 /* Fails with the diagnosis. */
 dt_status dt_watchdog_fail(void);
@@ -33,5 +29,16 @@ void dt_watchdog_resume(void);
 /* For a wait that has reported why it cannot go on, and has set the error for `status`. Fails with
  * the diagnosis, or with that error if the coordinator does not answer. */
 dt_status dt_watchdog_await_diagnosis(dt_status status);
+
+/* After a call has failed with `status`: adds to the error what the other ranks know, such as where
+ * in the script each was. All that were waiting call this, each with its own `where`. `advice` is
+ * shown if no other rank gives any. */
+void dt_watchdog_explain(dt_status status, const char *where, const char *advice);
+
+/* Makes the current or next wait of every rank fail. */
+void dt_watchdog_raise_alarm(const char *text);
+
+/* True for the first rank to ask, and for any that gets no answer. */
+bool dt_watchdog_claim_last_word(void);
 
 #endif

@@ -14,6 +14,7 @@
 #include <stdio.h>
 #include <time.h>
 
+#include "base/clock.h"
 #include "base/settings.h"
 #include "comm/comm.h"
 #include "io/agree.h"
