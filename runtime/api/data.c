@@ -5,8 +5,8 @@
 #include <string.h>
 
 #include "api/entry.h"
+#include "base/context.h"
 #include "base/hash.h"
-#include "base/settings.h"
 #include "io/digest.h"
 #include "io/samples.h"
 #include "tensor/coherence.h"
@@ -102,7 +102,7 @@ dt_status dt_data_digest_tensor(dt_handle source, dt_source_digest *digest) {
     dt_tensor *tensor;
     DT_TRY(dt_handle_get(source, &tensor));
     uint64_t version = dt_tensor_origin(tensor)->storage->version + 1;
-    if (digest->version == version || dt_dry_run) {
+    if (digest->version == version || dt_context.dry_run) {
         return DT_OK;
     }
     DT_TRY(dt_tensor_read(tensor));

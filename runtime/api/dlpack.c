@@ -4,7 +4,7 @@
 
 #include "api/entry.h"
 #include "api/private_interop.h"
-#include "base/settings.h"
+#include "base/context.h"
 #include "tensor/interop.h"
 
 enum {
@@ -78,7 +78,7 @@ static dt_status read_device(const description *tensor, const char **name) {
     }
     dt_device_kind kind;
     DT_TRY(dt_device_find("cuda", &kind));
-    if (tensor->device_index != dt_device_of(kind)->index && !dt_dry_run) {
+    if (tensor->device_index != dt_device_of(kind)->index && !dt_context.dry_run) {
         return dt_invalid("the tensor is on GPU %d, but this rank uses GPU %d; move it there",
                           tensor->device_index, dt_device_of(kind)->index);
     }

@@ -1,7 +1,7 @@
 /* Entry points for dry runs. */
 #include "api/entry.h"
 #include "api/private_dry_run.h"
-#include "base/settings.h"
+#include "base/context.h"
 #include "comm/comm.h"
 #include "device/meta/meta.h"
 #include "profile/estimate.h"
@@ -9,7 +9,7 @@
 #include "tensor/border.h"
 
 void dt_begin_dry_run(int32_t rank, int32_t size) {
-    dt_dry_run = true;
+    dt_context.dry_run = true;
     dt_world = (dt_job){rank, size};
     dt_op_counts_open();
 }
@@ -19,11 +19,11 @@ const int32_t *dt_dry_transfers(void) {
 }
 
 const int32_t *dt_dry_reads(void) {
-    return &dt_meta_reads;
+    return &dt_context.assumed.zeros;
 }
 
 const int32_t *dt_dry_guesses(void) {
-    return &dt_pieces_assumed_equal;
+    return &dt_context.assumed.equal_pieces;
 }
 
 dt_status dt_dry_label(int32_t site) {

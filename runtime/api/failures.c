@@ -4,6 +4,7 @@
 
 #include "api/entry.h"
 #include "api/private_failures.h"
+#include "base/context.h"
 #include "base/hash.h"
 #include "comm/comm.h"
 #include "comm/communicators.h"
@@ -48,7 +49,7 @@ static dt_status align_shared_stream(void) {
 dt_status dt_start_epoch(void) {
     static uint64_t epochs;
     DT_TRY(dt_init());
-    dt_call_site = 0;
+    dt_context.call_site = 0;
     mismatch_raised = false;
     DT_TRY(dt_comm_start_epoch());
     dt_meshes_count_from(++epochs << 40); /* so that no new tensor passes for an old one */
@@ -63,10 +64,10 @@ dt_status dt_recover_before_leaving(void) {
     return mismatch_raised && dt_exchanges_failure() != DT_OK ? dt_start_epoch() : DT_OK;
 }
 
-void dt_set_patient(int32_t patient) {
-    dt_waits_are_patient = patient != 0;
+void dt_set_unlimited_waits(int32_t unlimited) {
+    dt_context.unlimited_waits = unlimited != 0;
 }
 
 void dt_set_call_site(const char *place) {
-    dt_call_site = *place ? dt_hash(place, strlen(place), 0) : 0;
+    dt_context.call_site = *place ? dt_hash(place, strlen(place), 0) : 0;
 }

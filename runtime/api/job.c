@@ -4,6 +4,7 @@
 
 #include "api/entry.h"
 #include "base/clock.h"
+#include "base/context.h"
 #include "base/exit.h"
 #include "base/settings.h"
 #include "comm/comm.h"
@@ -74,7 +75,7 @@ static void leave_before_mpi(void) {
 
 static dt_status start(const int32_t *communicator) {
     DT_TRY(dt_settings_load());
-    if (dt_dry_run) {
+    if (dt_context.dry_run) {
         dt_config.check = false;
         phase = RUNNING;
         return dt_devices_choose_meta();
@@ -104,13 +105,13 @@ dt_status dt_init_mpi(int32_t communicator) {
 }
 
 dt_status dt_finalize(void) {
-    if (phase != RUNNING || dt_dry_run) {
+    if (phase != RUNNING || dt_context.dry_run) {
         return DT_OK;
     }
     dt_status recovered = dt_recover_before_leaving();
     phase = ENDED;
     DT_TRY(recovered);
-    dt_call_site = 0;
+    dt_context.call_site = 0;
     dt_status status = dt_checkpoint_finish();
     if (status != DT_OK) {
         return dt_fail(status, "an async checkpoint.save failed: %s", dt_last_error());
@@ -163,7 +164,7 @@ const int32_t *dt_pressure_flag(void) {
 }
 
 const uint32_t *dt_effect_count(void) {
-    return &dt_effects;
+    return &dt_context.effects;
 }
 
 /* A GPU fills the usual allowance in less time than a collection takes, so it gets more. */

@@ -9,6 +9,7 @@
 #include "api/private_optimizers.h"
 #include "autograd/compare.h"
 #include "autograd/leaves.h"
+#include "base/context.h"
 #include "base/hash.h"
 #include "ir/program.h"
 #include "tensor/coherence.h"
@@ -183,7 +184,7 @@ static dt_status update(const dt_optimizer_step *step, operands *o) {
         }
     }
     updating details = {read_rule(step),
-                        dt_capturing ||
+                        dt_context.capturing ||
                             (double)o->given[PARAMETER]->storage->version != step->version,
                         step->count, step->overflowed, step->uncounted};
     dt_work work = {DT_WORK_UPDATE,
@@ -195,7 +196,7 @@ static dt_status update(const dt_optimizer_step *step, operands *o) {
                     .detail_bytes = sizeof details};
     memcpy((void *)work.tensors, (const void *)o->staged, sizeof o->staged);
     DT_TRY(dt_perform(&work));
-    dt_effects++;
+    dt_context.effects++;
     uint64_t change = digest(step, o->given);
     for (int role = 0; role < GRAD; role++) {
         if (o->given[role]) {
@@ -241,7 +242,7 @@ dt_status dt_check_clipping(const dt_mesh *group, const dt_handle *parameters, i
 dt_status dt_uses_float16(dt_handle tensor, int32_t *uses) {
     dt_tensor *found = NULL;
     DT_TRY(tensor ? dt_handle_get(tensor, &found) : DT_OK);
-    *uses = found ? dt_leaf_uses_float16(found) : dt_some_leaf_uses_float16;
+    *uses = found ? dt_leaf_uses_float16(found) : dt_some_leaf_uses_float16();
     return DT_OK;
 }
 

@@ -20,8 +20,8 @@ DT_API void dt_write_trace_of_failure(void);
  * Tensors whose transfers were cut short become errors, and all take rank 0's shared stream. */
 DT_API dt_status dt_start_epoch(void);
 
-/* Patient waits neither warn nor time out. */
-DT_API void dt_set_patient(int32_t patient);
+/* While this is set, waits neither warn nor time out. */
+DT_API void dt_set_unlimited_waits(int32_t unlimited);
 
 /* For --check: the line from which the next calls come. */
 DT_API void dt_set_call_site(const char *place);

@@ -17,6 +17,7 @@
 
 #include "api/private_prompt.h"
 #include "base/clock.h"
+#include "base/context.h"
 #include "base/hash.h"
 #include "comm/progress.h"
 #include "io/file.h"
@@ -145,9 +146,9 @@ dt_status dt_open_progress(const char *path) {
     dt_status status = shared == MAP_FAILED ? dt_system_failure("map it") : DT_OK;
     close(file);
     if (status == DT_OK && dt_world.size > 1) {
-        outer_observer = dt_work_observer;
-        dt_work_observer = observe_work;
-        dt_message_observer = observe_message;
+        outer_observer = dt_context.observers.work;
+        dt_context.observers.work = observe_work;
+        dt_context.observers.message = observe_message;
     }
     return dt_in_file(path, status);
 }

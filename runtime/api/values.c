@@ -4,6 +4,7 @@
 #include <string.h>
 
 #include "api/entry.h"
+#include "base/context.h"
 #include "base/settings.h"
 #include "ops/assign.h"
 #include "ops/factory.h"
@@ -182,7 +183,7 @@ dt_generator *dt_default_generator(void) {
 }
 
 void dt_lock_shared_stream(int32_t change) {
-    dt_shared_stream_locks += change;
+    dt_context.shared_stream_locks += change;
 }
 
 dt_status dt_to_host(dt_handle tensor, void *data, size_t bytes) {

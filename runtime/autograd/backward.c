@@ -7,6 +7,7 @@
 #include "autograd/leaves.h"
 #include "autograd/local.h"
 #include "autograd/record.h"
+#include "base/context.h"
 #include "ops/scaled_product.h"
 #include "tensor/coherence.h"
 #include "tensor/identity.h"
@@ -152,7 +153,7 @@ dt_status dt_pass_open(dt_tensor *root, dt_tensor *grad, bool sync, bool retain,
     }
     dt_pass *pass = status == DT_OK ? calloc(1, sizeof *pass) : NULL;
     if (pass) {
-        dt_open_passes++;
+        dt_context.backward_depth++;
         pass->retain = retain;
         pass->reducer.sync = sync;
         status = list_nodes(pass, dt_node_of(root));
@@ -187,7 +188,7 @@ void dt_pass_close(dt_pass *pass) {
     free(pass->slots.items);
     free(pass->edges.items);
     free(pass);
-    dt_open_passes--;
+    dt_context.backward_depth--;
 }
 
 /* ---- Steps. Each changes the pass only once it cannot fail, so that it can be repeated. ---- */
@@ -424,9 +425,9 @@ dt_status dt_pass_resume(dt_pass *pass, dt_need *need, int64_t *callback) {
     dt_status status = DT_OK;
     *need = DT_NEED_NOTHING;
     for (bool done = false; status == DT_OK && !done && *need == DT_NEED_NOTHING;) {
-        uint32_t effects = dt_effects;
+        uint32_t effects = dt_context.effects;
         status = step(pass, need, callback, &done);
-        bool repeatable = status == DT_ERROR_MEMORY && effects == dt_effects;
+        bool repeatable = status == DT_ERROR_MEMORY && effects == dt_context.effects;
         if (*need != DT_NEED_NOTHING) {
             pass->collected = false;
         } else if (!done && !pass->collected &&

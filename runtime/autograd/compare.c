@@ -2,6 +2,7 @@
 #include "autograd/compare.h"
 
 #include "autograd/leaves.h"
+#include "base/context.h"
 #include "comm/comm.h"
 #include "tensor/identity.h"
 #include "tensor/replicas.h"
@@ -63,7 +64,7 @@ static dt_status meet(const row *mine, const dt_mesh *group) {
     if (!all) {
         return dt_no_memory();
     }
-    dt_effects++;
+    dt_context.effects++;
     dt_status status = dt_comm_all_gather(group, "comparing gradients", mine->words, bytes, all);
     for (int column = 0; status == DT_OK && column < mine->count; column++) {
         status = compare_column(mine, column, group, all);

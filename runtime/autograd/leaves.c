@@ -4,6 +4,7 @@
 #include "autograd/bucket.h"
 #include "autograd/gradient.h"
 #include "autograd/record.h"
+#include "base/context.h"
 #include "ops/chain.h"
 #include "tensor/coherence.h"
 
@@ -14,18 +15,20 @@ static const double BUCKET_BYTES = 25 << 20;
  * the same list whenever their collectors run. */
 static DT_LIST(dt_node *) unsynced;
 
-void (*dt_leaf_observer)(dt_node *leaf, bool reading);
+static bool some_use_float16;
 
-bool dt_some_leaf_uses_float16;
+bool dt_some_leaf_uses_float16(void) {
+    return some_use_float16;
+}
 
 static void note_float16(dt_node *leaf, bool uses) {
     leaf->leaf.float16 |= uses;
-    dt_some_leaf_uses_float16 |= uses;
+    some_use_float16 |= uses;
 }
 
 static dt_tensor *grad_of(dt_node *leaf, bool reading) {
-    if (dt_leaf_observer) {
-        dt_leaf_observer(leaf, reading);
+    if (dt_context.observers.leaf) {
+        dt_context.observers.leaf(leaf, reading);
     }
     return leaf->leaf.grad;
 }
@@ -282,7 +285,7 @@ dt_status dt_reducer_finish(dt_reducer *reducer, bool *done) {
     DT_TRY(flush(reducer));
     DT_TRY(round_and_wait(reducer));
     DT_TRY(DT_LIST_RESERVE(&unsynced, reducer->pending.count));
-    dt_effects++;
+    dt_context.effects++;
     for (int64_t i = 0; i < reducer->pending.count; i++) {
         DT_TRY(commit(&reducer->pending.items[i]));
     }

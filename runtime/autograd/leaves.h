@@ -14,11 +14,8 @@ dt_status dt_set_grad(dt_tensor *tensor, dt_tensor *grad);
 /* Whether the tensor is a leaf that is float16, or that a backward through float16 has reached. */
 bool dt_leaf_uses_float16(const dt_tensor *tensor);
 
-/* Set once there is such a leaf, so that other programs need not ask. */
-extern bool dt_some_leaf_uses_float16;
-
-/* Told before a leaf's gradient is read or set, unless it is NULL. */
-extern void (*dt_leaf_observer)(dt_node *leaf, bool reading);
+/* Whether there has been such a leaf, so that other programs need not ask. */
+bool dt_some_leaf_uses_float16(void);
 
 /* Makes `grad`, or NULL, the leaf's gradient. With `in_place`, the present one takes its value. */
 dt_status dt_leaf_take(dt_node *leaf, dt_tensor *grad, bool in_place);

@@ -4,6 +4,7 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "base/context.h"
 #include "ops/derivative.h"
 #include "tensor/coherence.h"
 
@@ -13,7 +14,7 @@ static bool is_float(const dt_spec *spec) {
 
 dt_status dt_record_needed(const dt_operand *operands, int count, bool *needed) {
     *needed = false;
-    for (int i = 0; dt_active_recorder && i < count; i++) {
+    for (int i = 0; dt_context.recorder && i < count; i++) {
         const dt_tensor *tensor = operands[i].tensor;
         if (!tensor) {
             continue;
@@ -179,7 +180,7 @@ static bool enabled = true;
 bool dt_record_enable(bool wanted) {
     bool previous = enabled;
     enabled = wanted;
-    dt_active_recorder = started && enabled ? &tape : NULL;
+    dt_context.recorder = started && enabled ? &tape : NULL;
     return previous;
 }
 

@@ -4,6 +4,7 @@
 #include <stdlib.h>
 
 #include "autograd/inputs.h"
+#include "base/context.h"
 #include "base/list.h"
 #include "tensor/coherence.h"
 
@@ -168,20 +169,20 @@ dt_replay *dt_saved_fetch(dt_saved *saved) {
 static dt_status observe_access(const dt_tensor *tensor, bool writing) {
     const dt_tensor *origin = dt_tensor_origin(tensor);
     dt_status status = DT_OK;
-    dt_access_observer = NULL; /* the copy before a write is no part of the stretch */
+    dt_context.observers.access = NULL; /* the copy before a write is no part of the stretch */
     for (dt_replay *replay = innermost; status == DT_OK && replay && replay->next < 0;
          replay = replay->outer) {
         if (origin->storage->serial < replay->start) {
             status = dt_inputs_note(&replay->inputs, origin, writing);
         }
     }
-    dt_access_observer = observe_access;
+    dt_context.observers.access = observe_access;
     return status;
 }
 
 static void make_innermost(dt_replay *replay) {
     innermost = replay;
-    dt_access_observer = replay && replay->next < 0 ? observe_access : NULL;
+    dt_context.observers.access = replay && replay->next < 0 ? observe_access : NULL;
 }
 
 static void enter(dt_replay *replay, int64_t next) {
@@ -197,7 +198,7 @@ dt_status dt_replay_open(int64_t callback) {
         free(replay);
         return dt_no_memory();
     }
-    replay->start = dt_storages_made;
+    replay->start = dt_tensor_memory.storages_made;
     enter(replay, -1);
     return DT_OK;
 }

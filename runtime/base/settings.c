@@ -5,7 +5,6 @@
 #include <stdlib.h>
 
 dt_settings dt_config;
-bool dt_dry_run;
 
 /* Leaves the default in *value if the variable is unset or empty. */
 static dt_status read_number(const char *name, double lo, double hi, bool whole, double *value) {

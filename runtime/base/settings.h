@@ -20,9 +20,6 @@ typedef struct dt_settings {
     bool cuda_cache;         /* off, every block has its own bounds, for a memory checker */
 } dt_settings;
 
-/* Whether this process only plays a rank, to plan a job. */
-extern bool dt_dry_run;
-
 /* Valid after dt_settings_load. */
 extern dt_settings dt_config;
 

@@ -1,8 +1,8 @@
 /* Small agreements: every rank of a group learns a few bytes from every other. */
 #include <string.h>
 
+#include "base/context.h"
 #include "base/hash.h"
-#include "base/settings.h"
 #include "comm/comm.h"
 #include "comm/exchange.h"
 
@@ -69,7 +69,7 @@ static dt_status all_gather_named(const dt_mesh *mesh, const char *what, gatheri
     if (mesh->home < 0) {
         return DT_OK;
     }
-    if (dt_dry_run) { /* every rank is taken to give what this one does */
+    if (dt_context.dry_run) { /* every rank is taken to give what this one does */
         for (int position = 0; gathered.bytes && position < mesh->size; position++) {
             memcpy(gathered.all + start_of(&gathered, position), gathered.mine, gathered.bytes);
         }

@@ -25,12 +25,6 @@ void dt_comm_abort(int status);
  * makes communication work again. An interrupt does not end it. */
 dt_status dt_comm_start_epoch(void);
 
-/* While this is set, waits neither warn nor time out. */
-extern bool dt_waits_are_patient;
-
-/* Stands for the script's running line, which ranks then compare. 0 is not compared. */
-extern uint64_t dt_call_site;
-
 /* Gives every rank of a mesh (NULL for the whole job) the `bytes` of each, by position. With no
  * bytes it is a barrier. `what` is the signature: ranks that give different texts get an error.
  * Outside the mesh it does nothing. */

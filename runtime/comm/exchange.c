@@ -5,6 +5,7 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "base/context.h"
 #include "comm/comm.h"
 #include "comm/link.h"
 #include "comm/progress.h"
@@ -33,8 +34,6 @@ static struct {
     dt_difference difference;
 } dispute;
 
-uint64_t dt_call_site;
-void (*dt_message_observer)(int32_t rank);
 static dt_status failure;
 static char failure_text[DT_MAX_DIAGNOSIS];
 
@@ -128,8 +127,8 @@ void dt_exchange_greet(dt_exchange *exchange, int32_t rank) {
 void dt_exchange_post(dt_exchange *exchange) {
     for (dt_lane *lane = exchange->lanes; lane < exchange->lanes + exchange->lane_count; lane++) {
         lane->sequence = peers[lane->rank].posted++;
-        if (dt_message_observer) {
-            dt_message_observer(lane->rank);
+        if (dt_context.observers.message) {
+            dt_context.observers.message(lane->rank);
         }
         if (!lane->expected) {
             exchange->intakes[exchange->intake_count++] =
@@ -137,7 +136,7 @@ void dt_exchange_post(dt_exchange *exchange) {
         }
     }
     exchange->unfinished = exchange->lane_count + exchange->intake_count + 1;
-    exchange->site = dt_call_site;
+    exchange->site = dt_context.call_site;
     if (failure == DT_OK) {
         dt_exchange **end = &queue;
         while (*end) {

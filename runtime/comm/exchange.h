@@ -87,9 +87,6 @@ void dt_exchanges_poll(void);
  * rank's failure has ended it. */
 bool dt_exchanges_attend(void);
 
-/* Unless it is NULL, told of each stretch of a wait in which nothing moved. */
-extern void (*dt_wait_observer)(double start, double seconds);
-
 void dt_exchange_destroy(dt_exchange *exchange);
 
 /* dt_comm_all_gather on a mesh that holds this rank, under the caller's own signature. */

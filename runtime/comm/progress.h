@@ -14,9 +14,6 @@ void dt_exchanges_give_up(dt_status status);
 dt_status dt_exchanges_failure(void);
 const char *dt_exchanges_failure_text(void);
 
-/* Unless it is NULL, told of each message that this rank posts for another. */
-extern void (*dt_message_observer)(int32_t rank);
-
 /* The result lasts until the next call. A dispute is that of the latest turn. */
 const dt_report *dt_exchange_report(const dt_exchange *exchange, dt_stage stage);
 

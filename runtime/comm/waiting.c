@@ -6,6 +6,7 @@
 #include <time.h>
 
 #include "base/clock.h"
+#include "base/context.h"
 #include "base/settings.h"
 #include "comm/comm.h"
 #include "comm/progress.h"
@@ -13,8 +14,6 @@
 
 static const double REPORT_AFTER = 0.1; /* seconds */
 
-bool dt_waits_are_patient;
-void (*dt_wait_observer)(double start, double seconds);
 static volatile sig_atomic_t interrupted;
 
 void dt_interrupt(void) {
@@ -43,7 +42,7 @@ static void pause_for_others(patience *wait) {
 }
 
 static bool has_expired(const patience *wait) {
-    return wait->waited > dt_config.timeout && !dt_waits_are_patient;
+    return wait->waited > dt_config.timeout && !dt_context.unlimited_waits;
 }
 
 /* ---- Exchanges ---- */
@@ -84,7 +83,7 @@ static dt_status idle(const dt_exchange *exchange, patience *wait) {
     if (has_expired(wait)) {
         return time_out(exchange);
     }
-    bool slow = wait->waited > dt_config.warn_after && !dt_waits_are_patient;
+    bool slow = wait->waited > dt_config.warn_after && !dt_context.unlimited_waits;
     dt_stage stage = slow                          ? DT_STAGE_SLOW
                      : wait->waited > REPORT_AFTER ? DT_STAGE_WAITING
                                                    : DT_STAGE_NONE;
@@ -106,10 +105,10 @@ static dt_status take_turn(const dt_exchange *exchange, patience *wait) {
         dt_watchdog_report(dt_exchange_report(exchange, DT_STAGE_DISPUTED));
         return dt_watchdog_await_diagnosis(status);
     }
-    if (dt_wait_observer && moved == (wait->idle_since > 0)) {
+    if (dt_context.observers.wait && moved == (wait->idle_since > 0)) {
         double now = dt_seconds();
         if (moved) {
-            dt_wait_observer(wait->idle_since, now - wait->idle_since);
+            dt_context.observers.wait(wait->idle_since, now - wait->idle_since);
         }
         wait->idle_since = now;
     }

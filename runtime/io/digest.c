@@ -3,6 +3,7 @@
 
 #include <xxhash.h>
 
+#include "base/context.h"
 #include "base/hash.h"
 #include "base/settings.h"
 #include "io/staging.h"
@@ -24,7 +25,7 @@ dt_status dt_digest_stored(const dt_input_file *input, const dt_stored *stored, 
                              stored->column_major,        stored->window_stride};
     *digest = dt_hash(facts, sizeof facts, *digest);
     *digest = dt_hash(stored->shape, (size_t)stored->ndim * sizeof *stored->shape, *digest);
-    int64_t bytes = dt_dry_run ? 0 : stored_bytes(input, stored);
+    int64_t bytes = dt_context.dry_run ? 0 : stored_bytes(input, stored);
     int64_t blocks = dt_ceil_div(bytes, BLOCK_BYTES);
     blocks = dt_config.check ? blocks : dt_min(blocks, SAMPLED_BLOCKS);
     /* The blocks are evenly spread, from the first byte to the last. */

@@ -7,8 +7,8 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "base/context.h"
 #include "base/hash.h"
-#include "base/settings.h"
 #include "io/digest.h"
 #include "io/narrowing.h"
 #include "io/runs.h"
@@ -146,7 +146,7 @@ static dt_array array_as_stored(const dt_stored *stored, const dt_tensor *tensor
 static dt_status read_piece(const dt_input_file *input, const dt_stored *stored,
                             const dt_batch *batch, dt_tensor *tensor, uint64_t *digest) {
     const dt_piece *piece = dt_tensor_piece(tensor);
-    if (piece->numel == 0 || dt_dry_run) {
+    if (piece->numel == 0 || dt_context.dry_run) {
         return DT_OK;
     }
     loader *load = malloc(sizeof *load);

@@ -7,6 +7,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 
+#include "base/context.h"
 #include "base/hash.h"
 #include "comm/comm.h"
 #include "io/agree.h"
@@ -218,7 +219,7 @@ dt_status dt_save(const char *path, const char *header, size_t header_bytes,
     if (!save.digests) {
         return dt_no_memory();
     }
-    dt_effects += save.group != NULL;
+    dt_context.effects += save.group != NULL;
     dt_status status = save_all(&save, header, header_bytes, tensors, count);
     dt_output_close(&save.output);
     free(save.digests);

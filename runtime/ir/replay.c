@@ -3,6 +3,7 @@
 
 #include "autograd/leaves.h"
 #include "autograd/record.h"
+#include "base/context.h"
 #include "comm/comm.h"
 #include "ir/inputs.h"
 #include "ir/schedule.h"
@@ -309,7 +310,7 @@ static dt_status run_tasks(const dt_program *program) {
         if (task->span && !task->graph && schedule->calls > 0) {
             DT_TRY(record_graph(task));
         }
-        if (task->graph && !dt_work_observer) {
+        if (task->graph && !dt_context.observers.work) {
             DT_TRY(task->work.tensors[0]->storage->device->graphs->launch(task->graph));
             i += task->span - 1;
         } else if (!task->work.run) {
@@ -390,10 +391,8 @@ static dt_status replay(dt_program *program, dt_tensor *const *arguments, dt_ten
     }
     DT_TRY(provide_memory(program));
     DT_TRY(compare_updates(program));
-    dt_effects++;
-    dt_transfers_agreed = true;
+    dt_context.effects++;
     dt_status status = run_tasks(program);
-    dt_transfers_agreed = false;
     note_changes(program);
     program->schedule->calls++;
     if (status != DT_OK) {

@@ -82,6 +82,7 @@ static void describe_draw(const scheduling *s, dt_task *task) {
 static dt_status add_task(scheduling *s, const dt_instruction *instruction) {
     DT_TRY(land_transfers(s, instruction));
     dt_task task = {.work = instruction->work};
+    task.work.agreed = true;
     for (int i = DT_WORK_TENSORS - 1; i >= 0; i--) {
         const dt_view *view = &instruction->views[i];
         if (view->spec) {

@@ -3,6 +3,7 @@
 
 #include "autograd/leaves.h"
 #include "autograd/record.h"
+#include "base/context.h"
 #include "ir/inputs.h"
 #include "ir/replay.h"
 #include "ir/schedule.h"
@@ -151,7 +152,7 @@ static dt_status copy_details(dt_instruction *instruction) {
 }
 
 static dt_status observe_work(const dt_work *work) {
-    dt_instruction instruction = {.work = *work, .implicit = dt_work_is_implicit};
+    dt_instruction instruction = {.work = *work, .implicit = dt_context.implicit_work};
     for (int i = 0; i < DT_WORK_TENSORS; i++) {
         instruction.work.tensors[i] = NULL;
         if (work->tensors[i]) {
@@ -231,21 +232,22 @@ dt_status dt_trace_stream(dt_generator *generator, bool seeding) {
 /* ---- Starting and stopping ---- */
 
 void dt_trace_resume(void) {
-    trace.spans.items[trace.spans.count++] = (dt_range){(int64_t)dt_storages_made, INT64_MAX};
-    trace.outer = dt_work_observer;
-    dt_work_observer = observe_work;
-    dt_leaf_observer = observe_leaf;
-    dt_replica_observer = observe_replica;
-    dt_capturing = true;
+    trace.spans.items[trace.spans.count++] =
+        (dt_range){(int64_t)dt_tensor_memory.storages_made, INT64_MAX};
+    trace.outer = dt_context.observers.work;
+    dt_context.observers.work = observe_work;
+    dt_context.observers.leaf = observe_leaf;
+    dt_context.observers.replica = observe_replica;
+    dt_context.capturing = true;
 }
 
 static void stop_observing(void) {
-    if (dt_capturing) {
-        trace.spans.items[trace.spans.count - 1].hi = (int64_t)dt_storages_made;
-        dt_work_observer = trace.outer;
-        dt_leaf_observer = NULL;
-        dt_replica_observer = NULL;
-        dt_capturing = false;
+    if (dt_context.capturing) {
+        trace.spans.items[trace.spans.count - 1].hi = (int64_t)dt_tensor_memory.storages_made;
+        dt_context.observers.work = trace.outer;
+        dt_context.observers.leaf = NULL;
+        dt_context.observers.replica = NULL;
+        dt_context.capturing = false;
     }
 }
 

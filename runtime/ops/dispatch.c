@@ -1,5 +1,6 @@
 /* The other half of dispatch: carrying out a decision on this rank. */
 
+#include "base/context.h"
 #include "ops/assign.h"
 #include "ops/decide.h"
 #include "tensor/coherence.h"
@@ -127,9 +128,9 @@ static dt_status launch(const dt_call *call, const dt_decision *decision, dt_ten
 static dt_status compute(const dt_call *call, const dt_decision *decision, dt_tensor *out,
                          bool in_place) {
     dt_tensor *inputs[DT_MAX_OPERANDS] = {NULL};
-    dt_work_is_implicit = true;
+    dt_context.implicit_work = true;
     dt_status status = gather_inputs(call, decision, in_place ? out : NULL, inputs);
-    dt_work_is_implicit = false;
+    dt_context.implicit_work = false;
     if (status == DT_OK) {
         status = launch(call, decision, inputs, out);
     }
@@ -202,7 +203,8 @@ static dt_status compose(const dt_call *call, dt_tensor **result) {
     dt_tensor *made;
     DT_TRY(call->op->compose(call, &made));
     dt_tensor *base = call->operands[0].tensor;
-    bool is_view = dt_work_observer && base && made != base && made->storage == base->storage;
+    bool is_view =
+        dt_context.observers.work && base && made != base && made->storage == base->storage;
     return dt_tensor_yield(is_view ? dt_perform(&(dt_work){DT_WORK_VIEW, call->op->name, do_nothing,
                                                            .tensors = {made, base}})
                                    : DT_OK,
@@ -246,11 +248,9 @@ dt_status dt_execute_in_place(const dt_call *call) {
                           &call->operands[0].tensor);
 }
 
-const dt_recorder *dt_active_recorder;
-
 dt_status dt_dispatch(const dt_call *call, dt_tensor **result) {
     DT_TRY(check_operands(call));
-    return dt_active_recorder ? dt_active_recorder->run(call, result) : dt_execute(call, result);
+    return dt_context.recorder ? dt_context.recorder->run(call, result) : dt_execute(call, result);
 }
 
 dt_status dt_dispatch_in_place(const dt_call *call) {
@@ -258,5 +258,6 @@ dt_status dt_dispatch_in_place(const dt_call *call) {
     if (!call->operands[0].tensor || !call->op->numbers || call->op->compose) {
         return dt_invalid("needs a tensor to write to");
     }
-    return dt_active_recorder ? dt_active_recorder->run_in_place(call) : dt_execute_in_place(call);
+    return dt_context.recorder ? dt_context.recorder->run_in_place(call)
+                               : dt_execute_in_place(call);
 }

@@ -5,12 +5,12 @@
 #include <math.h>
 #include <stdlib.h>
 
+#include "base/context.h"
 #include "comm/comm.h"
 #include "ops/assign.h"
 #include "tensor/identity.h"
 
 dt_generator dt_shared_stream;
-int dt_shared_stream_locks;
 
 static bool is_random(const dt_pattern *pattern) {
     return pattern->kind >= DT_PATTERN_UNIFORM;
@@ -148,7 +148,7 @@ dt_status dt_check_streams_agree(const dt_mesh *mesh, const dt_generator *mine) 
 dt_status dt_draw(const dt_spec *spec, dt_pattern pattern, dt_generator *generator,
                   dt_tensor **result) {
     generator = generator ? generator : &dt_shared_stream;
-    if (generator == &dt_shared_stream && dt_shared_stream_locks > 0) {
+    if (generator == &dt_shared_stream && dt_context.shared_stream_locks > 0) {
         return dt_invalid(
             "inside local_map, the shared random stream would give every rank the same "
             "values; pass {generator = dt.generator(seed + dt.rank())}");
@@ -159,7 +159,7 @@ dt_status dt_draw(const dt_spec *spec, dt_pattern pattern, dt_generator *generat
     dt_tensor *tensor;
     DT_TRY(make(spec, &(dt_drawing){pattern, generator}, &tensor));
     dt_status status = dt_check_streams_agree(spec->mesh, generator);
-    dt_effects++;
+    dt_context.effects++;
     if (status == DT_OK) {
         generator->offset++;
         dt_tensor_name(tensor, dt_tensor_identity(tensor));

@@ -15,9 +15,6 @@ typedef struct dt_drawing {
 /* The stream that plain and distributed tensors share. */
 extern dt_generator dt_shared_stream;
 
-/* Positive inside local_map, where every rank would draw the same values for its own piece. */
-extern int dt_shared_stream_locks;
-
 /* The result's identity comes from the pattern alone, so it takes no number of its mesh. */
 dt_status dt_generate(const dt_spec *spec, const dt_pattern *pattern, dt_tensor **result);
 

@@ -123,8 +123,6 @@ typedef struct dt_recorder {
     dt_status (*run_in_place)(const dt_call *call);
 } dt_recorder;
 
-extern const dt_recorder *dt_active_recorder; /* or NULL */
-
 dt_status dt_execute(const dt_call *call, dt_tensor **result);
 dt_status dt_execute_in_place(const dt_call *call);
 

@@ -1,4 +1,5 @@
 /* Matrix products. */
+#include "base/context.h"
 #include "ops/derivative.h"
 #include "ops/scaled_product.h"
 
@@ -25,7 +26,7 @@ static dt_status one_dtype(const dt_call *call, dt_typing *typing) {
 /* Checked at every call, since decisions are cached. */
 static dt_status scaled_only_in_backward(const dt_call *call, const dt_typing *typing) {
     (void)typing;
-    return is_scaled(call) && dt_open_passes == 0
+    return is_scaled(call) && dt_context.backward_depth == 0
                ? refuse_dtypes(dt_input(call, 0)->dtype, dt_input(call, 1)->dtype)
                : DT_OK;
 }

@@ -3,8 +3,6 @@
 
 #include <math.h>
 
-int dt_open_passes;
-
 /* Float16 ends at 65504. The rest is room for the rounding of the largest magnitude. */
 static const float LARGEST_SCALED = 65000;
 static const float LARGEST_EXPONENT = 126;

@@ -9,9 +9,6 @@
 
 #include "ops/op.h"
 
-/* How many backward passes are running. Outside them, such operands are a user's mistake. */
-extern int dt_open_passes;
-
 static inline bool dt_needs_scaling(dt_dtype a, dt_dtype b) {
     return (a == DT_FLOAT32 && b == DT_FLOAT16) || (a == DT_FLOAT16 && b == DT_FLOAT32);
 }

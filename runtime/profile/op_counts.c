@@ -1,6 +1,7 @@
 /* Counting a dry run's memory and work. */
 #include "profile/op_counts.h"
 
+#include "base/context.h"
 #include "base/hash.h"
 #include "comm/comm.h"
 #include "layout/bucket.h"
@@ -106,7 +107,7 @@ static dt_status observe_work(const dt_work *work) {
         dt_spec_retain(specs[i]);
     }
     DT_TRY(note_transfer(specs[1], specs[0]));
-    sample.key.implicit = dt_work_is_implicit;
+    sample.key.implicit = dt_context.implicit_work;
     dt_dry_counts.unlabelled++;
     return DT_LIST_ADD(&unlabelled, sample);
 }
@@ -121,8 +122,8 @@ dt_status dt_op_counts_label(int64_t site) {
 }
 
 void dt_op_counts_open(void) {
-    dt_work_observer = observe_work;
-    dt_memory_observer = observe_memory;
+    dt_context.observers.work = observe_work;
+    dt_context.observers.memory = observe_memory;
 }
 
 int dt_op_counts_position(const dt_mesh *mesh, int32_t rank) {

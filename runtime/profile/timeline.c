@@ -5,6 +5,7 @@
 #include <unistd.h>
 
 #include "base/clock.h"
+#include "base/context.h"
 #include "base/list.h"
 #include "comm/comm.h"
 #include "comm/exchange.h"
@@ -175,8 +176,8 @@ dt_status dt_timeline_start(const char *path) {
     DT_TRY(dt_agree(NULL, "the start of --trace", status));
     timeline.origin = dt_seconds();
     timeline.running = true;
-    dt_work_observer = observe_work;
-    dt_wait_observer = observe_wait;
+    dt_context.observers.work = observe_work;
+    dt_context.observers.wait = observe_wait;
     return dt_postmortem_start(&(dt_postmortem){copy_record, write_after_failure});
 }
 
@@ -280,8 +281,8 @@ dt_status dt_timeline_finish(void) {
         return DT_OK;
     }
     timeline.running = false;
-    dt_work_observer = NULL;
-    dt_wait_observer = NULL;
+    dt_context.observers.work = NULL;
+    dt_context.observers.wait = NULL;
     size_t bytes;
     dt_trace_record *own = copy_record(&bytes);
     size_t *sizes = malloc((size_t)dt_world.size * sizeof *sizes);

@@ -15,9 +15,6 @@ dt_status dt_tensor_from_local(dt_tensor *piece, const dt_mesh *mesh,
                                const dt_placement *placements, const int64_t *shape,
                                const int64_t *stride, bool check, dt_tensor **result);
 
-/* How often a dry run has had to take all pieces to be like its own. */
-extern int32_t dt_pieces_assumed_equal;
-
 /* Call when a plain tensor comes to share the memory of a distributed one. */
 void dt_note_plain_view(const dt_tensor *tensor);
 

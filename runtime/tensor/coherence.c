@@ -4,6 +4,7 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "base/context.h"
 #include "tensor/identity.h"
 #include "tensor/interop.h"
 #include "tensor/transfer.h"
@@ -12,8 +13,6 @@
 enum {
     MAX_DEPTH = 16
 };
-
-dt_status (*dt_access_observer)(const dt_tensor *tensor, bool writing);
 
 static int depth_of(const dt_storage *storage) {
     int depth = 0;
@@ -143,7 +142,7 @@ dt_status dt_tensor_make_coherent(const dt_tensor *tensor) {
                           "Use Shard(dim) for parts, or Partial() for terms of a sum; --check "
                           "shows where it was made");
     }
-    DT_TRY(dt_access_observer ? dt_access_observer(tensor, false) : DT_OK);
+    DT_TRY(dt_context.observers.access ? dt_context.observers.access(tensor, false) : DT_OK);
     return make_coherent(tensor, !tensor->spec->mesh);
 }
 
@@ -167,7 +166,7 @@ dt_status dt_tensor_begin_write(const dt_tensor *tensor) {
         DT_TRY(dt_storage_check_writable(level->storage));
         DT_TRY(dt_transfers_finish(level->storage, true));
         if (!level->storage->mirror) {
-            DT_TRY(dt_access_observer ? dt_access_observer(tensor, true) : DT_OK);
+            DT_TRY(dt_context.observers.access ? dt_context.observers.access(tensor, true) : DT_OK);
             return dt_tensor_read(tensor);
         }
         if (level->storage->mirror->severed) {
@@ -183,7 +182,7 @@ dt_status dt_tensor_begin_write(const dt_tensor *tensor) {
 
 dt_status dt_tensor_end_write(dt_tensor *tensor, uint64_t identity) {
     bool alone = !tensor->spec->mesh;
-    dt_effects++;
+    dt_context.effects++;
     count_write(tensor->storage, alone);
     DT_TRY(dt_identity_after_write(tensor, identity));
     for (; tensor->storage->mirror; tensor = tensor->storage->mirror->base) {

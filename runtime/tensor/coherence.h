@@ -7,6 +7,7 @@
 #ifndef DT_TENSOR_COHERENCE_H
 #define DT_TENSOR_COHERENCE_H
 
+#include "base/context.h"
 #include "tensor/tensor.h"
 
 typedef struct dt_mirror {
@@ -39,14 +40,12 @@ void dt_tensor_pin(const dt_tensor *tensor);
 
 dt_status dt_tensor_make_coherent(const dt_tensor *tensor);
 
-/* Unless it is NULL, told before each read and write that these functions announce. */
-extern dt_status (*dt_access_observer)(const dt_tensor *tensor, bool writing);
-
 /* Call before reading a tensor's memory. */
 static inline dt_status dt_tensor_read(const dt_tensor *tensor) {
     const dt_storage *storage = tensor->storage;
     return storage->transfers || storage->mirror || tensor->unequal ||
-                   storage->serial < dt_first_sound_storage || dt_access_observer
+                   storage->serial < dt_tensor_memory.first_intact_serial ||
+                   dt_context.observers.access
                ? dt_tensor_make_coherent(tensor)
                : DT_OK;
 }

@@ -2,6 +2,7 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "base/context.h"
 #include "base/settings.h"
 #include "comm/comm.h"
 #include "tensor/border.h"
@@ -104,7 +105,7 @@ static dt_status check_pieces(const dt_spec *spec, const report *all) {
 static dt_status agree(const dt_mesh *mesh, const dt_placement *placements, const int64_t *shape,
                        const report *mine, report *all, const dt_spec **result) {
     DT_TRY(dt_comm_all_gather(mesh, "from_local", mine, sizeof *mine, all));
-    dt_effects++;
+    dt_context.effects++;
     DT_TRY(check_alike(mesh, all));
     DT_TRY(dt_spec_create(mesh, placements, 0, (dt_dtype)mine->dtype, mine->ndim,
                           shape ? shape : mine->shape, result));
@@ -114,13 +115,11 @@ static dt_status agree(const dt_mesh *mesh, const dt_placement *placements, cons
     return check_pieces(*result, all);
 }
 
-int32_t dt_pieces_assumed_equal;
-
 static dt_status find_spec(dt_tensor *piece, const dt_mesh *mesh, const dt_placement *placements,
                            const int64_t *shape, bool check, const dt_spec **result) {
     report mine = {.dtype = piece->spec->dtype, .ndim = piece->spec->ndim};
     memcpy(mine.shape, piece->spec->shape, sizeof mine.shape);
-    if (mesh->home >= 0 && (check || !shape) && !dt_dry_run) {
+    if (mesh->home >= 0 && (check || !shape) && !dt_context.dry_run) {
         if (check) {
             DT_TRY(dt_piece_checksum(piece, &mine.checksum));
         }
@@ -133,8 +132,9 @@ static dt_status find_spec(dt_tensor *piece, const dt_mesh *mesh, const dt_place
     DT_TRY(dt_spec_create(mesh, placements, 0, piece->spec->dtype, mine.ndim,
                           shape ? shape : mine.shape, result));
     if (!shape) {
-        dt_pieces_assumed_equal += dt_dry_run && (dt_axes_of_kind(*result, DT_SHARD) ||
-                                                  dt_axes_of_kind(*result, DT_STRIDED_SHARD));
+        dt_context.assumed.equal_pieces +=
+            dt_context.dry_run &&
+            (dt_axes_of_kind(*result, DT_SHARD) || dt_axes_of_kind(*result, DT_STRIDED_SHARD));
         return add_up(*result, NULL, result);
     }
     const dt_piece *needed = &dt_facts(*result)->local;
@@ -155,8 +155,8 @@ dt_status dt_tensor_from_local(dt_tensor *piece, const dt_mesh *mesh,
     }
     const dt_spec *spec;
     DT_TRY(dt_tensor_read(piece));
-    DT_TRY(find_spec(piece, mesh, placements, shape, check || (dt_config.check && !dt_capturing),
-                     &spec));
+    DT_TRY(find_spec(piece, mesh, placements, shape,
+                     check || (dt_config.check && !dt_context.capturing), &spec));
     DT_TRY(mesh->home < 0 ? dt_tensor_new(spec, result) : dt_tensor_alias(piece, spec, result));
     memcpy((*result)->global_stride, stride ? stride : dt_facts(spec)->stride,
            (size_t)spec->ndim * sizeof(int64_t));

@@ -1,6 +1,7 @@
 /* The identities of new tensors, and of those that are written. */
 #include "tensor/identity.h"
 
+#include "base/context.h"
 #include "tensor/replicas.h"
 
 void dt_tensor_name(dt_tensor *tensor, uint64_t source) {
@@ -8,7 +9,7 @@ void dt_tensor_name(dt_tensor *tensor, uint64_t source) {
     uint64_t identity = source ? dt_mix(dt_facts(tensor->spec)->entry.hash, source) : 0;
     if (mesh) {
         identity = dt_mix(dt_mix(mesh->entry.hash, ++*mesh->tensors_made), identity);
-        dt_effects++;
+        dt_context.effects++;
     }
     dt_tensor_set_identity(tensor, identity);
 }

@@ -6,7 +6,7 @@
 #include <stdatomic.h>
 #include <stdlib.h>
 
-#include "base/settings.h"
+#include "base/context.h"
 #include "tensor/coherence.h"
 #include "tensor/transfer.h"
 
@@ -129,7 +129,7 @@ static dt_status check_memory_is_own(const dt_tensor *tensor) {
 
 dt_status dt_tensor_expose(const dt_tensor *tensor) {
     DT_TRY(dt_check_not_capturing("share a tensor's memory"));
-    if (dt_dry_run) {
+    if (dt_context.dry_run) {
         return dt_invalid("tensors have no memory to share in a plan");
     }
     if (tensor->spec->mesh) {

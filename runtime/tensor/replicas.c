@@ -3,12 +3,11 @@
 
 #include <stdlib.h>
 
+#include "base/context.h"
 #include "comm/comm.h"
 #include "tensor/border.h"
 #include "tensor/identity.h"
 #include "tensor/work.h"
-
-void (*dt_replica_observer)(const dt_tensor *plain, const dt_mesh *mesh, unsigned axes);
 
 static dt_status hash_a_copy(dt_tensor *tensor, size_t bytes, uint64_t *result) {
     const dt_spec *spec = tensor->spec;
@@ -19,13 +18,13 @@ static dt_status hash_a_copy(dt_tensor *tensor, size_t bytes, uint64_t *result) 
     DT_TRY(dt_tensor_alias(tensor, plain, &local));
     void *host = malloc(bytes + 1);
     /* The script never sees these values, so a capture neither refuses nor records this. */
-    bool capturing = dt_capturing;
-    dt_observer observer = dt_work_observer;
-    dt_capturing = false;
-    dt_work_observer = NULL;
+    bool capturing = dt_context.capturing;
+    dt_observer observer = dt_context.observers.work;
+    dt_context.capturing = false;
+    dt_context.observers.work = NULL;
     dt_status status = host ? dt_tensor_download(local, host) : dt_no_memory();
-    dt_capturing = capturing;
-    dt_work_observer = observer;
+    dt_context.capturing = capturing;
+    dt_context.observers.work = observer;
     if (status == DT_OK) {
         *result = dt_hash(host, bytes, 0);
     }
@@ -39,7 +38,7 @@ dt_status dt_piece_checksum(dt_tensor *tensor, uint64_t *result) {
     dt_array piece;
     dt_tensor_array(tensor, &piece);
     size_t bytes = (size_t)(dt_tensor_piece(tensor)->numel * dt_dtype_size(piece.dtype));
-    if (dt_dry_run) {
+    if (dt_context.dry_run) {
         *result = 1;
     } else if (tensor->spec->device == DT_DEVICE_CPU &&
                dt_is_dense(piece.ndim, piece.shape, piece.stride)) {
@@ -67,8 +66,8 @@ bool dt_has_replicas(const dt_spec *spec) {
 }
 
 static void show_observer(const dt_tensor *tensor, const dt_mesh *mesh, unsigned axes) {
-    if (dt_replica_observer && mesh && !tensor->spec->mesh) {
-        dt_replica_observer(tensor, mesh, axes);
+    if (dt_context.observers.replica && mesh && !tensor->spec->mesh) {
+        dt_context.observers.replica(tensor, mesh, axes);
     }
 }
 
@@ -100,7 +99,7 @@ static dt_status find_odd_replica(const dt_spec *spec, const char *what, uint64_
     if (!all) {
         return dt_no_memory();
     }
-    dt_effects++;
+    dt_context.effects++;
     dt_status status = dt_comm_all_gather(mesh, what, &mine, sizeof mine, all);
     *odd = -1;
     for (int position = mesh->size - 1; status == DT_OK && position >= 0; position--) {
@@ -116,7 +115,7 @@ static dt_status find_odd_replica(const dt_spec *spec, const char *what, uint64_
 static dt_status find_unequal_replica(dt_tensor *tensor, const dt_spec *layout, dt_tensor *source,
                                       const char *what, int *odd) {
     *odd = -1;
-    if (!dt_has_replicas(layout) || layout->mesh->home < 0 || dt_dry_run) {
+    if (!dt_has_replicas(layout) || layout->mesh->home < 0 || dt_context.dry_run) {
         return DT_OK;
     }
     show_observer(source, layout->mesh, dt_axes_of_kind(layout, DT_REPLICATE));
@@ -176,7 +175,7 @@ dt_status dt_require_same_input(dt_tensor *plain, const dt_mesh *mesh) {
 
 /* A capture can read no values. */
 dt_status dt_compare_replicas(dt_tensor *tensor, const char *role) {
-    if (!dt_has_replicas(tensor->spec) || tensor->spec->mesh->home < 0 || dt_capturing) {
+    if (!dt_has_replicas(tensor->spec) || tensor->spec->mesh->home < 0 || dt_context.capturing) {
         return DT_OK;
     }
     uint64_t checksum;

@@ -33,10 +33,6 @@ dt_status dt_mark_unequal_replicas(dt_tensor *tensor, dt_tensor *source);
  * Its shape and dtype may differ too. */
 dt_status dt_require_same_input(dt_tensor *plain, const dt_mesh *mesh);
 
-/* Unless it is NULL, told of each plain tensor that the last four find must be equal along the
- * mesh axes in a mask. */
-extern void (*dt_replica_observer)(const dt_tensor *plain, const dt_mesh *mesh, unsigned axes);
-
 dt_status dt_compare_replicas(dt_tensor *tensor, const char *role);
 
 /* Under --check, the ranks of the mesh meet, and all fail if replicas differ in any bit. `role`

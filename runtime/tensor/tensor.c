@@ -3,15 +3,13 @@
 
 #include <string.h>
 
+#include "base/context.h"
 #include "base/pool.h"
 #include "comm/comm.h"
 #include "tensor/coherence.h"
 #include "tensor/interop.h"
 
 dt_memory dt_tensor_memory = {.limit = INT64_MAX};
-uint32_t dt_effects;
-uint64_t dt_storages_made;
-void (*dt_memory_observer)(dt_storage *storage, const dt_spec *spec, int change);
 
 static dt_pool tensors;
 static dt_pool storages;
@@ -23,8 +21,8 @@ static void fill(dt_storage *storage, const dt_spec *spec, void *data) {
     memory->peak = dt_max(memory->peak, memory->live);
     memory->pressure |= memory->live > memory->limit;
     storage->filled = true;
-    if (dt_memory_observer) {
-        dt_memory_observer(storage, spec, 1);
+    if (dt_context.observers.memory) {
+        dt_context.observers.memory(storage, spec, 1);
     }
 }
 
@@ -48,8 +46,8 @@ dt_status dt_storage_allocate(dt_storage *storage) {
 }
 
 void dt_storage_vacate(dt_storage *storage) {
-    if (storage->filled && dt_memory_observer) {
-        dt_memory_observer(storage, NULL, -1);
+    if (storage->filled && dt_context.observers.memory) {
+        dt_context.observers.memory(storage, NULL, -1);
     }
     storage->filled = false;
     if (storage->data) {
@@ -71,7 +69,7 @@ static dt_status new_storage(const dt_spec *spec, bool allocating, dt_storage **
                      .bytes = (size_t)(dt_facts(spec)->local.numel * dt_dtype_size(spec->dtype)),
                      .references = 1,
                      .mesh = spec->mesh,
-                     .serial = dt_storages_made++};
+                     .serial = dt_tensor_memory.storages_made++};
     dt_status status = allocating ? allocate(storage, spec) : DT_OK;
     if (status == DT_OK) {
         *result = storage;

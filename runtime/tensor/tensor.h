@@ -39,11 +39,6 @@ typedef struct dt_storage {
     int32_t spec_number; /* in the op counts of a dry run */
 } dt_storage;
 
-extern uint64_t dt_storages_made;
-
-/* The storages on a GPU whose serial is below this are lost too. */
-extern uint64_t dt_first_sound_storage;
-
 /* How a tensor was computed, in a form that only the tape knows. */
 typedef struct dt_history {
     int64_t references;
@@ -78,13 +73,11 @@ typedef struct dt_memory {
     int64_t unseen; /* in a dry run, how much more the other ranks may hold */
     int64_t limit;  /* `pressure` is raised when `live` passes this */
     int32_t pressure;
+    uint64_t storages_made;
+    uint64_t first_intact_serial; /* the storages on a GPU with a lower one are lost */
 } dt_memory;
 
 extern dt_memory dt_tensor_memory;
-
-/* Unless it is NULL, told when a storage gets memory (1) or loses it (-1); with its spec, at birth.
- */
-extern void (*dt_memory_observer)(dt_storage *storage, const dt_spec *spec, int change);
 
 /* Gives a storage the memory for its bytes unless it has it, and takes that back. Neither changes
  * anything else. */
@@ -144,9 +137,5 @@ bool dt_is_dense(int ndim, const int64_t *shape, const int64_t *stride);
 
 /* Fails on a rank that is outside the tensor's mesh, and so cannot have its value. */
 dt_status dt_tensor_check_member(const dt_tensor *tensor);
-
-/* Counts what a repeated call must not do twice: communicating, writing, taking an identity or a
- * random offset. A call that ran out of memory may be repeated if this did not change. */
-extern uint32_t dt_effects;
 
 #endif

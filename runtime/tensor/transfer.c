@@ -3,15 +3,13 @@
 
 #include <stdlib.h>
 
-#include "base/settings.h"
+#include "base/context.h"
 #include "comm/exchange.h"
 #include "tensor/coherence.h"
 #include "tensor/identity.h"
 #include "tensor/transfer_paths.h"
 
 dt_traffic dt_tensor_traffic;
-bool dt_transfers_agreed;
-uint64_t dt_first_sound_storage;
 
 /* A transfer that has been started. With neither links nor a batch, it is over already. */
 typedef struct flight {
@@ -21,6 +19,7 @@ typedef struct flight {
     dt_link_transfer *links;
     dt_tensor *stand_in; /* takes the links' data on the CPU, if `to` is on another device */
     dt_batch batch;
+    bool agreed; /* as in dt_work */
 } flight;
 
 /* Those that nobody waited for. One that failed stays, so that its result can never be read. */
@@ -40,7 +39,7 @@ void dt_count_transfer(const dt_plan *plan) {
         bytes += step->bytes_sent + step->bytes_received;
     }
     dt_tensor_traffic.collectives += bytes > 0;
-    dt_effects += bytes > 0;
+    dt_context.effects += bytes > 0;
 }
 
 static dt_status copy_piece(const dt_work *work) {
@@ -105,7 +104,8 @@ static dt_status start(flight *f) {
     }
     bool blocked;
     DT_TRY(dt_backend_is_blocked(plan, f->from, &blocked));
-    return blocked ? start_through_host(f) : dt_backend_start(plan, f->from, f->to, &f->batch);
+    return blocked ? start_through_host(f)
+                   : dt_backend_start(plan, f->from, f->to, f->agreed, &f->batch);
 }
 
 /* ---- Finishing ---- */
@@ -114,10 +114,11 @@ static dt_status start(flight *f) {
 static dt_status land(const flight *f) {
     if (f->links) {
         DT_TRY(dt_exchange_wait(dt_links_last_exchange(f->links)));
-        dt_observer observer = dt_work_observer; /* which has seen the transfer as a whole */
-        dt_work_observer = NULL;
+        dt_observer observer =
+            dt_context.observers.work; /* which has seen the transfer as a whole */
+        dt_context.observers.work = NULL;
         dt_status status = f->stand_in ? dt_copy_across(f->stand_in, f->to) : DT_OK;
-        dt_work_observer = observer;
+        dt_context.observers.work = observer;
         return status;
     }
     return f->batch ? f->to->storage->device->backend->join(f->batch) : DT_OK;
@@ -156,12 +157,15 @@ void dt_storage_outdate(dt_storage *storage) {
     storage->outdated = true;
 }
 
-static dt_status start_async(dt_tensor *from, dt_tensor *to) {
+static dt_status start_async(dt_tensor *from, dt_tensor *to, bool agreed) {
     flight *f = malloc(sizeof *f);
     if (!f) {
         return dt_no_memory();
     }
-    *f = (flight){.next = in_flight, .from = dt_tensor_retain(from), .to = dt_tensor_retain(to)};
+    *f = (flight){.next = in_flight,
+                  .from = dt_tensor_retain(from),
+                  .to = dt_tensor_retain(to),
+                  .agreed = agreed};
     from->storage->transfers++;
     to->storage->transfers++;
     in_flight = f;
@@ -178,9 +182,9 @@ static dt_status transfer(const dt_work *work) {
     dt_tensor *to = work->tensors[0];
     dt_tensor *from = work->tensors[1];
     if (!*(const bool *)work->details) {
-        return start_async(from, to);
+        return start_async(from, to, work->agreed);
     }
-    flight f = {.from = from, .to = to};
+    flight f = {.from = from, .to = to, .agreed = work->agreed};
     dt_status status = start(&f);
     if (status == DT_OK) {
         status = land(&f);
@@ -217,7 +221,8 @@ dt_status dt_transfers_finish(const dt_storage *storage, bool readers) {
                           "and later calls replay the ops without assigning it again; return it, "
                           "or update in place a tensor that was made before");
     }
-    if (storage->lost || (storage->serial < dt_first_sound_storage && storage->device->backend)) {
+    if (storage->lost ||
+        (storage->serial < dt_tensor_memory.first_intact_serial && storage->device->backend)) {
         return dt_invalid("this tensor's values were lost when communication was cut short by an "
                           "earlier error or interrupt; make it again");
     }
@@ -248,9 +253,8 @@ void dt_transfers_drop(bool backend_intact) {
         }
         remove_flight(&in_flight);
     }
-    dt_transfers_agreed = false;
     if (!backend_intact) {
-        dt_first_sound_storage = dt_storages_made;
+        dt_tensor_memory.first_intact_serial = dt_tensor_memory.storages_made;
     }
 }
 
@@ -272,11 +276,11 @@ void dt_transfers_poll(void) {
  * That would hide a disagreement between senders who exchange no data, so those compare first. */
 static dt_status move_to_other_mesh(dt_tensor *tensor, dt_tensor *moved, bool wait) {
     const dt_mesh *mesh = tensor->spec->mesh;
-    if (mesh && mesh->home >= 0 && mesh->size > 1 && !dt_dry_run) {
+    if (mesh && mesh->home >= 0 && mesh->size > 1 && !dt_context.dry_run) {
         dt_plan *plan;
         DT_TRY(dt_plan_for(tensor->spec, moved->spec, dt_world.rank, &plan));
         dt_signature signature = dt_transfer_signature(plan, tensor);
-        dt_effects++;
+        dt_context.effects++;
         DT_TRY(dt_comm_all_gather_signed(mesh, &signature, NULL, 0, NULL));
     }
     DT_TRY(dt_transfer(tensor, moved, wait));

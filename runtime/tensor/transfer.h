@@ -13,10 +13,6 @@ typedef struct dt_traffic {
 
 extern dt_traffic dt_tensor_traffic;
 
-/* Set while all ranks of a transfer are known to make the same ones, as in a replay that has been
- * checked as a whole. A backend then does not compare signatures. All of them must set it. */
-extern bool dt_transfers_agreed;
-
 /* Puts from's value in `to`, which has the same shape and dtype, does not overlap it, and may be on
  * any device. This only moves data: coherence.h is the caller's job. Unless `wait`, the result must
  * not be used before dt_transfers_finish. */

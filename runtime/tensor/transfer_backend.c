@@ -263,6 +263,7 @@ typedef struct device_transfer {
     device_step steps[2];
     int step_count;
     dt_tensor *middle;
+    bool agreed; /* as in dt_work */
 } device_transfer;
 
 /* Does everything that can run out of memory, before any rank is told anything. */
@@ -327,7 +328,7 @@ static dt_status compare_signatures(const device_transfer *t, int most_peers,
 /* What ranks do on the host before they enqueue anything. */
 static dt_status meet(device_transfer *t, const dt_plan *plan, const dt_tensor *from) {
     dt_signature signature = dt_transfer_signature(plan, from);
-    if (!dt_transfers_agreed) {
+    if (!t->agreed) {
         DT_TRY(compare_signatures(t, plan->group->size, &signature));
     }
     dt_count_transfer(plan);
@@ -385,9 +386,9 @@ static dt_status run_transfer(device_transfer *t, const dt_plan *plan, const dt_
     return backend->end(status, batch);
 }
 
-dt_status dt_backend_start(dt_plan *plan, const dt_tensor *from, const dt_tensor *to,
+dt_status dt_backend_start(dt_plan *plan, const dt_tensor *from, const dt_tensor *to, bool agreed,
                            dt_batch *batch) {
-    device_transfer t = {0};
+    device_transfer t = {.agreed = agreed};
     *batch = 0;
     dt_status status = run_transfer(&t, plan, from, to, batch);
     destroy_transfer(&t);

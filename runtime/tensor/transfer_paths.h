@@ -29,7 +29,7 @@ void dt_links_destroy(dt_link_transfer *transfer);
 dt_status dt_backend_is_blocked(dt_plan *plan, const dt_tensor *from, bool *blocked);
 
 /* Call that first. The batch is 0 if this rank's part was local, and so needs no joining. */
-dt_status dt_backend_start(dt_plan *plan, const dt_tensor *from, const dt_tensor *to,
+dt_status dt_backend_start(dt_plan *plan, const dt_tensor *from, const dt_tensor *to, bool agreed,
                            dt_batch *batch);
 
 /* ---- The host ---- */

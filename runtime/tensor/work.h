@@ -6,6 +6,7 @@
 #ifndef DT_TENSOR_WORK_H
 #define DT_TENSOR_WORK_H
 
+#include "base/context.h"
 #include "tensor/tensor.h"
 
 enum {
@@ -30,26 +31,20 @@ typedef struct dt_work {
     dt_tensor *tensors[DT_WORK_TENSORS]; /* any may be NULL */
     uint8_t reads;                       /* masks of the tensors */
     uint8_t writes;
+
+    /* All ranks are known to do the same work, as in a replay that has been checked as a whole. A
+     * transfer on a GPU then compares no signatures. All of its ranks must set it. */
+    bool agreed;
+
     const void *details; /* plain data, which an observer may copy */
     size_t detail_bytes;
 } dt_work;
 
-/* It must run the work, and is not called for the work that this does in turn. */
-typedef dt_status (*dt_observer)(const dt_work *work);
-extern dt_observer dt_work_observer; /* or NULL */
-
 dt_status dt_perform_observed(const dt_work *work);
 
 static inline dt_status dt_perform(const dt_work *work) {
-    return dt_work_observer ? dt_perform_observed(work) : work->run(work);
+    return dt_context.observers.work ? dt_perform_observed(work) : work->run(work);
 }
-
-/* Set while an op brings its operands into the layouts that it has chosen. */
-extern bool dt_work_is_implicit;
-
-/* Set while a program is being captured. What the script does with a value cannot be recorded, so
- * nothing may then pass between tensors and the script or files. */
-extern bool dt_capturing;
 
 /* `what` completes "cannot ...". */
 dt_status dt_check_not_capturing(const char *what);

@@ -73,11 +73,11 @@ describe("a new epoch", function()
     assert.same({0, "0\t4\n"}, {result.status, result.stdout})
   end)
 
-  it("is waited for without limit by a patient rank", function()
+  it("is waited for by a rank whose waits are unlimited", function()
     local result = job.run {ranks = 2, options = {"--timeout", "0.1"}, env = {DTLUA_WARN_AFTER = "0.05"}, code = [[
       local dt, C = require "dtlua", require("dtlua.base.native").C
       local function dawdle() require("dtlua.cli.system").sleep(0.2 * dt.rank()) end
-      C.dt_set_patient(1)
+      C.dt_set_unlimited_waits(1)
       dawdle() dt.barrier()
       dawdle() dt.print(C.dt_start_epoch())
     ]]}

@@ -53,10 +53,10 @@ local function step(reply, fn, ...)
     reply.cause = C.dt_can_communicate() ~= 0 and "own" or "communication"
   end
   local succeeded = ffi.new("bool[?]", dt.world_size())
-  C.dt_set_patient(1)
+  C.dt_set_unlimited_waits(1)
   local status = C.dt_all_gather_bytes("the end of the line", ok and "\1" or "\0", 1, succeeded)
   if status == 0 then status = C.dt_synchronize() end -- so that a later failure finds no transfer to cut
-  C.dt_set_patient(0)
+  C.dt_set_unlimited_waits(0)
   if status ~= 0 then
     local text = native.explain(status, nil, "the end of the line")
     reply.failure, reply.cause = reply.failure or text, reply.cause or "end"
@@ -95,9 +95,9 @@ end
 
 function actions.recover()
   interrupts.reset()
-  C.dt_set_patient(1)
+  C.dt_set_unlimited_waits(1)
   local status = C.dt_start_epoch()
-  C.dt_set_patient(0)
+  C.dt_set_unlimited_waits(0)
   return status == 0 and {} or { cause = "own", failure = native.explain(status) }
 end
 

@@ -3,9 +3,8 @@
 
 #include <string.h>
 
+#include "base/context.h"
 #include "device/devices.h"
-
-int32_t dt_meta_reads;
 
 static dt_status allocate(size_t bytes, void **block) {
     static char nowhere;
@@ -25,7 +24,7 @@ static size_t cached_bytes(void) {
 static dt_status download(void *host, const void *from, size_t bytes) {
     (void)from;
     memset(host, 0, bytes);
-    dt_meta_reads++;
+    dt_context.assumed.zeros++;
     return DT_OK;
 }
 

@@ -7,7 +7,4 @@
 
 void dt_meta_install(void);
 
-/* How often the host has read a value, and got zeros. */
-extern int32_t dt_meta_reads;
-
 #endif

@@ -6,6 +6,7 @@
 
 #include <stdio.h>
 
+#include "base/context.h"
 #include "base/hash.h"
 #include "comm/comm.h"
 #include "io/agree.h"
@@ -32,7 +33,7 @@ dt_status dt_restore_open(dt_restore *restore, const char *path) {
         restore->what = NULL;
         return dt_no_memory();
     }
-    dt_effects++;
+    dt_context.effects++;
     uint64_t *all = calloc((size_t)dt_world.size, sizeof *all);
     dt_status status = all ? dt_reader_open(&restore->reader, path) : dt_no_memory();
     status = dt_agree(NULL, restore->what, status);

@@ -15,6 +15,7 @@
 #include <time.h>
 
 #include "base/clock.h"
+#include "base/context.h"
 #include "base/settings.h"
 #include "comm/comm.h"
 #include "io/agree.h"
@@ -288,7 +289,7 @@ dt_status dt_checkpoint_store(const char *path, dt_item *items, int64_t count, b
     *save = (saver){.job = dt_world, .folder = DT_CLOSED_FOLDER, .entries = json_object()};
     snprintf(save->what, sizeof save->what, "saving the checkpoint \"%s\"%s", path,
              async ? " in the background" : "");
-    dt_effects++;
+    dt_context.effects++;
     dropped.status = DT_OK;
     dt_status status = begin(save, path, items, count, async);
     for (int64_t i = 0; i < count; i++) {
