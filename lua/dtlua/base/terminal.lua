@@ -1,11 +1,7 @@
 -- What the user's own stdout can show. A rank's is a socket, or a terminal that mpirun made, so the launcher says.
 
 local ffi = require "ffi"
-
-ffi.cdef [[
-  int dtlua_terminal_isatty(int) __asm__("isatty");
-  int dtlua_terminal_ioctl(int, unsigned long, ...) __asm__("ioctl");
-]]
+local sys = require "dtlua.base.sys"
 
 local STDOUT, TIOCGWINSZ, USUAL_COLUMNS = 1, 0x5413, 80
 
@@ -15,7 +11,7 @@ local terminal = {}
 function terminal.is_present()
   if os.getenv "DTLUA_STDOUT_TTY" == "1" then return true end
   local is_rank = os.getenv "OMPI_COMM_WORLD_SIZE" or os.getenv "PMIX_RANK" or os.getenv "PMI_SIZE"
-  return not is_rank and ffi.C.dtlua_terminal_isatty(STDOUT) == 1
+  return not is_rank and sys.isatty(STDOUT) == 1
 end
 
 ---@return boolean
@@ -26,7 +22,7 @@ end
 ---@return integer
 function terminal.columns()
   local size = ffi.new "unsigned short[4]"
-  ffi.C.dtlua_terminal_ioctl(STDOUT, TIOCGWINSZ, size)
+  sys.ioctl(STDOUT, TIOCGWINSZ, size)
   local columns = size[1] > 0 and size[1] or tonumber(os.getenv "COLUMNS" or "") or USUAL_COLUMNS
   return math.floor(math.max(20, math.min(columns, 1000)))
 end

@@ -2,6 +2,7 @@
 
 local ffi = require "ffi"
 local posix = require "dtlua.repl.posix"
+local sys = require "dtlua.base.sys"
 local system = require "dtlua.cli.system"
 local terminal = require "dtlua.base.terminal"
 local unordered = require "dtlua.base.unordered"
@@ -18,8 +19,6 @@ ffi.cdef [[
   void el_resize(void *);
   void *history_init(void);
   int history(void *, dtlua_history_event *, int, ...);
-  extern void *stdin, *stdout, *stderr;
-  const char *setlocale(int, const char *);
 ]]
 
 local EL_PROMPT, EL_EDITOR, EL_BIND, EL_ADDFN, EL_HIST, EL_GETCFN, EL_PREP_TERM, EL_REFRESH = 0, 2, 4, 9, 10, 13, 16, 20
@@ -210,11 +209,11 @@ end
 local function open(job, choices_for)
   local library = load_library()
   if not library then return nil end
-  if ffi.C.setlocale(LC_CTYPE, "C.UTF-8") == nil then ffi.C.setlocale(LC_CTYPE, "") end
+  if sys.setlocale(LC_CTYPE, "C.UTF-8") == nil then sys.setlocale(LC_CTYPE, "") end
   local home = system.getenv "HOME"
   local editor = setmetatable({
     job = job, library = library, typed = "", pasted = 0, past = library.history_init(),
-    state = library.el_init("dtlua", ffi.C.stdin, ffi.C.stdout, ffi.C.stderr),
+    state = library.el_init("dtlua", sys.stdin, sys.stdout, sys.stderr),
     history_file = system.getenv "DTLUA_HISTORY" or (home and home .. "/.dtlua_history"),
   }, Editor)
   editor:configure(choices_for)

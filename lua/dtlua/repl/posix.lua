@@ -1,37 +1,12 @@
 -- The calls into the C library that the REPL needs beyond those of the command line. The numbers are Linux's.
 
 local ffi = require "ffi"
+local sys = require "dtlua.base.sys"
 
 ffi.cdef [[
   struct dtlua_repl_poll { int fd; short events, revents; };
   struct dtlua_repl_address { unsigned short family; char path[108]; };
-  int dtlua_repl_socket(int, int, int) __asm__("socket");
-  int dtlua_repl_bind(int, const void *, unsigned) __asm__("bind");
-  int dtlua_repl_connect(int, const void *, unsigned) __asm__("connect");
-  int dtlua_repl_listen(int, int) __asm__("listen");
-  int dtlua_repl_accept4(int, void *, void *, int) __asm__("accept4");
-  intptr_t dtlua_repl_send(int, const char *, size_t, int) __asm__("send");
-  intptr_t dtlua_repl_read(int, void *, size_t) __asm__("read");
-  intptr_t dtlua_repl_readlink(const char *, void *, size_t) __asm__("readlink");
-  int dtlua_repl_poll(void *, unsigned long, int) __asm__("poll");
-  int dtlua_repl_pipe2(int *, int) __asm__("pipe2");
-  int dtlua_repl_open(const char *, int, ...) __asm__("open");
-  int dtlua_repl_dup2(int, int) __asm__("dup2");
-  int dtlua_repl_close(int) __asm__("close");
-  char *dtlua_repl_mkdtemp(char *) __asm__("mkdtemp");
-  int dtlua_repl_fork(void) __asm__("fork");
-  int dtlua_repl_setsid(void) __asm__("setsid");
-  int dtlua_repl_getpid(void) __asm__("getpid");
-  int dtlua_repl_prctl(int, ...) __asm__("prctl");
-  int dtlua_repl_kill(int, int) __asm__("kill");
-  int dtlua_repl_waitpid(int, int *, int) __asm__("waitpid");
-  int dtlua_repl_sigaddset(void *, int) __asm__("sigaddset");
-  int dtlua_repl_sigprocmask(int, const void *, void *) __asm__("sigprocmask");
-  int dtlua_repl_signalfd(int, const void *, int) __asm__("signalfd");
-  int dtlua_repl_clock_gettime(int, long *) __asm__("clock_gettime");
-  const char *dtlua_repl_strerror(int) __asm__("strerror");
 ]]
-local C = ffi.C
 
 local AF_UNIX, SOCK_STREAM, CLOEXEC, MSG_NOSIGNAL, POLLIN, EINTR = 1, 1, 0x80000, 0x4000, 1, 4
 local SIG_BLOCK, SIG_SETMASK, SIGNAL_BYTES, PR_SET_PDEATHSIG, CLOCK_MONOTONIC = 0, 2, 128, 1, 1
@@ -40,14 +15,14 @@ local MAX_FOLDER = 80 -- leaves room for a name in a socket's address
 local posix = {
   SIGHUP = 1, SIGINT = 2, SIGKILL = 9, SIGUSR1 = 10, SIGUSR2 = 12, SIGTERM = 15, SIGCHLD = 17, SIGCONT = 18,
   SIGSTOP = 19, SIGTSTP = 20, SIGWINCH = 28,
-  close = C.dtlua_repl_close,
-  kill = C.dtlua_repl_kill,
-  pid = C.dtlua_repl_getpid,
+  close = sys.close,
+  kill = sys.kill,
+  pid = sys.getpid,
 }
 
 local function check(result, action)
   if result < 0 then
-    error(("cannot %s: %s"):format(action, ffi.string(C.dtlua_repl_strerror(ffi.errno()))), 0)
+    error(("cannot %s: %s"):format(action, ffi.string(sys.strerror(ffi.errno()))), 0)
   end
   return result
 end
@@ -56,7 +31,7 @@ end
 function posix.private_folder()
   for _, parent in ipairs { os.getenv "TMPDIR" or "", "/tmp", "/dev/shm" } do
     local name = ffi.new("char[?]", #parent + 32, parent .. "/dtlua-repl.XXXXXX")
-    if parent ~= "" and #parent < MAX_FOLDER and C.dtlua_repl_mkdtemp(name) ~= nil then
+    if parent ~= "" and #parent < MAX_FOLDER and sys.mkdtemp(name) ~= nil then
       return ffi.string(name)
     end
   end
@@ -64,7 +39,7 @@ function posix.private_folder()
 end
 
 local function open_socket(attach, path, action)
-  local socket = check(C.dtlua_repl_socket(AF_UNIX, SOCK_STREAM + CLOEXEC, 0), action)
+  local socket = check(sys.socket(AF_UNIX, SOCK_STREAM + CLOEXEC, 0), action)
   local address = ffi.new("struct dtlua_repl_address", AF_UNIX, path)
   check(attach(socket, address, ffi.sizeof(address)), action)
   return socket
@@ -72,19 +47,19 @@ end
 
 ---@return integer listener
 function posix.listen(path, backlog)
-  local listener = open_socket(C.dtlua_repl_bind, path, "listen for the ranks")
-  check(C.dtlua_repl_listen(listener, backlog), "listen for the ranks")
+  local listener = open_socket(sys.bind, path, "listen for the ranks")
+  check(sys.listen(listener, backlog), "listen for the ranks")
   return listener
 end
 
 ---@return integer socket
 function posix.accept(listener)
-  return check(C.dtlua_repl_accept4(listener, nil, nil, CLOEXEC), "accept a connection from a rank")
+  return check(sys.accept4(listener, nil, nil, CLOEXEC), "accept a connection from a rank")
 end
 
 ---@return integer socket
 function posix.connect(path)
-  return open_socket(C.dtlua_repl_connect, path, "reach the prompt")
+  return open_socket(sys.connect, path, "reach the prompt")
 end
 
 local scratch = ffi.new("char[65536]")
@@ -95,7 +70,7 @@ local scratch = ffi.new("char[65536]")
 function posix.read(descriptor, most)
   local size
   repeat
-    size = C.dtlua_repl_read(descriptor, scratch, math.min(most or math.huge, ffi.sizeof(scratch) or 0))
+    size = sys.read(descriptor, scratch, math.min(most or math.huge, ffi.sizeof(scratch) or 0))
   until size >= 0 or ffi.errno() ~= EINTR
   return size > 0 and ffi.string(scratch, size) or nil
 end
@@ -103,7 +78,7 @@ end
 ---Gives up quietly if the other end has gone, which the next read will show.
 function posix.send(socket, bytes)
   while #bytes > 0 do
-    local size = tonumber(C.dtlua_repl_send(socket, bytes, #bytes, MSG_NOSIGNAL)) --[[@as integer]]
+    local size = tonumber(sys.send(socket, bytes, #bytes, MSG_NOSIGNAL)) --[[@as integer]]
     if size < 0 and ffi.errno() ~= EINTR then return end
     bytes = bytes:sub(math.max(size, 0) + 1)
   end
@@ -117,7 +92,7 @@ function posix.poll(descriptors, seconds)
   for i, descriptor in ipairs(descriptors) do
     events[i - 1].fd, events[i - 1].events = descriptor, POLLIN
   end
-  C.dtlua_repl_poll(events, #descriptors, seconds and math.ceil(1000 * math.max(seconds, 0)) or -1)
+  sys.poll(events, #descriptors, seconds and math.ceil(1000 * math.max(seconds, 0)) or -1)
   for i, descriptor in ipairs(descriptors) do
     readable[descriptor] = events[i - 1].revents ~= 0
   end
@@ -127,14 +102,14 @@ end
 ---@return number seconds monotonic
 function posix.now()
   local time = ffi.new("long[2]")
-  C.dtlua_repl_clock_gettime(CLOCK_MONOTONIC, time)
+  sys.clock_gettime(CLOCK_MONOTONIC, time)
   return tonumber(time[0]) + 1e-9 * tonumber(time[1])
 end
 
 local function signal_set(numbers)
   local set = ffi.new("uint64_t[16]")
   for _, number in ipairs(numbers) do
-    C.dtlua_repl_sigaddset(set, number)
+    sys.sigaddset(set, number)
   end
   return set
 end
@@ -144,8 +119,8 @@ end
 ---@return integer descriptor
 function posix.queue_signals(numbers)
   local set = signal_set(numbers)
-  C.dtlua_repl_sigprocmask(SIG_BLOCK, set, nil)
-  return check(C.dtlua_repl_signalfd(-1, set, CLOEXEC), "watch for signals")
+  sys.sigprocmask(SIG_BLOCK, set, nil)
+  return check(sys.signalfd(-1, set, CLOEXEC), "watch for signals")
 end
 
 ---@return integer number
@@ -154,11 +129,11 @@ function posix.next_signal(descriptor)
 end
 
 function posix.release_signals()
-  C.dtlua_repl_sigprocmask(SIG_SETMASK, signal_set {}, nil)
+  sys.sigprocmask(SIG_SETMASK, signal_set {}, nil)
 end
 
 local function file_of(descriptor)
-  local size = C.dtlua_repl_readlink("/proc/self/fd/" .. descriptor, scratch, ffi.sizeof(scratch))
+  local size = sys.readlink("/proc/self/fd/" .. descriptor, scratch, ffi.sizeof(scratch))
   return size > 0 and ffi.string(scratch, size)
 end
 
@@ -168,15 +143,15 @@ end
 ---@return integer? output
 function posix.fork_into_pipe()
   local ends = ffi.new("int[2]")
-  check(C.dtlua_repl_pipe2(ends, CLOEXEC), "make a pipe")
-  local child = check(C.dtlua_repl_fork(), "start a process")
+  check(sys.pipe2(ends, CLOEXEC), "make a pipe")
+  local child = check(sys.fork(), "start a process")
   if child == 0 then
-    C.dtlua_repl_setsid()
-    C.dtlua_repl_prctl(PR_SET_PDEATHSIG, ffi.new("unsigned long", posix.SIGTERM))
+    sys.setsid()
+    sys.prctl(PR_SET_PDEATHSIG, ffi.new("unsigned long", posix.SIGTERM))
     posix.release_signals()
-    if file_of(1) == file_of(2) then C.dtlua_repl_dup2(ends[1], 2) end
-    C.dtlua_repl_dup2(ends[1], 1)
-    C.dtlua_repl_dup2(C.dtlua_repl_open("/dev/null", CLOEXEC), 0)
+    if file_of(1) == file_of(2) then sys.dup2(ends[1], 2) end
+    sys.dup2(ends[1], 1)
+    sys.dup2(sys.open("/dev/null", CLOEXEC), 0)
     posix.close(ends[0])
   end
   posix.close(ends[1])
@@ -188,7 +163,7 @@ end
 ---@return integer? signal the one that killed it
 function posix.reap(child)
   local WNOHANG, status = 1, ffi.new("int[1]")
-  if C.dtlua_repl_waitpid(child, status, WNOHANG) ~= child then return nil end
+  if sys.waitpid(child, status, WNOHANG) ~= child then return nil end
   local signal = status[0] % 128
   return signal == 0 and math.floor(status[0] / 256) or 1, signal ~= 0 and signal or nil
 end

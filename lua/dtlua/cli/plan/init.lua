@@ -1,11 +1,9 @@
 -- dtlua plan: runs a script as one rank of a job that does not exist, and reports on all its ranks.
 
-local ffi = require "ffi"
 local figures_of = require "dtlua.cli.plan.figures"
 local format = require "dtlua.cli.plan.format"
+local sys = require "dtlua.base.sys"
 local watch = require "dtlua.cli.plan.watch"
-
-ffi.cdef "int dup(int); int dup2(int, int);"
 
 local STDOUT, STDERR = 1, 2
 
@@ -14,9 +12,9 @@ local STDOUT, STDERR = 1, 2
 ---@return fun() report to be called when the script has ended well
 return function(settings)
   watch.start()
-  local stdout = settings["--json"] and ffi.C.dup(STDOUT)
+  local stdout = settings["--json"] and sys.dup(STDOUT)
   if stdout then
-    ffi.C.dup2(STDERR, STDOUT)
+    sys.dup2(STDERR, STDOUT)
   end
   return function()
     watch.finish()
@@ -28,7 +26,7 @@ return function(settings)
     })
     io.stdout:flush()
     if stdout then
-      ffi.C.dup2(stdout, STDOUT)
+      sys.dup2(stdout, STDOUT)
     end
     io.stdout:write(stdout and format.json(figures) .. "\n" or format.report(figures, collectives))
   end
