@@ -2,23 +2,6 @@
 
 local models = require "models"
 
-local USAGE = [[
-usage: make bench BENCH='options', or luajit bench/run.lua [options]
-
-  --device D    cpu or cuda (default: cuda if dtlua finds a GPU)
-  --small       with cuda, tiny sizes, which only show that the benchmark runs
-  --rows A,B    only the rows whose names contain one of these, such as 8x8, 4KiB, GPT-2, Training or Kernel
-  --peers A,B   only the peers whose names contain one of these, such as DTensor, JAX, MPI or Floor
-  --alone       time only dtlua; needs no Python
-  --quick       on the cpu, only what needs no Python and no download, with shorter samples
-  --rounds N    how many times each system is started (default 3; with --quick 2)
-  --seconds S   the least time spent sampling a row in a round (default 0.5; with cpu 0.25; with --quick 0.05)
-  --tokens N    how many tokens a model decodes after the first, at most 32 (default 32)
-  --model DIR   a folder with the published GPT-2 124M (default: download it to dtlua's cache;
-                with cuda or --quick, use random weights)
-  --json FILE   also write the figures to this file
-]]
-
 local options = {}
 
 function options.refuse(format, ...)
@@ -26,43 +9,41 @@ function options.refuse(format, ...)
   os.exit(2)
 end
 
-local function number_up_to(limit, whole)
-  return function(text)
+local function add_number(parser, name, limit, whole, description)
+  parser:option(name, description):argname(whole and "N" or "S"):convert(function(text)
     local value = tonumber(text)
-    return value and value > 0 and value <= limit and not (whole and value % 1 ~= 0) and value or nil
-  end
+    return value and value > 0 and value <= limit and not (whole and value % 1 ~= 0) and value
+      or options.refuse("%s needs a %snumber above 0 and up to %d, got %q", name, whole and "whole " or "", limit, text)
+  end)
 end
 
-local FLAGS = {alone = true, quick = true, small = true}
-local PARSERS = {
-  device = function(text) return (text == "cpu" or text == "cuda") and text or nil end,
-  rows = tostring,
-  peers = tostring,
-  rounds = number_up_to(1000, true),
-  seconds = number_up_to(3600),
-  tokens = number_up_to(models.MOST_TOKENS, true),
-  model = tostring,
-  json = tostring,
-}
+local function make_parser()
+  local found, argparse = pcall(require, "argparse")
+  if not found then options.refuse("needs argparse: run make setup, or luarocks install argparse") end
+  local parser = argparse("bench"):usage("usage: make bench BENCH='options', or luajit bench/run.lua [options]")
+  parser:option("--device", "by default cuda if dtlua finds a GPU"):choices {"cpu", "cuda"}
+  parser:flag("--small", "with cuda, tiny sizes, which only show that the benchmark runs")
+  parser:option("--rows", "only the rows whose names contain one of these, such as 8x8, 4KiB, GPT-2 or Kernel")
+    :argname("A,B")
+  parser:option("--peers", "only the peers whose names contain one of these, such as DTensor, JAX, MPI or Floor")
+    :argname("A,B")
+  parser:flag("--alone", "time only dtlua; needs no Python")
+  parser:flag("--quick", "on the cpu, only what needs no Python and no download, with shorter samples")
+  add_number(parser, "--rounds", 1000, true, "how many times each system is started (default 3; with --quick 2)")
+  add_number(parser, "--seconds", 3600, false,
+    "the least time spent sampling a row in a round (default 0.5; with cpu 0.25; with --quick 0.05)")
+  add_number(parser, "--tokens", models.MOST_TOKENS, true,
+    "how many tokens a model decodes after the first, at most 32 (default 32)")
+  parser:option("--model", "a folder with the published GPT-2 124M (default: download it to dtlua's cache;\n"
+    .. "with cuda or --quick, use random weights)"):argname("DIR")
+  parser:option("--json", "also write the figures to this file"):argname("FILE")
+  return parser
+end
 
 function options.parse(words)
-  local given, index = {tokens = models.MOST_TOKENS}, 1
-  while words[index] do
-    local name = words[index]:match("^%-%-(.+)$")
-    if name == "help" then
-      io.write(USAGE)
-      os.exit(0)
-    elseif FLAGS[name] then
-      given[name] = true
-    elseif PARSERS[name] then
-      index = index + 1
-      given[name] = words[index] and PARSERS[name](words[index])
-        or options.refuse("--%s has a bad or missing value\n%s", name, USAGE)
-    else
-      options.refuse("unknown option %s\n%s", words[index], USAGE)
-    end
-    index = index + 1
-  end
+  local ok, given = make_parser():pparse(words)
+  if not ok then options.refuse("%s\nSee --help for the options.", given) end
+  given.tokens = given.tokens or models.MOST_TOKENS
   if given.quick and given.device == "cuda" then options.refuse("--quick has no rows for cuda") end
   given.rounds = given.rounds or given.quick and 2 or 3
   return given

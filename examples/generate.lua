@@ -13,69 +13,33 @@ local pretrained = require "lib.pretrained"
 local utf8 = require "lib.utf8"
 
 local DEFAULT_MODEL, DEFAULT_TOKENS = "openai-community/gpt2", 64
-local DTYPES = {float32 = true, bfloat16 = true, float16 = true, float64 = true}
 
-local USAGE = ([[
-usage: dtlua [-n RANKS] generate.lua [--model MODEL] [--tokens N] [--dtype DTYPE] (PROMPT | --ids 1,2,3)
-
-  --model MODEL  a Hugging Face folder, or a name on the hub (default %s)
-  --tokens N     how many tokens to add (default %d); a text may end sooner
-  --dtype DTYPE  float32 (the default), float64, or bfloat16 or float16, which are faster
-                 but round enough to change some tokens
-  --ids 1,2,3    token ids in place of a prompt; prints the new ids, and needs no tokenizer
-]]):format(DEFAULT_MODEL, DEFAULT_TOKENS)
-
-local write, exit = command.write, command.exit
-
-local function usage_error(format, ...)
-  exit(2, io.stderr, "generate.lua: " .. format:format(...) .. "\n" .. USAGE)
-end
+local write = command.write
 
 local function parse_ids(text)
   local ids = {}
   for item in (text .. ","):gmatch("(.-),") do
     ids[#ids + 1] = tonumber(item:match("^%s*(%d+)%s*$"))
-      or usage_error("--ids needs whole numbers with commas between them, got %q", text)
+      or command.refuse("--ids needs whole numbers with commas between them, got %q", text)
   end
   return ids
 end
 
-local function parse_arguments(arguments)
-  local given, prompts, i = {}, {}, 1
-  while arguments[i] do
-    local word = arguments[i]
-    local name, value = word:match("^%-%-([^=%s]+)=(.*)$")
-    name = name or word:match("^%-%-(%S+)$")
-    if word == "--" then
-      table.move(arguments, i + 1, #arguments, #prompts + 1, prompts)
-      break
-    elseif word == "-h" or name == "help" then
-      exit(0, io.stdout, USAGE)
-    elseif name == "model" or name == "tokens" or name == "dtype" or name == "ids" then
-      if not value then i = i + 1 end
-      given[name] = value or arguments[i] or usage_error("--%s needs a value", name)
-    elseif name then
-      usage_error("unknown option --%s", name)
-    else
-      prompts[#prompts + 1] = word
-    end
-    i = i + 1
-  end
-  if #prompts > 1 then usage_error("give one prompt, in quotes") end
-  if (#prompts == 1) == (given.ids ~= nil) then usage_error("give either a prompt or --ids") end
-  if prompts[1] == "" then usage_error("the prompt is empty") end
-  if prompts[1] and not utf8.is_valid(prompts[1]) then usage_error("the prompt is not valid UTF-8") end
-  if given.tokens and not given.tokens:match("^%d+$") then
-    usage_error("--tokens needs a whole number, got %q", given.tokens)
-  end
-  if given.dtype and not DTYPES[given.dtype] then usage_error("--dtype cannot be %q", given.dtype) end
-  return {
-    dtype = given.dtype,
-    model = given.model or DEFAULT_MODEL,
-    tokens = tonumber(given.tokens),
-    ids = given.ids and parse_ids(given.ids),
-    prompt = prompts[1],
-  }
+local function parse_arguments()
+  local parser = command.parser "[options] (PROMPT | --ids 1,2,3)"
+  parser:argument("prompt", "the text to continue, in quotes"):args("?"):convert(command.text)
+  command.option(parser, "--model", "MODEL", "a Hugging Face folder, or a name on the hub", DEFAULT_MODEL)
+  command.option(parser, "--tokens", "WHOLE",
+    ("how many tokens to add; a text may end sooner (default: %d)"):format(DEFAULT_TOKENS))
+  command.option(parser, "--dtype", {"float32", "float64", "bfloat16", "float16"},
+    "float32 by default; the half types are faster, but round enough to change some tokens")
+  command.option(parser, "--ids", "1,2,3", "token ids in place of a prompt; prints the new ids, and needs no tokenizer")
+  local options = command.parse(parser)
+  if (options.prompt == nil) == (options.ids == nil) then command.refuse("give either a prompt or --ids") end
+  if options.prompt == "" then command.refuse("the prompt is empty") end
+  if options.prompt and not utf8.is_valid(options.prompt) then command.refuse("the prompt is not valid UTF-8") end
+  options.ids = options.ids and parse_ids(options.ids)
+  return options
 end
 
 -- How many tokens to add. A count that was asked for must fit the model's context; the default is cut to fit.
@@ -147,5 +111,5 @@ local function main(options)
 end
 
 -- Raised again from here, so that a missing file gets one line, without the calls that led to it.
-local ok, message = pcall(main, parse_arguments {...})
+local ok, message = pcall(main, parse_arguments())
 if not ok then error(message, 0) end

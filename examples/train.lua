@@ -14,38 +14,35 @@ local dt = require "dtlua"
 local progress = require "lib.progress"
 local text = require "lib.text"
 
-local options = command.parse [[
-usage: dtlua [-n RANKS] train.lua [options]
+local parser = command.parser "[options]"
+local function option(...) return command.option(parser, ...) end
+parser:group("How to spread the work",
+  option("--mesh", "AXES", "data-, pipeline- and tensor-parallel sizes, as in dp=2,pp=2,tp=2; by default all are dp"),
+  parser:flag("--fsdp", "shard the parameters, gradients and optimizer state over dp"),
+  parser:flag("--sequence-parallel", "shard the activations between layers over tp"),
+  option("--microbatches", "N", "parts of a batch, for pp stages to work on at once; changes dropout's draws", "1"),
+  option("--schedule", {"1f1b", "gpipe"}, "the order in which they do", "1f1b"),
+  parser:flag("--capture", "record the first step, and replay it from then on"))
+parser:group("Training",
+  option("--data", "FILE", "any text; by default a short story that comes with dtlua"),
+  option("--steps", "N", "optimizer steps", "200"),
+  option("--batch-size", "N", "sequences in a step, over all ranks", "16"),
+  option("--lr", "RATE", "the highest learning rate", "0.004"),
+  option("--dropout", "P", nil, "0.1"),
+  option("--dtype", {"float32", "bfloat16"}, "to compute in; the optimizer keeps float32 weights", "float32"),
+  option("--seed", "WHOLE", "of the weights, the batches and dropout", "0"),
+  option("--sample", "WHOLE", "how many bytes the model writes at the end", "240"))
+parser:group("Stopping and resuming, on any mesh",
+  option("--checkpoint", "DIR", "save to this folder, and resume from it if it holds a checkpoint"),
+  option("--save-every", "N", "steps between saves; the last step is saved too", "100"),
+  option("--stop-at", "N", "end at this step, and leave the rest of --steps to a later run"))
+parser:group("The model",
+  option("--layers", "N", nil, "4"),
+  option("--width", "N", nil, "128"),
+  option("--heads", "N", nil, "4"),
+  option("--context", "N", "bytes in a sequence", "64"))
 
-How to spread the work:
-  --mesh AXES               data-, pipeline- and tensor-parallel sizes, as in dp=2,pp=2,tp=2; by default all are dp
-  --fsdp                    shard the parameters, gradients and optimizer state over dp
-  --sequence-parallel       shard the activations between layers over tp
-  --microbatches N          parts of a batch, for pp stages to work on at once; changes dropout's draws (default 1)
-  --schedule 1f1b|gpipe     the order in which they do (default 1f1b)
-  --capture                 record the first step, and replay it from then on
-
-Training:
-  --data FILE               any text; by default a short story that comes with dtlua
-  --steps N                 optimizer steps (default 200)
-  --batch-size N            sequences in a step, over all ranks (default 16)
-  --lr RATE                 the highest learning rate (default 0.004)
-  --dropout P               (default 0.1)
-  --dtype float32|bfloat16  to compute in; the optimizer keeps float32 weights (default float32)
-  --seed WHOLE              of the weights, the batches and dropout (default 0)
-  --sample WHOLE            how many bytes the model writes at the end (default 240)
-
-Stopping and resuming, on any mesh:
-  --checkpoint DIR          save to this folder, and resume from it if it holds a checkpoint
-  --save-every N            steps between saves; the last step is saved too (default 100)
-  --stop-at N               end at this step, and leave the rest of --steps to a later run
-
-The model:
-  --layers N                (default 4)
-  --width N                 (default 128)
-  --heads N                 (default 4)
-  --context N               bytes in a sequence (default 64)
-]]
+local options = command.parse(parser)
 if options.width % options.heads ~= 0 then
   command.refuse("--heads (%d) must divide --width (%d)", options.heads, options.width)
 end

@@ -4,6 +4,8 @@ local dt = require "dtlua"
 
 local command = {}
 
+local script = arg and arg[0]:match("[^/]*$")
+
 function command.write(stream, text)
   if dt.rank() == 0 then
     stream:write(text)
@@ -19,11 +21,30 @@ end
 
 ---Ends the job for bad usage.
 function command.refuse(format, ...)
-  local script = arg[0]:match("[^/]*$")
   command.exit(2, io.stderr, ("%s: %s\nSee %s --help.\n"):format(script, format:format(...), script))
 end
 
--- By the word that stands for a value in the usage text: what the value must be, and a test of it as a number.
+---A new parser of the argparse library, for `command.option` and `command.parse`.
+function command.parser(usage)
+  local found, argparse = pcall(require, "argparse")
+  if not found then
+    command.exit(1, io.stderr, script .. " needs argparse: apt install lua-argparse, or luarocks install argparse\n")
+  end
+  local parser = argparse(script):usage(("usage: dtlua [-n RANKS] %s %s"):format(script, usage))
+  return parser:help_description_margin(28):add_help {
+    action = function() command.exit(0, io.stdout, parser:get_help() .. "\n") end,
+  }
+end
+
+-- argparse takes any word that starts with a dash for an option. `command.parse` puts this before those that cannot
+-- be one, such as "-1" or a prompt, and `command.text` takes it off.
+local ESCAPE = "\0"
+
+function command.text(word)
+  return word:sub(1, 1) == ESCAPE and word:sub(2) or word
+end
+
+-- By the word that stands for a value in the help: what the value must be, and a test of it as a number.
 local NUMBERS = {
   N = {"a whole number from 1", function(x) return x >= 1 and x % 1 == 0 and x <= 2 ^ 53 end},
   WHOLE = {"a whole number from 0", function(x) return x >= 0 and x % 1 == 0 and x <= 2 ^ 53 end},
@@ -31,43 +52,27 @@ local NUMBERS = {
   P = {"a number from 0 to below 1", function(x) return x >= 0 and x < 1 end},
 }
 
-local function convert(flag, text)
-  local kind = NUMBERS[flag.word]
-  if kind then
+---Adds an option. `value` is a list of choices, or the word that stands for the value in the help.
+function command.option(parser, name, value, description, default)
+  local option, kind = parser:option(name, description, default), NUMBERS[value]
+  if type(value) == "table" then return option:choices(value) end
+  return option:argname(value):convert(function(word)
+    local text = command.text(word)
     local number = tonumber(text)
-    return number and kind[2](number) and number or command.refuse("--%s needs %s, got %q", flag.name, kind[1], text)
-  end
-  if flag.word:find("|") and (text:find("|") or not ("|" .. flag.word .. "|"):find("|" .. text .. "|", 1, true)) then
-    command.refuse("--%s must be one of %s, got %q", flag.name, flag.word:gsub("|", ", "), text)
-  end
-  return text
+    if not kind then return text end
+    return number and kind[2](number) and number or command.refuse("%s needs %s, got %q", name, kind[1], text)
+  end)
 end
 
----Reads the script's arguments as its usage text describes them, in lines such as
----
----      --batch-size N   sequences in a step (default 16)
----
----which gives the field `batch_size`. A flag with no word after it is a switch, and `a|b` lists choices.
-function command.parse(usage)
-  local flags, options = {}, {}
-  for name, word, help in usage:gmatch("\n  %-%-(%S+) ?(%S*) +([^\n]*)") do
-    local flag, default = {name = name, word = word, field = name:gsub("-", "_")}, help:match("%(default (%S+)%)$")
-    flags[name], options[flag.field] = flag, default and convert(flag, default)
+---Reads the script's arguments. `--batch-size` gives the field `batch_size`.
+function command.parse(parser)
+  local words = {}
+  for i, word in ipairs(arg) do
+    local is_option = word == "-h" or word:find("^%-%-[^%s=]*$") or word:find("^%-%-[^%s=]+=")
+    words[i] = word:find("^%-") and not is_option and ESCAPE .. word or word
   end
-  local i = 1
-  while arg[i] do
-    if arg[i] == "--help" or arg[i] == "-h" then command.exit(0, io.stdout, usage) end
-    local name, value = arg[i]:match("^%-%-([^=]+)=(.*)$")
-    local flag = flags[name or arg[i]:match("^%-%-(.+)$")] or command.refuse("unknown option %q", arg[i])
-    if flag.word == "" then
-      options[flag.field] = not value or command.refuse("--%s takes no value", flag.name)
-    else
-      if not value then i = i + 1 end
-      options[flag.field] = convert(flag, value or arg[i] or command.refuse("--%s needs a value", flag.name))
-    end
-    i = i + 1
-  end
-  return options
+  local ok, result = parser:pparse(words)
+  return ok and result or command.refuse("%s", (result:gsub("\n", ". ")))
 end
 
 ---The mesh with these axes that a text such as "dp=2,tp=2" describes. Axes that it leaves out have size 1.

@@ -77,13 +77,20 @@ describe("generate.lua", function()
     assert_fails(1, "the prompt has 152 tokens", generate(1, {"--model", folder, "--ids", ids .. "," .. ids}))
   end)
 
+  it("takes a prompt that starts with a dash", function()
+    for _, words in ipairs {{"- a list"}, {"-- a=comment"}, {"--", "--model"}} do
+      local result = generate(1, {"--model", folder, "--tokens", "0", unpack(words)})
+      assert.equal(words[#words] .. "\n", result.stdout, result.stderr)
+    end
+  end)
+
   it("explains bad usage once", function()
     local result = generate(2, {"--token", "3", "hello"})
-    assert_fails(2, "unknown option --token", result)
-    assert.equal(1, select(2, result.stderr:gsub("usage:", "")))
+    assert_fails(2, "unknown option '--token'", result)
+    assert.equal(1, select(2, result.stderr:gsub("See generate.lua %-%-help", "")))
     assert_fails(2, "either a prompt or --ids", generate(1, {"--model", folder}))
     assert_fails(2, "--ids needs whole numbers", generate(1, {"--ids", "1,,2"}))
-    assert_fails(2, '--dtype cannot be "int8"', generate(1, {"--dtype", "int8", "hello"}))
+    assert_fails(2, "'--dtype' must be one of", generate(1, {"--dtype", "int8", "hello"}))
     assert_fails(2, "--tokens needs a whole number", generate(1, {"--tokens", "-1", "hello"}))
   end)
 

@@ -150,6 +150,12 @@ describe("train.lua", function()
     end
   end)
 
+  it("says what to install if argparse is missing #cpu", function()
+    local result = train(1, "", {LUA_PATH = "/nowhere/?.lua"})
+    assert.equal(1, result.status)
+    assert.matches("^train.lua needs argparse: [^\n]*lua%-argparse[^\n]*\n$", result.stderr)
+  end)
+
   it("refuses bad flags, and a mesh that does not fit the ranks, once #cpu", function()
     for _, case in ipairs {
       {"--mesh dp=2,tp=2", "needs 4 ranks, but the job has 2; start it with dtlua -n 4", ranks = 2},
@@ -159,11 +165,11 @@ describe("train.lua", function()
       {"--steps 0", "--steps needs a whole number from 1"},
       {"--lr nan", "--lr needs a positive number"},
       {"--dropout 1", "--dropout needs a number from 0 to below 1"},
-      {"--dtype int8", "one of float32, bfloat16"},
+      {"--dtype int8", "one of 'float32', 'bfloat16'"},
       {"--heads 7", "--heads (7) must divide --width"},
-      {"--fsdp=no", "--fsdp takes no value"},
-      {"--seed", "--seed needs a value"},
-      {"--step 3", 'unknown option "--step"'},
+      {"--fsdp=no", "'--fsdp' does not take arguments"},
+      {"--seed", "'--seed' requires an argument"},
+      {"--step 3", "unknown option '--step'"},
     } do
       local result = train(case.ranks or 1, case[1])
       assert.equal(2, result.status, case[1])
