@@ -270,8 +270,8 @@ describe("safetensors", function()
       local row = file:read("row")
       file:close()
       file:close()
-      for _, method in ipairs({"names", "info", "metadata", "read"}) do
-        contains('shapes.safetensors" is closed', files.failure(file[method], file, "row"))
+      for _, call in ipairs({{"names"}, {"info", "row"}, {"metadata"}, {"read", "row"}}) do
+        contains('shapes.safetensors" is closed', files.failure(file[call[1]], file, unpack(call, 2)))
       end
       assert.same({{0, 1}}, row:tolist())
     end)
