@@ -32,13 +32,14 @@ dt_status dt_dry_label(int32_t site) {
 
 dt_status dt_dry_liken(const dt_mesh *mesh, const int32_t *counterparts) {
     size_t bytes = (size_t)dt_world.size * sizeof *counterparts;
-    DT_TRY(DT_LIST_RESERVE(&dt_dry_counts.likenesses, 1));
+    DT_TRY(DT_LIST_RESERVE(&dt_dry_counts.mesh_mappings, 1));
     int32_t *copy = malloc(bytes);
     if (!copy) {
         return dt_no_memory();
     }
     memcpy(copy, counterparts, bytes);
-    dt_dry_counts.likenesses.items[dt_dry_counts.likenesses.count++] = (dt_likeness){mesh, copy};
+    dt_dry_counts.mesh_mappings.items[dt_dry_counts.mesh_mappings.count++] =
+        (dt_mesh_mapping){mesh, copy};
     return DT_OK;
 }
 

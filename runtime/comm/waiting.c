@@ -20,17 +20,17 @@ void dt_interrupt(void) {
     interrupted = 1;
 }
 
-typedef struct patience {
+typedef struct wait_state {
     int spins;
     dt_stage reported;
     double latest;
     double waited;
     double idle_since; /* for the observer */
-} patience;
+} wait_state;
 
 /* Yields the core, and later sleeps for 1% of the wait so far. Time for which the process was
  * stopped, as by Ctrl-Z, hardly counts. */
-static void pause_for_others(patience *wait) {
+static void pause_for_others(wait_state *wait) {
     if (wait->waited < 0.01) {
         sched_yield();
     } else {
@@ -41,7 +41,7 @@ static void pause_for_others(patience *wait) {
     wait->latest = now;
 }
 
-static bool has_expired(const patience *wait) {
+static bool has_expired(const wait_state *wait) {
     return wait->waited > dt_config.timeout && !dt_context.unlimited_waits;
 }
 
@@ -65,7 +65,7 @@ static dt_status time_out(const dt_exchange *exchange) {
 }
 
 /* Spins while the answer may be microseconds away. */
-static dt_status idle(const dt_exchange *exchange, patience *wait) {
+static dt_status idle(const dt_exchange *exchange, wait_state *wait) {
     enum {
         SPINS = 500
     };
@@ -95,7 +95,7 @@ static dt_status idle(const dt_exchange *exchange, patience *wait) {
     return DT_OK;
 }
 
-static dt_status take_turn(const dt_exchange *exchange, patience *wait) {
+static dt_status take_turn(const dt_exchange *exchange, wait_state *wait) {
     if (dt_watchdog_has_diagnosis()) {
         return dt_watchdog_fail();
     }
@@ -118,12 +118,12 @@ static dt_status take_turn(const dt_exchange *exchange, patience *wait) {
     if (wait->reported) {
         dt_watchdog_resume();
     }
-    *wait = (patience){0};
+    *wait = (wait_state){0};
     return status;
 }
 
 dt_status dt_exchange_wait(const dt_exchange *exchange) {
-    patience wait = {0};
+    wait_state wait = {0};
     while (exchange->unfinished) {
         if (dt_exchanges_failure() != DT_OK) {
             return dt_fail(dt_exchanges_failure(), "cannot communicate after an earlier error: %s",
@@ -164,7 +164,7 @@ bool dt_exchanges_attend(void) {
 
 /* Ranks tell each other how many frames they have sent, and drop those that they have not read. */
 static dt_status empty_links(uint64_t *sent, uint64_t *coming) {
-    patience wait = {0};
+    wait_state wait = {0};
     bool met = false;
     bool emptied = false;
     dt_exchanges_count_frames(sent);

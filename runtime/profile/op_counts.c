@@ -127,9 +127,9 @@ void dt_op_counts_open(void) {
 }
 
 int dt_op_counts_position(const dt_mesh *mesh, int32_t rank) {
-    for (int64_t i = 0; mesh && i < dt_dry_counts.likenesses.count; i++) {
-        if (dt_dry_counts.likenesses.items[i].mesh == mesh) {
-            int32_t counterpart = dt_dry_counts.likenesses.items[i].counterparts[rank];
+    for (int64_t i = 0; mesh && i < dt_dry_counts.mesh_mappings.count; i++) {
+        if (dt_dry_counts.mesh_mappings.items[i].mesh == mesh) {
+            int32_t counterpart = dt_dry_counts.mesh_mappings.items[i].counterparts[rank];
             return counterpart < 0 ? -1 : mesh->positions[counterpart];
         }
     }

@@ -19,16 +19,16 @@ typedef struct dt_tally {
 } dt_tally;
 
 /* Other ranks have meshes of their own where this one has `mesh`, and do there as its ranks do. */
-typedef struct dt_likeness {
+typedef struct dt_mesh_mapping {
     const dt_mesh *mesh;
     int32_t *counterparts; /* by world rank; -1 for none */
-} dt_likeness;
+} dt_mesh_mapping;
 
 typedef struct dt_op_counts {
     DT_LIST(const dt_spec *) specs; /* of all storage */
     DT_LIST(int32_t) events;        /* n + 1 allocates a tensor of spec n, and -n - 1 frees one */
     DT_LIST(dt_tally *) tallies;    /* in the order of first appearance */
-    DT_LIST(dt_likeness) likenesses;
+    DT_LIST(dt_mesh_mapping) mesh_mappings;
     int32_t unlabelled; /* transfers */
     dt_status failure;
 } dt_op_counts;

@@ -12,18 +12,18 @@
 dt_traffic dt_tensor_traffic;
 
 /* A transfer that has been started. With neither links nor a batch, it is over already. */
-typedef struct flight {
-    struct flight *next;
+typedef struct started_transfer {
+    struct started_transfer *next;
     dt_tensor *from;
     dt_tensor *to;
     dt_link_transfer *links;
-    dt_tensor *stand_in; /* takes the links' data on the CPU, if `to` is on another device */
+    dt_tensor *host_copy; /* takes the links' data on the CPU, if `to` is on another device */
     dt_batch batch;
     bool agreed; /* as in dt_work */
-} flight;
+} started_transfer;
 
 /* Those that nobody waited for. One that failed stays, so that its result can never be read. */
-static flight *in_flight;
+static started_transfer *in_flight;
 
 dt_signature dt_transfer_signature(const dt_plan *plan, const dt_tensor *from) {
     /* A rank outside the source's mesh may have skipped the calls that its identity comes from. */
@@ -63,88 +63,88 @@ dt_status dt_copy_piece(const dt_tensor *from, const dt_tensor *to) {
 /* ---- Starting ---- */
 
 /* The links carry the move between the same layouts on the CPU. */
-static dt_status start_through_host(flight *f) {
+static dt_status start_through_host(started_transfer *t) {
     const dt_spec *from;
     const dt_spec *to;
-    DT_TRY(dt_spec_on(f->from->spec, DT_DEVICE_CPU, &from));
-    DT_TRY(dt_spec_on(f->to->spec, DT_DEVICE_CPU, &to));
+    DT_TRY(dt_spec_on(t->from->spec, DT_DEVICE_CPU, &from));
+    DT_TRY(dt_spec_on(t->to->spec, DT_DEVICE_CPU, &to));
     if (from == to) {
-        return dt_copy_across(f->from, f->to);
+        return dt_copy_across(t->from, t->to);
     }
     dt_plan *plan;
     DT_TRY(dt_plan_for(from, to, dt_world.rank, &plan));
-    if (to != f->to->spec) {
-        DT_TRY(dt_tensor_new(to, &f->stand_in));
+    if (to != t->to->spec) {
+        DT_TRY(dt_tensor_new(to, &t->host_copy));
     }
-    dt_tensor *out = f->stand_in ? f->stand_in : f->to;
-    if (from == f->from->spec) {
-        return dt_links_start(plan, f->from, out, &f->links);
+    dt_tensor *out = t->host_copy ? t->host_copy : t->to;
+    if (from == t->from->spec) {
+        return dt_links_start(plan, t->from, out, &t->links);
     }
     dt_tensor *source;
     DT_TRY(dt_tensor_new(from, &source));
-    dt_tensor_set_identity(source, dt_tensor_identity(f->from));
-    dt_status status = dt_copy_across(f->from, source);
+    dt_tensor_set_identity(source, dt_tensor_identity(t->from));
+    dt_status status = dt_copy_across(t->from, source);
     if (status == DT_OK) {
-        status = dt_links_start(plan, source, out, &f->links);
+        status = dt_links_start(plan, source, out, &t->links);
     }
     dt_tensor_release(source);
     return status;
 }
 
-static dt_status start(flight *f) {
-    const dt_spec *from = f->from->spec;
-    const dt_spec *to = f->to->spec;
+static dt_status start(started_transfer *t) {
+    const dt_spec *from = t->from->spec;
+    const dt_spec *to = t->to->spec;
     if (from->device != to->device) {
-        return start_through_host(f);
+        return start_through_host(t);
     }
     dt_plan *plan;
     DT_TRY(dt_plan_for(from, to, dt_world.rank, &plan));
     if (to->device == DT_DEVICE_CPU) {
-        return dt_links_start(plan, f->from, f->to, &f->links);
+        return dt_links_start(plan, t->from, t->to, &t->links);
     }
     bool blocked;
-    DT_TRY(dt_backend_is_blocked(plan, f->from, &blocked));
-    return blocked ? start_through_host(f)
-                   : dt_backend_start(plan, f->from, f->to, f->agreed, &f->batch);
+    DT_TRY(dt_backend_is_blocked(plan, t->from, &blocked));
+    return blocked ? start_through_host(t)
+                   : dt_backend_start(plan, t->from, t->to, t->agreed, &t->batch);
 }
 
 /* ---- Finishing ---- */
 
 /* Whatever is asked of the device after this sees the result. */
-static dt_status land(const flight *f) {
-    if (f->links) {
-        DT_TRY(dt_exchange_wait(dt_links_last_exchange(f->links)));
+static dt_status wait_for(const started_transfer *t) {
+    if (t->links) {
+        DT_TRY(dt_exchange_wait(dt_links_last_exchange(t->links)));
         dt_observer observer =
             dt_context.observers.work; /* which has seen the transfer as a whole */
         dt_context.observers.work = NULL;
-        dt_status status = f->stand_in ? dt_copy_across(f->stand_in, f->to) : DT_OK;
+        dt_status status = t->host_copy ? dt_copy_across(t->host_copy, t->to) : DT_OK;
         dt_context.observers.work = observer;
         return status;
     }
-    return f->batch ? f->to->storage->device->backend->join(f->batch) : DT_OK;
+    return t->batch ? t->to->storage->device->backend->join(t->batch) : DT_OK;
 }
 
-static bool has_arrived(const flight *f) {
-    return f->links ? !dt_links_last_exchange(f->links)->unfinished
-                    : f->batch <= f->to->storage->device->backend->last_finished();
+static bool has_arrived(const started_transfer *t) {
+    return t->links ? !dt_links_last_exchange(t->links)->unfinished
+                    : t->batch <= t->to->storage->device->backend->last_finished();
 }
 
-static void unload(const flight *f) {
-    if (f->links) {
-        dt_links_destroy(f->links);
+static void release_buffers(const started_transfer *t) {
+    if (t->links) {
+        dt_links_destroy(t->links);
     }
-    dt_tensor_release(f->stand_in);
+    dt_tensor_release(t->host_copy);
 }
 
-static void remove_flight(flight **link) {
-    flight *f = *link;
-    *link = f->next;
-    unload(f);
-    f->from->storage->transfers--;
-    f->to->storage->transfers--;
-    dt_tensor_release(f->from);
-    dt_tensor_release(f->to);
-    free(f);
+static void remove_transfer(started_transfer **link) {
+    started_transfer *t = *link;
+    *link = t->next;
+    release_buffers(t);
+    t->from->storage->transfers--;
+    t->to->storage->transfers--;
+    dt_tensor_release(t->from);
+    dt_tensor_release(t->to);
+    free(t);
 }
 
 static void lose(dt_storage *storage) {
@@ -158,21 +158,21 @@ void dt_storage_outdate(dt_storage *storage) {
 }
 
 static dt_status start_async(dt_tensor *from, dt_tensor *to, bool agreed) {
-    flight *f = malloc(sizeof *f);
-    if (!f) {
+    started_transfer *t = malloc(sizeof *t);
+    if (!t) {
         return dt_no_memory();
     }
-    *f = (flight){.next = in_flight,
-                  .from = dt_tensor_retain(from),
-                  .to = dt_tensor_retain(to),
-                  .agreed = agreed};
+    *t = (started_transfer){.next = in_flight,
+                            .from = dt_tensor_retain(from),
+                            .to = dt_tensor_retain(to),
+                            .agreed = agreed};
     from->storage->transfers++;
     to->storage->transfers++;
-    in_flight = f;
-    dt_status status = start(f);
-    if (status != DT_OK || !(f->links || f->batch)) {
-        remove_flight(&in_flight);
-    } else if (f->links) {
+    in_flight = t;
+    dt_status status = start(t);
+    if (status != DT_OK || !(t->links || t->batch)) {
+        remove_transfer(&in_flight);
+    } else if (t->links) {
         dt_transfers_poll();
     }
     return status;
@@ -184,15 +184,15 @@ static dt_status transfer(const dt_work *work) {
     if (!*(const bool *)work->details) {
         return start_async(from, to, work->agreed);
     }
-    flight f = {.from = from, .to = to, .agreed = work->agreed};
-    dt_status status = start(&f);
+    started_transfer t = {.from = from, .to = to, .agreed = work->agreed};
+    dt_status status = start(&t);
     if (status == DT_OK) {
-        status = land(&f);
+        status = wait_for(&t);
         if (status != DT_OK) {
             lose(to->storage);
         }
     }
-    unload(&f);
+    release_buffers(&t);
     return status;
 }
 
@@ -226,11 +226,11 @@ dt_status dt_transfers_finish(const dt_storage *storage, bool readers) {
         return dt_invalid("this tensor's values were lost when communication was cut short by an "
                           "earlier error or interrupt; make it again");
     }
-    for (flight **link = &in_flight; storage->transfers && *link;) {
-        const flight *f = *link;
-        if (f->to->storage == storage || (readers && f->from->storage == storage)) {
-            DT_TRY(land(f));
-            remove_flight(link);
+    for (started_transfer **link = &in_flight; storage->transfers && *link;) {
+        const started_transfer *t = *link;
+        if (t->to->storage == storage || (readers && t->from->storage == storage)) {
+            DT_TRY(wait_for(t));
+            remove_transfer(link);
         } else {
             link = &(*link)->next;
         }
@@ -240,18 +240,18 @@ dt_status dt_transfers_finish(const dt_storage *storage, bool readers) {
 
 dt_status dt_transfers_finish_all(void) {
     while (in_flight) {
-        DT_TRY(land(in_flight));
-        remove_flight(&in_flight);
+        DT_TRY(wait_for(in_flight));
+        remove_transfer(&in_flight);
     }
     return DT_OK;
 }
 
 void dt_transfers_drop(bool backend_intact) {
     while (in_flight) {
-        if (!has_arrived(in_flight) || land(in_flight) != DT_OK) {
+        if (!has_arrived(in_flight) || wait_for(in_flight) != DT_OK) {
             lose(in_flight->to->storage);
         }
-        remove_flight(&in_flight);
+        remove_transfer(&in_flight);
     }
     if (!backend_intact) {
         dt_tensor_memory.first_intact_serial = dt_tensor_memory.storages_made;
@@ -263,9 +263,9 @@ void dt_transfers_poll(void) {
         return;
     }
     dt_exchanges_poll();
-    for (flight **link = &in_flight; *link;) {
-        if (has_arrived(*link) && land(*link) == DT_OK) {
-            remove_flight(link);
+    for (started_transfer **link = &in_flight; *link;) {
+        if (has_arrived(*link) && wait_for(*link) == DT_OK) {
+            remove_transfer(link);
         } else {
             link = &(*link)->next;
         }

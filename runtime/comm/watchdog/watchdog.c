@@ -43,17 +43,17 @@ static void tell_coordinator(dt_note_kind kind, const void *body, size_t bytes) 
 
 /* ---- The thread ---- */
 
-typedef struct pulse {
+typedef struct heartbeat {
     double now; /* leaves out the time for which this process was stopped, as by Ctrl-Z */
     double echoed;
     bool beating; /* whether a beat awaits its echo */
     bool warned;
-} pulse;
+} heartbeat;
 
-static void hear_coordinator(pulse *own, const dt_note *note) {
+static void hear_coordinator(heartbeat *own, const dt_note *note) {
     pthread_mutex_lock(&lock);
     if (note->kind == DT_NOTE_ECHO) {
-        *own = (pulse){.now = own->now, .echoed = own->now};
+        *own = (heartbeat){.now = own->now, .echoed = own->now};
         snprintf(silence.chars, sizeof silence.chars, "%s", note->body);
     } else if (note->kind == DT_NOTE_SPEAKER) {
         speaker = note->value;
@@ -66,7 +66,7 @@ static void hear_coordinator(pulse *own, const dt_note *note) {
     pthread_mutex_unlock(&lock);
 }
 
-static void hear_notes(pulse *own) {
+static void hear_notes(heartbeat *own) {
     int rank;
     for (dt_note *note; (note = dt_note_receive(&rank)); free(note)) {
         if (note->kind < DT_NOTE_ECHO) {
@@ -78,7 +78,7 @@ static void hear_notes(pulse *own) {
 }
 
 /* The last rank speaks for a silent coordinator, since it is on another host if any rank is. */
-static void beat(pulse *own) {
+static void beat(heartbeat *own) {
     double quiet = own->now - own->echoed;
     if (!own->beating && quiet >= dt_silence_seconds() / 5) {
         own->beating = true;
@@ -109,7 +109,7 @@ static bool rest(void) {
 }
 
 static void *watch(void *unused) {
-    pulse own = {0};
+    heartbeat own = {0};
     for (double before = dt_seconds(); rest();) {
         double now = dt_seconds();
         own.now += fmin(now - before, 10 * TICK_SECONDS);

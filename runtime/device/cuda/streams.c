@@ -103,16 +103,16 @@ static double seconds(void) {
     return (double)now.tv_sec + 1e-9 * (double)now.tv_nsec;
 }
 
-typedef struct patience {
+typedef struct wait_state {
     double start;
     double latest;
     double since;   /* when communication last moved, or had nothing to wait for */
     dt_batch batch; /* the last that had finished then */
-} patience;
+} wait_state;
 
 /* The clock runs only while the oldest batch has its inputs: this rank's own kernels may take any
  * time, and so may a long queue of batches that keeps moving. */
-static dt_status watch_communication(patience *wait, double now, const char *what) {
+static dt_status watch_communication(wait_state *wait, double now, const char *what) {
     bool pending = dt_cuda_last_finished() < last_ended;
     const batch_record *oldest = record_of(last_finished + 1);
     bool waiting = what != NULL;
@@ -151,7 +151,7 @@ static dt_status watch_communication(patience *wait, double now, const char *wha
 dt_status dt_cuda_poll(dt_status (*ready)(void *subject, bool *done), void *subject,
                        const char *what) {
     DT_TRY(dt_cuda_check_usable());
-    patience wait = {0};
+    wait_state wait = {0};
     for (;;) {
         bool done;
         DT_TRY(ready(subject, &done));
@@ -160,7 +160,7 @@ dt_status dt_cuda_poll(dt_status (*ready)(void *subject, bool *done), void *subj
         }
         double now = seconds();
         if (wait.start == 0) {
-            wait = (patience){now, now, now, last_finished};
+            wait = (wait_state){now, now, now, last_finished};
         }
         if (now - wait.latest > 1) { /* the process was stopped, as by Ctrl-Z */
             wait.since += now - wait.latest;
