@@ -6,6 +6,7 @@
 #include <stdio.h>
 #include <time.h>
 
+#include "base/clock.h"
 #include "device/cuda/host.h"
 
 /* A host that gets this far ahead waits here, and not in a launch into a full queue. */
@@ -97,12 +98,6 @@ dt_batch dt_cuda_last_finished(void) {
     return last_finished;
 }
 
-static double seconds(void) {
-    struct timespec now;
-    clock_gettime(CLOCK_MONOTONIC, &now);
-    return (double)now.tv_sec + 1e-9 * (double)now.tv_nsec;
-}
-
 typedef struct wait_state {
     double start;
     double latest;
@@ -158,7 +153,7 @@ dt_status dt_cuda_poll(dt_status (*ready)(void *subject, bool *done), void *subj
         if (done) {
             return DT_OK;
         }
-        double now = seconds();
+        double now = dt_seconds();
         if (wait.start == 0) {
             wait = (wait_state){now, now, now, last_finished};
         }
@@ -200,7 +195,7 @@ dt_status dt_cuda_drain(void) {
 /* ---- Starting again ---- */
 
 /* A batch whose other ranks never started it would take the whole timeout. */
-void dt_cuda_drain(void) {
+void dt_cuda_drain_batches(void) {
     double timeout = dt_cuda_host.timeout;
     dt_cuda_host.timeout = timeout < 3 ? timeout : 3;
     (void)dt_cuda_drain();
