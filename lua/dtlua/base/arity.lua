@@ -31,7 +31,7 @@ local FORMS = {
 }
 
 ---Makes the functions of a table refuse arguments past their last. Those that take `...` are left as they are.
----@generic T: table
+---@generic T
 ---@param functions T
 ---@param op? string what errors name; by default each function's key
 ---@return T functions

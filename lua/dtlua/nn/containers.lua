@@ -17,6 +17,7 @@ function ModuleList:init(modules, ...)
   if not checks.is_plain_table(modules) or select("#", ...) > 0 then
     errors.raise(name, "needs one list of modules, as in dt.nn.%s{first, second}", name)
   end
+  ---@cast modules -nil
   for key in unordered(modules) do
     if type(key) ~= "number" or key < 1 or key % 1 ~= 0 then
       errors.raise(name, "needs a list of modules, but the table has the key %s", checks.describe(key))
