@@ -34,7 +34,7 @@ dt_status dt_cuda_drain(void);
 /* Aborts the communicators. What they were writing is lost, so later waits fail too. */
 dt_status dt_cuda_give_up(dt_status status);
 dt_status dt_cuda_check_usable(void);
-void dt_cuda_drain_batches(void);
+void dt_cuda_drain_briefly(void);
 dt_status dt_cuda_reset(bool *intact);
 
 dt_status dt_cuda_begin(const char *what);

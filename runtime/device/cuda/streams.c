@@ -195,7 +195,7 @@ dt_status dt_cuda_drain(void) {
 /* ---- Starting again ---- */
 
 /* A batch whose other ranks never started it would take the whole timeout. */
-void dt_cuda_drain_batches(void) {
+void dt_cuda_drain_briefly(void) {
     double timeout = dt_cuda_host.timeout;
     dt_cuda_host.timeout = timeout < 3 ? timeout : 3;
     (void)dt_cuda_drain();
