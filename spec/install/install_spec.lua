@@ -47,7 +47,7 @@ local function require_working(tree, examples, with_cuda)
 
   local report = use(tree, "dtlua doctor")
   assert.matches(folder .. "/" .. tree .. "/lib", report, 1, true)
-  assert.equal(with_cuda, report:find "NCCL %d+%.%d+" ~= nil, report)
+  assert.equal(with_cuda, report:match "\n%S+ +NCCL +([^\n]*)":find "NCCL %d+%.%d+" ~= nil, report)
 end
 
 setup(function()
