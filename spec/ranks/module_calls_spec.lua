@@ -22,6 +22,9 @@ function Coder:remember(x, cache)
   cache.latest, cache.count, cache.stale = x, cache.count + 1, nil
 end
 
+local Remembering = Coder:extend("Remembering")
+Remembering.forward = Coder.remember
+
 local PLANS = {
   fully_shard = function(model) return dt.fully_shard(model, mesh) end,
   parallelize = function(model) return dt.parallelize(model, mesh, { layer = dt.parallel.Colwise() }) end,
@@ -50,6 +53,30 @@ for _, name in ipairs { "fully_shard", "parallelize", "distribute_module" } do
       assert_close(reference.basis.grad, model.basis.grad)
     end)
 
+    it("a method that mixes nothing leaves its arguments alone, and may run on one rank", function()
+      local Helped = Coder:extend("Helped")
+      function Helped.same(_, value) return value end
+      local model, batch = PLANS[name](Helped()), { x = x }
+      if dt.rank() == 0 then
+        assert.same({ "float32 plain", true }, { model:describe(x + x), rawequal(batch, model:same(batch)) })
+      end
+      assert_close(Coder():encode(x), model:encode(x))
+    end)
+
+    it("a method joins and overwrites plain tensors with distributed ones, but only while it runs", function()
+      local Cached = Coder:extend("Cached")
+      function Cached:append(input, rows)
+        rows[0] = self:encode(input)[0]
+        rows[1]:add_(self:encode(input)[1])
+        return dt.cat({ rows, self:encode(input) }, -2)
+      end
+      local model, expected, rows = PLANS[name](Cached()), dt.ones { 2, 4 }, dt.ones { 2, 4 }
+      assert_close(dt.no_grad(Cached.append, Cached(), x, expected), dt.no_grad(model.append, model, x, rows))
+      assert.near(0, (expected - rows):abs():max():item(), 1e-5)
+      expect.failure(function() model:encode(dt.ones { 5 }) end, "linear")
+      expect.failure(function() x:matmul(model.basis) end, "cannot mix")
+    end)
+
     it("tensors may be inside tables, which stay as they were", function()
       local model, inner = PLANS[name](Coder()), { shift = shift }
       local batch = { x = x, extra = { inner } }
@@ -59,10 +86,10 @@ for _, name in ipairs { "fully_shard", "parallelize", "distribute_module" } do
       assert.is_true(rawequal(batch.x, x) and batch.extra[1] == inner and rawequal(inner.shift, shift))
     end)
 
-    it("what a method writes to a table reaches the caller", function()
+    it("what forward writes to a table reaches the caller", function()
       local rows = dt.zeros { 2, 4 }
       local cache = { rows = rows, count = 0, stale = true }
-      PLANS[name](Coder()):remember(x, cache)
+      PLANS[name](Remembering())(x, cache)
       assert.same({ x[0]:tolist(), { 0, 0, 0, 0 } }, rows:tolist())
       assert.same({ true, 1, x:tolist() }, { rawequal(cache.rows, rows), cache.count, cache.latest:tolist() })
       assert.is_nil(cache.stale)
@@ -80,23 +107,61 @@ describe("with a compute_dtype", function()
 
   it("a write to a table's tensor leaves its other elements exact", function()
     local rows = dt.full({ 2, 4 }, 1 + 2 ^ -12)
-    halved(Coder()):remember(dt.full({ 1, 4 }, 3), { rows = rows, count = 0 })
+    halved(Remembering())(dt.full({ 1, 4 }, 3), { rows = rows, count = 0 })
     assert.same({ 3, 1 + 2 ^ -12 }, { rows[{ 0, 0 }]:item(), rows[{ 1, 0 }]:item() })
   end)
 
-  it("a method that is given no tensor sees the stored parameters", function()
+  it("a method sees the stored parameters", function()
     local model = halved(Coder())
-    assert.equal(model:parameters()[1], model:stored())
+    assert.equal(model:parameters()[1], model:stored(x))
   end)
 
-  it("a method may load weights at full precision, but not write to the cast ones", function()
+  it("a method's targets keep their digits", function()
+    local Scored = Coder:extend("Scored")
+    function Scored:residual(input, target) return self:encode(input * 0) * 0 - target end
+    assert.equal(-257, halved(Scored()):residual(x, dt.full({ 3, 4 }, 257)):max():item())
+  end)
+
+  it("a method's products run in it, also on a view of a parameter and when recomputed", function()
+    local Tied = Coder:extend("Tied")
+    function Tied:project(input) return input:matmul(self.basis) end
+    function Tied:back(input)
+      return dt.recompute(function(h) return self.layer(h):matmul(self.basis:transpose(0, 1)) + self.layer.bias end, input)
+    end
+    local reference, model = Tied():to("bfloat16"), halved(Tied())
+    assert_close(reference:project(x:to("bfloat16")), model:project(x), 0.05)
+    local expected, actual = reference:back(x:to("bfloat16")), model:back(x)
+    expected:sum():backward()
+    actual:sum():backward()
+    assert_close(expected, actual, 0.05)
+    assert_close(reference.basis.grad:to("float32"), model.basis.grad, 0.05)
+  end)
+
+  it("a method may train the stored parameters by hand, for several steps", function()
+    local Trained = Coder:extend("Trained")
+    function Trained:fit(input)
+      for _ = 1, 2 do
+        self:zero_grad()
+        input:matmul(self.basis):sum():backward()
+        dt.no_grad(function() self.basis:copy_(self.basis - self.basis.grad * 2 ^ -12) end)
+      end
+    end
+    local model = halved(Trained())
+    model:fit(dt.ones { 1, 4 })
+    assert_close(Trained().basis - 2 ^ -11, model.basis, 1e-6)
+  end)
+
+  it("a method may load and write weights at full precision, which forward may not", function()
     local Loader = Coder:extend("Loader")
     function Loader:load(tensors) self:load_state_dict(tensors, { strict = false }) end
     function Loader:overwrite(value) dt.no_grad(dt.copy_, self.basis, value) end
     local model, basis = halved(Loader()), dt.randn { 4, 4 }
     model:load { basis = basis }
-    expect.failure(function() model:overwrite(basis * 2) end, "outside methods that are given tensors")
     assert_close(basis, model.basis, 0)
+    model:overwrite(basis * 2)
+    Loader.forward = Loader.overwrite
+    expect.failure(function() model(basis) end, "write to it outside forward")
+    assert_close(basis * 2, model.basis, 0)
   end)
 
   it("the module's own calls of its methods are left alone, also when recomputed", function()
@@ -111,7 +176,6 @@ describe("with a compute_dtype", function()
     local model = halved(Inner())
     model(x):sum():backward()
     assert.equal("float32", model.basis.grad.dtype)
-    assert.same({ "bfloat16 distributed", "float32 plain" }, { model:describe(x), Inner.describe(model, x) })
   end)
 end)
 

@@ -145,6 +145,25 @@ local function invoke(fn, arity, a, b, c, d, e, f)
   return (fn(a, b, c, d, e, f, result))
 end
 
+---The tensor that owns a handle. A box that the collector has just taken is made again.
+---@param handle ffi.cdata*
+---@return dt.Tensor
+function handles.owner(handle)
+  local slot = C.dt_handle_slot(handle)
+  local box = boxes[slot]
+  if box and box.__handle == handle then return box end
+  local new = Box(handle) --[[@as dt.Tensor]]
+  if type(box) == "nil" then boxes[slot] = new end
+  return new
+end
+
+local before_call ---@type function?
+
+---@param callback? fun(op: string, fn: any, ...: any) is shown each `make` and `call` first, and may edit its arrays
+function handles.watch_calls(callback)
+  before_call = callback
+end
+
 ---Calls a C function whose last parameter receives a handle, and gives the tensor. Hot callers put the call in
 ---parentheses, since a trace cannot start in a function that ends with a tail call to one that takes `...`.
 ---@param op string
@@ -152,6 +171,7 @@ end
 ---@param ... any its other arguments, at most six
 ---@return dt.Tensor
 function handles.make(op, fn, ...)
+  if before_call then before_call(op, fn, ...) end
   local before, arity = effects[0], select("#", ...)
   local status = invoke(fn, arity, ...)
   if status ~= 0 then
@@ -165,6 +185,7 @@ end
 ---@param fn any
 ---@param ... any
 function handles.call(op, fn, ...)
+  if before_call then before_call(op, fn, ...) end
   local before = effects[0]
   local status = fn(...)
   if status ~= 0 then

@@ -38,12 +38,9 @@ local unordered = require "dtlua.base.unordered"
 ---@field linear function? what a Linear calls in place of dt.linear, if a plan has changed that
 ---@field replicates_inputs boolean? whether it replicates the plain tensors that it is called with
 ---@field releases boolean? whether it frees the parameters that fully_shard gathers during its calls
+---@field compute_dtype dt.Dtype? that fully_shard gave it
 
-local fields = {
-  ---What an input was before fully_shard cast it, so that a method that loads it as a weight loses no precision.
-  ---@type table<dt.Tensor, dt.Tensor>
-  uncast = setmetatable({}, {__mode = "k"}),
-}
+local fields = {}
 
 local is_parameter = strays.is_parameter
 
@@ -155,7 +152,7 @@ local function reassign(state, field, value)
   elseif field.slot and slot then
     fields.register(state, field.name, field.kind, slot)
   elseif field.slot and dt.is_tensor(value) then
-    replace_tensor(state, field, field.kind == "parameter" and fields.uncast[value] or value)
+    replace_tensor(state, field, value)
   else
     errors.raise(state.class_name, "%q is a %s, so it takes a %s or nil, got %s", field.name, field.kind,
       field.slot and "tensor" or "module", checks.describe(value))

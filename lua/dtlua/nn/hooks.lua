@@ -16,13 +16,13 @@ local hooks = {}
 
 ---@class dtlua.nn.Hook
 ---@field fn function
----@field reach "forward"|"methods"|nil a plan's hook also runs for `module:forward(...)`, or for every method
+---@field reach "forward"? a plan's hook also runs for `module:forward(...)`
 
 ---Adds a hook. The list is replaced, never edited, so a hook may add or remove hooks while it runs.
 ---@param state dtlua.nn.State
 ---@param list "pre_hooks"|"hooks"
 ---@param fn function
----@param reach "forward"|"methods"|nil
+---@param reach "forward"?
 ---@return dtlua.nn.HookHandle
 function hooks.add(state, list, fn, reach)
   local entry, grown = {fn = fn, reach = reach}, {unpack(state[list])}
@@ -117,15 +117,14 @@ function hooks.call(module, state, ...)
   return call(module, state, ...)
 end
 
----Calls a method as `module(...)` calls forward, but with only the hooks that reach it.
+---Carries out `module:forward(...)` for a sharded module, which runs only the hooks of its plans.
 ---@param state dtlua.nn.State
----@param is_forward boolean
 ---@param method function
-function hooks.call_method(module, state, is_forward, method, ...)
+function hooks.call_forward(module, state, method, ...)
   local lists = {pre_hooks = {}, hooks = {}}
   for _, name in ipairs {"pre_hooks", "hooks"} do
     for _, hook in ipairs(state[name]) do
-      if hook.reach == "methods" or hook.reach and is_forward then table.insert(lists[name], hook) end
+      if hook.reach then table.insert(lists[name], hook) end
     end
   end
   return deferred.suspend(state.around or hooks.apply, call_with_hooks, module, state, lists, method, {...})

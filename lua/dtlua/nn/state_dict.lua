@@ -60,7 +60,7 @@ local function match(module, tensors)
         local value = deferred.resolve(tensors[name])
         check_value(name, value, entry.slot)
         table.insert(names, name)
-        table.insert(values, fields.uncast[value] or value)
+        table.insert(values, value)
       end
     end
     if #names > 0 then

@@ -7,22 +7,11 @@ local checks = require "dtlua.base.checks"
 local dt = require "dtlua.core"
 local handles = require "dtlua.base.handles"
 local hooks = require "dtlua.nn.hooks"
-local meshes = require "dtlua.layout.mesh"
-local C = require("dtlua.base.native").C
+local inputs = require "dtlua.parallel.inputs"
 
 local activations = {}
 
 local REPLICATE = dt.Replicate()
-
----Raises on every rank of the mesh unless all give the same tensor.
----@param x dt.Tensor plain
----@param mesh dt.Mesh
----@return dt.Tensor
-function activations.replicate_plain(x, mesh)
-  handles.call("input", C.dt_check_input, handles.of("input", x), meshes.pointer(mesh))
-  local own = x.device == mesh.device and x:clone() or x:to(mesh.device) -- so that the script may reuse x
-  return dt.from_local(own, mesh, nil, {shape = x.shape, run_check = false})
-end
 
 local function is_plain(x)
   return not x.mesh
@@ -40,7 +29,7 @@ function activations.replicate_plain_inputs(state, mesh)
   state.replicates_inputs = true
   calls.convert_inputs(state, {
     applies = is_plain, write_back = write_to_plain,
-    convert = function(x) return activations.replicate_plain(x, mesh) end,
+    convert = function(x) return inputs.replicate_plain(x, mesh) end,
   })
 end
 
@@ -104,11 +93,11 @@ local function share_among_siblings(targets)
 end
 
 local function add_colwise(state, mesh, axis, shared)
-  hooks.add(state, "pre_hooks", function(_, inputs)
-    local x = inputs[1]
+  hooks.add(state, "pre_hooks", function(_, list)
+    local x = list[1]
     if not is_on(x, mesh) then return end
     if x.placements[axis] ~= REPLICATE then
-      inputs[1] = gather_input(x, axis, shared) -- whose backward reduces the gradient into x's layout
+      list[1] = gather_input(x, axis, shared) -- whose backward reduces the gradient into x's layout
     elseif x.requires_grad then
       autograd.reduce_gradient(x, axis - 1)
     end
@@ -136,9 +125,9 @@ local function add_rowwise(state, mesh, axis, sequence_dim)
 end
 
 local function add_sequence_parallel(state, mesh, axis, sequence_dim)
-  hooks.add(state, "pre_hooks", function(_, inputs)
-    local x = inputs[1]
-    if is_on(x, mesh) then inputs[1] = place(x, axis, cut_sequence(x, sequence_dim)) end
+  hooks.add(state, "pre_hooks", function(_, list)
+    local x = list[1]
+    if is_on(x, mesh) then list[1] = place(x, axis, cut_sequence(x, sequence_dim)) end
   end, "forward")
 end
 

@@ -14,6 +14,7 @@ local deferred = require "dtlua.nn.deferred"
 local dt = require "dtlua.core"
 local errors = require "dtlua.base.errors"
 local fields = require "dtlua.nn.fields"
+local gather = require "dtlua.parallel.gather"
 local handles = require "dtlua.base.handles"
 local hooks = require "dtlua.nn.hooks"
 local meshes = require "dtlua.layout.mesh"
@@ -48,7 +49,7 @@ local function leave()
   end
   if lost then
     errors.raise(OP, "a call of the module wrote to a parameter that was cast to compute_dtype, and that cannot reach "
-      .. "the shards; write to it outside forward, and outside methods that are given tensors")
+      .. "the shards; write to it outside forward")
   end
 end
 
@@ -59,12 +60,9 @@ local function replay_in_call(fn, ...)
 end
 
 ---@param sharding dtlua.parallel.Sharding
-local function gather(parameter, sharding)
-  local placements = parameter.placements
-  placements[sharding.axis] = REPLICATE
-  local own, dtype = parameter.dtype, sharding.dtype
-  local cast = dtype and dtype ~= own and Slot.is_trainable(own)
-  local whole = dt.keep(autograd.gather(parameter, placements, cast and dtype or nil))
+local function hold(parameter, sharding)
+  local whole = gather(parameter, sharding)
+  local cast = whole.dtype ~= parameter.dtype
   held[#held + 1] = {sharding = sharding, whole = whole, cast_version = cast and handles.version(whole)}
   return whole
 end
@@ -75,7 +73,7 @@ local function read(slot)
   if #marks == 0 or not parameter or parameter.mesh ~= sharding.mesh then return nil end
   local recording = autograd.is_recording()
   if not rawequal(sharding.source, parameter) or (recording and not sharding.recorded) then
-    sharding.whole, sharding.source, sharding.recorded = gather(parameter, sharding), parameter, recording
+    sharding.whole, sharding.source, sharding.recorded = hold(parameter, sharding), parameter, recording
   end
   return sharding.whole
 end
@@ -129,11 +127,7 @@ end
 local function cast_inputs(state, dtype)
   calls.convert_inputs(state, {
     applies = function(x) return x.dtype ~= dtype and Slot.is_trainable(x.dtype) end,
-    convert = function(x)
-      local cast = x:to(dtype)
-      fields.uncast[cast] = x
-      return cast
-    end,
+    convert = function(x) return x:to(dtype) end,
     -- The elements that were not written keep their precision.
     write_back = function(x, cast) x:copy_(dt.where(cast:eq(x:to(dtype)), x, cast:to(x.dtype))) end,
   })
@@ -149,7 +143,7 @@ end
 local function add_hooks(module, dtype)
   fields.walk(OP, module, function(name, _, state)
     if state.releases or #state.fields == 0 then return end
-    state.releases, state.replay = true, replay_in_call
+    state.releases, state.replay, state.compute_dtype = true, replay_in_call, dtype
     calls.track(state)
     hooks.surround(state, enter, leave)
     if dtype and (name == "" or owns_parameters(state)) then cast_inputs(state, dtype) end

@@ -6,8 +6,10 @@
 local checks = require "dtlua.base.checks"
 local dt = require "dtlua.core"
 local handles = require "dtlua.base.handles"
+local meshes = require "dtlua.layout.mesh"
 local unordered = require "dtlua.base.unordered"
 local unrolled = require "dtlua.base.unrolled"
+local C = require("dtlua.base.native").C
 
 local inputs = {}
 
@@ -23,6 +25,16 @@ local inputs = {}
 ---@field version number? of a tensor's copy at first
 ---@field conversion dtlua.parallel.Conversion?
 
+---Raises on every rank of the mesh unless all give the same tensor.
+---@param x dt.Tensor plain
+---@param mesh dt.Mesh
+---@return dt.Tensor
+function inputs.replicate_plain(x, mesh)
+  handles.call("input", C.dt_check_input, handles.of("input", x), meshes.pointer(mesh))
+  local own = x.device == mesh.device and x:clone() or x:to(mesh.device) -- so that the script may reuse x
+  return dt.from_local(own, mesh, nil, {shape = x.shape, run_check = false})
+end
+
 local function holds(value, applies, seen)
   if dt.is_tensor(value) then return applies(value) end
   if not checks.is_plain_table(value) or seen[value] then return false end
@@ -31,12 +43,6 @@ local function holds(value, applies, seen)
     if holds(entry, applies, seen) then return true end
   end
   return false
-end
-
----@param list table
----@return boolean
-function inputs.has_tensor(list)
-  return holds(list, dt.is_tensor, {})
 end
 
 -- Every rank must convert the tensors in one order.

@@ -1,12 +1,12 @@
 -- Bringing a batch to the mesh of the stage that reads it, and cutting it into micro-batches.
 
 local StageActivations = require "dtlua.parallel.pipeline.stage_activations"
-local activations = require "dtlua.parallel.activations"
 local axes = require "dtlua.parallel.axes"
 local checks = require "dtlua.base.checks"
 local conform = require "dtlua.nn.conform"
 local errors = require "dtlua.base.errors"
 local handles = require "dtlua.base.handles"
+local replicate_plain = require("dtlua.parallel.inputs").replicate_plain
 local rows = require "dtlua.parallel.pipeline.rows"
 local trees = require "dtlua.capture.trees"
 local C = require("dtlua.base.native").C
@@ -113,7 +113,7 @@ function Batch:bring(mesh, keep_plain)
     if x.mesh then
       self.tensors[i] = conform.to_layout(x, {mesh = mesh, placements = axes.follow(x, self.mesh)})
     elseif x.ndim > 0 and not keep_plain then
-      self.tensors[i] = activations.replicate_plain(x, self.mesh)
+      self.tensors[i] = replicate_plain(x, self.mesh)
     end
   end
 end

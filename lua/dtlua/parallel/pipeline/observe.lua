@@ -4,12 +4,12 @@
 -- this at any other time.
 
 local ffi = require "ffi"
-local activations = require "dtlua.parallel.activations"
 local call = require "dtlua.ops.call"
 local callbacks = require "dtlua.autograd.callbacks"
 local dtypes = require "dtlua.base.dtypes"
 local errors = require "dtlua.base.errors"
 local handles = require "dtlua.base.handles"
+local inputs = require "dtlua.parallel.inputs"
 local native = require "dtlua.base.native"
 local tracing = require "dtlua.capture.tracing"
 
@@ -230,7 +230,7 @@ local ENTRIES = {
   {handles, "make", see_call "opaque"},
   {handles, "call", see_call "read"},
   {handles, "info", see_info},
-  {activations, "replicate_plain", see_replication},
+  {inputs, "replicate_plain", see_replication},
   {handles, "adopt", see_opaque "custom_op"}, -- a result under a new handle
   {callbacks, "add", see_opaque "callback"}, -- code that backward will run
 }
