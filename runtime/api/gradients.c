@@ -191,6 +191,13 @@ int32_t dt_recompute_rewrote(void) {
     return dt_replay_rewrote();
 }
 
+dt_status dt_agree_recompute(int32_t keep, int32_t *any_keeps) {
+    bool any;
+    DT_TRY(dt_replay_agree(keep, &any));
+    *any_keeps = any;
+    return DT_OK;
+}
+
 dt_status dt_end_recompute(int32_t finished, int32_t keep) {
     return dt_replay_close(finished, keep);
 }

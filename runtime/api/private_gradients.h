@@ -58,9 +58,10 @@ DT_API dt_status dt_track_custom(int64_t callback, dt_argument *values, int32_t 
 
 DT_API dt_status dt_begin_recompute(int64_t callback);
 
-/* See dt_replay_rewind, dt_replay_rewrote and dt_replay_close. */
+/* See dt_replay_rewind, dt_replay_rewrote, dt_replay_agree and dt_replay_close. */
 DT_API dt_status dt_rewind_recompute(void);
 DT_API int32_t dt_recompute_rewrote(void);
+DT_API dt_status dt_agree_recompute(int32_t keep, int32_t *any_keeps);
 DT_API dt_status dt_end_recompute(int32_t finished, int32_t keep);
 
 /* The number of a callback that the tape has dropped, or 0. */

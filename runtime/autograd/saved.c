@@ -2,10 +2,12 @@
 #include "autograd/saved.h"
 
 #include <stdlib.h>
+#include <string.h>
 
 #include "autograd/inputs.h"
 #include "base/context.h"
 #include "base/list.h"
+#include "comm/comm.h"
 #include "tensor/coherence.h"
 
 struct dt_callback {
@@ -62,6 +64,7 @@ struct dt_replay {
     int64_t next;   /* the place that a replay fills next; -1 in the first run */
     DT_LIST(place) places;
     dt_inputs inputs;
+    DT_LIST(const dt_mesh *) meshes; /* of the tensors that the first run has used */
 };
 
 static dt_replay *innermost;
@@ -82,6 +85,7 @@ static void release_replay(dt_replay *replay) {
     dt_inputs_clear(&replay->inputs);
     dt_callback_release(replay->callback);
     free(replay->places.items);
+    free((void *)replay->meshes.items);
     free(replay);
 }
 
@@ -165,14 +169,24 @@ dt_replay *dt_saved_fetch(dt_saved *saved) {
     return NULL;
 }
 
-/* Tells the stretches in their first run of the older memory that they use. */
+static dt_status note_mesh(dt_replay *replay, const dt_mesh *mesh) {
+    for (int64_t i = 0; i < replay->meshes.count; i++) {
+        if (replay->meshes.items[i] == mesh) {
+            return DT_OK;
+        }
+    }
+    return mesh ? DT_LIST_ADD(&replay->meshes, mesh) : DT_OK;
+}
+
+/* Tells the stretches in their first run of the meshes and the older memory that they use. */
 static dt_status observe_access(const dt_tensor *tensor, bool writing) {
     const dt_tensor *origin = dt_tensor_origin(tensor);
     dt_status status = DT_OK;
     dt_context.observers.access = NULL; /* the copy before a write is no part of the stretch */
     for (dt_replay *replay = innermost; status == DT_OK && replay && replay->next < 0;
          replay = replay->outer) {
-        if (origin->storage->serial < replay->start) {
+        status = note_mesh(replay, tensor->spec->mesh);
+        if (status == DT_OK && origin->storage->serial < replay->start) {
             status = dt_inputs_note(&replay->inputs, origin, writing);
         }
     }
@@ -213,6 +227,36 @@ dt_status dt_replay_rewind(void) {
 
 bool dt_replay_rewrote(void) {
     return dt_inputs_have_new_history(&innermost->inputs);
+}
+
+static const char END_OF_FIRST_RUN[] = "the end of a dt.recompute";
+
+/* The ranks that make the same call. One that is in none of its meshes has no part in it. */
+static dt_status find_group(const dt_replay *replay, char *marks, const dt_mesh **group) {
+    bool member = false;
+    bool complete = false;
+    for (int64_t i = 0; i < replay->meshes.count; i++) {
+        const dt_mesh *mesh = replay->meshes.items[i];
+        member |= mesh->home >= 0;
+        complete |= mesh->size == dt_world.size;
+        for (int position = 0; position < mesh->size; position++) {
+            marks[mesh->ranks[position]] = 1;
+        }
+    }
+    return member ? dt_comm_find_group(END_OF_FIRST_RUN, marks, complete, group) : DT_OK;
+}
+
+dt_status dt_replay_agree(bool keep, bool *any_keeps) {
+    char *flags = calloc((size_t)dt_world.size, 1);
+    const dt_mesh *group = NULL;
+    dt_status status = flags ? find_group(innermost, flags, &group) : dt_no_memory();
+    *any_keeps = keep;
+    if (status == DT_OK && group) {
+        status = dt_comm_all_gather(group, END_OF_FIRST_RUN, &(char){(char)keep}, 1, flags);
+        *any_keeps = memchr(flags, 1, (size_t)group->size) != NULL;
+    }
+    free(flags);
+    return status;
 }
 
 static void end_first_run(dt_replay *replay, bool keep) {

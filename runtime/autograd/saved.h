@@ -49,6 +49,10 @@ dt_status dt_replay_rewind(void);
 /* Whether the first run has given an older tensor a new history, which a replay cannot do again. */
 bool dt_replay_rewrote(void);
 
+/* Before a first run is closed: whether any rank of the meshes that it used must keep its values.
+ * All then do, since a replay on only some of them would make calls that the others do not. */
+dt_status dt_replay_agree(bool keep, bool *any_keeps);
+
 /* With `keep`, the values of a first run stay, and there will be no replay. */
 dt_status dt_replay_close(bool finished, bool keep);
 

@@ -31,6 +31,12 @@ dt_status dt_comm_start_epoch(void);
 dt_status dt_comm_all_gather(const dt_mesh *mesh, const char *what, const void *mine, size_t bytes,
                              void *all);
 
+/* Gives the mesh of all ranks that a chain of neighbours leads to, or NULL if this one is alone.
+ * `neighbours` has a flag for each rank of the job, and each flagged rank must flag this one too.
+ * With `complete`, all of them know that there is nobody else to find, so nothing is sent. */
+dt_status dt_comm_find_group(const char *what, const char *neighbours, bool complete,
+                             const dt_mesh **group);
+
 /* The same for the whole job, where all know that rank r gives sizes[r] bytes. */
 dt_status dt_comm_all_gather_uneven(const char *what, const void *mine, const size_t *sizes,
                                     void *all);

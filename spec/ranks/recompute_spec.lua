@@ -159,6 +159,30 @@ describe("a recomputed function", function()
     end
   end)
 
+  it("keeps its tensors on all ranks if one of them must", function()
+    local last = dt.world_size() - 1
+    local _, text = compare(function(call, x)
+      local model = dt.fully_shard(nn.Sequential { nn.Linear(4, 4), nn.GELU(), nn.Linear(4, 4) }, dt.mesh())
+      if dt.rank() == last then model:register_forward_hook(function() dt.clock() end) end
+      return call(model, x)
+    end)
+    assert.matches(dt.rank() > 0 and "^$" or last > 0 and "on another rank" or "dt.clock", text)
+  end)
+
+  it("keeps its tensors on both meshes if it moves one between them", function()
+    local first, last = dt.mesh({ 1 }, { ranks = { 0 } }), dt.mesh({ 1 }, { ranks = { dt.world_size() - 1 } })
+    local x = dt.ones({ 2 }, { mesh = first, requires_grad = true })
+    local log = dt.rank() == 0 and os.time or function() end
+    warnings(function()
+      dt.recompute(function(h)
+        log()
+        h = (h * h):redistribute(last, { dt.Replicate() })
+        return h * h
+      end, x):sum():backward()
+    end)
+    if dt.rank() == 0 then assert.same({ 4, 4 }, x.grad:to_local():tolist()) end
+  end)
+
   it("notes no more for a block of a deep model than for one of a shallow model", function()
     local function count_places(depth)
       local model, weights, i = nn.Module(), {}, 2

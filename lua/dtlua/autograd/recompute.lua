@@ -6,6 +6,7 @@ local autograd = require "dtlua.autograd"
 local callbacks = require "dtlua.autograd.callbacks"
 local checks = require "dtlua.base.checks"
 local errors = require "dtlua.base.errors"
+local ffi = require "ffi"
 local handles = require "dtlua.base.handles"
 local meshes = require "dtlua.layout.mesh"
 local native = require "dtlua.base.native"
@@ -73,14 +74,27 @@ local function in_the_past(snapshot, spares, body)
   end, errors.attempt(body))
 end
 
+local any_keeps = ffi.new("int32_t[1]")
+
+local function agree(obstacle)
+  native.check(C.dt_agree_recompute(obstacle ~= false, any_keeps), OP)
+  if any_keeps[0] ~= 0 then
+    warn(OP, "the function's tensors are kept, so no memory is saved, because " .. (obstacle and "it " .. obstacle
+      or "it cannot run twice alike on another rank. Look for code that only some ranks run, such as a logging hook"))
+  end
+end
+
 ---Where a second run could not be made to do the same, the first one's tensors are kept, as in a plain call.
 ---@param reach dtlua.Reach
 local function end_first_run(reach, ok, ...)
-  local obstacle = reach.unguarded or C.dt_recompute_rewrote() ~= 0 and REWRITES
-  if ok and obstacle then
-    warn(OP, "the function's tensors are kept, so no memory is saved, because it " .. obstacle)
+  if not ok then
+    return close(false, ok, ...)
   end
-  return close(obstacle ~= false, ok, ...)
+  local agreed, problem = errors.attempt(agree, reach.unguarded or C.dt_recompute_rewrote() ~= 0 and REWRITES)
+  if not agreed then
+    return close(false, agreed, problem)
+  end
+  return close(any_keeps[0] ~= 0, ok, ...)
 end
 
 ---Calls `fn`, but keeps none of the tensors that it makes for backward, which calls it again with the same
