@@ -1,6 +1,7 @@
 -- A captured function gives what the plain function gives, whatever changes in Lua between calls or during them.
 
 local dt = require "dtlua"
+local expect = require "spec.support.expect"
 local ffi = require "ffi"
 local warnings = require "spec.support.warnings"
 
@@ -116,6 +117,83 @@ describe("a program records once for each value of", function()
     return function(x) return w.requires_grad and x * 2 or x end, function(i) w:requires_grad_(i > 6) end
   end)
 
+  records(2, "whether a parameter in a list requires a gradient", function()
+    local model = spread(nn.Linear(1, 1))
+    return function(x)
+      for _, parameter in ipairs(model:parameters()) do
+        x = x * (parameter.requires_grad and 2 or 3)
+      end
+      return (x + 1).requires_grad and x or -x
+    end, function(i) model.bias.requires_grad = i % 2 == 0 end
+  end)
+
+  records(2, "the fields that it reads through locals, loops and helpers", function()
+    local trainer, helpers = { config = { scale = 1 }, data = { 1, 2 } }, {}
+    function helpers.scaled(x, config) return x * config.scale end
+    local function forward(own, x)
+      local config, m = own.config, math
+      for _ = 1, 100 do -- which the JIT compiler rewrites
+        if config then x = x + m.floor(#own.data) end
+      end
+      return helpers.scaled(x, config)
+    end
+    for _ = 1, 3 do forward(trainer, 1) end
+    return function(x) return forward(trainer, x) end, function(i)
+      trainer.step, trainer.data[1], trainer.config.unused, trainer.config.scale = i, i, i, i % 2
+    end
+  end)
+
+  records(2, "a list's length", function()
+    local list = { 1 }
+    return function(x) return x * #list end, function(i) list[2] = i % 2 == 0 and i or nil end
+  end)
+
+  for name, body in pairs {
+    ["a closure shares"] = "local c; local function get() return c.k end; c = t; return get()",
+    ["a later round of a loop reads"] = "local c, k = {k = 0}; for _ = 1, 2 do k = c.k; c = t end; return k",
+    ["a chain of links leads to"] = "local c = t.first; while c.next do c = c.next end; return c.k",
+    ["one of two helpers reads"] = "return (t.first and read or ignore)(t)",
+    ["a helper reads that takes another's place"] = "ignore, read = read, ignore; local k = ignore(t); "
+      .. "ignore, read = read, ignore; return k",
+    ["a helper returns the table of"] = "return same(t).k",
+    ["a helper takes among any number of arguments"] = "return second(1, t)",
+  } do
+    records(2, "a field that " .. name, function()
+      local t = {}
+      t.first = { next = { next = t } }
+      local get = assert(loadstring([[
+        local t = ...
+        local read, ignore, same = function(c) return c.k end, function() return 0 end, function(c) return c end
+        local function second(...) return select(2, ...).k end
+        return function() ]] .. body .. " end"))(t)
+      return function(x) return x * get() end, function(i) t.k = i % 2 end
+    end)
+  end
+
+  records(2, "what a string method of the user's reads", function()
+    local gain
+    rawset(string, "gain", function() return gain end)
+    return function(x) return x * ("x"):gain() end, function(i) gain = i % 2 end,
+      function() rawset(string, "gain", nil) end
+  end)
+
+  records(3, "a tensor or table argument that it can also reach, as a key or otherwise", function()
+    local special, config = input(9), {}
+    local scales = { [special] = 2, [config] = 3 }
+    return function(x, own) return x * (scales[own] or 1) * (own == config and 5 or 1) end,
+      function(i) return i % 3 == 0 and special or i % 3 == 1 and input(i) or config end
+  end)
+
+  records(2, "whether two of its arguments are one table", function()
+    return function(x, own)
+      own[1].scale = 5
+      return x * own[2].scale
+    end, function(i)
+      local first = { scale = 1 }
+      return { first, i % 2 == 0 and first or { scale = 1 } }
+    end
+  end)
+
   records(2, "an FFI array", function()
     local scales = ffi.new("double[2]")
     return function(x) return x * scales[1] end, function(i) scales[1] = i % 2 end
@@ -182,12 +260,72 @@ describe("a program whose function assigns", function()
     end
   end)
 
+  records(2, "requires_grad assigns it in replays too", function()
+    local model, seen = spread(nn.Linear(2, 2)), {}
+    return function(x)
+      model:requires_grad_(false)
+      return x * 2
+    end, function(i)
+      seen[i] = model.weight.requires_grad
+      model:requires_grad_(i % 2 == 0)
+    end, function() return seen end
+  end)
+
   records(2, "in a table argument assigns in the caller's table", function()
     local cache = { inner = { sum = input(0) }, stale = true }
     return function(x, own)
       own.inner.sum, own.stale = own.inner.sum + x, nil
       return x
     end, function() return cache end, function() return { cache.inner.sum:tolist(), cache.stale } end
+  end)
+end)
+
+describe("a program", function()
+  it("returns the tables that it was given or can reach as they are", function()
+    local config = { scale = 2 }
+    local program = dt.capture(function(own) return own, config, own.x.shape end)
+    for i = 1, 3 do
+      local x = input(i)
+      local given = { x = x }
+      local own, reached = program(given)
+      assert.is_true(own == given and reached == config and rawequal(given.x, x))
+    end
+    assert.equal(1, program.recordings)
+  end)
+
+  it("returns a new object from each call", function()
+    for _, make in ipairs {
+      function() return setmetatable({}, {}) end,
+      function() return { function() return input end } end,
+      function() return { dt.generator(1) } end,
+      function() return { nn.ReLU() } end,
+    } do
+      local program = dt.capture(make)
+      local first, second = program(), program()
+      assert.is_false(rawequal(first[1] or first, second[1] or second))
+    end
+  end)
+
+  it("leaves a table argument its own tensors after an error", function()
+    local x = input(1)
+    local given = { x }
+    expect.failure(function() dt.capture(function() error "stop" end)(given) end, "stop")
+    assert.is_true(rawequal(x, given[1]))
+  end)
+
+  it("refuses a tensor argument that a module holds as a key", function()
+    local w, layer = input(1), nn.Module:extend "Keyed"()
+    layer.scales = { [w] = 2 }
+    expect.failure(function() dt.capture(function(x) return layer.scales[x] end)(w) end, "also an argument")
+  end)
+
+  it("freezes the argument of each call", function()
+    local freeze = dt.capture(function(x) x:requires_grad_(false) end)
+    for i = 1, 3 do
+      local w = input(i):requires_grad_()
+      freeze(w)
+      assert.is_false(w.requires_grad)
+    end
   end)
 end)
 
@@ -227,6 +365,15 @@ describe("a program that must record at every call stays right, and warns once o
   warns({ '"following"' }, "an iterator", function()
     local following = ("123456789012"):gmatch "."
     return function(x) return x * tonumber(following()) end
+  end)
+
+  warns({ '"os.getenv"' }, "the environment", function()
+    return function(x) return x * #(os.getenv "HOME" or "") end
+  end)
+
+  warns({ 'string buffer "text"' }, "a string buffer", function()
+    local text = require("string.buffer").new()
+    return function(x) return x * #text end, function() text:put "a" end
   end)
 
   warns({ "dt.clock" }, "the clock", function()

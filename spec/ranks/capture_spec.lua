@@ -165,15 +165,16 @@ describe("a program", function()
     assert.equal(1, program.recordings)
   end)
 
-  it("outdates the tensors that it leaves in an object which it returns, except constants", function()
-    local base = placed { 1, 2 }
+  it("outdates the tensors that it leaves where no guard looks, except constants", function()
+    local base, library_object = placed { 1, 2 }, dt.generator(1)
     local program = dt.capture(function(x)
-      local own = setmetatable({ table = base * 10, argument = x, hidden = x + 1, noise = dt.rand { 2 } }, {})
+      local own = { table = base * 10, argument = x, hidden = x + 1, noise = dt.rand { 2 } }
       own.result = own.hidden * own.table
-      return own.result, own
+      rawset(library_object, "left", own)
+      return own.result
     end)
     local x = placed { 1, 1 }
-    local first, left = program(x)
+    local first, left = program(x), rawget(library_object, "left")
     assert.same({ 2, 2 }, left.hidden:tolist())
     local reader = dt.capture(function() return left.hidden * 2 end)
     reader()

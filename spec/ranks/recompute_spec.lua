@@ -73,6 +73,20 @@ describe("a recomputed function", function()
     return x, function() return { scale, state.shifts, state.offset:item() } end
   end)
 
+  saves("sees which tensors required gradients, and how long a list was", function(call, x)
+    local list = { dt.ones({}, { requires_grad = true }) }
+    local flags = { list[1] }
+    local y = call(function(h) return wave(h * (flags[1].requires_grad and 2 or 3) * #list) end, x)
+    list[1]:requires_grad_(false)
+    list[2] = 1
+    return y, function() return list[1].requires_grad end
+  end)
+
+  saves("gets its own arguments, which may be keys", function(call, x)
+    local scales = { [x] = 2 }
+    return call(function(h) return wave(h * (scales[h] or 1)) end, x)
+  end)
+
   saves("assigns once", function(call, x)
     local count, log = 0, {}
     local y = call(function(h)
@@ -181,6 +195,19 @@ describe("a recomputed function", function()
       end, x):sum():backward()
     end)
     if dt.rank() == 0 then assert.same({ 4, 4 }, x.grad:to_local():tolist()) end
+  end)
+
+  it("notes only what its helpers read of a large table, and warns if that is all of it", function()
+    local config = { scale = 2, words = {} }
+    for i = 1, 11000 do config.words[i] = i end
+    local function block(own, h) return wave(h * own.scale / #own.words) end
+    local function fn(h) return block(config, h) end
+    assert.is_true(#Reach.new(fn, {}, true).snapshot.entries < 20)
+    local y = dt.recompute(fn, new_input())
+    table.insert(config.words, 1)
+    expect.failure(function() y:sum():backward() end, '"#config.words" was 11000 in forward')
+    local _, text = compare(function(call, x) return call(function(h) return h * table.maxn(config.words) end, x) end)
+    assert.matches(dt.rank() == 0 and 'more than 10000 values, through "config.words"' or "^$", text)
   end)
 
   it("notes no more for a block of a deep model than for one of a shallow model", function()

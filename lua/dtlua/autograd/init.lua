@@ -49,6 +49,7 @@ end
 ---@return dt.Tensor x
 function methods.requires_grad_(x, required)
   local op = "requires_grad_"
+  tracing.use_requires_grad(x)
   check(C.dt_set_requires_grad(handles.of(op, x), checks.typed(op, "the argument", required, "boolean", true)), op)
   return x
 end

@@ -35,14 +35,18 @@ local function hold_one(x)
   return handles.keep(handles.make(OP, C.dt_make_handle, handles.of(OP, x)))
 end
 
+---Gives a function that gives the values again. A tensor is itself, unless a scope has freed it.
 local function hold(...)
-  local held = { n = select("#", ...), ... }
-  for i = 1, held.n do
-    if handles.is_tensor(held[i]) then
-      held[i] = hold_one(held[i])
-    end
+  local values, spares, count = { ... }, {}, select("#", ...)
+  for i = 1, count do
+    spares[i] = handles.is_tensor(values[i]) and hold_one(values[i])
   end
-  return held
+  return function()
+    for i = 1, count do
+      if spares[i] and not handles.version(values[i]) then values[i] = spares[i] end
+    end
+    return unpack(values, 1, count)
+  end
 end
 
 ---A scope may free the tensors that the function's variables named, as in `h = dt.recompute(function() return f(h)
@@ -59,6 +63,17 @@ local function hold_named(snapshot)
   return spares
 end
 
+---@param changes dtlua.Change[]
+local function unless_resized(changes, body)
+  for _, change in ipairs(changes) do
+    if change.entry.place == places.length and #change.entry.owner ~= change.entry.value then
+      errors.raise(OP, '"%s" was %d in forward, but is %d in backward, and the list is too long to keep a copy of. '
+        .. "Pass the length as an argument", Snapshot.name(change.entry), change.entry.value, change.value)
+    end
+  end
+  body()
+end
+
 ---Calls `body` while Lua's variables, and the tensors that the first run wrote, are as that run found them.
 ---@param snapshot dtlua.Snapshot
 ---@param spares dtlua.Change[]
@@ -71,16 +86,20 @@ local function in_the_past(snapshot, spares, body)
   errors.finally(function()
     snapshot:restore()
     Snapshot.apply(present)
-  end, errors.attempt(body))
+  end, errors.attempt(unless_resized, present, body))
 end
 
 local any_keeps = ffi.new("int32_t[1]")
 
-local function agree(obstacle)
+---@param reach dtlua.Reach
+local function agree(reach)
+  local obstacle = reach.unguarded or C.dt_recompute_rewrote() ~= 0 and REWRITES
   native.check(C.dt_agree_recompute(obstacle ~= false, any_keeps), OP)
   if any_keeps[0] ~= 0 then
     warn(OP, "the function's tensors are kept, so no memory is saved, because " .. (obstacle and "it " .. obstacle
       or "it cannot run twice alike on another rank. Look for code that only some ranks run, such as a logging hook"))
+  elseif reach.costly then
+    warn(OP, "each call takes milliseconds longer, because the function " .. reach.costly)
   end
 end
 
@@ -90,7 +109,7 @@ local function end_first_run(reach, ok, ...)
   if not ok then
     return close(false, ok, ...)
   end
-  local agreed, problem = errors.attempt(agree, reach.unguarded or C.dt_recompute_rewrote() ~= 0 and REWRITES)
+  local agreed, problem = errors.attempt(agree, reach)
   if not agreed then
     return close(false, agreed, problem)
   end
@@ -108,14 +127,13 @@ local function recompute(fn, ...)
     return fn(...)
   end
   local held, mesh, journal = hold(...), meshes.resolve(OP, nil), {}
-  local surround, reach = autograd.surround_replay, Reach.new(fn, { ... })
+  local surround, reach = autograd.surround_replay, Reach.new(fn, { ... }, true)
   local snapshot, spares = reach.snapshot, hold_named(reach.snapshot)
-  reach.runs_twice = true
   local function again()
     if surround then
-      mesh:use(surround, fn, unpack(held, 1, held.n))
+      mesh:use(surround, fn, held())
     else
-      mesh:use(fn, unpack(held, 1, held.n))
+      mesh:use(fn, held())
     end
   end
   native.check(C.dt_begin_recompute(callbacks.add(function()

@@ -10,6 +10,7 @@ local guard = {}
 
 ---@class dtlua.Guard
 ---@field snapshot? dtlua.Snapshot none if the recording is never to be replayed
+---@field met? table<any, any> the objects that the function can reach
 ---@field effects? dtlua.Change[] the function's own assignments, which a replay repeats
 ---@field obstacle? string why it is not, with the cure
 
@@ -17,6 +18,7 @@ local guard = {}
 ---@param outline dtlua.Outline
 local function add_leaves(reach, outline, name)
   for i, child in ipairs(outline.children or {}) do
+    reach:add_key(outline.keys[i], name)
     add_leaves(reach, child, name .. "." .. tostring(outline.keys[i]))
   end
   reach:add_whole(outline.value, name)
@@ -48,12 +50,30 @@ local function describe_effect(change)
   return ('the function changes "%s". %s'):format(Snapshot.name(change.entry), cure)
 end
 
+---Whether some outlines hold an object that the call has made, and that a script could change.
+---@param reach dtlua.Reach
+---@param outlines dtlua.Outline[]
+local function holds_new_object(reach, outlines)
+  for _, outline in ipairs(outlines) do
+    local value = outline.value
+    if outline.children and holds_new_object(reach, outline.children)
+      or not IS_PLAIN[type(value)] and reach:is_new(value) then
+      return true
+    end
+  end
+  return false
+end
+
 ---Call after the function. A replay can assign a number again, but cannot make a new table or name a new tensor.
 ---@param reach dtlua.Reach
+---@param variant dtlua.Variant
 ---@return dtlua.Guard
-function guard.finish(reach)
+function guard.finish(reach, variant)
   if reach.unguarded then
     return { obstacle = "the function " .. reach.unguarded }
+  elseif holds_new_object(reach, variant.results) or holds_new_object(reach, variant.assigned) then
+    return { obstacle = "the function makes a closure or an object with a metatable, and hands it out. Return plain "
+      .. "tables, and make the object outside" }
   end
   local effects = reach.snapshot:changes()
   for _, change in ipairs(effects) do
@@ -61,7 +81,7 @@ function guard.finish(reach)
       return { obstacle = describe_effect(change) }
     end
   end
-  return { snapshot = reach.snapshot, effects = effects }
+  return { snapshot = reach.snapshot, met = reach.met, effects = effects }
 end
 
 local function cure_for(value)
@@ -102,8 +122,8 @@ function guard.explain(variant, arguments)
   end
   local change = own.snapshot:changes()[1]
   return change and ('"%s" keeps changing. %s'):format(Snapshot.name(change.entry), cure_for(change.value))
-    or "a tensor's shape or layout keeps changing, or else a value on another rank. Pad the inputs to a few shapes, "
-    .. "and pass numbers as 0-d tensors"
+    or "a tensor's shape or layout keeps changing, or an argument that the function can also reach in another way, or "
+    .. "else a value on another rank. Pad the inputs to a few shapes, and pass numbers as 0-d tensors"
 end
 
 return guard

@@ -5,12 +5,13 @@ local Snapshot = require "dtlua.capture.snapshot"
 local bit = require "bit"
 local ffi = require "ffi"
 local checks = require "dtlua.base.checks"
-local copies = require "dtlua.capture.copies"
 local errors = require "dtlua.base.errors"
 local guard = require "dtlua.capture.guard"
 local handles = require "dtlua.base.handles"
 local meshes = require "dtlua.layout.mesh"
 local native = require "dtlua.base.native"
+local objects = require "dtlua.capture.objects"
+local places = require "dtlua.capture.places"
 local tracing = require "dtlua.capture.tracing"
 local trees = require "dtlua.capture.trees"
 local unrolled = require "dtlua.base.unrolled"
@@ -27,6 +28,7 @@ local Handles = ffi.typeof("dt_handle[?]")
 ---@class dtlua.Variant
 ---@field program ffi.cdata*
 ---@field arguments dtlua.Outline[]
+---@field identities? any[] of the objects among them, unless it is enough that the function cannot reach those
 ---@field results dtlua.Outline[]
 ---@field assignments dtlua.Assignment[] to the tables among the arguments
 ---@field assigned dtlua.Outline[] their values
@@ -67,6 +69,7 @@ local function adopt_entry(i, array, tensors)
   tensors[i] = handles.adopt(array[i - 1])
 end
 
+---@return table tensors
 local function adopt_all(array, count)
   local tensors = {}
   each(count, adopt_entry, array, tensors)
@@ -91,18 +94,64 @@ local function add_variant(own, variant)
   own.latest = variant
 end
 
----Runs the function, and notes in the variant what it has done in Lua.
+---A call's arguments, the tensors among them, and those together with the tables.
+---@alias dtlua.Given {values: any[], tensors: table, list: any[]}
+
+local function is_out_of_place(i, identities)
+  return not rawequal(identities[i], i)
+end
+
+---@return string flags one letter for each tensor
+local function list_frozen(tensors)
+  local flags = {}
+  for i, tensor in ipairs(tensors) do
+    flags[i] = places.requires_grad.read(tensor) and "y" or "n"
+  end
+  return table.concat(flags)
+end
+
+---The tables that are older than the call, which it returns as they are.
+local function outline_older(list, met)
+  local known = setmetatable({}, { __index = function(_, value) return met[value] and { value = value } end })
+  for i, object in ipairs(list) do
+    known[object] = { argument = i }
+  end
+  return known
+end
+
+---Runs the function, and notes in the variant what it has done in Lua. A tensor that it can reach in another way is
+---given to it as it is.
 ---@param variant dtlua.Variant
----@return dt.Tensor[] results
-local function run_traced(variant, fn, array, count)
-  local arguments, tensors = variant.arguments, {}
-  local values = { trees.fill_all(arguments, adopt_all(array, count)) }
-  local reach, list_assignments = guard.begin(fn, arguments), copies.watch(arguments, values)
-  variant.results = trees.outline_all(tensors, reach:during(fn, unpack(values, 1, #arguments)))
-  variant.guard = guard.finish(reach)
-  local assignments, assigned = list_assignments()
+---@param given dtlua.Given
+---@param stand_ins dt.Tensor[] an alias for each of the given tensors
+---@return table results
+local function run_traced(variant, fn, given, stand_ins)
+  local reach, aliases, list = guard.begin(fn, variant.arguments), {}, given.list
+  for i, tensor in ipairs(given.tensors) do
+    aliases[tensor] = aliases[tensor] or not reach.met[tensor] and stand_ins[i] or nil
+  end
+  local frozen = list_frozen(given.tensors)
+  local tensors = { known = outline_older(list, reach.met) }
+  local put_back = objects.substitute(list, given.values, aliases)
+  local ok, problem = errors.attempt(function()
+    variant.results = trees.outline_all(tensors, reach:during(fn, unpack(given.values, 1, #variant.arguments)))
+  end)
+  local assignments, assigned = put_back()
+  errors.rethrow(ok, problem)
+  objects.check_aliases(aliases, reach)
+  if list_frozen(given.tensors) ~= frozen then
+    reach.unguarded = "changes requires_grad of an argument. Move that out of the function"
+  end
   variant.assignments, variant.assigned = assignments, trees.outline_all(tensors, unpack(assigned, 1, #assignments))
+  variant.guard = guard.finish(reach, variant)
+  local identities = objects.identities(list, reach.met)
+  if given.tensors.has_tables or reach.compares and list[2] or each(#list, is_out_of_place, identities) then
+    variant.identities = identities
+  end
   variant.result_count = #tensors
+  if reach.costly and variant.guard.snapshot then
+    warn(OP, "each call may take milliseconds longer, because the function " .. reach.costly)
+  end
   return tensors
 end
 
@@ -116,15 +165,16 @@ local function warn_of_streak(own, arguments)
 end
 
 ---@param own dtlua.Captured
+---@param given dtlua.Given
 ---@return dtlua.Variant
----@return dt.Tensor[] results
-local function record(own, arguments, array, count)
+---@return table results
+local function record(own, arguments, given, array, count)
   local notes = { guards = {}, before = {}, after = {}, updates = 0, steps = {}, seen = {} }
   local variant = { arguments = arguments, notes = notes, mesh = meshes.resolve(OP, nil) }
   warn_of_streak(own, arguments)
   check(C.dt_capture_begin(array, count), OP)
   tracing.notes = notes
-  local ok, tensors = errors.attempt(run_traced, variant, own.fn, array, count)
+  local ok, tensors = errors.attempt(run_traced, variant, own.fn, given, adopt_all(array, count))
   tracing.notes = nil
   if not ok then
     C.dt_capture_abandon()
@@ -160,13 +210,22 @@ local function fails(i, guards)
   return not guards[i]()
 end
 
+local function is_met(i, list, met)
+  return met[list[i]]
+end
+
 ---Adds the bit of a variant that suits the call.
-local function try_variant(i, eligible, variants, arguments)
+local function try_variant(i, eligible, variants, arguments, list)
   local variant = variants[i]
   local guards, snapshot = variant.notes.guards, variant.guard.snapshot
   local suits = snapshot and #variant.arguments == #arguments and variant.mesh == meshes.resolve(OP, nil)
-    and not each(#arguments, differs, variant.arguments, arguments) and snapshot:holds()
-    and not each(#guards, fails, guards)
+    and not each(#arguments, differs, variant.arguments, arguments)
+    and snapshot:holds() and not each(#guards, fails, guards)
+  if suits and variant.identities then
+    suits = objects.match(variant.identities, list, variant.guard.met)
+  elseif suits then -- of tensors that have become one, C sees that they share memory
+    suits = not each(#list, is_met, list, variant.guard.met)
+  end
   return suits and bit.bor(eligible, bit.lshift(1, i - 1)) or eligible
 end
 
@@ -179,7 +238,8 @@ local function call(own, ...)
   end
   local tensors = {}
   local arguments = trees.outline_all(tensors, ...)
-  local eligible = unrolled.fold(#own.variants, try_variant, 0, own.variants, arguments)
+  local list = tensors.has_tables and objects.list(arguments, { ... }, {}) or tensors
+  local eligible = unrolled.fold(#own.variants, try_variant, 0, own.variants, arguments, list)
   local array = to_handles(tensors)
   check(C.dt_capture_choose(own.programs, #own.variants, eligible, array, #tensors, chosen), OP)
   local variant = own.variants[chosen[0] + 1]
@@ -189,10 +249,11 @@ local function call(own, ...)
     made = replay(variant, array)
     own.in_use = nil
   else
-    variant, made = record(own, arguments, array, #tensors)
+    variant, made = record(own, arguments, { values = { ... }, tensors = tensors, list = list }, array, #tensors)
   end
+  if list ~= tensors then made.objects = list end
   if variant.assignments[1] then
-    copies.assign(variant.assignments, { trees.fill_all(variant.assigned, made) }, arguments, { ... })
+    objects.assign(variant.assignments, { trees.fill_all(variant.assigned, made) }, list)
   end
   return trees.fill_all(variant.results, made)
 end

@@ -11,8 +11,9 @@ local opaque = {}
 -- The built-in functions whose results depend on more than their arguments, by LuaJIT's number for each.
 local stateful = {}
 for _, fn in ipairs {
-  math.random, math.randomseed, os.time, os.clock, os.date, os.tmpname, os.execute, io.read, io.lines, io.open,
-  io.popen, io.stdin.read, io.stdin.lines, io.stdin.seek, io.stdin:lines(), coroutine.wrap(function() end),
+  math.random, math.randomseed, os.time, os.clock, os.date, os.tmpname, os.execute, os.getenv, os.remove, os.rename,
+  os.setlocale, io.read, io.lines, io.open, io.input, io.tmpfile, io.popen, ffi.errno,
+  io.stdin.read, io.stdin.lines, io.stdin.seek, io.stdin:lines(), coroutine.wrap(function() end),
   (""):gmatch "", load, loadstring, loadfile, dofile, getfenv, setfenv, debug.getupvalue, debug.setupvalue,
   debug.getlocal, debug.setlocal, debug.getregistry,
 } do
@@ -94,6 +95,17 @@ function opaque.bytes_of(object)
     return tostring(object) == declaration and 0 or nil
   end
   return declaration:find "%[" and tostring(object) ~= declaration and ffi.sizeof(object) or 0
+end
+
+---Whether one object may stand for a new one at each call, as a shape, a placement, a mesh or a 64-bit number may.
+---@param value any
+---@return boolean
+function opaque.is_constant(value)
+  if type(value) == "cdata" then
+    return opaque.bytes_of(value) == 0
+  end
+  return type(value) == "table" and opaque.is_library_type(debug.getmetatable(value)) or is_library_function(value)
+    and #opaque.wrapped_by(value) == 0
 end
 
 return opaque

@@ -70,11 +70,20 @@ places.slot = {
   name = places.field.name,
 }
 
----Whether a tensor requires a gradient. Putting that back would make or destroy a leaf, so it is only compared.
+---Of a list. It is only compared: code that changes a list has its entries noted.
+places.length = {
+  read = function(list) return #list end,
+  write = function() end,
+  name = function(_, owner_name) return "#" .. (owner_name or "") end,
+}
+
+---The owner is a tensor, which may have been freed.
 places.requires_grad = {
   read = function(tensor) return handles.version(tensor) and tensor.requires_grad end,
-  write = function() end,
-  name = places.field.name,
+  write = function(tensor, _, required)
+    if required ~= nil and handles.version(tensor) then tensor:requires_grad_(required) end
+  end,
+  name = function() return "a tensor's requires_grad" end,
 }
 
 local SETTINGS = { "pre_hooks", "hooks", "around", "method", "linear", "pipeline" } -- which decide what a call does

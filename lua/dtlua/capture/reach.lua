@@ -15,23 +15,27 @@ local util = require "jit.util"
 
 local WHOLE, FIELD = bytecode.WHOLE, places.field
 local MOST_VALUES, MOST_BYTES, LONGEST_CHAIN = 100000, 2 ^ 20, 100
+local MANY_VALUES, LONG_LIST = 10000, 1000
 
 ---@class dtlua.Reach
 ---@field snapshot dtlua.Snapshot
 ---@field unguarded? string why no snapshot can hold all that the call depends on; completes "the function ..."
+---@field costly? string why the snapshot takes long, if it does; likewise
+---@field met table<any, "key"|true> the tables, tensors and other objects that the call can reach
+---@field compares? boolean whether it may compare two of them
 ---@field runs_twice? boolean whether it is for dt.recompute
 ---@field outer? dtlua.Reach that of the call around this one
 ---@field pending table[] values still to be searched
----@field seen table<any, any> what has been searched whole; for a module's state, false if the call made it
----@field called table<any, table<function, boolean>> the methods that have been searched, by object
+---@field seen table<any, any> what has been searched whole; false for what the call is known to have made
+---@field called table<any, table<function, boolean[]>> the parameters that each object has been followed into
 ---@field upvalues table<any, dtlua.Entry> by debug.upvalueid
 ---@field assigned table<dtlua.Entry, boolean> the upvalues that some function assigns
----@field keyed table<dtlua.Entry, table[]> the tables that were searched only at the key which an upvalue holds
+---@field keyed table<dtlua.Entry, table[]> the tables that were searched as far as an upvalue's value requires
 local Reach = {}
 Reach.__index = Reach
 
 ---A running function: what its variables hold, as far as that is known.
----@alias dtlua.Frame {upvalues: dtlua.Entry[], parameters: dtlua.Use[], arguments: any[]?}
+---@alias dtlua.Frame {upvalues: dtlua.Entry[], parameters: dtlua.Use[], arguments: any[]?, environment: table}
 
 local IS_SEARCHED = { table = true, ["function"] = true, userdata = true, cdata = true, thread = true }
 
@@ -39,13 +43,18 @@ local IS_SEARCHED = { table = true, ["function"] = true, userdata = true, cdata 
 ---@param parent? dtlua.Entry|string
 ---@param frame? dtlua.Frame
 function Reach:add(value, use, parent, frame)
-  if handles.is_tensor(value) then
-    if use.fields and use.fields.requires_grad then
-      self.snapshot:note(places.requires_grad, value, "requires_grad", parent)
+  if IS_SEARCHED[type(value)] then
+    self.met[value] = self.met[value] or true
+    if not (self.seen[value] or handles.is_tensor(value) or opaque.wraps_nothing[value]) then
+      self.pending[#self.pending + 1] = { value, use, parent, frame }
     end
-  elseif IS_SEARCHED[type(value)] and not self.seen[value] and not opaque.wraps_nothing[value] then
-    self.pending[#self.pending + 1] = { value, use, parent, frame }
   end
+end
+
+---@param parent? dtlua.Entry|string
+function Reach:add_key(key, parent)
+  self:add(key, WHOLE, parent)
+  self.met[key] = self.met[key] and "key"
 end
 
 ---@param what string completes "the function uses ..."
@@ -54,9 +63,9 @@ function Reach:meet_hidden_state(what)
     .. "function, and pass the result in"):format(what)
 end
 
-function Reach:meet_too_much(parent, limit)
-  self.unguarded = self.unguarded or ('can reach more than %s, through "%s". Take what it needs from that outside '
-    .. "the function, and pass it in"):format(limit, Snapshot.name(parent) or "a table")
+local function too_much(parent, limit)
+  return ('can reach more than %s, through "%s". Take what it needs from that outside the function, and pass it in')
+    :format(limit, Snapshot.name(parent) or "a table")
 end
 
 local function quoted(parent)
@@ -77,7 +86,7 @@ function Reach:note_upvalue(fn, index)
   return self.upvalues[id]
 end
 
----An upvalue that is assigned may be any key in the course of the call.
+---An upvalue that is assigned may be any key or function in the course of the call.
 function Reach:note_assigned(entry)
   self.assigned[entry] = true
   for _, indexed in ipairs(self.keyed[entry] or {}) do
@@ -86,11 +95,23 @@ function Reach:note_assigned(entry)
   self.keyed[entry] = nil
 end
 
+---Whether an upvalue has one value throughout the call. If it turns out not to, `object` is searched whole.
+function Reach:relies_on(upvalue, object, parent)
+  self.keyed[upvalue] = self.keyed[upvalue] or {}
+  table.insert(self.keyed[upvalue], { object, parent })
+  return not self.assigned[upvalue]
+end
+
+---@return dtlua.Entry
+function Reach:note_global(environment, name)
+  return self.snapshot:note(debug.getmetatable(environment) and places.global or FIELD, environment, name)
+end
+
 ---@return dtlua.Frame? frame if it is the user's, and written in Lua
 function Reach:enter(fn, parent)
   local info = util.funcinfo(fn)
   if not info.source or errors.is_library(info) then
-    self.seen[fn] = true
+    self.seen[fn], self.compares = true, self.compares or fn == rawequal
     for _, wrapped in ipairs(info.source and opaque.wrapped_by(fn) or {}) do
       self:add(wrapped, WHOLE, parent)
     end
@@ -100,20 +121,23 @@ function Reach:enter(fn, parent)
     return nil
   end
   local uses = bytecode.uses(fn, info)
-  local frame = { upvalues = {}, parameters = uses.parameters }
+  local frame = { upvalues = {}, parameters = uses.parameters, environment = getfenv(fn) }
   for i = 1, #uses.upvalues do
     frame.upvalues[i] = self:note_upvalue(fn, i)
   end
   if not self.seen[fn] then
-    self.seen[fn] = true
+    self.seen[fn], self.compares = true, self.compares or uses.compares
     for i, use in ipairs(uses.upvalues) do
       if use.assigned then self:note_assigned(frame.upvalues[i]) end
       self:add(frame.upvalues[i].value, use, frame.upvalues[i], frame)
     end
-    local environment = getfenv(fn)
     for name, use in unordered(uses.globals.fields or {}) do
-      local entry = self.snapshot:note(debug.getmetatable(environment) and places.global or FIELD, environment, name)
+      local entry = self:note_global(frame.environment, name)
+      if use.assigned then self:note_assigned(entry) end
       self:add(entry.value, use, entry, frame)
+    end
+    for name in unordered(uses.methods) do
+      if string[name] then self:add_field(string, name, WHOLE, "string") end
     end
   end
   return frame
@@ -150,20 +174,45 @@ function Reach:add_field(object, key, use, parent, frame)
   end
 end
 
----`object:name()` uses as much of the object as the method does of its first parameter.
-function Reach:add_method(object, name, parent)
-  local entry = self:look_up(object, name, parent)
-  self.called[object] = self.called[object] or {}
-  if not entry or self.called[object][entry] then
-    return
+---A call uses as much of an argument as the function does of its parameter.
+---@param callee? dtlua.Entry where the function is, if that is known
+---@param is_method? boolean
+function Reach:add_argument(object, callee, position, parent, is_method)
+  local fn, called = callee and callee.value, self.called[object] or {}
+  if type(fn) ~= "function" then
+    self:add(fn, WHOLE, callee)
+    return self:add(object, WHOLE, parent)
   end
-  self.called[object][entry] = true
-  local frame = type(entry.value) == "function" and self:enter(entry.value, entry)
-  if frame then
-    self:add(object, frame.parameters[1] or WHOLE, parent, frame)
-  elseif type(object) == "table" then
-    self:add(entry.value, WHOLE, entry)
+  self.called[object], called[fn] = called, called[fn] or {}
+  if not called[fn][position] then
+    called[fn][position] = true
+    local frame = self:enter(fn, callee)
+    if frame or type(object) == "table" or not is_method then -- a file's methods write, or count as hidden state
+      self:add(object, frame and frame.parameters[position] or WHOLE, parent, frame)
+    end
+  end
+end
+
+---@param callee dtlua.Callee
+---@param frame dtlua.Frame
+---@return dtlua.Entry?
+function Reach:find_callee(callee, object, parent, frame)
+  ---@type dtlua.Entry?
+  local entry = frame.upvalues[callee.upvalue] or self:note_global(frame.environment, callee.global)
+  entry = self:relies_on(entry, object, parent) and entry or nil
+  for _, key in ipairs(callee) do
+    entry = entry and type(entry.value) == "table" and self:look_up(entry.value, key, entry) or nil
+  end
+  return entry
+end
+
+---A length can be compared, but only the entries can be put back. So a recomputation notes those of a short list.
+function Reach:add_length(object, parent)
+  local metatable = self.snapshot:note(places.metatable, object, true, parent).value
+  if metatable or type(object) ~= "table" or self.runs_twice and #object <= LONG_LIST then
     self:add(object, WHOLE, parent)
+  else
+    self.snapshot:note(places.length, object, true, parent)
   end
 end
 
@@ -171,9 +220,8 @@ end
 ---@param frame dtlua.Frame
 function Reach:add_keyed(object, keyed, parent, frame)
   local upvalue, key = frame.upvalues[keyed.upvalue], nil
-  if upvalue and not self.assigned[upvalue] then
-    key, self.keyed[upvalue] = upvalue.value, self.keyed[upvalue] or {}
-    table.insert(self.keyed[upvalue], { object, parent })
+  if upvalue and self:relies_on(upvalue, object, parent) then
+    key = upvalue.value
   elseif keyed.parameter and frame.arguments and not frame.parameters[keyed.parameter].assigned then
     key = frame.arguments[keyed.parameter]
   end
@@ -189,7 +237,14 @@ function Reach:search_parts(object, use, parent, frame)
     self:add_field(object, key, inner, parent, frame)
   end
   for name in unordered(use.methods or {}) do
-    self:add_method(object, name, parent)
+    local entry = self:look_up(object, name, parent)
+    if entry then self:add_argument(object, entry, 1, parent, true) end
+  end
+  for _, passed in ipairs(use.passed or {}) do
+    self:add_argument(object, self:find_callee(passed.callee, object, parent, frame), passed.position, parent)
+  end
+  if use.length then
+    self:add_length(object, parent)
   end
   for _, keyed in ipairs(use.keyed or {}) do
     self:add_keyed(object, keyed, parent, frame)
@@ -200,10 +255,14 @@ function Reach:search_fields(owner, parent)
   self.seen[owner] = true
   local entries = self.snapshot:note_table(owner, parent, MOST_VALUES)
   if not entries then
-    return self:meet_too_much(parent, MOST_VALUES .. " values")
+    self.unguarded = too_much(parent, MOST_VALUES .. " values")
+    return
+  end
+  if #self.snapshot.entries > MANY_VALUES then
+    self.costly = self.costly or too_much(parent, MANY_VALUES .. " values")
   end
   for key, entry in unordered(entries) do
-    self:add(key, WHOLE, entry)
+    self:add_key(key, entry)
     self:add(entry.value, WHOLE, entry)
   end
 end
@@ -239,7 +298,7 @@ function Reach:search_memory(object, parent)
   if not bytes then
     self:meet_hidden_state(quoted(parent))
   elseif bytes > MOST_BYTES then
-    self:meet_too_much(parent, "1 MiB of FFI memory")
+    self.unguarded = too_much(parent, "1 MiB of FFI memory")
   elseif bytes > 0 then
     self.snapshot:note(places.memory, object, bytes, parent)
   end
@@ -253,6 +312,8 @@ function Reach:search(value, use, parent, frame)
     self:enter(value, parent)
   elseif kind == "thread" then
     self:meet_hidden_state("the coroutine " .. quoted(parent))
+  elseif kind == "userdata" and metatable and rawget(metatable, "__metatable") == "buffer" then
+    self:meet_hidden_state("the string buffer " .. quoted(parent))
   elseif kind == "cdata" then
     self:search_memory(value, parent)
   elseif kind == "table" and opaque.is_library_type(metatable) then
@@ -282,7 +343,7 @@ function Reach:search_module(state)
   snapshot:note(FIELD, state.values, "training", name)
   for _, field in ipairs(state.fields) do
     if field.slot and field.slot.tensor then -- a deferred one is made once, and watched from then on
-      snapshot:note(places.slot, field.slot, field.name, name)
+      self:add(snapshot:note(places.slot, field.slot, field.name, name).value, WHOLE)
     end
   end
   for _, hooks in ipairs { state.pre_hooks, state.hooks } do
@@ -317,11 +378,28 @@ function Reach:use_module(state, name)
   return self.outer and self.outer:use_module(state, name)
 end
 
----A module that the call makes is no input of it.
----@param state dtlua.nn.State
-function Reach:skip_module(state)
-  self.seen[state] = false
-  return self.outer and self.outer:skip_module(state)
+---What the call makes is no input of it.
+---@param object table a module's state or a generator
+function Reach:note_new(object)
+  self.seen[object] = false
+  return self.outer and self.outer:note_new(object)
+end
+
+---Whether the call may have made an object that a script can change.
+---@param value any
+---@return boolean
+function Reach:is_new(value)
+  local state = type(value) == "userdata" and rawget(debug.getmetatable(value) or {}, "module_state")
+  return self.seen[state or value] == false or not (state or self.met[value] or opaque.is_constant(value))
+end
+
+---Called before a tensor's requires_grad is read or set. One that the search has not met is the call's own.
+---@param x dt.Tensor
+function Reach:use_requires_grad(x)
+  if self.met[x] then
+    self.snapshot:note(places.requires_grad, x, true)
+  end
+  return self.outer and self.outer:use_requires_grad(x)
 end
 
 -- ---- Calls ----
@@ -329,10 +407,12 @@ end
 ---Searches a function, and the arguments that it is about to get.
 ---@param fn any
 ---@param arguments table<integer, any> those that are to be searched
+---@param runs_twice? boolean
 ---@return dtlua.Reach
-function Reach.new(fn, arguments)
+function Reach.new(fn, arguments, runs_twice)
   local self = setmetatable({
     snapshot = Snapshot.new(), pending = {}, seen = {}, called = {}, upvalues = {}, assigned = {}, keyed = {},
+    met = {}, runs_twice = runs_twice,
   }, Reach)
   local frame = type(fn) == "function" and self:enter(fn, "the function") or nil
   if frame then

@@ -32,10 +32,21 @@ function tracing.use_module(state, name)
   end
 end
 
----@param state dtlua.nn.State of a module that is being made
-function tracing.new_module(state)
+---@param object table a module's state or a generator, which is being made
+function tracing.new_object(object)
   if tracing.reach then
-    tracing.reach:skip_module(state)
+    tracing.reach:note_new(object)
+  end
+end
+
+---Call before a tensor's requires_grad is read or set.
+---@param x dt.Tensor
+function tracing.use_requires_grad(x)
+  local reach = tracing.reach
+  if reach then
+    tracing.reach = nil -- noting it reads it
+    reach:use_requires_grad(x)
+    tracing.reach = reach
   end
 end
 
@@ -67,10 +78,14 @@ local function add_guard(owner, key)
   table.insert(tracing.notes.guards, function() return rawequal(owner[key], value) end)
 end
 
----Makes the program being recorded depend on a field of a table.
+---Makes the program being recorded depend on the tensor in a field of a table.
 ---@param owner table
 ---@param key any
 function tracing.watch(owner, key)
+  local reach = tracing.reach
+  while reach and owner[key] do
+    reach.met[owner[key]], reach = reach.met[owner[key]] or true, reach.outer
+  end
   if tracing.meets(owner) then
     add_guard(owner, key)
   end

@@ -14,6 +14,7 @@ local MAX_DEPTH = 32
 ---A tree without its tensors.
 ---@class dtlua.Outline
 ---@field tensor? integer the position of the tensor that stood here, from 0
+---@field argument? integer the position, among the objects of a call, of the table that stood here
 ---@field value? any
 ---@field keys? any[]
 ---@field children? dtlua.Outline[]
@@ -45,7 +46,7 @@ function trees.keys(first, second)
 end
 
 ---@param value any
----@param tensors dt.Tensor[] gets the tensors
+---@param tensors table gets the tensors, and `has_tables`. Its field `known` may give the outlines of some tables.
 ---@param depth? integer
 ---@return dtlua.Outline
 function trees.outline(value, tensors, depth)
@@ -54,10 +55,13 @@ function trees.outline(value, tensors, depth)
     return { tensor = #tensors - 1 }
   elseif not checks.is_plain_table(value) then
     return { value = value }
+  elseif tensors.known and tensors.known[value] then
+    return tensors.known[value]
   elseif depth == MAX_DEPTH then
     errors.raise("capture", "tables are nested more than %d deep, or hold themselves", MAX_DEPTH)
   end
   local keys, children = trees.keys(value), {}
+  tensors.has_tables = true
   for i, key in ipairs(keys) do
     children[i] = trees.outline(value[key], tensors, (depth or 0) + 1)
   end
@@ -90,10 +94,12 @@ function trees.same(a, b)
 end
 
 ---@param outline dtlua.Outline
----@param tensors dt.Tensor[]
+---@param tensors table with the field `objects`, if the outline names an argument
 ---@return any tree
 function trees.fill(outline, tensors)
-  if not outline.keys then
+  if outline.argument then
+    return tensors.objects[outline.argument]
+  elseif not outline.keys then
     return outline.tensor and tensors[outline.tensor + 1] or outline.value
   end
   local tree = {}

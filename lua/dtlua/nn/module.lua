@@ -86,7 +86,7 @@ local function instantiate(class, ...)
     errors.raise(class_name, "has no length; a list of modules has :size()")
   end
 
-  tracing.new_module(state)
+  tracing.new_object(state)
   if class.init == Module.init then checks.no_more(class_name, ...) end
   class.init(module, ...)
   return module

@@ -11,6 +11,7 @@ local indexing = require "dtlua.ops.indexing"
 local meshes = require "dtlua.layout.mesh"
 local placements = require "dtlua.layout.placements"
 local printing = require "dtlua.tensor.printing"
+local tracing = require "dtlua.capture.tracing"
 local unordered = require "dtlua.base.unordered"
 local values = require "dtlua.tensor.values"
 local C = require("dtlua.base.native").C
@@ -91,6 +92,7 @@ function fields.placements(x)
 end
 
 function fields.requires_grad(x)
+  tracing.use_requires_grad(x)
   return autograd.tracking("requires_grad", x) ~= C.DT_UNTRACKED
 end
 

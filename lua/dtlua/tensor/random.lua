@@ -19,6 +19,7 @@ local random = {}
 
 local function wrap(stream)
   local generator = setmetatable({}, metatable)
+  tracing.new_object(generator)
   streams[generator] = stream
   return generator
 end
