@@ -155,11 +155,12 @@ static bool stands_alone(const dt_tensor *grad) {
 
 static dt_status flush(dt_reducer *reducer) {
     dt_pending_grad *all = reducer->pending.items;
-    for (int64_t i = 0; i < reducer->pending.count; i++) {
+    for (int64_t i = reducer->flushed; i < reducer->pending.count; i++) {
         if (all[i].waiting) {
             DT_TRY(dt_bucket_reduce(all + i, reducer->pending.count - i));
         }
     }
+    reducer->flushed = reducer->pending.count;
     reducer->waiting_bytes = 0;
     return DT_OK;
 }
@@ -201,19 +202,37 @@ dt_status dt_reducer_add(dt_reducer *reducer, dt_node *leaf, dt_tensor *grad) {
     return dt_chain_end(&c, total, NULL);
 }
 
-/* An earlier backward's leaf that this one missed. A backward on other meshes leaves it alone,
- * since the leaf's other ranks may not be making that one. */
-static dt_node *find_unsynced(const dt_reducer *reducer) {
-    for (int64_t i = 0; reducer->sync && i < unsynced.count; i++) {
-        dt_node *leaf = unsynced.items[i];
-        bool concerned = false;
-        bool is_pending = !is_behind(leaf);
-        for (int64_t j = 0; !is_pending && j < reducer->pending.count; j++) {
-            const dt_node *other = reducer->pending.items[j].leaf;
-            concerned = concerned || other->spec->mesh == leaf->spec->mesh;
-            is_pending = other == leaf;
+static bool has_mesh(const dt_reducer *reducer, const dt_mesh *mesh) {
+    for (int64_t i = 0; i < reducer->meshes.count; i++) {
+        if (reducer->meshes.items[i] == mesh) {
+            return true;
         }
-        if (concerned && !is_pending) {
+    }
+    return false;
+}
+
+/* Marks the leaves that this backward has reached, and lists their meshes. */
+static dt_status mark_reached(dt_reducer *reducer) {
+    static uint64_t marks;
+    uint64_t mark = ++marks;
+    for (int64_t i = 0; i < reducer->pending.count; i++) {
+        dt_node *leaf = reducer->pending.items[i].leaf;
+        leaf->leaf.reached = mark;
+        if (!has_mesh(reducer, leaf->spec->mesh)) {
+            DT_TRY(DT_LIST_ADD(&reducer->meshes, leaf->spec->mesh));
+        }
+    }
+    reducer->mark = mark;
+    return DT_OK;
+}
+
+/* The next leaf of an earlier backward that this one missed. A backward on other meshes leaves it
+ * alone, since the leaf's other ranks may not be making that one. */
+static dt_node *find_unsynced(dt_reducer *reducer) {
+    for (; reducer->searched < unsynced.count; reducer->searched++) {
+        dt_node *leaf = unsynced.items[reducer->searched];
+        if (leaf->leaf.reached != reducer->mark && is_behind(leaf) &&
+            has_mesh(reducer, leaf->spec->mesh)) {
             return leaf;
         }
     }
@@ -278,9 +297,14 @@ void dt_unsynced_prune(void) {
 }
 
 dt_status dt_reducer_finish(dt_reducer *reducer, bool *done) {
-    dt_node *behind = find_unsynced(reducer);
+    if (reducer->sync && !reducer->mark) {
+        DT_TRY(mark_reached(reducer));
+    }
+    dt_node *behind = reducer->sync ? find_unsynced(reducer) : NULL;
     if (behind) {
-        return add_pending(reducer, behind, grad_of(behind, true), true);
+        DT_TRY(add_pending(reducer, behind, grad_of(behind, true), true));
+        behind->leaf.reached = reducer->mark;
+        return DT_OK;
     }
     DT_TRY(flush(reducer));
     DT_TRY(round_and_wait(reducer));
@@ -300,4 +324,5 @@ void dt_reducer_destroy(dt_reducer *reducer) {
         dt_tensor_release(reducer->pending.items[i].grad);
     }
     free(reducer->pending.items);
+    free((void *)reducer->meshes.items);
 }

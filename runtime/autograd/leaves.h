@@ -39,6 +39,12 @@ typedef struct dt_reducer {
     bool distributed_float16;
     double waiting_bytes;
     DT_LIST(dt_pending_grad) pending;
+    int64_t flushed; /* how many of those are known not to wait for a bucket */
+
+    /* For finding the unsynced leaves that this backward has missed. */
+    uint64_t mark;                   /* on the pending leaves; 0 until the search starts */
+    DT_LIST(const dt_mesh *) meshes; /* theirs */
+    int64_t searched;                /* how many unsynced leaves it has passed */
 } dt_reducer;
 
 /* Call with the spec, or NULL, of each node that the backward passes through. */

@@ -38,6 +38,7 @@ typedef struct dt_node {
             bool frozen;      /* it holds a gradient, but requires none */
             bool unsynced;    /* it is on the list of those that the next backward must reduce */
             bool float16;     /* it is of that dtype, or has had a gradient from a tensor that is */
+            uint64_t reached; /* the mark of the latest reducer that gave it a gradient */
             uint64_t serial;  /* of its tensor's storage */
             uint32_t binding; /* of its tensor */
         } leaf;

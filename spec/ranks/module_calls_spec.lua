@@ -126,7 +126,9 @@ describe("with a compute_dtype", function()
     local Tied = Coder:extend("Tied")
     function Tied:project(input) return input:matmul(self.basis) end
     function Tied:back(input)
-      return dt.recompute(function(h) return self.layer(h):matmul(self.basis:transpose(0, 1)) + self.layer.bias end, input)
+      return dt.recompute(function(h)
+        return self.layer(h):matmul(self.basis:transpose(0, 1)) + self.layer.bias
+      end, input)
     end
     local reference, model = Tied():to("bfloat16"), halved(Tied())
     assert_close(reference:project(x:to("bfloat16")), model:project(x), 0.05)

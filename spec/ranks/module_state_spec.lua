@@ -31,6 +31,21 @@ describe("a Lua table in a module's field", function()
     expect.failure(function() holder { list = model:get(0).head:parameters() }:parameters() end, "Module.list[1]")
   end)
 
+  it("cannot hide a layer by being callable, though a class or a captured program may be kept", function()
+    local block = setmetatable({ inner = nn.Linear(2, 2) }, { __call = function(self, x) return self.inner(x) end })
+    expect.failure(function() holder { block = block }:parameters() end, "Module.block.inner is a module")
+    assert.equal(2, #holder { class = nn.Linear, program = dt.capture(block.inner) }:parameters())
+  end)
+
+  it("may refer to a layer for as long as any field holds it", function()
+    local model = holder {}
+    model.alias, model.used = model.head, { model.head, model.head.bias }
+    model.alias = nil
+    assert.equal(2, #model:parameters())
+    model.head = nil
+    expect.failure(function() model:parameters() end, "Module.used[1]")
+  end)
+
   it("is looked at again after it has grown", function()
     local model = holder { layers = {} }
     assert.equal(2, #model:parameters())

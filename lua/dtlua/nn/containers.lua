@@ -31,8 +31,7 @@ end
 ---The number of children.
 ---@return integer
 function ModuleList:size()
-  fields.state("size", self)
-  return #self:children()
+  return #fields.child_names(fields.state("size", self))
 end
 
 ---Adds a module at the end.
@@ -53,15 +52,14 @@ end
 ---@param position integer
 ---@return dtlua.nn.Module
 function ModuleList:get(position)
-  fields.state("get", self)
+  local state = fields.state("get", self)
   checks.integer("get", "the position", position)
-  local children = self:children()
-  local child = children[position < 0 and #children + position + 1 or position + 1]
-  if not child then
-    errors.raise("get", "position %d is outside a list of %d modules, which count from 0", position,
-      #children)
+  local names = fields.child_names(state)
+  local name = names[position < 0 and #names + position + 1 or position + 1]
+  if not name then
+    errors.raise("get", "position %d is outside a list of %d modules, which count from 0", position, #names)
   end
-  return child
+  return state.values[name]
 end
 
 ---A ModuleList that passes the results of each child to the next, as in `Sequential{first, second}`.

@@ -24,7 +24,8 @@ local unordered = require "dtlua.base.unordered"
 ---@field fields dtlua.nn.Field[] in the order of their first assignment
 ---@field by_name table<string, dtlua.nn.Field>
 ---@field values table<string, any> child modules and ordinary values
----@field parents table<dtlua.nn.State, string> those that were given it as a child, and its name there; weak
+---@field parents dtlua.nn.Parents? those that were given it as a child
+---@field listed dtlua.nn.ChildList?
 ---@field pre_hooks dtlua.nn.Hook[]
 ---@field hooks dtlua.nn.Hook[]
 ---@field around function? runs each of its calls, if hooks.surround has given it something to do
@@ -39,6 +40,12 @@ local unordered = require "dtlua.base.unordered"
 ---@field replicates_inputs boolean? whether it replicates the plain tensors that it is called with
 ---@field releases boolean? whether it frees the parameters that fully_shard gathers during its calls
 ---@field compute_dtype dt.Dtype? that fully_shard gave it
+
+---The names of the children among a module's first `count` fields.
+---@class dtlua.nn.ChildList
+---@field names string[]
+---@field count integer
+---@field last dtlua.nn.Field? the last of those fields
 
 local fields = {}
 
@@ -103,13 +110,35 @@ function fields.register(state, name, kind, slot)
   end
   if field.slot ~= slot then release(field) end
   field.kind, field.slot, state.values[name] = kind, slot, nil
+  if slot then strays.note_parent(slot, state, name) end
   return field
 end
 
-local function remove(state, field)
-  for i, other in ipairs(state.fields) do
-    if other == field then table.remove(state.fields, i) end
+local function list_children(state)
+  local all, listed = state.fields, state.listed
+  -- Fields are only added at the end, so the last one that was listed has moved if any was removed.
+  if not listed or all[listed.count] ~= listed.last then listed = {names = {}, count = 0} end
+  for i = listed.count + 1, #all do
+    if all[i].kind == "module" then table.insert(listed.names, all[i].name) end
   end
+  state.listed, listed.count, listed.last = listed, #all, all[#all]
+  return listed.names
+end
+
+---The names of a module's children, in order. The caller must not change the list.
+---@param state dtlua.nn.State
+---@return string[]
+function fields.child_names(state)
+  local all, listed = state.fields, state.listed
+  return listed and listed.count == #all and listed.last == all[#all] and listed.names or list_children(state)
+end
+
+local function remove(state, field)
+  local position = #state.fields
+  while state.fields[position] ~= field do
+    position = position - 1
+  end
+  table.remove(state.fields, position)
   release(field)
   state.by_name[field.name], state.values[field.name] = nil, nil
 end
@@ -142,7 +171,8 @@ local function keep_tensors(value, seen)
 end
 
 local function adopt(state, name, child)
-  state.values[name], fields.find_state(child).parents[state] = child, name
+  state.values[name] = child
+  strays.note_parent(fields.state(state.class_name, child), state, name)
 end
 
 local function reassign(state, field, value)

@@ -54,7 +54,9 @@ end
 local function span_of(loads)
   local meshes, member, ranks = {}, {}, {}
   for _, load in ipairs(loads) do
-    for _, x in ipairs {load.slot:metadata(), unpack(load.values)} do
+    local target = load.slot:metadata()
+    if target.mesh then meshes[target.mesh] = true end
+    for _, x in ipairs(load.values) do
       if x.mesh then meshes[x.mesh] = true end
     end
   end

@@ -52,7 +52,7 @@ local function instantiate(class, ...)
   ---@type dtlua.nn.State
   local state = {
     module = module --[[@as any]], class = class, class_name = class_name, fields = {}, by_name = by_name,
-    values = values, parents = setmetatable({}, {__mode = "k"}), pre_hooks = {}, hooks = {},
+    values = values, pre_hooks = {}, hooks = {},
   }
   local metatable = debug.getmetatable(module)
   metatable.module_state = state

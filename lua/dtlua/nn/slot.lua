@@ -22,6 +22,7 @@ local tracing = require "dtlua.capture.tracing"
 ---@field tensor any nil while deferred
 ---@field recipe dtlua.nn.Recipe?
 ---@field is_parameter boolean? whether a field has held it as a parameter
+---@field parents dtlua.nn.Parents? the modules that were given it
 ---@field stand_in table? what a deferred slot's field reads as inside dt.nn.deferred
 ---@field laid_out_by table? the field through which the tensor was given its distributed layout
 ---@field sharding dtlua.parallel.Sharding? set by dt.fully_shard

@@ -3,7 +3,6 @@
 -- A table can be filled after it was assigned to a field, so this is looked for whenever the tree is used.
 
 local Slot = require "dtlua.nn.slot"
-local checks = require "dtlua.base.checks"
 local errors = require "dtlua.base.errors"
 local unordered = require "dtlua.base.unordered"
 
@@ -23,35 +22,49 @@ local function identity_of(value)
   return state_of(value) or slot and slot.is_parameter and slot or strays.is_parameter[value] and value or nil
 end
 
-local function add_tree(members, state)
-  if members[state] then return members end
-  members[state] = true
-  for _, field in ipairs(state.fields) do
-    if field.slot then members[field.slot] = true else add_tree(members, state_of(state.values[field.name])) end
-  end
-  return members
+local WEAK_KEYS = {__mode = "k"}
+
+---For each module that was given a child or a slot, the names of those fields. They may have been reassigned since.
+---@alias dtlua.nn.Parents table<dtlua.nn.State, table<string, true>>
+
+---@param member dtlua.nn.State|dtlua.nn.Slot
+---@param parent dtlua.nn.State
+---@param name string
+function strays.note_parent(member, parent, name)
+  local parents = member.parents or setmetatable({}, WEAK_KEYS)
+  member.parents, parents[parent] = parents, parents[parent] or {}
+  parents[parent][name] = true
 end
 
--- A part of a model may refer to any other part, so the trees that hold this one count too.
-local function relatives_of(root)
-  local members, ancestors, listed = {}, {root}, {[root] = true}
-  for _, state in ipairs(ancestors) do
-    add_tree(members, state)
-    for parent, name in unordered(state.parents) do
-      if not listed[parent] and state_of(parent.values[name]) == state then
-        listed[parent] = true
-        table.insert(ancestors, parent)
-      end
-    end
+local function still_holds(parent, names, member)
+  for name in unordered(names) do
+    local field = parent.by_name[name]
+    if field and (field.slot or state_of(parent.values[name])) == member then return true end
   end
-  return members
+  return false
+end
+
+-- Adds a member and the modules above it to `seen`, until it comes to one of `goals`.
+local function climb(member, goals, seen)
+  if goals[member] then return true end
+  seen[member] = true
+  for parent, names in unordered(member.parents or {}) do
+    if not seen[parent] and still_holds(parent, names, member) and climb(parent, goals, seen) then return true end
+  end
+  return false
+end
+
+-- A module class is code, like a function.
+local function is_searched(value)
+  local metatable = debug.getmetatable(value)
+  return not (metatable and metatable.class_name)
 end
 
 local function search(value, path, found, seen)
   local identity = identity_of(value)
   if identity then
     table.insert(found, {path = path, identity = identity, is_module = state_of(value) ~= nil})
-  elseif type(value) == "table" and not seen[value] and not checks.is_callable(value) then
+  elseif type(value) == "table" and not seen[value] and is_searched(value) then
     seen[value] = true
     for key, entry in unordered(value) do
       local kind = type(entry)
@@ -85,9 +98,11 @@ function strays.check(op, states, names)
   end
   if #found == 0 then return end
   table.sort(found, function(a, b) return a.path < b.path end)
-  local members = relatives_of(states[1])
+  -- A part of a model may refer to any other part, so the trees that hold this one count too.
+  local ancestors = {}
+  climb(states[1], {}, ancestors)
   for _, stray in ipairs(found) do
-    if not members[stray.identity] then refuse(op, stray) end
+    if type(stray.identity) ~= "table" or not climb(stray.identity, ancestors, {}) then refuse(op, stray) end
   end
 end
 

@@ -40,32 +40,55 @@ local function sorted_patterns(plan)
   return patterns
 end
 
-local function matches(pattern, name)
-  local next_segment = (name .. "."):gmatch("(.-)%.")
-  for wanted in (pattern .. "."):gmatch("(.-)%.") do
-    local segment = next_segment()
-    if not segment or not (wanted == segment or (wanted == "*" and segment ~= "")) then return false end
+local function split(name)
+  local segments = {}
+  for segment in (name .. "."):gmatch("(.-)%.") do
+    table.insert(segments, segment)
   end
-  return next_segment() == nil
+  return segments
+end
+
+-- The patterns as a tree of their segments, so that a plan with one for each layer is not tried on every layer.
+local function build_trie(patterns)
+  local root = {children = {}}
+  for _, pattern in ipairs(patterns) do
+    local node = root
+    for _, segment in ipairs(split(pattern)) do
+      node.children[segment] = node.children[segment] or {children = {}}
+      node = node.children[segment]
+    end
+    node.pattern = pattern
+  end
+  return root
+end
+
+local function find_matches(node, segments, position, found)
+  if not node then return found end
+  local segment = segments[position]
+  if not segment then
+    found[#found + 1] = node.pattern
+    return found
+  end
+  if segment ~= "" and segment ~= "*" then find_matches(node.children["*"], segments, position + 1, found) end
+  return find_matches(node.children[segment], segments, position + 1, found)
 end
 
 -- Lists the layers that the plan names, in the module's order.
 local function match_plan(root, plan)
   local patterns, targets, used, spellings, state_of = sorted_patterns(plan), {}, {}, {}, {}
+  local trie = build_trie(patterns)
   fields.walk(OP, root, function(name, _, state)
     local parent = state_of[name:match("^(.*)%.") or ""]
     state_of[name] = state
     table.insert(spellings, name)
     table.insert(spellings, (name:gsub("%f[^.%z]%d+%f[.%z]", "*")))
-    local found
-    for _, pattern in ipairs(patterns) do
-      if matches(pattern, name) then
-        if found then
-          errors.raise(OP, "the patterns %q and %q overlap: both match %q", found, pattern, name)
-        end
-        found, used[pattern] = pattern, true
-        table.insert(targets, {name = name, state = state, parent = parent, style = plan[pattern]})
-      end
+    local found = find_matches(trie, split(name), 1, {})
+    if found[2] then
+      table.sort(found)
+      errors.raise(OP, "the patterns %q and %q overlap: both match %q", found[1], found[2], name)
+    elseif found[1] then
+      used[found[1]] = true
+      table.insert(targets, {name = name, state = state, parent = parent, style = plan[found[1]]})
     end
   end, true)
   for _, pattern in ipairs(patterns) do
