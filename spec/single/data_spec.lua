@@ -174,6 +174,27 @@ describe("a data loader", function()
       assert.equal(2, numbers:epoch())
     end)
 
+    it("goes on to the next epoch after a loop that breaks on the last batch", function()
+      local function pass(numbers, taken, on_batch)
+        for x in numbers:batches() do
+          table.insert(taken, x:item())
+          if on_batch then on_batch(numbers) end
+          if x:item() == 1 then break end
+        end
+      end
+      for _, loop in ipairs {
+        function(numbers, taken) for _ = 1, 3 do pass(numbers, taken) end end,
+        function(numbers, taken) while numbers:epoch() < 3 do pass(numbers, taken) end end,
+        function(numbers, taken) for n = 0, 2 do numbers:set_epoch(n) pass(numbers, taken, numbers.epoch) end end,
+      } do
+        local taken = {}
+        loop(loader(dt.arange(2), {batch_size = 1}), taken)
+        assert.same({0, 1, 0, 1, 0, 1}, taken)
+      end
+      local numbers = loader(dt.arange(2), {batch_size = 1})
+      expect.failure(function() for _ = 1, 3 do pass(numbers, {}, numbers.epoch) end end, "no batches", "set_epoch")
+    end)
+
     it("is restored after any batch", function()
       for steps = 0, 7 do
         local original, resumed = shuffled(10), shuffled(10)

@@ -40,7 +40,9 @@ Loader.__index = Loader
 ---@field epoch integer
 ---@field position integer how many of the epoch's samples have been handed out
 ---@field resumed boolean? whether the position was loaded, and has not been used since
----@field in_loop boolean? whether a loop works through the epoch, and so is the one to end it
+---@field in_loop boolean? whether `batches` gave the latest batch
+---@field named "set"|"read"|nil how the script has chosen or learnt the epoch since then; `batches` then stays in it
+---@field unasked boolean? a loop was empty because the script had read the epoch, and it has not read it again
 
 local STATE = {}
 
@@ -100,8 +102,13 @@ local function prefetch(state, skipped)
   end
 end
 
-local function seek(state, epoch, position)
+local function move(state, epoch, position)
   state.epoch, state.position, state.resumed, state.in_loop = epoch, position, false, false
+  state.named, state.unasked = nil, false
+end
+
+local function seek(state, epoch, position)
+  move(state, epoch, position)
   for skipped = 0, PREFETCHED_BATCHES - 1 do
     prefetch(state, skipped)
   end
@@ -117,7 +124,7 @@ function Loader:next()
   for i, column in ipairs(state.columns) do
     tensors[i] = sources.read(column, batch)
   end
-  state.epoch, state.position, state.resumed, state.in_loop = epoch, position, false, false
+  move(state, epoch, position)
   prefetch(state, PREFETCHED_BATCHES - 1)
   return unpack(tensors)
 end
@@ -137,9 +144,18 @@ end
 ---@return fun(): dt.Tensor?, dt.Tensor?, dt.Tensor?
 function Loader:batches()
   local state = open_state_of("loader:batches", self)
-  if not state.in_loop then
+  if state.unasked then
+    state.unasked = false
+    raise("loader:batches", "the previous loop got no batches: the one before it was left on its last batch, and "
+      .. "loader:epoch() still gave that epoch. Call loader:set_epoch(n) before each loop")
+  end
+  -- After a break on the last batch, `while loader:epoch() < n` needs an empty pass to see that the epoch is over.
+  if state.named then
+    state.unasked = state.named == "read" and is_spent(state, state.position)
+  else
     end_epoch_if_spent(state)
   end
+  state.named = nil
   local epoch = state.epoch
   return function()
     if state.epoch == epoch then
@@ -156,6 +172,7 @@ end
 function Loader:epoch()
   tracing.use_hidden_state "loader:epoch"
   local state = state_of("loader:epoch", self)
+  state.named, state.unasked = state.named or state.in_loop and "read" or nil, false
   return state.epoch + (state.resumed and is_spent(state, state.position) and 1 or 0)
 end
 
@@ -167,7 +184,7 @@ function Loader:set_epoch(epoch)
   local state = open_state_of(op, self)
   at_least(op, "the epoch", epoch, 0)
   seek(state, epoch, state.resumed and epoch == state.epoch and state.position or 0)
-  state.in_loop = true
+  state.named = "set"
 end
 
 ---How many samples the source has.
