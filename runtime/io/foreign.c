@@ -147,6 +147,69 @@ dt_status dt_refuse_foreign(const char *start, size_t bytes, const char *expecte
     return DT_OK;
 }
 
-dt_status dt_refuse_surely_foreign(const char *start, size_t bytes, const char *expected) {
-    return refuse_kinds(start, bytes, expected, true);
+/* ---- Kinds whose data may follow a header as it is ---- */
+
+static bool holds(const char *start, size_t bytes, const char *text) {
+    return memmem(start, bytes, text, strlen(text)) != NULL;
+}
+
+/* A length of 64 bits, then JSON. */
+static bool is_surely_safetensors(const char *start, size_t bytes) {
+    return bytes > 10 && memcmp(start + 4, "\0\0\0\0{", 5) == 0 &&
+           (holds(start, bytes, "\"data_offsets\"") || holds(start, bytes, "\"__metadata__\""));
+}
+
+/* From protocol 4 a frame comes first. Before that, these begin a list, a dict, an array, an
+ * OrderedDict and PyTorch's old format. */
+static bool is_surely_pickle(const char *start, size_t bytes) {
+    static const struct {
+        size_t offset;
+        const char *magic;
+        size_t magic_bytes;
+    } openings[] = {{MAGIC(2, "]q\0(")},          {MAGIC(2, "}q\0(")},
+                    {MAGIC(2, "}q\0X")},          {MAGIC(2, "cnumpy")},
+                    {MAGIC(2, "ccollections\n")}, {MAGIC(2, "\x8a\x0al\xfc\x9c")}};
+    if (bytes < 16 || !is_pickle(start, bytes)) {
+        return false;
+    }
+    bool found = start[1] >= 4 && start[2] == '\x95' && memcmp(start + 6, "\0\0\0\0\0", 5) == 0 &&
+                 start[11] != 0 && strchr("]}(\x8c", start[11]);
+    for (int i = 0; i < DT_COUNT(openings); i++) {
+        found = found ||
+                memcmp(start + openings[i].offset, openings[i].magic, openings[i].magic_bytes) == 0;
+    }
+    return found;
+}
+
+/* A byte-order mark, then at least 16 characters of which nine in ten are ASCII text. */
+static bool is_surely_utf16(const char *start, size_t bytes) {
+    bool little = bytes >= 34 && memcmp(start, "\xff\xfe", 2) == 0;
+    if (!little && (bytes < 34 || memcmp(start, "\xfe\xff", 2) != 0)) {
+        return false;
+    }
+    size_t text = 0;
+    for (size_t i = 2; i + 1 < bytes; i += 2) {
+        unsigned char low = (unsigned char)start[i + !little];
+        text += start[i + little] == 0 && low < 127 && (low >= ' ' || (low >= '\t' && low <= '\r'));
+    }
+    return 10 * text >= 9 * (bytes / 2 - 1);
+}
+
+dt_status dt_refuse_surely_foreign(const char *start, size_t bytes, bool skips_header,
+                                   const char *expected) {
+    DT_TRY(refuse_kinds(start, bytes, expected, true));
+    if (skips_header) {
+        return DT_OK;
+    }
+    if (is_surely_safetensors(start, bytes)) {
+        return dt_bad_file("this is a safetensors file, not %s; read its tensor with "
+                           "dt.safetensors.open, and write that with dt.npy.save",
+                           expected);
+    }
+    if (is_surely_pickle(start, bytes)) {
+        return dt_bad_file("this is a Python pickle, not %s" CONVERT, expected);
+    }
+    return is_surely_utf16(start, bytes)
+               ? dt_bad_file("this is UTF-16 text, not %s; convert it to UTF-8", expected)
+               : DT_OK;
 }

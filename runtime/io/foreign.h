@@ -14,7 +14,9 @@ enum {
  * This goes by a few bytes, so ask only about a file that has been refused already. */
 dt_status dt_refuse_foreign(const char *start, size_t bytes, const char *expected);
 
-/* The same for a file that may hold any bytes. It fails only if a whole header is there. */
-dt_status dt_refuse_surely_foreign(const char *start, size_t bytes, const char *expected);
+/* The same for a file that may hold any bytes. It fails only if a whole header is there. With
+ * `skips_header`, it allows the kinds in which plain data may follow that header. */
+dt_status dt_refuse_surely_foreign(const char *start, size_t bytes, bool skips_header,
+                                   const char *expected);
 
 #endif

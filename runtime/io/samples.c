@@ -95,7 +95,9 @@ static dt_status describe(const dt_input_file *input, const dt_windows *windows,
     DT_TRY(dt_input_read(input, 0, bytes, start));
     bool is_npy = memcmp(start, "\x93NUMPY", 6) == 0;
     if (windows) {
-        DT_TRY(is_npy ? DT_OK : dt_refuse_surely_foreign(start, bytes, "a file of tokens"));
+        DT_TRY(is_npy ? DT_OK
+                      : dt_refuse_surely_foreign(start, bytes, windows->header_bytes > 0,
+                                                 "a file of tokens"));
         DT_TRY((is_npy ? describe_npy_tokens : describe_raw_tokens)(input, windows, stored));
         return cut_into_windows(windows, stored);
     }

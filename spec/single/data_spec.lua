@@ -335,6 +335,28 @@ describe("a data loader", function()
       end
     end)
 
+    it("safetensors, pickles and UTF-16 as tokens, unless a header is skipped", function()
+      dt.safetensors.save(path, {ids = dt.arange(5, 9)})
+      refused(as "int64", nil, "a safetensors file, not a file of tokens")
+      local rest = dt.data.tokens(path, {dtype = "int64", sequence_length = 3, header_bytes = #files.read(path) - 32})
+      assert.same({{5, 6, 7}}, loader(rest, {batch_size = 1}):next():tolist())
+      for _, case in ipairs { -- Python's pickle.dumps([1, 2, 3, 4]), with protocols 2 and 4
+        {"a Python pickle", "\x80\x02\x5d\x71\x00\x28\x4b\x01\x4b\x02\x4b\x03"
+          .. "\x4b\x04\x65\x2e"},
+        {"a Python pickle", "\x80\x04\x95\x0d\x00\x00\x00\x00\x00\x00\x00\x5d"
+          .. "\x94\x28\x4b\x01\x4b\x02\x4b\x03\x4b\x04\x65\x2e"},
+        {"UTF-16 text", "\255\254" .. ("It was a dark night.\r\n"):gsub(".", "%0\0")},
+        {"UTF-16 text", "\254\255" .. ("It was a dark night.\r\n"):gsub(".", "\0%0")},
+      } do
+        files.write(path, case[2])
+        refused(as "uint8", nil, case[1])
+      end
+      for _, start in ipairs {"\255\254", "\128\4\149\1", "\9\0\0\0\0\0\0\0{\0"} do
+        files.write(path, start .. ("\9\1"):rep(40))
+        assert.equal(start:byte(1), loader(as "uint8", {batch_size = 1}):next():tolist()[1][1])
+      end
+    end)
+
     it("a file that changes, and stays where it was", function()
       local changes = {
         ["truncate --size 6 %s"] = "cut short",
