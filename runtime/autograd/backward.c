@@ -74,7 +74,7 @@ static dt_status list_nodes(dt_pass *pass, dt_node *root) {
         slots[i].node->slot = i;
     }
     for (slot *s = slots; s < slots + pass->slots.count; s++) {
-        dt_reducer_note(&pass->reducer, s->node->spec);
+        dt_reducer_note(&pass->reducer, s->node);
         s->first_edge = pass->edges.count;
         for (int j = 0; j < s->node->count; j++) {
             const dt_node *input = s->node->inputs[j].node;

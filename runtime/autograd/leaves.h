@@ -4,6 +4,7 @@
 
 #include "autograd/node.h"
 #include "base/list.h"
+#include "tensor/work.h"
 
 dt_status dt_require_grad(dt_tensor *tensor, bool required);
 
@@ -47,8 +48,11 @@ typedef struct dt_reducer {
     int64_t searched;                /* how many unsynced leaves it has passed */
 } dt_reducer;
 
-/* Call with the spec, or NULL, of each node that the backward passes through. */
-static inline void dt_reducer_note(dt_reducer *reducer, const dt_spec *spec) {
+/* Call with each node that the backward passes through. */
+static inline void dt_reducer_note(dt_reducer *reducer, const dt_node *node) {
+    const dt_spec *spec = node->spec;
+    reducer->plain_float16 |= (node->from_float16 & DT_FLOAT16_PLAIN) != 0;
+    reducer->distributed_float16 |= (node->from_float16 & DT_FLOAT16_DISTRIBUTED) != 0;
     if (spec && spec->dtype == DT_FLOAT16) {
         *(spec->mesh ? &reducer->distributed_float16 : &reducer->plain_float16) = true;
     }

@@ -6,6 +6,7 @@
 
 #include "base/pool.h"
 #include "tensor/coherence.h"
+#include "tensor/work.h"
 
 static uint64_t births;
 
@@ -121,6 +122,9 @@ dt_status dt_node_new(dt_node_kind kind, const dt_spec *spec, const dt_operand *
     for (int i = 0; operands && i < count; i++) {
         const dt_tensor *tensor = operands[i].tensor;
         dt_node *source = dt_node_of(tensor);
+        if (dt_context.has_float16 && tensor && !source) {
+            node->from_float16 |= dt_float16_sources(tensor);
+        }
         node->inputs[i] =
             (dt_edge){source ? dt_node_retain(source) : NULL,
                       tensor ? dt_spec_retain(tensor->spec) : NULL, operands[i].scalar};

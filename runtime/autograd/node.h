@@ -29,6 +29,7 @@ typedef struct dt_node {
     const dt_spec *spec;  /* of its tensor */
     unsigned reduce_axes; /* where a Partial gradient is reduced, though the tensor is replicated */
     bool spent;           /* backward has freed what it needs */
+    uint8_t from_float16; /* of its operands that need no gradient: see tensor/work.h */
     int64_t slot;         /* -1, except while a backward lists its nodes */
     struct dt_node *next_dead;
 

@@ -52,6 +52,7 @@ typedef struct dt_runtime_context {
      * may pass between tensors and the script or files. */
     bool capturing;
 
+    bool has_float16;     /* some tensor has had that dtype */
     bool implicit_work;   /* an op is bringing its operands into the layouts that it has chosen */
     bool unlimited_waits; /* waits neither warn nor time out */
     int backward_depth;   /* how many backward passes are running */

@@ -99,6 +99,7 @@ static dt_tensor *release_storage(dt_storage *storage) {
 }
 
 static inline dt_status new_tensor(const dt_spec *spec, bool allocating, dt_tensor **result) {
+    dt_context.has_float16 |= spec->dtype == DT_FLOAT16;
     const dt_spec_facts *facts = dt_facts(spec);
     dt_storage *storage;
     DT_TRY(new_storage(spec, allocating, &storage));

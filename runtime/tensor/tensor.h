@@ -34,6 +34,7 @@ typedef struct dt_storage {
     uint32_t rewrites; /* counts the writes that gradients pass through */
     bool holds_leaf;
     bool varies; /* it holds a rank's own part of a distributed value, or was computed from one */
+    uint8_t from_float16; /* DT_FLOAT16_ bits: see work.h */
 
     int32_t mark;        /* 0, except while a program compares its buffers */
     int32_t spec_number; /* in the op counts of a dry run */

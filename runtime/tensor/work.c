@@ -11,6 +11,22 @@ dt_status dt_perform_observed(const dt_work *work) {
     return status;
 }
 
+void dt_track_float16(const dt_work *work) {
+    unsigned sources = 0;
+    for (int i = 0; i < DT_WORK_TENSORS; i++) {
+        if (work->tensors[i] && (work->reads >> i & 1)) {
+            sources |= dt_float16_sources(work->tensors[i]);
+        }
+    }
+    for (int i = 0; sources && i < DT_WORK_TENSORS; i++) {
+        const dt_tensor *tensor = work->tensors[i];
+        if (tensor && (work->writes >> i & 1)) {
+            tensor->storage->from_float16 |=
+                tensor->spec->mesh ? sources & DT_FLOAT16_DISTRIBUTED : DT_FLOAT16_PLAIN;
+        }
+    }
+}
+
 dt_status dt_check_not_capturing(const char *what) {
     return dt_context.capturing
                ? dt_invalid("cannot %s inside dt.capture: later calls replay the ops "

@@ -42,7 +42,27 @@ typedef struct dt_work {
 
 dt_status dt_perform_observed(const dt_work *work);
 
+/* Whether a value is float16 or was computed from such a tensor, and so may have overflowed. The
+ * tape cannot tell where no gradient passes, as in a frozen layer. Ranks agree on distributed work
+ * only, so a distributed tensor never takes this from a plain one. */
+enum {
+    DT_FLOAT16_PLAIN = 1,
+    DT_FLOAT16_DISTRIBUTED = 2
+};
+
+static inline unsigned dt_float16_sources(const dt_tensor *tensor) {
+    unsigned own = tensor->spec->mesh ? DT_FLOAT16_DISTRIBUTED : DT_FLOAT16_PLAIN;
+    unsigned visible = tensor->spec->mesh ? own : ~0U;
+    return tensor->spec->dtype == DT_FLOAT16 || (tensor->storage->from_float16 & visible) ? own : 0;
+}
+
+/* Passes that on from the tensors that a work reads to those that it writes. */
+void dt_track_float16(const dt_work *work);
+
 static inline dt_status dt_perform(const dt_work *work) {
+    if (dt_context.has_float16) {
+        dt_track_float16(work);
+    }
     return dt_context.observers.work ? dt_perform_observed(work) : work->run(work);
 }
 

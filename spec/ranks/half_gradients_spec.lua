@@ -260,6 +260,37 @@ describe("a step that overflows in float16", function()
     end
   end)
 
+  it("is skipped if the float16 part is frozen, and only its float32 result meets the weights", function()
+    for _, layout in ipairs(LAYOUTS) do
+      for _, wrap in ipairs {function(fn) return fn end, dt.capture} do
+        local w = full({size}, 1, "float32", layout.weight):requires_grad_()
+        local optimizer = SGD({w}, {lr = 1})
+        local step = wrap(function(x)
+          local features = dt.no_grad(function() return (x * 2):to("float32") + 1 end)
+          optimizer:zero_grad()
+          dt.sum(features * w):backward()
+          optimizer:step()
+        end)
+        for _, value in ipairs {60000, 1, 60000} do
+          step(full({size}, value, "float16", layout.data))
+        end
+        assert_all(-2, w)
+        assert.equal(2, optimizer.skipped_steps)
+      end
+    end
+  end)
+
+  it("is skipped when a pipeline's frozen stage overflows", function()
+    local body, head = nn.Linear(1, 1):to("float16"):requires_grad_(false), nn.Linear(1, 1)
+    local model = nn.Sequential {dt.distribute_module(body, first), dt.distribute_module(head, last)}
+    local stages = {body, {function(h) return h:to("float32") end, mesh = first}, head}
+    local optimizer, before = SGD(model, {lr = 1}), whole(head.weight):item()
+    dt.pipeline(stages, {loss = function(y) return y:mean() end}):step(full({2, 1}, math.huge, "float16"))
+    optimizer:step()
+    local member = (first:coordinate() or last:coordinate()) and 1 or 0
+    assert.same({member, before}, {optimizer.skipped_steps, whole(head.weight):item()})
+  end)
+
   it("is skipped by every stage of a pipeline", function()
     local model = nn.Sequential {nn.Linear(1, 1), nn.Linear(1, 1)}
     dt.no_grad(function() model:get(0).weight:fill_(0) end)
