@@ -10,7 +10,7 @@ local REPLICATE = dt.Replicate()
 ---@param sharding dtlua.parallel.Sharding
 ---@return dt.Tensor whole in the dtype to compute in; `autograd.release` frees its memory
 return function(parameter, sharding)
-  local placements = parameter.placements
+  local placements = parameter.placements --[[@as dt.Placement[] ]]
   placements[sharding.axis] = REPLICATE
   return dt.keep(autograd.gather(parameter, placements, Slot.is_trainable(parameter.dtype) and sharding.dtype or nil))
 end
