@@ -2,6 +2,8 @@
 
 local arity = require "dtlua.base.arity"
 local dt = require "dtlua"
+local generate = require "dtlua.ops.generate"
+local ops = require "dtlua.ops"
 local tensor_methods = require "dtlua.tensor"
 local unordered = require "dtlua.base.unordered"
 
@@ -39,22 +41,29 @@ local CLASSES = {
 
 -- ---- Reading annotations ----
 
-local function source_of(fn)
-  return debug.getinfo(arity.original(fn), "S")
-end
-
 local files = {}
+local GENERATED = ops.source:sub(2)
 
 local function lines_of(path)
   if not files[path] then
     local file, lines = io.open(path, "rb"), {}
-    for line in (file and file:read "*a" or ""):gmatch "([^\n]*)\n?" do
+    for line in (file and file:read "*a" or path == GENERATED and generate.annotations() or ""):gmatch "([^\n]*)\n?" do
       lines[#lines + 1] = line
     end
     files[path] = lines
     if file then file:close() end
   end
   return files[path]
+end
+
+---Where a function's annotations end. Those of an op stand apart from its code.
+local function source_of(fn)
+  fn = arity.original(fn)
+  local info = debug.getinfo(fn, "S")
+  for number, line in ipairs(info.source == ops.source and lines_of(GENERATED) or {}) do
+    if ops.functions[line:match "^function ops%.([%w_]+)"] == fn then info.linedefined = number end
+  end
+  return info
 end
 
 ---Splits "fun(x: a): b and words" after its type.
@@ -128,7 +137,8 @@ local function read_types()
   classes, aliases = {}, {}
   for name in unordered(package.loaded) do
     local path = folder .. (tostring(name):match "^dtlua%.(.*)" or ""):gsub("%.", "/")
-    local lines = #lines_of(path .. ".lua") > 1 and lines_of(path .. ".lua") or lines_of(path .. "/init.lua")
+    local lines = name == "dtlua.ops" and lines_of(GENERATED)
+      or #lines_of(path .. ".lua") > 1 and lines_of(path .. ".lua") or lines_of(path .. "/init.lua")
     for number, line in ipairs(lines) do
       local alias, meaning = line:match "^%-%-%-@alias (%S+) (.*)"
       if alias then aliases[alias] = meaning end

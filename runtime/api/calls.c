@@ -1,54 +1,64 @@
-/* Entry points that run ops. */
+/* The entry points through which Lua runs ops. */
 #include <stdlib.h>
 
 #include "api/entry.h"
-#include "ops/chain.h"
 #include "tensor/replicas.h"
 
-int32_t dt_get_op_info(int32_t index, dt_op_info *info) {
-    const char *family;
-    const dt_op *op = dt_op_at(index, &family);
+const dt_op *dt_describe_next_op(const dt_op *op, dt_op_info *info) {
+    op = dt_op_next(op);
     if (op) {
-        *info = (dt_op_info){op,         op->name,    family, op->domain ? op->domain : "any",
-                             op->inputs, op->internal};
+        *info = (dt_op_info){op->name,
+                             op->family,
+                             op->doc,
+                             op->domain ? op->domain : "any",
+                             op->parameters,
+                             op->results,
+                             op->parameter_count,
+                             op->result_count,
+                             op->in_place};
     }
-    return op != NULL;
+    return op;
 }
 
-static dt_status dispatch(const dt_call *call, dt_tensor **result) {
-    return result ? dt_dispatch(call, result) : dt_dispatch_in_place(call);
-}
-
-/* Only the script's own tensors are compared: those inside an op may have unset padding. A tensor
- * that is written to is compared afterwards, since the write may be what makes it whole. */
-static dt_status dispatch_checked(const dt_call *call, dt_tensor **result) {
-    for (int i = result ? 0 : 1; i < call->count; i++) {
-        DT_TRY(dt_check_replicas(call->operands[i].tensor, "an operand"));
+/* Under --check, only the script's own tensors are compared: those inside an op may have unset
+ * padding. A tensor that is written to is compared afterwards, since the write may make it whole.
+ */
+dt_status dt_call_and_publish(const dt_call *call, dt_handle *results) {
+    for (int i = results ? 0 : 1; dt_config.check && i < call->count; i++) {
+        DT_TRY(dt_check_replicas(call->arguments[i].tensor, "an operand"));
     }
-    DT_TRY(dispatch(call, result));
-    dt_status status = dt_check_replicas(result ? *result : call->operands[0].tensor, "the result");
-    return result ? dt_tensor_yield(status, *result, result) : status;
+    if (!results) {
+        dt_trim_caches();
+        DT_TRY(dt_dispatch_in_place(call));
+        return dt_check_replicas(call->arguments[0].tensor, "the result");
+    }
+    dt_tensor *made[DT_MAX_RESULTS];
+    dt_status status = dt_dispatch(call, made);
+    for (int i = 0, count = status == DT_OK ? call->op->result_count : 0; i < count; i++) {
+        status = status == DT_OK ? dt_check_replicas(made[i], "the result") : status;
+        status = dt_tensor_yield(status, made[i], &made[i]);
+        status = status == DT_OK ? dt_handle_new(made[i], &results[i]) : status;
+    }
+    dt_trim_caches();
+    return status;
 }
 
-static dt_status run_call(const dt_call *call, dt_tensor **result) {
-    return dt_config.check ? dispatch_checked(call, result) : dispatch(call, result);
-}
-
-/* With no `result`, the op writes to its first operand. */
-static dt_status call_op(const dt_op *op, const dt_argument *arguments, int count,
-                         const dt_attributes *attributes, dt_tensor **result) {
-    dt_operand few[DT_MAX_OPERANDS];
-    dt_operand *operands = count > DT_MAX_OPERANDS ? malloc((size_t)count * sizeof *operands) : few;
+dt_status dt_op_call(const dt_op *op, const dt_argument *arguments, int32_t count,
+                     dt_handle *results) {
+    dt_operand few[DT_MAX_PARAMETERS];
+    dt_operand *operands =
+        count > DT_MAX_PARAMETERS ? malloc((size_t)count * sizeof *operands) : few;
     dt_status status = operands ? DT_OK : dt_no_memory();
+    bool complete = true;
     for (int i = 0; status == DT_OK && i < count; i++) {
         status = dt_argument_operand(&arguments[i], &operands[i]);
+        complete &= arguments[i].kind != DT_ARGUMENT_NONE;
     }
     if (status == DT_OK) {
-        dt_call call = {.op = op,
-                        .count = count,
-                        .operands = operands,
-                        .attributes = attributes ? attributes : &dt_no_attributes};
-        status = run_call(&call, result);
+        if (!complete) {
+            dt_fill_defaults(op, operands, count);
+        }
+        status = dt_call_and_publish(&(dt_call){op, count, .arguments = operands}, results);
     }
     if (operands != few) {
         free(operands);
@@ -56,31 +66,8 @@ static dt_status call_op(const dt_op *op, const dt_argument *arguments, int coun
     return status;
 }
 
-dt_status dt_op_call(const dt_op *op, const dt_argument *arguments, int32_t count,
-                     const dt_attributes *attributes, dt_handle *result) {
-    dt_tensor *made = NULL;
-    return dt_publish(call_op(op, arguments, count, attributes, &made), &made, result);
-}
-
-dt_status dt_op_call_in_place(const dt_op *op, const dt_argument *arguments, int32_t count,
-                              const dt_attributes *attributes) {
-    dt_trim_caches();
-    return call_op(op, arguments, count, attributes, NULL);
-}
-
-dt_status dt_apply(const char *op, const dt_handle *inputs, int32_t count, dt_handle *result) {
-    const dt_op *row = dt_op_find(op);
-    if (!row || row->internal || !row->self_contained) {
-        return dt_invalid("there is no op \"%s\" that needs only tensors", op);
-    }
-    if (count < 1 || count > DT_MAX_OPERANDS) {
-        return dt_invalid("%s cannot take %d tensors", op, count);
-    }
-    dt_argument arguments[DT_MAX_OPERANDS];
-    for (int i = 0; i < count; i++) {
-        arguments[i] = (dt_argument){.kind = DT_ARGUMENT_TENSOR, .tensor = inputs[i]};
-    }
-    return dt_op_call(row, arguments, count, NULL, result);
+dt_status dt_op_call_in_place(const dt_op *op, const dt_argument *arguments, int32_t count) {
+    return dt_op_call(op, arguments, count, NULL);
 }
 
 dt_status dt_get_item(dt_handle tensor, const dt_selector *selectors, int32_t count,
@@ -88,25 +75,18 @@ dt_status dt_get_item(dt_handle tensor, const dt_selector *selectors, int32_t co
     dt_tensor *base;
     dt_tensor *view = NULL;
     DT_TRY(dt_handle_get(tensor, &base));
-    static const dt_op *row;
-    dt_call call = {.op = dt_op_cached(&row, "index"),
-                    .attributes = &(dt_attributes){.flag = count},
-                    .selectors = selectors,
-                    DT_OPERANDS(dt_of(base))};
-    return dt_publish(dt_dispatch(&call, &view), &view, result);
+    dt_call call = {
+        DT_ARGUMENTS(dt_of(base), dt_list(3 * (int64_t)count, (const int64_t *)selectors))};
+    return dt_publish(dt_dispatch_named("index", call, &view), &view, result);
 }
 
 dt_status dt_set_item(dt_handle tensor, const dt_selector *selectors, int32_t count,
                       const dt_argument *value) {
     dt_tensor *target;
     dt_operand operand;
-    dt_trim_caches();
     DT_TRY(dt_handle_get(tensor, &target));
     DT_TRY(dt_argument_operand(value, &operand));
-    static const dt_op *row;
-    return run_call(&(dt_call){.op = dt_op_cached(&row, "assign"),
-                               .attributes = &(dt_attributes){.flag = count},
-                               .selectors = selectors,
-                               DT_OPERANDS(dt_of(target), operand)},
-                    NULL);
+    dt_operand part = dt_list(3 * (int64_t)count, (const int64_t *)selectors);
+    return dt_call_and_publish(
+        &(dt_call){dt_op_find("assign"), DT_ARGUMENTS(dt_of(target), operand, part)}, NULL);
 }

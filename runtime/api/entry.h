@@ -3,7 +3,7 @@
 #define DT_API_ENTRY_H
 
 #include "api/private.h"
-#include "ops/op.h"
+#include "dispatch/op.h"
 #include "tensor/handle.h"
 
 /* Ends an entry point that makes a tensor: *tensor is read only after a success. */
@@ -22,12 +22,16 @@ static inline dt_status dt_argument_operand(const dt_argument *argument, dt_oper
         return dt_handle_get(argument->tensor, &operand->tensor);
     }
     operand->scalar = dt_argument_scalar(argument);
+    operand->data = argument->data;
     return DT_OK;
 }
 
 /* A job ends well if every rank has caught the error of a disagreement. A rank that has not gets
  * the error as it leaves. */
 dt_status dt_recover_before_leaving(void);
+
+/* Runs a call that the user made. With no `results`, it writes to its first operand. */
+dt_status dt_call_and_publish(const dt_call *call, dt_handle *results);
 
 dt_status dt_target_spec(const dt_target *target, const dt_spec **result);
 

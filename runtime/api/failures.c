@@ -11,7 +11,7 @@
 #include "comm/postmortem.h"
 #include "comm/progress.h"
 #include "comm/watchdog/watchdog.h"
-#include "ops/factory.h"
+#include "dispatch/factory.h"
 #include "tensor/transfer.h"
 
 /* The script has been given the error of a disagreement, which it may have caught. */

@@ -106,7 +106,8 @@ dt_status dt_unshard(dt_handle tensor, const dt_placement *placements, dt_handle
     DT_TRY(dt_spec_create(spec->mesh, placements, spec->device, spec->dtype, spec->ndim,
                           spec->shape, &goal));
     dt_chain c = {0};
-    dt_operand copy = dt_chain_run(&c, "lend", (dt_call){.goal = goal, DT_OPERANDS(dt_of(x))});
+    dt_operand copy =
+        dt_chain_run(&c, "unshard", (dt_call){.goal = goal, DT_ARGUMENTS(dt_of(x))}, NULL);
     return dt_publish(dt_chain_end(&c, copy, &unsharded), &unsharded, result);
 }
 

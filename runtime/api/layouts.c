@@ -4,7 +4,7 @@
 #include "api/entry.h"
 #include "autograd/local.h"
 #include "comm/comm.h"
-#include "ops/redistribute.h"
+#include "dispatch/redistribute.h"
 #include "reshard/plan.h"
 #include "tensor/border.h"
 #include "tensor/coherence.h"
@@ -72,9 +72,9 @@ dt_status dt_full_tensor(dt_handle tensor, const dt_placement *declared, dt_hand
     DT_TRY(dt_handle_get(tensor, &source));
     dt_chain c = {.status = dt_tensor_check_member(source)};
     dt_spec draft = dt_spec_replicated(source->spec, ~0U);
-    dt_operand whole =
-        dt_chain_run(&c, "redistribute",
-                     (dt_call){.goal = dt_chain_intern(&c, &draft), DT_OPERANDS(dt_of(source))});
+    dt_operand whole = dt_chain_run(
+        &c, "redistribute",
+        (dt_call){.goal = dt_chain_intern(&c, &draft), DT_ARGUMENTS(dt_of(source))}, NULL);
     dt_tensor *plain = NULL;
     if (whole.tensor &&
         dt_chain_adopt(&c, dt_tensor_to_local(whole.tensor, &plain), &plain).tensor) {
@@ -108,16 +108,11 @@ dt_status dt_redistribute_as(dt_handle tensor, const dt_mesh *mesh, const dt_pla
         return dt_invalid("backward_dtype must be a floating-point type, not %s",
                           dt_dtype_name(backward_dtype));
     }
-    static const dt_op *row;
-    dt_attributes how = {.flag = async};
-    if (backward_dtype >= 0) {
-        how.ints[how.count++] = backward_dtype;
-    }
-    dt_call call = {.op = dt_op_cached(&row, "redistribute"),
-                    .attributes = &how,
-                    .goal = goal,
-                    DT_OPERANDS(dt_of(source))};
-    return dt_publish(dt_dispatch(&call, &moved), &moved, result);
+    dt_call call = {.goal = goal,
+                    DT_ARGUMENTS(dt_of(source),
+                                 backward_dtype < 0 ? dt_none() : dt_whole(backward_dtype),
+                                 dt_whole(async))};
+    return dt_publish(dt_dispatch_named("redistribute", call, &moved), &moved, result);
 }
 
 dt_status dt_redistribute(dt_handle tensor, const dt_mesh *mesh, const dt_placement *placements,

@@ -3,14 +3,15 @@
 #ifndef DT_API_PRIVATE_H
 #define DT_API_PRIVATE_H
 
-#include "ops/attributes.h"
+#include "dispatch/parameters.h"
 
 enum {
     DT_ARGUMENT_TENSOR = -1,
     DT_ARGUMENT_BOOL,
     DT_ARGUMENT_INTEGER,
     DT_ARGUMENT_FLOAT,
-    DT_ARGUMENT_COMPLEX
+    DT_ARGUMENT_COMPLEX,
+    DT_ARGUMENT_NONE
 };
 
 typedef struct dt_argument {
@@ -19,6 +20,7 @@ typedef struct dt_argument {
     int64_t integer;
     double real;
     double imag;
+    void *data; /* a generator, or a list whose length is `integer` */
 } dt_argument;
 
 /* Where a new tensor goes. */
@@ -135,22 +137,26 @@ DT_API dt_status dt_local_ranges(dt_handle tensor, int32_t rank, const int64_t *
 /* ---- Ops ---- */
 
 typedef struct dt_op_info {
-    const struct dt_op *op;
     const char *name;
     const char *family;
+    const char *doc;
     const char *domain;
-    int32_t inputs;
-    int32_t internal;
+    const dt_parameter *parameters;
+    const dt_result *results;
+    int32_t parameter_count;
+    int32_t result_count;
+    bool in_place;
 } dt_op_info;
 
-/* Gives 0 past the end of the table. */
-DT_API int32_t dt_get_op_info(int32_t index, dt_op_info *info);
+/* Gives the row after one, or the first after NULL, and describes it. NULL is the end. */
+DT_API const struct dt_op *dt_describe_next_op(const struct dt_op *op, dt_op_info *info);
 
-/* `attributes` may be NULL. */
+/* There is an argument for each parameter, and then the entries of a list of tensors. With no
+ * `results`, the op writes to its first operand. */
 DT_API dt_status dt_op_call(const struct dt_op *op, const dt_argument *arguments, int32_t count,
-                            const dt_attributes *attributes, dt_handle *result);
+                            dt_handle *results);
 DT_API dt_status dt_op_call_in_place(const struct dt_op *op, const dt_argument *arguments,
-                                     int32_t count, const dt_attributes *attributes);
+                                     int32_t count);
 
 DT_API dt_status dt_get_item(dt_handle tensor, const dt_selector *selectors, int32_t count,
                              dt_handle *result);

@@ -2,7 +2,7 @@
 #ifndef DT_API_PRIVATE_PROGRAMS_H
 #define DT_API_PRIVATE_PROGRAMS_H
 
-#include "ops/attributes.h"
+#include "dispatch/parameters.h"
 
 struct dt_program;
 

@@ -2,6 +2,7 @@
 #include "autograd/flow.h"
 
 #include "autograd/gradient.h"
+#include "dispatch/views.h"
 
 dt_status dt_flow_replace(dt_flow *flow, dt_chain *c, dt_operand value) {
     dt_tensor *old = flow->grad;
@@ -35,19 +36,17 @@ static dt_extent extent_of(const dt_spec *spec, int64_t dim, dt_selector selecto
     return lo == 0 && hi == size ? (dt_extent){0} : (dt_extent){dim, lo, hi};
 }
 
-/* A slice or a select has its dim and selector as ints. An index lists a selector for each dim, of
- * which the first that leaves something out is enough to tell the pieces of a split apart. */
+/* The first dim that leaves something out is enough to tell the pieces of a split apart. */
 dt_extent dt_extent_taken(const dt_node *node) {
     const dt_spec *spec = node->inputs[0].spec;
-    const dt_attributes *given = &node->call.attributes;
-    if (given->count > 0) {
-        const int64_t *ints = given->ints;
-        return extent_of(spec, (ints[0] + spec->ndim) % spec->ndim,
-                         (dt_selector){ints[1], ints[2], ints[3]});
-    }
+    dt_operand arguments[DT_MAX_PARAMETERS];
+    dt_call call = dt_node_call(node, arguments);
+    dt_selector selectors[DT_MAX_DIMS];
+    int count = 0;
     dt_extent taken = {0};
-    for (int d = 0; d < given->flag && taken.hi == 0; d++) {
-        taken = extent_of(spec, d, node->call.selectors[d]);
+    (void)dt_selectors_of(&call, spec->ndim, selectors, &count); /* forward has checked them */
+    for (int d = 0; d < count && taken.hi == 0; d++) {
+        taken = extent_of(spec, d, selectors[d]);
     }
     return taken;
 }

@@ -3,7 +3,7 @@
 
 #include <stdlib.h>
 
-#include "ops/derivative.h"
+#include "dispatch/derivative.h"
 
 dt_operand dt_gradient_widen(dt_chain *c, dt_operand grad) {
     if (!grad.tensor || !dt_is_half(grad.tensor->spec->dtype)) {
@@ -48,15 +48,17 @@ dt_operand dt_gradient_add(dt_chain *c, dt_operand a, dt_operand b) {
 
 dt_operand dt_gradient_unbroadcast(dt_chain *c, dt_operand grad, const dt_spec *operand) {
     const dt_spec *had = grad.tensor->spec;
-    dt_attributes dims = {.flag = had->ndim == operand->ndim};
+    int64_t dims[DT_MAX_DIMS];
+    int count = 0;
     for (int d = 0; d < had->ndim; d++) {
         int64_t own = d + operand->ndim - had->ndim;
         if (own < 0 || operand->shape[own] != had->shape[d]) {
-            dims.ints[dims.count++] = d;
+            dims[count++] = d;
         }
     }
-    if (dims.count > 0) {
-        grad = DT_DO_WIDE(c, "sum", &dims, grad);
+    if (count > 0) {
+        grad =
+            DT_DO_WIDE(c, "sum", grad, dt_list(count, dims), dt_whole(had->ndim == operand->ndim));
     }
     return dt_chain_reshape(c, grad, operand->ndim, operand->shape);
 }
@@ -108,18 +110,13 @@ void dt_gradient_derive(dt_chain *c, const dt_node *node, dt_operand grad, dt_te
     }
     const dt_spec **specs = (const dt_spec **)(operands + count);
     bool *wanted = (bool *)(specs + count);
+    dt_call call = dt_node_call(node, operands);
     for (size_t i = 0; i < count; i++) {
         const dt_edge *edge = &node->inputs[i];
-        operands[i] = (dt_operand){saved_value(c, node, i).tensor, edge->scalar};
+        operands[i].tensor = saved_value(c, node, i).tensor;
         specs[i] = edge->spec;
         wanted[i] = edge->node != NULL;
     }
-    dt_call call = {.op = node->call.op,
-                    .count = node->count,
-                    .operands = operands,
-                    .attributes = &node->call.attributes,
-                    .goal = node->spec,
-                    .selectors = node->call.selectors};
     dt_operand result = saved_value(c, node, count);
     if (c->status == DT_OK) {
         call.op->derivative(&(dt_backward){c, &call, specs, wanted, result, grad, grads, so_far});

@@ -3,7 +3,7 @@
 #define DT_AUTOGRAD_GRADIENT_H
 
 #include "autograd/node.h"
-#include "ops/chain.h"
+#include "dispatch/chain.h"
 
 /* Float16 ends at 6e-8, and the gradient of a mean over a large batch is smaller than that. So a
  * float16 tensor's gradient is float32, and only products round it: see ops/scaled_product.h. */

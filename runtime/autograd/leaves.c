@@ -5,7 +5,7 @@
 #include "autograd/gradient.h"
 #include "autograd/record.h"
 #include "base/context.h"
-#include "ops/chain.h"
+#include "dispatch/chain.h"
 #include "tensor/coherence.h"
 
 /* Large enough to hide latency, and small enough to overlap with the rest of backward. */
@@ -273,9 +273,8 @@ static dt_status commit(const dt_pending_grad *entry) {
     if (!had || entry->replaces) {
         return dt_leaf_take(entry->leaf, entry->grad, true);
     }
-    return dt_execute_in_place(&(dt_call){.op = dt_op_find("add"),
-                                          .attributes = &dt_no_attributes,
-                                          DT_OPERANDS(dt_of(had), dt_of(entry->grad))});
+    return dt_execute_in_place(
+        &(dt_call){.op = dt_op_find("add"), DT_ARGUMENTS(dt_of(had), dt_of(entry->grad))});
 }
 
 int64_t dt_unsynced_count(void) {

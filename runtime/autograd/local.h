@@ -8,7 +8,7 @@
 #define DT_AUTOGRAD_LOCAL_H
 
 #include "autograd/node.h"
-#include "ops/chain.h"
+#include "dispatch/chain.h"
 
 /* All zeros is whole on every rank of the job, and is also right for a distributed gradient. */
 typedef struct dt_partial_axes {

@@ -17,8 +17,8 @@ static size_t node_bytes(int count, int saved_count) {
 
 /* NULL for a node of a rare size. */
 static dt_pool *pool_of(int count, int saved_count) {
-    static dt_pool pools[DT_MAX_OPERANDS + 1][DT_MAX_OPERANDS + 2];
-    return count <= DT_MAX_OPERANDS && saved_count <= DT_MAX_OPERANDS + 1
+    static dt_pool pools[DT_MAX_PARAMETERS + 1][DT_MAX_PARAMETERS + 2];
+    return count <= DT_MAX_PARAMETERS && saved_count <= DT_MAX_PARAMETERS + 1
                ? &pools[count][saved_count]
                : NULL;
 }
@@ -58,7 +58,7 @@ static void free_node(dt_node *node) {
     if (node->kind == DT_NODE_LEAF) {
         dt_node_set_grad(node, NULL);
     } else if (node->kind == DT_NODE_OP) {
-        free(node->call.selectors);
+        free(node->call.lists == node->call.few ? NULL : node->call.lists);
     } else if (node->kind == DT_NODE_CUSTOM) {
         for (int i = 0; i < node->custom.count; i++) {
             release_spec(node->custom.results[i]);
@@ -137,6 +137,14 @@ void dt_node_attach(dt_node *node, dt_tensor *tensor) {
     dt_history_release(tensor->history);
     tensor->history = &node->history;
     tensor->rewrites = dt_tensor_origin(tensor)->storage->rewrites;
+}
+
+dt_call dt_node_call(const dt_node *node, dt_operand *room) {
+    for (int i = 0; i < node->count; i++) {
+        room[i] = (dt_operand){.scalar = node->inputs[i].scalar};
+    }
+    dt_lists_restore(node->call.op, room, node->call.lists);
+    return (dt_call){.op = node->call.op, .count = node->count, .arguments = room};
 }
 
 uint64_t dt_node_births(void) {

@@ -4,7 +4,7 @@
 #define DT_AUTOGRAD_NODE_H
 
 #include "autograd/saved.h"
-#include "ops/op.h"
+#include "dispatch/op.h"
 
 typedef enum dt_node_kind {
     DT_NODE_LEAF,
@@ -45,8 +45,8 @@ typedef struct dt_node {
         } leaf;
         struct {
             const dt_op *op;
-            dt_attributes attributes;
-            dt_selector *selectors;
+            int64_t *lists; /* the entries of its lists, in `few` if they fit */
+            int64_t few[DT_MAX_DIMS];
         } call;
         struct {
             const dt_spec *declared; /* by grad_placements, or NULL */
@@ -60,7 +60,7 @@ typedef struct dt_node {
         int output;
     };
 
-    /* An op has one place per operand, and then its result's; a list op has none. */
+    /* An op has one place per argument and then its result's, or none if it saves nothing. */
     int saved_count;
     dt_saved *saved;
     int count;
@@ -92,6 +92,9 @@ void dt_node_set_grad(dt_node *leaf, dt_tensor *grad);
 
 /* Frees what only the node's backward needs. */
 void dt_node_spend(dt_node *node);
+
+/* The call of an op's node, without its tensors. `room` has a place for each argument. */
+dt_call dt_node_call(const dt_node *node, dt_operand *room);
 
 /* How many have been made. */
 uint64_t dt_node_births(void);

@@ -5,7 +5,7 @@
 #include <string.h>
 
 #include "base/context.h"
-#include "ops/derivative.h"
+#include "dispatch/derivative.h"
 #include "tensor/coherence.h"
 
 static bool is_float(const dt_spec *spec) {
@@ -38,28 +38,25 @@ dt_status dt_detach(const dt_tensor *tensor, dt_tensor **result) {
 
 static unsigned values_needed(const dt_call *call) {
     unsigned needed = 0;
-    for (int i = 0; call->op->inputs && i < call->count; i++) {
-        needed |= dt_node_of(call->operands[i].tensor) ? call->op->saves[i] : 0;
+    for (int i = 0; i < call->op->parameter_count; i++) {
+        needed |= dt_node_of(call->arguments[i].tensor) ? call->op->saves[i] : 0;
     }
     return needed;
 }
 
 static dt_status describe_call(const dt_call *call, const dt_tensor *result, dt_node *node) {
     node->call.op = call->op;
-    node->call.attributes = *call->attributes;
-    node->call.attributes.generator = NULL;
-    if (call->selectors && call->attributes->flag > 0) {
-        size_t bytes = (size_t)call->attributes->flag * sizeof(dt_selector);
-        node->call.selectors = malloc(bytes);
-        if (!node->call.selectors) {
-            return dt_no_memory();
-        }
-        memcpy(node->call.selectors, call->selectors, bytes);
+    int64_t length = dt_lists_length(call);
+    node->call.lists =
+        length <= DT_MAX_DIMS ? node->call.few : malloc((size_t)length * sizeof(int64_t));
+    if (!node->call.lists) {
+        return dt_no_memory();
     }
+    dt_lists_store(call, node->call.lists);
     unsigned needed = values_needed(call);
     for (int i = 0; i < node->saved_count - 1; i++) {
-        if ((needed >> i & 1) && call->operands[i].tensor) {
-            DT_TRY(dt_saved_set(call->operands[i].tensor, &node->saved[i]));
+        if ((needed >> i & 1) && call->arguments[i].tensor) {
+            DT_TRY(dt_saved_set(call->arguments[i].tensor, &node->saved[i]));
         }
     }
     return needed & DT_RESULT ? dt_saved_set(result, &node->saved[call->count]) : DT_OK;
@@ -67,7 +64,7 @@ static dt_status describe_call(const dt_call *call, const dt_tensor *result, dt_
 
 static dt_status add_node(const dt_call *call, dt_tensor *result) {
     dt_node *node;
-    DT_TRY(dt_node_new(DT_NODE_OP, result->spec, call->operands, call->count,
+    DT_TRY(dt_node_new(DT_NODE_OP, result->spec, call->arguments, call->count,
                        values_needed(call) ? call->count + 1 : 0, &node));
     dt_status status = describe_call(call, result, node);
     if (status == DT_OK) {
@@ -89,7 +86,7 @@ static dt_status check_differentiable(const dt_spec *result, bool has_derivative
 
 static dt_status record(const dt_call *call, dt_tensor *made) {
     for (int i = 0; i < call->count; i++) {
-        if (call->operands[i].tensor == made) {
+        if (call->arguments[i].tensor == made) {
             return DT_OK;
         }
     }
@@ -97,24 +94,40 @@ static dt_status record(const dt_call *call, dt_tensor *made) {
     return is_float(made->spec) && call->op->derivative ? add_node(call, made) : DT_OK;
 }
 
-static dt_status run(const dt_call *call, dt_tensor **result) {
-    bool needed;
-    DT_TRY(dt_record_needed(call->operands, call->count, &needed));
-    if (!needed) {
-        return dt_execute(call, result);
+static dt_status check_attributes(const dt_call *call) {
+    for (int i = 0; i < call->op->parameter_count; i++) {
+        if (call->op->parameters[i].run_time && dt_node_of(call->arguments[i].tensor)) {
+            return dt_invalid("no gradient passes to %s; if it needs none, detach() it",
+                              call->op->parameters[i].name);
+        }
     }
-    dt_tensor *made = NULL;
+    return DT_OK;
+}
+
+static dt_status run(const dt_call *call, dt_tensor **results) {
+    bool needed;
+    DT_TRY(dt_record_needed(call->arguments, call->count, &needed));
+    if (!needed) {
+        return dt_execute(call, results);
+    }
+    DT_TRY(check_attributes(call));
+    dt_tensor *made[DT_MAX_RESULTS] = {NULL};
     dt_record_enable(call->op->compose && !call->op->derivative);
-    dt_status status = dt_execute(call, &made);
+    dt_status status = dt_execute(call, made);
     dt_record_enable(true);
-    return dt_tensor_yield(status == DT_OK ? record(call, made) : status, made, result);
+    DT_TRY(status);
+    status = record(call, made[0]);
+    for (int i = 0; i < call->op->result_count; i++) {
+        dt_tensor_yield(status, made[i], &results[i]);
+    }
+    return status;
 }
 
 /* ---- Writes ---- */
 
 /* The target gets a new history. Other views of its memory cannot, so they are marked as behind. */
 static dt_status overwrite(const dt_call *assignment, const dt_call *as_recorded) {
-    dt_tensor *target = assignment->operands[0].tensor;
+    dt_tensor *target = assignment->arguments[0].tensor;
     dt_record_enable(false);
     dt_status status = dt_execute_in_place(assignment);
     dt_record_enable(true);
@@ -125,35 +138,32 @@ static dt_status overwrite(const dt_call *assignment, const dt_call *as_recorded
 
 /* x:mul_(y) is recorded as x = x * y, with a copy of the old x if the derivative reads it. */
 static dt_status compute_and_overwrite(const dt_call *call) {
-    dt_tensor *target = call->operands[0].tensor;
+    dt_tensor *target = call->arguments[0].tensor;
     dt_chain c = {.status = dt_check_in_place(call)};
-    dt_operand operands[DT_MAX_OPERANDS];
+    dt_operand operands[DT_MAX_PARAMETERS];
     unsigned needed = values_needed(call);
     for (int i = 0; c.status == DT_OK && i < call->count; i++) {
-        dt_operand operand = call->operands[i];
+        dt_operand operand = call->arguments[i];
         bool doomed =
             operand.tensor && (needed >> i & 1) &&
             dt_tensor_origin(operand.tensor)->storage == dt_tensor_origin(target)->storage;
         operands[i] = doomed ? DT_DO(&c, "clone", operand) : operand;
     }
-    dt_operand value = dt_chain_run(
-        &c, call->op->name,
-        (dt_call){.count = call->count, .operands = operands, .attributes = call->attributes});
+    dt_operand value = dt_chain_run(&c, call->op->name,
+                                    (dt_call){.count = call->count, .arguments = operands}, NULL);
     if (c.status == DT_OK) {
         dt_call assignment = {.op = dt_op_find("assign"),
-                              .attributes = &dt_no_attributes,
-                              DT_OPERANDS(dt_of(target), value)};
-        dt_call copy = {
-            .op = dt_op_find("clone"), .attributes = &dt_no_attributes, DT_OPERANDS(value)};
+                              DT_ARGUMENTS(dt_of(target), value, dt_none())};
+        dt_call copy = {.op = dt_op_find("clone"), DT_ARGUMENTS(value)};
         c.status = overwrite(&assignment, &copy);
     }
     return dt_chain_end(&c, value, NULL);
 }
 
 static dt_status run_in_place(const dt_call *call) {
-    const dt_tensor *target = call->operands[0].tensor;
+    const dt_tensor *target = call->arguments[0].tensor;
     bool needed;
-    DT_TRY(dt_record_needed(call->operands, call->count, &needed));
+    DT_TRY(dt_record_needed(call->arguments, call->count, &needed));
     if (needed) {
         DT_TRY(check_differentiable(target->spec, true));
     }

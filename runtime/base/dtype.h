@@ -17,7 +17,8 @@ typedef enum dt_kind {
     DT_KIND_BOOL,
     DT_KIND_INTEGER,
     DT_KIND_FLOAT,
-    DT_KIND_COMPLEX
+    DT_KIND_COMPLEX,
+    DT_KIND_NONE /* of an argument that is left out */
 } dt_kind;
 
 typedef struct dt_dtype_traits {

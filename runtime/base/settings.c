@@ -29,6 +29,7 @@ dt_status dt_settings_load(void) {
     double check = 0;
     double shared_memory = 1;
     double chunk_bytes = 128 << 10;
+    double fast_kernels = 1;
     double tf32 = 0;
     double cuda_cache = 1;
     DT_TRY(read_number("DTLUA_THREADS", 1, 4096, true, &threads));
@@ -37,6 +38,7 @@ dt_status dt_settings_load(void) {
     DT_TRY(read_number("DTLUA_CHECK", 0, 1, true, &check));
     DT_TRY(read_number("DTLUA_SHARED_MEMORY", 0, 1, true, &shared_memory));
     DT_TRY(read_number("DTLUA_CHUNK_BYTES", 8, 1 << 28, true, &chunk_bytes));
+    DT_TRY(read_number("DTLUA_FAST_KERNELS", 0, 1, true, &fast_kernels));
     DT_TRY(read_number("DTLUA_TF32", 0, 1, true, &tf32));
     DT_TRY(read_number("DTLUA_CUDA_CACHE", 0, 1, true, &cuda_cache));
     const char *cuda_module = getenv("DTLUA_CUDA_MODULE");
@@ -52,6 +54,7 @@ dt_status dt_settings_load(void) {
         .shared_memory = shared_memory != 0,
         .chunk_bytes = (size_t)chunk_bytes / 8 * 8, /* no element straddles two chunks */
         .cuda_module = cuda_module && *cuda_module ? cuda_module : NULL,
+        .fast_kernels = fast_kernels != 0,
         .tf32 = tf32 != 0,
         .cuda_cache = cuda_cache != 0,
     };

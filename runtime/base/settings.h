@@ -16,6 +16,7 @@ typedef struct dt_settings {
     size_t chunk_bytes;      /* the most data in one message */
     const char *trace;       /* the file, or NULL */
     const char *cuda_module; /* NULL for the one beside the library */
+    bool fast_kernels;       /* off, the ops that have a fallback run that */
     bool tf32;               /* whether float32 products on CUDA may use TF32 */
     bool cuda_cache;         /* off, every block has its own bounds, for a memory checker */
 } dt_settings;

@@ -74,4 +74,11 @@ DT_EVERYWHERE double dt_turn_frequency(double theta, int64_t pair, int64_t pairs
     return 1 / pow(theta, (double)pair / (double)pairs);
 }
 
+/* An RMS norm that is given no eps takes the machine epsilon of its math dtype. */
+static inline double dt_norm_eps(dt_scalar given, dt_dtype dtype) {
+    return given.kind != DT_KIND_NONE ? dt_scalar_real(given)
+           : dtype == DT_FLOAT64      ? 0x1p-52
+                                      : 0x1p-23;
+}
+
 #endif

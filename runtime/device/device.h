@@ -25,6 +25,27 @@ typedef struct dt_array {
     int64_t stride[DT_MAX_DIMS];
 } dt_array;
 
+/* Stretches an array to a shape, aligning their last dims. */
+static inline void dt_array_broadcast(dt_array *array, int ndim, const int64_t *shape) {
+    int added = ndim - array->ndim;
+    for (int d = ndim - 1; d >= 0; d--) {
+        bool kept = d >= added && array->shape[d - added] == shape[d];
+        array->stride[d] = kept ? array->stride[d - added] : 0;
+        array->shape[d] = shape[d];
+    }
+    array->ndim = (int16_t)ndim;
+}
+
+static inline void dt_array_insert_dim(dt_array *array, int dim) {
+    for (int d = array->ndim; d > dim; d--) {
+        array->shape[d] = array->shape[d - 1];
+        array->stride[d] = array->stride[d - 1];
+    }
+    array->stride[dim] = dim < array->ndim ? array->stride[dim + 1] * array->shape[dim + 1] : 1;
+    array->shape[dim] = 1;
+    array->ndim++;
+}
+
 typedef enum dt_pattern_kind {
     DT_PATTERN_ARANGE,   /* a + i * b; in int64 if both are integers, otherwise in float64 */
     DT_PATTERN_LINSPACE, /* from a to b in float64, counted from the nearer end: both are exact */
@@ -67,6 +88,9 @@ typedef struct dt_device {
 
     /* NULL if launching kernels one by one costs nothing extra. */
     const struct dt_graphs *graphs;
+
+    /* The list of its kernels beyond the core ones below: see launch.h. */
+    struct dt_fast_kernel *const *fast_kernels;
 
     /* How much memory of its own it has, once started. */
     size_t memory_bytes;
@@ -148,39 +172,6 @@ typedef struct dt_device {
     /* `out` (dense, int64) gets the indices that sort `in`, which is not complex, along a dim; only
      * the first ones, if it is shorter there. NaN is the largest, and equals keep their order. */
     dt_status (*sort)(const dt_array *out, const dt_array *in, int dim, bool descending);
-
-    /* The next six take one float dtype, except that `weight`, `bias` and `mask` may have their
-     * own. `out` is dense. */
-
-    dt_status (*softmax)(const dt_array *out, const dt_array *in, int dim, bool logarithm);
-
-    /* Over the last dim: layer norm if `center`, else RMS norm. Weight and bias may be NULL. */
-    dt_status (*normalize)(const dt_array *out, const dt_array *in, const dt_array *weight,
-                           const dt_array *bias, double epsilon, bool center);
-
-    /* The gradient of normalize's `in`, given that of its `out`. */
-    dt_status (*normalize_backward)(const dt_array *out, const dt_array *grad, const dt_array *in,
-                                    const dt_array *weight, double epsilon, bool center);
-
-    /* Turns each pair in[..., t, j] and in[..., t, j + d / 2], where d is even, by the angle
-     * position * (1 / theta^(2j / d)), or back if `inverse`. The position is `offset` plus the
-     * global index of t in `piece`. The quotient, and then the product, are rounded to the math
-     * dtype. */
-    dt_status (*rotate)(const dt_array *out, const dt_array *in, const dt_piece *piece,
-                        int64_t offset, double theta, bool inverse);
-
-    /* q [b, h, t, d], k [b, g, s, d] and v [b, g, s, e] give out [b, h, t, e], where head i uses
-     * group i / (h / g). `mask` is NULL or [b, h, t, s]: bools that allow, or floats to add. If
-     * `causal`, query i sees keys up to i + s - t. A query that sees no key gives zeros. */
-    dt_status (*attention)(const dt_array *out, const dt_array *q, const dt_array *k,
-                           const dt_array *v, const dt_array *mask, double scale, bool causal);
-
-    /* The gradients of q, k and v under no mask, given that of attention's `out`. Those of k and v
-     * are for each head: [b, h, s, d] and [b, h, s, e]. All three have the math dtype, and a head's
-     * part of each is dense. No array is empty, and if `causal`, t is at most s. */
-    dt_status (*attention_backward)(const dt_array grads[3], const dt_array *grad,
-                                    const dt_array *q, const dt_array *k, const dt_array *v,
-                                    double scale, bool causal);
 
     /* Fills the dense `out` with the elements of `piece`. */
     dt_status (*generate)(const dt_array *out, const dt_piece *piece, const dt_pattern *pattern);

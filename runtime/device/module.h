@@ -3,13 +3,13 @@
 #define DT_DEVICE_MODULE_H
 
 #include "device/collective_backend.h"
-#include "device/device.h"
+#include "device/launch.h"
 
 /* The sizes catch most modules from another build whose version nobody raised. */
 #define DT_MODULE_ENTRY dt_module_open_v1
-#define DT_MODULE_LAYOUT                                                                 \
-    ((uint64_t)sizeof(dt_device) << 32 | (uint64_t)sizeof(dt_collective_backend) << 16 | \
-     DT_FORMULA_COUNT)
+#define DT_MODULE_LAYOUT                                                     \
+    ((uint64_t)sizeof(dt_launch) << 48 | (uint64_t)sizeof(dt_device) << 32 | \
+     (uint64_t)sizeof(dt_collective_backend) << 16 | DT_FORMULA_COUNT)
 
 typedef struct dt_module_host {
     uint64_t layout;

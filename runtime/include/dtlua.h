@@ -22,8 +22,10 @@ extern "C" {
 #define DT_API __attribute__((visibility("default")))
 
 enum {
-    DT_MAX_DIMS = 8, /* of a tensor */
-    DT_MAX_AXES = 8  /* of a mesh */
+    DT_MAX_DIMS = 8,        /* of a tensor */
+    DT_MAX_AXES = 8,        /* of a mesh */
+    DT_MAX_PARAMETERS = 12, /* of an op; one of them may be a list of any length */
+    DT_MAX_RESULTS = 4      /* of an op */
 };
 
 typedef int32_t dt_status;
@@ -162,9 +164,41 @@ DT_API dt_status dt_to_local(dt_handle tensor, dt_handle *result);
 DT_API dt_status dt_redistribute(dt_handle tensor, const dt_mesh *mesh,
                                  const dt_placement *placements, dt_handle *result);
 
-/* Runs an op that needs only tensors, such as "add", "matmul" or "sum" (over all dims). */
+/* ---- Ops ---- */
+
+/* Runs an op on its tensors, in order, with the defaults of its other parameters: "add", "matmul",
+ * or "sum" over all dims. */
 DT_API dt_status dt_apply(const char *op, const dt_handle *inputs, int32_t count,
                           dt_handle *result);
+
+/* The kinds of dt_value, and the fields that each uses. */
+enum {
+    DT_VALUE_TENSOR,   /* tensor */
+    DT_VALUE_TENSORS,  /* tensors, count */
+    DT_VALUE_INTEGER,  /* integer; also for a dtype */
+    DT_VALUE_INTEGERS, /* integers, count */
+    DT_VALUE_REAL,     /* real */
+    DT_VALUE_BOOLEAN,  /* integer */
+    DT_VALUE_TEXT      /* text, for a choice such as "mean" */
+};
+
+/* An argument of an op. Without a name, it goes to the parameter after the previous argument's. */
+typedef struct dt_value {
+    const char *name;
+    int32_t kind;
+    int32_t count;
+    dt_handle tensor;
+    int64_t integer;
+    double real;
+    const char *text;
+    const dt_handle *tensors;
+    const int64_t *integers;
+} dt_value;
+
+/* Runs any op of the reference, whose options are parameters here. `results` has room for exactly
+ * the op's results. A name that ends in "_" writes to the first tensor, and has none. */
+DT_API dt_status dt_apply_with(const char *op, const dt_value *arguments, int32_t count,
+                               dt_handle *results, int32_t result_count);
 
 /* ---- Sharing the memory of plain tensors, without a copy ---- */
 

@@ -1,7 +1,7 @@
 /* Finding the inputs that ranks must share, and hashing them. */
 #include "ir/inputs.h"
 
-#include "ops/factory.h"
+#include "dispatch/factory.h"
 #include "tensor/identity.h"
 #include "tensor/replicas.h"
 

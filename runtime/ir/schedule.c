@@ -2,7 +2,7 @@
 #include "ir/schedule.h"
 
 #include "comm/comm.h"
-#include "ops/factory.h"
+#include "dispatch/factory.h"
 
 enum {
     ALIGNMENT = 256,

@@ -1,22 +1,21 @@
 /* Element-wise ops: arithmetic, functions, comparisons, selection and casts. */
-#include <math.h>
+#include "dispatch/derivative.h"
+#include "dispatch/steps.h"
 
-#include "ops/derivative.h"
-#include "ops/steps.h"
+static bool has_operand(const dt_call *call, int position) {
+    return dt_is_operand(&call->op->parameters[position]) &&
+           dt_is_given(&call->arguments[position]);
+}
 
-static dt_status broadcasting(const dt_call *call, dt_text *text) {
-    for (int i = 0; i < call->count; i++) {
-        dt_text_add(text, i ? ",..." : "...");
+static dt_status apply(dt_launch *work, dt_formula formula, int count) {
+    for (int i = 0; i < count; i++) {
+        dt_array_broadcast(&work->inputs[i], work->results->ndim, work->results->shape);
     }
-    dt_text_add(text, "->...");
-    return DT_OK;
+    return work->device->map(formula, work->math, work->results, work->inputs);
 }
 
 static dt_status map(dt_launch *work) {
-    for (int i = 0; i < work->call->count; i++) {
-        dt_array_broadcast(&work->inputs[i], work->out.ndim, work->out.shape);
-    }
-    return work->device->map(work->call->op->formula, work->math, &work->out, work->inputs);
+    return apply(work, work->call->op->formula, work->call->count);
 }
 
 /* ---- Dtype rules ---- */
@@ -27,7 +26,10 @@ static dt_dtype promote_from(const dt_call *call, int first) {
     static const dt_dtype of_number[] = {DT_BOOL, DT_INT64, DT_FLOAT32, DT_COMPLEX64};
     dt_dtype tiers[3] = {-1, -1, -1};
     for (int i = first; i < call->count; i++) {
-        const dt_operand *operand = &call->operands[i];
+        const dt_operand *operand = &call->arguments[i];
+        if (!has_operand(call, i)) {
+            continue;
+        }
         int tier = !operand->tensor ? 2 : operand->tensor->spec->ndim == 0;
         dt_dtype dtype =
             operand->tensor ? operand->tensor->spec->dtype : of_number[operand->scalar.kind];
@@ -43,7 +45,8 @@ static dt_dtype promote_from(const dt_call *call, int first) {
     return result;
 }
 
-static dt_status settle(const dt_call *call, dt_dtype common, dt_dtype out, dt_typing *typing) {
+static dt_status resolve_dtypes(const dt_call *call, dt_dtype common, dt_dtype out,
+                                dt_typing *typing) {
     enum {
         ALL = 1,
         INEXACT = 1,
@@ -65,7 +68,7 @@ static dt_status settle(const dt_call *call, dt_dtype common, dt_dtype out, dt_t
 
 static dt_status promoted(const dt_call *call, dt_typing *typing) {
     dt_dtype common = promote_from(call, 0);
-    return settle(call, common, common, typing);
+    return resolve_dtypes(call, common, common, typing);
 }
 
 static dt_status numeric(const dt_call *call, dt_typing *typing) {
@@ -83,14 +86,14 @@ static dt_status magnitude(const dt_call *call, dt_typing *typing) {
 static dt_status floating(const dt_call *call, dt_typing *typing) {
     dt_dtype common = promote_from(call, 0);
     common = dt_dtype_kind(common) < DT_KIND_FLOAT ? DT_FLOAT32 : common;
-    return settle(call, common, common, typing);
+    return resolve_dtypes(call, common, common, typing);
 }
 
 static dt_status comparing(const dt_call *call, dt_typing *typing) {
-    DT_TRY(settle(call, promote_from(call, 0), DT_BOOL, typing));
+    DT_TRY(resolve_dtypes(call, promote_from(call, 0), DT_BOOL, typing));
     /* An operand that did not count in the promotion may not fit: 300 is not the uint8 44. */
     for (int i = 0; dt_dtype_kind(typing->common) == DT_KIND_INTEGER && i < call->count; i++) {
-        if (!call->operands[i].tensor || dt_input(call, i)->dtype > typing->common) {
+        if (!call->arguments[i].tensor || dt_input(call, i)->dtype > typing->common) {
             typing->math = DT_INT64;
         }
     }
@@ -98,11 +101,11 @@ static dt_status comparing(const dt_call *call, dt_typing *typing) {
 }
 
 static dt_status logical(const dt_call *call, dt_typing *typing) {
-    return settle(call, DT_BOOL, DT_BOOL, typing);
+    return resolve_dtypes(call, DT_BOOL, DT_BOOL, typing);
 }
 
 static dt_status check_condition(const dt_call *call, int index) {
-    const dt_operand *condition = &call->operands[index];
+    const dt_operand *condition = &call->arguments[index];
     if (condition->tensor ? condition->tensor->spec->dtype != DT_BOOL
                           : condition->scalar.kind != DT_KIND_BOOL) {
         return dt_invalid("the condition must be bool; make one with x:ne(0)");
@@ -113,29 +116,29 @@ static dt_status check_condition(const dt_call *call, int index) {
 static dt_status choosing(const dt_call *call, dt_typing *typing) {
     DT_TRY(check_condition(call, 0));
     dt_dtype common = promote_from(call, 1);
-    return settle(call, common, common, typing);
+    return resolve_dtypes(call, common, common, typing);
 }
 
 static dt_status masking(const dt_call *call, dt_typing *typing) {
     DT_TRY(check_condition(call, 1));
-    if (!call->operands[0].tensor) {
+    if (!call->arguments[0].tensor) {
         return dt_invalid("needs a tensor to fill");
     }
-    return settle(call, dt_input(call, 0)->dtype, dt_input(call, 0)->dtype, typing);
+    return resolve_dtypes(call, dt_input(call, 0)->dtype, dt_input(call, 0)->dtype, typing);
 }
 
 /* Sums and products wrap around, as in PyTorch. Elsewhere a wrapped number would be wrong. */
 static dt_status numbers_fit(const dt_call *call, const dt_typing *typing) {
     for (int i = 0; i < call->count; i++) {
-        if (!call->operands[i].tensor) {
-            DT_TRY(dt_scalar_check(call->operands[i].scalar, typing->common));
+        if (!call->arguments[i].tensor && has_operand(call, i)) {
+            DT_TRY(dt_scalar_check(call->arguments[i].scalar, typing->common));
         }
     }
     return DT_OK;
 }
 
 static dt_status exponent_fits(const dt_call *call, const dt_typing *typing) {
-    const dt_operand *exponent = &call->operands[1];
+    const dt_operand *exponent = &call->arguments[1];
     if (!exponent->tensor && dt_dtype_kind(typing->common) == DT_KIND_INTEGER &&
         exponent->scalar.integer < 0) {
         return dt_invalid("integers have no negative powers; cast with to(\"float32\") first");
@@ -145,7 +148,7 @@ static dt_status exponent_fits(const dt_call *call, const dt_typing *typing) {
 
 /* Checked here too, so that ranks with empty pieces fail with the others. */
 static dt_status divisor_fits(const dt_call *call, const dt_typing *typing) {
-    const dt_operand *divisor = &call->operands[1];
+    const dt_operand *divisor = &call->arguments[1];
     if (!divisor->tensor && dt_dtype_kind(typing->common) == DT_KIND_INTEGER &&
         divisor->scalar.integer == 0) {
         return dt_invalid("integer division by zero");
@@ -163,29 +166,41 @@ static dt_status masked_fill(dt_launch *work) {
     return map(work);
 }
 
-/* flag: use the tanh approximation */
 static dt_status gelu(dt_launch *work) {
-    dt_formula formula = work->call->attributes->flag ? DT_FORMULA_gelu_tanh : DT_FORMULA_gelu;
-    return work->device->map(formula, work->math, &work->out, work->inputs);
+    return apply(
+        work, dt_integer_of(work->call, "approximate") ? DT_FORMULA_gelu_tanh : DT_FORMULA_gelu, 1);
 }
 
-/* flag: the dtype */
+static dt_status bounds_fit(const dt_call *call, const dt_typing *typing) {
+    return has_operand(call, 1) || has_operand(call, 2)
+               ? numbers_fit(call, typing)
+               : dt_invalid("needs a lower or an upper bound");
+}
+
+static dt_status clamp(dt_launch *work) {
+    if (!has_operand(work->call, 1)) {
+        work->inputs[1] = work->inputs[2];
+        return apply(work, DT_FORMULA_minimum, 2);
+    }
+    return has_operand(work->call, 2) ? map(work) : apply(work, DT_FORMULA_maximum, 2);
+}
+
 static dt_status casting(const dt_call *call, dt_typing *typing) {
-    dt_dtype dtype = call->attributes->flag;
+    dt_dtype dtype = (dt_dtype)dt_integer_of(call, "dtype");
     *typing = (dt_typing){dtype, dtype, dtype};
     return dt_check_dtype(dtype);
 }
 
 static dt_status convert(dt_launch *work) {
-    return work->device->copy(&work->out, work->inputs);
+    return work->device->copy(work->results, work->inputs);
 }
 
 /* ---- Derivatives. X, Y and Z are the operands. ---- */
 
 #define DO(name, ...) DT_DO(b->chain, name, __VA_ARGS__)
-#define X (b->call->operands[0])
-#define Y (b->call->operands[1])
-#define Z (b->call->operands[2])
+#define X (b->call->arguments[0])
+#define Y (b->call->arguments[1])
+#define Z (b->call->arguments[2])
 #define GRADIENT(index, value) (b->grads[index] = b->wanted[index] ? (value) : (dt_operand){0})
 #define WHERE(mask) DO("where", mask, b->grad, dt_number(0))
 #define EXCEPT_WHERE(mask) DO("where", mask, dt_number(0), b->grad)
@@ -211,8 +226,8 @@ BINARY(div, DO("div", b->grad, Y), TIMES(DO("neg", DO("div", DO("div", X, Y), Y)
 /* How often y goes into x. x / y could round up to a whole number, as 1 / 0.1 does to 10 where the
  * remainder says 9. Without the remainder, the quotient is as good as whole. */
 static dt_operand whole_quotient(dt_backward *b) {
-    dt_operand x = dt_chain_widen(b->chain, dt_chain_settle(b->chain, X));
-    dt_operand y = dt_chain_widen(b->chain, dt_chain_settle(b->chain, Y));
+    dt_operand x = dt_chain_widen(b->chain, dt_chain_reduce_partials(b->chain, X));
+    dt_operand y = dt_chain_widen(b->chain, dt_chain_reduce_partials(b->chain, Y));
     dt_operand multiple = DO("sub", x, DO("remainder", x, y));
     return DO("floor", DO("add", DO("div", multiple, y), dt_number(0.5)));
 }
@@ -233,7 +248,8 @@ UNARY(tanh, TIMES(DO("sub", dt_number(1), SQUARE(b->result))))
 UNARY(erf, TIMES(SCALED(DO("exp", DO("neg", SQUARE(X))), M_2_SQRTPI)))
 UNARY(sigmoid, TIMES(DO("mul", b->result, DO("sub", dt_number(1), b->result))))
 UNARY(silu, DO("silu_backward", b->grad, X))
-UNARY(gelu, DO(b->call->attributes->flag ? "gelu_tanh_backward" : "gelu_backward", b->grad, X))
+UNARY(gelu, DO(dt_integer_of(b->call, "approximate") ? "gelu_tanh_backward" : "gelu_backward",
+               b->grad, X))
 
 /* x^0 is flat in x, and 0^y in y, though the general formulas give NaN there. */
 static void derive_pow(dt_backward *b) {
@@ -260,21 +276,18 @@ static void derive_pow(dt_backward *b) {
     }
 }
 
-/* flag: a tie gives x the whole gradient, as in a clamp with one bound, and not half of it */
 static void derive_extreme(dt_backward *b) {
     bool largest = b->call->op->formula == DT_FORMULA_maximum;
     dt_operand loses = DO(largest ? "lt" : "gt", X, Y);
-    if (b->call->attributes->flag) {
-        GRADIENT(0, EXCEPT_WHERE(loses));
-        GRADIENT(1, WHERE(loses));
-        return;
-    }
     dt_operand shared = DO("where", DO("eq", X, Y), SCALED(b->grad, 0.5), b->grad);
     GRADIENT(0, DO("where", loses, dt_number(0), shared));
     GRADIENT(1, DO("where", DO(largest ? "gt" : "lt", X, Y), dt_number(0), shared));
 }
 
 static dt_operand is_below(dt_backward *b, dt_operand low, dt_operand high) {
+    if (!dt_is_given(&low) || !dt_is_given(&high)) {
+        return dt_whole(false);
+    }
     if (low.tensor || high.tensor) {
         return DO("lt", low, high);
     }
@@ -303,21 +316,25 @@ static void derive_masked_fill(dt_backward *b) {
 
 /* ---- The table ---- */
 
-#define ROW(op, count, rule, ...)                                                \
-    {                                                                            \
-        .name = #op, .inputs = (count), .numbers = true, .self_contained = true, \
-        .signature = broadcasting, .typing = (rule), __VA_ARGS__                 \
-    }
-#define MAP(op, count, rule, ...) \
-    ROW(op, count, rule, .kernel = map, .formula = DT_FORMULA_##op, __VA_ARGS__)
-#define SLOPE(op) MAP(op, 2, floating, .internal = true)
+#define OF_X .signature = "...->...", .parameters = DT_PARAMETERS(DT_OPERAND("x"))
+#define OF_X_AND_Y \
+    .signature = "...,...->...", .parameters = DT_PARAMETERS(DT_OPERAND("x"), DT_OPERAND("y"))
+#define OF_THREE(...) .signature = "...,...,...->...", .parameters = DT_PARAMETERS(__VA_ARGS__)
+
+#define FORMULA(op, rule, text) \
+    .name = #op, .doc = (text), .typing = (rule), .formula = DT_FORMULA_##op
+#define MAP(op, operands, rule, text, ...) \
+    { FORMULA(op, rule, text), operands, .kernel = map, .in_place = true, __VA_ARGS__ }
+#define SLOPE(op) \
+    { FORMULA(op, floating, NULL), OF_X_AND_Y, .kernel = map }
 #define DERIVE(op, ...) .derivative = derive_##op, .saves = {__VA_ARGS__}
 
-static const dt_op rows[] = {
-    /* The cast is first, for dt_cast. With the dtype unchanged it is a copy, so Partials pass. */
+static dt_op rows[] = {
+    /* With the dtype unchanged it is a copy, so Partials pass. */
     {.name = "to",
-     .inputs = 1,
-     .signature = broadcasting,
+     .doc = "Casts to a dtype.",
+     .parameters = DT_PARAMETERS(DT_TENSOR("x"), DT_DTYPE("dtype")),
+     .signature = "...->...",
      .typing = casting,
      .kernel = convert,
      .passes = DT_ANY_REDUCTION,
@@ -325,62 +342,78 @@ static const dt_op rows[] = {
      .exact = true,
      .derivative = dt_pass_gradient,
      .any_precision = true},
-    MAP(add, 2, promoted, .passes = DT_LINEAR, .joins = 3, DERIVE(add, 0)),
-    MAP(sub, 2, numeric, .passes = DT_LINEAR, .joins = 3, DERIVE(sub, 0)),
-    MAP(mul, 2, promoted, .passes = DT_LINEAR, .scales = 3, .multiplies = true, DERIVE(mul, 2, 1)),
-    MAP(div, 2, floating, .domain = "nonzero", DERIVE(div, 2, 3)),
-    MAP(pow, 2, numeric, .check_numbers = exponent_fits, .domain = "positive",
-        DERIVE(pow, 3, 3 | DT_RESULT)),
-    MAP(remainder, 2, numeric, .check_numbers = divisor_fits, .domain = "nonzero",
-        DERIVE(remainder, 0, 3)),
-    MAP(maximum, 2, promoted, .check_numbers = numbers_fit, .passes = 1U << DT_MAX, .joins = 3,
-        .exact = true, DERIVE(extreme, 3, 3)),
-    MAP(minimum, 2, promoted, .check_numbers = numbers_fit, .passes = 1U << DT_MIN, .joins = 3,
-        .exact = true, DERIVE(extreme, 3, 3)),
-    MAP(neg, 1, numeric, .passes = DT_LINEAR, .joins = 1, .exact = true, DERIVE(neg, 0)),
-    MAP(abs, 1, magnitude, DERIVE(abs, 1)),
-    MAP(floor, 1, numeric, DERIVE(floor, 0)),
-    MAP(relu, 1, numeric, DERIVE(relu, DT_RESULT)),
-    MAP(exp, 1, floating, DERIVE(exp, DT_RESULT)),
-    MAP(log, 1, floating, .domain = "positive", DERIVE(log, 1)),
-    MAP(sqrt, 1, floating, .domain = "positive", DERIVE(sqrt, DT_RESULT)),
-    MAP(rsqrt, 1, floating, .domain = "positive", DERIVE(rsqrt, DT_RESULT)),
-    MAP(sin, 1, floating, DERIVE(sin, 1)),
-    MAP(cos, 1, floating, DERIVE(cos, 1)),
-    MAP(tanh, 1, floating, DERIVE(tanh, DT_RESULT)),
-    MAP(erf, 1, floating, DERIVE(erf, 1)),
-    MAP(sigmoid, 1, floating, DERIVE(sigmoid, DT_RESULT)),
-    MAP(silu, 1, floating, DERIVE(silu, 1)),
-    ROW(gelu, 1, floating, .kernel = gelu, .formula = DT_FORMULA_gelu, DERIVE(gelu, 1)),
+    MAP(add, OF_X_AND_Y, promoted,
+        "The sum, as `x + y`. Like all element-wise ops, it broadcasts and promotes as in PyTorch.",
+        .passes = DT_LINEAR, .joins = 3, DERIVE(add, 0)),
+    MAP(sub, OF_X_AND_Y, numeric, "The difference, as `x - y`.", .passes = DT_LINEAR, .joins = 3,
+        DERIVE(sub, 0)),
+    MAP(mul, OF_X_AND_Y, promoted, "The element-wise product, as `x * y`.", .passes = DT_LINEAR,
+        .scales = 3, .multiplies = true, DERIVE(mul, 2, 1)),
+    MAP(div, OF_X_AND_Y, floating, "The quotient, as `x / y`. Integers give a float.",
+        .domain = "nonzero", DERIVE(div, 2, 3)),
+    MAP(pow, OF_X_AND_Y, numeric, "x to the power y, as `x ^ y`.", .check_numbers = exponent_fits,
+        .domain = "positive", DERIVE(pow, 3, 3 | DT_RESULT)),
+    MAP(remainder, OF_X_AND_Y, numeric, "The remainder with the sign of y, as `x % y`.",
+        .check_numbers = divisor_fits, .domain = "nonzero", DERIVE(remainder, 0, 3)),
+    MAP(maximum, OF_X_AND_Y, promoted, "The larger of each pair of elements. NaN wins.",
+        .check_numbers = numbers_fit, .passes = 1U << DT_MAX, .joins = 3, .exact = true,
+        DERIVE(extreme, 3, 3)),
+    MAP(minimum, OF_X_AND_Y, promoted, "The smaller of each pair of elements. NaN wins.",
+        .check_numbers = numbers_fit, .passes = 1U << DT_MIN, .joins = 3, .exact = true,
+        DERIVE(extreme, 3, 3)),
+    MAP(neg, OF_X, numeric, "The negation, as `-x`.", .passes = DT_LINEAR, .joins = 1,
+        .exact = true, DERIVE(neg, 0)),
+    MAP(abs, OF_X, magnitude, "The absolute value.", DERIVE(abs, 1)),
+    MAP(floor, OF_X, numeric, "The largest whole number that is not above x.", DERIVE(floor, 0)),
+    MAP(relu, OF_X, numeric, "The larger of x and 0.", DERIVE(relu, DT_RESULT)),
+    MAP(exp, OF_X, floating, "e to the power x.", DERIVE(exp, DT_RESULT)),
+    MAP(log, OF_X, floating, "The natural logarithm.", .domain = "positive", DERIVE(log, 1)),
+    MAP(sqrt, OF_X, floating, "The square root.", .domain = "positive", DERIVE(sqrt, DT_RESULT)),
+    MAP(rsqrt, OF_X, floating, "1 / sqrt(x).", .domain = "positive", DERIVE(rsqrt, DT_RESULT)),
+    MAP(sin, OF_X, floating, "The sine, of radians.", DERIVE(sin, 1)),
+    MAP(cos, OF_X, floating, "The cosine, of radians.", DERIVE(cos, 1)),
+    MAP(tanh, OF_X, floating, "The hyperbolic tangent.", DERIVE(tanh, DT_RESULT)),
+    MAP(erf, OF_X, floating, "The error function.", DERIVE(erf, 1)),
+    MAP(sigmoid, OF_X, floating, "1 / (1 + exp(-x)).", DERIVE(sigmoid, DT_RESULT)),
+    MAP(silu, OF_X, floating, "x * sigmoid(x).", DERIVE(silu, 1)),
+    {FORMULA(gelu, floating,
+             "x times the standard normal distribution function of x, or its tanh approximation."),
+     .parameters = DT_PARAMETERS(DT_OPERAND("x"),
+                                 DT_CHOICE("approximate", .keyword = true, .choices = "none|tanh")),
+     .signature = "...->...", .kernel = gelu, .in_place = true, DERIVE(gelu, 1)},
     SLOPE(silu_backward),
     SLOPE(gelu_backward),
     SLOPE(gelu_tanh_backward),
-    MAP(eq, 2, comparing, ),
-    MAP(ne, 2, comparing, ),
-    MAP(lt, 2, comparing, ),
-    MAP(le, 2, comparing, ),
-    MAP(gt, 2, comparing, ),
-    MAP(ge, 2, comparing, ),
-    MAP(isnan, 1, comparing, ),
-    MAP(logical_and, 2, logical, ),
-    MAP(logical_or, 2, logical, ),
-    MAP(logical_not, 1, logical, ),
-    MAP(clamp, 3, numeric, .check_numbers = numbers_fit, DERIVE(clamp, 7, 7, 7)),
-    MAP(where, 3, choosing, .check_numbers = numbers_fit, .passes = DT_ANY_REDUCTION, .joins = 6,
-        .exact = true, DERIVE(where, 0, 1, 1)),
-    ROW(masked_fill, 3, masking, .kernel = masked_fill, .formula = DT_FORMULA_where,
-        .check_numbers = numbers_fit, .passes = DT_ANY_REDUCTION, .joins = 5, .exact = true,
-        DERIVE(masked_fill, 2, 0, 2)),
+    MAP(eq, OF_X_AND_Y, comparing, "Where x equals y, as bool. `==` on tensors is identity.", ),
+    MAP(ne, OF_X_AND_Y, comparing, "Where x differs from y, as bool.", ),
+    MAP(lt, OF_X_AND_Y, comparing, "Where x < y, as bool.", ),
+    MAP(le, OF_X_AND_Y, comparing, "Where x <= y, as bool.", ),
+    MAP(gt, OF_X_AND_Y, comparing, "Where x > y, as bool.", ),
+    MAP(ge, OF_X_AND_Y, comparing, "Where x >= y, as bool.", ),
+    {FORMULA(isnan, comparing, "Which elements are NaN, as bool."), OF_X, .kernel = map},
+    MAP(logical_and, OF_X_AND_Y, logical, "Where both are true or not 0, as bool.", ),
+    MAP(logical_or, OF_X_AND_Y, logical, "Where either is true or not 0, as bool.", ),
+    MAP(logical_not, OF_X, logical, "Which elements are 0 or false, as bool.", ),
+    {FORMULA(clamp, numeric, "Limits x to [lo, hi]. One bound may be nil."),
+     OF_THREE(DT_OPERAND("x"), DT_OPERAND("lo", .optional = true),
+              DT_OPERAND("hi", .optional = true)),
+     .kernel = clamp, .in_place = true, .check_numbers = bounds_fit, DERIVE(clamp, 7, 7, 7)},
+    {FORMULA(where, choosing, "Takes a where the condition holds, and b elsewhere."),
+     OF_THREE(DT_OPERAND("condition"), DT_OPERAND("a"), DT_OPERAND("b")), .kernel = map,
+     .check_numbers = numbers_fit, .passes = DT_ANY_REDUCTION, .joins = 6, .exact = true,
+     DERIVE(where, 0, 1, 1)},
+    {.name = "masked_fill",
+     .doc = "A copy of x with the value where the bool mask is true.",
+     OF_THREE(DT_OPERAND("x"), DT_OPERAND("mask"), DT_OPERAND("value")),
+     .typing = masking,
+     .kernel = masked_fill,
+     .formula = DT_FORMULA_where,
+     .in_place = true,
+     .check_numbers = numbers_fit,
+     .passes = DT_ANY_REDUCTION,
+     .joins = 5,
+     .exact = true,
+     DERIVE(masked_fill, 2, 0, 2)},
 };
 
-const dt_family dt_elementwise_ops = {"elementwise", rows, DT_COUNT(rows)};
-
-dt_status dt_cast(dt_tensor *tensor, dt_dtype dtype, dt_tensor **result) {
-    if (tensor->spec->dtype == dtype) {
-        *result = dt_tensor_retain(tensor);
-        return DT_OK;
-    }
-    dt_call call = {
-        .op = rows, .attributes = &(dt_attributes){.flag = dtype}, DT_OPERANDS(dt_of(tensor))};
-    return dt_dispatch(&call, result);
-}
+DT_OPS("elementwise", rows)

@@ -1,23 +1,23 @@
-/* Concatenation: each input moves into its window of the result. */
-#include "ops/join.h"
+/* cat and stack: each input moves into its window of the result. */
+#include <stdlib.h>
 
-#include <math.h>
-#include <string.h>
-
-#include "ops/views.h"
+#include "dispatch/derivative.h"
+#include "dispatch/identify.h"
+#include "dispatch/steps.h"
+#include "dispatch/views.h"
 #include "reshard/plan.h"
 #include "tensor/coherence.h"
-#include "tensor/identity.h"
 #include "tensor/transfer.h"
 
 enum {
-    LAYOUTS_TRIED = 4
-}; /* those of the first inputs */
+    FIRST = 2,        /* the position of the list's first entry */
+    LAYOUTS_TRIED = 4 /* those of the first inputs */
+};
 
 static dt_status joined_spec(const dt_call *call, int dim, dt_spec *out) {
-    const dt_spec *first = dt_input(call, 0);
+    const dt_spec *first = dt_input(call, FIRST);
     *out = dt_spec_replicated(first, ~0U);
-    for (int i = 1; i < call->count; i++) {
+    for (int i = FIRST + 1; i < call->count; i++) {
         const dt_spec *next = dt_input(call, i);
         bool fits = next->ndim == first->ndim;
         for (int d = 0; fits && d < first->ndim; d++) {
@@ -41,7 +41,7 @@ static dt_status price(const dt_call *call, int dim, const dt_spec *out, double 
     dt_spec window = *out;
     int64_t before = 0;
     *bytes = 0;
-    for (int i = 0; i < call->count; i++) {
+    for (int i = FIRST; i < call->count; i++) {
         const dt_spec *input = dt_input(call, i);
         window.shape[dim] = input->shape[dim];
         window.margins[dim] = (dt_margins){before, out->shape[dim] - before - input->shape[dim]};
@@ -58,7 +58,7 @@ static dt_status price(const dt_call *call, int dim, const dt_spec *out, double 
 static dt_status choose_layout(const dt_call *call, int dim, dt_spec *out) {
     double least = INFINITY;
     dt_spec trial = *out;
-    for (int i = 0; i < call->count && i < LAYOUTS_TRIED && least > 0; i++) {
+    for (int i = FIRST; i < call->count && i < FIRST + LAYOUTS_TRIED && least > 0; i++) {
         const dt_spec *input = dt_input(call, i);
         unsigned cutting = dt_axes_cutting(input, dim);
         unsigned cast = input->dtype == out->dtype ? 0 : dt_axes_of_kind(input, DT_PARTIAL);
@@ -72,7 +72,7 @@ static dt_status choose_layout(const dt_call *call, int dim, dt_spec *out) {
         }
         bool usable = cutting && least > 0;
         for (int axis = 0; cutting >> axis; axis++) {
-            int64_t parts = dt_max(input->placements[axis].parts, 1) * call->count;
+            int64_t parts = dt_max(input->placements[axis].parts, 1) * (call->count - FIRST);
             if (cutting >> axis & 1) {
                 usable = usable && parts <= DT_MAX_PARTS;
                 trial.placements[axis] = dt_cut(dim, dt_min(parts, DT_MAX_PARTS));
@@ -106,12 +106,12 @@ static dt_status place(dt_tensor *input, dt_tensor *out, int dim, int64_t at) {
     return status;
 }
 
-dt_status dt_cat(const dt_call *call, dt_tensor **result) {
+static dt_status cat(const dt_call *call, dt_tensor **result) {
     const dt_mesh *mesh;
     int dim;
     dt_spec draft;
     DT_TRY(dt_common_mesh(call, &mesh));
-    DT_TRY(dt_check_dim(call->attributes->ints[0], dt_input(call, 0)->ndim, &dim));
+    DT_TRY(dt_check_dim(dt_integer_of(call, "dim"), dt_input(call, FIRST)->ndim, &dim));
     DT_TRY(joined_spec(call, dim, &draft));
     if (mesh) {
         DT_TRY(choose_layout(call, dim, &draft));
@@ -123,13 +123,62 @@ dt_status dt_cat(const dt_call *call, dt_tensor **result) {
     dt_status status = DT_OK;
     uint64_t identity = dt_mix(dt_facts(spec)->entry.hash, (uint64_t)dim);
     int64_t at = 0;
-    for (int i = 0; status == DT_OK && i < call->count; i++) {
-        dt_tensor *input = call->operands[i].tensor;
+    for (int i = FIRST; status == DT_OK && i < call->count; i++) {
+        dt_tensor *input = call->arguments[i].tensor;
         identity = identity ? dt_mix(identity, dt_facts(input->spec)->entry.hash) : 0;
-        status = dt_mix_operand(&call->operands[i], mesh, &identity);
+        status = dt_mix_operand(&call->arguments[i], mesh, &identity);
         status = status == DT_OK ? place(input, out, dim, at) : status;
         at += input->spec->shape[dim];
     }
     dt_tensor_set_identity(out, identity);
     return dt_tensor_yield(status, out, result);
 }
+
+static dt_status stack(const dt_call *call, dt_tensor **result) {
+    dt_operand *layers = malloc((size_t)call->count * sizeof *layers);
+    if (!layers) {
+        return dt_no_memory();
+    }
+    dt_chain c = {0};
+    for (int i = 0; i < call->count; i++) {
+        const dt_operand *given = &call->arguments[i];
+        layers[i] =
+            i < FIRST ? *given : DT_DO(&c, "unsqueeze", *given, *dt_argument_of(call, "dim"));
+    }
+    dt_operand joined =
+        dt_chain_run(&c, "cat", (dt_call){.count = call->count, .arguments = layers}, NULL);
+    free(layers);
+    return dt_chain_end(&c, joined, result);
+}
+
+static void derive_cat(dt_backward *b) {
+    int64_t ndim = b->specs[FIRST]->ndim;
+    int dim = (int)((dt_integer_of(b->call, "dim") + ndim) % ndim);
+    int64_t at = 0;
+    for (int i = FIRST; i < b->call->count; at += b->specs[i++]->shape[dim]) {
+        if (b->wanted[i]) {
+            b->grads[i] = dt_chain_slice(b->chain, b->grad, dim, at, at + b->specs[i]->shape[dim]);
+        }
+    }
+}
+
+static void derive_stack(dt_backward *b) {
+    for (int i = FIRST; i < b->call->count; i++) {
+        if (b->wanted[i]) {
+            b->grads[i] = DT_DO(b->chain, "select", b->grad, *dt_argument_of(b->call, "dim"),
+                                dt_whole(i - FIRST));
+        }
+    }
+}
+
+#define JOIN(op, text)                                                                        \
+    {                                                                                         \
+        .name = #op, .doc = (text),                                                           \
+        .parameters = DT_PARAMETERS(DT_TENSORS("list"), DT_INTEGER("dim", .optional = true)), \
+        .compose = op, .derivative = derive_##op, .any_precision = true                       \
+    }
+
+static dt_op rows[] = {JOIN(cat, "Joins tensors along a dim."),
+                       JOIN(stack, "Joins tensors along a new dim.")};
+
+DT_OPS("shape", rows)

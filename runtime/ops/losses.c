@@ -1,24 +1,28 @@
 /* Losses. They are formulas of other rows, in float32 for half types, and are differentiated
- * through those. flag: a dt_loss_reduction. */
-#include <string.h>
+ * through those. */
+#include "dispatch/steps.h"
 
-#include "ops/steps.h"
+enum {
+    MEAN,
+    SUM,
+    NONE
+};
 
 /* Two Partials of one spec share a collective. */
-static void settle_both(dt_chain *c, dt_operand *a, dt_operand *b) {
+static void reduce_both(dt_chain *c, dt_operand *a, dt_operand *b) {
     const dt_spec *spec = c->status == DT_OK ? a->tensor->spec : NULL;
     if (!spec || spec != b->tensor->spec || !dt_axes_of_kind(spec, DT_PARTIAL)) {
-        *a = dt_chain_settle(c, *a);
-        *b = dt_chain_settle(c, *b);
+        *a = dt_chain_reduce_partials(c, *a);
+        *b = dt_chain_reduce_partials(c, *b);
         return;
     }
-    dt_operand pair = dt_chain_settle(c, DT_DO_WITH(c, "stack", DT_INTS(0), *a, *b));
-    *a = DT_DO_WITH(c, "select", DT_INTS(0, 0), pair);
-    *b = DT_DO_WITH(c, "select", DT_INTS(0, 1), pair);
+    dt_operand pair =
+        dt_chain_reduce_partials(c, DT_DO(c, "stack", dt_none(), dt_whole(0), *a, *b));
+    *a = DT_DO(c, "select", pair, dt_whole(0), dt_whole(0));
+    *b = DT_DO(c, "select", pair, dt_whole(0), dt_whole(1));
 }
 
-/* ---- Classes. The operands are scores, ids and perhaps weights. position: the id to ignore ----
- */
+/* ---- Classes ---- */
 
 static dt_status check_classes(const dt_call *call) {
     const dt_spec *scores = dt_input(call, 0);
@@ -34,7 +38,7 @@ static dt_status check_classes(const dt_call *call) {
                           dt_shape_text((int)scores->ndim, scores->shape).chars,
                           dt_shape_text((int)ids->ndim, ids->shape).chars);
     }
-    if (call->count < 3) {
+    if (!call->arguments[2].tensor) {
         return DT_OK;
     }
     const dt_spec *weight = dt_input(call, 2);
@@ -48,9 +52,9 @@ static dt_status check_classes(const dt_call *call) {
 
 /* The score of each id, in the math dtype. */
 static dt_operand pick(dt_chain *c, dt_operand scores, dt_operand ids) {
-    dt_operand column = DT_DO_WITH(c, "unsqueeze", DT_INTS(-1), ids);
-    dt_operand picked = DT_DO_WITH(c, "gather", DT_INTS(-1), scores, column);
-    return dt_chain_widen(c, DT_DO_WITH(c, "squeeze", DT_INTS(-1), picked));
+    dt_operand column = DT_DO(c, "unsqueeze", ids, dt_whole(-1));
+    dt_operand picked = DT_DO(c, "gather", scores, dt_whole(-1), column);
+    return dt_chain_widen(c, DT_DO(c, "squeeze", picked, dt_whole(-1)));
 }
 
 static dt_operand negated_score(dt_chain *c, dt_operand scores, dt_operand ids) {
@@ -62,14 +66,14 @@ static dt_operand surprise(dt_chain *c, dt_operand logits, dt_operand ids) {
     int last = (int)logits.tensor->spec->ndim - 1;
     if (dt_pieces_along(logits.tensor->spec, last) == 1) {
         logits = dt_chain_widen(c, logits);
-        return negated_score(c, DT_DO_WITH(c, "log_softmax", DT_INTS(last), logits), ids);
+        return negated_score(c, DT_DO(c, "log_softmax", logits, dt_whole(last)), ids);
     }
-    logits = dt_chain_widen(c, dt_chain_settle(c, logits));
+    logits = dt_chain_widen(c, dt_chain_reduce_partials(c, logits));
     dt_operand top = dt_chain_reduce(c, "max", dt_chain_detach(c, logits), 1U << last);
     dt_operand shifted = DT_DO(c, "sub", logits, top);
-    dt_operand total = DT_DO_WITH(c, "sum", DT_INTS(last), DT_DO(c, "exp", shifted));
+    dt_operand total = DT_DO(c, "sum", DT_DO(c, "exp", shifted), DT_INTS(last));
     dt_operand picked = pick(c, shifted, ids);
-    settle_both(c, &total, &picked);
+    reduce_both(c, &total, &picked);
     return DT_DO(c, "sub", DT_DO(c, "log", total), picked);
 }
 
@@ -79,26 +83,26 @@ static dt_status classify(dt_operand (*loss_of)(dt_chain *, dt_operand, dt_opera
     dt_dtype dtype = dt_input(call, 0)->dtype;
     dt_operand zero = dt_whole(0);
     dt_chain c = {0};
-    dt_operand ids = dt_chain_settle(&c, call->operands[1]);
-    dt_operand counted = DT_DO(&c, "ne", ids, dt_whole(call->attributes->position));
+    dt_operand ids = dt_chain_reduce_partials(&c, call->arguments[1]);
+    dt_operand counted = DT_DO(&c, "ne", ids, *dt_argument_of(call, "ignore_index"));
     ids = DT_DO(&c, "where", counted, ids, zero);
-    dt_operand loss = loss_of(&c, call->operands[0], ids);
+    dt_operand loss = loss_of(&c, call->arguments[0], ids);
     dt_operand weights = dt_chain_cast(&c, counted, dt_math_dtype(dtype));
-    if (call->count == 3) {
-        dt_operand by_class = dt_chain_cast(&c, call->operands[2], dt_math_dtype(dtype));
-        by_class = DT_DO_WITH(&c, "unsqueeze", DT_INTS(-1), by_class);
+    if (call->arguments[2].tensor) {
+        dt_operand by_class = dt_chain_cast(&c, call->arguments[2], dt_math_dtype(dtype));
+        by_class = DT_DO(&c, "unsqueeze", by_class, dt_whole(-1));
         dt_operand by_id =
-            DT_DO_WITH(&c, "squeeze", DT_INTS(-1), DT_DO(&c, "embedding", ids, by_class));
-        weights = DT_DO(&c, "where", counted, dt_chain_settle(&c, by_id), zero);
+            DT_DO(&c, "squeeze", DT_DO(&c, "embedding", ids, by_class), dt_whole(-1));
+        weights = DT_DO(&c, "where", counted, dt_chain_reduce_partials(&c, by_id), zero);
         loss = DT_DO(&c, "mul", loss, weights);
     }
     loss = DT_DO(&c, "where", counted, loss, zero);
-    if (call->attributes->flag == DT_LOSS_SUM) {
-        loss = dt_chain_settle(&c, DT_DO(&c, "sum", loss));
-    } else if (call->attributes->flag == DT_LOSS_MEAN) {
+    if (dt_integer_of(call, "reduction") == SUM) {
+        loss = dt_chain_reduce_partials(&c, DT_DO(&c, "sum", loss));
+    } else if (dt_integer_of(call, "reduction") == MEAN) {
         dt_operand total = DT_DO(&c, "sum", loss);
         dt_operand count = DT_DO(&c, "sum", weights);
-        settle_both(&c, &total, &count);
+        reduce_both(&c, &total, &count);
         loss = DT_DO(&c, "div", total, count);
     }
     return dt_chain_end(&c, dt_chain_cast(&c, loss, dtype), result);
@@ -137,26 +141,44 @@ static dt_status mse_loss(const dt_call *call, dt_tensor **result) {
                           dt_shape_text((int)b->ndim, b->shape).chars);
     }
     dt_chain c = {0};
-    dt_operand left = dt_chain_cast(&c, call->operands[0], dt_math_dtype(dtype));
-    dt_operand right = dt_chain_cast(&c, call->operands[1], dt_math_dtype(dtype));
-    left = dt_chain_settle(&c, left);
-    right = dt_chain_settle(&c, right);
+    dt_operand left = dt_chain_cast(&c, call->arguments[0], dt_math_dtype(dtype));
+    dt_operand right = dt_chain_cast(&c, call->arguments[1], dt_math_dtype(dtype));
+    left = dt_chain_reduce_partials(&c, left);
+    right = dt_chain_reduce_partials(&c, right);
     dt_operand loss = DT_DO(&c, "pow", DT_DO(&c, "sub", left, right), dt_whole(2));
-    if (call->attributes->flag != DT_LOSS_NONE) {
-        const char *reduction = call->attributes->flag == DT_LOSS_SUM ? "sum" : "mean";
-        loss = dt_chain_settle(&c, DT_DO(&c, reduction, loss));
+    if (dt_integer_of(call, "reduction") != NONE) {
+        const char *reduction = dt_integer_of(call, "reduction") == SUM ? "sum" : "mean";
+        loss = dt_chain_reduce_partials(&c, DT_DO(&c, reduction, loss));
     }
     return dt_chain_end(&c, dt_chain_cast(&c, loss, dtype), result);
 }
 
-static const dt_op rows[] = {
+#define REDUCTION DT_CHOICE("reduction", .keyword = true, .choices = "mean|sum|none")
+#define BY_CLASS(scores)                                                                    \
+    .domain = "ids",                                                                        \
+    .parameters = DT_PARAMETERS(                                                            \
+        DT_TENSOR(scores, .doc = "[..., classes]"), DT_TENSOR("ids", .doc = "[...]"),       \
+        DT_TENSOR("weight", .keyword = true,                                                \
+                  .doc = "one per class; the mean divides by the sum of the ids' weights"), \
+        DT_INTEGER("ignore_index", .keyword = true, .initial = -100,                        \
+                   .doc = "an id that has no loss and does not count in the mean"),         \
+        REDUCTION)
+
+static dt_op rows[] = {
     {.name = "cross_entropy",
-     .domain = "ids",
-     .inputs = 3,
-     .optional = 1,
+     .doc = "-log_softmax(logits) at each id. Classes are the last dim, which may be sharded. A "
+            "reduced loss is replicated.",
+     BY_CLASS("logits"),
      .compose = cross_entropy},
-    {.name = "nll_loss", .domain = "ids", .inputs = 3, .optional = 1, .compose = nll_loss},
-    {.name = "mse_loss", .inputs = 2, .self_contained = true, .compose = mse_loss},
+    {.name = "nll_loss",
+     .doc =
+         "-log_probabilities at each id. Classes are the last dim. A reduced loss is replicated.",
+     BY_CLASS("log_probabilities"),
+     .compose = nll_loss},
+    {.name = "mse_loss",
+     .doc = "The squared differences. One operand may broadcast to the other's shape.",
+     .parameters = DT_PARAMETERS(DT_TENSOR("a"), DT_TENSOR("b"), REDUCTION),
+     .compose = mse_loss},
 };
 
-const dt_family dt_loss_ops = {"loss", rows, DT_COUNT(rows)};
+DT_OPS("loss", rows)

@@ -1,11 +1,8 @@
-/* Ops that follow the order along one dim: running sums and sorting. ints: the dim. */
+/* Ops that follow the order along one dim: running sums and sorting. */
 #include <inttypes.h>
-#include <math.h>
-#include <string.h>
 
-#include "ops/derivative.h"
-#include "ops/factory.h"
-#include "ops/steps.h"
+#include "dispatch/derivative.h"
+#include "dispatch/steps.h"
 
 /* ---- Blocks. A sharded dim becomes two: one that counts the ranks, and one that is whole ---- */
 
@@ -41,7 +38,7 @@ static dt_operand into_blocks(dt_chain *c, dt_operand x, int dim, dt_scalar padd
     x = dt_chain_move(c, x, &draft);
     int64_t missing = pieces * length - draft.shape[dim];
     if (missing > 0) {
-        x = DT_DO_WITH(c, "cat", DT_INTS(dim), x, margin(c, x, dim, missing, padding));
+        x = dt_chain_cat(c, x, margin(c, x, dim, missing, padding), dim);
     }
     memmove(draft.shape + dim + 1, draft.shape + dim, (size_t)(draft.ndim - dim) * sizeof(int64_t));
     draft.shape[dim] = pieces;
@@ -50,7 +47,7 @@ static dt_operand into_blocks(dt_chain *c, dt_operand x, int dim, dt_scalar padd
 }
 
 static dt_operand out_of_blocks(dt_chain *c, dt_operand blocks, int dim) {
-    return DT_DO_WITH(c, "flatten", DT_INTS(dim, dim + 1), blocks);
+    return DT_DO(c, "flatten", blocks, dt_whole(dim), dt_whole(dim + 1));
 }
 
 static dt_operand every_block(dt_chain *c, dt_operand blocks, int dim) {
@@ -58,19 +55,10 @@ static dt_operand every_block(dt_chain *c, dt_operand blocks, int dim) {
                          : blocks;
 }
 
-/* Runs a row on a 0-d tensor as on a vector. */
-static dt_status as_vector(const dt_call *call, dt_tensor **result) {
-    dt_chain c = {0};
-    int64_t one = 1;
-    dt_operand vector = dt_chain_reshape(&c, call->operands[0], 1, &one);
-    vector = DT_DO_WITH(&c, call->op->name, call->attributes, vector);
-    return dt_chain_end(&c, DT_DO(&c, "squeeze", vector), result);
-}
-
-/* ---- Running sums. flag: from the end ---- */
+/* ---- Running sums ---- */
 
 static dt_status scan_signature(const dt_call *call, dt_text *text) {
-    int dim = (int)call->attributes->ints[0];
+    int dim = (int)dt_integer_of(call, "dim");
     dt_add_factors_except(text, dt_input(call, 0), dim, 'N');
     dt_text_add(text, "->");
     dt_add_factors_except(text, dt_input(call, 0), dim, 'N');
@@ -88,12 +76,12 @@ static dt_status scan_typing(const dt_call *call, dt_typing *typing) {
 }
 
 static dt_status scan(dt_launch *work) {
-    const dt_attributes *given = work->call->attributes;
-    return work->device->scan(&work->out, work->inputs, (int)given->ints[0], given->flag);
+    return work->device->scan(work->results, work->inputs, (int)dt_integer_of(work->call, "dim"),
+                              dt_integer_of(work->call, "reverse"));
 }
 
 static dt_operand scan_along(dt_chain *c, dt_operand x, int dim, bool reverse) {
-    return DT_DO_WITH(c, "scan", (&(dt_attributes){.count = 1, .ints = {dim}, .flag = reverse}), x);
+    return DT_DO(c, "scan", x, dt_whole(dim), dt_whole(reverse));
 }
 
 /* Each block sums by itself, and then adds the totals of those before it. Only totals travel. */
@@ -104,8 +92,7 @@ static dt_operand scan_blocks(dt_chain *c, dt_operand x, int dim, bool reverse) 
     dt_operand totals = every_block(c, dt_chain_reduce(c, "sum", blocks, 2U << dim), dim);
     dt_operand others = dt_chain_slice(c, totals, dim, reverse, pieces - 1 + reverse);
     dt_operand none = margin(c, others, dim, 1, dt_integer(0));
-    dt_operand shifted =
-        DT_DO_WITH(c, "cat", DT_INTS(dim), reverse ? others : none, reverse ? none : others);
+    dt_operand shifted = dt_chain_cat(c, reverse ? others : none, reverse ? none : others, dim);
     dt_operand starts = scan_along(c, shifted, dim, reverse);
     dt_operand sums = DT_DO(c, "add", scan_along(c, blocks, dim + 1, reverse), starts);
     sums = out_of_blocks(c, sums, dim);
@@ -118,33 +105,31 @@ static dt_operand scan_blocks(dt_chain *c, dt_operand x, int dim, bool reverse) 
 static dt_status cumsum(const dt_call *call, dt_tensor **result) {
     const dt_spec *spec = dt_input(call, 0);
     int dim;
-    DT_TRY(dt_named_dim(spec, call->attributes, &dim));
+    DT_TRY(dt_named_dim(spec, call, &dim));
     if (spec->dtype == DT_COMPLEX64) {
         return dt_invalid("does not take complex64");
     }
-    if (spec->ndim == 0) {
-        return as_vector(call, result);
-    }
     dt_chain c = {0};
-    dt_operand x = call->operands[0];
-    bool reverse = call->attributes->flag;
+    dt_operand x = call->arguments[0];
+    if (spec->ndim == 0) {
+        return dt_chain_end(&c, DT_DO(&c, "sum", x), result);
+    }
+    bool reverse = dt_integer_of(call, "reverse");
     dt_operand sums = block_length(spec, dim) ? scan_blocks(&c, x, dim, reverse)
                                               : scan_along(&c, x, dim, reverse);
     return dt_chain_end(&c, sums, result);
 }
 
 static void cumsum_derivative(dt_backward *b) {
-    dt_attributes back = *b->call->attributes;
-    back.flag = !back.flag;
-    b->grads[0] = DT_DO_WITH(b->chain, "cumsum", &back, b->grad);
+    b->grads[0] = DT_DO(b->chain, "cumsum", b->grad, *dt_argument_of(b->call, "dim"),
+                        dt_whole(!dt_integer_of(b->call, "reverse")));
 }
 
-/* ---- Sorting. The rows give indices, at which the caller gathers the values. flag: descending
- * ---- */
+/* ---- Sorting. It finds the indices, and gathers the values at those ---- */
 
 /* The second operand is an outline of the result's dim. */
 static dt_status order_signature(const dt_call *call, dt_text *text) {
-    int dim = (int)call->attributes->ints[0];
+    int dim = (int)dt_integer_of(call, "dim");
     dt_add_factors_except(text, dt_input(call, 0), dim, 'N');
     dt_text_add(text, ",KZ->");
     dt_add_factors_except(text, dt_input(call, 0), dim, 'K');
@@ -158,31 +143,24 @@ static dt_status order_typing(const dt_call *call, dt_typing *typing) {
 }
 
 static dt_status order(dt_launch *work) {
-    const dt_attributes *given = work->call->attributes;
-    return work->device->sort(&work->out, work->inputs, (int)given->ints[0], given->flag);
+    return work->device->sort(work->results, work->inputs, (int)dt_integer_of(work->call, "dim"),
+                              dt_integer_of(work->call, "descending"));
 }
 
 static dt_operand first_along(dt_chain *c, dt_operand x, int dim, int64_t count, bool descending) {
     if (!x.tensor) {
         return x;
     }
-    dt_attributes along = {.count = 1, .ints = {dim}, .flag = descending};
-    return DT_DO_WITH(c, "order", &along, x, dt_chain_outline(c, x.tensor->spec, -1, count));
+    return DT_DO(c, "order", x, dt_chain_outline(c, x.tensor->spec, -1, count), dt_whole(dim),
+                 dt_whole(descending));
 }
 
 /* The index at which each block starts, shaped to be added to indices within the blocks. */
 static dt_operand block_starts(dt_chain *c, const dt_spec *spec, int dim) {
     dt_spec draft = dt_spec_replicated(spec, ~0U);
-    draft.dtype = DT_INT64;
     draft.ndim++;
-    for (int d = 0; d < draft.ndim; d++) {
-        draft.shape[d] = d == dim ? dt_pieces_along(spec, dim) : 1;
-    }
-    dt_pattern steps = {
-        .kind = DT_PATTERN_ARANGE, .a = dt_integer(0), .b = dt_integer(block_length(spec, dim))};
-    const dt_spec *interned = dt_chain_intern(c, &draft);
-    dt_tensor *made = NULL;
-    return dt_chain_adopt(c, interned ? dt_generate(interned, &steps, &made) : c->status, &made);
+    draft.shape[dim] = dt_pieces_along(spec, dim);
+    return dt_chain_arange(c, &draft, dim, 0, block_length(spec, dim));
 }
 
 /* Each block nominates `count` elements, and only those travel. The padding sorts last. */
@@ -193,59 +171,86 @@ static dt_operand first_of_blocks(dt_chain *c, dt_operand x, int dim, int64_t co
     if (!descending && dt_dtype_kind(spec->dtype) == DT_KIND_FLOAT) {
         last = dt_real(NAN);
     }
-    dt_operand blocks = into_blocks(c, dt_chain_settle(c, x), dim, last);
+    dt_operand blocks = into_blocks(c, dt_chain_reduce_partials(c, x), dim, last);
     dt_operand places = first_along(c, blocks, dim + 1, count, descending);
-    dt_operand nominees = DT_DO_WITH(c, "gather", DT_INTS(dim + 1), blocks, places);
+    dt_operand nominees = DT_DO(c, "gather", blocks, dt_whole(dim + 1), places);
     nominees = out_of_blocks(c, every_block(c, nominees, dim), dim);
     dt_operand indices = DT_DO(c, "add", places, block_starts(c, spec, dim));
     indices = out_of_blocks(c, every_block(c, indices, dim), dim);
     dt_operand winners = first_along(c, nominees, dim, count, descending);
-    return DT_DO_WITH(c, "gather", DT_INTS(dim), indices, winners);
+    return DT_DO(c, "gather", indices, dt_whole(dim), winners);
 }
 
-/* A second int is how many to take. */
-static dt_status sorting(const dt_call *call, dt_tensor **result) {
+/* `k` is how many to take, or NULL for all. */
+static dt_status sorted(const dt_call *call, const dt_operand *k, bool descending,
+                        dt_tensor **results) {
     const dt_spec *spec = dt_input(call, 0);
-    const dt_attributes *given = call->attributes;
     int dim;
-    DT_TRY(dt_named_dim(spec, given, &dim));
+    DT_TRY(dt_named_dim(spec, call, &dim));
+    int64_t size = spec->ndim ? spec->shape[dim] : 1;
+    int64_t count = k ? k->scalar.integer : size;
     if (spec->dtype == DT_COMPLEX64) {
         return dt_invalid("complex64 values have no order");
     }
-    if (spec->ndim == 0) {
-        return as_vector(call, result);
-    }
-    int64_t count = given->count > 1 ? given->ints[1] : spec->shape[dim];
-    if (count < 0 || count > spec->shape[dim]) {
+    if (count < 0 || count > size) {
         return dt_invalid("cannot take %" PRId64 " of the %" PRId64 " elements along dim %d", count,
-                          spec->shape[dim], dim);
+                          size, dim);
     }
     dt_chain c = {0};
-    dt_operand x = dt_chain_detach(&c, call->operands[0]);
+    dt_operand x = dt_chain_detach(&c, call->arguments[0]);
+    x = spec->ndim ? x : dt_chain_reshape(&c, x, 1, &size);
     dt_operand indices = x.tensor && count > 0 && count < block_length(spec, dim)
-                             ? first_of_blocks(&c, x, dim, count, given->flag)
-                             : first_along(&c, x, dim, count, given->flag);
-    return dt_chain_end(&c, indices, result);
+                             ? first_of_blocks(&c, x, dim, count, descending)
+                             : first_along(&c, x, dim, count, descending);
+    indices = spec->ndim ? indices : DT_DO(&c, "squeeze", indices);
+    dt_operand both[] = {DT_DO(&c, "gather", call->arguments[0], dt_whole(dim), indices), indices};
+    return dt_chain_end_all(&c, both, DT_COUNT(both), results);
 }
 
-static const dt_op rows[] = {
-    {.name = "cumsum", .inputs = 1, .compose = cumsum, .derivative = cumsum_derivative},
-    {.name = "sort", .inputs = 1, .compose = sorting},
-    {.name = "topk", .inputs = 1, .compose = sorting},
+static dt_status sort(const dt_call *call, dt_tensor **results) {
+    return sorted(call, NULL, dt_integer_of(call, "descending"), results);
+}
+
+static dt_status topk(const dt_call *call, dt_tensor **results) {
+    return sorted(call, dt_argument_of(call, "k"), dt_integer_of(call, "largest"), results);
+}
+
+#define X_DIM_REVERSE \
+    DT_PARAMETERS(DT_TENSOR("x"), DT_INTEGER("dim"), DT_BOOLEAN("reverse", .hidden = true))
+#define LAST_DIM DT_INTEGER("dim", .optional = true, .initial = -1)
+
+static dt_op rows[] = {
+    {.name = "cumsum",
+     .doc = "The running sums along a dim.",
+     .parameters = X_DIM_REVERSE,
+     .compose = cumsum,
+     .derivative = cumsum_derivative},
+    {.name = "sort",
+     .doc = "Sorts along a dim. NaN counts as the largest, and equal elements keep their order.",
+     .parameters =
+         DT_PARAMETERS(DT_TENSOR("x"), LAST_DIM, DT_BOOLEAN("descending", .keyword = true)),
+     .results = {{.name = "values"}, {.name = "indices"}},
+     .compose = sort},
+    {.name = "topk",
+     .doc = "The k largest or smallest elements, in order. NaN counts as the largest, and ties go "
+            "to the lowest index.",
+     .parameters = DT_PARAMETERS(DT_TENSOR("x"), DT_INTEGER("k"), LAST_DIM,
+                                 DT_BOOLEAN("largest", .keyword = true, .initial = true)),
+     .results = {{.name = "values"}, {.name = "indices"}},
+     .compose = topk},
     {.name = "scan",
-     .internal = true,
-     .inputs = 1,
-     .signature = scan_signature,
+     .parameters = X_DIM_REVERSE,
+     .write_signature = scan_signature,
      .typing = scan_typing,
      .kernel = scan,
      .passes = DT_LINEAR,
      .scales = 1},
     {.name = "order",
-     .internal = true,
-     .inputs = 2,
-     .signature = order_signature,
+     .parameters = DT_PARAMETERS(DT_TENSOR("x"), DT_TENSOR("outline"), DT_INTEGER("dim"),
+                                 DT_BOOLEAN("descending")),
+     .write_signature = order_signature,
      .typing = order_typing,
      .kernel = order},
 };
 
-const dt_family dt_order_ops = {"order", rows, DT_COUNT(rows)};
+DT_OPS("order", rows)

@@ -1,6 +1,7 @@
 /* Matrix products. */
 #include "base/context.h"
-#include "ops/derivative.h"
+#include "dispatch/derivative.h"
+#include "dispatch/steps.h"
 #include "ops/scaled_product.h"
 
 static dt_status refuse_dtypes(dt_dtype a, dt_dtype b) {
@@ -8,13 +9,17 @@ static dt_status refuse_dtypes(dt_dtype a, dt_dtype b) {
                       dt_dtype_name(a), dt_dtype_name(b));
 }
 
+static const dt_tensor *bias_of(const dt_call *call) {
+    return call->count > 2 ? call->arguments[2].tensor : NULL;
+}
+
 static bool is_scaled(const dt_call *call) {
-    return call->count == 2 && dt_needs_scaling(dt_input(call, 0)->dtype, dt_input(call, 1)->dtype);
+    return !bias_of(call) && dt_needs_scaling(dt_input(call, 0)->dtype, dt_input(call, 1)->dtype);
 }
 
 static dt_status one_dtype(const dt_call *call, dt_typing *typing) {
     dt_dtype dtype = is_scaled(call) ? DT_FLOAT32 : dt_input(call, 0)->dtype;
-    for (int i = 1; !is_scaled(call) && i < call->count; i++) {
+    for (int i = 1; !is_scaled(call) && i < (bias_of(call) ? 3 : 2); i++) {
         if (dt_input(call, i)->dtype != dtype) {
             return refuse_dtypes(dtype, dt_input(call, i)->dtype);
         }
@@ -57,20 +62,15 @@ static dt_status matmul(dt_launch *work) {
     dt_array *b = &work->inputs[1];
     if (b->ndim == 1) {
         dt_array_insert_dim(b, 1);
-        dt_array_insert_dim(&work->out, work->out.ndim);
+        dt_array_insert_dim(work->results, work->results->ndim);
     }
     if (a->ndim == 1) {
         dt_array_insert_dim(a, 0);
-        dt_array_insert_dim(&work->out, work->out.ndim - 1);
+        dt_array_insert_dim(work->results, work->results->ndim - 1);
     }
-    broadcast_batch(a, &work->out);
-    broadcast_batch(b, &work->out);
-    return work->device->matmul(&work->out, a, b, work->call->count == 3 ? &work->inputs[2] : NULL);
-}
-
-static dt_status linear_signature(const dt_call *call, dt_text *text) {
-    dt_text_add(text, "...k,nk%s->...n", call->count == 3 ? ",n" : "");
-    return DT_OK;
+    broadcast_batch(a, work->results);
+    broadcast_batch(b, work->results);
+    return work->device->matmul(work->results, a, b, bias_of(work->call) ? &work->inputs[2] : NULL);
 }
 
 static void transpose(dt_array *matrix) {
@@ -135,7 +135,7 @@ static dt_status contract(dt_launch *work) {
     }
     if (status == DT_OK) {
         transpose(&work->inputs[0]);
-        status = work->device->matmul(&work->out, &work->inputs[0], &work->inputs[1], NULL);
+        status = work->device->matmul(work->results, &work->inputs[0], &work->inputs[1], NULL);
     }
     for (int i = 0; i < 2; i++) {
         if (copies[i]) {
@@ -147,86 +147,91 @@ static dt_status contract(dt_launch *work) {
 
 static void derive_matmul(dt_backward *b) {
     dt_chain *c = b->chain;
-    dt_operand left = b->call->operands[0];
-    dt_operand right = b->call->operands[1];
+    dt_operand left = b->call->arguments[0];
+    dt_operand right = b->call->arguments[1];
     dt_operand grad = b->grad;
     bool is_row = b->specs[0]->ndim == 1;
     bool is_column = b->specs[1]->ndim == 1;
     if (is_column) {
-        grad = DT_DO_WITH(c, "unsqueeze", DT_INTS(-1), grad);
+        grad = DT_DO(c, "unsqueeze", grad, dt_whole(-1));
     }
     if (is_row) {
-        grad = DT_DO_WITH(c, "unsqueeze", DT_INTS(-2), grad);
+        grad = DT_DO(c, "unsqueeze", grad, dt_whole(-2));
     }
     if (b->wanted[0]) {
-        right = is_column ? DT_DO_WITH(c, "unsqueeze", DT_INTS(0), right)
-                          : DT_DO_WITH(c, "transpose", DT_INTS(-1, -2), right);
-        b->grads[0] = DT_DO_WIDE(c, "matmul", NULL, grad, right);
+        right =
+            is_column ? DT_DO(c, "unsqueeze", right, dt_whole(0)) : dt_chain_transpose(c, right);
+        b->grads[0] = DT_DO_WIDE(c, "matmul", grad, right);
     }
     if (b->wanted[1]) {
-        left = is_row ? DT_DO_WITH(c, "unsqueeze", DT_INTS(0), left) : left;
-        dt_operand product =
-            b->specs[1]->ndim <= 2
-                ? DT_DO_WIDE(c, "contract", NULL, left, grad)
-                : DT_DO_WIDE(c, "matmul", NULL, DT_DO_WITH(c, "transpose", DT_INTS(-1, -2), left),
-                             grad);
-        b->grads[1] = is_column ? DT_DO_WITH(c, "squeeze", DT_INTS(1), product) : product;
+        left = is_row ? DT_DO(c, "unsqueeze", left, dt_whole(0)) : left;
+        dt_operand product = b->specs[1]->ndim <= 2
+                                 ? DT_DO_WIDE(c, "contract", left, grad)
+                                 : DT_DO_WIDE(c, "matmul", dt_chain_transpose(c, left), grad);
+        b->grads[1] = is_column ? DT_DO(c, "squeeze", product, dt_whole(1)) : product;
     }
 }
 
 static void derive_linear(dt_backward *b) {
-    const dt_attributes *scatter = b->call->attributes;
-    if (scatter->count == 2) { /* both products need the gradient whole, so gather it once */
-        dt_spec whole = dt_spec_replicated(b->grad.tensor->spec, 1U << scatter->ints[0]);
+    const dt_operand *axis = dt_argument_of(b->call, "scatter_axis");
+    if (dt_is_given(axis)) { /* both products need the gradient whole, so gather it once */
+        dt_spec whole = dt_spec_replicated(b->grad.tensor->spec, 1U << axis->scalar.integer);
         b->grad = dt_chain_move(b->chain, b->grad, &whole);
     }
     if (b->wanted[0]) {
-        b->grads[0] = DT_DO_WIDE(b->chain, "matmul", NULL, b->grad, b->call->operands[1]);
+        b->grads[0] = DT_DO_WIDE(b->chain, "matmul", b->grad, b->call->arguments[1]);
     }
     if (b->wanted[1]) {
-        b->grads[1] = DT_DO_WIDE(b->chain, "contract", NULL, b->grad, b->call->operands[0]);
+        b->grads[1] = DT_DO_WIDE(b->chain, "contract", b->grad, b->call->arguments[0]);
     }
-    if (b->call->count == 3) {
+    if (b->wanted[2]) {
         b->grads[2] = b->grad;
     }
 }
 
-static const dt_op rows[] = {
+/* Two for each element of the result and each term of its sum. */
+static double product_flops(const dt_launch *work) {
+    const dt_array *a = work->inputs;
+    return 2 * (double)dt_product(work->results->ndim, work->results->shape) *
+           (double)a->shape[a->ndim - 1];
+}
+
+static double contract_flops(const dt_launch *work) {
+    return 2 * (double)dt_product(work->inputs->ndim, work->inputs->shape) *
+           (double)work->results->shape[1];
+}
+
+#define PRODUCT                                                                            \
+    .typing = one_dtype, .check_numbers = scaled_only_in_backward, .flops = product_flops, \
+    .passes = DT_LINEAR, .scales = 3, .multiplies = true, .mixes_float16 = true, .saves = {2, 1}
+
+static dt_op rows[] = {
     {.name = "matmul",
-     .inputs = 2,
-     .self_contained = true,
-     .signature = matmul_signature,
-     .typing = one_dtype,
-     .check_numbers = scaled_only_in_backward,
+     .doc = "The matrix product: batched, with broadcasting. A vector counts as a row on the left "
+            "and a column on the right.",
+     .parameters = DT_PARAMETERS(DT_TENSOR("a"), DT_TENSOR("b")),
+     .write_signature = matmul_signature,
      .kernel = matmul,
-     .passes = DT_LINEAR,
-     .scales = 3,
-     .multiplies = true,
      .derivative = derive_matmul,
-     .mixes_float16 = true,
-     .saves = {2, 1}},
+     PRODUCT},
     {.name = "linear",
-     .inputs = 3,
-     .optional = 1,
-     .self_contained = true,
-     .signature = linear_signature,
-     .typing = one_dtype,
-     .check_numbers = scaled_only_in_backward,
+     .doc = "x times the transpose of `weight`, plus `bias`.",
+     .parameters =
+         DT_PARAMETERS(DT_TENSOR("x", .doc = "[..., in]"), DT_TENSOR("weight", .doc = "[out, in]"),
+                       DT_TENSOR("bias", .optional = true, .doc = "[out]"),
+                       DT_INTEGER("scatter_axis", .hidden = true, .initial = NAN),
+                       DT_INTEGER("scatter_dim", .hidden = true)),
+     .signature = "...k,nk,n->...n",
      .kernel = linear,
-     .passes = DT_LINEAR,
-     .scales = 3,
-     .multiplies = true,
      .joins = 4,
-     .scatters = true,
      .derivative = derive_linear,
-     .mixes_float16 = true,
-     .saves = {2, 1, 0}},
+     PRODUCT},
     {.name = "contract",
-     .internal = true,
-     .inputs = 2,
-     .signature = contract_signature,
+     .parameters = DT_PARAMETERS(DT_TENSOR("a"), DT_TENSOR("b")),
+     .write_signature = contract_signature,
      .typing = one_dtype,
+     .flops = contract_flops,
      .kernel = contract},
 };
 
-const dt_family dt_product_ops = {"product", rows, DT_COUNT(rows)};
+DT_OPS("product", rows)

@@ -1,11 +1,9 @@
-/* Reductions. ints: the dims, or none for all of them. flag: keep them, with size 1. */
-#include <string.h>
-
-#include "ops/derivative.h"
-#include "ops/steps.h"
+/* Reductions that are one kernel, and the search for an extreme. */
+#include "dispatch/derivative.h"
+#include "dispatch/steps.h"
 
 static dt_status reduced_dims(const dt_call *call, unsigned *dims) {
-    return dt_listed_dims(dt_input(call, 0), call->attributes, dims);
+    return dt_listed_dims(dt_input(call, 0), call, dims);
 }
 
 static void add_result(const dt_call *call, unsigned dims, bool keep, dt_text *text) {
@@ -14,26 +12,26 @@ static void add_result(const dt_call *call, unsigned dims, bool keep, dt_text *t
     }
 }
 
-/* "abc->a1c". A second operand has the shape of the result with its dims kept. */
+/* "abc->a1c". A target has the shape of the result with its dims kept. */
 static dt_status reducing(const dt_call *call, dt_text *text) {
     unsigned dims;
     DT_TRY(reduced_dims(call, &dims));
     dt_add_factors(text, 'a', (int)dt_input(call, 0)->ndim);
-    if (call->count == 2) {
+    if (dt_argument_of(call, "target")) {
         dt_text_add(text, ",");
         add_result(call, dims, true, text);
     }
     dt_text_add(text, "->");
-    add_result(call, dims, call->attributes->flag, text);
+    add_result(call, dims, dt_integer_of(call, "keepdim"), text);
     return DT_OK;
 }
 
 /* Gives the kernel's output the input's ndim. */
 static dt_status keep_dims(dt_launch *work, unsigned *dims) {
     DT_TRY(reduced_dims(work->call, dims));
-    for (int d = 0; !work->call->attributes->flag && *dims >> d; d++) {
+    for (int d = 0; !dt_integer_of(work->call, "keepdim") && *dims >> d; d++) {
         if (*dims >> d & 1) {
-            dt_array_insert_dim(&work->out, d);
+            dt_array_insert_dim(work->results, d);
         }
     }
     return DT_OK;
@@ -42,7 +40,7 @@ static dt_status keep_dims(dt_launch *work, unsigned *dims) {
 static dt_status reduce(dt_launch *work) {
     unsigned dims;
     DT_TRY(keep_dims(work, &dims));
-    return work->device->reduce(work->call->op->reduction, 1, &work->out, work->inputs);
+    return work->device->reduce(work->call->op->reduction, 1, work->results, work->inputs);
 }
 
 /* Each rank divides by the global count, so that the terms add up to the mean. */
@@ -50,13 +48,13 @@ static dt_status average(dt_launch *work) {
     unsigned dims;
     DT_TRY(keep_dims(work, &dims));
     int64_t count = dt_count_along(dt_input(work->call, 0), dims);
-    return work->device->reduce(DT_AVG, count, &work->out, work->inputs);
+    return work->device->reduce(DT_AVG, count, work->results, work->inputs);
 }
 
 static dt_status locate(dt_launch *work) {
     unsigned dims;
     DT_TRY(keep_dims(work, &dims));
-    return work->device->locate(&work->out, &work->inputs[0], &work->inputs[1], dims,
+    return work->device->locate(work->results, &work->inputs[0], &work->inputs[3], dims,
                                 work->pieces[0]);
 }
 
@@ -104,28 +102,26 @@ static dt_status position(const dt_call *call, dt_typing *typing) {
 
 /* The extreme is found first, then the lowest global index that holds it. Neither gathers. */
 static dt_status find_extreme(const dt_call *call, dt_tensor **result) {
-    dt_attributes kept = *call->attributes;
-    kept.flag = 1;
+    const dt_operand *in = call->arguments;
     dt_chain c = {0};
     /* Reduced once, so that both passes see the same roundings. */
-    dt_operand x = dt_chain_settle(&c, dt_chain_detach(&c, call->operands[0]));
-    dt_operand extreme = DT_DO_WITH(&c, dt_reduction_name(call->op->reduction), &kept, x);
-    return dt_chain_end(&c, DT_DO_WITH(&c, "locate", call->attributes, x, extreme), result);
+    dt_operand x = dt_chain_reduce_partials(&c, dt_chain_detach(&c, call->arguments[0]));
+    dt_operand extreme =
+        DT_DO(&c, dt_reduction_name(call->op->reduction), x, in[1], dt_whole(true));
+    return dt_chain_end(&c, DT_DO(&c, "locate", x, in[1], in[2], extreme), result);
 }
 
 /* ---- Derivatives ---- */
 
 /* The result's gradient, with the reduced dims kept. */
 static dt_operand kept_gradient(dt_backward *b, unsigned *dims) {
-    b->chain->status = dt_listed_dims(b->specs[0], b->call->attributes, dims);
+    b->chain->status = dt_listed_dims(b->specs[0], b->call, dims);
     return b->chain->status == DT_OK ? dt_chain_keep_dims(b->chain, b->grad, b->specs[0], *dims)
                                      : b->grad;
 }
 
 static void spread(dt_backward *b, dt_operand grad) {
-    dt_attributes whole = {.count = (int32_t)b->specs[0]->ndim};
-    memcpy(whole.ints, b->specs[0]->shape, sizeof whole.ints);
-    b->grads[0] = DT_DO_WITH(b->chain, "expand", &whole, grad);
+    b->grads[0] = DT_DO(b->chain, "expand", grad, dt_list(b->specs[0]->ndim, b->specs[0]->shape));
 }
 
 static void sum_derivative(dt_backward *b) {
@@ -145,7 +141,7 @@ static void prod_derivative(dt_backward *b) {
     dt_chain *c = b->chain;
     unsigned dims;
     dt_operand grad = kept_gradient(b, &dims);
-    dt_operand x = dt_chain_widen(c, dt_chain_settle(c, b->call->operands[0]));
+    dt_operand x = dt_chain_widen(c, dt_chain_reduce_partials(c, b->call->arguments[0]));
     dt_operand zero = DT_DO(c, "eq", x, dt_whole(0));
     dt_operand alone = DT_DO(c, "eq", zero, dt_chain_reduce(c, "sum", zero, dims));
     dt_operand factors = DT_DO(c, "masked_fill", x, zero, dt_whole(1));
@@ -157,47 +153,47 @@ static void extreme_derivative(dt_backward *b) {
     dt_chain *c = b->chain;
     unsigned dims;
     dt_operand grad = kept_gradient(b, &dims);
-    dt_operand x = dt_chain_settle(c, b->call->operands[0]);
-    dt_operand extreme = dt_chain_keep_dims(c, dt_chain_settle(c, b->result), b->specs[0], dims);
+    dt_operand x = dt_chain_reduce_partials(c, b->call->arguments[0]);
+    dt_operand extreme =
+        dt_chain_keep_dims(c, dt_chain_reduce_partials(c, b->result), b->specs[0], dims);
     b->grads[0] = dt_chain_share_among_ties(c, x, extreme, grad, dims);
 }
 
-#define REDUCE(op, rule, body, how, commuting, ...)                                                \
-    {                                                                                              \
-        .name = #op, .inputs = 1, .self_contained = true, .signature = reducing, .typing = (rule), \
-        .kernel = (body), .reduction = (how), .passes = (commuting), .scales = 1, __VA_ARGS__      \
+#define OVER_DIMS(op, text) \
+    .name = #op, .doc = (text), .parameters = DT_PARAMETERS(DT_REDUCTION_PARAMETERS)
+#define REDUCE(op, text, rule, body, how, commuting, ...)                                        \
+    {                                                                                            \
+        OVER_DIMS(op, text), .write_signature = reducing, .typing = (rule), .kernel = (body),    \
+                             .reduction = (how), .passes = (commuting), .scales = 1, __VA_ARGS__ \
     }
 
-static const dt_op rows[] = {
-    REDUCE(sum, widening, reduce, DT_SUM, DT_LINEAR, .derivative = sum_derivative,
+static dt_op rows[] = {
+    REDUCE(sum, "The sum. Over a sharded dim it does not communicate, and gives a Partial.",
+           widening, reduce, DT_SUM, DT_LINEAR, .derivative = sum_derivative,
            .any_precision = true),
-    REDUCE(mean, inexact, average, DT_SUM, DT_LINEAR, .derivative = mean_derivative,
+    REDUCE(mean, "The mean. Over a sharded dim it does not communicate, and gives a Partial.",
+           inexact, average, DT_SUM, DT_LINEAR, .derivative = mean_derivative,
            .any_precision = true),
-    REDUCE(prod, widening, reduce, DT_PRODUCT, 1U << DT_PRODUCT, .derivative = prod_derivative,
-           .saves = {1}),
-    REDUCE(max, ordered, reduce, DT_MAX, 1U << DT_MAX, .exact = true,
-           .derivative = extreme_derivative, .saves = {1 | DT_RESULT}),
-    REDUCE(min, ordered, reduce, DT_MIN, 1U << DT_MIN, .exact = true,
-           .derivative = extreme_derivative, .saves = {1 | DT_RESULT}),
-    REDUCE(any, truth, reduce, DT_MAX, 1U << DT_MAX, ),
-    REDUCE(all, truth, reduce, DT_MIN, 1U << DT_MIN, ),
-    {.name = "argmax",
-     .inputs = 1,
-     .self_contained = true,
-     .compose = find_extreme,
-     .reduction = DT_MAX},
-    {.name = "argmin",
-     .inputs = 1,
-     .self_contained = true,
-     .compose = find_extreme,
-     .reduction = DT_MIN},
+    REDUCE(prod, "The product of the elements.", widening, reduce, DT_PRODUCT, 1U << DT_PRODUCT,
+           .derivative = prod_derivative, .saves = {1}),
+    REDUCE(max, "The largest values, without their indices. NaN wins.", ordered, reduce, DT_MAX,
+           1U << DT_MAX, .exact = true, .derivative = extreme_derivative, .saves = {1 | DT_RESULT}),
+    REDUCE(min, "The smallest values, without their indices. NaN wins.", ordered, reduce, DT_MIN,
+           1U << DT_MIN, .exact = true, .derivative = extreme_derivative, .saves = {1 | DT_RESULT}),
+    REDUCE(any, "Whether any element is true or not 0, as bool.", truth, reduce, DT_MAX,
+           1U << DT_MAX, ),
+    REDUCE(all, "Whether every element is true or not 0, as bool.", truth, reduce, DT_MIN,
+           1U << DT_MIN, ),
+    {OVER_DIMS(argmax, "The index of the largest element, from 0. Ties go to the lowest."),
+     .compose = find_extreme, .reduction = DT_MAX},
+    {OVER_DIMS(argmin, "The index of the smallest element, from 0. Ties go to the lowest."),
+     .compose = find_extreme, .reduction = DT_MIN},
     {.name = "locate",
-     .internal = true,
-     .inputs = 2,
-     .signature = reducing,
+     .parameters = DT_PARAMETERS(DT_REDUCTION_PARAMETERS, DT_TENSOR("target")),
+     .write_signature = reducing,
      .typing = position,
      .kernel = locate,
      .reduction = DT_MIN},
 };
 
-const dt_family dt_reduction_ops = {"reduction", rows, DT_COUNT(rows)};
+DT_OPS("reduction", rows)

@@ -63,7 +63,7 @@ static dt_status multiply(dt_launch *work, dt_status (*kernel)(dt_launch *work),
     DT_TRY(MAP(mul, rounded, *grad, stretched(scale, grad)));
     *grad = rounded;
     DT_TRY(kernel(work));
-    return MAP(div, work->out, work->out, stretched(scale, &work->out));
+    return MAP(div, *work->results, *work->results, stretched(scale, work->results));
 }
 
 dt_status dt_scaled_product(dt_launch *work, dt_status (*kernel)(dt_launch *work)) {

@@ -7,7 +7,7 @@
 #ifndef DT_OPS_SCALED_PRODUCT_H
 #define DT_OPS_SCALED_PRODUCT_H
 
-#include "ops/op.h"
+#include "dispatch/op.h"
 
 static inline bool dt_needs_scaling(dt_dtype a, dt_dtype b) {
     return (a == DT_FLOAT32 && b == DT_FLOAT16) || (a == DT_FLOAT16 && b == DT_FLOAT32);

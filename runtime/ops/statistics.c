@@ -1,25 +1,24 @@
 /* Reductions that are formulas of simpler ones, so that none gathers a sharded dim. Half types are
- * computed in float32. ints and flag are as in reductions.c. */
-#include <math.h>
-
-#include "ops/derivative.h"
-#include "ops/steps.h"
+ * computed in float32. */
+#include "dispatch/derivative.h"
+#include "dispatch/steps.h"
 
 /* Gets x in its math dtype and with no Partial axes, and gives its result with the dims kept. */
 typedef dt_operand statistic(dt_chain *c, dt_operand x, unsigned dims, double parameter);
 
 static dt_operand prepared(dt_chain *c, dt_operand x) {
-    return dt_chain_widen(c, dt_chain_settle(c, x));
+    return dt_chain_widen(c, dt_chain_reduce_partials(c, x));
 }
 
-static dt_status compute(statistic *formula, const dt_call *call, dt_tensor **result) {
+static dt_status compute(statistic *formula, const dt_call *call, double parameter,
+                         dt_tensor **result) {
     const dt_spec *spec = dt_input(call, 0);
     unsigned dims;
     DT_TRY(dt_check_floats(spec));
-    DT_TRY(dt_listed_dims(spec, call->attributes, &dims));
+    DT_TRY(dt_listed_dims(spec, call, &dims));
     dt_chain c = {0};
-    dt_operand value = formula(&c, prepared(&c, call->operands[0]), dims, call->attributes->real);
-    if (!call->attributes->flag) {
+    dt_operand value = formula(&c, prepared(&c, call->arguments[0]), dims, parameter);
+    if (!dt_integer_of(call, "keepdim")) {
         value = dt_chain_drop_dims(&c, value, spec, dims);
     }
     return dt_chain_end(&c, dt_chain_cast(&c, value, spec->dtype), result);
@@ -38,13 +37,13 @@ static dt_operand with_dims(dt_backward *b, dt_operand reduced, unsigned dims) {
 
 static known recall(dt_backward *b) {
     known k = {0};
-    b->chain->status = dt_listed_dims(b->specs[0], b->call->attributes, &k.dims);
-    k.x = prepared(b->chain, b->call->operands[0]);
+    b->chain->status = dt_listed_dims(b->specs[0], b->call, &k.dims);
+    k.x = prepared(b->chain, b->call->arguments[0]);
     k.grad = with_dims(b, b->grad, k.dims);
     return k;
 }
 
-/* ---- Norms. real: p ---- */
+/* ---- Norms ---- */
 
 static dt_operand norm_of(dt_chain *c, dt_operand x, unsigned dims, double p) {
     if (p == 2) {
@@ -62,11 +61,11 @@ static dt_operand norm_of(dt_chain *c, dt_operand x, unsigned dims, double p) {
 }
 
 static dt_status norm(const dt_call *call, dt_tensor **result) {
-    double p = call->attributes->real;
+    double p = dt_real_of(call, "p");
     if (!(p >= 0 || isinf(p))) {
         return dt_invalid("p must be 0, positive or infinite, not %g", p);
     }
-    return compute(norm_of, call, result);
+    return compute(norm_of, call, p, result);
 }
 
 /* The gradient of |x|'s elements, for a p other than 0. It may be NaN where x is 0. */
@@ -83,7 +82,7 @@ static dt_operand gradient_of_sizes(dt_chain *c, known k, dt_operand y, double p
 
 static void norm_derivative(dt_backward *b) {
     dt_chain *c = b->chain;
-    double p = b->call->attributes->real;
+    double p = dt_real_of(b->call, "p");
     if (p == 0) {
         dt_spec draft = dt_spec_replicated(b->specs[0], dt_axes_of_kind(b->specs[0], DT_PARTIAL));
         b->grads[0] = dt_chain_full(c, &draft, dt_integer(0));
@@ -104,7 +103,7 @@ static void norm_derivative(dt_backward *b) {
     b->grads[0] = DT_DO(c, "where", DT_DO(c, "eq", k.x, zero), zero, slope);
 }
 
-/* ---- Variance. real: the correction ---- */
+/* ---- Variance ---- */
 
 /* The deviations add up to 0, so the gradient through the mean is 0 too. */
 static dt_operand deviations(dt_chain *c, dt_operand x, unsigned dims) {
@@ -123,17 +122,18 @@ static dt_operand variance_of(dt_chain *c, dt_operand x, unsigned dims, double c
 
 /* As a norm, so that equal elements have a gradient of 0. */
 static dt_operand deviation_of(dt_chain *c, dt_operand x, unsigned dims, double correction) {
-    dt_attributes kept = dt_keeping(dims);
-    kept.real = 2;
-    dt_operand length = DT_DO_WITH(c, "norm", &kept, deviations(c, x, dims));
+    int64_t listed[DT_MAX_DIMS];
+    dt_operand length =
+        DT_DO(c, "norm", deviations(c, x, dims), dt_dims_list(dims, listed), dt_whole(true));
     return DT_DO(c, "div", length, dt_number(sqrt(degrees_of_freedom(x, dims, correction))));
 }
 
 static dt_status spread(statistic *formula, const dt_call *call, dt_tensor **result) {
-    if (!isfinite(call->attributes->real)) {
-        return dt_invalid("the correction must be finite, not %g", call->attributes->real);
+    double correction = dt_real_of(call, "correction");
+    if (!isfinite(correction)) {
+        return dt_invalid("the correction must be finite, not %g", correction);
     }
-    return compute(formula, call, result);
+    return compute(formula, call, correction, result);
 }
 
 static dt_status variance(const dt_call *call, dt_tensor **result) {
@@ -166,11 +166,11 @@ static dt_operand logsumexp_of(dt_chain *c, dt_operand x, unsigned dims, double 
 /* Like exp and log, it takes integers as float32. */
 static dt_status logsumexp(const dt_call *call, dt_tensor **result) {
     if (dt_dtype_kind(dt_input(call, 0)->dtype) >= DT_KIND_FLOAT) {
-        return compute(logsumexp_of, call, result);
+        return compute(logsumexp_of, call, 0, result);
     }
     dt_chain c = {0};
-    dt_operand x = dt_chain_cast(&c, call->operands[0], DT_FLOAT32);
-    return dt_chain_end(&c, DT_DO_WITH(&c, "logsumexp", call->attributes, x), result);
+    dt_operand x = dt_chain_cast(&c, call->arguments[0], DT_FLOAT32);
+    return dt_chain_end(&c, dt_chain_repeat(&c, call, x), result);
 }
 
 /* A half-type result is too coarse to be an exponent, so it is computed again. */
@@ -182,20 +182,30 @@ static void logsumexp_derivative(dt_backward *b) {
     b->grads[0] = DT_DO(c, "mul", k.grad, DT_DO(c, "exp", DT_DO(c, "sub", k.x, y)));
 }
 
-static const dt_op rows[] = {
-    {.name = "var", .inputs = 1, .compose = variance},
-    {.name = "std", .inputs = 1, .compose = deviation},
+#define WITH_CORRECTION                                                                         \
+    DT_PARAMETERS(DT_REDUCTION_PARAMETERS, DT_REAL("correction", .keyword = true, .initial = 1, \
+                                                   .doc = "it divides by the count less this"))
+
+static dt_op rows[] = {
+    {.name = "var", .doc = "The variance.", .parameters = WITH_CORRECTION, .compose = variance},
+    {.name = "std",
+     .doc = "The standard deviation.",
+     .parameters = WITH_CORRECTION,
+     .compose = deviation},
     {.name = "norm",
-     .inputs = 1,
+     .doc = "The p-norm. `x:norm(1)` is the 2-norm along dim 1, and `x:norm{p = 1}` the 1-norm.",
+     .parameters =
+         DT_PARAMETERS(DT_REDUCTION_PARAMETERS, DT_REAL("p", .keyword = true, .initial = 2,
+                                                        .doc = "positive, 0 or infinite")),
      .compose = norm,
      .derivative = norm_derivative,
      .saves = {1 | DT_RESULT}},
     {.name = "logsumexp",
-     .inputs = 1,
-     .self_contained = true,
+     .doc = "log(sum(exp(x))), without overflow.",
+     .parameters = DT_PARAMETERS(DT_REDUCTION_PARAMETERS),
      .compose = logsumexp,
      .derivative = logsumexp_derivative,
      .saves = {1 | DT_RESULT}},
 };
 
-const dt_family dt_statistic_ops = {"reduction", rows, DT_COUNT(rows)};
+DT_OPS("reduction", rows)

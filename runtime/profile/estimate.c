@@ -105,7 +105,7 @@ static double count_flops(const char *name, const extent *pieces) {
         return 2 * first->numel * (double)out->shape[1];
     }
     if (strcmp(name, "attention_backward") == 0) { /* three products like q's, two like out's */
-        return 2 * (3 * first->numel + 2 * pieces[4].numel) * (double)pieces[2].shape[2];
+        return 2 * (3 * out->numel + 2 * pieces[6].numel) * (double)pieces[4].shape[2];
     }
     return strcmp(name, "attention") == 0
                ? 2 * (first->numel + out->numel) * (double)pieces[2].shape[2]

@@ -10,7 +10,7 @@
 #include "tensor/tensor.h"
 
 enum {
-    DT_WORK_TENSORS = 5
+    DT_WORK_TENSORS = 10
 };
 
 typedef enum dt_work_kind {
@@ -29,8 +29,8 @@ typedef struct dt_work {
     const char *name;
     dt_status (*run)(const struct dt_work *work);
     dt_tensor *tensors[DT_WORK_TENSORS]; /* any may be NULL */
-    uint8_t reads;                       /* masks of the tensors */
-    uint8_t writes;
+    uint16_t reads;                      /* masks of the tensors */
+    uint16_t writes;
 
     /* All ranks are known to do the same work, as in a replay that has been checked as a whole. A
      * transfer on a GPU then compares no signatures. All of its ranks must set it. */

@@ -1,5 +1,6 @@
 /* The CPU device's matmul, softmax, normalize and attention, against textbook loops in float64. */
 #include "cpu_support.h"
+#include "launches.h"
 
 static const dt_dtype floats[] = {DT_FLOAT32, DT_FLOAT32, DT_FLOAT64, DT_FLOAT16, DT_BFLOAT16};
 
@@ -138,7 +139,7 @@ static void check_softmax(shape of, int dim, dt_scalar (*value)(dt_dtype)) {
     bool logarithm = random_below(2);
     dt_array in = filled_array(PICK(floats), of, any_layout(), value);
     dt_array out = new_array(in.dtype, of, DENSE);
-    SUCCEEDS(cpu->softmax(&out, &in, dim, logarithm));
+    SUCCEEDS(run_softmax(cpu, &out, &in, dim, logarithm));
     int64_t count = of.size[dim];
     int64_t inner = dt_product(of.ndim - dim - 1, of.size + dim + 1);
     double epsilon = epsilon_of(dt_math_dtype(in.dtype));
@@ -169,10 +170,10 @@ static void check_normalize(shape of, double shift) {
         set(&in, i, dt_real(get_real(&in, i) + shift));
     }
     bool weighted = random_below(2);
-    bool biased = random_below(2);
     bool center = shift != 0 || random_below(2);
-    SUCCEEDS(
-        cpu->normalize(&out, &in, weighted ? &weight : NULL, biased ? &bias : NULL, 1e-3, center));
+    bool biased = center && random_below(2); /* rms_norm takes no bias */
+    SUCCEEDS(run_normalize(cpu, &out, &in, weighted ? &weight : NULL, biased ? &bias : NULL, 1e-3,
+                           center));
     const dt_scalar *x = unpacked(&in);
     for (int64_t first = 0; first < numel(&in); first += count) {
         long double mean = 0;
@@ -211,7 +212,7 @@ static void check_attention(dt_dtype dtype, heads z, bool causal, layout how) {
         set(&mask, i, dt_real(-INFINITY));
     }
     bool masked = random_below(2);
-    SUCCEEDS(cpu->attention(&out, &q, &k, &v, masked ? &mask : NULL, 0.3, causal));
+    SUCCEEDS(run_attention(cpu, &out, &q, &k, &v, masked ? &mask : NULL, 0.3, causal));
     const dt_scalar *queries = unpacked(&q);
     const dt_scalar *keys = unpacked(&k);
     const dt_scalar *values = unpacked(&v);
@@ -289,7 +290,7 @@ static void check_attention_backward(dt_dtype dtype, heads z, bool causal, layou
     dt_array grads[] = {new_array(math, (shape){4, {z.b, z.h, z.t, z.d}}, DENSE),
                         new_array(math, (shape){4, {z.b, z.h, z.s, z.d}}, DENSE),
                         new_array(math, (shape){4, {z.b, z.h, z.s, z.e}}, DENSE)};
-    SUCCEEDS(cpu->attention_backward(grads, &grad, &q, &k, &v, 0.3, causal));
+    SUCCEEDS(run_attention_backward(cpu, grads, &grad, &q, &k, &v, 0.3, causal));
     const dt_scalar *in[] = {unpacked(&q), unpacked(&k), unpacked(&v), unpacked(&grad)};
     double *sums[3];
     for (int i = 0; i < 3; i++) {

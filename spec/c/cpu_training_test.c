@@ -1,6 +1,7 @@
 /* The CPU device's put, gather, scatter, scan, sort, rotate and normalize_backward, against
  * textbook loops in float64. */
 #include "cpu_support.h"
+#include "launches.h"
 
 static const dt_dtype floats[] = {DT_FLOAT32, DT_FLOAT32, DT_FLOAT64, DT_FLOAT16, DT_BFLOAT16};
 
@@ -195,7 +196,7 @@ static void check_rotate(shape of) {
     dt_dtype math = dt_math_dtype(in.dtype);
     int64_t offset = random_below(2) ? random_below(100000) : 0;
     bool inverse = random_below(2);
-    SUCCEEDS(cpu->rotate(&out, &in, &piece, offset, 500, inverse));
+    SUCCEEDS(run_rotate(cpu, &out, &in, &piece, offset, 500, inverse));
     for (int64_t pair = 0; pair < numel(&in) / 2; pair++) {
         int64_t row = pair / pairs;
         int64_t position = offset + scattered_index(&piece, time, row % of.size[time]);
@@ -221,7 +222,8 @@ static void check_normalize_backward(shape of) {
     dt_array out = new_array(in.dtype, of, DENSE);
     bool weighted = random_below(2);
     bool center = random_below(2);
-    SUCCEEDS(cpu->normalize_backward(&out, &grad, &in, weighted ? &weight : NULL, 0.01, center));
+    SUCCEEDS(
+        run_normalize_backward(cpu, &out, &grad, &in, weighted ? &weight : NULL, 0.01, center));
     long double *x = zeroed(count, sizeof *x);
     long double *g = zeroed(count, sizeof *g);
     for (int64_t first = 0; first < numel(&in); first += count) {

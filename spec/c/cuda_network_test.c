@@ -1,5 +1,6 @@
 /* The CUDA kernels for products, softmax, norms, rotation and attention, against the CPU's. */
 #include "cuda_support.h"
+#include "launches.h"
 
 /* ---- Products ---- */
 
@@ -90,7 +91,7 @@ static void check_softmax(dt_dtype dtype, shape of, int dim, bool logarithm) {
     if (of.ndim > 1 && numel(&in) < 5000) {
         set(&in, random_below((int)numel(&in)), dt_real(PICK(poisons)));
     }
-    ON_EACH_SIDE(softmax(on(&out), on(&in), dim, logarithm));
+    RUN_ON_EACH_SIDE(run_softmax(device, on(&out), on(&in), dim, logarithm));
     double error = math_epsilon(dtype);
     agree("softmax", &out, logarithm ? 32 * error : 1e-30 * error, 32 * error);
     end_case();
@@ -113,9 +114,10 @@ static void check_normalize(dt_dtype dtype, shape of, bool center) {
     }
     dt_array out = new_array(dtype, of, DENSE);
     dt_array back = new_array(dtype, of, DENSE);
-    ON_EACH_SIDE(normalize(on(&out), on(&in), on(parameters[0]), on(parameters[1]), 0.05, center));
-    ON_EACH_SIDE(
-        normalize_backward(on(&back), on(&grad), on(&in), on(parameters[0]), 0.05, center));
+    RUN_ON_EACH_SIDE(run_normalize(device, on(&out), on(&in), on(parameters[0]), on(parameters[1]),
+                                   0.05, center));
+    RUN_ON_EACH_SIDE(run_normalize_backward(device, on(&back), on(&grad), on(&in),
+                                            on(parameters[0]), 0.05, center));
     agree("normalize", &out, 500 * math_epsilon(dtype), 0);
     agree("normalize_backward", &back, 500 * math_epsilon(dtype), 0);
     end_case();
@@ -149,7 +151,8 @@ static void test_rotate(void) {
         cut_dim(&piece, of.ndim - 2);
         dt_array in = input(PICK(float_dtypes), of, plain_value);
         dt_array out = new_array(in.dtype, of, DENSE);
-        ON_EACH_SIDE(rotate(on(&out), on(&in), &piece, trial % 3 * 500, 10000, trial % 2));
+        RUN_ON_EACH_SIDE(
+            run_rotate(device, on(&out), on(&in), &piece, trial % 3 * 500, 10000, trial % 2));
         agree("rotate", &out, (in.dtype == DT_FLOAT64 ? 5000 : 16) * math_epsilon(in.dtype), 0);
         end_case();
     }
@@ -179,8 +182,8 @@ static void check_attention(dt_dtype dtype, int64_t batches, int64_t groups, int
         set(&mask, key, dt_real(mask.dtype == DT_BOOL ? 0 : -INFINITY));
     }
     double scale = 4 / sqrt((double)depth + 1);
-    ON_EACH_SIDE(
-        attention(on(&out), on(&q), on(&k), on(&v), masked ? on(&mask) : NULL, scale, causal));
+    RUN_ON_EACH_SIDE(run_attention(device, on(&out), on(&q), on(&k), on(&v),
+                                   masked ? on(&mask) : NULL, scale, causal));
     agree("attention", &out, 100 * math_epsilon(dtype), 0);
     end_case();
 }
@@ -218,8 +221,8 @@ static void check_attention_backward(dt_dtype dtype, int64_t batches, int64_t gr
                         new_array(math, (shape){4, {batches, heads, keys, depth}}, DENSE),
                         new_array(math, (shape){4, {batches, heads, keys, width}}, DENSE)};
     double scale = 4 / sqrt((double)depth + 1);
-    ON_EACH_SIDE(
-        attention_backward(all_on(grads, 3), on(&grad), on(&q), on(&k), on(&v), scale, causal));
+    RUN_ON_EACH_SIDE(run_attention_backward(device, all_on(grads, 3), on(&grad), on(&q), on(&k),
+                                            on(&v), scale, causal));
     for (int i = 0; i < 3; i++) {
         agree("attention's gradient", &grads[i], 200 * math_epsilon(dtype), 0);
     }

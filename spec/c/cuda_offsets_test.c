@@ -1,6 +1,7 @@
 /* CUDA kernels on an input whose rows are gigabytes apart, so that offsets need 64 bits. Only the
  * rows themselves are ever touched. */
 #include "cuda_support.h"
+#include "launches.h"
 
 enum {
     ROWS = 3,
@@ -26,7 +27,7 @@ static void check_elements(void) {
     dt_array wide = new_array(DT_FLOAT64, matrix, DENSE);
     ON_EACH_SIDE(copy(on(&wide), rows()));
     agree("conversion", &wide, 0, 0);
-    ON_EACH_SIDE(normalize(on(&out), rows(), NULL, NULL, 0.05, true));
+    RUN_ON_EACH_SIDE(run_normalize(device, on(&out), rows(), NULL, NULL, 0.05, true));
     agree("normalize", &out, 1e-5, 0);
 }
 
@@ -49,7 +50,7 @@ static void check_along(int dim) {
     agree("gather", &out, 0, 0);
     ON_EACH_SIDE(scan(on(&out), rows(), dim, true));
     agree("scan", &out, 1e-5, 0);
-    ON_EACH_SIDE(softmax(on(&out), rows(), dim, false));
+    RUN_ON_EACH_SIDE(run_softmax(device, on(&out), rows(), dim, false));
     agree("softmax", &out, 1e-5, 0);
 }
 
@@ -61,7 +62,8 @@ static dt_array as_one_head(const dt_array *array) {
 static void check_attention(void) {
     dt_array out = new_array(DT_BFLOAT16, (shape){4, {1, 1, ROWS, COLUMNS}}, DENSE);
     dt_array heads[] = {as_one_head(&far_rows), as_one_head(&far_rows), as_one_head(&near_rows)};
-    ON_EACH_SIDE(attention(on(&out), &heads[side], &heads[side], &heads[side], NULL, 0.2, false));
+    RUN_ON_EACH_SIDE(run_attention(device, on(&out), &heads[side], &heads[side], &heads[side], NULL,
+                                   0.2, false));
     agree("attention", &out, 1e-5, 0);
 }
 

@@ -21,11 +21,12 @@ static const dt_device *gpu;
 static const dt_device *device; /* of the current side */
 static int side;
 
-#define ON_EACH_SIDE(call)                                                     \
-    for (side = ALIGNED; side <= ON_CPU; side++) {                             \
-        device = side == ON_CPU ? cpu : gpu;                                   \
-        CHECK(device->call == DT_OK, "%s failed: %s", #call, dt_last_error()); \
+#define RUN_ON_EACH_SIDE(call)                                           \
+    for (side = ALIGNED; side <= ON_CPU; side++) {                       \
+        device = side == ON_CPU ? cpu : gpu;                             \
+        CHECK((call) == DT_OK, "%s failed: %s", #call, dt_last_error()); \
     }
+#define ON_EACH_SIDE(call) RUN_ON_EACH_SIDE(device->call)
 
 /* A copy on the GPU, which ends where the array does so that an overrun is caught. */
 typedef struct mirror {

@@ -15,7 +15,7 @@ describe("the reference", function()
 
   it("has every op of the op table, and the methods of the objects that the API gives", function()
     for _, row in ipairs(require "dtlua.ops.table") do
-      assert(row.internal or #reference.find(row.name) > 0, row.name)
+      assert(not row.doc or #reference.find(row.name) > 0, row.name)
     end
     local layer = dt.nn.Linear(1, 1)
     for name, object in pairs {
@@ -29,7 +29,7 @@ describe("the reference", function()
   end)
 
   it("gives signatures, also for ops that are made from the table", function()
-    assert.equal("dt.sum(x [, dims [, options]])", reference.find(dt.sum)[1].signature)
+    assert.equal("dt.sum(x [, dim [, options]])", reference.find(dt.sum)[1].signature)
     assert.equal("dt.add_(x, y)", reference.find("x:add_")[1].signature)
     assert.equal("dt.cat(list [, dim])", reference.find("dt.cat")[1].signature)
     assert.same({}, reference.find "no_such_name")
@@ -39,5 +39,10 @@ describe("the reference", function()
     local made = job.run {script = job.root .. "/scripts/write-reference.lua"}
     assert.equal("", made.stderr)
     assert(made.stdout == job.read_file(job.root .. "/docs/reference.md"), "it is stale: run `make reference`")
+  end)
+
+  it("gives the type checker the ops as they are", function()
+    local held = job.read_file(job.root .. "/lua/dtlua/ops/annotations.lua")
+    assert(require("dtlua.ops.generate").annotations() == held, "it is stale: run `make reference`")
   end)
 end)

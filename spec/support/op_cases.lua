@@ -17,21 +17,22 @@ local PROMOTIONS = {
 
 -- Element-wise rows with an argument that is not a number of the result's dtype. All their cases are listed.
 local IRREGULAR = {to = true, where = true, masked_fill = true}
-local NEVER_IN_PLACE = {isnan = true}
 local TAKES_COMPLEX = {
   add = true, sub = true, mul = true, div = true, pow = true, neg = true, abs = true, eq = true, ne = true,
   sum = true, mean = true,
 }
 
 local function derive_elementwise(row, add)
+  local inputs = 0
+  for _, parameter in ipairs(row.parameters) do inputs = inputs + (parameter.is_operand and 1 or 0) end
   local function input(position, dtype, shape)
-    local unrestricted = row.domain == "nonzero" and position < row.inputs
+    local unrestricted = row.domain == "nonzero" and position < inputs
     return operand(dtype, shape, unrestricted and "any" or row.domain)
   end
   -- The first input has the first dtype and shape, and any others have the second.
   local function call(op, dtypes, shapes)
     local operands = {input(1, dtypes[1], shapes[1])}
-    for i = 2, row.inputs do operands[i] = input(i, dtypes[2] or dtypes[1], shapes[2] or shapes[1]) end
+    for i = 2, inputs do operands[i] = input(i, dtypes[2] or dtypes[1], shapes[2] or shapes[1]) end
     return add(op, unpack(operands))
   end
 
@@ -40,13 +41,13 @@ local function derive_elementwise(row, add)
   for _, dtype in ipairs(OTHER_DTYPES) do call(name, {dtype}, {{5}}) end
   if TAKES_COMPLEX[name] then call(name, {"complex64"}, {{3, 2}}) end
   local specials = {}
-  for i = 1, row.inputs do specials[i] = operand("float32", {12 * row.inputs}, "special") end
+  for i = 1, inputs do specials[i] = operand("float32", {12 * inputs}, "special") end
   add(name, unpack(specials))
-  if not NEVER_IN_PLACE[name] then
+  if row.in_place then
     call(in_place, {"float32"}, {{3, 2}, {2}})
     call(in_place, {"int32"}, {{5}})
   end
-  if row.inputs ~= 2 then return end
+  if inputs ~= 2 then return end
 
   for _, shapes in ipairs({{{3, 1}, {1, 3}}, {{3}, {2, 1, 3}}, {{}, {5}}, {{0, 1}, {3}}}) do
     call(name, {"float32"}, shapes)
@@ -117,7 +118,7 @@ end
 
 local has_row = {}
 for _, row in ipairs(op_table) do
-  if not row.internal then
+  if row.doc then
     has_row[row.name] = true
     add_group(row.name, row.family, row)
   end

@@ -8,7 +8,7 @@ local errors = require "dtlua.base.errors"
 local handles = require "dtlua.base.handles"
 local meshes = require "dtlua.layout.mesh"
 local native = require "dtlua.base.native"
-local call = require "dtlua.ops.call"
+local flat = require("dtlua.ops").flat
 local placements = require "dtlua.layout.placements"
 local tracing = require "dtlua.capture.tracing"
 
@@ -169,9 +169,7 @@ function autograd.gather(x, layout, dtype)
   local info = handles.info(op, x)
   local mesh, source = meshes.from_pointer(info.mesh) --[[@as dt.Mesh]], x
   if dtype and dtypes.code(op, dtype) ~= info.dtype then
-    local attributes = call.attributes()
-    attributes.flag = dtypes.code(op, dtype)
-    source = call.run("to", attributes, 1, x)
+    source = flat.to("to", false, x, dtype)
   end
   local gathered = handles.make(op, C.dt_unshard, handles.of(op, source), placements.to_c(op, mesh, layout))
   if not rawequal(source, x) then

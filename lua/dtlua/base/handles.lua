@@ -26,7 +26,7 @@ local canary = setmetatable({ {} }, { __mode = "v" }) -- emptied by each collect
 
 local istype, adopt_handle, abandon_slot, get_info = ffi.istype, C.dt_handle_adopt, C.dt_handle_abandon, C.dt_get_info
 local pressure, effects = C.dt_pressure_flag(), C.dt_effect_count()
-local result = ffi.new("dt_handle[1]")
+local result = ffi.new("dt_handle[?]", C.DT_MAX_RESULTS)
 
 ---Whether a value is a tensor, plain or distributed.
 ---@param value any
@@ -120,7 +120,8 @@ local function recover(status, effects_before, ...)
     if type(argument) == "cdata" and ffi.istype("dt_handle", argument) then
       pinned[C.dt_handle_slot(argument)] = true
     elseif type(argument) == "cdata" and ffi.typeof(argument) == Arguments then
-      for j = 0, ffi.sizeof(argument) / ffi.sizeof("dt_argument") - 1 do
+      local count = select(i + 1, ...) -- an array of arguments is followed by its length, if that is not 1
+      for j = 0, (type(count) == "number" and count or 1) - 1 do
         pinned[C.dt_handle_slot(argument[j].tensor)] = true
       end
     end
@@ -178,6 +179,12 @@ function handles.make(op, fn, ...)
     native.check(recover(status, before, ...) and invoke(fn, arity, ...) or status, op)
   end
   return (adopt(result[0]))
+end
+
+---@param position integer from 0
+---@return dt.Tensor result a later one of the op that `make` has just run
+function handles.next_result(position)
+  return (adopt(result[position]))
 end
 
 ---Calls a C function that makes no tensor, but may need memory.

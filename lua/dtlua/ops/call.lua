@@ -1,73 +1,151 @@
--- Calling a row of the op table.
+-- What the generated functions of the ops are made of: putting each kind of argument into its slot, and the call.
 
 local ffi = require "ffi"
 local arguments = require "dtlua.base.arguments"
 local checks = require "dtlua.base.checks"
+local dtypes = require "dtlua.base.dtypes"
+local errors = require "dtlua.base.errors"
 local handles = require "dtlua.base.handles"
+local random = require "dtlua.tensor.random"
+local unrolled = require "dtlua.base.unrolled"
 local C = require("dtlua.base.native").C
 
+local slots = arguments.array(C.DT_MAX_PARAMETERS)
+local lists = ffi.new("int64_t[?][8]", C.DT_MAX_PARAMETERS + 1) -- by position, the entries of a list of integers
+local NONE, INTEGER = C.DT_ARGUMENT_NONE, C.DT_ARGUMENT_INTEGER
+local op_call, op_call_in_place = C.dt_op_call, C.dt_op_call_in_place
+local END = 2 ^ 53 -- of any dim
+
 local call = {
-  ---@type table<string, ffi.cdata*>
-  rows = {},
+  slots = slots,
+  lists = lists,
+
+  ---While it is set, it gets each call in place of the runtime, with an argument for each parameter.
+  ---@type (fun(op: string, row: dtlua.ops.Row, in_place: boolean, ...: any): ...)|false
+  observer = false,
 }
 
-for _, row in ipairs(require "dtlua.ops.table") do
-  call.rows[row.name] = row.pointer
+local function set_whole(slot, value)
+  slot.kind, slot.integer = INTEGER, value
 end
 
-local operands = arguments.array(4)
-local attributes = ffi.new("dt_attributes") --[[@as any]]
-local ATTRIBUTE_BYTES = ffi.sizeof(attributes) or 0
-local first, second, third, fourth = operands[0], operands[1], operands[2], operands[3]
-local set, fill, op_call = arguments.set, ffi.fill, C.dt_op_call
+---By type, what puts a value into a slot. The runtime gives a slot that is left empty its default.
+---@type table<string, fun(op: string, slot: any, value: any, parameter: dtlua.ops.Parameter)>
+local set = { tensor = arguments.set, operand = arguments.set }
+call.set = set
 
----@return any attributes a cleared dt_attributes, valid until the next call
-function call.attributes()
-  fill(attributes, ATTRIBUTE_BYTES)
-  return attributes
+function set.tensors(op, slot, value)
+  set_whole(slot, checks.list(op, "the first argument", value))
 end
 
+function set.integer(op, slot, value, parameter)
+  if parameter.run_time and handles.is_tensor(value) then return arguments.set(op, slot, value) end
+  if value == math.huge and parameter.default == END then value = END end
+  set_whole(slot, checks.integer(op, parameter.name, value))
+end
+
+function set.integers(op, slot, value, parameter)
+  local entries = lists[parameter.position]
+  if type(value) == "table" or not parameter.optional then
+    set_whole(slot, checks.integers(op, parameter.name, value, entries))
+  else
+    entries[0] = checks.integer(op, parameter.name, value)
+    set_whole(slot, 1)
+  end
+  slot.data = entries
+end
+
+function set.real(op, slot, value, parameter)
+  if parameter.run_time and handles.is_tensor(value) then return arguments.set(op, slot, value) end
+  slot.kind, slot.real, slot.imag = C.DT_ARGUMENT_FLOAT, checks.typed(op, parameter.name, value, "number"), 0
+end
+
+function set.boolean(op, slot, value, parameter)
+  set_whole(slot, checks.typed(op, parameter.name, value, "boolean") and 1 or 0)
+end
+
+local function try_choice(i, slot, value, choices)
+  set_whole(slot, i - 1)
+  return choices[i] == value
+end
+
+function set.choice(op, slot, value, parameter)
+  local choices = parameter.choices --[[@as string[] ]]
+  if not unrolled.each(#choices, try_choice, slot, value, choices) then
+    errors.raise(op, '%s must be "%s" or "%s", not %s', parameter.name, table.concat(choices, '", "', 1, #choices - 1),
+      choices[#choices], checks.describe(value))
+  end
+end
+
+function set.dtype(op, slot, value)
+  set_whole(slot, dtypes.code(op, value))
+end
+
+function set.generator(op, slot, value)
+  set_whole(slot, 0)
+  slot.data = random.stream(op, value)
+end
+
+---@param slot any a dt_argument
+function call.leave_out(slot)
+  slot.kind = NONE
+end
+
+---Whether the value of an optional argument is the table of options, which may come early.
+---@param value any
+---@return boolean
+function call.is_options(value)
+  return type(value) == "table" and rawget(value, 1) == nil
+end
+
+---Checks a table of options, in which someone may have put an argument.
 ---@param op string
----@param dim any
----@return any attributes likewise, with the dim as its one int
-function call.along(op, dim)
-  call.attributes()
-  attributes.count, attributes.ints[0] = 1, checks.integer(op, "the dim", dim)
-  return attributes
+---@param options any
+---@param allowed string[]
+---@param has_dim boolean
+---@return table
+function call.options(op, options, allowed, has_dim)
+  if has_dim and type(options) == "table" and rawget(options, "dim") then
+    errors.raise(op, "the dim is an argument, not an option: write x:%s(dim)", op)
+  end
+  return checks.options(op, options, allowed)
 end
 
----@return any operands a dt_argument array, valid until the next call
-function call.operands(op, count, a, b, c, d)
-  set(op, first, a)
-  if count > 1 then
-    set(op, second, b)
-  end
-  if count > 2 then
-    set(op, third, c)
-  end
-  if count > 3 then
-    set(op, fourth, d)
-  end
-  return operands
-end
-
----Runs a row on `count` operands, under any name.
+---Runs a row on the first `count` slots.
 ---@param op string
 ---@param row ffi.cdata*
----@param given any its attributes, or nil
 ---@param count integer
----@return dt.Tensor
-function call.run_row(op, row, given, count, a, b, c, d)
-  return (handles.make(op, op_call, row, call.operands(op, count, a, b, c, d), count, given))
+---@return dt.Tensor first of its results; `handles.next_result` gives the others
+function call.run(op, row, count)
+  return (handles.make(op, op_call, row, slots, count))
 end
 
----Runs the row named `op`.
 ---@param op string
----@param given any
+---@param row ffi.cdata*
 ---@param count integer
+---@param x any the first operand
+---@return dt.Tensor x
+function call.run_in_place(op, row, count, x)
+  handles.of(op, x)
+  handles.call(op, op_call_in_place, row, slots, count)
+  return x
+end
+
+local function set_entry(i, op, array, count, list)
+  arguments.set(op, array[count + i - 1], list[i])
+end
+
+---The same as `run` for a row that takes a list of tensors.
+---@param op string
+---@param row ffi.cdata*
+---@param count integer
+---@param list dt.Tensor[]
 ---@return dt.Tensor
-function call.run(op, given, count, a, b, c, d)
-  return (call.run_row(op, call.rows[op], given, count, a, b, c, d))
+function call.run_on_list(op, row, count, list)
+  local array = arguments.array(count + #list)
+  ffi.copy(array, slots, count * ffi.sizeof("dt_argument"))
+  unrolled.each(#list, set_entry, op, array, count, list)
+  return (handles.make(op, op_call, row, array, count + #list))
 end
 
 return call

@@ -6,7 +6,7 @@
 local checks = require "dtlua.base.checks"
 local errors = require "dtlua.base.errors"
 local handles = require "dtlua.base.handles"
-local call = require "dtlua.ops.call"
+local flat = require("dtlua.ops").flat
 
 ---@class dt.EinsumOps
 local ops = {}
@@ -176,7 +176,7 @@ local function contract(left, right, output)
   local leading = batch == "" and rows:sub(1, -2) or ""
   local a = regroup(left, with_leading(batch .. leading, rows:sub(#leading + 1), inner))
   local b = regroup(right, with_leading(batch, inner, columns))
-  local matrices = call.run_row("einsum", call.rows.matmul, nil, 2, a, b)
+  local matrices = flat.matmul("einsum", false, a, b)
   local product = { tensor = matrices:reshape(shape), labels = batch .. rows .. columns }
   arrange(product, output)
   return product.tensor

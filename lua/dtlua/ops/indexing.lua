@@ -1,10 +1,10 @@
 -- x[i], x[{i, {lo, hi}, {}}], and assignment to either.
 
 local ffi = require "ffi"
+local arguments = require "dtlua.base.arguments"
 local checks = require "dtlua.base.checks"
 local errors = require "dtlua.base.errors"
 local handles = require "dtlua.base.handles"
-local call = require "dtlua.ops.call"
 local unrolled = require "dtlua.base.unrolled"
 local C = require("dtlua.base.native").C
 
@@ -12,6 +12,7 @@ local indexing = {}
 
 local END = 2 ^ 53 -- of any dim
 local selectors = ffi.new("dt_selector[?]", C.DT_MAX_DIMS)
+local operand = arguments.array(1)
 
 local function set_selector(op, selector, entry)
   if type(entry) == "number" then
@@ -55,12 +56,27 @@ function indexing.get(x, key)
   return (handles.make("index", C.dt_get_item, handles.of("index", x), selectors, set_selectors("index", key)))
 end
 
+local function assign(op, x, count, value)
+  arguments.set(op, operand[0], value)
+  handles.call(op, C.dt_set_item, handles.of(op, x), selectors, count, operand)
+end
+
 ---@param x dt.Tensor
 ---@param key any
 ---@param value dt.Operand
 function indexing.set(x, key, value)
-  local op = "assignment"
-  handles.call(op, C.dt_set_item, handles.of(op, x), selectors, set_selectors(op, key), call.operands(op, 1, value))
+  assign("assignment", x, set_selectors("assignment", key), value)
+end
+
+---Assigns to all of x.
+---@param op string
+---@param x dt.Tensor
+---@param value dt.Operand
+---@return dt.Tensor x
+function indexing.overwrite(op, x, value)
+  handles.of(op, x)
+  assign(op, x, 0, value)
+  return x
 end
 
 return indexing

@@ -1,7 +1,7 @@
 -- The hooks that lay out the inputs and outputs of the layers in a plan.
 
 local autograd = require "dtlua.autograd"
-local call = require "dtlua.ops.call"
+local flat = require("dtlua.ops").flat
 local calls = require "dtlua.parallel.calls"
 local checks = require "dtlua.base.checks"
 local dt = require "dtlua.core"
@@ -111,9 +111,7 @@ local function scattering_linear(mesh, axis, sequence_dim)
   return function(x, weight, bias)
     local dim = is_on(x, mesh) and HALF[x.dtype] and cut_sequence(x, sequence_dim).dim
     if not dim then return dt.linear(x, weight, bias) end
-    local attributes = call.attributes()
-    attributes.count, attributes.ints[0], attributes.ints[1] = 2, axis - 1, dim
-    return call.run("linear", attributes, bias and 3 or 2, x, weight, bias)
+    return flat.linear("linear", false, x, weight, bias, axis - 1, dim)
   end
 end
 

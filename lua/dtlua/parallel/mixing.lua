@@ -5,6 +5,7 @@
 
 local Slot = require "dtlua.nn.slot"
 local autograd = require "dtlua.autograd"
+local call = require "dtlua.ops.call"
 local ffi = require "ffi"
 local gather = require "dtlua.parallel.gather"
 local handles = require "dtlua.base.handles"
@@ -83,8 +84,8 @@ local function match_meshes(operands, target)
   end
 end
 
--- Converting runs other ops, which reuse the memory of this one's arguments and attributes.
-local function convert(op, arguments, count, attributes, written)
+-- Converting runs other ops, which reuse the memory of this one's arguments.
+local function convert(op, arguments, count, written)
   local operands, positions, target = {}, {}, written and handles.owner(written)
   for position = 0, count - 1 do
     if arguments[position].kind == C.DT_ARGUMENT_TENSOR then
@@ -98,11 +99,11 @@ local function convert(op, arguments, count, attributes, written)
   end
   release()
   local saved_arguments = ffi.string(arguments, count * ARGUMENT_BYTES)
-  local saved_attributes = attributes and ffi.string(attributes, ffi.sizeof(attributes))
+  local saved_lists = ffi.string(call.lists, ffi.sizeof(call.lists))
   if not target then match_dtypes(operands, PRODUCTS[op]) end
   match_meshes(operands, target)
   ffi.copy(arguments, saved_arguments, #saved_arguments)
-  if attributes then ffi.copy(attributes, saved_attributes, #saved_attributes) end
+  ffi.copy(call.lists, saved_lists, #saved_lists)
   for i, position in ipairs(positions) do
     arguments[position].tensor = handles.of(op, operands[i])
   end
@@ -111,11 +112,11 @@ end
 
 local function before_call(op, fn, a, b, c, d)
   if fn == C.dt_op_call and c > 1 then
-    convert(op, b, c, d)
+    convert(op, b, c)
   elseif fn == C.dt_op_call_in_place and c > 1 then
-    convert(op, b, c, d, b[0].tensor)
+    convert(op, b, c, b[0].tensor)
   elseif fn == C.dt_set_item then
-    convert(op, d, 1, nil, a)
+    convert(op, d, 1, a)
   elseif fn == C.dt_backward_resume then
     backward = a
   end

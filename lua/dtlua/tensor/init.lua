@@ -16,7 +16,7 @@ local unordered = require "dtlua.base.unordered"
 local values = require "dtlua.tensor.values"
 local C = require("dtlua.base.native").C
 
----@class dt.Ops: dt.ElementwiseOps, dt.ReductionOps, dt.ShapeOps, dt.NetworkOps, dt.OrderOps, dt.LossOps, dt.EinsumOps
+---@class dt.Ops: dt.TableOps, dt.WriteOps, dt.SplitOps, dt.EinsumOps
 
 ---A plain tensor, or one distributed over a mesh. Metadata is global.
 ---@class dt.Tensor: dt.Ops, dt.LayoutOps, dt.ValueOps, dt.GradientOps, dt.InteropOps
@@ -29,7 +29,6 @@ local C = require("dtlua.base.native").C
 ---@field requires_grad boolean
 ---@field is_leaf boolean whether it was not computed from a tensor that requires a gradient
 ---@field grad? dt.Tensor of a leaf, after backward
----@field [string] any the in-place forms of element-wise ops
 ---@field [integer|table] dt.Tensor
 ---@operator add(dt.Operand): dt.Tensor
 ---@operator sub(dt.Operand): dt.Tensor
@@ -44,12 +43,9 @@ local C = require("dtlua.base.native").C
 local ops = { free = handles.free, uniform_ = factories.uniform_, normal_ = factories.normal_ }
 
 for _, family in ipairs {
-  require "dtlua.ops.elementwise",
-  require "dtlua.ops.reductions",
-  require "dtlua.ops.shapes",
-  require "dtlua.ops.networks",
-  require "dtlua.ops.orders",
-  require "dtlua.ops.losses",
+  require("dtlua.ops").functions,
+  require "dtlua.ops.writes",
+  require "dtlua.ops.splits",
   require "dtlua.ops.einsum",
   require "dtlua.layout.layouts",
   require("dtlua.tensor.interop").methods,

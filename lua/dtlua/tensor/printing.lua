@@ -3,7 +3,7 @@
 local ffi = require "ffi"
 local handles = require "dtlua.base.handles"
 local native = require "dtlua.base.native"
-local shapes = require "dtlua.ops.shapes"
+local ops = require("dtlua.ops").functions
 local target = require "dtlua.tensor.target"
 
 local C = native.C
@@ -34,7 +34,7 @@ function printing.edges(x, most)
   for d = 1, x:numel() > most and #shape or 0 do
     shortened[d] = shape[d] > 2 * EDGE
     if shortened[d] then
-      x = shapes.cat({ shapes.slice(x, d - 1, 0, EDGE), shapes.slice(x, d - 1, -EDGE) }, d - 1)
+      x = ops.cat({ ops.slice(x, d - 1, 0, EDGE), ops.slice(x, d - 1, -EDGE) }, d - 1)
     end
   end
   return x:tolist(), shortened

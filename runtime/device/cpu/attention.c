@@ -6,6 +6,7 @@
 #include <math.h>
 #include <string.h>
 
+#include "device/attention.h"
 #include "device/cpu/cpu.h"
 #include "device/cpu/product.h"
 #include "device/cpu/threads.h"
@@ -204,19 +205,21 @@ static void heads_to_rows(dt_array *array, int64_t groups) {
     array->stride[1] *= array->shape[2];
 }
 
-dt_status dt_cpu_attention(const dt_array *out, const dt_array *q, const dt_array *k,
-                           const dt_array *v, const dt_array *mask, double scale, bool causal) {
-    attention_job job = {.out = *out,
-                         .q = *q,
-                         .k = k,
-                         .v = v,
-                         .math = dt_math_dtype(q->dtype),
-                         .scale = scale,
-                         .causal = causal};
-    if (mask) {
-        job.mask = *mask;
-    }
-    if (q->shape[2] == 1) {
+static attention_job job_of(dt_attention given, const dt_array *out) {
+    return (attention_job){.out = *out,
+                           .q = *given.q,
+                           .k = given.k,
+                           .v = given.v,
+                           .mask = given.mask ? *given.mask : (dt_array){0},
+                           .math = dt_math_dtype(given.q->dtype),
+                           .scale = given.scale,
+                           .causal = given.causal};
+}
+
+static dt_status attention(dt_launch *launch) {
+    attention_job job = job_of(dt_attention_of(launch), launch->results);
+    const dt_array *k = job.k;
+    if (job.q.shape[2] == 1) {
         /* One query sees every key, and the heads of a group can share one pass over them. */
         job.causal = false;
         heads_to_rows(&job.out, k->shape[1]);
@@ -225,7 +228,7 @@ dt_status dt_cpu_attention(const dt_array *out, const dt_array *q, const dt_arra
     }
     cut_bands(&job);
     int64_t items = job.q.shape[0] * job.q.shape[1] * job.bands;
-    return run(&job, attend_bands, items, band_cost(&job), out->shape[3]);
+    return run(&job, attend_bands, items, band_cost(&job), job.out.shape[3]);
 }
 
 /* ---- Backward ---- */
@@ -271,18 +274,14 @@ static void derive_heads(const void *context, int thread, int64_t begin, int64_t
     }
 }
 
-dt_status dt_cpu_attention_backward(const dt_array grads[3], const dt_array *grad,
-                                    const dt_array *q, const dt_array *k, const dt_array *v,
-                                    double scale, bool causal) {
-    attention_job job = {.out = *grad,
-                         .q = *q,
-                         .k = k,
-                         .v = v,
-                         .grads = grads,
-                         .math = dt_math_dtype(q->dtype),
-                         .scale = scale,
-                         .causal = causal};
+static dt_status attention_backward(dt_launch *launch) {
+    attention_job job =
+        job_of(dt_attention_backward_of(launch), &launch->inputs[DT_ATTENTION_GRAD]);
+    job.grads = launch->results;
     cut_bands(&job);
-    return run(&job, derive_heads, q->shape[0] * q->shape[1], 2 * job.bands * band_cost(&job),
-               k->shape[2]);
+    return run(&job, derive_heads, job.q.shape[0] * job.q.shape[1], 2 * job.bands * band_cost(&job),
+               job.k->shape[2]);
 }
+
+DT_FAST_KERNEL(cpu, attention, attention, NULL, 0)
+DT_FAST_KERNEL(cpu, attention_backward, attention_backward, dt_attention_backward_is_plain, 0)

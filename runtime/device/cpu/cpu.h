@@ -3,6 +3,7 @@
 #define DT_DEVICE_CPU_CPU_H
 
 #include "device/conventions.h"
+#include "device/launch.h"
 
 /* Like the rest of the device, the allocator belongs to the calling thread: not to tasks. */
 dt_status dt_cpu_allocate(size_t bytes, void **block);
@@ -38,18 +39,8 @@ dt_status dt_cpu_scatter(const dt_array *out, const dt_array *values, const dt_a
                          const dt_piece *piece);
 dt_status dt_cpu_scan(const dt_array *out, const dt_array *in, int dim, bool reverse);
 dt_status dt_cpu_sort(const dt_array *out, const dt_array *in, int dim, bool descending);
-dt_status dt_cpu_softmax(const dt_array *out, const dt_array *in, int dim, bool logarithm);
-dt_status dt_cpu_normalize(const dt_array *out, const dt_array *in, const dt_array *weight,
-                           const dt_array *bias, double epsilon, bool center);
-dt_status dt_cpu_normalize_backward(const dt_array *out, const dt_array *grad, const dt_array *in,
-                                    const dt_array *weight, double epsilon, bool center);
-dt_status dt_cpu_rotate(const dt_array *out, const dt_array *in, const dt_piece *piece,
-                        int64_t offset, double theta, bool inverse);
-dt_status dt_cpu_attention(const dt_array *out, const dt_array *q, const dt_array *k,
-                           const dt_array *v, const dt_array *mask, double scale, bool causal);
-dt_status dt_cpu_attention_backward(const dt_array grads[3], const dt_array *grad,
-                                    const dt_array *q, const dt_array *k, const dt_array *v,
-                                    double scale, bool causal);
+extern dt_fast_kernel *dt_cpu_fast_kernels;
+
 dt_status dt_cpu_generate(const dt_array *out, const dt_piece *piece, const dt_pattern *pattern);
 dt_status dt_cpu_update(const dt_update *rule, const dt_array *weights, const dt_array *grad,
                         const dt_array *first, const dt_array *second, const dt_array *rounded);

@@ -83,8 +83,11 @@ static dt_status synchronize(void) {
     return DT_OK;
 }
 
+dt_fast_kernel *dt_cpu_fast_kernels;
+
 const dt_device dt_cpu_device = {
     .name = "cpu",
+    .fast_kernels = &dt_cpu_fast_kernels,
     .start = start,
     .allocate = dt_cpu_allocate,
     .release = dt_cpu_release,
@@ -105,12 +108,6 @@ const dt_device dt_cpu_device = {
     .scatter = dt_cpu_scatter,
     .scan = dt_cpu_scan,
     .sort = dt_cpu_sort,
-    .softmax = dt_cpu_softmax,
-    .normalize = dt_cpu_normalize,
-    .normalize_backward = dt_cpu_normalize_backward,
-    .rotate = dt_cpu_rotate,
-    .attention = dt_cpu_attention,
-    .attention_backward = dt_cpu_attention_backward,
     .generate = dt_cpu_generate,
     .update = dt_cpu_update,
 };

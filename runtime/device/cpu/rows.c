@@ -101,7 +101,12 @@ static void softmax_row(const rows_job *job, void *out, const void *const *in, i
     dt_cpu_kernels.softmax[job->math](out, in[0], job->count, job->flag, false);
 }
 
-dt_status dt_cpu_softmax(const dt_array *out, const dt_array *in, int dim, bool logarithm) {
+/* x, dim, logarithm */
+static dt_status softmax(dt_launch *launch) {
+    const dt_array *out = launch->results;
+    const dt_array *in = launch->inputs;
+    int dim = (int)launch->numbers[1].integer;
+    bool logarithm = launch->numbers[2].integer;
     dt_array one_out = {out->data, out->dtype, 1, false, {1}, {1}};
     dt_array one_in = {in->data, in->dtype, 1, false, {1}, {1}};
     rows_job job = in->ndim > 0 ? job_of(softmax_row, 32, out, in, dim, logarithm)
@@ -115,13 +120,22 @@ static void normalize_row(const rows_job *job, void *out, const void *const *in,
                                         job->epsilon, job->flag);
 }
 
-dt_status dt_cpu_normalize(const dt_array *out, const dt_array *in, const dt_array *weight,
-                           const dt_array *bias, double epsilon, bool center) {
-    rows_job job = job_of(normalize_row, 16, out, in, in->ndim - 1, center);
-    job.parameters[0] = weight;
-    job.parameters[1] = bias;
-    job.epsilon = epsilon;
+/* x, weight, bias, eps; or for an RMS norm x, weight, eps */
+static dt_status normalize(dt_launch *launch, bool center) {
+    const dt_array *in = launch->inputs;
+    rows_job job = job_of(normalize_row, 16, launch->results, in, in->ndim - 1, center);
+    job.parameters[0] = dt_launch_input(launch, 1);
+    job.parameters[1] = center ? dt_launch_input(launch, 2) : NULL;
+    job.epsilon = dt_norm_eps(launch->numbers[2 + center], in->dtype);
     return run(&job);
+}
+
+static dt_status layer_norm(dt_launch *launch) {
+    return normalize(launch, true);
+}
+
+static dt_status rms_norm(dt_launch *launch) {
+    return normalize(launch, false);
 }
 
 static void normalize_backward_row(const rows_job *job, void *out, const void *const *in,
@@ -131,13 +145,14 @@ static void normalize_backward_row(const rows_job *job, void *out, const void *c
                                                  job->epsilon, job->flag);
 }
 
-dt_status dt_cpu_normalize_backward(const dt_array *out, const dt_array *grad, const dt_array *in,
-                                    const dt_array *weight, double epsilon, bool center) {
-    dt_array inputs[] = {*grad, *in};
-    rows_job job = job_of(normalize_backward_row, 24, out, inputs, in->ndim - 1, center);
-    job.input_count = DT_COUNT(inputs);
-    job.parameters[0] = weight;
-    job.epsilon = epsilon;
+/* grad, x, weight, eps, center */
+static dt_status norm_backward(dt_launch *launch) {
+    const dt_array *in = launch->inputs;
+    rows_job job = job_of(normalize_backward_row, 24, launch->results, in, in->ndim - 1,
+                          launch->numbers[4].integer);
+    job.input_count = 2;
+    job.parameters[0] = dt_launch_input(launch, 2);
+    job.epsilon = dt_scalar_real(launch->numbers[3]);
     return run(&job);
 }
 
@@ -168,20 +183,28 @@ static void tabulate_turns(dt_matrix turns, const dt_piece *piece, int64_t offse
     }
 }
 
-dt_status dt_cpu_rotate(const dt_array *out, const dt_array *in, const dt_piece *piece,
-                        int64_t offset, double theta, bool inverse) {
+/* x, offset, theta, inverse */
+static dt_status rope(dt_launch *launch) {
+    const dt_array *in = launch->inputs;
     int last = in->ndim - 1;
     dt_dtype math = dt_math_dtype(in->dtype);
     size_t bytes = (size_t)(in->shape[last - 1] * in->shape[last] * dt_dtype_size(math));
     void *turns = NULL;
     DT_TRY(dt_cpu_allocate(bytes, &turns));
-    tabulate_turns((dt_matrix){turns, math, in->shape[last], 1}, piece, offset, theta);
-    rows_job job = job_of(rotate_row, 12, out, in, last, inverse);
+    tabulate_turns((dt_matrix){turns, math, in->shape[last], 1}, launch->pieces[0],
+                   launch->numbers[1].integer, dt_scalar_real(launch->numbers[2]));
+    rows_job job = job_of(rotate_row, 12, launch->results, in, last, launch->numbers[3].integer);
     job.turns = turns;
     dt_status status = run(&job);
     dt_cpu_release(turns, bytes);
     return status;
 }
+
+DT_FAST_KERNEL(cpu, whole_softmax, softmax, NULL, 0)
+DT_FAST_KERNEL(cpu, layer_norm, layer_norm, NULL, 0)
+DT_FAST_KERNEL(cpu, rms_norm, rms_norm, NULL, 0)
+DT_FAST_KERNEL(cpu, norm_backward, norm_backward, NULL, 0)
+DT_FAST_KERNEL(cpu, rope, rope, NULL, 0)
 
 #define SCAN(T, TOTAL)                                      \
     do {                                                    \

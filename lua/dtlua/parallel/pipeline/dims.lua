@@ -19,10 +19,13 @@ local function product(shape, first, last)
   return size
 end
 
--- The dim that an op's attribute names, from 0.
-local function named(op, index, ndim)
-  local dim = op.ints[index]
+local function from_zero(op, dim, ndim)
   return dim < 0 and dim + (ndim or #op.shapes[1]) or dim
+end
+
+-- The dim that an op's attribute names, from 0.
+local function named(op, name, ndim)
+  return from_zero(op, op.attributes[name], ndim)
 end
 
 local function widest(op)
@@ -48,15 +51,15 @@ end
 
 local function reduce(op, _, d)
   local reduced = {}
-  for index = 1, #op.ints do
-    reduced[named(op, index)] = true
+  for _, dim in ipairs(op.attributes.dim) do
+    reduced[from_zero(op, dim)] = true
   end
-  if #op.ints == 0 or reduced[d] then return dims.REDUCED end
-  return op.flag ~= 0 and d or without(d, function(dim) return reduced[dim] end)
+  if #op.attributes.dim == 0 or reduced[d] then return dims.REDUCED end
+  return op.attributes.keepdim and d or without(d, function(dim) return reduced[dim] end)
 end
 
 local function along(op, _, d)
-  return d ~= named(op, 1) and d or nil
+  return d ~= named(op, "dim") and d or nil
 end
 
 -- For an op that works on the last `count` dims of its first operand.
@@ -96,42 +99,43 @@ function RULES.gather(op, i, d)
 end
 
 function RULES.index_select(op, i, d)
-  return i == 2 and named(op, 1) or along(op, i, d)
+  return i == 2 and named(op, "dim") or along(op, i, d)
 end
 
 function RULES.transpose(op, _, d)
-  local a, b = named(op, 1), named(op, 2)
+  local a, b = named(op, "a"), named(op, "b")
   return d == a and b or d == b and a or d
 end
 
 function RULES.permute(op, _, d)
-  for index = 1, #op.ints do
-    if named(op, index) == d then return index - 1 end
+  for index, dim in ipairs(op.attributes.dims) do
+    if from_zero(op, dim) == d then return index - 1 end
   end
 end
 
 function RULES.unsqueeze(op, i, d)
-  return d >= named(op, 1, #op.shapes[i] + 1) and d + 1 or d
+  return d >= named(op, "dim", #op.shapes[i] + 1) and d + 1 or d
 end
 RULES.stack = RULES.unsqueeze
 
 function RULES.squeeze(op, _, d)
-  return without(d, function(dim) return op.shapes[1][dim + 1] == 1 and (#op.ints == 0 or dim == named(op, 1)) end)
+  local only = op.attributes.dim and named(op, "dim")
+  return without(d, function(dim) return op.shapes[1][dim + 1] == 1 and dim == (only or dim) end)
 end
 
 function RULES.select(op, _, d)
-  return without(d, function(dim) return dim == named(op, 1) end)
+  return without(d, function(dim) return dim == named(op, "dim") end)
 end
 
 function RULES.flatten(op, _, d)
-  local first, last = named(op, 1), named(op, 2)
+  local first, last = named(op, "first"), named(op, "last")
   if d < first or d > last then return d < first and d or d - (last - first) end
   return first, product(op.shapes[1], first, d - 1)
 end
 
 function RULES.expand(op, _, d)
-  local position = d + #op.ints - #op.shapes[1]
-  local size = op.ints[position + 1]
+  local position = d + #op.attributes.shape - #op.shapes[1]
+  local size = op.attributes.shape[position + 1]
   return (size == -1 or size == op.shapes[1][d + 1]) and position or nil
 end
 
@@ -140,7 +144,8 @@ local function takes_all(size, lo, hi, step)
 end
 
 function RULES.slice(op, _, d)
-  return (d ~= named(op, 1) or takes_all(op.shapes[1][d + 1], unpack(op.ints, 2))) and d or nil
+  local given = op.attributes
+  return (d ~= named(op, "dim") or takes_all(op.shapes[1][d + 1], given.lo, given.hi, given.step)) and d or nil
 end
 
 function RULES.index(op, _, d)
@@ -163,9 +168,9 @@ end
 ---@param op dtlua.pipeline.Op
 ---@return integer[]
 function dims.new_shape(op)
-  local shape, count = {unpack(op.ints)}, product(op.shapes[1], 0, #op.shapes[1] - 1)
+  local shape, count = {unpack(op.attributes.shape)}, product(op.shapes[1], 0, #op.shapes[1] - 1)
   for d, size in ipairs(shape) do
-    if size == -1 then shape[d] = count / -product(op.ints, 0, #shape - 1) end
+    if size == -1 then shape[d] = count / -product(op.attributes.shape, 0, #shape - 1) end
   end
   return shape
 end

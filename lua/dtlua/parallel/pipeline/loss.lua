@@ -14,7 +14,6 @@ local dt = require "dtlua.core"
 local errors = require "dtlua.base.errors"
 local observe = require "dtlua.parallel.pipeline.observe"
 local rows = require "dtlua.parallel.pipeline.rows"
-local C = require("dtlua.base.native").C
 
 local TOTAL = observe.TOTAL
 local CLASS_LOSSES, IGNORED, UNREDUCED = {[dt.cross_entropy] = true, [dt.nll_loss] = true}, -100, {reduction = "none"}
@@ -62,7 +61,13 @@ end
 
 -- Names an op whose operands are all numbers or come from the targets.
 local function recipe_of(op)
-  local words = {op.name, op.flag, ("%a %s"):format(op.attributes.real, op.attributes.position), unpack(op.ints)}
+  local words = {op.name}
+  for _, parameter in ipairs(op.row and op.row.parameters or {}) do
+    local value = op.attributes[parameter.name]
+    if dt.is_tensor(value) or #op.row.results > 1 then return nil end
+    table.insert(words, type(value) == "number" and ("%a"):format(value)
+      or type(value) == "table" and table.concat(value, ",") or tostring(value))
+  end
   for _, selector in ipairs(op.selectors or {}) do
     table.insert(words, table.concat(selector, ":"))
   end
@@ -79,7 +84,8 @@ function Loss:of_constants(op)
   -- Each micro-batch would draw other values for what the batch has once.
   if op.name == "dropout" or op.family == "factory" and op.name:find "^rand" then self:stop() end
   local recipe = (op.operands or op.selectors) and recipe_of(op)
-  return recipe and self:once(recipe, op.run) or op.run()
+  if recipe then return self:once(recipe, op.run) end
+  return op.run()
 end
 
 function Loss:of_totals(op)
@@ -125,15 +131,15 @@ local function count_ids(ids, ignored, weight)
 end
 
 function Loss:of_reduced_loss(op, operands)
-  local is_mean, ids, weight = op.flag == C.DT_LOSS_MEAN, op.operands[2], op.operands[3]
+  local is_mean, ids, weight = op.attributes.reduction == "mean", op.operands[2], op.operands[3]
   if is_mean and op.name ~= "mse_loss" and op.facts[2].place then self:stop() end
-  op.attributes.flag = C.DT_LOSS_NONE
+  op.attributes.reduction = "none"
   local losses = rows.widen(op.run(operands))
   if not is_mean then return losses:sum() end
   if op.name == "mse_loss" then return self:weigh(losses:mean()) end
-  local function count() return count_ids(ids, op.attributes.position, weight) end
+  local function count() return count_ids(ids, op.attributes.ignore_index, weight) end
   local key = not weight and op.facts[2].key
-  return losses:sum() / (key and self:once(("count %s %s"):format(key, op.attributes.position), count) or count())
+  return losses:sum() / (key and self:once(("count %s %s"):format(key, op.attributes.ignore_index), count) or count())
 end
 
 -- The function gave the whole batch's sizes, and a micro-batch of one row has one more dim to squeeze.
@@ -146,7 +152,7 @@ function Loss:run_resized(op, place)
     return op.operands[1]:reshape(shape)
   end
   local size = op.name == "reshape" and dims.new_shape(op)[place.dim + 1] / self.total * self.count or -1
-  op.attributes.ints[place.dim] = size
+  op.attributes.shape[place.dim + 1] = size
   return op.run()
 end
 
@@ -164,10 +170,10 @@ function Loss:of_rows(op)
     return observe.note(self, self:run_resized(op, place), {kind = "rows", place = place})
   end
   local operands = op.name ~= "flatten" and self:cut_operands(op, place) or nil
-  if op.family == "loss" and op.flag ~= C.DT_LOSS_NONE then
+  if op.family == "loss" and op.attributes.reduction ~= "none" then
     return observe.note(self, self:of_reduced_loss(op, operands), TOTAL)
   end
-  return observe.note(self, op.run(operands), {kind = "rows", place = place})
+  return observe.note_all(self, {kind = "rows", place = place}, op.run(operands))
 end
 
 ---@param op dtlua.pipeline.Op
@@ -176,7 +182,7 @@ function Loss:see(op)
   -- A write would be repeated for each micro-batch.
   if op.written or op.family == "opaque" or op.family == "read" and (total or by_row) then self:stop() end
   if total then return self:of_totals(op) end
-  return by_row and self:of_rows(op) or self:of_constants(op)
+  return (by_row and self.of_rows or self.of_constants)(self, op)
 end
 
 ---Makes the next call of `weighted` one for some rows.

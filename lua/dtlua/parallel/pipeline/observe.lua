@@ -6,11 +6,12 @@
 local ffi = require "ffi"
 local call = require "dtlua.ops.call"
 local callbacks = require "dtlua.autograd.callbacks"
-local dtypes = require "dtlua.base.dtypes"
+local checks = require "dtlua.base.checks"
 local errors = require "dtlua.base.errors"
 local handles = require "dtlua.base.handles"
 local inputs = require "dtlua.parallel.inputs"
 local native = require "dtlua.base.native"
+local ops = require "dtlua.ops"
 local tracing = require "dtlua.capture.tracing"
 
 local C = native.C
@@ -34,23 +35,17 @@ observe.CONSTANT, observe.TOTAL, observe.UNKNOWN = {kind = "constant"}, {kind = 
 ---@field family string? of a row of the op table; or "copy", "factory", "write", "read" or "opaque"
 ---@field facts dtlua.pipeline.Fact[] by operand
 ---@field shapes integer[][] by operand
----@field attributes any a dt_attributes of its own
----@field ints integer[] those of the attributes
----@field flag integer likewise
+---@field attributes table<string, any> by name, with their defaults; a list of integers is always a table
+---@field row dtlua.ops.Row?
 ---@field selectors integer[][]? of an index: lo, hi and step
 ---@field operands any[]? the tensors and numbers, where `run` can take others
 ---@field written ffi.cdata*? the handle that it writes to
----@field run fun(operands: any[]?): dt.Tensor? performs it
+---@field run fun(operands: any[]?): dt.Tensor?, ... performs it, with the attributes as they are by then
 
 ---@class dtlua.pipeline.Observer
 ---@field facts table<string, dtlua.pipeline.Fact>
 ---@field see fun(self: any, op: dtlua.pipeline.Op): dt.Tensor? runs the op, or others in its place
 ---@field size (fun(self: any, size: integer): integer)? what a dim with rows is to report as its size
-
-local ROWS = {}
-for _, row in ipairs(require "dtlua.ops.table") do
-  ROWS[row.pointer] = row
-end
 
 -- The C functions that give the same global value in another layout, or under another handle.
 local COPIES = {
@@ -66,6 +61,17 @@ local FACTORIES = {[C.dt_make_full] = true, [C.dt_make_pattern] = true, [C.dt_ma
 function observe.note(observer, x, fact)
   observer.facts[tostring(handles.is_tensor(x) and x.__handle or x)] = fact
   return x
+end
+
+---@param observer dtlua.pipeline.Observer
+---@param fact dtlua.pipeline.Fact
+---@param ... dt.Tensor the results of an op
+---@return dt.Tensor ...
+function observe.note_all(observer, fact, ...)
+  for _, x in ipairs {...} do
+    observe.note(observer, x, fact)
+  end
+  return ...
 end
 
 ---@param observer dtlua.pipeline.Observer
@@ -105,7 +111,7 @@ function observe.is_linear(op)
   elseif op.name == "cat" or op.name == "stack" then
     return totals == #op.facts
   elseif op.name == "to" and op.family == "elementwise" then
-    return dtypes.names[op.flag]:find "float" ~= nil
+    return op.attributes.dtype:find "float" ~= nil
   end
   return op.family == "copy" or op.family ~= "write" and LINEAR[op.name] == true
 end
@@ -135,15 +141,8 @@ local function add_arguments(observer, op, array, count)
   end
 end
 
-local function new_op(name, family, given)
-  local attributes, ints = ffi.new("dt_attributes") --[[@as any]], {}
-  if given then ffi.copy(attributes, given, ffi.sizeof(attributes) or 0) end
-  for i = 1, attributes.count do
-    ints[i] = tonumber(attributes.ints[i - 1])
-  end
-  return {
-    name = name, family = family, attributes = attributes, ints = ints, flag = attributes.flag, facts = {}, shapes = {},
-  }
+local function new_op(name, family)
+  return {name = name, family = family, attributes = {}, facts = {}, shapes = {}}
 end
 
 local function is_handle(value)
@@ -161,13 +160,7 @@ end
 -- What a call of a C function does, from its arguments.
 local function read_call(observer, name, family, fn, ...)
   local a, b, c, d = ...
-  local op = new_op(name, COPIES[fn] and "copy" or FACTORIES[fn] and "factory" or family, nil)
-  if fn == C.dt_op_call or fn == C.dt_op_call_in_place then
-    op = new_op(ROWS[a].name, ROWS[a].family, d)
-    op.written = fn == C.dt_op_call_in_place and b[0].tensor or nil
-    add_arguments(observer, op, b, c)
-    return op
-  end
+  local op = new_op(name, COPIES[fn] and "copy" or FACTORIES[fn] and "factory" or family)
   for i = 1, select("#", ...) do
     if is_handle((select(i, ...))) then add_operand(observer, op, (select(i, ...))) end
   end
@@ -182,14 +175,43 @@ local function read_call(observer, name, family, fn, ...)
   return op
 end
 
-local function see_row(observer, original, name, row, given, count, ...)
-  local op = new_op(ROWS[row].name, ROWS[row].family, given)
-  op.operands = {...}
-  for i = 1, count do
-    add_operand(observer, op, handles.is_tensor(op.operands[i]) and op.operands[i].__handle)
+-- Adds an operand, and gives a function that puts another in its place.
+local function add_value(observer, op, list, position)
+  local value = list[position]
+  table.insert(op.operands, value)
+  add_operand(observer, op, handles.is_tensor(value) and value.__handle)
+  return function(other) list[position] = other end
+end
+
+local function read_attribute(parameter, value)
+  if value == nil or value == false and parameter.type == "integer" then value = parameter.default end
+  if parameter.type ~= "integers" then return value end
+  return type(value) == "table" and {unpack(value)} or {value}
+end
+
+local function see_row(observer, _, name, row, in_place, ...)
+  local op, values, setters = new_op(row.name, row.family), {...}, {}
+  op.row, op.operands, op.written = row, {}, in_place and handles.of(name, values[1]) or nil
+  for i, parameter in ipairs(row.parameters) do
+    if parameter.type == "tensors" then
+      values[i] = {unpack(values[i], 1, checks.list(name, "the first argument", values[i]))}
+      for entry = 1, #values[i] do
+        table.insert(setters, add_value(observer, op, values[i], entry))
+      end
+    elseif not parameter.is_operand then
+      op.attributes[parameter.name] = read_attribute(parameter, values[i])
+    elseif values[i] or not parameter.optional then
+      table.insert(setters, add_value(observer, op, values, i))
+    end
   end
   function op.run(operands)
-    return original(name, row, given and op.attributes, count, unpack(operands or op.operands, 1, count))
+    for i, set in ipairs(operands and setters or {}) do
+      set(operands[i])
+    end
+    for i, parameter in ipairs(row.parameters) do
+      if not parameter.is_operand then values[i] = op.attributes[parameter.name] end
+    end
+    return ops.flat[row.name](name, in_place, unpack(values, 1, #row.parameters))
   end
   return observer:see(op)
 end
@@ -204,7 +226,7 @@ end
 
 local function see_opaque(name)
   return function(observer, original, argument)
-    local op = new_op(name, "opaque", nil)
+    local op = new_op(name, "opaque")
     function op.run() return original(argument) end
     return observer:see(op)
   end
@@ -212,7 +234,7 @@ end
 
 -- It uses from_local, which in general cannot be followed.
 local function see_replication(observer, original, x, mesh)
-  local op = new_op("input", "copy", nil)
+  local op = new_op("input", "copy")
   add_operand(observer, op, x.__handle)
   function op.run() return original(x, mesh) end
   return observer:see(op)
@@ -226,7 +248,7 @@ end
 
 ---@type any[][] a table, the name of a function in it, and what sees its calls
 local ENTRIES = {
-  {call, "run_row", see_row},
+  {call, "observer", see_row},
   {handles, "make", see_call "opaque"},
   {handles, "call", see_call "read"},
   {handles, "info", see_info},
@@ -242,16 +264,18 @@ local ENTRIES = {
 ---@return any ...
 function observe.run(observer, fn, ...)
   local originals, inside = {}, false
-  local function leave() inside = false end
+  local see_rows
+  local function leave() inside, call.observer = false, see_rows end
   for i, entry in ipairs(ENTRIES) do
     local owner, key, see = unpack(entry)
     local original = owner[key]
     originals[i], owner[key] = original, function(...)
       if inside then return original(...) end
-      inside = true
+      inside, call.observer = true, false
       return errors.finally(leave, errors.attempt(see, observer, original, ...))
     end
   end
+  see_rows = call.observer
   return errors.finally(function()
     for i, entry in ipairs(ENTRIES) do
       entry[1][entry[2]] = originals[i]

@@ -7,7 +7,6 @@ local dims = require "dtlua.parallel.pipeline.dims"
 local errors = require "dtlua.base.errors"
 local handles = require "dtlua.base.handles"
 local observe = require "dtlua.parallel.pipeline.observe"
-local C = require("dtlua.base.native").C
 
 local OP = "pipeline"
 local CONSTANT, TOTAL, UNKNOWN = observe.CONSTANT, observe.TOTAL, observe.UNKNOWN
@@ -85,8 +84,8 @@ function RowCheck:of_rows(op)
     return self:mix(op)
   end
   local input = self:merge_inputs(op)
-  if op.family == "loss" and op.flag ~= C.DT_LOSS_NONE then
-    return op.name == "mse_loss" and op.flag == C.DT_LOSS_MEAN and TOTAL or self:mix(op)
+  if op.family == "loss" and op.attributes.reduction ~= "none" then
+    return op.name == "mse_loss" and op.attributes.reduction == "mean" and TOTAL or self:mix(op)
   elseif place.dim == dims.REDUCED then
     return op.name == "mean" and TOTAL or self:mix(op)
   end
@@ -123,9 +122,8 @@ end
 function RowCheck:see(op)
   if op.family == "read" or op.name == "callback" then return op.run() end
   local fact = self:of_result(op)
-  local result = op.run()
-  observe.note(self, op.written or result, fact)
-  return result
+  if op.written then observe.note(self, op.written, fact) end
+  return observe.note_all(self, fact, op.run())
 end
 
 ---Runs a stage on the first micro-batch.

@@ -2,6 +2,7 @@
  *
  * A running result is kept relative to the largest score so far, and is scaled down when a larger
  * one comes. Two such results merge in the same way. */
+#include "device/attention.h"
 #include "device/cuda/kernels/groups.cuh"
 
 using namespace dt;
@@ -407,8 +408,11 @@ operand operand_of(const dt_array *array) {
 
 } // namespace
 
-dt_status dt_cuda_attention(const dt_array *out, const dt_array *q, const dt_array *k,
-                            const dt_array *v, const dt_array *mask, double scale, bool causal) {
+static dt_status attention(dt_launch *work) {
+    const dt_array *out = work->results;
+    auto [q, k, v, mask, scale, causal] = dt_attention_of(work);
+    bool is_decoding = q->shape[2] <= MOST_DECODED_QUERIES;
+    int64_t heads = q->shape[0] * q->shape[1];
     if (k->shape[2] == 0) {
         return dt_cuda_fill(out, dt_element());
     }
@@ -432,9 +436,9 @@ dt_status dt_cuda_attention(const dt_array *out, const dt_array *q, const dt_arr
     job.heads_per_group = dt_make_divider(q->shape[1] / k->shape[1]);
     return with_float_type(q->dtype, [&](auto type) {
         using T = TYPE_OF(type);
-        int64_t heads = q->shape[0] * q->shape[1];
         bool fits_warp = dt_max(job.depth, job.width) <= WARP * LANES<T>;
-        return job.queries <= MOST_DECODED_QUERIES && fits_warp ? run_decode<T>(&job, heads)
-                                                                : run_tiles<T>(&job, heads);
+        return is_decoding && fits_warp ? run_decode<T>(&job, heads) : run_tiles<T>(&job, heads);
     });
 }
+
+DT_FAST_KERNEL(cuda, attention, attention, NULL, 0)

@@ -2,6 +2,7 @@
  *
  * A band is five products, by cuBLAS, and one kernel that turns the first two into the band's
  * weights and the gradient of its scores. Under a causal mask a band stops at its last key. */
+#include "device/attention.h"
 #include "device/cuda/kernels/groups.cuh"
 
 using namespace dt;
@@ -177,9 +178,10 @@ int64_t band_height(int64_t heads, int64_t queries, int64_t keys, bool causal) {
 
 } // namespace
 
-dt_status dt_cuda_attention_backward(const dt_array grads[3], const dt_array *grad,
-                                     const dt_array *q, const dt_array *k, const dt_array *v,
-                                     double scale, bool causal) {
+static dt_status attention_backward(dt_launch *work) {
+    const dt_array *grads = work->results;
+    const dt_array *grad = &work->inputs[DT_ATTENTION_GRAD];
+    auto [q, k, v, mask, scale, causal] = dt_attention_backward_of(work);
     int64_t heads = q->shape[0] * q->shape[1];
     int64_t queries = q->shape[2];
     int64_t height = band_height(heads, queries, k->shape[2], causal);
@@ -199,17 +201,12 @@ dt_status dt_cuda_attention_backward(const dt_array grads[3], const dt_array *gr
     DT_TRY(dt_scratch_array(&memory, &job.scores, math));
     DT_TRY(dt_scratch_array(&memory, &job.slopes, math));
     for (int i = 0; i < 3; i++) {
-        job.sums[i] = dense(nullptr, math, heads, grads[i].shape[2], grads[i].shape[3]);
-        DT_TRY(dt_scratch_array(&memory, &job.sums[i], math));
+        job.sums[i] = dense(grads[i].data, math, heads, grads[i].shape[2], grads[i].shape[3]);
     }
     for (int64_t first = (queries - 1) / height * height; first >= 0; first -= height) {
         DT_TRY(job.run_band(first, dt_min(height, queries - first)));
     }
-    for (int i = 0; i < 3; i++) {
-        dt_array sums = grads[i];
-        sums.data = job.sums[i].data;
-        dt_dense_strides(sums.ndim, sums.shape, sums.stride);
-        DT_TRY(dt_cuda_copy(&grads[i], &sums));
-    }
     return DT_OK;
 }
+
+DT_FAST_KERNEL(cuda, attention_backward, attention_backward, dt_attention_backward_is_plain, 0)

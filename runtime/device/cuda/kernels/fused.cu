@@ -141,18 +141,20 @@ char *data_of(const dt_array *array) {
 
 } // namespace
 
-dt_status dt_cuda_rotate(const dt_array *out, const dt_array *in, const dt_piece *piece,
-                         int64_t offset, double theta, bool inverse) {
+/* x, offset, theta, inverse */
+static dt_status rope(dt_launch *work) {
+    const dt_array *out = work->results;
+    const dt_array *in = work->inputs;
     int last = in->ndim - 1;
     int64_t pairs = in->shape[last] / 2;
     scratch memory;
     rotate_job job;
     job.positions = in->shape[last - 1];
     job.pairs = dt_make_divider(pairs);
-    job.offset = offset;
-    job.theta = theta;
-    job.inverse = inverse;
-    DT_TRY(dt_held_init(&job.held, &memory, piece, last - 1));
+    job.offset = work->numbers[1].integer;
+    job.theta = dt_scalar_real(work->numbers[2]);
+    job.inverse = work->numbers[3].integer;
+    DT_TRY(dt_held_init(&job.held, &memory, work->pieces[0], last - 1));
 
     dt_array turns = {nullptr, dt_math_dtype(in->dtype), in->ndim, false, {}, {}};
     turns.stride[last - 1] = 2 * pairs;
@@ -193,3 +195,5 @@ dt_status dt_cuda_update(const dt_update *rule, const dt_array *weights, const d
     auto kernel = weights->dtype == DT_FLOAT64 ? update<double> : update<float>;
     return launch_items("update", kernel, dt_ceil_div(job.numel, W), job);
 }
+
+DT_FAST_KERNEL(cuda, rope, rope, NULL, 0)

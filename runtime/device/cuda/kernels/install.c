@@ -2,6 +2,7 @@
 #include "device/cuda/kernels/kernels.h"
 
 const dt_device *dt_cuda_device;
+dt_fast_kernel *dt_cuda_fast_kernels;
 
 dt_status dt_cuda_install_kernels(dt_device *device) {
     dt_cuda_device = device;
@@ -18,12 +19,7 @@ dt_status dt_cuda_install_kernels(dt_device *device) {
     device->scatter = dt_cuda_scatter;
     device->scan = dt_cuda_scan;
     device->sort = dt_cuda_sort;
-    device->softmax = dt_cuda_softmax;
-    device->normalize = dt_cuda_normalize;
-    device->normalize_backward = dt_cuda_normalize_backward;
-    device->rotate = dt_cuda_rotate;
-    device->attention = dt_cuda_attention;
-    device->attention_backward = dt_cuda_attention_backward;
+    device->fast_kernels = &dt_cuda_fast_kernels;
     device->generate = dt_cuda_generate;
     device->update = dt_cuda_update;
     return DT_OK;

@@ -3,6 +3,7 @@
 #define DT_DEVICE_CUDA_KERNELS_KERNELS_H
 
 #include "device/cuda/context.h"
+#include "device/launch.h"
 
 #ifdef __cplusplus
 extern "C" {
@@ -30,18 +31,6 @@ dt_status dt_cuda_scatter(const dt_array *out, const dt_array *values, const dt_
                           const dt_piece *piece);
 dt_status dt_cuda_scan(const dt_array *out, const dt_array *in, int dim, bool reverse);
 dt_status dt_cuda_sort(const dt_array *out, const dt_array *in, int dim, bool descending);
-dt_status dt_cuda_softmax(const dt_array *out, const dt_array *in, int dim, bool logarithm);
-dt_status dt_cuda_normalize(const dt_array *out, const dt_array *in, const dt_array *weight,
-                            const dt_array *bias, double epsilon, bool center);
-dt_status dt_cuda_normalize_backward(const dt_array *out, const dt_array *grad, const dt_array *in,
-                                     const dt_array *weight, double epsilon, bool center);
-dt_status dt_cuda_rotate(const dt_array *out, const dt_array *in, const dt_piece *piece,
-                         int64_t offset, double theta, bool inverse);
-dt_status dt_cuda_attention(const dt_array *out, const dt_array *q, const dt_array *k,
-                            const dt_array *v, const dt_array *mask, double scale, bool causal);
-dt_status dt_cuda_attention_backward(const dt_array grads[3], const dt_array *grad,
-                                     const dt_array *q, const dt_array *k, const dt_array *v,
-                                     double scale, bool causal);
 dt_status dt_cuda_generate(const dt_array *out, const dt_piece *piece, const dt_pattern *pattern);
 dt_status dt_cuda_update(const dt_update *rule, const dt_array *weights, const dt_array *grad,
                          const dt_array *first, const dt_array *second, const dt_array *rounded);
@@ -66,6 +55,7 @@ dt_status dt_cuda_multiply_batches(const dt_array *out, const dt_array *a, const
 
 /* The table that the entries were installed in. */
 extern const dt_device *dt_cuda_device;
+extern dt_fast_kernel *dt_cuda_fast_kernels;
 
 #ifdef __cplusplus
 }

@@ -253,25 +253,34 @@ dt_status run_normalize(const dt_array *const *arrays, int count, const dt_array
     });
 }
 
-} // namespace
-
-dt_status dt_cuda_softmax(const dt_array *out, const dt_array *in, int dim, bool logarithm) {
-    const dt_array *arrays[] = {in, out};
-    rows_job job = plan(arrays, 2, in->ndim > 0 ? dim : 0);
-    job.logarithm = logarithm;
-    return with_float_type(in->dtype, [&](auto type) {
+/* x, dim, logarithm */
+dt_status run_softmax(dt_launch *launch) {
+    const dt_array *arrays[] = {launch->inputs, launch->results};
+    rows_job job = plan(arrays, 2, arrays[0]->ndim > 0 ? (int)launch->numbers[1].integer : 0);
+    job.logarithm = launch->numbers[2].integer;
+    return with_float_type(arrays[0]->dtype, [&](auto type) {
         return launch_groups("softmax", softmax<TYPE_OF(type)>, job);
     });
 }
 
-dt_status dt_cuda_normalize(const dt_array *out, const dt_array *in, const dt_array *weight,
-                            const dt_array *bias, double epsilon, bool center) {
-    const dt_array *arrays[] = {in, out};
-    return run_normalize(arrays, 2, weight, bias, epsilon, center);
+/* x, weight, bias, eps; or for an RMS norm x, weight, eps */
+template <bool CENTER> dt_status run_norm(dt_launch *launch) {
+    const dt_array *arrays[] = {launch->inputs, launch->results};
+    return run_normalize(arrays, 2, dt_launch_input(launch, 1),
+                         CENTER ? dt_launch_input(launch, 2) : nullptr,
+                         dt_norm_eps(launch->numbers[2 + CENTER], arrays[0]->dtype), CENTER);
 }
 
-dt_status dt_cuda_normalize_backward(const dt_array *out, const dt_array *grad, const dt_array *in,
-                                     const dt_array *weight, double epsilon, bool center) {
-    const dt_array *arrays[] = {in, out, grad};
-    return run_normalize(arrays, 3, weight, nullptr, epsilon, center);
+/* grad, x, weight, eps, center */
+dt_status run_norm_backward(dt_launch *launch) {
+    const dt_array *arrays[] = {&launch->inputs[1], launch->results, &launch->inputs[0]};
+    return run_normalize(arrays, 3, dt_launch_input(launch, 2), nullptr,
+                         dt_scalar_real(launch->numbers[3]), launch->numbers[4].integer);
 }
+
+} // namespace
+
+DT_FAST_KERNEL(cuda, whole_softmax, run_softmax, NULL, 0)
+DT_FAST_KERNEL(cuda, layer_norm, run_norm<true>, NULL, 0)
+DT_FAST_KERNEL(cuda, rms_norm, run_norm<false>, NULL, 0)
+DT_FAST_KERNEL(cuda, norm_backward, run_norm_backward, NULL, 0)

@@ -1,0 +1,16 @@
+/* A primitive's work on this rank's pieces. */
+#ifndef DT_DISPATCH_LAUNCH_H
+#define DT_DISPATCH_LAUNCH_H
+
+#include "dispatch/decide.h"
+#include "tensor/work.h"
+
+/* `inputs` has the call's tensors in the decided layouts, by position. The work's tensors are the
+ * results, and then those inputs. */
+dt_status dt_launch_primitive(const dt_call *call, const dt_decision *decision,
+                              dt_tensor *const *inputs, dt_tensor *const *results);
+
+/* The FLOPs of any work on a rank whose pieces of its tensors are those listed. */
+double dt_work_flops(const dt_work *work, const dt_piece *const *pieces);
+
+#endif

@@ -1,0 +1,14 @@
+/* Changing a tensor's layout, and its dtype on the way. */
+#ifndef DT_DISPATCH_REDISTRIBUTE_H
+#define DT_DISPATCH_REDISTRIBUTE_H
+
+#include "tensor/tensor.h"
+
+/* A copy with the goal's layout and dtype. Unless `wait`, its data may still be in flight. */
+dt_status dt_convert(dt_tensor *tensor, const dt_spec *goal, bool wait, dt_tensor **result);
+
+/* The same layout on a device, as an op, so that gradients pass. It is the tensor itself if that is
+ * there already. */
+dt_status dt_change_device(dt_tensor *tensor, dt_device_kind device, dt_tensor **result);
+
+#endif

@@ -1,0 +1,115 @@
+/* Layer norm and RMS norm, over the last dim. */
+#include "device/conventions.h"
+#include "dispatch/derivative.h"
+#include "dispatch/steps.h"
+
+enum {
+    X,
+    WEIGHT,
+    BIAS
+};
+
+static dt_status check_eps(const dt_call *call, const dt_typing *typing) {
+    (void)typing;
+    return !dt_argument_of(call, "eps")->tensor && dt_real_of(call, "eps") < 0
+               ? dt_invalid("eps cannot be negative")
+               : DT_OK;
+}
+
+static bool centers(const dt_call *call) {
+    return dt_argument_of(call, "bias") != NULL;
+}
+
+static dt_operand eps_of(const dt_call *call, dt_dtype dtype) {
+    dt_operand eps = *dt_argument_of(call, "eps");
+    return eps.tensor ? eps : dt_number(dt_norm_eps(eps.scalar, dtype));
+}
+
+static dt_operand mean_of_row(dt_chain *c, dt_operand x) {
+    return DT_DO(c, "mean", x, DT_INTS(-1), dt_whole(true));
+}
+
+/* Gives the normalized x, and in `factor` what its rows were multiplied by. */
+static dt_operand normalized(dt_chain *c, dt_operand x, dt_operand eps, bool center,
+                             dt_operand *factor) {
+    x = dt_chain_widen(c, x);
+    x = center ? DT_DO(c, "sub", x, mean_of_row(c, x)) : x;
+    *factor = DT_DO(c, "rsqrt", DT_DO(c, "add", mean_of_row(c, DT_DO(c, "mul", x, x)), eps));
+    return DT_DO(c, "mul", x, *factor);
+}
+
+static void normalize(dt_chain *c, const dt_call *call, const dt_launch *launch,
+                      dt_operand *results) {
+    const dt_operand *in = call->arguments;
+    dt_operand factor;
+    dt_operand y = normalized(c, in[X], eps_of(call, launch->math), centers(call), &factor);
+    y = in[WEIGHT].tensor ? DT_DO(c, "mul", y, in[WEIGHT]) : y;
+    results[0] = centers(call) && in[BIAS].tensor ? DT_DO(c, "add", y, in[BIAS]) : y;
+}
+
+static void normalize_backward(dt_chain *c, const dt_call *call, const dt_launch *launch,
+                               dt_operand *results) {
+    const dt_operand *weight = dt_argument_of(call, "weight");
+    bool center = dt_integer_of(call, "center");
+    dt_operand factor;
+    dt_operand y = normalized(c, call->arguments[1], *dt_argument_of(call, "eps"), center, &factor);
+    dt_operand grad = dt_chain_widen(c, call->arguments[0]);
+    (void)launch;
+    grad = weight->tensor ? DT_DO(c, "mul", grad, *weight) : grad;
+    dt_operand along_y = DT_DO(c, "mul", y, mean_of_row(c, DT_DO(c, "mul", grad, y)));
+    grad = center ? DT_DO(c, "sub", grad, mean_of_row(c, grad)) : grad;
+    results[0] = DT_DO(c, "mul", DT_DO(c, "sub", grad, along_y), factor);
+}
+
+/* The gradients of the weight and the bias are left with x's shape, to be summed. */
+static void derivative(dt_backward *b) {
+    dt_chain *c = b->chain;
+    const dt_operand *given = b->call->arguments;
+    dt_operand eps = eps_of(b->call, b->specs[X]->dtype);
+    bool center = centers(b->call);
+    dt_operand in[] = {b->grad, given[X], given[WEIGHT], eps, dt_whole(center)};
+    if (b->wanted[X]) {
+        dt_chain_align(c, "norm_backward", in);
+        b->grads[X] = DT_DO(c, "norm_backward", in[0], in[1], in[2], eps, in[4]);
+    }
+    if (b->wanted[WEIGHT]) {
+        dt_operand x = dt_chain_widen(c, in[1]);
+        dt_operand y = center ? DT_DO(c, "layer_norm", x, dt_none(), dt_none(), eps)
+                              : DT_DO(c, "rms_norm", x, dt_none(), eps);
+        b->grads[WEIGHT] = DT_DO(c, "mul", in[0], y);
+    }
+    if (center && b->wanted[BIAS]) {
+        b->grads[BIAS] = in[0];
+    }
+}
+
+#define X_AND_WEIGHT DT_TENSOR("x"), DT_TENSOR("weight", .optional = true)
+#define NORM(terms, eps)                                                         \
+    .signature = (terms), .typing = dt_float_typing, .check_numbers = check_eps, \
+    .fallback = normalize, .derivative = derivative,                             \
+    .saves = {1 << X | 1 << WEIGHT | 1 << (eps), 1 << X | 1 << (eps)}
+
+static dt_op rows[] = {
+    {.name = "layer_norm",
+     .doc =
+         "Gives the last dim mean 0 and variance 1, then multiplies by `weight` and adds `bias`.",
+     .parameters =
+         DT_PARAMETERS(X_AND_WEIGHT, DT_TENSOR("bias", .optional = true),
+                       DT_REAL("eps", .keyword = true, .run_time = true, .initial = 1e-5)),
+     NORM("...D,D,D->...D", 3)},
+    {.name = "rms_norm",
+     .doc = "Divides the last dim by its root mean square, then multiplies by `weight`.",
+     .parameters = DT_PARAMETERS(
+         X_AND_WEIGHT,
+         DT_REAL("eps", .keyword = true, .run_time = true, .initial = NAN,
+                 .doc = "by default the machine epsilon of float32, or of float64 for that dtype")),
+     NORM("...D,D->...D", 2)},
+    {.name = "norm_backward",
+     .parameters = DT_PARAMETERS(DT_TENSOR("grad"), X_AND_WEIGHT, DT_REAL("eps", .run_time = true),
+                                 DT_BOOLEAN("center")),
+     .signature = "...D,...D,D->...D",
+     .typing = dt_float_typing,
+     .fallback = normalize_backward},
+};
+
+DT_OPS("network", rows)
