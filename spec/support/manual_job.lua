@@ -1,0 +1,69 @@
+-- Runs the scripts that manual.lua makes of pages, in one job. Each has its own folder and its own globals.
+--
+--     dtlua -n 4 spec/support/manual_job.lua PAGE FOLDER [PAGE FOLDER ...]
+--
+-- The script is FOLDER/script.lua. Rank 0 writes "@@page PAGE" before its output, and "@@passed" or the error after it.
+
+local dt = require "dtlua"
+local lfs = require "lfs"
+
+local function write_once(path, text)
+  if dt.rank() == 0 then
+    local file = assert(io.open(path, "wb"))
+    assert(file:write(text))
+    assert(file:close())
+  end
+end
+
+-- The files that a page's reader is taken to have, and the names that its blocks use without making them.
+local SET_UPS = {
+  ["docs/data.md"] = function(names)
+    write_once("input.txt", ("Any text will do. "):rep(200))
+    function names.train_step(x, y)
+      assert(x.dtype == "int64" and x:size(1) == 64 and y:size(1) == 64)
+    end
+  end,
+  ["docs/files.md"] = function()
+    if dt.rank() == 0 then
+      assert(lfs.mkdir "gpt2")
+      dt.safetensors.save("gpt2/model.safetensors", {["h.0.attn.c_attn.weight"] = dt.zeros {768, 2304}})
+    end
+  end,
+}
+
+local function mark(text)
+  if dt.rank() == 0 then io.stdout:write("@@", text, "\n") end
+end
+
+local function shows_error(line, words)
+  local ok, message = pcall(line)
+  if ok or not tostring(message):find(words, 1, true) then
+    error(("the page shows the error %q, but this line gives: %s"):format(words, ok and "no error" or message), 2)
+  end
+end
+
+-- An unknown name is an error, since `{mesh = mesh}` would otherwise run without a mesh.
+local UNKNOWN_NAMES = {__index = function(_, name) error(("the page never makes %q"):format(name), 2) end}
+
+local function run(page, folder)
+  assert(lfs.chdir(folder))
+  local file = assert(io.open "script.lua")
+  local script = file:read "*a"
+  file:close()
+  local names = {MARK = mark, SHOWS_ERROR = shows_error, dt = not script:find 'require "dtlua"' and dt or nil}
+  for name, value in pairs(_G) do
+    names[name] = value
+  end
+  if SET_UPS[page] then SET_UPS[page](names) end
+  dt.manual_seed(0)
+  dt.barrier()
+  assert(load(script, "@" .. page, "t", setmetatable(names, UNKNOWN_NAMES)))()
+  dt.barrier()
+end
+
+for i = 1, #arg, 2 do
+  mark("page " .. arg[i])
+  local ok, message = pcall(run, arg[i], arg[i + 1])
+  mark(ok and "passed" or "failed " .. tostring(message))
+  if not ok then io.stderr:write(("rank %d: %s\n"):format(dt.rank(), tostring(message))) end
+end
