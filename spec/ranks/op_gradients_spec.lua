@@ -81,7 +81,7 @@ end
 local recording = op_sweep.read_recording("op_gradients.txt")
 
 local function check_recorded(case)
-  if case.random or recording[case.name] == false then return nil end
+  if case.random then return nil end
   if not recording[case.name] then return "is not in the recording; run `make record-ops`" end
   local positions, expected = gradient_case.variables(case), {}
   for i, position in ipairs(positions) do expected[position] = recording[case.name][i] end

@@ -42,13 +42,18 @@ end
 
 ---- One rank against PyTorch ----
 
+local function check_refusal(case, message)
+  local as_expected = case.refused == true or message:find(case.refused, 1, true)
+  if not as_expected or message:find("attempt to") then return "raised another error: " .. message end
+end
+
 local function check_plain(group, case, recorded, storage)
-  if recorded == nil then return "is not in the recording; run `make record-ops`" end
   local actual, problem = evaluate_plain(case, storage)
-  if case.refused then return actual and "was not refused" end
-  -- What PyTorch merely lacks, such as a kernel for some dtype, dtlua may either refuse or provide.
-  if not recorded or (case.optional and not actual) then return nil end
-  return actual == nil and problem or difference(recorded, actual, only_moves_data(group) and 0 or 1)
+  if case.refused then return actual and "was not refused" or check_refusal(case, problem) end
+  if not actual then return problem end
+  local expected = case.random and case.random(case, actual) or recorded
+  if not expected then return "has no answer in the recording; run `make record-ops`" end
+  return difference(expected, actual, only_moves_data(group) and 0 or 1)
 end
 
 ---- Layouts against one rank ----
@@ -91,7 +96,7 @@ local function check_recorded(group)
   local failures, answered = {}, 0
   for _, case in ipairs(group.cases) do
     if recording[case.name] then answered = answered + 1 end
-    for _, storage in ipairs(case.random and {} or arrays.STORAGES) do
+    for _, storage in ipairs(arrays.STORAGES) do
       local problem = dt.scope(check_plain, group, case, recording[case.name], storage)
       if problem then
         failures[#failures + 1] = ("%s, %s: %s"):format(case.name, storage, problem)

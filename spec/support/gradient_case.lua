@@ -28,7 +28,7 @@ function gradient_case.applies(case)
   for _, input in ipairs(case.inputs) do
     if input.dtype == "complex64" or #input.values > 100 or not gradient_case.all_finite(input) then return false end
   end
-  return #gradient_case.variables(case) > 0 and not (case.refused or case.optional or case.infinite)
+  return #gradient_case.variables(case) > 0 and not (case.refused or case.infinite)
 end
 
 -- The positions of the inputs that can have a gradient.

@@ -88,10 +88,10 @@ local function substitute(value, convert)
 end
 
 -- A case has `op`, `arguments`, a `name` that spells out the call, and an array in `inputs` per operand.
--- Its maker may then set:
---   refused    the call must raise an error
---   optional   PyTorch accepts the call; dtlua must give the same answer or raise an error
---   random     it draws random numbers, so PyTorch has no matching answer
+-- It must give the answer that was recorded from PyTorch, unless its maker sets one of the first two of these:
+--   refused    the call must raise an error, which holds this text if it is a string
+--   random     it draws random numbers; this function(case, results) gives the right results for what was drawn
+--   stricter   it is refused, although PyTorch accepts it
 --   infinite   its result is, so it has no gradient to test
 function op_case.new(op, ...)
   local case = {op = op, arguments = {...}, inputs = {}}

@@ -22,6 +22,18 @@ local TAKES_COMPLEX = {
   sum = true, mean = true,
 }
 
+local function set_of(names)
+  local set = {}
+  for name in names:gmatch("%S+") do set[name] = true end
+  return set
+end
+
+-- What the ops refuse, as PyTorch does.
+local REFUSES_BOOL = set_of "abs clamp floor neg pow relu remainder sub"
+local GIVES_FLOATS = set_of "cos div erf exp gelu log rsqrt sigmoid silu sin sqrt tanh"
+local NEEDS_FLOATS = set_of "mean norm std var"
+local NEEDS_AN_ELEMENT = set_of "argmax argmin max min"
+
 local function derive_elementwise(row, add)
   local inputs = 0
   for _, parameter in ipairs(row.parameters) do inputs = inputs + (parameter.is_operand and 1 or 0) end
@@ -39,13 +51,14 @@ local function derive_elementwise(row, add)
   local name, in_place = row.name, row.name .. "_"
   for _, shape in ipairs({{5, 3}, {19}, {1, 2}, {0, 4}, {}}) do call(name, {"float32"}, {shape}) end
   for _, dtype in ipairs(OTHER_DTYPES) do call(name, {dtype}, {{5}}) end
+  if REFUSES_BOOL[name] then call(name, {"bool"}, {{5}}).refused = "does not take bool" end
   if TAKES_COMPLEX[name] then call(name, {"complex64"}, {{3, 2}}) end
   local specials = {}
   for i = 1, inputs do specials[i] = operand("float32", {12 * inputs}, "special") end
   add(name, unpack(specials))
   if row.in_place then
     call(in_place, {"float32"}, {{3, 2}, {2}})
-    call(in_place, {"int32"}, {{5}})
+    call(in_place, {"int32"}, {{5}}).refused = GIVES_FLOATS[name] and "does not fit the int32 target"
   end
   if inputs ~= 2 then return end
 
@@ -83,17 +96,19 @@ local function derive_reduction(row, add)
   add(name, cube, {-1, 1}, {keepdim = true})
   add(name, operand("float32", {3, 2}, "ties"), {keepdim = true})
   for _, shape in ipairs({{}, {1, 2}, {0, 4}, {67}}) do add(name, operand("float32", shape, "ties")) end
+  if NEEDS_AN_ELEMENT[name] then add(name, operand("float32", {0, 4}, "ties")).refused = "no extreme of nothing" end
   add(name, operand("float32", {0, 4}), 0)
   add(name, operand("float32", {0, 4}), 1)
   for _, dtype in ipairs(OTHER_DTYPES) do
-    add(name, operand(dtype, {5}, row.domain))
-    add(name, operand(dtype, {2, 3}, "ties"), 1)
+    local refused = NEEDS_FLOATS[name] and not dtype:find("float") and "needs floating-point values"
+    add(name, operand(dtype, {5}, row.domain)).refused = refused
+    add(name, operand(dtype, {2, 3}, "ties"), 1).refused = refused
   end
   if TAKES_COMPLEX[name] then add(name, operand("complex64", {5, 2}), 0) end
   -- An empty piece must not pass off its identity as an element.
   add(name, operand("float32", {3}, {-math.huge}))
   add(name, operand("float32", {3}, {math.huge}))
-  add(name, operand("int8", {3}, {-128}))
+  add(name, operand("int8", {3}, {-128})).refused = NEEDS_FLOATS[name] and "needs floating-point values"
   add(name, cube, 3).refused = true
   add(name, cube, {1, 1}).refused = true
 end
@@ -129,5 +144,8 @@ for _, name in ipairs(op_case.option_names(listed.cases)) do
     add_group(name, family)
   end
 end
+
+-- So that the recordings keep their order when a row moves.
+table.sort(groups, function(a, b) return a.name < b.name end)
 
 return groups

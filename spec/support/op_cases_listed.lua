@@ -133,14 +133,26 @@ function cases.operators(add)
   add("negate", floats(5))
 end
 
+-- Each element is replaced by a number in [low, high).
+local function expect_draws(low, high)
+  return function(case, results)
+    local x, values = case.inputs[1], {}
+    for i, old in ipairs(x.values) do
+      local new = results[1].values[i]
+      values[i] = new ~= old and new >= low and new < high and new or high
+    end
+    return {{dtype = x.dtype, shape = x.shape, values = values}}
+  end
+end
+
 function cases.fill(add)
   for _, shape in ipairs({{5, 3}, {0, 4}, {}}) do
     local x = operand("float32", shape)
     add("fill_", x, 5)
     add("zero_", x)
     add("copy_", x, x)
-    add("uniform_", x).random = true
-    add("normal_", x).random = true
+    add("uniform_", x).random = expect_draws(0, 1)
+    add("normal_", x).random = expect_draws(-5, 5)
   end
   for _, dtype in ipairs(DTYPES) do
     add("fill_", operand(dtype, {3}), 3)
@@ -194,7 +206,7 @@ function cases.norm(add)
     add("norm", floats(5, 3), 1, {p = p})
     add("norm", operand("float32", {7}, "nonzero"), {p = p})
     add("norm", operand("float32", {4, 3}, "special"), 1, {p = p, keepdim = true})
-    add("norm", floats(0, 2), 0, {p = p})
+    add("norm", floats(0, 2), 0, {p = p}).refused = math.abs(p) == INFINITY and "no extreme of nothing"
   end
   add("norm", operand("float16", {2}, {300, 400})) -- the squares overflow float16
   add("norm", integers(5)).refused = true

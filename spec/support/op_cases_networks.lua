@@ -136,7 +136,8 @@ function cases.attention(add)
   for _, dtype in ipairs(OTHER_FLOATS) do attend({1, 2, 2, 2, 3}, {causal = true}, dtype) end
   add("attention", floats(1, 2, 2, 3), floats(1, 2, 3, 3), floats(1, 2, 3, 2))
   for _, heads in ipairs({{2, 1}, {2, 4}, {4, 2}}) do
-    add("attention", floats(1, 4, 1, 2), floats(1, heads[1], 3, 2), floats(1, heads[2], 3, 2)).optional = true
+    local case = add("attention", floats(1, 4, 1, 2), floats(1, heads[1], 3, 2), floats(1, heads[2], 3, 2))
+    case.refused, case.stricter = "k and v must have the same number of heads", true
   end
   attend({1, 3, 2, 2, 2}, {}).refused = true
   add("attention", floats(1, 2, 2, 3), floats(1, 2, 3, 2), floats(1, 2, 3, 2)).refused = true
@@ -153,14 +154,22 @@ function cases.rope(add)
   add("rope", floats(4)).refused = true
 end
 
+-- Each element is zeroed, or scaled to keep the mean.
+local function expect_dropout(case, results)
+  local x, p = case.inputs[1], case.arguments[2]
+  local values = {}
+  for i, value in ipairs(x.values) do values[i] = results[1].values[i] == 0 and 0 * value or value / (1 - p) end
+  return {{dtype = x.dtype, shape = x.shape, values = values}}
+end
+
 function cases.dropout(add)
   add("dropout", floats(5, 3), 0)
   add("dropout", floats(5, 3), 1)
   for _, shape in ipairs({{5, 3}, {2, 3, 4}, {0, 4}, {}}) do
-    add("dropout", operand("float32", shape, "nonzero"), 0.5).random = true
+    add("dropout", operand("float32", shape, "nonzero"), 0.5).random = expect_dropout
   end
   for _, dtype in ipairs(OTHER_FLOATS) do
-    add("dropout", operand(dtype, {9}, "nonzero"), 0.25).random = true
+    add("dropout", operand(dtype, {9}, "nonzero"), 0.25).random = expect_dropout
   end
   add("dropout", floats(3), 1.5).refused = true
 end

@@ -32,7 +32,7 @@ function op_sweep.read_recording(file)
         for number in numbers:gmatch("%S+") do table.insert(array.values, parse_number(number)) end
         results[#results + 1] = array
       end
-      recording[name] = answer ~= "error" and results
+      recording[name] = #results > 0 and results or nil
     end
   end
   return recording
