@@ -1,4 +1,4 @@
--- What the benchmark compares on one GPU, in the form of rows.lua.
+-- What the benchmark compares on one GPU, in the form of rows.lua. The targets are for an H100.
 
 -- `unit` is in elements of float32: each memory-bound work moves six times that, reads and writes together, so its
 -- ratio to the copy's time is its share of the copy's bandwidth.

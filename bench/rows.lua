@@ -1,6 +1,7 @@
 -- What the benchmark compares on the CPU. A row sets dtlua's time for `work` against `peer`'s time for `peer_work` (by
 -- default the same), multiplied by `peer_scale`. `target` is the least ratio that dtlua aims for. `label` is shown in
--- place of the peer's name, and with `peer_bytes` so is the peer's bandwidth.
+-- place of the peer's name, and with `peer_bytes` so is the peer's bandwidth. Targets are against the default malloc,
+-- unless the peer always runs tuned. A ratio within a quarter of its target falls on either side of it from run to run.
 --
 -- A section's systems run one after another. Its `ranks` are 2 by default, and --quick leaves it out if `full_only`.
 
