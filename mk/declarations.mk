@@ -1,6 +1,6 @@
 # The FFI declarations are made from the headers and compiled into the library, so they cannot drift.
 
-FFI_HEADERS = runtime/include/dtlua.h runtime/dispatch/parameters.h runtime/io/batch.h runtime/tensor/owners.h \
+FFI_HEADERS = runtime/include/dtlua.h runtime/cost/rates.h runtime/dispatch/parameters.h runtime/io/batch.h runtime/tensor/owners.h \
 	$(sort $(wildcard runtime/api/private*.h))
 
 $(BUILD)/generated/declarations.inc: $(FFI_HEADERS) mk/declarations.mk

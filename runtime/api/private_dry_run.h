@@ -2,38 +2,40 @@
 #ifndef DT_API_PRIVATE_DRY_RUN_H
 #define DT_API_PRIVATE_DRY_RUN_H
 
+#include "cost/rates.h"
 #include "dtlua.h"
 
 /* Before dt_init: this process is to play one rank of a job that does not exist. */
 DT_API void dt_begin_dry_run(int32_t rank, int32_t size);
 
-/* What has happened so far: transfers with no site yet, values read, and sizes taken on trust. */
-DT_API const int32_t *dt_dry_transfers(void);
-DT_API const int32_t *dt_dry_reads(void);
-DT_API const int32_t *dt_dry_guesses(void);
+DT_API dt_status dt_dry_assume(const char *what, const char *line);
+DT_API dt_status dt_dry_map_mesh(const dt_mesh *mesh, const int32_t *counterparts);
 
-DT_API dt_status dt_dry_label(int32_t site);
-DT_API dt_status dt_dry_liken(const dt_mesh *mesh, const int32_t *counterparts);
+DT_API dt_status dt_dry_kernels(const dt_rates *rates, double *peak_bytes, double *flops,
+                                double *seconds);
 
-DT_API dt_status dt_dry_ranks(double flop_rate, double memory_rate, double *peaks, double *flops,
-                              double *seconds);
+/* An operation of the graph. */
+typedef struct dt_dry_operation {
+    const char *line;
+    const char *call;
+    double count;
+    bool is_assumption; /* and `call` is its text */
 
-typedef struct dt_dry_transfer {
-    const char *kind; /* NULL for other work */
+    const char *collective; /* NULL unless it is one, which the rest describe */
     const dt_mesh *from_mesh;
     const dt_mesh *to_mesh;
     uint32_t axes; /* on which the placements differ */
-    int32_t site;
-    int32_t implicit;
-    int32_t steps;
-    double count;
+    bool implicit;
     dt_dtype dtype;
     char shape[400];
     char from[400];
     char to[400];
-} dt_dry_transfer;
+} dt_dry_operation;
 
 DT_API int32_t dt_dry_count(void);
-DT_API dt_status dt_dry_describe(int32_t index, dt_dry_transfer *transfer, double *bytes);
+DT_API dt_status dt_dry_describe(int32_t index, dt_dry_operation *result);
+
+/* For one call of a collective. */
+DT_API dt_status dt_dry_price(int32_t index, const dt_rates *rates, double *bytes, double *seconds);
 
 #endif

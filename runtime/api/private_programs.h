@@ -25,6 +25,9 @@ DT_API dt_status dt_capture_choose(struct dt_program *const *programs, int32_t p
 DT_API dt_status dt_capture_replay(struct dt_program *program, const dt_handle *arguments,
                                    dt_handle *results);
 
+/* Says where the script is, for the graph that a capture or a dry run is recording, if any. */
+DT_API dt_status dt_graph_locate(const char *call, const char *line);
+
 /* The text lasts until the next call. */
 DT_API dt_status dt_capture_describe(const struct dt_program *program, int32_t stage, int32_t rank,
                                      const char **text);

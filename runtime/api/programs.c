@@ -89,6 +89,10 @@ dt_status dt_capture_replay(dt_program *program, const dt_handle *arguments, dt_
     return publish_all(scratch.items + count, program->results.count, results);
 }
 
+dt_status dt_graph_locate(const char *call, const char *line) {
+    return dt_ir_recording() ? dt_ir_set_site(dt_ir_recording(), call, line) : DT_OK;
+}
+
 dt_status dt_capture_describe(const dt_program *program, int32_t stage, int32_t rank,
                               const char **text) {
     static char *returned;

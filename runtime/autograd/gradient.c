@@ -3,6 +3,7 @@
 
 #include <stdlib.h>
 
+#include "base/context.h"
 #include "dispatch/derivative.h"
 
 dt_operand dt_gradient_widen(dt_chain *c, dt_operand grad) {
@@ -118,8 +119,15 @@ void dt_gradient_derive(dt_chain *c, const dt_node *node, dt_operand grad, dt_te
         wanted[i] = edge->node != NULL;
     }
     dt_operand result = saved_value(c, node, count);
+    dt_call_observer observer = dt_context.observers.call;
+    dt_context.observers.call = NULL;
     if (c->status == DT_OK) {
         call.op->derivative(&(dt_backward){c, &call, specs, wanted, result, grad, grads, so_far});
+    }
+    dt_context.observers.call = observer;
+    if (observer && c->status == DT_OK) {
+        c->status =
+            observer(&(dt_called){DT_CALL_DERIVATIVE, &call, grads, call.count, grad.tensor});
     }
     free(operands);
 }

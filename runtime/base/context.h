@@ -9,6 +9,7 @@
 
 #include "base/status.h"
 
+struct dt_called;
 struct dt_mesh;
 struct dt_node;
 struct dt_recorder;
@@ -20,9 +21,18 @@ struct dt_work;
 /* It must run the work, and is not called for the work that this does in turn. */
 typedef dt_status (*dt_observer)(const struct dt_work *work);
 
+typedef dt_status (*dt_call_observer)(const struct dt_called *called);
+
 /* Each may be NULL. */
 typedef struct dt_observers {
     dt_observer work;
+
+    /* After each call of an op that has succeeded. It is NULL during the call, so it gets none of
+     * those that a composite or a derivative makes. */
+    dt_call_observer call;
+
+    /* When a dry run has had to assume something. */
+    void (*assumption)(const char *what);
 
     /* Before each read and write that tensor/coherence.h announces. */
     dt_status (*access)(const struct dt_tensor *tensor, bool writing);
@@ -66,12 +76,6 @@ typedef struct dt_runtime_context {
     /* Counts what a repeated call must not do twice: communicating, writing, taking an identity or
      * a random offset. A call that ran out of memory may be repeated if this did not change. */
     uint32_t effects;
-
-    /* How often a dry run has had to assume something. */
-    struct {
-        int32_t zeros;        /* the host read a value, and got zeros */
-        int32_t equal_pieces; /* all ranks' pieces were taken to be like this one's */
-    } assumed;
 
     const struct dt_recorder *recorder; /* the tape, once a tensor requires a gradient */
     dt_observers observers;

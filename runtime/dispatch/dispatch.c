@@ -190,13 +190,39 @@ dt_status dt_execute_in_place(const dt_call *call) {
     return DT_OK;
 }
 
+/* `results` is NULL for a call in place. */
+static dt_status dispatch_observed(const dt_call *call, dt_tensor **results) {
+    dt_call_observer observer = dt_context.observers.call;
+    dt_context.observers.call = NULL;
+    dt_status status = results ? dt_dispatch(call, results) : dt_dispatch_in_place(call);
+    dt_context.observers.call = observer;
+    DT_TRY(status);
+    dt_operand made[DT_MAX_RESULTS] = {call->arguments[0]};
+    int count = results ? call->op->result_count : 1;
+    for (int i = 0; results && i < count; i++) {
+        made[i] = dt_of(results[i]);
+    }
+    status =
+        observer(&(dt_called){results ? DT_CALL_PLAIN : DT_CALL_IN_PLACE, call, made, count, NULL});
+    for (int i = 0; results && i < count; i++) {
+        dt_tensor_yield(status, made[i].tensor, &results[i]);
+    }
+    return status;
+}
+
 dt_status dt_dispatch(const dt_call *call, dt_tensor **results) {
+    if (dt_context.observers.call) {
+        return dispatch_observed(call, results);
+    }
     DT_TRY(check_operands(call));
     return dt_context.recorder ? dt_context.recorder->run(call, results)
                                : dt_execute(call, results);
 }
 
 dt_status dt_dispatch_in_place(const dt_call *call) {
+    if (dt_context.observers.call) {
+        return dispatch_observed(call, NULL);
+    }
     DT_TRY(check_operands(call));
     if (!call->arguments[0].tensor) {
         return dt_invalid("needs a tensor to write to");

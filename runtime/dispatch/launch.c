@@ -168,9 +168,9 @@ static dt_status run(const dt_work *work) {
     return kernel ? kernel->run(&u.launch) : run_fallback(work, &u);
 }
 
-double dt_work_flops(const dt_work *work, const dt_piece *const *pieces) {
+double dt_work_flops(const dt_work *work, const dt_piece *pieces) {
     const packed_call *packed = work->details;
-    if (work->run != run || !packed->op->flops || pieces[0]->numel == 0) {
+    if (work->run != run || !packed->op->flops || pieces->numel == 0) {
         return 0;
     }
     unpacked_call u = {0};
@@ -179,8 +179,8 @@ double dt_work_flops(const dt_work *work, const dt_piece *const *pieces) {
         dt_array *array =
             i < 0 ? &u.launch.results[i + packed->op->result_count] : &u.launch.inputs[i];
         if (i < 0 || (packed->tensors >> i & 1)) {
-            array->ndim = (int16_t)(*pieces)->ndim;
-            memcpy(array->shape, (*pieces++)->shape, sizeof array->shape);
+            array->ndim = (int16_t)pieces->ndim;
+            memcpy(array->shape, (pieces++)->shape, sizeof array->shape);
         }
     }
     return packed->op->flops(&u.launch);

@@ -11,6 +11,6 @@ dt_status dt_launch_primitive(const dt_call *call, const dt_decision *decision,
                               dt_tensor *const *inputs, dt_tensor *const *results);
 
 /* The FLOPs of any work on a rank whose pieces of its tensors are those listed. */
-double dt_work_flops(const dt_work *work, const dt_piece *const *pieces);
+double dt_work_flops(const dt_work *work, const dt_piece *pieces);
 
 #endif

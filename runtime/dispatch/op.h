@@ -218,6 +218,21 @@ dt_status dt_dispatch_named(const char *name, dt_call call, dt_tensor **results)
 /* Writes the result to the first operand. */
 dt_status dt_dispatch_in_place(const dt_call *call);
 
+typedef enum dt_call_kind {
+    DT_CALL_PLAIN,
+    DT_CALL_IN_PLACE,
+    DT_CALL_DERIVATIVE /* its results are the gradients of the arguments */
+} dt_call_kind;
+
+/* What the context's call observer is told. */
+typedef struct dt_called {
+    dt_call_kind kind;
+    const dt_call *call;
+    const dt_operand *results;
+    int result_count;
+    const dt_tensor *grad; /* that a derivative was given */
+} dt_called;
+
 /* Gets every call whose arguments are of the right kinds, in place of the two below. */
 typedef struct dt_recorder {
     dt_status (*run)(const dt_call *call, dt_tensor **results);

@@ -3,10 +3,10 @@
 #include <math.h>
 #include <string.h>
 
+#include "cost/cost.h"
 #include "dispatch/assign.h"
 #include "dispatch/decide.h"
 #include "dispatch/factors.h"
-#include "reshard/plan.h"
 #include "tensor/work.h"
 
 enum {
@@ -161,8 +161,8 @@ static bool keeps_groups(const search *s, const int *picks) {
 }
 
 /* Infinite if the combination is not allowed. */
-static dt_status price(const search *s, const int *picks, bool in_place, double *bytes) {
-    *bytes = INFINITY;
+static dt_status price(const search *s, const int *picks, bool in_place, double *seconds) {
+    *seconds = INFINITY;
     dt_spec out = chosen(s, picks, OUT);
     dt_spec first = chosen(s, picks, 0);
     if (!dt_partials_commute(&out) || !keeps_groups(s, picks) ||
@@ -171,14 +171,14 @@ static dt_status price(const search *s, const int *picks, bool in_place, double 
           memcmp(first.placements, out.placements, sizeof out.placements) != 0))) {
         return DT_OK;
     }
-    *bytes = 0;
+    *seconds = 0;
     for (int i = 0; s->axes > 0 && i < s->call->count; i++) {
         dt_spec wanted = chosen(s, picks, i);
         double cost = 0;
         DT_TRY(dt_is_given(&s->call->arguments[i]) && !dt_decides(&s->call->op->parameters[i])
-                   ? dt_plan_cost(&s->given[i], &wanted, &cost)
+                   ? dt_cost_reshard(&s->given[i], &wanted, &cost)
                    : DT_OK);
-        *bytes += cost;
+        *seconds += cost;
     }
     return DT_OK;
 }
@@ -187,10 +187,10 @@ static dt_status find_cheapest(const search *s, bool in_place, int *best, bool *
     int picks[DT_MAX_AXES] = {0};
     double least = INFINITY;
     for (int axis = 0; axis >= 0 && least > 0;) {
-        double bytes;
-        DT_TRY(price(s, picks, in_place, &bytes));
-        if (bytes < least) {
-            least = bytes;
+        double seconds;
+        DT_TRY(price(s, picks, in_place, &seconds));
+        if (seconds < least) {
+            least = seconds;
             memcpy(best, picks, sizeof picks);
         }
         for (axis = s->axes - 1; axis >= 0 && ++picks[axis] == s->counts[axis]; axis--) {

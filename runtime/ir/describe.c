@@ -2,16 +2,18 @@
 #include <inttypes.h>
 #include <stdio.h>
 
+#include "base/hash.h"
 #include "comm/comm.h"
+#include "ir/call_text.h"
 #include "ir/program.h"
 #include "ir/schedule.h"
 #include "reshard/plan.h"
 #include "reshard/route.h"
 
 typedef struct value {
+    dt_entry entry;
     dt_view view;
     int64_t number;
-    int64_t older; /* the previous value on its buffer, or -1 */
 } value;
 
 typedef struct printer {
@@ -20,27 +22,53 @@ typedef struct printer {
     dt_stage stage;
     int32_t rank;
     const dt_mesh *mesh; /* of the first distributed value; values on others name theirs */
-    DT_LIST(value) values;
-    int64_t *latest; /* by buffer */
+    dt_table values;
+    int64_t *first; /* by buffer, the number of its first value, or -1 */
     int64_t numbered;
 } printer;
 
-static const value *find(const printer *p, const dt_view *view) {
-    int64_t i = p->latest[view->buffer];
-    while (i >= 0 && !dt_same_view(&p->values.items[i].view, view)) {
-        i = p->values.items[i].older;
+static uint64_t hash_of(const dt_view *view) {
+    uint64_t place = dt_mix(dt_mix(dt_facts(view->spec)->entry.hash, (uint64_t)view->buffer),
+                            (uint64_t)view->offset);
+    return dt_hash(view->stride, (size_t)view->spec->ndim * sizeof *view->stride, place);
+}
+
+static value *find(const printer *p, const dt_view *view) {
+    dt_entry *entry = dt_table_chain(&p->values, hash_of(view));
+    while (entry && !dt_same_view(&((value *)entry)->view, view)) {
+        entry = entry->next;
     }
-    return i < 0 ? NULL : &p->values.items[i];
+    return (value *)entry;
 }
 
 static dt_status remember(printer *p, const dt_view *view, int64_t number) {
-    DT_TRY(DT_LIST_ADD(&p->values, ((value){*view, number, p->latest[view->buffer]})));
-    p->latest[view->buffer] = p->values.count - 1;
-    return DT_OK;
+    value *known = find(p, view);
+    if (known) {
+        known->number = number;
+        return DT_OK;
+    }
+    known = malloc(sizeof *known);
+    if (!known) {
+        return dt_no_memory();
+    }
+    *known = (value){{NULL, hash_of(view)}, *view, number};
+    if (view->buffer >= 0 && p->first[view->buffer] < 0) {
+        p->first[view->buffer] = number;
+    }
+    dt_status status = dt_table_insert(&p->values, &known->entry);
+    if (status != DT_OK) {
+        free(known);
+    }
+    return status;
+}
+
+static bool discard(dt_entry *entry) {
+    free(entry);
+    return true;
 }
 
 static void print_type(printer *p, const dt_spec *spec) {
-    fprintf(p->out, " : %s%s", dt_dtype_name(spec->dtype),
+    fprintf(p->out, " %s%s", dt_dtype_name(spec->dtype),
             dt_shape_text((int)spec->ndim, spec->shape).chars);
     if (!spec->mesh) {
         fputs(" local", p->out);
@@ -60,19 +88,18 @@ static dt_status name(printer *p, const dt_view *view, int64_t *number) {
     if (known) {
         return DT_OK;
     }
-    int64_t base = p->latest[view->buffer];
-    while (base >= 0 && p->values.items[base].older >= 0) {
-        base = p->values.items[base].older;
-    }
-    dt_role role = p->program->buffers.items[view->buffer].role;
+    int64_t base = view->buffer < 0 ? -1 : p->first[view->buffer];
+    dt_role role = view->buffer < 0 ? DT_CAPTURED : p->program->buffers.items[view->buffer].role;
     fprintf(p->out, "%%%" PRId64 " = ", *number);
     if (base >= 0) {
-        fprintf(p->out, "view %%%" PRId64, p->values.items[base].number);
-    } else if (view->buffer < p->program->arguments.count) {
+        fprintf(p->out, "view %%%" PRId64, base);
+    } else if (view->buffer >= 0 && view->buffer < p->program->arguments.count) {
         fprintf(p->out, "argument %d", view->buffer + 1);
     } else {
-        fputs(role == DT_BOUND ? "gradient" : role == DT_CAPTURED ? "captured" : "empty", p->out);
+        const char *own = p->stage == DT_TRACED ? "intermediate" : "empty";
+        fputs(role == DT_BOUND ? "gradient" : role == DT_CAPTURED ? "captured" : own, p->out);
     }
+    fputs(" :", p->out);
     print_type(p, view->spec);
     fputc('\n', p->out);
     return remember(p, view, *number);
@@ -111,37 +138,111 @@ static dt_status print_notes(const printer *p, const dt_instruction *next, bool 
     return DT_OK;
 }
 
-static dt_status print_instruction(printer *p, const dt_instruction *next) {
-    const dt_view *made = &next->views[0];
-    int64_t numbers[DT_WORK_TENSORS];
-    if (p->stage == DT_TRACED && next->implicit) {
-        DT_TRY(name(p, &next->views[1], numbers));
-        return remember(p, made, numbers[0]);
+/* Starts a line: "%3, %4 = " for new values, or "%3 <- " for one that is written into. */
+static dt_status print_results(printer *p, const dt_view *views, int results, bool is_new) {
+    for (int i = 0; !is_new && i < results; i++) {
+        int64_t number;
+        DT_TRY(name(p, &views[i], &number));
     }
-    bool is_view = next->work.kind == DT_WORK_VIEW;
-    bool is_new = is_view || (p->latest[made->buffer] < 0 && dt_view_is_whole(p->program, made) &&
-                              p->program->buffers.items[made->buffer].role <= DT_OUTPUT);
-    for (int i = DT_WORK_TENSORS - 1; i >= is_new; i--) {
+    int shown = 0;
+    for (int i = 0; i < results; i++) {
+        if (views[i].spec) {
+            DT_TRY(is_new ? remember(p, &views[i], p->numbered++) : DT_OK);
+            fprintf(p->out, "%s%%%" PRId64, shown++ ? ", " : "", find(p, &views[i])->number);
+        }
+    }
+    fputs(!shown ? "" : is_new ? " = " : " <- ", p->out);
+    return DT_OK;
+}
+
+static void print_types(printer *p, const dt_view *views, int count) {
+    for (int i = 0, shown = 0; i < count; i++) {
+        if (views[i].spec) {
+            fputs(shown++ ? "," : " :", p->out);
+            print_type(p, views[i].spec);
+        }
+    }
+}
+
+static dt_status print_instruction(printer *p, const dt_instruction *next) {
+    const dt_view *made = next->views;
+    if (p->stage == DT_TRACED && next->implicit) {
+        int64_t number;
+        DT_TRY(name(p, &next->views[1], &number));
+        return remember(p, made, number);
+    }
+    int results = 1;
+    while ((next->work.writes & ~next->work.reads) >> results & 1) {
+        results++;
+    }
+    bool is_new = next->work.kind == DT_WORK_VIEW ||
+                  (p->first[made->buffer] < 0 && dt_view_is_whole(p->program, made) &&
+                   p->program->buffers.items[made->buffer].role <= DT_OUTPUT);
+    int64_t numbers[DT_WORK_TENSORS];
+    for (int i = DT_WORK_TENSORS - 1; i >= results; i--) {
         DT_TRY(next->views[i].spec ? name(p, &next->views[i], &numbers[i]) : DT_OK);
     }
-    if (is_new) {
-        numbers[0] = p->numbered++;
-        DT_TRY(remember(p, made, numbers[0]));
-    }
+    DT_TRY(print_results(p, made, results, is_new));
     bool lowered =
         p->stage == DT_LOWERED && next->work.kind == DT_WORK_TRANSFER && made->spec->mesh;
-    fprintf(p->out, "%%%" PRId64 " %s %s", numbers[0], is_new ? "=" : "<-",
-            lowered ? dt_route_name(next->views[1].spec, made->spec) : next->work.name);
-    for (int i = 1, shown = 0; i < DT_WORK_TENSORS; i++) {
+    fputs(lowered ? dt_route_name(next->views[1].spec, made->spec) : next->work.name, p->out);
+    for (int i = results, shown = 0; i < DT_WORK_TENSORS; i++) {
         if (next->views[i].spec) {
             fprintf(p->out, "%s%%%" PRId64, shown++ ? ", " : " ", numbers[i]);
         }
     }
-    print_type(p, made->spec);
-    DT_TRY(print_notes(p, next, is_new));
-    fputc('\n', p->out);
+    print_types(p, made, results);
+    return print_notes(p, next, is_new);
+}
+
+/* ---- Calls ---- */
+
+static dt_status print_call(printer *p, const dt_ir_operation *operation, const dt_view *views,
+                            dt_operand *room, int64_t *numbers) {
+    int results = operation->result_count;
+    for (int i = results; i < operation->view_count; i++) {
+        numbers[i] = -1;
+        DT_TRY(views[i].spec ? name(p, &views[i], &numbers[i]) : DT_OK);
+    }
+    DT_TRY(print_results(p, views, results, operation->call != DT_CALL_IN_PLACE));
+    bool is_derivative = operation->call == DT_CALL_DERIVATIVE;
+    dt_call call = dt_ir_call(operation, room);
+    if (is_derivative) {
+        fprintf(p->out, "derivative of %s %%%" PRId64, call.op->name, numbers[results]);
+    } else {
+        fputs(call.op->name, p->out);
+    }
+    dt_print_arguments(p->out, &call, numbers + results + is_derivative, is_derivative);
+    print_types(p, views, results);
     return DT_OK;
 }
+
+static dt_status print_node(printer *p, int64_t node) {
+    const dt_ir_operation *operation = dt_ir_operation_at(&p->program->graph, node);
+    dt_status status;
+    if (operation->kind == DT_IR_WORK) {
+        dt_instruction next = {dt_ir_work(operation), .implicit = operation->implicit};
+        dt_ir_views(&p->program->graph, node, next.views);
+        status = print_instruction(p, &next);
+    } else {
+        size_t count = (size_t)operation->view_count;
+        dt_view *views = malloc(count * (sizeof(dt_view) + sizeof(dt_operand) + sizeof(int64_t)));
+        if (!views) {
+            return dt_no_memory();
+        }
+        dt_operand *room = (dt_operand *)(views + count);
+        dt_ir_views(&p->program->graph, node, views);
+        status = print_call(p, operation, views, room, (int64_t *)(room + count));
+        free(views);
+    }
+    if (!operation->implicit) {
+        fprintf(p->out, operation->site ? "; %s\n" : "\n",
+                operation->site ? operation->site->line : "");
+    }
+    return status;
+}
+
+/* ---- The whole ---- */
 
 static bool is_shown(const printer *p, const dt_view *view) {
     return p->stage != DT_LOWERED || !view->spec->mesh || view->spec->mesh->positions[p->rank] >= 0;
@@ -155,9 +256,13 @@ static dt_status print_program(printer *p) {
         const dt_view *view = &program->arguments.items[i].view;
         DT_TRY(is_shown(p, view) ? name(p, view, &number) : DT_OK);
     }
-    for (int64_t i = 0; i < code->count; i++) {
+    for (int64_t i = 0; p->stage == DT_TRACED && i < program->graph.nodes.count; i++) {
+        DT_TRY(dt_ir_operation_at(&program->graph, i)->inner ? DT_OK : print_node(p, i));
+    }
+    for (int64_t i = 0; p->stage != DT_TRACED && i < code->count; i++) {
         if (p->stage != DT_LOWERED || dt_concerns(&code->items[i], p->rank)) {
             DT_TRY(print_instruction(p, &code->items[i]));
+            fputc('\n', p->out);
         }
     }
     for (int64_t i = 0; i < program->results.count; i++) {
@@ -183,12 +288,10 @@ dt_status dt_program_describe(const dt_program *program, dt_stage stage, int32_t
     char *written = NULL;
     size_t length;
     size_t bytes = ((size_t)program->buffers.count + 1) * sizeof(int64_t);
-    printer p = {program, open_memstream(&written, &length), stage, rank, .latest = malloc(bytes)};
-    p.values.capacity = program->buffers.count + 1;
-    p.values.items = calloc((size_t)p.values.capacity, sizeof(value));
-    dt_status status = p.out && p.latest && p.values.items ? DT_OK : dt_no_memory();
+    printer p = {program, open_memstream(&written, &length), stage, rank, .first = malloc(bytes)};
+    dt_status status = p.out && p.first ? DT_OK : dt_no_memory();
     if (status == DT_OK) {
-        memset(p.latest, -1, bytes);
+        memset(p.first, -1, bytes);
         fprintf(p.out, "%s program", stages[stage]);
         if (stage != DT_TRACED) {
             fprintf(p.out, stage == DT_LOWERED ? " of rank %d" : ", with the bytes of rank %d",
@@ -200,8 +303,9 @@ dt_status dt_program_describe(const dt_program *program, dt_stage stage, int32_t
     if (p.out && fclose(p.out) != 0 && status == DT_OK) {
         status = dt_no_memory();
     }
-    free(p.latest);
-    free(p.values.items);
+    free(p.first);
+    dt_table_sweep(&p.values, discard);
+    free((void *)p.values.buckets);
     if (status == DT_OK) {
         written[length - 1] = '\0';
         *text = written;

@@ -1,7 +1,7 @@
 /* Folding reshards. A reshard makes a new tensor, so its buffer is nearly always written just once,
  * as a whole; such a buffer stands for one value, and can be replaced by another that equals it. */
+#include "cost/cost.h"
 #include "ir/program.h"
-#include "reshard/plan.h"
 
 /* How the instructions that are left use a buffer. */
 typedef struct usage {
@@ -68,9 +68,9 @@ static dt_status join_chain(folding *f, dt_instruction *second) {
         return DT_OK;
     }
     double costs[3];
-    DT_TRY(dt_plan_cost(from->spec, middle->spec, &costs[0]));
-    DT_TRY(dt_plan_cost(middle->spec, to->spec, &costs[1]));
-    DT_TRY(dt_plan_cost(from->spec, to->spec, &costs[2]));
+    DT_TRY(dt_cost_reshard(from->spec, middle->spec, &costs[0]));
+    DT_TRY(dt_cost_reshard(middle->spec, to->spec, &costs[1]));
+    DT_TRY(dt_cost_reshard(from->spec, to->spec, &costs[2]));
     usage *use = &f->uses[middle->buffer];
     bool only_use =
         use->reads == 1 && f->program->buffers.items[middle->buffer].role == DT_TEMPORARY;

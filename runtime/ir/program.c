@@ -13,9 +13,7 @@ void dt_program_destroy(dt_program *program) {
     for (int64_t i = 0; i < program->buffers.count; i++) {
         dt_tensor_release(program->buffers.items[i].anchor);
     }
-    for (int64_t i = 0; i < program->traced.count; i++) {
-        free((void *)program->traced.items[i].work.details);
-    }
+    dt_ir_destroy(&program->graph);
     for (int64_t i = 0; i < program->leaves.count; i++) {
         dt_node_release(program->leaves.items[i].leaf);
         dt_tensor_release(program->leaves.items[i].object);

@@ -1,14 +1,14 @@
 /* A static program: the work of one call, as instructions on views of numbered buffers.
  *
- * It is recorded while the call runs eagerly, so there is no second set of rules: dispatch has
- * already partitioned it, by inserting the reshards that each op needs. Passes then fold and merge
- * those, prune it to this rank, and place its buffers. */
+ * Its graph is recorded while the call runs eagerly, so there is no second set of rules: dispatch
+ * has already partitioned it, by inserting the reshards that each op needs. Passes then fold and
+ * merge those, prune it to this rank, and place its buffers. */
 #ifndef DT_IR_PROGRAM_H
 #define DT_IR_PROGRAM_H
 
 #include "autograd/node.h"
 #include "base/list.h"
-#include "tensor/work.h"
+#include "ir/graph.h"
 
 typedef enum dt_role {
     DT_TEMPORARY,
@@ -35,14 +35,6 @@ typedef struct dt_buffer {
     bool changes;        /* its values may differ from call to call */
     size_t place;        /* of a temporary, in its device's arena */
 } dt_buffer;
-
-typedef struct dt_view {
-    const dt_spec *spec; /* NULL for no tensor */
-    int32_t buffer;
-    uint64_t identity;
-    int64_t offset;
-    int64_t stride[DT_MAX_DIMS];
-} dt_view;
 
 typedef struct dt_instruction {
     dt_work work; /* without its tensors */
@@ -105,7 +97,8 @@ typedef struct dt_shared_input {
 
 typedef struct dt_program {
     DT_LIST(dt_buffer) buffers;
-    dt_code traced;
+    dt_ir graph;
+    dt_code traced; /* the work of the graph, in the form that passes change */
     dt_code folded; /* and merged; the same on all ranks, apart from their local work */
     DT_LIST(dt_argument_use) arguments;
     DT_LIST(dt_export) results;

@@ -1,4 +1,4 @@
-/* Turning work into instructions, and storage into buffers. */
+/* Recording the graph of a program, and turning storage into its buffers. */
 #include "ir/trace.h"
 
 #include "autograd/leaves.h"
@@ -134,38 +134,18 @@ static dt_status note_write(const dt_view *view) {
     return DT_OK;
 }
 
-static dt_status copy_details(dt_instruction *instruction) {
-    dt_program *program = trace.program;
-    dt_work *work = &instruction->work;
-    DT_TRY(DT_LIST_RESERVE(&program->updates, 1));
-    void *details = malloc(work->detail_bytes + 1);
-    if (!details) {
-        return dt_no_memory();
-    }
-    work->details =
-        work->detail_bytes ? memcpy(details, work->details, work->detail_bytes) : details;
-    if (work->kind == DT_WORK_UPDATE) {
-        program->updates.items[program->updates.count++] = details;
-    }
-    program->draws += work->kind == DT_WORK_DRAW;
-    return DT_OK;
-}
-
 static dt_status observe_work(const dt_work *work) {
-    dt_instruction instruction = {.work = *work, .implicit = dt_context.implicit_work};
     for (int i = 0; i < DT_WORK_TENSORS; i++) {
-        instruction.work.tensors[i] = NULL;
+        dt_view view;
         if (work->tensors[i]) {
-            DT_TRY(make_view(work->tensors[i], &instruction.views[i]));
-            DT_TRY(work->writes >> i & 1 ? note_write(&instruction.views[i]) : DT_OK);
+            DT_TRY(make_view(work->tensors[i], &view));
+            DT_TRY(work->writes >> i & 1 ? note_write(&view) : DT_OK);
         }
     }
-    DT_TRY(DT_LIST_RESERVE(&trace.program->traced, 1));
     DT_TRY(trace.outer ? trace.outer(work) : work->run(work));
-    trace.failure = trace.failure == DT_OK ? copy_details(&instruction) : trace.failure;
-    if (trace.failure == DT_OK) {
-        trace.program->traced.items[trace.program->traced.count++] = instruction;
-    }
+    trace.program->draws += work->kind == DT_WORK_DRAW;
+    trace.failure =
+        trace.failure == DT_OK ? dt_ir_add_work(&trace.program->graph, work) : trace.failure;
     return trace.failure;
 }
 
@@ -207,7 +187,8 @@ static void observe_leaf(dt_node *leaf, bool reading) {
 }
 
 static void observe_replica(const dt_tensor *plain, const dt_mesh *mesh, unsigned axes) {
-    dt_replica_check check = {.mesh = mesh, .axes = axes, .position = trace.program->traced.count};
+    dt_replica_check check = {
+        .mesh = mesh, .axes = axes, .position = trace.program->graph.work_count};
     trace.failure = trace.failure == DT_OK ? make_view(plain, &check.view) : trace.failure;
     trace.failure = trace.failure == DT_OK ? DT_LIST_ADD(&trace.checks, check) : trace.failure;
 }
@@ -239,6 +220,7 @@ void dt_trace_resume(void) {
     dt_context.observers.leaf = observe_leaf;
     dt_context.observers.replica = observe_replica;
     dt_context.capturing = true;
+    dt_ir_record(&trace.program->graph);
 }
 
 static void stop_observing(void) {
@@ -248,6 +230,7 @@ static void stop_observing(void) {
         dt_context.observers.leaf = NULL;
         dt_context.observers.replica = NULL;
         dt_context.capturing = false;
+        dt_ir_record(NULL);
     }
 }
 
@@ -306,6 +289,7 @@ dt_status dt_trace_begin(dt_tensor **arguments, int count) {
     for (int i = 0; i < count; i++) {
         arguments[i] = dt_tensor_retain(trace.arguments.items[i]);
     }
+    trace.program->graph = (dt_ir){.buffer_of = known_buffer, .replayable = true};
     trace.program->unsynced = dt_unsynced_count();
     trace.program->recorded_gradients = dt_record_is_enabled();
     dt_record_fence(true);
@@ -358,6 +342,23 @@ static dt_status add_result(dt_tensor *given, dt_tensor **result) {
         c.status = DT_LIST_ADD(&trace.program->results, made);
     }
     return dt_chain_end(&c, own, result);
+}
+
+static dt_status list_instructions(dt_program *program) {
+    const dt_ir *graph = &program->graph;
+    DT_TRY(DT_LIST_RESERVE(&program->traced, graph->work_count));
+    for (int64_t node = 0; node < graph->nodes.count; node++) {
+        const dt_ir_operation *operation = dt_ir_operation_at(graph, node);
+        if (operation->kind == DT_IR_WORK) {
+            dt_instruction *next = &program->traced.items[program->traced.count++];
+            *next = (dt_instruction){dt_ir_work(operation), .implicit = operation->implicit};
+            dt_ir_views(graph, node, next->views);
+            DT_TRY(next->work.kind == DT_WORK_UPDATE
+                       ? DT_LIST_ADD(&program->updates, (dt_update *)next->work.details)
+                       : DT_OK);
+        }
+    }
+    return DT_OK;
 }
 
 static dt_status list_leftovers(dt_program *program) {
@@ -416,6 +417,7 @@ static dt_status finish(dt_tensor **given, dt_tensor **results, int count, bool 
     for (int64_t i = 0; i < program->streams.count; i++) {
         program->streams.items[i].end = *program->streams.items[i].generator;
     }
+    DT_TRY(list_instructions(program));
     DT_TRY(list_leftovers(program));
     DT_TRY(dt_find_shared_inputs(program, trace.checks.items, trace.checks.count));
     dt_find_twins(program, true);

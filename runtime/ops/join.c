@@ -1,11 +1,11 @@
 /* cat and stack: each input moves into its window of the result. */
 #include <stdlib.h>
 
+#include "cost/cost.h"
 #include "dispatch/derivative.h"
 #include "dispatch/identify.h"
 #include "dispatch/steps.h"
 #include "dispatch/views.h"
-#include "reshard/plan.h"
 #include "tensor/coherence.h"
 #include "tensor/transfer.h"
 
@@ -37,18 +37,18 @@ static dt_status joined_spec(const dt_call *call, int dim, dt_spec *out) {
     return dt_spec_intern(out, &checked);
 }
 
-static dt_status price(const dt_call *call, int dim, const dt_spec *out, double *bytes) {
+static dt_status price(const dt_call *call, int dim, const dt_spec *out, double *seconds) {
     dt_spec window = *out;
     int64_t before = 0;
-    *bytes = 0;
+    *seconds = 0;
     for (int i = FIRST; i < call->count; i++) {
         const dt_spec *input = dt_input(call, i);
         window.shape[dim] = input->shape[dim];
         window.margins[dim] = (dt_margins){before, out->shape[dim] - before - input->shape[dim]};
         before += input->shape[dim];
         double cost;
-        DT_TRY(dt_plan_cost(input, &window, &cost));
-        *bytes += cost;
+        DT_TRY(dt_cost_reshard(input, &window, &cost));
+        *seconds += cost;
     }
     return DT_OK;
 }
@@ -64,10 +64,10 @@ static dt_status choose_layout(const dt_call *call, int dim, dt_spec *out) {
         unsigned cast = input->dtype == out->dtype ? 0 : dt_axes_of_kind(input, DT_PARTIAL);
         memcpy(trial.placements, dt_spec_replicated(input, cast).placements,
                sizeof trial.placements);
-        double bytes;
-        DT_TRY(price(call, dim, &trial, &bytes));
-        if (bytes < least) {
-            least = bytes;
+        double seconds;
+        DT_TRY(price(call, dim, &trial, &seconds));
+        if (seconds < least) {
+            least = seconds;
             *out = trial;
         }
         bool usable = cutting && least > 0;
@@ -79,9 +79,9 @@ static dt_status choose_layout(const dt_call *call, int dim, dt_spec *out) {
             }
         }
         if (usable) {
-            DT_TRY(price(call, dim, &trial, &bytes));
-            *out = bytes == 0 ? trial : *out;
-            least = bytes == 0 ? 0 : least;
+            DT_TRY(price(call, dim, &trial, &seconds));
+            *out = seconds == 0 ? trial : *out;
+            least = seconds == 0 ? 0 : least;
         }
     }
     return DT_OK;

@@ -2,147 +2,114 @@
  * out once. A thousand ranks usually make a handful. */
 #include "profile/estimate.h"
 
-#include <math.h>
-
 #include "base/hash.h"
 #include "comm/comm.h"
-#include "reshard/plan.h"
+#include "dispatch/launch.h"
+#include "profile/dry_run.h"
+#include "reshard/route.h"
 
-typedef struct extent {
-    int ndim;
-    double bytes;
-    double numel;
-    int64_t shape[DT_MAX_DIMS];
-} extent;
-
-static dt_status measure(const dt_spec *spec, int32_t rank, extent *result) {
-    *result = (extent){0};
-    if (!spec) {
-        return DT_OK;
-    }
+/* A rank's piece, of which only the shape and the count of elements are kept. */
+static dt_status measure(const dt_spec *spec, int32_t rank, dt_piece *result) {
     dt_piece piece;
-    dt_status status = dt_piece_init(&piece, spec, dt_op_counts_position(spec->mesh, rank));
-    *result = (extent){piece.ndim, (double)piece.numel * dt_dtype_size(spec->dtype),
-                       .numel = (double)piece.numel};
+    dt_status status = dt_piece_init(&piece, spec, dt_dry_run_position(spec->mesh, rank));
+    *result = (dt_piece){.ndim = piece.ndim, .numel = piece.numel};
     memcpy(result->shape, piece.shape, (size_t)piece.ndim * sizeof *piece.shape);
     dt_piece_destroy(&piece);
     return status;
 }
 
-/* Gives each rank the lowest one of its class. The caller frees the array. */
-static dt_status classify(int32_t **leaders) {
+static dt_status hash_pieces(const dt_ir *graph, int32_t rank, uint64_t *hash) {
+    for (int64_t i = 0; i < graph->operations.count; i++) {
+        if (graph->operations.items[i]->kind == DT_IR_ALLOCATE) {
+            dt_piece piece;
+            DT_TRY(measure(graph->operations.items[i]->views->spec, rank, &piece));
+            *hash = dt_hash(piece.shape, sizeof piece.shape, *hash + (piece.numel > 0));
+        }
+    }
+    return DT_OK;
+}
+
+/* What one node of an operation costs a rank. */
+typedef struct price {
+    double growth; /* of its memory, in bytes */
+    double flops;
+    double seconds;
+} price;
+
+static dt_status find_price(const dt_ir_operation *operation, const dt_rates *rates, int32_t rank,
+                            price *result) {
+    bool is_kernel = operation->kind == DT_IR_WORK && operation->work.kind != DT_WORK_VIEW &&
+                     !(operation->work.kind == DT_WORK_TRANSFER && operation->views->spec->mesh);
+    bool is_memory = operation->kind == DT_IR_ALLOCATE || operation->kind == DT_IR_FREE;
+    dt_piece pieces[DT_WORK_TENSORS];
+    int count = 0;
+    double bytes = 0;
+    for (int i = 0; (is_kernel || is_memory) && i < operation->view_count; i++) {
+        const dt_spec *spec = operation->views[i].spec;
+        if (spec) {
+            DT_TRY(measure(spec, rank, &pieces[count]));
+            bytes += (double)pieces[count++].numel * dt_dtype_size(spec->dtype);
+        }
+    }
+    *result = (price){.growth = !is_memory ? 0 : operation->kind == DT_IR_FREE ? -bytes : bytes};
+    if (is_kernel && count > 0 && pieces->numel > 0) {
+        dt_work work = dt_ir_work(operation);
+        result->flops = dt_work_flops(&work, pieces);
+        result->seconds = dt_cost_kernel(rates, result->flops, bytes);
+    }
+    return DT_OK;
+}
+
+static dt_status price_rank(const dt_ir *graph, const dt_rates *rates, int32_t rank, price *total) {
+    price *prices = calloc((size_t)graph->operations.count + 1, sizeof *prices);
+    dt_status status = prices ? DT_OK : dt_no_memory();
+    for (int64_t i = 0; status == DT_OK && i < graph->operations.count; i++) {
+        const dt_ir_operation *operation = graph->operations.items[i];
+        status = find_price(operation, rates, rank, &prices[i]);
+        total->flops += (double)operation->count * prices[i].flops;
+        total->seconds += (double)operation->count * prices[i].seconds;
+    }
+    double live = 0;
+    for (int64_t i = 0; status == DT_OK && i < graph->nodes.count; i++) {
+        live += prices[graph->nodes.items[i].operation].growth;
+        total->growth = live > total->growth ? live : total->growth;
+    }
+    free(prices);
+    return status;
+}
+
+dt_status dt_estimate_kernels(const dt_ir *graph, const dt_rates *rates, double *peak_bytes,
+                              double *flops, double *seconds) {
     uint64_t *hashes = calloc((size_t)dt_world.size, sizeof *hashes);
-    *leaders = calloc((size_t)dt_world.size, sizeof **leaders);
-    dt_status status = hashes && *leaders ? DT_OK : dt_no_memory();
+    dt_status status = hashes ? DT_OK : dt_no_memory();
     for (int32_t rank = 0; status == DT_OK && rank < dt_world.size; rank++) {
-        for (int64_t i = 0; status == DT_OK && i < dt_dry_counts.specs.count; i++) {
-            extent piece;
-            status = measure(dt_dry_counts.specs.items[i], rank, &piece);
-            hashes[rank] =
-                dt_hash(piece.shape, sizeof piece.shape, hashes[rank] + (piece.numel > 0));
+        status = hash_pieces(graph, rank, &hashes[rank]);
+        int32_t like = 0;
+        while (hashes[like] != hashes[rank]) {
+            like++;
         }
-        int32_t leader = 0;
-        while (hashes[leader] != hashes[rank]) {
-            leader++;
+        price total = {0};
+        if (like < rank) {
+            total = (price){peak_bytes[like], flops[like], seconds[like]};
+        } else if (status == DT_OK) {
+            status = price_rank(graph, rates, rank, &total);
         }
-        (*leaders)[rank] = leader;
+        peak_bytes[rank] = total.growth;
+        flops[rank] = total.flops;
+        seconds[rank] = total.seconds;
     }
     free(hashes);
     return status;
 }
 
-static dt_status find_peak(int32_t rank, double *peak) {
-    const dt_op_counts *counts = &dt_dry_counts;
-    double *sizes = malloc(((size_t)counts->specs.count + 1) * sizeof *sizes);
-    dt_status status = sizes ? DT_OK : dt_no_memory();
-    for (int64_t i = 0; status == DT_OK && i < counts->specs.count; i++) {
-        extent piece;
-        status = measure(counts->specs.items[i], rank, &piece);
-        sizes[i + 1] = piece.bytes;
-    }
-    double live = *peak = 0;
-    for (int64_t i = 0; status == DT_OK && i < counts->events.count; i++) {
-        int32_t event = counts->events.items[i];
-        live += event > 0 ? sizes[event] : -sizes[-event];
-        *peak = live > *peak ? live : *peak;
-    }
-    free(sizes);
-    return status;
-}
-
-dt_status dt_estimate_peaks(double *bytes) {
-    int32_t *leaders;
-    dt_status status = classify(&leaders);
-    for (int32_t rank = 0; status == DT_OK && rank < dt_world.size; rank++) {
-        if (leaders[rank] == rank) {
-            status = find_peak(rank, &bytes[rank]);
-        }
-        bytes[rank] = bytes[leaders[rank]];
-    }
-    free(leaders);
-    return status;
-}
-
-dt_status dt_estimate_transfer(const dt_tally *tally, double *bytes) {
-    const dt_mesh *mesh = tally->key.specs[0]->mesh;
-    DT_TRY(dt_plan_received(tally->key.specs[1], tally->key.specs[0], bytes));
+dt_status dt_estimate_reshard(const dt_spec *from, const dt_spec *to, const dt_rates *rates,
+                              double *bytes, double *seconds) {
+    dt_route_bytes traffic = {.received = memset(bytes, 0, (size_t)dt_world.size * sizeof *bytes)};
+    DT_TRY(dt_route_count_bytes(from, to, &traffic));
     for (int32_t rank = 0; rank < dt_world.size; rank++) {
-        int position = dt_op_counts_position(mesh, rank);
-        bytes[rank] = position < 0 ? 0 : bytes[mesh->ranks[position]];
+        int position = dt_dry_run_position(to->mesh, rank);
+        bytes[rank] = position < 0 ? 0 : bytes[to->mesh->ranks[position]];
+        seconds[rank] = dt_cost_transfer(rates, traffic.steps, bytes[rank]);
     }
     return DT_OK;
-}
-
-/* Products and attention only: other kernels are bound by memory. */
-static double count_flops(const char *name, const extent *pieces) {
-    const extent *out = &pieces[0];
-    const extent *first = &pieces[1];
-    double width = first->ndim ? (double)first->shape[first->ndim - 1] : 0;
-    if (strcmp(name, "matmul") == 0 || strcmp(name, "linear") == 0) {
-        return 2 * out->numel * width;
-    }
-    if (strcmp(name, "contract") == 0) {
-        return 2 * first->numel * (double)out->shape[1];
-    }
-    if (strcmp(name, "attention_backward") == 0) { /* three products like q's, two like out's */
-        return 2 * (3 * out->numel + 2 * pieces[6].numel) * (double)pieces[4].shape[2];
-    }
-    return strcmp(name, "attention") == 0
-               ? 2 * (first->numel + out->numel) * (double)pieces[2].shape[2]
-               : 0;
-}
-
-static dt_status time_kernels(int32_t rank, double flop_rate, double memory_rate, double *flops,
-                              double *seconds) {
-    *flops = *seconds = 0;
-    for (int64_t i = 0; i < dt_dry_counts.tallies.count; i++) {
-        const dt_tally *tally = dt_dry_counts.tallies.items[i];
-        extent pieces[DT_WORK_TENSORS];
-        double bytes = 0;
-        for (int j = 0; j < DT_WORK_TENSORS; j++) {
-            DT_TRY(measure(tally->key.specs[j], rank, &pieces[j]));
-            bytes += pieces[j].bytes;
-        }
-        if (tally->key.kind != DT_WORK_TRANSFER && pieces->numel > 0) {
-            double each = count_flops(tally->key.name, pieces);
-            *flops += (double)tally->count * each;
-            *seconds += (double)tally->count * fmax(each / flop_rate, bytes / memory_rate);
-        }
-    }
-    return DT_OK;
-}
-
-dt_status dt_estimate_kernels(double flop_rate, double memory_rate, double *flops,
-                              double *seconds) {
-    int32_t *leaders;
-    dt_status status = classify(&leaders);
-    for (int32_t rank = 0; status == DT_OK && rank < dt_world.size; rank++) {
-        if (leaders[rank] == rank) {
-            status = time_kernels(rank, flop_rate, memory_rate, &flops[rank], &seconds[rank]);
-        }
-        flops[rank] = flops[leaders[rank]];
-        seconds[rank] = seconds[leaders[rank]];
-    }
-    free(leaders);
-    return status;
 }

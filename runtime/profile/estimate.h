@@ -1,15 +1,15 @@
-/* Every rank's figures, from the op counts of a dry run. Arrays are by world rank. */
+/* Pricing the graph of a dry run, for every rank. Arrays are by world rank. */
 #ifndef DT_PROFILE_ESTIMATE_H
 #define DT_PROFILE_ESTIMATE_H
 
-#include "profile/op_counts.h"
+#include "cost/cost.h"
+#include "ir/graph.h"
 
-dt_status dt_estimate_peaks(double *bytes);
+dt_status dt_estimate_kernels(const dt_ir *graph, const dt_rates *rates, double *peak_bytes,
+                              double *flops, double *seconds);
 
-/* What a rank receives in one of the transfers that a tally counts. */
-dt_status dt_estimate_transfer(const dt_tally *tally, double *bytes);
-
-/* Each kernel takes the longer of its arithmetic and of its passage through memory. */
-dt_status dt_estimate_kernels(double flop_rate, double memory_rate, double *flops, double *seconds);
+/* For one reshard: what each rank receives, and how long that takes. */
+dt_status dt_estimate_reshard(const dt_spec *from, const dt_spec *to, const dt_rates *rates,
+                              double *bytes, double *seconds);
 
 #endif

@@ -275,9 +275,9 @@ dt_status dt_plan_find_collectives(dt_plan *plan) {
         DT_TRY(dt_collective_find(step->from, step->to, plan->rank, &step->collective));
         axes |= dt_moving_axes(step->from, step->to);
     }
-    double bytes;
-    DT_TRY(dt_plan_cost(from, to, &bytes));
-    if (bytes > 0) {
+    dt_route_bytes traffic = {0};
+    DT_TRY(dt_route_count_bytes(from, to, &traffic));
+    if (traffic.most_bytes > 0) {
         DT_TRY(dt_group_along(from, to, axes, plan->rank, &plan->group));
     }
     if (plan->step_count == 2) {

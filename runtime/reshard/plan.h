@@ -79,12 +79,6 @@ dt_status dt_plan_find_collectives(dt_plan *plan);
 bool dt_plans_need_sweep(void);
 void dt_plans_sweep(void);
 
-/* The bytes that all ranks together would receive. The specs need not be interned. */
-dt_status dt_plan_cost(const dt_spec *from, const dt_spec *to, double *bytes);
-
-/* The same for each world rank. */
-dt_status dt_plan_received(const dt_spec *from, const dt_spec *to, double *bytes);
-
 /* The steps, with the bytes of each rank. The caller frees the text. */
 dt_status dt_plan_explain(const dt_spec *from, const dt_spec *to, char **text);
 

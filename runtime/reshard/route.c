@@ -1,9 +1,7 @@
-/* Choosing the steps of a move, naming them, and pricing them. */
+/* Choosing the steps of a move, naming them, and counting their bytes. */
 #include "reshard/route.h"
 
 #include <string.h>
-
-#include "reshard/plan.h"
 
 static unsigned reduced_axes(const dt_spec *from, const dt_spec *to) {
     unsigned partial = dt_axes_of_kind(from, DT_PARTIAL);
@@ -149,47 +147,43 @@ const char *dt_route_name(const dt_spec *from, const dt_spec *to) {
     return name ? name : "local copy";
 }
 
-/* Adds to bytes[0], or with `by_rank` to the entry of each world rank. */
-static dt_status add_step_cost(const dt_spec *from, const dt_spec *to, bool by_rank,
-                               double *bytes) {
+static dt_status add_step(const dt_spec *from, const dt_spec *to, dt_route_bytes *traffic) {
     dt_route route = dt_route_make(from, to);
     dt_status status = DT_OK;
+    double most = 0;
     for (int position = 0; status == DT_OK && position < to->mesh->size; position++) {
+        int32_t rank = to->mesh->ranks[position];
         dt_piece wanted;
         dt_piece held = {0};
         status = dt_route_wanted(&route, position, &wanted);
         if (status == DT_OK) {
-            status = dt_piece_init(&held, from, from->mesh->positions[to->mesh->ranks[position]]);
+            status = dt_piece_init(&held, from, from->mesh->positions[rank]);
         }
         if (status == DT_OK) {
             double elements =
                 (double)wanted.numel * route.terms - (double)dt_piece_shared(&wanted, &held);
-            bytes[by_rank ? to->mesh->ranks[position] : 0] += elements * dt_dtype_size(from->dtype);
+            double bytes = elements * dt_dtype_size(from->dtype);
+            most = bytes > most ? bytes : most;
+            if (traffic->received) {
+                traffic->received[rank] += bytes;
+            }
         }
         dt_piece_destroy(&wanted);
         dt_piece_destroy(&held);
     }
+    traffic->steps++;
+    traffic->most_bytes += most;
     return status;
 }
 
-static dt_status add_cost(const dt_spec *from, const dt_spec *to, bool by_rank, double *bytes) {
+dt_status dt_route_count_bytes(const dt_spec *from, const dt_spec *to, dt_route_bytes *traffic) {
     if (memcmp(from, to, sizeof *to) == 0) {
         return DT_OK;
     }
     dt_spec middle;
     if (!dt_route_stopover(from, to, &middle)) {
-        return add_step_cost(from, to, by_rank, bytes);
+        return add_step(from, to, traffic);
     }
-    DT_TRY(add_step_cost(from, &middle, by_rank, bytes));
-    return add_step_cost(&middle, to, by_rank, bytes);
-}
-
-dt_status dt_plan_cost(const dt_spec *from, const dt_spec *to, double *bytes) {
-    *bytes = 0;
-    return add_cost(from, to, false, bytes);
-}
-
-dt_status dt_plan_received(const dt_spec *from, const dt_spec *to, double *bytes) {
-    memset(bytes, 0, (size_t)to->mesh->grid.world_size * sizeof *bytes);
-    return add_cost(from, to, true, bytes);
+    DT_TRY(add_step(from, &middle, traffic));
+    return add_step(&middle, to, traffic);
 }

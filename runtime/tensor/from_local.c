@@ -132,9 +132,11 @@ static dt_status find_spec(dt_tensor *piece, const dt_mesh *mesh, const dt_place
     DT_TRY(dt_spec_create(mesh, placements, 0, piece->spec->dtype, mine.ndim,
                           shape ? shape : mine.shape, result));
     if (!shape) {
-        dt_context.assumed.equal_pieces +=
-            dt_context.dry_run &&
-            (dt_axes_of_kind(*result, DT_SHARD) || dt_axes_of_kind(*result, DT_STRIDED_SHARD));
+        if (dt_context.dry_run &&
+            (dt_axes_of_kind(*result, DT_SHARD) || dt_axes_of_kind(*result, DT_STRIDED_SHARD))) {
+            dt_context.observers.assumption("from_local was given no shape, so all ranks' pieces "
+                                            "were taken to equal this one's");
+        }
         return add_up(*result, NULL, result);
     }
     const dt_piece *needed = &dt_facts(*result)->local;

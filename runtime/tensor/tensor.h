@@ -36,8 +36,8 @@ typedef struct dt_storage {
     bool varies; /* it holds a rank's own part of a distributed value, or was computed from one */
     uint8_t from_float16; /* DT_FLOAT16_ bits: see work.h */
 
-    int32_t mark;        /* 0, except while a program compares its buffers */
-    int32_t spec_number; /* in the op counts of a dry run */
+    int32_t mark;       /* 0, except while a program compares its buffers */
+    int32_t allocation; /* its operation, in the graph of a dry run */
 } dt_storage;
 
 /* How a tensor was computed, in a form that only the tape knows. */

@@ -5,6 +5,7 @@
 #include <string.h>
 
 #include "reshard/plan.h"
+#include "reshard/route.h"
 
 enum {
     MAX_RANKS = 64,
@@ -362,8 +363,15 @@ static void check_move(int ranks, const dt_spec *from, const dt_spec *to) {
     for (int index = 0; index < dt_facts(from)->numel; index++) {
         REQUIRE(before[index] == after[index]);
     }
-    double cost;
-    REQUIRE(dt_plan_cost(from, to, &cost) == DT_OK && cost == received);
+    dt_route_bytes counted = {.received = calloc((size_t)ranks, sizeof(double))};
+    REQUIRE(dt_route_count_bytes(from, to, &counted) == DT_OK);
+    double total = 0;
+    for (int rank = 0; rank < ranks; rank++) {
+        total += counted.received[rank];
+        REQUIRE(counted.received[rank] <= counted.most_bytes);
+    }
+    REQUIRE(total == received && counted.most_bytes <= total);
+    free(counted.received);
     if (ranks <= 16) {
         check_groups(plans, ranks);
     }

@@ -311,15 +311,38 @@ end)
 describe("describe", function()
   expect.on_mesh(it, { 2 }, "shows each stage", function(mesh)
     local w = placed({ { 1 }, { 2 } }, S(0))
-    local program = dt.capture(function(x) return x:matmul(w):relu() end)
+    local program = dt.capture(function(x) return (x:matmul(w):relu()) end)
     program(placed({ { 1, 2 } }, S(1)))
     local head = ("%%0 = argument 1 : float32[1, 2] [Shard(1)] on %s\n"):format(tostring(mesh))
       .. "%1 = captured : float32[2, 1] [Shard(0)]\n%2 = matmul %0, %1 : float32[1, 1] [Partial(sum)]"
-    assert.equal("traced program\n" .. head .. "\n%3 = relu %2 : float32[1, 1] [Replicate()]\nresult 1 is %3",
-      program:describe { stage = "traced" })
+    local line = "; " .. debug.getinfo(1, "S").short_src .. ":" .. debug.getinfo(1, "l").currentline - 4 .. "\n"
+    assert.equal("traced program\n" .. head .. line .. "%3 = relu %2 : float32[1, 1] [Replicate()]" .. line
+      .. "result 1 is %3", program:describe { stage = "traced" })
     local tail = " %2 : float32[1, 1] [Replicate()]; inserted; sends 4 bytes, receives 4 bytes"
     assert.matches("%3 = reshard" .. tail, program:describe { stage = "partitioned" }, 1, true)
     assert.matches("%3 = all-reduce" .. tail, program:describe { stage = "lowered", rank = 1 }, 1, true)
+  end)
+
+  it("shows the ops as they were called, with their attributes, and backward by derivatives", function()
+    local w = dt.ones({ 2, 3 }, { requires_grad = true })
+    local program = dt.capture(function(x)
+      local y = dt.cat({ x, w * 2.5 }, 1):softmax(-1)
+      local values, indices = y:detach():topk(2, { largest = false })
+      values:add_(1)
+      y:sum({ 0, 1 }):backward()
+      return indices
+    end)
+    program(dt.zeros { 2, 3 })
+    local calls = {}
+    for call in program:describe { stage = "traced" }:gmatch "\n([^:\n]*) :" do
+      calls[#calls + 1] = call
+    end
+    assert.same({
+      "%0 = argument 1", "%1 = captured", "%2 = mul %1, 2.5", "%3 = cat %0, %2, dim=1", "%4 = softmax %3, dim=-1",
+      "%5, %6 = topk %4, k=2, largest=false", "%5 <- add %5, 1", "%7 = sum %4, dim=[0, 1]", "%8 = fill",
+      "%9 = derivative of sum %8, dim=[0, 1]", "%10 = derivative of softmax %9, dim=-1",
+      "%11 = derivative of cat %10, dim=1", "%12 = derivative of mul %11",
+    }, calls)
   end)
 
   if size >= 3 then

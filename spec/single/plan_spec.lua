@@ -90,6 +90,20 @@ for _ = 1, 3 do y:redistribute({dp = S(0)}):redistribute({}) end
     assert.matches("Nothing had to be assumed", report)
   end)
 
+  it("counts the FLOPs that each op's row gives, also inside a captured function and in backward", function()
+    local function flops(code)
+      return plan("-n 4 " .. job.quote(write_script(PRELUDE .. [[
+local function heads(time) return dt.ones({2, 4, time, 16}, {mesh = mesh, placements = {S(0), S(1)}}) end
+]] .. code))).ranks[4].flops
+    end
+    -- A rank has 2 heads. A pair of a query and a key takes two products of 16 terms.
+    assert.equal(2 * 64 * 64 * 64, flops "dt.capture(dt.attention)(heads(64), heads(64), heads(64))")
+    assert.equal(2 * (64 * 65 / 2) * 64, flops "dt.attention(heads(64), heads(64), heads(64), {causal = true})")
+    assert.equal(3 * 2 * (2 * 8) * 16 * 32, flops [[
+local w = dt.ones({32, 16}, {mesh = mesh, requires_grad = true})
+dt.linear(heads(8):requires_grad_(), w):sum():backward()]])
+  end)
+
   it("takes no memory, writes no file, and says what it assumed", function()
     local folder = job.temp_dir()
     local figures, printed = plan("-n 4 " .. job.quote(write_script(PRELUDE .. ([[

@@ -158,12 +158,27 @@ function handles.owner(handle)
   return new
 end
 
+local watcher, locating ---@type function?, boolean?
 local before_call ---@type function?
+
+-- The watcher comes first, since the ops that it runs have sites of their own.
+local function watch_and_locate(op, ...)
+  if watcher then watcher(op, ...) end
+  native.check(C.dt_graph_locate(op, errors.user_line() or "?"), op)
+end
 
 ---@param callback? fun(op: string, fn: any, ...: any) is shown each `make` and `call` first, and may edit its arrays
 function handles.watch_calls(callback)
-  before_call = callback
+  watcher, before_call = callback, locating and watch_and_locate or callback
 end
+
+---While a graph is recorded, each `make` and `call` tells it the script's line. That takes longer than a small op.
+---@param wanted boolean
+function handles.locate_calls(wanted)
+  locating = wanted
+  handles.watch_calls(watcher)
+end
+handles.locate_calls(native.is_dry)
 
 ---Calls a C function whose last parameter receives a handle, and gives the tensor. Hot callers put the call in
 ---parentheses, since a trace cannot start in a function that ends with a tail call to one that takes `...`.

@@ -5,6 +5,7 @@ local Snapshot = require "dtlua.capture.snapshot"
 local bit = require "bit"
 local ffi = require "ffi"
 local checks = require "dtlua.base.checks"
+local dry_run = require "dtlua.base.dry_run"
 local errors = require "dtlua.base.errors"
 local guard = require "dtlua.capture.guard"
 local handles = require "dtlua.base.handles"
@@ -174,8 +175,10 @@ local function record(own, arguments, given, array, count)
   warn_of_streak(own, arguments)
   check(C.dt_capture_begin(array, count), OP)
   tracing.notes = notes
+  handles.locate_calls(true)
   local ok, tensors = errors.attempt(run_traced, variant, own.fn, given, adopt_all(array, count))
   tracing.notes = nil
+  handles.locate_calls(false)
   if not ok then
     C.dt_capture_abandon()
     errors.rethrow(ok, tensors)
@@ -233,7 +236,7 @@ local chosen = ffi.new("int32_t[1]")
 
 ---@param own dtlua.Captured
 local function call(own, ...)
-  if tracing.notes or tracing.eager > 0 then
+  if tracing.notes or tracing.eager > 0 or native.is_dry then
     return own.fn(...)
   end
   local tensors = {}
@@ -276,6 +279,8 @@ function Program:describe(options)
   local stage = STAGES[options.stage == nil and "lowered" or options.stage]
   if not stage then
     errors.raise(op, 'the stage is "traced", "partitioned" or "lowered", not %s', checks.describe(options.stage))
+  elseif native.is_dry then
+    return "a dry run records no program"
   elseif not own.latest then
     errors.raise(op, "there is no program yet; it is recorded at the first call")
   end
@@ -295,6 +300,7 @@ local function capture(fn, options)
   checks.callable(OP, fn)
   checks.no_more(OP)
   options = checks.options(OP, options, OPTIONS)
+  dry_run.assumes "the program was run eagerly, without the savings of its passes"
   local own = {
     fn = fn,
     fold = checks.typed(OP, "fold", options.fold, "boolean", true),

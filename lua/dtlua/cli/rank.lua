@@ -127,8 +127,7 @@ function rank.run(request, root, joining, folder)
     -- LuaJIT skips the handler when it has run out of memory, and at times when it has run out of stack.
     failure = type(failure) == "table" and failure
       or {message = ("%s: %s"):format(request.script or "(command line)", tostring(failure)), callers = ""}
-    local read_zeros = request.plan and C.dt_dry_reads()[0] > 0
-    local note = read_zeros and "A dry run has no data, so the values that the script read were zeros.\n" or ""
+    local note = request.plan and require("dtlua.cli.plan.figures").note_on_failure() or ""
     reporter.fail(failure.message, failure.callers .. note .. finish_save())
   end
   local place = "the end of " .. (request.script or "the script")

@@ -1,6 +1,7 @@
 -- Loading and saving NumPy's .npy files.
 
 local autograd = require "dtlua.autograd"
+local dry_run = require "dtlua.base.dry_run"
 local handles = require "dtlua.base.handles"
 local native = require "dtlua.base.native"
 local paths = require "dtlua.io.paths"
@@ -25,6 +26,7 @@ end
 ---@param x dt.Tensor
 function npy.save(path, x)
   paths.check("npy.save", path)
+  if dry_run.assumes "the file was not written" then return end
   handles.call("npy.save", C.dt_npy_write, path, handles.of("npy.save", x))
 end
 

@@ -4,6 +4,7 @@ local ffi = require "ffi"
 local arity = require "dtlua.base.arity"
 local autograd = require "dtlua.autograd"
 local checks = require "dtlua.base.checks"
+local dry_run = require "dtlua.base.dry_run"
 local errors = require "dtlua.base.errors"
 local handles = require "dtlua.base.handles"
 local native = require "dtlua.base.native"
@@ -178,6 +179,7 @@ function safetensors.save(path, tensors, opts)
     texts[2 * i - 1] = key
     texts[2 * i] = paths.check_text(op_name, ('metadata "%s"'):format(key), metadata[key])
   end
+  if dry_run.assumes "the file was not written" then return end
   -- The closure keeps the tensors and strings alive if the call is repeated after a collection.
   handles.call(op_name, function()
     local values = ffi.new("dt_handle[?]", #names)

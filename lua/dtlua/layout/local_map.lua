@@ -2,6 +2,7 @@
 
 local border = require "dtlua.layout.border"
 local checks = require "dtlua.base.checks"
+local dry_run = require "dtlua.base.dry_run"
 local errors = require "dtlua.base.errors"
 local factories = require "dtlua.tensor.factories"
 local handles = require "dtlua.base.handles"
@@ -142,7 +143,11 @@ local function wrap_results(mesh, options, sizes, anchors, ...)
       local shape = options.out_shapes and options.out_shapes[i]
       local guessed = not shape and (native.is_dry or not mesh:coordinate())
       shape = guessed and global_shape(results[i], mesh, layout, sizes) or shape or nil
-      results[i] = border.wrap(results[i], mesh, layout, { shape = shape, guessed = guessed }, anchors)
+      results[i] = border.wrap(results[i], mesh, layout, { shape = shape }, anchors)
+      if guessed and mesh:coordinate() and tostring(results[i].placements):find "Shard" then
+        dry_run.assumes("local_map was given no out_shapes, so from_local took the pieces to be as even as the "
+          .. "arguments'")
+      end
     elseif not mesh:coordinate() then
       results[i] = nil -- it was made from stand-ins
     end

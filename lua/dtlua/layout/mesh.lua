@@ -3,6 +3,7 @@
 local ffi = require "ffi"
 local arity = require "dtlua.base.arity"
 local checks = require "dtlua.base.checks"
+local counterparts = require "dtlua.layout.counterparts"
 local errors = require "dtlua.base.errors"
 local native = require "dtlua.base.native"
 
@@ -212,7 +213,7 @@ function Mesh:sub(...)
     raise("sub", "rank %d is outside %s, so no sub-mesh passes through it; see mesh:select", C.dt_rank(),
       tostring(self))
   end
-  return section(self, axes, at)
+  return counterparts.note_sub(self, section(self, axes, at), axes)
 end
 
 ---The sub-mesh at one position of an axis. Of a 1-D mesh, that is a mesh of one rank.
@@ -227,13 +228,14 @@ function Mesh:select(axis, index)
     raise("select", "position %d is out of range for an axis of size %d", index, size)
   end
   if self.ndim == 1 then
-    return meshes.create({ 1 }, { names = self.names, ranks = { self.ranks[index % size + 1] }, device = self.device })
+    local options = { names = self.names, ranks = { self.ranks[index % size + 1] }, device = self.device }
+    return counterparts.note_select(self, meshes.create({ 1 }, options))
   end
   local axes = {}
   for i = 1, self.ndim do
     axes[#axes + 1] = i ~= fixed and i or nil
   end
-  return section(self, axes, { [fixed] = index % size })
+  return counterparts.note_select(self, section(self, axes, { [fixed] = index % size }))
 end
 
 ---The same ranks as a 1-D mesh.
@@ -241,7 +243,8 @@ end
 ---@return dt.Mesh
 function Mesh:flatten(name)
   check_self("flatten", self)
-  return meshes.create({ -1 }, { names = name ~= nil and { name } or nil, ranks = self.ranks, device = self.device })
+  local options = { names = name ~= nil and { name } or nil, ranks = self.ranks, device = self.device }
+  return counterparts.note_derived(self, meshes.create({ -1 }, options))
 end
 
 ---Runs `fn` with this mesh as the default for any omitted mesh.

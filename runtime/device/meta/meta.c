@@ -24,7 +24,7 @@ static size_t cached_bytes(void) {
 static dt_status download(void *host, const void *from, size_t bytes) {
     (void)from;
     memset(host, 0, bytes);
-    dt_context.assumed.zeros++;
+    dt_context.observers.assumption("a value was read, and zeros stood in for it");
     return DT_OK;
 }
 

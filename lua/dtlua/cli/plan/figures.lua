@@ -7,6 +7,7 @@ local meshes = require "dtlua.layout.mesh"
 local native = require "dtlua.base.native"
 
 local C = native.C
+local report = {}
 
 ---@class dtlua.plan.Rates
 ---@field flops number per second
@@ -54,37 +55,41 @@ local function row_for(rows, each, size)
   return rows[key]
 end
 
-local function describe(transfer, site)
+local function describe(transfer)
+  local op = ffi.string(transfer.call)
   return {
-    line = site.line,
-    op = site.op,
-    kind = ffi.string(transfer.kind),
+    line = ffi.string(transfer.line),
+    op = op,
+    kind = ffi.string(transfer.collective),
     axis = axes_text(transfer),
     dtype = dtypes.names[transfer.dtype],
     shape = ffi.string(transfer.shape),
     from = ffi.string(transfer.from),
     to = ffi.string(transfer.to),
-    implicit = transfer.implicit ~= 0 or not ASKING[site.op],
+    implicit = transfer.implicit or not ASKING[op],
     count = transfer.count,
   }
 end
 
-local function list_collectives(sites, rates, ranks)
-  local transfer, bytes = ffi.new "dt_dry_transfer" --[[@as any]], ffi.new("double[?]", #ranks)
+local operation = ffi.new "dt_dry_operation" --[[@as any]]
+
+local function list_collectives(rates, ranks)
+  local bytes, seconds = ffi.new("double[?]", #ranks), ffi.new("double[?]", #ranks)
   local list, rows = {}, {}
   for index = 0, C.dt_dry_count() - 1 do
-    native.check(C.dt_dry_describe(index, transfer, bytes), "plan")
-    local most = transfer.kind ~= nil and largest(bytes, #ranks) or 0
+    native.check(C.dt_dry_describe(index, operation), "plan")
+    native.check(operation.collective ~= nil and C.dt_dry_price(index, rates, bytes, seconds) or 0, "plan")
+    local most = operation.collective ~= nil and largest(bytes, #ranks) or 0
     if most > 0 then
-      local each, latency = describe(transfer, sites[transfer.site]), transfer.steps * rates.latency
+      local each = describe(operation)
       local row, count = row_for(rows, each, #ranks), each.count
-      each.bytes, each.seconds = count * most, count * (latency + most / rates.bandwidth)
+      each.bytes, each.seconds = count * most, count * largest(seconds, #ranks)
       list[#list + 1] = each
       for rank = 0, #ranks - 1 do
         local own, calls = ranks[rank + 1], bytes[rank] > 0 and count or 0
         row.calls[rank], row.bytes[rank] = row.calls[rank] + calls, row.bytes[rank] + count * bytes[rank]
         own.bytes_received = own.bytes_received + count * bytes[rank]
-        own.transfer_seconds = own.transfer_seconds + calls * (latency + bytes[rank] / rates.bandwidth)
+        own.transfer_seconds = own.transfer_seconds + count * seconds[rank]
       end
     end
   end
@@ -94,14 +99,36 @@ local function list_collectives(sites, rates, ranks)
   return list, rows
 end
 
----@param watch {sites: table[], assumptions: table[]}
+---@return {line: string, what: string, count: integer}[]
+function report.assumptions()
+  local list = {}
+  for index = 0, C.dt_dry_count() - 1 do
+    native.check(C.dt_dry_describe(index, operation), "plan")
+    if operation.is_assumption then
+      local line, what = ffi.string(operation.line), ffi.string(operation.call)
+      list[#list + 1] = { line = line, what = what, count = operation.count }
+    end
+  end
+  return list
+end
+
+---@return string note a line that may explain why the script has failed
+function report.note_on_failure()
+  for _, assumption in ipairs(report.assumptions()) do
+    if assumption.what:find "zeros" then
+      return "A dry run has no data, so the values that the script read were zeros.\n"
+    end
+  end
+  return ""
+end
+
 ---@param rates dtlua.plan.Rates
 ---@return table figures
 ---@return table[] rows of collectives, for the report
-return function(watch, rates)
-  local size, ranks = C.dt_world_size(), {}
+function report.all(rates)
+  local size, ranks, machine = C.dt_world_size(), {}, ffi.new("dt_rates", rates)
   local peaks, flops, seconds = ffi.new("double[?]", size), ffi.new("double[?]", size), ffi.new("double[?]", size)
-  native.check(C.dt_dry_ranks(rates.flops, rates.memory_bandwidth, peaks, flops, seconds), "plan")
+  native.check(C.dt_dry_kernels(machine, peaks, flops, seconds), "plan")
   for i = 1, size do
     ranks[i] = {
       peak_bytes = peaks[i - 1],
@@ -111,12 +138,12 @@ return function(watch, rates)
       transfer_seconds = 0,
     }
   end
-  local collectives, rows = list_collectives(watch.sites, rates, ranks)
+  local collectives, rows = list_collectives(machine, ranks)
   local figures = {
     world_size = size,
     rank = C.dt_rank(),
     collectives = collectives,
-    assumptions = watch.assumptions,
+    assumptions = report.assumptions(),
     rates = rates,
     ranks = ranks,
     peak_bytes = largest(peaks, size),
@@ -129,3 +156,5 @@ return function(watch, rates)
   end
   return figures, rows
 end
+
+return report

@@ -3,6 +3,7 @@
 local ffi = require "ffi"
 local arity = require "dtlua.base.arity"
 local checks = require "dtlua.base.checks"
+local dry_run = require "dtlua.base.dry_run"
 local errors = require "dtlua.base.errors"
 local fill = require "dtlua.io.checkpoint.load"
 local flatten = require "dtlua.io.checkpoint.flatten"
@@ -80,6 +81,7 @@ end
 function checkpoint.save(path, state, opts)
   local op = "checkpoint.save"
   tracing.refuse(op, "save a checkpoint")
+  if dry_run.assumes "the checkpoint was not written" then return setmetatable({}, metatable) end
   finish_earlier(op)
   local request = together(op, prepare_save, op, path, state, opts)
   native.check(C.dt_checkpoint_save(path, request.items, #request.leaves, request.dtype, request.async), op)
@@ -101,6 +103,7 @@ end
 function checkpoint.load(path, state, opts)
   local op = "checkpoint.load"
   tracing.refuse(op, "load a checkpoint")
+  if dry_run.assumes "the checkpoint was not read" then return {}, {} end
   finish_earlier(op)
   local strict = together(op, read_load_options, op, path, opts)
   local missing, unexpected = stored.with(op, path, function(opened) return fill(opened, state, strict) end)

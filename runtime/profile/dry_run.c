@@ -1,0 +1,125 @@
+/* The observers that record a dry run. */
+#include "profile/dry_run.h"
+
+#include "base/context.h"
+#include "comm/comm.h"
+#include "layout/bucket.h"
+#include "reshard/plan.h"
+#include "tensor/transfer_paths.h"
+
+typedef struct mesh_mapping {
+    const dt_mesh *mesh;
+    int32_t *counterparts;
+} mesh_mapping;
+
+static int32_t buffer_of(const dt_tensor *tensor) {
+    return (int32_t)tensor->storage->serial;
+}
+
+static dt_ir graph = {.buffer_of = buffer_of};
+static DT_LIST(mesh_mapping) mappings;
+static dt_status failure; /* of an observer that cannot report one */
+
+/* By the number of an allocation: how many more bytes than this rank another may hold for it. */
+static DT_LIST(int64_t) unseen_bytes;
+
+static dt_status note_unseen(int32_t allocation, const dt_spec *spec) {
+    int64_t largest;
+    DT_TRY(dt_largest_piece(spec, &largest));
+    DT_TRY(DT_LIST_RESERVE(&unseen_bytes, allocation + 1));
+    unseen_bytes.items[allocation] =
+        (largest - dt_facts(spec)->local.numel) * dt_dtype_size(spec->dtype);
+    return DT_OK;
+}
+
+/* Garbage on other meshes must start collections too, as it would on their ranks. */
+static dt_status note_memory(dt_storage *storage, const dt_spec *new_spec, int change) {
+    const dt_spec *spec =
+        new_spec ? new_spec : graph.operations.items[storage->allocation]->views->spec;
+    int32_t number;
+    DT_TRY(dt_ir_add_memory(&graph, change > 0 ? DT_IR_ALLOCATE : DT_IR_FREE, spec,
+                            (int32_t)storage->serial, &number));
+    if (new_spec) {
+        storage->allocation = number;
+        DT_TRY(graph.operations.items[number]->count == 1 ? note_unseen(number, spec) : DT_OK);
+    }
+    dt_memory *memory = &dt_tensor_memory;
+    memory->unseen += change * unseen_bytes.items[storage->allocation];
+    memory->pressure |= memory->live + memory->unseen > memory->limit;
+    return DT_OK;
+}
+
+static void observe_memory(dt_storage *storage, const dt_spec *spec, int change) {
+    failure = failure == DT_OK ? note_memory(storage, spec, change) : failure;
+}
+
+static void observe_assumption(const char *what) {
+    failure = failure == DT_OK ? dt_ir_add_assumption(&graph, what, NULL) : failure;
+}
+
+dt_status dt_dry_run_transfer(const dt_ir_operation *operation, const dt_spec **from,
+                              const dt_spec **to) {
+    *from = *to = NULL;
+    if (operation->kind != DT_IR_WORK || operation->work.kind != DT_WORK_TRANSFER ||
+        !operation->views[0].spec->mesh) {
+        return DT_OK;
+    }
+    *to = operation->views[0].spec;
+    *from = operation->views[1].spec;
+    if ((*from)->device != (*to)->device) {
+        DT_TRY(dt_spec_on(*from, DT_DEVICE_CPU, from));
+        DT_TRY(dt_spec_on(*to, DT_DEVICE_CPU, to));
+    }
+    return DT_OK;
+}
+
+/* A reshard in two steps holds the tensor between them for a moment. */
+static dt_status observe_work(const dt_work *work) {
+    const dt_spec *from;
+    const dt_spec *to;
+    DT_TRY(dt_ir_add_work(&graph, work));
+    DT_TRY(dt_dry_run_transfer(dt_ir_operation_at(&graph, graph.nodes.count - 1), &from, &to));
+    if (!to) {
+        return DT_OK;
+    }
+    dt_plan *plan;
+    DT_TRY(dt_plan_for(from, to, dt_world.rank, &plan));
+    dt_count_transfer(plan);
+    dt_tensor *middle = NULL;
+    DT_TRY(plan->step_count == 2 ? dt_tensor_new(plan->steps[0].to, &middle) : DT_OK);
+    dt_tensor_release(middle);
+    return DT_OK;
+}
+
+void dt_dry_run_start(void) {
+    dt_context.observers.work = observe_work;
+    dt_context.observers.memory = observe_memory;
+    dt_context.observers.assumption = observe_assumption;
+    dt_ir_record(&graph);
+}
+
+dt_status dt_dry_run_graph(const dt_ir **result) {
+    *result = &graph;
+    return failure;
+}
+
+dt_status dt_dry_run_map_mesh(const dt_mesh *mesh, const int32_t *counterparts) {
+    size_t bytes = (size_t)dt_world.size * sizeof *counterparts;
+    DT_TRY(DT_LIST_RESERVE(&mappings, 1));
+    int32_t *copy = malloc(bytes);
+    if (!copy) {
+        return dt_no_memory();
+    }
+    mappings.items[mappings.count++] = (mesh_mapping){mesh, memcpy(copy, counterparts, bytes)};
+    return DT_OK;
+}
+
+int dt_dry_run_position(const dt_mesh *mesh, int32_t rank) {
+    for (int64_t i = 0; mesh && i < mappings.count; i++) {
+        if (mappings.items[i].mesh == mesh) {
+            int32_t counterpart = mappings.items[i].counterparts[rank];
+            return counterpart < 0 ? -1 : mesh->positions[counterpart];
+        }
+    }
+    return mesh ? mesh->positions[rank] : 0;
+}
