@@ -126,8 +126,8 @@ void dt_gradient_derive(dt_chain *c, const dt_node *node, dt_operand grad, dt_te
     }
     dt_context.observers.call = observer;
     if (observer && c->status == DT_OK) {
-        c->status =
-            observer(&(dt_called){DT_CALL_DERIVATIVE, &call, grads, call.count, grad.tensor});
+        c->status = observer(&(dt_called){
+            DT_CALL_DERIVATIVE, &call, grads, call.count, {grad.tensor, result.tensor}});
     }
     free(operands);
 }

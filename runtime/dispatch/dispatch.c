@@ -202,8 +202,8 @@ static dt_status dispatch_observed(const dt_call *call, dt_tensor **results) {
     for (int i = 0; results && i < count; i++) {
         made[i] = dt_of(results[i]);
     }
-    status =
-        observer(&(dt_called){results ? DT_CALL_PLAIN : DT_CALL_IN_PLACE, call, made, count, NULL});
+    status = observer(
+        &(dt_called){results ? DT_CALL_PLAIN : DT_CALL_IN_PLACE, call, made, count, {NULL}});
     for (int i = 0; results && i < count; i++) {
         dt_tensor_yield(status, made[i].tensor, &results[i]);
     }

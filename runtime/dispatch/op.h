@@ -230,7 +230,7 @@ typedef struct dt_called {
     const dt_call *call;
     const dt_operand *results;
     int result_count;
-    const dt_tensor *grad; /* that a derivative was given */
+    const dt_tensor *given[2]; /* to a derivative: the gradient, and the result if it was saved */
 } dt_called;
 
 /* Gets every call whose arguments are of the right kinds, in place of the two below. */

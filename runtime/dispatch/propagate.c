@@ -1,5 +1,5 @@
 /* Sharding propagation. On each mesh axis an op shards one factor, passes a Partial through, or
- * replicates. The combination whose inputs move the fewest bytes wins. */
+ * replicates. The combination whose inputs are cheapest to reshard wins. */
 #include <math.h>
 #include <string.h>
 

@@ -209,10 +209,14 @@ static dt_status print_call(printer *p, const dt_ir_operation *operation, const 
     dt_call call = dt_ir_call(operation, room);
     if (is_derivative) {
         fprintf(p->out, "derivative of %s %%%" PRId64, call.op->name, numbers[results]);
+        if (numbers[results + 1] >= 0) {
+            fprintf(p->out, ", result=%%%" PRId64, numbers[results + 1]);
+        }
     } else {
         fputs(call.op->name, p->out);
     }
-    dt_print_arguments(p->out, &call, numbers + results + is_derivative, is_derivative);
+    dt_print_arguments(p->out, &call, numbers + results + dt_ir_given(operation->call),
+                       is_derivative);
     print_types(p, views, results);
     return DT_OK;
 }

@@ -156,7 +156,7 @@ static dt_status end(dt_ir *graph, dt_ir_operation *draft) {
 /* The details are a scalar for each argument, and then the entries of the lists. */
 static dt_status add_call(const dt_called *called) {
     const dt_call *call = called->call;
-    int first = called->result_count + (called->kind == DT_CALL_DERIVATIVE);
+    int first = called->result_count + dt_ir_given(called->kind);
     size_t bytes =
         (size_t)call->count * sizeof(dt_scalar) + (size_t)dt_lists_length(call) * sizeof(int64_t);
     dt_ir_operation *draft;
@@ -166,7 +166,8 @@ static dt_status add_call(const dt_called *called) {
     draft->result_count = called->result_count;
     for (int i = 0; i < first; i++) {
         set_view(recording, &draft->views[i],
-                 i < called->result_count ? called->results[i].tensor : called->grad);
+                 i < called->result_count ? called->results[i].tensor
+                                          : called->given[i - called->result_count]);
     }
     dt_scalar *scalars = details_of(draft);
     for (int i = 0; i < call->count; i++) {
@@ -263,8 +264,7 @@ dt_work dt_ir_work(const dt_ir_operation *operation) {
 }
 
 dt_call dt_ir_call(const dt_ir_operation *operation, dt_operand *room) {
-    int count =
-        operation->view_count - operation->result_count - (operation->call == DT_CALL_DERIVATIVE);
+    int count = operation->view_count - operation->result_count - dt_ir_given(operation->call);
     const dt_scalar *scalars = details_of(operation);
     for (int i = 0; i < count; i++) {
         room[i] = (dt_operand){.scalar = scalars[i]};

@@ -54,8 +54,8 @@ typedef struct dt_ir_operation {
     bool inner;
     bool implicit;
 
-    /* They have no buffer or identity. A call's are its results, then the gradient that it is given
-     * if it is a derivative, and then its arguments. */
+    /* They have no buffer or identity. A call's are its results, then what it is given if it is a
+     * derivative, and then its arguments. */
     int32_t result_count;
     int32_t view_count;
     dt_view views[];
@@ -102,6 +102,11 @@ dt_status dt_ir_add_memory(dt_ir *graph, dt_ir_kind kind, const dt_spec *spec, i
 dt_status dt_ir_add_assumption(dt_ir *graph, const char *what, const char *line);
 
 /* ---- Reading ---- */
+
+/* How many views lie between a call's results and its arguments: see dt_called. */
+static inline int dt_ir_given(dt_call_kind kind) {
+    return kind == DT_CALL_DERIVATIVE ? 2 : 0;
+}
 
 static inline const dt_ir_operation *dt_ir_operation_at(const dt_ir *graph, int64_t node) {
     return graph->operations.items[graph->nodes.items[node].operation];

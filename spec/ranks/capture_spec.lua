@@ -340,7 +340,7 @@ describe("describe", function()
     assert.same({
       "%0 = argument 1", "%1 = captured", "%2 = mul %1, 2.5", "%3 = cat %0, %2, dim=1", "%4 = softmax %3, dim=-1",
       "%5, %6 = topk %4, k=2, largest=false", "%5 <- add %5, 1", "%7 = sum %4, dim=[0, 1]", "%8 = fill",
-      "%9 = derivative of sum %8, dim=[0, 1]", "%10 = derivative of softmax %9, dim=-1",
+      "%9 = derivative of sum %8, dim=[0, 1]", "%10 = derivative of softmax %9, result=%4, dim=-1",
       "%11 = derivative of cat %10, dim=1", "%12 = derivative of mul %11",
     }, calls)
   end)
