@@ -24,7 +24,7 @@ enum {
 typedef struct dt_attention {
     dt_array *q, *k, *v;
     dt_array *mask; /* or NULL */
-    double scale;
+    double scale;   /* unless it is a tensor */
     bool causal;
 } dt_attention;
 
@@ -66,7 +66,7 @@ static inline dt_attention dt_attention_of(dt_launch *launch) {
 static inline bool dt_attention_backward_is_plain(const dt_launch *launch) {
     const int64_t *q = launch->inputs[DT_ATTENTION_Q].shape;
     const int64_t *v = launch->inputs[DT_ATTENTION_V].shape;
-    return !launch->pieces[DT_ATTENTION_SCALE] && q[2] * q[3] > 0 && v[2] * v[3] > 0 &&
+    return q[2] * q[3] > 0 && v[2] * v[3] > 0 &&
            !(launch->numbers[DT_ATTENTION_CAUSAL].integer && q[2] > v[2]);
 }
 

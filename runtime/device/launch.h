@@ -10,7 +10,8 @@
 #include "device/device.h"
 
 /* The arrays go by the positions of the row's parameters. Some result is not empty, and all are
- * dense, unless an element-wise op writes to its first operand. */
+ * dense, unless the op runs in place. Its result is then its first operand, and overlaps no other.
+ */
 typedef struct dt_launch {
     const struct dt_call *call; /* for the row's own code; a device cannot look inside */
     const dt_device *device;
@@ -19,7 +20,7 @@ typedef struct dt_launch {
     const dt_piece *result_piece; /* of the first */
     dt_array inputs[DT_MAX_PARAMETERS];
     const dt_piece *pieces[DT_MAX_PARAMETERS]; /* NULL for an argument that is not a tensor */
-    dt_scalar numbers[DT_MAX_PARAMETERS];      /* for fast kernels; DT_KIND_NONE if left out */
+    dt_scalar numbers[DT_MAX_PARAMETERS];      /* for fast kernels; DT_KIND_NONE if not a number */
 } dt_launch;
 
 /* An optional tensor, or NULL. */
@@ -39,6 +40,12 @@ typedef struct dt_fast_kernel {
     int priority; /* the highest is asked first */
     struct dt_fast_kernel *next;
 } dt_fast_kernel;
+
+/* For a kernel that also reads a run-time attribute from its device's memory. */
+static inline bool dt_accept_any(const dt_launch *launch) {
+    (void)launch;
+    return true;
+}
 
 static inline void dt_add_fast_kernel(dt_fast_kernel **list, dt_fast_kernel *kernel) {
     while (*list && (*list)->priority > kernel->priority) {

@@ -41,7 +41,11 @@ void dt_cuda_release(void *block, size_t bytes);
 enum {
     DT_CUDA_NO_FAULT = 0,
     DT_CUDA_BAD_ID, /* `value` is not in [0, `limit`) */
-    DT_CUDA_DIVISION_BY_ZERO
+    DT_CUDA_DIVISION_BY_ZERO,
+    DT_CUDA_BAD_LENGTH, /* `value` is not in [0, `limit`] */
+    DT_CUDA_BAD_OFFSET,
+    DT_CUDA_BAD_THETA,
+    DT_CUDA_BAD_EPS
 };
 
 /* Bad data that only a kernel can see. The thread whose atomicCAS takes `kind` from

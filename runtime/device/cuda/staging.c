@@ -76,11 +76,22 @@ static dt_status raise_fault(void) {
     }
     watching = false;
     DT_CUDA_TRY(cudaMemsetAsync, fault, 0, sizeof *fault, dt_cuda.stream);
-    if (fetched->kind == DT_CUDA_BAD_ID) {
+    switch (fetched->kind) {
+    case DT_CUDA_BAD_ID:
         return dt_invalid("index %" PRId64 " is out of range for a dim of size %" PRId64 " (%s)",
                           fetched->value, fetched->limit, hint);
+    case DT_CUDA_BAD_LENGTH:
+        return dt_invalid("the length must be from 0 to the %" PRId64 " keys, not %" PRId64 " (%s)",
+                          fetched->limit, fetched->value, hint);
+    case DT_CUDA_BAD_OFFSET:
+        return dt_invalid("the offset is a position, so it cannot be negative (%s)", hint);
+    case DT_CUDA_BAD_THETA:
+        return dt_invalid("theta must be positive and finite (%s)", hint);
+    case DT_CUDA_BAD_EPS:
+        return dt_invalid("eps cannot be negative (%s)", hint);
+    default:
+        return dt_invalid("integer division by zero (%s)", hint);
     }
-    return dt_invalid("integer division by zero (%s)", hint);
 }
 
 /* ---- Copies ---- */

@@ -2,8 +2,11 @@
  *
  * A running result is kept relative to the largest score so far, and is scaled down when a larger
  * one comes. Two such results merge in the same way. */
-#include "device/attention.h"
 #include "device/cuda/kernels/groups.cuh"
+
+extern "C" {
+#include "device/attention.h"
+}
 
 using namespace dt;
 
@@ -22,7 +25,8 @@ struct attention_job {
     operand out, q, k, v, mask; /* mask.data is NULL if there is none */
     dt_dtype dtype, mask_dtype;
     int64_t queries, keys, depth, width;
-    double scale;
+    attribute<int64_t> length; /* how many of the keys are read */
+    attribute<double> scale;
     bool causal;
 
     /* A block has one part of one band of the queries of one head. */
@@ -31,7 +35,6 @@ struct attention_job {
 
     /* For decoding, where a band is one query and a part is some of the keys. */
     int threads_per_key;
-    int64_t keys_per_part;
     void *partials; /* for each block: its results, its largest score and its total */
 };
 
@@ -47,8 +50,19 @@ struct block_place {
     }
 };
 
+/* A length that is out of range is reported, and meanwhile must not lead outside the arrays. */
+DEVICE int64_t keys_in_use(const attention_job &job) {
+    return dt_min(dt_max(job.length.get(), 0), job.keys);
+}
+
+DEVICE void check_length(const attention_job &job) {
+    if (job.length.is_mine_to_check() && job.length.get() != keys_in_use(job)) {
+        report(job.length.fault, DT_CUDA_BAD_LENGTH, job.length.get(), job.keys);
+    }
+}
+
 DEVICE int64_t visible_keys(const attention_job &job, int64_t query) {
-    return job.causal ? query + 1 + job.keys - job.queries : job.keys;
+    return keys_in_use(job) + (job.causal ? query + 1 - job.queries : 0);
 }
 
 struct any_mask {
@@ -62,10 +76,11 @@ struct any_mask {
 template <class M, int N>
 DEVICE void to_scores(M (&products)[N], const attention_job &job, const block_place &at,
                       int64_t query, int64_t key, int step, int64_t end) {
+    M scale = (M)job.scale.get();
     int count = 0;
     UNROLLED for (int i = 0; i < N; i++) {
         bool visible = key + i * step < end;
-        products[i] = visible ? products[i] * (M)job.scale : -INFINITY;
+        products[i] = visible ? products[i] * scale : -INFINITY;
         count += visible;
     }
     if (job.mask.data && count > 0) {
@@ -152,10 +167,13 @@ template <class T> __global__ void __launch_bounds__(DECODE_BLOCK) decode(JOB(at
     int column = threadIdx.x % job.threads_per_key * W;
     int depth = at_most<W>(job.depth - column);
     int width = at_most<W>(job.width - column);
+    check_length(job);
     FOR_EACH_BLOCK (block, job.blocks) {
         block_place at(job, block);
-        int64_t begin = at.part * job.keys_per_part;
-        int64_t end = dt_min(begin + job.keys_per_part, visible_keys(job, at.band));
+        int64_t keys_per_part = keys_in_use(job) + job.parts.value - 1;
+        divide(keys_per_part, job.parts);
+        int64_t begin = at.part * keys_per_part;
+        int64_t end = dt_min(begin + keys_per_part, visible_keys(job, at.band));
         pack<T> packed;
         M query[W];
         packed.load(job.q.at(at.batch, at.head, at.band, column), job.q.stride[3], depth);
@@ -226,11 +244,10 @@ template <class M> __global__ void __launch_bounds__(BLOCK) merge_parts(JOB(atte
 
 template <class T> dt_status run_decode(attention_job *job, int64_t heads) {
     int64_t rows = heads * job->queries;
-    int64_t parts = dt_min(dt_ceil_div(job->keys, FEWEST_KEYS_PER_PART),
+    int64_t parts = dt_min(dt_ceil_div(dt_max(job->keys, 1), FEWEST_KEYS_PER_PART),
                            dt_ceil_div(ENOUGH_DECODE_BLOCKS, rows));
     job->threads_per_key =
         power_of_two(dt_ceil_div(dt_max(job->depth, job->width), LANES<T>), WARP);
-    job->keys_per_part = dt_ceil_div(job->keys, parts);
     job->parts = dt_make_divider(parts);
     job->bands = dt_make_divider(job->queries);
     job->blocks = rows * parts;
@@ -374,6 +391,7 @@ template <class T> struct band {
 template <class T> __global__ void __launch_bounds__(BLOCK, 2) attend_tiles(JOB(attention_job)) {
     constexpr int SIZE = band<T>::SIZE;
     __shared__ tile<math_of<T>> left, right;
+    check_length(job);
     FOR_EACH_BLOCK (block, job.blocks) {
         block_place at(job, block);
         /* Under a causal mask the last bands have the most work, so they go first. */
@@ -413,10 +431,13 @@ static dt_status attention(dt_launch *work) {
     auto [q, k, v, mask, scale, causal] = dt_attention_of(work);
     bool is_decoding = q->shape[2] <= MOST_DECODED_QUERIES;
     int64_t heads = q->shape[0] * q->shape[1];
-    if (k->shape[2] == 0) {
+    if (k->shape[2] == 0 && !work->pieces[DT_ATTENTION_LENGTH]) {
         return dt_cuda_fill(out, dt_element());
     }
+    scratch memory;
     attention_job job = {};
+    DT_TRY(job.length.init(&memory, work, DT_ATTENTION_LENGTH, k->shape[2]));
+    DT_TRY(job.scale.init(&memory, work, DT_ATTENTION_SCALE, scale));
     job.out = operand_of(out);
     job.q = operand_of(q);
     job.k = operand_of(k);
@@ -430,7 +451,6 @@ static dt_status attention(dt_launch *work) {
     job.keys = k->shape[2];
     job.depth = q->shape[3];
     job.width = out->shape[3];
-    job.scale = scale;
     job.causal = causal;
     job.heads = dt_make_divider(q->shape[1]);
     job.heads_per_group = dt_make_divider(q->shape[1] / k->shape[1]);
@@ -441,4 +461,4 @@ static dt_status attention(dt_launch *work) {
     });
 }
 
-DT_FAST_KERNEL(cuda, attention, attention, NULL, 0)
+DT_FAST_KERNEL(cuda, attention, attention, dt_accept_any, 0)

@@ -2,8 +2,11 @@
  *
  * A band is five products, by cuBLAS, and one kernel that turns the first two into the band's
  * weights and the gradient of its scores. Under a causal mask a band stops at its last key. */
-#include "device/attention.h"
 #include "device/cuda/kernels/groups.cuh"
+
+extern "C" {
+#include "device/attention.h"
+}
 
 using namespace dt;
 
@@ -20,12 +23,13 @@ struct slopes_job {
     char *slopes; /* the weights' gradient, which becomes that of the unscaled scores */
     int64_t keys;
     int64_t first_visible; /* how many keys the first query sees; each later one sees one more */
-    double scale;
+    attribute<double> scale;
 };
 
 template <class M>
 __global__ void __launch_bounds__(BLOCK, is<M, float> ? 3 : 2) find_slopes(JOB(slopes_job)) {
     constexpr int W = LANES<M>;
+    M scale = (M)job.scale.get();
     FOR_EACH_ROW (row, job.groups) {
         place<2> at(job.groups.rows, row);
         share<W> mine(job.groups, row, job.keys);
@@ -34,7 +38,7 @@ __global__ void __launch_bounds__(BLOCK, is<M, float> ? 3 : 2) find_slopes(JOB(s
         int visible = (int)dt_min(job.first_visible + at.offset[1], job.keys);
         auto scaled = [&](M score, int number, int i) {
             int key = mine.first + number * mine.span + (i << mine.shift);
-            return key < visible ? score * (M)job.scale : (M)-INFINITY;
+            return key < visible ? score * scale : (M)-INFINITY;
         };
         M best = -INFINITY;
         M total = 0; /* of exp(score - best) */
@@ -70,7 +74,7 @@ __global__ void __launch_bounds__(BLOCK, is<M, float> ? 3 : 2) find_slopes(JOB(s
                 M slope[W];
                 UNROLLED for (int i = 0; i < W; i++) {
                     x[i] = exponential(scaled(x[i], start + p, i) - shift) * factor;
-                    slope[i] = (slopes.packs[p][i] - usual) * (x[i] * (M)job.scale);
+                    slope[i] = (slopes.packs[p][i] - usual) * (x[i] * scale);
                 }
                 scores.part.store(start + p, x);
                 slopes.part.store(start + p, slope);
@@ -80,7 +84,7 @@ __global__ void __launch_bounds__(BLOCK, is<M, float> ? 3 : 2) find_slopes(JOB(s
 }
 
 dt_status run_slopes(const dt_array &scores, const dt_array &slopes, int64_t first_visible,
-                     double scale) {
+                     const attribute<double> &scale) {
     int size = dt_dtype_size(scores.dtype);
     int64_t stride = size;
     dt_loops rows = {2, {scores.shape[1], scores.shape[0]}, {}};
@@ -146,7 +150,7 @@ struct backward {
     input q, k, v, grad;
     dt_array sums[3]; /* the gradients of q, k and v */
     dt_array scores, slopes;
-    double scale;
+    attribute<double> scale;
     bool causal;
 
     /* The last band sees every key, so it goes first and has nothing to add to. */
@@ -188,7 +192,7 @@ static dt_status attention_backward(dt_launch *work) {
     dt_dtype math = grads[0].dtype;
     scratch memory;
     backward job = {};
-    job.scale = scale;
+    DT_TRY(job.scale.init(&memory, work, DT_ATTENTION_SCALE, scale));
     job.causal = causal;
     DT_TRY(job.q.stage(&memory, q, q->shape[1]));
     DT_TRY(job.k.stage(&memory, k, q->shape[1]));

@@ -29,18 +29,26 @@ struct rotate_job {
     int64_t positions;
     dt_divider pairs;
     dt_held held;
-    int64_t offset;
-    double theta;
+    attribute<int64_t> offset;
+    attribute<double> theta;
     bool inverse;
 };
 
 template <class M> __global__ void __launch_bounds__(BLOCK) tabulate_turns(JOB(rotate_job)) {
     int64_t pairs = job.pairs.value;
+    int64_t offset = job.offset.get();
+    double theta = job.theta.get();
+    if (job.offset.is_mine_to_check() && offset < 0) {
+        report(job.offset.fault, DT_CUDA_BAD_OFFSET, 0, 0);
+    }
+    if (job.theta.is_mine_to_check() && !(theta > 0 && theta < INFINITY)) {
+        report(job.theta.fault, DT_CUDA_BAD_THETA, 0, 0);
+    }
     FOR_EACH_ITEM (item, job.positions * pairs) {
         int64_t time = item;
         int64_t pair = divide(time, job.pairs);
-        M angle = (M)(job.offset + global_run(job.held, time).lo) *
-                  (M)dt_turn_frequency(job.theta, pair, pairs);
+        M angle =
+            (M)(offset + global_run(job.held, time).lo) * (M)dt_turn_frequency(theta, pair, pairs);
         M *turns = (M *)job.data[TURNS] + 2 * pairs * time;
         M sine;
         sine_and_cosine(angle, &sine, &turns[pair]);
@@ -151,8 +159,8 @@ static dt_status rope(dt_launch *work) {
     rotate_job job;
     job.positions = in->shape[last - 1];
     job.pairs = dt_make_divider(pairs);
-    job.offset = work->numbers[1].integer;
-    job.theta = dt_scalar_real(work->numbers[2]);
+    DT_TRY(job.offset.init(&memory, work, 1, work->numbers[1].integer));
+    DT_TRY(job.theta.init(&memory, work, 2, dt_scalar_real(work->numbers[2])));
     job.inverse = work->numbers[3].integer;
     DT_TRY(dt_held_init(&job.held, &memory, work->pieces[0], last - 1));
 
@@ -196,4 +204,4 @@ dt_status dt_cuda_update(const dt_update *rule, const dt_array *weights, const d
     return launch_items("update", kernel, dt_ceil_div(job.numel, W), job);
 }
 
-DT_FAST_KERNEL(cuda, rope, rope, NULL, 0)
+DT_FAST_KERNEL(cuda, rope, rope, dt_accept_any, 0)

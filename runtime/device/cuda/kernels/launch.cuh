@@ -167,6 +167,45 @@ DEVICE void report(dt_cuda_fault *fault, int kind, int64_t value, int64_t limit)
     }
 }
 
+/* Where the piece stores an id, or -1. */
+DEVICE int64_t find_id(const dt_held &held, int64_t id, dt_cuda_fault *fault) {
+    if (id < 0 || id >= held.global) {
+        report(fault, DT_CUDA_BAD_ID, id, held.global);
+        return -1;
+    }
+    return local_index(held, id);
+}
+
+/* A run-time attribute, as an int64_t or a double. A tensor's value is read by the kernel, so the
+ * host never waits for it, and a graph stays valid when it changes. Only the kernel can check it.
+ */
+template <class T> struct attribute {
+    T number;
+    const T *stored;      /* NULL for a number */
+    dt_cuda_fault *fault; /* likewise */
+
+    dt_status init(scratch *memory, const dt_launch *launch, int position, T given) {
+        constexpr dt_dtype dtype = (T)0.5 == 0 ? DT_INT64 : DT_FLOAT64;
+        *this = {given, nullptr, nullptr};
+        if (launch->pieces[position]) {
+            dt_array value = launch->inputs[position];
+            DT_TRY(value.dtype == dtype ? (dt_status)DT_OK
+                                        : dt_scratch_stage(memory, &value, dtype));
+            *this = {given, (const T *)value.data, dt_cuda_watch_faults()};
+        }
+        return DT_OK;
+    }
+
+    DEVICE T get() const {
+        return stored ? *stored : number;
+    }
+
+    /* One thread of the launch checks a tensor's value. The host has checked a number. */
+    DEVICE bool is_mine_to_check() const {
+        return stored && blockIdx.x == 0 && threadIdx.x == 0;
+    }
+};
+
 } // namespace dt
 
 #endif

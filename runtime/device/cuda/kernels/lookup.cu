@@ -7,15 +7,6 @@ namespace {
 
 constexpr int DEPTH = 4; /* loads in flight for each thread */
 
-/* Where the piece stores an id, or -1. */
-DEVICE int64_t find_id(const dt_held &held, int64_t id, dt_cuda_fault *fault) {
-    if (id < 0 || id >= held.global) {
-        report(fault, DT_CUDA_BAD_ID, id, held.global);
-        return -1;
-    }
-    return local_index(held, id);
-}
-
 /* ---- take and gather ---- */
 
 struct read_job {

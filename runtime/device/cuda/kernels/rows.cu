@@ -27,7 +27,7 @@ struct rows_job {
     int64_t stride[3]; /* along a row */
     int64_t length;
     parameter weight, bias;
-    double epsilon;
+    attribute<double> epsilon;
     bool center;
     bool logarithm;
 };
@@ -111,7 +111,10 @@ template <class T> DEVICE moments<math_of<T>> measure(const rows_job &job, row_r
         }
         moment = group_sum(sum, job.groups.threads) / (M)job.length;
     }
-    return {mean, 1 / (M)sqrt(moment + (M)job.epsilon)};
+    if (job.epsilon.is_mine_to_check() && job.epsilon.get() < 0) {
+        report(job.epsilon.fault, DT_CUDA_BAD_EPS, 0, 0);
+    }
+    return {mean, 1 / (M)sqrt(moment + (M)job.epsilon.get())};
 }
 
 template <class P, class M, int W, class F>
@@ -236,13 +239,15 @@ dt_status stage_parameter(parameter *staged, scratch *memory, const dt_array *gi
 
 /* With three arrays, it is the backward pass. */
 dt_status run_normalize(const dt_array *const *arrays, int count, const dt_array *weight,
-                        const dt_array *bias, double epsilon, bool center) {
+                        const dt_array *bias, const dt_launch *launch, int eps_position,
+                        bool center) {
     dt_dtype dtype = arrays[IN]->dtype;
     rows_job job = plan(arrays, count, (int)dt_max(arrays[IN]->ndim - 1, 0));
-    job.epsilon = epsilon;
     job.center = center;
     bool alike = (!weight || weight->dtype == dtype) && (!bias || bias->dtype == dtype);
     scratch memory;
+    DT_TRY(job.epsilon.init(&memory, launch, eps_position,
+                            dt_norm_eps(launch->numbers[eps_position], dtype)));
     DT_TRY(stage_parameter(&job.weight, &memory, weight, alike ? dtype : dt_math_dtype(dtype)));
     DT_TRY(stage_parameter(&job.bias, &memory, bias, alike ? dtype : dt_math_dtype(dtype)));
     return with_float_type(dtype, [&](auto type) {
@@ -267,20 +272,19 @@ dt_status run_softmax(dt_launch *launch) {
 template <bool CENTER> dt_status run_norm(dt_launch *launch) {
     const dt_array *arrays[] = {launch->inputs, launch->results};
     return run_normalize(arrays, 2, dt_launch_input(launch, 1),
-                         CENTER ? dt_launch_input(launch, 2) : nullptr,
-                         dt_norm_eps(launch->numbers[2 + CENTER], arrays[0]->dtype), CENTER);
+                         CENTER ? dt_launch_input(launch, 2) : nullptr, launch, 2 + CENTER, CENTER);
 }
 
 /* grad, x, weight, eps, center */
 dt_status run_norm_backward(dt_launch *launch) {
     const dt_array *arrays[] = {&launch->inputs[1], launch->results, &launch->inputs[0]};
-    return run_normalize(arrays, 3, dt_launch_input(launch, 2), nullptr,
-                         dt_scalar_real(launch->numbers[3]), launch->numbers[4].integer);
+    return run_normalize(arrays, 3, dt_launch_input(launch, 2), nullptr, launch, 3,
+                         launch->numbers[4].integer);
 }
 
 } // namespace
 
 DT_FAST_KERNEL(cuda, whole_softmax, run_softmax, NULL, 0)
-DT_FAST_KERNEL(cuda, layer_norm, run_norm<true>, NULL, 0)
-DT_FAST_KERNEL(cuda, rms_norm, run_norm<false>, NULL, 0)
-DT_FAST_KERNEL(cuda, norm_backward, run_norm_backward, NULL, 0)
+DT_FAST_KERNEL(cuda, layer_norm, run_norm<true>, dt_accept_any, 0)
+DT_FAST_KERNEL(cuda, rms_norm, run_norm<false>, dt_accept_any, 0)
+DT_FAST_KERNEL(cuda, norm_backward, run_norm_backward, dt_accept_any, 0)
