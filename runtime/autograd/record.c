@@ -136,7 +136,9 @@ static dt_status overwrite(const dt_call *assignment, const dt_call *as_recorded
     return add_node(as_recorded, target);
 }
 
-/* x:mul_(y) is recorded as x = x * y, with a copy of the old x if the derivative reads it. */
+/* x:mul_(y) is recorded as x = x * y, with a copy of the old x if the derivative reads it. An op
+ * that only selects values keeps x's dtype, so it writes straight to x, which may be a large cache.
+ */
 static dt_status compute_and_overwrite(const dt_call *call) {
     dt_tensor *target = call->arguments[0].tensor;
     dt_chain c = {.status = dt_check_in_place(call)};
@@ -148,6 +150,10 @@ static dt_status compute_and_overwrite(const dt_call *call) {
             operand.tensor && (needed >> i & 1) &&
             dt_tensor_origin(operand.tensor)->storage == dt_tensor_origin(target)->storage;
         operands[i] = doomed ? DT_DO(&c, "clone", operand) : operand;
+    }
+    if (c.status == DT_OK && call->op->exact && !(needed & DT_RESULT)) {
+        c.status = overwrite(call, &(dt_call){call->op, call->count, .arguments = operands});
+        return dt_chain_end(&c, dt_none(), NULL);
     }
     dt_operand value = dt_chain_run(&c, call->op->name,
                                     (dt_call){.count = call->count, .arguments = operands}, NULL);

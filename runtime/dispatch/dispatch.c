@@ -31,9 +31,12 @@ static dt_status check_operands(const dt_call *call) {
 
 /* ---- Primitives ---- */
 
-/* A kernel may write to an input only if each element goes back to its own place. */
-static bool overlaps(const dt_tensor *input, const dt_tensor *target) {
-    return target && input != target && dt_storages_overlap(input->storage, target->storage);
+/* A kernel may write to an input only if each element goes back to its own place. For an op with a
+ * fallback, which need not be element-wise, that is known only of the first operand. */
+static bool overlaps(const dt_call *call, int i, const dt_tensor *target) {
+    const dt_tensor *input = call->arguments[i].tensor;
+    return target && (input != target || (i > 0 && call->op->fallback)) &&
+           dt_storages_overlap(input->storage, target->storage);
 }
 
 /* Brings a tensor into its decided layout. A plain one among distributed ones stays as it is. */
@@ -44,7 +47,7 @@ static dt_status gather_input(const dt_call *call, const dt_decision *decision, 
     if (spec->device != decision->results[0]->device) {
         return dt_tensor_on(given, decision->results[0]->device, &inputs[i]);
     }
-    if (overlaps(given, target)) {
+    if (overlaps(call, i, target)) {
         return dt_tensor_move(given, spec, true, &inputs[i]);
     }
     if (i > 0 && given == call->arguments[i - 1].tensor && inputs[i - 1]->spec == spec) {
