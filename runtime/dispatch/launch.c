@@ -153,7 +153,7 @@ static dt_status run(const dt_work *work) {
     for (int i = 0; i < op->result_count; i++) {
         elements += dt_tensor_piece(work->tensors[i])->numel;
     }
-    if (elements == 0) {
+    if (elements == 0 && op->kernel) {
         return DT_OK;
     }
     unpacked_call u;
@@ -164,6 +164,9 @@ static dt_status run(const dt_work *work) {
     }
     bool waiting;
     DT_TRY(read_attributes(work, &u, &waiting));
+    if (elements == 0) { /* only now, so that every rank refuses a bad attribute */
+        return DT_OK;
+    }
     const dt_fast_kernel *kernel = find_fast_kernel(&u.launch, waiting);
     return kernel ? kernel->run(&u.launch) : run_fallback(work, &u);
 }

@@ -1,4 +1,5 @@
-/* Reading and adding at ids: take and put move slices, and gather and scatter single elements. */
+/* Reading, writing and adding at ids: take, index_copy and put move slices, and gather and scatter
+ * single elements. */
 #include <inttypes.h>
 #include <string.h>
 
@@ -173,6 +174,52 @@ dt_status dt_cpu_gather(const dt_array *out, const dt_array *table, const dt_arr
     release_scratch(&places);
     return status;
 }
+
+/* ---- Writing ---- */
+
+static dt_array slices_of(dt_array array, int dim, int64_t first, int64_t count) {
+    array.data = (char *)array.data + first * array.stride[dim] * dt_dtype_size(array.dtype);
+    array.shape[dim] = count;
+    return array;
+}
+
+/* In order, so that the last of equal ids wins. Consecutive places take one copy. */
+static dt_status write_slices(const dt_array *out, const dt_array *source, const int64_t *places,
+                              int dim) {
+    int64_t count = source->shape[dim];
+    for (int64_t first = 0, end = 1; first < count; first = end++) {
+        if (places[first] < 0) {
+            continue;
+        }
+        while (end < count && places[end] == places[end - 1] + 1) {
+            end++;
+        }
+        dt_array to = slices_of(*out, dim, places[first], end - first);
+        dt_array from = slices_of(*source, dim, first, end - first);
+        DT_TRY(dt_cpu_copy(&to, &from));
+    }
+    return DT_OK;
+}
+
+/* x, dim, ids, source */
+static dt_status index_copy(dt_launch *launch) {
+    const dt_array *out = launch->results;
+    const dt_array *source = &launch->inputs[3];
+    int dim = (int)(launch->numbers[1].integer + out->ndim) % out->ndim;
+    if (out->data != launch->inputs[0].data) {
+        DT_TRY(dt_cpu_copy(out, &launch->inputs[0]));
+    }
+    if (source->shape[dim] == 0) {
+        return DT_OK;
+    }
+    scratch places = {0};
+    dt_status status = find_places(&places, &launch->inputs[2], dim, launch->result_piece);
+    status = status == DT_OK ? write_slices(out, source, places.array.data, dim) : status;
+    release_scratch(&places);
+    return status;
+}
+
+DT_FAST_KERNEL(cpu, index_copy, index_copy, NULL, 0)
 
 /* ---- Adding. A thread owns a part of the sums, and adds to it in the order of the ids ---- */
 
