@@ -14,13 +14,13 @@ function Attention:init(config, layer)
   self.c_proj = nn.Linear(config.n_embd, config.n_embd)
 end
 
-function Attention:forward(x, cache, start)
+function Attention:forward(x, cache, span)
   local parts = self.c_attn(x):chunk(3, -1)
   for i, part in ipairs(parts) do
     parts[i] = Decoder.split_heads(part, self.head_dim)
   end
   local q, k, v = unpack(parts)
-  return self.c_proj(Decoder.attend(q, k, v, cache, start, self.scale))
+  return self.c_proj(Decoder.attend(q, k, v, cache, span, self.scale))
 end
 
 local MLP = nn.Module:extend("MLP")
@@ -44,8 +44,8 @@ function Block:init(config, layer)
   self.mlp = MLP(config)
 end
 
-function Block:forward(x, cache, start)
-  x = x + self.attn(self.ln_1(x), cache, start)
+function Block:forward(x, cache, span)
+  x = x + self.attn(self.ln_1(x), cache, span)
   return x + self.mlp(self.ln_2(x))
 end
 
@@ -64,10 +64,10 @@ function GPT2:init(config)
   if config.tie_word_embeddings then self.lm_head.weight = self.wte.weight end
 end
 
-function GPT2:hidden_states(ids, caches, start)
-  local x = self.wte(ids) + self.wpe.weight:slice(0, start, start + ids:size(1))
+function GPT2:hidden_states(ids, caches, span)
+  local x = self.wte(ids) + (span.positions and self.wpe(span.positions) or self.wpe.weight:slice(0, 0, ids:size(1)))
   for layer, block in ipairs(self.h:children()) do
-    x = block(x, caches[layer], start)
+    x = block(x, caches[layer], span)
   end
   return self.ln_f(x)
 end

@@ -15,12 +15,12 @@ function Attention:init(config)
   self.o_proj = nn.Linear(config.num_attention_heads * self.head_dim, width, options)
 end
 
-function Attention:forward(x, cache, start)
-  local position = {offset = start, theta = self.theta}
+function Attention:forward(x, cache, span)
+  local position = {offset = span.start, theta = self.theta}
   local q = Decoder.split_heads(self.q_proj(x), self.head_dim):rope(position)
   local k = Decoder.split_heads(self.k_proj(x), self.head_dim):rope(position)
   local v = Decoder.split_heads(self.v_proj(x), self.head_dim)
-  return self.o_proj(Decoder.attend(q, k, v, cache, start))
+  return self.o_proj(Decoder.attend(q, k, v, cache, span))
 end
 
 local MLP = nn.Module:extend("MLP")
@@ -46,8 +46,8 @@ function Block:init(config)
   self.mlp = MLP(config)
 end
 
-function Block:forward(x, cache, start)
-  x = x + self.self_attn(self.input_layernorm(x), cache, start)
+function Block:forward(x, cache, span)
+  x = x + self.self_attn(self.input_layernorm(x), cache, span)
   return x + self.mlp(self.post_attention_layernorm(x))
 end
 
@@ -65,10 +65,10 @@ function Llama:init(config)
   if config.tie_word_embeddings then self.lm_head.weight = self.embed_tokens.weight end
 end
 
-function Llama:hidden_states(ids, caches, start)
+function Llama:hidden_states(ids, caches, span)
   local x = self.embed_tokens(ids)
   for layer, block in ipairs(self.layers:children()) do
-    x = block(x, caches[layer], start)
+    x = block(x, caches[layer], span)
   end
   return self.norm(x)
 end
