@@ -100,9 +100,11 @@ dt_status dt_common_device(const dt_call *call, dt_device_kind *device) {
     return DT_OK;
 }
 
-static bool takes_numbers(const dt_op *op, int position) {
+/* Whether a plain tensor may join distributed ones. An attribute's shape has a check of its own. */
+static bool is_like_a_number(const dt_op *op, int position, const dt_spec *spec) {
     return position < op->parameter_count &&
-           (op->parameters[position].type == DT_TYPE_OPERAND || op->parameters[position].run_time);
+           (op->parameters[position].run_time ||
+            (op->parameters[position].type == DT_TYPE_OPERAND && spec->ndim == 0));
 }
 
 dt_status dt_common_mesh(const dt_call *call, const dt_mesh **mesh) {
@@ -119,7 +121,7 @@ dt_status dt_common_mesh(const dt_call *call, const dt_mesh **mesh) {
         }
         if (spec && spec->mesh) {
             *mesh = spec->mesh;
-        } else if (spec && (spec->ndim > 0 || !takes_numbers(call->op, i))) {
+        } else if (spec && !is_like_a_number(call->op, i, spec)) {
             plain = spec;
         }
     }
