@@ -49,7 +49,7 @@ dt_status dt_cuda_row_product(const dt_array *out, const dt_array *a, const dt_a
                               const dt_array *bias);
 
 /* `matmul` of floats [batches, rows, columns] that share no matrix between batches. `out` is some
- * of the rows of a dense array in scratch memory, and the product is added to it if `add`. */
+ * of the rows of a dense array, and the product is added to it if `add`. */
 dt_status dt_cuda_multiply_batches(const dt_array *out, const dt_array *a, const dt_array *b,
                                    bool add);
 
