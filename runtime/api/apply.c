@@ -6,6 +6,9 @@
 /* `in_place` is set for a name that ends in "_". Of the library's own ops, a caller gets the two
  * that Lua writes as x[...]. */
 static dt_status find_op(const char *name, const dt_op **op, bool *in_place) {
+    if (!name) {
+        return dt_invalid("the op's name is NULL");
+    }
     dt_text plain = {""};
     size_t length = strlen(name);
     *in_place = length > 0 && name[length - 1] == '_';
@@ -15,6 +18,16 @@ static dt_status find_op(const char *name, const dt_op **op, bool *in_place) {
     return is_public && (*in_place ? (*op)->in_place : !(*op)->write)
                ? DT_OK
                : dt_invalid("there is no op \"%s\"", name);
+}
+
+static bool is_list(const void *entries, int32_t count) {
+    return count == 0 || (count > 0 && entries);
+}
+
+static dt_status check_arguments(const char *name, const void *entries, int32_t count) {
+    return is_list(entries, count) ? DT_OK
+                                   : dt_invalid("%s: cannot read %d arguments%s", name, count,
+                                                entries ? "" : " from NULL");
 }
 
 static bool find_choice(const char *choices, const char *text, dt_operand *result) {
@@ -40,8 +53,7 @@ static bool convert_attribute(const dt_parameter *parameter, const dt_value *val
                (type == DT_TYPE_DTYPE && (uint64_t)value->integer < DT_DTYPE_COUNT);
     case DT_VALUE_INTEGERS:
         *result = dt_list(value->count, value->integers);
-        return type == DT_TYPE_INTEGERS && value->count >= 0 &&
-               (value->integers || !value->count) &&
+        return type == DT_TYPE_INTEGERS && is_list(value->integers, value->count) &&
                value->count <= (strcmp(parameter->name, "selectors") ? 1 : 3) * DT_MAX_DIMS;
     case DT_VALUE_REAL:
         *result = dt_number(value->real);
@@ -59,7 +71,8 @@ static bool convert_attribute(const dt_parameter *parameter, const dt_value *val
 static dt_status bind_value(const dt_value *value, int position, dt_operand *arguments,
                             dt_call *call) {
     const dt_parameter *parameter = &call->op->parameters[position];
-    if (value->kind == DT_VALUE_TENSORS && parameter->type == DT_TYPE_TENSORS) {
+    if (value->kind == DT_VALUE_TENSORS && parameter->type == DT_TYPE_TENSORS &&
+        is_list(value->tensors, value->count)) {
         for (int i = 0; i < value->count; i++) {
             DT_TRY(dt_handle_get(value->tensors[i], &arguments[call->count++].tensor));
         }
@@ -109,10 +122,11 @@ dt_status dt_apply_with(const char *name, const dt_value *values, int32_t count,
     const dt_op *op;
     bool in_place;
     DT_TRY(find_op(name, &op, &in_place));
+    DT_TRY(check_arguments(name, values, count));
     int needed = in_place ? 0 : op->result_count;
     if (result_count != needed || (needed > 0 && !results)) {
         return dt_invalid("%s has %d result%s, not %d", name, needed, needed == 1 ? "" : "s",
-                          result_count);
+                          results ? result_count : 0);
     }
     size_t room = (size_t)op->parameter_count + 1;
     for (int i = 0; i < count; i++) {
@@ -136,6 +150,7 @@ dt_status dt_apply(const char *name, const dt_handle *inputs, int32_t count, dt_
     const dt_op *op;
     bool in_place;
     DT_TRY(find_op(name, &op, &in_place));
+    DT_TRY(check_arguments(name, inputs, count));
     if (op->parameters[0].type == DT_TYPE_TENSORS) {
         dt_value list = {.kind = DT_VALUE_TENSORS, .count = count, .tensors = inputs};
         return dt_apply_with(name, &list, 1, result, 1);
