@@ -25,6 +25,12 @@ describe("a Llama", function()
     for _, case in ipairs(recorded.continuations) do assert_continues(case, model) end
   end)
 
+  it("records its decoding step once", function()
+    local step, program = pretrained.load(folder):generate({5, 6}, 12)
+    for _ = 1, 12 do assert.is_number(step()) end
+    assert.equal(1, program.recordings)
+  end)
+
   it("follows the settings of config.json", function()
     assert_continues(recorded.variant, pretrained.load(tiny.make {prefix = "model.", config = recorded.variant_config}))
   end)

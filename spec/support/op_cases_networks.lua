@@ -41,6 +41,23 @@ function cases.index_select(add)
   add("index_select", floats(5, 3), 2, ids({1}, {0})).refused = true
 end
 
+function cases.index_copy(add)
+  for _, op in ipairs({"index_copy", "index_copy_"}) do
+    add(op, floats(5, 3), 0, ids({3}, {4, 0, 2}), floats(3, 3))
+    add(op, floats(2, 5), -1, ids({3}, {1, 2, 3}), floats(2, 3))
+    add(op, floats(2, 4, 2), 1, op_case.plain_scalar("int64", 3), floats(2, 1, 2))
+    add(op, SPECIAL_ROWS, 0, ids({}, {1}), floats(1, 2))
+    add(op, floats(3, 2), 0, ids({0}, {0}), floats(0, 2))
+    add(op, floats(0, 3), 1, ids({2}, {2, 0}), floats(0, 2))
+    add(op, floats(5, 3), 0, ids({2}, {0, 1}), floats(2, 2)).refused = true
+  end
+  for _, dtype in ipairs({"bool", "int64", "bfloat16", "complex64"}) do
+    add("index_copy_", operand(dtype, {7}), 0, ids({3}, {6, 1, 3}), operand(dtype, {3}))
+  end
+  add("index_copy", floats(3), 0, ids({1}, {0}), integers(1)).refused = true
+  add("index_copy", floats(3), 1, ids({1}, {0}), floats(1)).refused = true
+end
+
 function cases.gather(add)
   add("gather", floats(5, 3), 0, ids({4, 3}, {4, 0, 2, 2, 3}))
   add("gather", floats(3, 5), -1, ids({3, 2}, {4, 0, 2, 2, 3}))
@@ -130,6 +147,8 @@ function cases.attention(add)
   attend({1, 6, 3, 1, 3}, {})
   attend({2, 3, 1, 1, 2}, {})
   attend({0, 2, 2, 2, 2}, {})
+  attend({1, 2, 2, 2, 5}, {causal = true, length = 3})
+  attend({1, 4, 2, 1, 5}, {length = ids({}, {2})})
   attend({1, 2, 2, 3, 3}, {mask = operand("bool", {3, 3}, {1, 0, 1, 0, 1, 0, 0, 0, 0})})
   attend({2, 2, 2, 2, 3}, {mask = floats(2, 1, 2, 3)})
   attend({1, 4, 2, 2, 3}, {mask = floats(1, 4, 1, 3)})
@@ -149,6 +168,7 @@ function cases.rope(add)
   end
   add("rope", floats(3, 6), {offset = 5, theta = 100})
   add("rope", floats(2, 1, 2), {offset = 4000})
+  add("rope", floats(3, 4), {offset = ids({}, {6}), theta = op_case.plain_scalar("float32", 100)})
   for _, dtype in ipairs(OTHER_FLOATS) do add("rope", operand(dtype, {3, 4}), {offset = 2}) end
   add("rope", floats(2, 3)).refused = true
   add("rope", floats(4)).refused = true

@@ -256,6 +256,22 @@ function ops.gt(x, y) end
 ---@return dt.Tensor
 function ops.gt_(x, y) end
 
+---A copy of x in which slice ids[i] of a dim is slice i of the source. If ids repeat, the last wins. In place, as on a
+---KV cache, only those slices are written.
+---@param x dt.Tensor
+---@param dim integer
+---@param ids dt.Operand 1-D, or one id as a number or 0-d
+---@param source dt.Tensor x's shape, with a slice for each id
+---@return dt.Tensor
+function ops.index_copy(x, dim, ids, source) end
+
+---@param x dt.Tensor
+---@param dim integer
+---@param ids dt.Operand 1-D, or one id as a number or 0-d
+---@param source dt.Tensor x's shape, with a slice for each id
+---@return dt.Tensor
+function ops.index_copy_(x, dim, ids, source) end
+
 ---The slices of a dim that the ids name, in their order.
 ---@param x dt.Tensor
 ---@param dim integer

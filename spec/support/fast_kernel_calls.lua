@@ -1,0 +1,56 @@
+-- A script that calls each op that has a fast kernel, and saves the results and gradients to the file arg[1].
+
+local dt = require "dtlua"
+
+local S, R = dt.Shard, dt.Replicate()
+local saved = {}
+dt.manual_seed(1)
+
+local function whole(value) return dt.tensor(value, {dtype = "int64"}) end
+
+local CALLS = {
+  softmax = function(x) return x:softmax(-1) + x:log_softmax(2) end,
+  layer_norm = function(x, y) return x:layer_norm(y[{0, 0, 0}], y[{0, 0, 1}], {eps = 0.1}) end,
+  rms_norm = function(x, y) return x:rms_norm(y[{0, 0, 0}]) + x:rms_norm(nil, {eps = dt.tensor(0.5)}) end,
+  rope = function(x) return x:rope() + x:rope {offset = whole(5), theta = 50} end,
+  attention = function(x, y) return dt.attention(x, y:slice(1, 0, 2), y:slice(1, 2, 4), {causal = true}) end,
+  masked_attention = function(x, y) return dt.attention(x, y, y, {mask = y[{0, 0}]:gt(0.5), scale = 0.3}) end,
+  cached_attention = function(x, y)
+    return dt.attention(x, y, y * 2, {causal = true, length = whole(4), scale = dt.tensor(0.25)})
+  end,
+  index_copy = function(x, y)
+    local ids = dt.tensor({4, 0, 4}, {dtype = "int32", placements = {R}})
+    return x:index_copy(2, ids, y:slice(2, 0, 3)):index_copy_(-1, whole(5), y:slice(3, 0, 1))
+  end,
+}
+
+for _, dtype in ipairs {"float64", "float32", "bfloat16", "float16"} do
+  for _, placement in ipairs {R, S(1), dt.StridedShard(2, 2)} do
+    local options = {dtype = dtype, placements = {placement}}
+    local x, y = dt.randn({1, 4, 6, 6}, options), dt.randn({1, 4, 6, 6}, options)
+    local weights = dt.rand({6}, {placements = {R}})
+    for _, name in ipairs(require("spec.support.op_case").option_names(CALLS)) do
+      local key = ("%s %s %s "):format(name, dtype, tostring(placement))
+      local a, b = x:clone():requires_grad_(), y:clone():requires_grad_()
+      local result = CALLS[name](a, b);
+      (result * weights):sum():backward()
+      saved[key .. "result"], saved[key .. "x.grad"], saved[key .. "y.grad"] = result:detach(), a.grad, b.grad
+    end
+  end
+end
+
+-- A fallback's own ops must not end up in a recording.
+local cache = dt.zeros({1, 2, 4, 2}, {placements = {S(1)}})
+local step = dt.capture(function(x, position)
+  return dt.attention(x, cache:index_copy_(2, position, x:rope {offset = position}), cache, {length = position + 1})
+end)
+for t = 0, 3 do
+  saved["replay " .. t] = step(dt.randn({1, 2, 1, 2}, {placements = {S(1)}}), whole(t))
+end
+assert(step.recordings == 1)
+dt.safetensors.save(arg[1], saved)
+
+-- The fallback of a write in place makes a second tensor, which shows that it ran.
+local large = dt.zeros {2 ^ 10, 2 ^ 8}
+large:index_copy_(0, 0, dt.ones {1, 2 ^ 8})
+dt.print(dt.memory_stats().peak - dt.memory_stats().live >= 2 ^ 20 and "fallback" or "fast")
