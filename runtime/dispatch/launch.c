@@ -76,7 +76,7 @@ static void point_at_memory(const dt_work *work, unpacked_call *u) {
 }
 
 /* The host can read a CPU's memory at no cost, so there an attribute is always a number. `waiting`
- * says whether one is still a tensor. */
+ * says whether one is still a tensor. A rank outside the mesh holds no value. */
 static dt_status read_attributes(const dt_work *work, unpacked_call *u, bool *waiting) {
     const dt_op *op = u->call.op;
     bool changed = false;
@@ -84,7 +84,7 @@ static dt_status read_attributes(const dt_work *work, unpacked_call *u, bool *wa
     for (int i = 0; i < op->parameter_count; i++) {
         dt_operand *argument = &u->arguments[i];
         if (argument->tensor && op->parameters[i].run_time &&
-            argument->tensor->spec->device == DT_DEVICE_CPU) {
+            argument->tensor->spec->device == DT_DEVICE_CPU && u->launch.pieces[i]->numel > 0) {
             const dt_array *value = &u->launch.inputs[i];
             *argument = (dt_operand){.scalar = dt_scalar_unpack(value->data, value->dtype)};
             u->launch.pieces[i] = NULL;

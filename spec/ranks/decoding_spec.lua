@@ -131,6 +131,13 @@ describe("a tensor attribute", function()
     end)
   end
 
+  it("is not read by a rank outside its mesh", function()
+    local on_first = {mesh = dt.mesh {1}, dtype = "int64"}
+    local cache, length = dt.zeros({1, 1, 3, 2}, {mesh = on_first.mesh}), dt.tensor(1, on_first)
+    local y = dt.attention(cache, cache, cache:index_copy(2, length - 1, cache:slice(2, 0, 1) + 5), {length = length})
+    assert.equal(dt.rank() == 0 and 30 or 0, y:to_local():sum():item())
+  end)
+
   it("cannot change between forward and backward", function()
     local offset = whole(1)
     local loss = x:clone():requires_grad_():rope({offset = offset}):sum()
