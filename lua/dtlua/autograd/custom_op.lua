@@ -124,7 +124,7 @@ local function record(backward, ctx, inputs, results)
   for i = 1, results.n do
     local handle = values[inputs.n + saved.n + i - 1].tensor
     if handle ~= 0 then
-      results[i], outputs[i] = handles.adopt(handle), IN_TAPE
+      results[i], outputs[i] = handles.adopt_alias(handle, results[i]), IN_TAPE
     end
   end
 end

@@ -104,6 +104,14 @@ local function adopt(handle)
 end
 handles.adopt = adopt
 
+---The same for a new handle to a tensor's value. A pipeline watches this, to follow the rows of its batch.
+---@param handle ffi.cdata*
+---@param _original dt.Tensor
+---@return dt.Tensor
+function handles.adopt_alias(handle, _original)
+  return (adopt(handle))
+end
+
 ---After a failed call, collects if it ran out of memory and can safely be made again. The boxes of its
 ---arguments may be unreachable by now, so their handles are pinned.
 ---@param status integer
