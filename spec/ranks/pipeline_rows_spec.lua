@@ -14,6 +14,11 @@ local function assert_close(expected, actual, what)
   assert.near(0, (expected - actual):abs():max():item(), 2e-5, what)
 end
 
+local double = dt.custom_op {
+  forward = function(_, h) return h * 2 end,
+  backward = function(_, grad) return grad * 2 end,
+}
+
 local function layers()
   dt.manual_seed(4)
   return nn.ModuleList { nn.Linear(4, 4), nn.Linear(4, 6) }
@@ -98,6 +103,10 @@ describe("a pipeline's loss", function()
     { "weighs rows by position", function(z)
       return (z:mean({ 1, 2 }, { keepdim = true }):squeeze() * dt.arange(0, z:size(0), { mesh = z.mesh })):mean()
     end },
+    { "uses both results of topk", function(z)
+      local values, positions = z:topk(2, -1)
+      return (values * positions):mean()
+    end },
     { "uses einsum", function(z, t) return dt.einsum("btc,btc->b", z, t:softmax(-1)):mean() end, y },
   }
   local JOINED = {
@@ -108,6 +117,9 @@ describe("a pipeline's loss", function()
       return -z:mean(1):matmul(t:mean(1):transpose(0, 1)):log_softmax(0):mean()
     end, y },
     { "counts by its outputs", function(z) return z:relu():sum() / z:gt(0):sum() end },
+    { "gathers from its first row", function(z)
+      return z:gather(2, dt.zeros({ 1, 3, 1 }, { dtype = "int64", mesh = z.mesh })):mean()
+    end },
     { "takes some rows", function(z) return z:slice(0, 1, 4):pow(2):mean() end },
     { "writes in place", function(z, t) return dt.mse_loss(z, t:clone():mul_(2)) end, y },
     { "is recomputed", function(z, t) return dt.recompute(dt.cross_entropy, z, t) end, padded },
@@ -214,18 +226,87 @@ describe("a pipeline's inputs", function()
     end
   end)
 
-  it("need one where their use cannot be followed", function()
+  it("are followed through a local_map", function()
     local function hidden(h, w)
       return by_time(h, h.mesh and dt.local_map(dt.sin, { out_placements = { {} } })(w) or w:sin())
     end
-    expect.failure(function() run(hidden, square) end, "shape [4, 4] may be one that all rows share", "per_row")
-    run(hidden, per_row(square))
+    expect.failure(function() run(hidden, vector) end, "shape [4] was cut into micro-batches", "per_row")
+    run(hidden, square)
     run(hidden, shared(vector))
+  end)
+
+  it("need one where their use cannot be followed", function()
+    local function hidden(h, w)
+      local copy = dt.zeros(w.shape)
+      copy:reshape({ -1 }):copy_(w:flatten())
+      return by_time(h, per_row(copy))
+    end
+    local pipeline = dt.pipeline({ hidden }, { microbatches = 2 })
+    expect.failure(function() pipeline(x, square) end, "shape [4, 4] may be one that all rows share", "per_row")
+    assert_close(by_time(x, square), pipeline(x, per_row(square)))
   end)
 
   it("are marked only if they are tensors", function()
     expect.failure(function() shared { x } end, "needs a tensor")
     expect.failure(function() per_row(dt.tensor(1)) end, "0-d")
+  end)
+end)
+
+describe("the rows of a pipeline's outputs", function()
+  local x, y = dt.randn({ 4, 2, 4 }), dt.randn({ 4, 2, 6 })
+  local function time_first(z) return z:transpose(0, 1):reshape { -1, 6 } end
+  local function loss(z, t) return dt.mse_loss(z:reshape { -1, 6 }, time_first(t)) end
+  local function filled(write)
+    return function(z)
+      local steps = dt.zeros({ 2, z:size(0), 6 }, { mesh = z.mesh })
+      for t = 0, 1 do write(steps, t, z:select(1, t):tanh()) end
+      return steps
+    end
+  end
+
+  for _, case in ipairs {
+    { "a reshape", time_first },
+    { "a custom_op", function(z) return time_first(double(z)) end },
+    { "assignments", filled(function(steps, t, step) steps[t] = step end) },
+    { "writes to views", function(z)
+      return filled(function(steps, t, step) steps:select(0, t):copy_(step) end)(z:detach())
+        * z:mean({ 1, 2 }):unsqueeze(1)
+    end },
+    { "a local_map", function(z)
+      if not z.mesh then return z:transpose(0, 1) end
+      local function turn(piece) return piece:flatten(1):reshape({ piece:size(0), 2, 6 }):transpose(0, 1) end
+      return dt.local_map(turn, {
+        in_placements = { { dt.Shard(0) } }, out_placements = { { dt.Shard(1) } }, reshard_inputs = true,
+      })(z)
+    end },
+  } do
+    it("are found behind time, after " .. case[1], function()
+      compare { inputs = { x }, targets = { y }, last = case[2], loss = loss, microbatches = 2 }
+      compare { inputs = { x }, targets = { y }, last = case[2], loss = loss, microbatches = 4, sharded = "batch" }
+    end)
+  end
+
+  it("are not looked for in a mean or a constant whose size is a multiple of theirs", function()
+    compare {
+      inputs = { x }, targets = { y }, microbatches = 2, first = double,
+      last = function(z) return z, z:pow(2):mean({ 0, 1 }), dt.ones({ 4 }, { mesh = z.mesh }) end,
+      loss = function(z, load, weights, t) return dt.mse_loss(z, t) / weights:sum() + load:sum() end,
+    }
+  end)
+
+  it("need a mark where a tensor may have been made from their number", function()
+    local function run(mark)
+      return dt.pipeline({ function(h) return mark(dt.ones { h:size(0) }) end }, { microbatches = 2 })(x):tolist()
+    end
+    expect.failure(function() run(dt.abs) end, "may have been given the size of the micro-batch, 2", "per_row")
+    assert.same({ { 1, 1, 1, 1 }, { 1, 1 } }, { run(per_row), run(shared) })
+    assert.same(x.shape, dt.pipeline({ dt.ones_like }, { microbatches = 2 })(x).shape)
+  end)
+
+  it("are not guessed where one row fits two dims, nor passed on as a number", function()
+    local function run(stage) return function() dt.pipeline({ stage }, { microbatches = 4 })(y) end end
+    expect.failure(run(function(h) return h:transpose(0, 1):reshape { 2 * h:size(0), 6 } end), "one row", "flatten")
+    expect.failure(run(function(h) return h, { count = h:size(0) } end), "gives the number 1", "in the loss")
   end)
 end)
 
@@ -240,12 +321,47 @@ describe("a stage that combines rows", function()
       { function(h) return h:matmul(h:transpose(0, 1)):sum(1) end, "matmul" },
       { function(h) return h + h[0] end, "index" },
       { function(h) return h / h:abs():max() end, "max" },
-      { function(h) return h, h:sum() end, "sum" },
+      { function(h) return centre(double(h)) end, "sub of a mean" },
+      { function(h) return centre(dt.zeros(h.shape, { mesh = h.mesh }):copy_(h)) end, "sub of a mean" },
+      { dt.local_map(centre, { out_placements = { {} } }), "sub of a mean" },
+      { function(h) return h * dt.arange(0, h:size(0), { mesh = h.mesh }):unsqueeze(1) end, "mul" },
+      { function(h) return h:gather(1, dt.zeros({ 1, 1 }, { dtype = "int64", mesh = h.mesh })) end, "gather" },
+      { function(h) return dt.rms_norm(h, nil, { eps = h:mean() }) end, "rms_norm of a mean" },
+      { function(h) return h, h:select(1, 0):sub_(h:mean()) and nil end, "sub of a mean" },
       { function(h) return h:clone():sub_(h:mean()) end, "sub of a mean" },
     } do
       expect.failure(function() dt.pipeline({ dt.abs, { case[1], mesh = place(1) } })(x) end,
         "stage 1 combines the rows of the batch, in " .. case[2], "mix_rows")
     end
+  end)
+
+  it("is refused if it starts to in a later step, or reads a value", function()
+    local stage = dt.abs
+    local pipeline = dt.pipeline({ function(h) return stage(h) end }, { microbatches = 2 })
+    pipeline(x)
+    stage = centre
+    expect.failure(function() pipeline(x) end, "combines the rows")
+    stage = function(h) return h / h:max():item() end
+    expect.failure(function() pipeline(x) end, "stage 0 reads a value of its micro-batch with item")
+    stage = function(h) return tostring(h) and h end
+    assert.same(x:tolist(), pipeline(x):tolist())
+  end)
+
+  it("cannot pass on a sum, which mix_rows would average", function()
+    local function classify(h) return dt.cross_entropy(h, h:argmax(1)) end
+    for _, stage in ipairs { dt.sum, classify, function(h) return h:matmul(h:transpose(0, 1)):sum() / 2 end } do
+      local pipeline = dt.pipeline({ stage }, { microbatches = 2, mix_rows = true })
+      expect.failure(function() pipeline(x) end, "combines the rows", "or pass on a mean")
+    end
+  end)
+
+  it("keeps its rows with mix_rows, and has its statistics averaged", function()
+    local function run(stage) return dt.pipeline({ stage }, { microbatches = 2, mix_rows = true })(x):tolist() end
+    assert.same({ { 1, 4, 0, 4 }, { 2, 8, 1, 2 } }, run(function(h) return h:cumsum(0):transpose(0, 1) end))
+    assert.same({ 3.5, 3.5 }, run(function(h) return h:max(0) end))
+    local function similarity(h) return h:matmul(h:transpose(0, 1)):sum(1) end
+    expect.failure(function() run(similarity) end, "in matmul", "per_row")
+    assert.same({ 20, 60, 2, 18 }, run(function(h) return per_row(similarity(h)) end))
   end)
 
   it("is refused if it would broadcast its one row against the whole batch's", function()

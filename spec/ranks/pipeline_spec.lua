@@ -296,7 +296,9 @@ describe("a pipeline's stages", function()
   it("reduce data-parallel gradients once in a step, also when they share a mesh", function()
     local function collectives(microbatches)
       local layers = linears(2)
-      local function make(ids) return dt.ones({ ids:size(0) * size, 4 }, { placements = { pp = dt.Shard(0) } }) end
+      local function make(ids)
+        return dt.parallel.per_row(dt.ones({ ids:size(0) * size, 4 }, { placements = { pp = dt.Shard(0) } }))
+      end
       local pipeline = dt.pipeline({ make, { layers[1], mesh = line }, { layers[2], mesh = line } },
         { microbatches = microbatches, loss = dt.sum })
       local before = dt.comm_stats().collectives

@@ -58,14 +58,14 @@ function parallel.SequenceParallel(opts)
 end
 
 ---Marks an input or target of a pipeline as one that all rows share, such as a [time, time] mask. Every micro-batch
----gets all of it. Anywhere else the result works as x does.
+---gets all of it. A stage may mark a tensor that it makes in the same way. Anywhere else the result works as x does.
 ---@param x dt.Tensor
 ---@return dt.Tensor
 function parallel.shared(x)
   return Batch.mark("shared", x)
 end
 
----Marks an input of a pipeline as one whose dim 0 is the batch, where the pipeline cannot tell.
+---Marks a pipeline's input, or a tensor in a stage, as one whose dim 0 is the batch, where the pipeline cannot tell.
 ---@param x dt.Tensor
 ---@return dt.Tensor
 function parallel.per_row(x)

@@ -77,7 +77,7 @@ end
 local RULES = {
   elementwise = broadcast, clone = broadcast, contiguous = broadcast, dropout = broadcast, mse_loss = broadcast,
   reduction = reduce, cross_entropy = classes, nll_loss = classes,
-  softmax = along, log_softmax = along, cumsum = along, sort = along, topk = along, cat = along, scatter_add = along,
+  softmax = along, log_softmax = along, cumsum = along, sort = along, topk = along, cat = along,
   linear = leading(1), layer_norm = leading(1), rms_norm = leading(1),
   rope = leading(2), tril = leading(2), triu = leading(2), embedding = leading(0),
 }
@@ -94,8 +94,20 @@ function RULES.matmul(op, i, d)
   return broadcast(op, i, d)
 end
 
+-- Ids that are shorter than the other operands pick their first entries, and are not broadcast.
+function RULES.scatter_add(op, i, d)
+  for _, shape in ipairs(op.shapes) do
+    if shape[d + 1] ~= op.shapes[i][d + 1] then return nil end
+  end
+  return along(op, i, d)
+end
+
 function RULES.gather(op, i, d)
-  return i == 2 and d or along(op, i, d)
+  return i == 2 and d == named(op, "dim") and d or RULES.scatter_add(op, i, d)
+end
+
+function RULES.index_copy(op, i, d)
+  return i ~= 2 and along(op, i, d) or nil
 end
 
 function RULES.index_select(op, i, d)
@@ -154,6 +166,17 @@ function RULES.index(op, _, d)
   return without(d, function(dim) return op.selectors[dim + 1] and op.selectors[dim + 1][3] == 0 end)
 end
 
+-- The result is the tensor that is written to. The value is broadcast against the part that the selectors choose.
+function RULES.assign(op, i, d)
+  if i == 1 then return RULES.index(op, 1, d) and d end
+  local from_last = #op.shapes[2] - d
+  for dim = #op.shapes[1] - 1, 0, -1 do
+    local selector = op.selectors[dim + 1]
+    from_last = from_last - (selector and selector[3] == 0 and 0 or 1)
+    if from_last == 0 then return RULES.assign(op, 1, dim) end
+  end
+end
+
 ---@param op dtlua.pipeline.Op
 ---@param i integer an operand
 ---@param d integer one of its dims
@@ -176,12 +199,15 @@ function dims.new_shape(op)
 end
 
 -- The dim of the new shape that has as many elements in front of the rows as there were.
-local function reshape(op, place, rows)
+local function reshape(op, place, rows, knows_size)
+  if rows == 0 then return place.dim == 0 and place or nil, place.dim ~= 0 end -- an empty piece, in a local_map
   local before, shape, found = product(op.shapes[1], 0, place.dim - 1) * place.outer, dims.new_shape(op), nil
   for d = 0, #shape - 1 do
     local outer = before / product(shape, 0, d - 1)
     if outer % 1 == 0 and shape[d + 1] % (outer * rows) == 0 then
       found = {dim = d, outer = outer}
+      -- Code that has not read the number of rows can leave room for them only with a -1.
+      if not knows_size and op.attributes.shape[d + 1] == -1 then return found end
       if outer == 1 then break end
     end
   end
@@ -195,13 +221,14 @@ end
 ---Where the result of an op has the rows, if each of its rows comes from the same row of every operand.
 ---@param op dtlua.pipeline.Op with at least one operand that has rows
 ---@param rows integer how many the shapes hold
+---@param knows_size boolean? whether the op's attributes may depend on that number
 ---@return dtlua.pipeline.Place? place
 ---@return boolean? unclear whether the shapes cannot tell
-function dims.follow(op, rows)
+function dims.follow(op, rows, knows_size)
   local place
   for i = 1, #op.shapes do
     local had = op.facts[i].place
-    if had and op.name == "reshape" then return reshape(op, had, rows) end
+    if had and op.name == "reshape" then return reshape(op, had, rows, knows_size) end
     if had then
       local dim, merged = dims.target(op, i, had.dim)
       local outer = had.outer * (merged or 1)

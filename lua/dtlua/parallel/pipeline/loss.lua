@@ -83,7 +83,7 @@ end
 function Loss:of_constants(op)
   -- Each micro-batch would draw other values for what the batch has once.
   if op.name == "dropout" or op.family == "factory" and op.name:find "^rand" then self:stop() end
-  local recipe = (op.operands or op.selectors) and recipe_of(op)
+  local recipe = (op.row or op.selectors) and recipe_of(op)
   if recipe then return self:once(recipe, op.run) end
   return op.run()
 end
@@ -160,7 +160,7 @@ local RESIZED = {reshape = true, expand = true, squeeze = true}
 
 function Loss:of_rows(op)
   if op.family == "copy" then return observe.note(self, op.run(), op.facts[1]) end
-  local place = dims.follow(op, self.total)
+  local place = dims.follow(op, self.total, true)
   if not place then return self:stop() end
   if place.dim == dims.REDUCED then
     if op.name ~= "sum" and op.name ~= "mean" then self:stop() end
@@ -176,11 +176,13 @@ function Loss:of_rows(op)
   return observe.note_all(self, {kind = "rows", place = place}, op.run(operands))
 end
 
+local UNSEEN = {opaque = true, piece = true, whole = true}
+
 ---@param op dtlua.pipeline.Op
 function Loss:see(op)
   local total, by_row = observe.find(op, "total"), observe.find(op, "rows")
   -- A write would be repeated for each micro-batch.
-  if op.written or op.family == "opaque" or op.family == "read" and (total or by_row) then self:stop() end
+  if op.written or UNSEEN[op.family] or op.family == "read" and (total or by_row) then self:stop() end
   if total then return self:of_totals(op) end
   return (by_row and self.of_rows or self.of_constants)(self, op)
 end

@@ -4,6 +4,7 @@
 -- this at any other time.
 
 local ffi = require "ffi"
+local border = require "dtlua.layout.border"
 local call = require "dtlua.ops.call"
 local callbacks = require "dtlua.autograd.callbacks"
 local checks = require "dtlua.base.checks"
@@ -12,6 +13,7 @@ local handles = require "dtlua.base.handles"
 local inputs = require "dtlua.parallel.inputs"
 local native = require "dtlua.base.native"
 local ops = require "dtlua.ops"
+local printing = require "dtlua.tensor.printing"
 local tracing = require "dtlua.capture.tracing"
 
 local C = native.C
@@ -21,45 +23,55 @@ local observe = {}
 ---  "constant"  not at all
 ---  "rows"      it has a part for each row, at `place`
 ---  "total"     it is linear in sums or means over the rows
----  "mixed"     it combines rows in another way
----  "unknown"   it was made from a shape or by code that cannot be followed, so it may have rows
+---  "mixed"     it combines rows in another way, or may do so
+---  "sized"     its values do not, but its shape may
 ---@class dtlua.pipeline.Fact
----@field kind "constant"|"rows"|"total"|"mixed"|"unknown"
+---@field kind "constant"|"rows"|"total"|"mixed"|"sized"
 ---@field place dtlua.pipeline.Place?
 ---@field [string] any what an observer adds
 
-observe.CONSTANT, observe.TOTAL, observe.UNKNOWN = {kind = "constant"}, {kind = "total"}, {kind = "unknown"}
+observe.CONSTANT, observe.TOTAL = {kind = "constant"}, {kind = "total"}
 
 ---@class dtlua.pipeline.Op
 ---@field name string
----@field family string? of a row of the op table; or "copy", "factory", "write", "read" or "opaque"
+---@field family string? of a row of the op table; or "copy", "factory", "write", "read" or "opaque"; or "piece"
+---and "whole", for the ways into and out of local code
 ---@field facts dtlua.pipeline.Fact[] by operand
 ---@field shapes integer[][] by operand
 ---@field attributes table<string, any> by name, with their defaults; a list of integers is always a table
 ---@field row dtlua.ops.Row?
 ---@field selectors integer[][]? of an index: lo, hi and step
 ---@field operands any[]? the tensors and numbers, where `run` can take others
+---@field source ffi.cdata*? the handle of its first tensor
 ---@field written ffi.cdata*? the handle that it writes to
 ---@field run fun(operands: any[]?): dt.Tensor?, ... performs it, with the attributes as they are by then
 
 ---@class dtlua.pipeline.Observer
----@field facts table<string, dtlua.pipeline.Fact>
+---@field facts table<any, dtlua.pipeline.Fact>
 ---@field see fun(self: any, op: dtlua.pipeline.Op): dt.Tensor? runs the op, or others in its place
 ---@field size (fun(self: any, size: integer): integer)? what a dim with rows is to report as its size
+---@field see_info (fun(self: any, name: string, fact: dtlua.pipeline.Fact))? told who asks for a tensor's metadata
 
 -- The C functions that give the same global value in another layout, or under another handle.
 local COPIES = {
   [C.dt_make_detached] = true, [C.dt_make_handle] = true, [C.dt_to_device] = true, [C.dt_distribute] = true,
-  [C.dt_redistribute_as] = true, [C.dt_full_tensor] = true, [C.dt_unshard] = true,
+  [C.dt_redistribute_as] = true, [C.dt_full_tensor] = true, [C.dt_unshard] = true, [C.dt_to_local] = true,
 }
 local FACTORIES = {[C.dt_make_full] = true, [C.dt_make_pattern] = true, [C.dt_make_from_values] = true}
+
+---A number, since handles do not compare as table keys. The bits that it drops count how often a slot was reused.
+---@param x any a tensor, or its handle
+---@return any key
+function observe.key(x)
+  return tonumber((handles.is_tensor(x) and x.__handle or x) % 2 ^ 53)
+end
 
 ---@param observer dtlua.pipeline.Observer
 ---@param x any a tensor, or its handle
 ---@param fact dtlua.pipeline.Fact
 ---@return any x
 function observe.note(observer, x, fact)
-  observer.facts[tostring(handles.is_tensor(x) and x.__handle or x)] = fact
+  observer.facts[observe.key(x)] = fact
   return x
 end
 
@@ -78,7 +90,7 @@ end
 ---@param x any a tensor, or its handle
 ---@return dtlua.pipeline.Fact
 function observe.fact(observer, x)
-  return observer.facts[tostring(handles.is_tensor(x) and x.__handle or x)] or observe.CONSTANT
+  return observer.facts[observe.key(x)] or observe.CONSTANT
 end
 
 ---Whether any operand is of a kind.
@@ -131,6 +143,7 @@ local function add_operand(observer, op, handle)
       shape[d] = tonumber(info.shape[d - 1])
     end
   end
+  op.source = op.source or handle or nil
   table.insert(op.shapes, shape)
   table.insert(op.facts, handle and observe.fact(observer, handle) or observe.CONSTANT)
 end
@@ -165,7 +178,7 @@ local function read_call(observer, name, family, fn, ...)
     if is_handle((select(i, ...))) then add_operand(observer, op, (select(i, ...))) end
   end
   if fn == C.dt_set_item then
-    op.name, op.family, op.written, op.selectors = "index", "write", a, read_selectors(b, c)
+    op.name, op.family, op.written, op.selectors = "assign", "write", a, read_selectors(b, c)
     add_arguments(observer, op, d, 1)
   elseif fn == C.dt_get_item then
     op.family, op.selectors = "shape", read_selectors(b, c)
@@ -200,6 +213,8 @@ local function see_row(observer, _, name, row, in_place, ...)
       end
     elseif not parameter.is_operand then
       op.attributes[parameter.name] = read_attribute(parameter, values[i])
+      -- Such as a scale that is a 0-d tensor. It comes after the operands.
+      if handles.is_tensor(values[i]) then table.insert(setters, add_value(observer, op, values, i)) end
     elseif values[i] or not parameter.optional then
       table.insert(setters, add_value(observer, op, values, i))
     end
@@ -224,25 +239,23 @@ local function see_call(family)
   end
 end
 
-local function see_opaque(name)
-  return function(observer, original, argument)
-    local op = new_op(name, "opaque")
-    function op.run() return original(argument) end
+-- For a library function, whose operands are the tensors among its arguments.
+local function see_function(name, family)
+  return function(observer, original, ...)
+    local op, arguments = new_op(name, family), {n = select("#", ...), ...}
+    op.operands = {}
+    for i = 1, arguments.n do
+      if handles.is_tensor(arguments[i]) then add_value(observer, op, arguments, i) end
+    end
+    function op.run() return original(unpack(arguments, 1, arguments.n)) end
     return observer:see(op)
   end
-end
-
--- It uses from_local, which in general cannot be followed.
-local function see_replication(observer, original, x, mesh)
-  local op = new_op("input", "copy")
-  add_operand(observer, op, x.__handle)
-  function op.run() return original(x, mesh) end
-  return observer:see(op)
 end
 
 local function see_info(observer, original, name, x)
   local found = original(name, x)
   resize(observer, x, found.shape)
+  if observer.see_info then observer:see_info(name, observe.fact(observer, x)) end
   return found
 end
 
@@ -252,9 +265,12 @@ local ENTRIES = {
   {handles, "make", see_call "opaque"},
   {handles, "call", see_call "read"},
   {handles, "info", see_info},
-  {inputs, "replicate_plain", see_replication},
-  {handles, "adopt", see_opaque "custom_op"}, -- a result under a new handle
-  {callbacks, "add", see_opaque "callback"}, -- code that backward will run
+  {inputs, "replicate_plain", see_function("input", "copy")},
+  {handles, "adopt_alias", see_function("custom_op", "copy")},
+  {printing, "edges", see_function("print", "read")},
+  {border, "track_piece", see_function("to_local", "piece")},
+  {border, "wrap", see_function("from_local", "whole")},
+  {callbacks, "add", see_function("callback", "opaque")}, -- code that backward will run
 }
 
 ---Calls `fn` under an observer. The ops that the observer runs itself are not shown to it.

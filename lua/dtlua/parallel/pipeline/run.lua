@@ -5,7 +5,6 @@
 
 local Batch = require "dtlua.parallel.pipeline.batch"
 local TiedReplicas = require "dtlua.parallel.pipeline.tied_replicas"
-local Findings = require "dtlua.parallel.pipeline.findings"
 local StageActivations = require "dtlua.parallel.pipeline.stage_activations"
 local Loss = require "dtlua.parallel.pipeline.loss"
 local RowCheck = require "dtlua.parallel.pipeline.row_check"
@@ -32,8 +31,8 @@ local LANE = 2 ^ 20
 ---@field total integer their sum
 ---@field activations dtlua.pipeline.StageActivations[][] what each stage gives, by micro-batch; from 0, for the inputs
 ---@field targets dtlua.pipeline.StageActivations of the whole batch
----@field check dtlua.pipeline.RowCheck? if this kind of batch is new
----@field findings dtlua.pipeline.Findings
+---@field check dtlua.pipeline.RowCheck? nil for a single micro-batch
+---@field facts dtlua.pipeline.Fact[] of the last stage's tensors, from that check
 ---@field losses dtlua.pipeline.Loss
 ---@field joins boolean? whether the loss needs the outputs of all micro-batches at once
 ---@field joined_loss dtlua.pipeline.StageActivations? that loss
@@ -79,7 +78,7 @@ function Run:weighted_loss(micro, outputs)
   local losses, targets = self.losses, self.targets:read(self.anchor)
   losses:start(micro == 1 and 0 or losses.first + losses.count, self.sizes[micro])
   for i, x in ipairs(tensors) do
-    tensors[i] = losses:output(x, self.findings.facts[i])
+    tensors[i] = losses:output(x, self.facts[i])
   end
   for i, x in ipairs(targets) do
     losses:target(x, i)
@@ -105,9 +104,17 @@ function Run:join()
     for micro = 1, #taken do
       parts[micro] = taken[micro][i]
     end
-    tensors[i] = #parts == 1 and parts[1] or rows.join(parts, self.findings.facts[i], self.sizes, self.total)
+    tensors[i] = #parts == 1 and parts[1] or rows.join(parts, self.facts[i], self.sizes, self.total)
   end
   return trees.fill_all(micro_batches[1].outlines, tensors)
+end
+
+local function fit(facts, tensors, count)
+  for i, x in ipairs(#tensors == #facts and tensors or {}) do
+    local place = facts[i].place
+    if x.ndim ~= facts[i].ndim or place and x:size(place.dim) % (place.outer * count) ~= 0 then return false end
+  end
+  return #tensors == #facts
 end
 
 function Run:call_stage(position, micro)
@@ -117,8 +124,12 @@ function Run:call_stage(position, micro)
     or pack(stage.run(trees.fill_all(given.outlines, inputs)))
   if outputs.n == 0 then errors.raise(OP, "stage %d returned nothing", position - 1) end
   if check then check:pass_on((tensors_of(outputs))) end
-  if position == #self.stages and #self.sizes > 1 then
-    self.findings:confirm(tensors_of(outputs), self.sizes[micro], check or nil)
+  if position == #self.stages and self.check then
+    if check then self.facts = check:finish(tensors_of(outputs)) end
+    if not fit(self.facts, tensors_of(outputs), self.sizes[micro]) then
+      errors.raise(OP, "the outputs of the micro-batches are joined, but the last stage gave tensors of another number "
+        .. "or form for micro-batch %d than the rows call for", micro - 1)
+    end
   end
   return outputs
 end
@@ -227,8 +238,8 @@ local function open(settings, inputs, targets, loss)
   local stages = settings.stages
   local sizes, total = Batch.sizes(inputs, targets, settings.microbatches)
   local run = {stages = stages, loss = loss, sizes = sizes, total = total, activations = {}, draws = {}}
-  run.findings, run.losses = Findings.of(settings, inputs, sizes[1]), Loss.new(total)
-  run.check = #sizes > 1 and not run.findings.facts and RowCheck.new(inputs, sizes[1], not settings.mix_rows) or nil
+  run.losses = Loss.new(total)
+  run.check = #sizes > 1 and RowCheck.new(inputs, sizes[1], not settings.mix_rows) or nil
   local first = fields.find_state(stages[1].run)
   inputs:bring(stages[1].mesh, first and first.has_input_fn)
   targets:bring(stages[#stages].mesh, false)
