@@ -2,9 +2,11 @@
 #include "dispatch/launch.h"
 #include "base/context.h"
 
+#include "base/hash.h"
 #include "base/settings.h"
 #include "dispatch/assign.h"
 #include "dispatch/chain.h"
+#include "tensor/identity.h"
 #include "tensor/transfer.h"
 
 enum {
@@ -187,6 +189,24 @@ double dt_work_flops(const dt_work *work, const dt_piece *pieces) {
         }
     }
     return packed->op->flops(&u.launch);
+}
+
+uint64_t dt_work_hash_attributes(const dt_work *work) {
+    if (work->run != run) {
+        return 0;
+    }
+    const packed_call *packed = work->details;
+    const int64_t *words = packed->words;
+    uint64_t hash = 1;
+    for (int i = 0; i < packed->op->parameter_count; i++) {
+        if (!(packed->tensors >> i & 1)) {
+            dt_scalar scalar;
+            memcpy(&scalar, words, sizeof scalar);
+            hash = dt_mix_scalar(hash, scalar);
+            words += SCALAR_WORDS;
+        }
+    }
+    return dt_hash(words, work->detail_bytes - (size_t)((char *)words - (char *)packed), hash);
 }
 
 /* ---- Packing ---- */
