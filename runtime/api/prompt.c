@@ -20,7 +20,7 @@ dt_status dt_reset_identity(dt_handle tensor, const char *seed, size_t bytes) {
     dt_tensor *found;
     DT_TRY(dt_handle_get(tensor, &found));
     uint64_t identity = dt_hash(seed, bytes, 0);
-    dt_tensor_origin(found)->storage->writes = dt_mix(identity, 1);
+    dt_tensor_origin(found)->storage->writes = (dt_writes){.distributed = dt_mix(identity, 1)};
     dt_tensor_set_identity(found, identity);
     return DT_OK;
 }

@@ -8,7 +8,7 @@
 typedef struct versions {
     uint64_t all;
     uint64_t local;
-    uint64_t hash; /* of the writes, which identities include */
+    dt_writes hash; /* of the writes, which identities include */
 } versions;
 
 typedef struct dt_input {

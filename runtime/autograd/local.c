@@ -10,6 +10,7 @@
 #include "comm/comm.h"
 #include "tensor/border.h"
 #include "tensor/identity.h"
+#include "tensor/replica_writes.h"
 #include "tensor/replicas.h"
 
 /* Axes of one rank need no care: there a summand is the whole. */
@@ -218,6 +219,9 @@ dt_operand dt_gradient_of_whole(dt_chain *c, const dt_node *to_local, dt_operand
                           &made);
     if (grad.tensor) {
         memcpy(made->global_stride, dt_facts(spec)->stride, sizeof made->global_stride);
+        c->status = dt_note_wrapped(made);
+    }
+    if (grad.tensor && c->status == DT_OK) {
         dt_tensor_set_identity(made, dt_facts(spec)->entry.hash);
         c->status = dt_require_equal_replicas(made, piece, "a gradient from local code");
     }

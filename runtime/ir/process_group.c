@@ -6,19 +6,23 @@
 #include "comm/comm.h"
 #include "ir/program.h"
 
-/* Marks the ranks of the views' meshes. *latest spares that for a mesh just marked. */
+/* *latest spares the work for a mesh just marked. */
+static void mark_mesh(const dt_mesh *mesh, const dt_mesh **latest, char *marks) {
+    for (int position = 0; mesh && mesh != *latest && position < mesh->size; position++) {
+        marks[mesh->ranks[position]] = 1;
+    }
+    *latest = mesh ? mesh : *latest;
+}
+
 static void mark_ranks(const dt_view *views, int count, const dt_mesh **latest, char *marks) {
     for (int i = 0; i < count; i++) {
-        const dt_mesh *mesh = views[i].spec ? views[i].spec->mesh : NULL;
-        for (int position = 0; mesh && mesh != *latest && position < mesh->size; position++) {
-            marks[mesh->ranks[position]] = 1;
-        }
-        *latest = mesh ? mesh : *latest;
+        mark_mesh(views[i].spec ? views[i].spec->mesh : NULL, latest, marks);
     }
 }
 
 /* Gives true if one of the meshes is the whole job, whose ranks know that there is nobody to find.
- * A result counts too, since from_local agrees on its shape without any instruction. */
+ * A result counts too, since from_local agrees on its shape without any instruction. So do
+ * the meshes that compare local values. */
 static bool mark_neighbours(const dt_program *program, char *marks) {
     const dt_mesh *latest = NULL;
     for (int64_t i = 0; i < program->traced.count; i++) {
@@ -34,6 +38,12 @@ static bool mark_neighbours(const dt_program *program, char *marks) {
         if (view->spec->mesh && view->spec->mesh->home >= 0) {
             mark_ranks(view, 1, &latest, marks);
         }
+        if (latest && latest->size == dt_world.size) {
+            return true;
+        }
+    }
+    for (int64_t i = 0; i < program->shared.count; i++) {
+        mark_mesh(program->shared.items[i].mesh, &latest, marks);
         if (latest && latest->size == dt_world.size) {
             return true;
         }

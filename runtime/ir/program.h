@@ -28,6 +28,8 @@ typedef struct dt_buffer {
     bool written;
     bool written_alone;    /* through a plain tensor */
     bool written_together; /* through a distributed one */
+    bool read_as_replica;  /* through a replicated tensor */
+    bool replicas_written; /* when it was recorded: see tensor/replica_writes.h */
     bool mirrored;
     bool evictable;
     bool holds_leaf;
@@ -85,13 +87,14 @@ typedef struct dt_leftover {
     int32_t buffer;
 } dt_leftover;
 
-/* A plain tensor, or else a random stream, that must be the same along the mesh axes in a mask. */
+/* What must be the same along the mesh axes in a mask: a plain tensor if the view has a spec, or a
+ * random stream, or else the local work that is done with those. */
 typedef struct dt_shared_input {
-    const dt_mesh *mesh;
+    const dt_mesh *mesh; /* NULL if it only goes into the identities of written replicas */
     unsigned axes;
     dt_view view;
     const dt_generator *generator;
-    uint64_t hash;    /* of its value at the latest call */
+    uint64_t hash;    /* of that work, or of the tensor's values when they were last read */
     uint64_t version; /* of its storage then */
 } dt_shared_input;
 

@@ -149,11 +149,11 @@ typedef struct proposal {
     uint64_t balance; /* of the inputs of the first that fits */
 } proposal;
 
-static dt_status balance_inputs(dt_program *program, dt_tensor *const *arguments,
+static dt_status balance_inputs(dt_program *program, dt_tensor *const *arguments, bool reading,
                                 uint64_t *balance) {
     bool fits;
     dt_status status = bind_all(program, arguments, &fits);
-    status = status == DT_OK ? dt_balance_inputs(program, arguments, balance) : status;
+    status = status == DT_OK ? dt_balance_inputs(program, reading, balance) : status;
     dt_unbind(program);
     return status;
 }
@@ -192,13 +192,18 @@ dt_status dt_program_agree(const dt_program *latest, dt_program *const *programs
     }
     proposal mine = {*fitting, dt_mix(latest->name, name_arguments(group, arguments, count)), 0};
     bool unanimous;
-    do {
+    bool reading = false;
+    for (;;) {
         if (mine.fitting) {
-            DT_TRY(
-                balance_inputs(programs[__builtin_ctzll(mine.fitting)], arguments, &mine.balance));
+            DT_TRY(balance_inputs(programs[__builtin_ctzll(mine.fitting)], arguments, reading,
+                                  &mine.balance));
         }
         DT_TRY(compare_proposals(group, &mine, &unanimous));
-    } while (mine.fitting && !unanimous);
+        if (!mine.fitting || (unanimous && (reading || mine.balance == 0))) {
+            break;
+        }
+        reading = unanimous; /* inputs that were made in different ways may still be equal */
+    }
     /* With inputs that differ, the function runs again, and an eager call says which and where. */
     *fitting = mine.balance == 0 ? (uint32_t)mine.fitting : 0;
     return DT_OK;
@@ -360,17 +365,19 @@ static dt_status leave_gradients(const dt_program *program, dt_tensor *const *ar
     return DT_OK;
 }
 
-static void note_changes(const dt_program *program) {
+/* Gives true if a write may have reached replicas through another tensor. */
+static bool note_changes(const dt_program *program) {
+    bool reaches_replicas = false;
     for (int64_t i = 0; i < program->buffers.count; i++) {
         const dt_buffer *buffer = &program->buffers.items[i];
         if (buffer->role >= DT_BOUND && buffer->written) {
             buffer->anchor->storage->version++;
             dt_storage *origin = dt_tensor_origin(buffer->anchor)->storage;
-            if (buffer->written_together ||
-                origin->replicated) { /* from inputs that were compared */
-                origin->writes += dt_mix(program->name + 1, program->schedule->calls);
+            if (buffer->written_together) { /* from inputs that were compared */
+                dt_shift_identities(origin, dt_mix(program->name + 1, program->schedule->calls));
             }
             origin->opaque |= buffer->written_alone && !origin->replicated;
+            reaches_replicas |= dt_may_reach_replicas(buffer);
             buffer->anchor->storage->local_version += buffer->written_alone;
         }
     }
@@ -380,6 +387,7 @@ static void note_changes(const dt_program *program) {
                               use->generator->offset + (use->end.offset - use->start)};
         *use->generator = use->seeded_at == INT64_MAX ? moved : use->end;
     }
+    return reaches_replicas;
 }
 
 static dt_status replay(dt_program *program, dt_tensor *const *arguments, dt_tensor **results) {
@@ -391,9 +399,13 @@ static dt_status replay(dt_program *program, dt_tensor *const *arguments, dt_ten
     }
     DT_TRY(provide_memory(program));
     DT_TRY(compare_updates(program));
+    uint64_t written = 1;
+    DT_TRY(program->shared.count ? dt_hash_written_inputs(program, &written) : DT_OK);
     dt_context.effects++;
     dt_status status = run_tasks(program);
-    note_changes(program);
+    if (note_changes(program) && status == DT_OK) {
+        status = dt_count_replayed_writes(program, written);
+    }
     program->schedule->calls++;
     if (status != DT_OK) {
         /* Transfers in flight must not outlive the memory that they use. */

@@ -54,12 +54,12 @@ dt_status dt_tensor_distribute(dt_tensor *plain, const dt_mesh *mesh,
     return dt_tensor_yield(status, spread, result);
 }
 
-void dt_note_plain_view(const dt_tensor *tensor) {
+/* For a plain tensor that comes to share the memory of this one. */
+static void note_plain_view(const dt_tensor *tensor) {
     const dt_spec *spec = tensor->spec;
     dt_storage *storage = tensor->storage;
     if (dt_spec_varies(spec)) {
         storage->varies = true;
-        storage->replicated = false;
     } else if (spec->mesh && spec->mesh == storage->mesh && dt_facts(spec)->numel > 0) {
         storage->replicated = true;
     }
@@ -77,7 +77,7 @@ dt_status dt_tensor_to_local(dt_tensor *tensor, dt_tensor **result) {
                           dt_tensor_piece(tensor)->shape, &plain));
     DT_TRY(dt_tensor_alias(tensor, plain, result));
     dt_tensor_pin(tensor);
-    dt_note_plain_view(tensor);
+    note_plain_view(tensor);
     if (tensor->unequal) {
         (*result)->unequal = false;
         dt_tensor_set_identity(*result, 0);

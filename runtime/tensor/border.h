@@ -15,9 +15,6 @@ dt_status dt_tensor_from_local(dt_tensor *piece, const dt_mesh *mesh,
                                const dt_placement *placements, const int64_t *shape,
                                const int64_t *stride, bool check, dt_tensor **result);
 
-/* Call when a plain tensor comes to share the memory of a distributed one. */
-void dt_note_plain_view(const dt_tensor *tensor);
-
 /* Outside the mesh, the piece has shape [0]. */
 dt_status dt_tensor_to_local(dt_tensor *tensor, dt_tensor **result);
 

@@ -8,6 +8,7 @@
 #include "tensor/border.h"
 #include "tensor/coherence.h"
 #include "tensor/identity.h"
+#include "tensor/replica_writes.h"
 #include "tensor/replicas.h"
 #include "tensor/work.h"
 
@@ -162,10 +163,9 @@ dt_status dt_tensor_from_local(dt_tensor *piece, const dt_mesh *mesh,
     DT_TRY(mesh->home < 0 ? dt_tensor_new(spec, result) : dt_tensor_alias(piece, spec, result));
     memcpy((*result)->global_stride, stride ? stride : dt_facts(spec)->stride,
            (size_t)spec->ndim * sizeof(int64_t));
-    dt_storage *origin = dt_tensor_origin(*result)->storage;
-    origin->mesh = origin->mesh ? origin->mesh : mesh;
+    DT_TRY(dt_tensor_yield(dt_note_wrapped(*result), *result, result));
     piece->storage->varies |= dt_spec_varies(spec); /* also outside the mesh */
-    dt_note_plain_view(*result);
+    (*result)->storage->varies |= dt_spec_varies(spec);
     dt_tensor_name(*result, 1);
     return DT_OK;
 }

@@ -2,7 +2,7 @@
 #include "tensor/identity.h"
 
 #include "base/context.h"
-#include "tensor/replicas.h"
+#include "tensor/replica_writes.h"
 
 void dt_tensor_name(dt_tensor *tensor, uint64_t source) {
     const dt_mesh *mesh = tensor->spec->mesh;
@@ -14,28 +14,18 @@ void dt_tensor_name(dt_tensor *tensor, uint64_t source) {
     dt_tensor_set_identity(tensor, identity);
 }
 
-/* A rank has written to its own copy of a replicated tensor, so every rank must write the same. */
-static dt_status count_local_write(dt_tensor *tensor, uint64_t identity, dt_storage *origin) {
-    uint64_t values;
-    DT_TRY(dt_fingerprint(tensor, identity, origin->mesh, &values));
-    origin->writes = dt_mix(dt_mix(origin->writes, values), (uint64_t)tensor->offset);
-    return DT_OK;
-}
-
 dt_status dt_identity_after_write(dt_tensor *tensor, uint64_t identity) {
     dt_storage *origin = dt_tensor_origin(tensor)->storage;
     const dt_mesh *mesh = tensor->spec->mesh;
     if (identity && mesh == origin->mesh) {
-        origin->writes += identity - dt_tensor_identity(tensor);
+        dt_shift_identities(origin, identity - dt_tensor_identity(tensor));
     } else if (identity && mesh) {
         dt_tensor_set_identity(tensor, identity);
         origin->opaque = true;
-    } else if (origin->replicated) {
-        return count_local_write(tensor, identity, origin);
     } else {
-        origin->opaque = true;
+        origin->opaque |= !origin->replicated;
     }
-    return DT_OK;
+    return origin->replicated || origin->exposed ? dt_count_replica_write(tensor, identity) : DT_OK;
 }
 
 static uint64_t bits_of(double value) {

@@ -9,7 +9,7 @@
  * values where they must be the same on several ranks: see replicas.h.
  *
  * A write must show in every view of the memory. So an identity is the sum of two parts: the
- * tensor's `label`, and its storage's `writes`. */
+ * tensor's `label`, and what it sees of its storage's `writes`. */
 #ifndef DT_TENSOR_IDENTITY_H
 #define DT_TENSOR_IDENTITY_H
 
@@ -19,7 +19,23 @@
 /* from_local can put one storage on several meshes. Only the first counts its writes there, since
  * the ranks of another need not have seen the same ones. */
 static inline uint64_t dt_writes_seen_by(const dt_tensor *tensor, const dt_storage *origin) {
-    return !tensor->spec->mesh || tensor->spec->mesh == origin->mesh ? origin->writes : 0;
+    const dt_spec *spec = tensor->spec;
+    if (!spec->mesh) {
+        return origin->writes.plain;
+    }
+    if (spec->mesh != origin->mesh) {
+        return 0;
+    }
+    return origin->writes.replicas && !dt_spec_varies(spec)
+               ? origin->writes.distributed + origin->writes.replicas
+               : origin->writes.distributed;
+}
+
+/* Changes the identities of all tensors on a storage. Plain tensors that were equal on several
+ * ranks stay so only if from_local has made the same pieces of them. */
+static inline void dt_shift_identities(dt_storage *origin, uint64_t change) {
+    origin->writes.distributed += change;
+    origin->writes.plain += change * (origin->wrappings | 1);
 }
 
 static inline uint64_t dt_tensor_identity(const dt_tensor *tensor) {

@@ -8,6 +8,7 @@
 
 #include "base/context.h"
 #include "tensor/coherence.h"
+#include "tensor/replica_writes.h"
 #include "tensor/transfer.h"
 
 static dt_external_memory *waiting_releases;
@@ -140,6 +141,7 @@ dt_status dt_tensor_expose(const dt_tensor *tensor) {
     DT_TRY(dt_interop_drain());
     DT_TRY(dt_transfers_finish(tensor->storage, true));
     DT_TRY(dt_tensor_read(tensor));
+    DT_TRY(dt_note_exposed(tensor->storage));
     return tensor->storage->device->synchronize();
 }
 

@@ -83,7 +83,7 @@ dt_status dt_fingerprint(dt_tensor *tensor, uint64_t identity, const dt_mesh *me
     }
     DT_TRY(dt_piece_checksum(tensor, result));
     dt_storage *storage = tensor->storage;
-    if (tensor->spec->device != DT_DEVICE_CPU && !storage->mesh && !storage->external &&
+    if (tensor->spec->device != DT_DEVICE_CPU && !storage->mesh && !storage->exposed &&
         !storage->mirror && storage->references == 1) {
         storage->opaque = false; /* so that the next use does not wait again */
         dt_tensor_set_identity(tensor, *result);

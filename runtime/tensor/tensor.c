@@ -8,6 +8,7 @@
 #include "comm/comm.h"
 #include "tensor/coherence.h"
 #include "tensor/interop.h"
+#include "tensor/replica_writes.h"
 
 dt_memory dt_tensor_memory = {.limit = INT64_MAX};
 
@@ -90,6 +91,9 @@ static dt_tensor *release_storage(dt_storage *storage) {
         dt_spec_release(storage->mirror->spec);
         free(storage->mirror);
     }
+    if (storage->region) {
+        dt_forget_region(storage);
+    }
     dt_storage_vacate(storage);
     if (storage->external) {
         dt_external_release(storage);
@@ -133,7 +137,7 @@ dt_status dt_tensor_on_external(const dt_spec *spec, dt_external_memory *externa
     DT_TRY(new_tensor(spec, false, result));
     dt_storage *storage = (*result)->storage;
     storage->external = external;
-    storage->opaque = true;
+    storage->exposed = storage->opaque = true;
     storage->bytes = bytes;
     fill(storage, spec, data);
     return DT_OK;

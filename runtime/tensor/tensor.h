@@ -9,6 +9,13 @@
 #include "device/devices.h"
 #include "layout/spec.h"
 
+/* Hashes of the writes to a storage, for the identities of the tensors on it. */
+typedef struct dt_writes {
+    uint64_t distributed; /* for those on its mesh */
+    uint64_t replicas;    /* for the replicated ones among them too: see replica_writes.h */
+    uint64_t plain;
+} dt_writes;
+
 typedef struct dt_storage {
     const dt_device *device;
     char *data; /* NULL if there are no bytes */
@@ -25,9 +32,12 @@ typedef struct dt_storage {
 
     /* For identities: see identity.h. */
     const dt_mesh *mesh; /* of the first distributed tensor on it, or NULL */
-    uint64_t writes;     /* a hash of them */
-    bool opaque;         /* that hash misses some, so its plain tensors have no identity */
-    bool replicated;     /* every rank of the mesh holds all of it, and has a plain view */
+    dt_writes writes;
+    uint64_t wrappings; /* a hash of which pieces from_local has made of it, and of their places */
+    struct dt_replica_region *region;
+    bool opaque;     /* `writes` misses some, so its plain tensors have no identity */
+    bool exposed;    /* other code has a pointer to it, so it stays opaque */
+    bool replicated; /* a tensor that every rank of the mesh holds whole has a plain view on it */
 
     /* For the tape. */
     uint64_t serial;   /* in the order of making */
