@@ -237,9 +237,7 @@ dt_status dt_launch_primitive(const dt_call *call, const dt_decision *decision,
     dt_work work = {DT_WORK_KERNEL, op->name, run, .writes = (uint16_t)((1U << count) - 1),
                     .details = &packed};
     work.reads = (uint16_t)~work.writes;
-    for (int i = 0; i < count; i++) {
-        work.tensors[i] = results[i];
-    }
+    memcpy((void *)work.tensors, (const void *)results, (size_t)count * sizeof(dt_tensor *));
     int64_t *words = packed.words;
     for (int i = 0; i < call->count; i++) {
         dt_scalar value = call->arguments[i].scalar;
