@@ -213,9 +213,13 @@ uint64_t dt_work_hash_attributes(const dt_work *work) {
 
 /* Every rank has a number or a plain tensor, but only one may count it in a Partial. Gives true if
  * `value` takes the operand's place. */
-static bool number_for(const dt_decision *decision, int position, const dt_tensor *input,
-                       dt_scalar *value) {
-    bool padded = (!input || !input->spec->mesh) && (input || value->kind != DT_KIND_NONE) &&
+static bool takes_number(const dt_call *call, const dt_decision *decision, int position,
+                         const dt_tensor *input, dt_scalar *value) {
+    *value = call->arguments[position].scalar;
+    if (call->op->parameters[position].type != DT_TYPE_OPERAND) {
+        return !input;
+    }
+    bool padded = (input || value->kind != DT_KIND_NONE) &&
                   dt_holds_padding(decision->inputs[position], value);
     const dt_typing *typing = &decision->typing;
     if (!input && dt_is_half(typing->common) && typing->out == DT_BOOL) {
@@ -240,9 +244,9 @@ dt_status dt_launch_primitive(const dt_call *call, const dt_decision *decision,
     memcpy((void *)work.tensors, (const void *)results, (size_t)count * sizeof(dt_tensor *));
     int64_t *words = packed.words;
     for (int i = 0; i < call->count; i++) {
-        dt_scalar value = call->arguments[i].scalar;
-        bool is_operand = op->parameters[i].type == DT_TYPE_OPERAND;
-        if (is_operand ? number_for(decision, i, inputs[i], &value) : !inputs[i]) {
+        dt_scalar value;
+        if ((!inputs[i] || !inputs[i]->spec->mesh) &&
+            takes_number(call, decision, i, inputs[i], &value)) {
             memcpy(words, &value, sizeof value);
             words += SCALAR_WORDS;
         } else {

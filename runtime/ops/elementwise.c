@@ -9,7 +9,11 @@ static bool has_operand(const dt_call *call, int position) {
 
 static dt_status apply(dt_launch *work, dt_formula formula, int count) {
     for (int i = 0; i < count; i++) {
-        dt_array_broadcast(&work->inputs[i], work->results->ndim, work->results->shape);
+        const dt_piece *piece = work->pieces[i];
+        if (!piece || piece->ndim != work->results->ndim ||
+            piece->numel != work->result_piece->numel) {
+            dt_array_broadcast(&work->inputs[i], work->results->ndim, work->results->shape);
+        }
     }
     return work->device->map(formula, work->math, work->results, work->inputs);
 }

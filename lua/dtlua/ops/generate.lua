@@ -8,6 +8,8 @@
 local rows = require "dtlua.ops.table"
 local C = require("dtlua.base.native").C
 
+jit.off(true, true) -- it runs once, at start-up
+
 local generate = {}
 
 local function add(lines, format, ...)

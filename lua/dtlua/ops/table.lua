@@ -3,6 +3,8 @@
 local ffi = require "ffi"
 local C = require("dtlua.base.native").C
 
+jit.off(true, true) -- it runs once, at start-up
+
 ---@class dtlua.ops.Parameter
 ---@field name string
 ---@field type "tensor"|"operand"|"tensors"|"integer"|"integers"|"real"|"boolean"|"choice"|"dtype"|"generator"

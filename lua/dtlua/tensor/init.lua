@@ -18,8 +18,13 @@ local C = require("dtlua.base.native").C
 
 ---@class dt.Ops: dt.TableOps, dt.WriteOps, dt.SplitOps, dt.EinsumOps
 
+---@class dtlua.OtherMethods
+---@field free fun(x: dt.Tensor)
+---@field uniform_ fun(x: dt.Tensor, ...: any): dt.Tensor
+---@field normal_ fun(x: dt.Tensor, ...: any): dt.Tensor
+
 ---A plain tensor, or one distributed over a mesh. Metadata is global.
----@class dt.Tensor: dt.Ops, dt.LayoutOps, dt.ValueOps, dt.GradientOps, dt.InteropOps
+---@class dt.Tensor: dt.Ops, dt.LayoutOps, dt.ValueOps, dt.GradientOps, dt.InteropOps, dtlua.OtherMethods
 ---@field shape integer[] a Lua list, so shape[1] is the size of dim 0
 ---@field ndim integer
 ---@field dtype dt.Dtype
