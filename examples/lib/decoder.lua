@@ -62,8 +62,9 @@ function Decoder:generate(prompt, count)
   for layer = 1, self.config.layer_count do
     caches[layer] = {keys = Cache(capacity), values = Cache(capacity)}
   end
-  -- The position is a tensor, so that one recording serves every token after the prompt.
-  local position = dt.keep(dt.tensor(#prompt, {dtype = "int64"}))
+  -- The position is a tensor, so that one recording serves every token after the prompt. It is replicated,
+  -- since the ranks would have to read a plain one at each step, to see that they agree.
+  local position = dt.keep(dt.tensor(#prompt, {dtype = "int64", mesh = self.lm_head.weight.mesh}))
   local continue = dt.capture(function(ids)
     local best = self(ids, caches, position):argmax(-1)
     position:add_(1)

@@ -19,9 +19,18 @@ describe("a position on the GPU", function()
     assert.same({launches = 5, waits = 0}, counts(dt.tensor(3, {dtype = "int64"}), dt.tensor(0.5, {dtype = "float64"})))
   end)
 
+  it("takes no wait as a program's argument #emulated", function()
+    local x = dt.randn(shape, options)
+    local step = dt.capture(function(position) return x:rope {offset = position} end)
+    for t = 0, 3 do
+      local position = dt.tensor(t, {dtype = "int64"})
+      assert.same({waits = 0}, emulated.during({"waits"}, function() step(position) end))
+    end
+  end)
+
   it("advances inside one graph #emulated", function()
     local x, cache = dt.ones(shape, options), dt.full({1, dt.world_size(), 8, 4}, 0 / 0, options)
-    local position = dt.tensor(0, {dtype = "int64"})
+    local position = dt.tensor(0, {dtype = "int64", placements = {dt.Replicate()}})
     local step = dt.capture(function()
       cache:index_copy_(2, position, x * position)
       position:add_(1)

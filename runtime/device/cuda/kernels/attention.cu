@@ -159,7 +159,7 @@ DEVICE void finish_part(const attention_job &job, int64_t block, const block_pla
 }
 
 /* A group of threads takes a key at a time, each with one pack of the query, key and value. */
-template <class T> __global__ void __launch_bounds__(DECODE_BLOCK) decode(JOB(attention_job)) {
+template <class T> __global__ void __launch_bounds__(DECODE_BLOCK, 4) decode(JOB(attention_job)) {
     using M = math_of<T>;
     constexpr int W = LANES<T>;
     int groups = DECODE_BLOCK / job.threads_per_key;
