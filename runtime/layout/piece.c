@@ -5,38 +5,49 @@
 
 #include "layout/spec.h"
 
-static void set_ranges(dt_piece *piece, int dim, dt_range *ranges) {
+static void free_ranges(dt_piece *piece, int dim) {
     if (piece->ranges[dim] != &piece->single[dim]) {
         free(piece->ranges[dim]);
     }
-    piece->ranges[dim] = ranges;
+    piece->ranges[dim] = &piece->single[dim];
+    piece->starts[dim] = NULL;
 }
 
-/* Keeps the index-th of `ranks` cuts of each of `parts` parts of what the piece holds on a dim.
- * Every cut has ceil(n / k) items until they run out: 9 items in 2 parts over 4 ranks give
- * {0, 1, 5}, {2, 3, 6}, {4, 7} and {8}. */
-static dt_status cut(dt_piece *piece, int dim, int64_t parts, int ranks, int index) {
-    int64_t held = piece->shape[dim];
-    if (held == 0) {
-        return DT_OK;
-    }
+/* One rank's share of each part of a dim. Every share has ceil(n / k) items until they run out:
+ * 9 items in 2 parts over 4 ranks give {0, 1, 5}, {2, 3, 6}, {4, 7} and {8}. */
+typedef struct cutting {
+    int64_t items;
+    int64_t part; /* the length of all but the last */
+    int ranks;
+    int index;
+} cutting;
+
+/* Of the part that begins at `start`. */
+static dt_range share_of(const cutting *c, int64_t start) {
+    int64_t length = dt_min(c->part, c->items - start);
+    int64_t share = dt_ceil_div(length, c->ranks);
+    return (dt_range){start + dt_min(share * c->index, length),
+                      start + dt_min(share * (c->index + 1), length)};
+}
+
+/* How many of the first `count` items are in the shares. */
+static int64_t kept_among(const cutting *c, int64_t count) {
+    dt_range first = share_of(c, 0);
+    dt_range last = share_of(c, count / c->part * c->part);
+    return count / c->part * (first.hi - first.lo) + dt_max(dt_min(count, last.hi) - last.lo, 0);
+}
+
+/* Lists what the shares keep of a dim's ranges, which hold the items from `before` on. */
+static int64_t keep_shares(const cutting *c, const dt_piece *piece, int dim, int64_t before,
+                           dt_range *kept) {
     const dt_range *old = piece->ranges[dim];
-    dt_range only = {0, 0};
-    int64_t most = piece->count[dim] + dt_min(parts, held) - 1;
-    dt_range *kept = most == 1 ? &only : malloc((size_t)most * sizeof *kept);
-    if (!kept) {
-        return dt_no_memory();
-    }
+    int64_t stop = before + piece->shape[dim];
+    int64_t passed = before; /* items before *old */
     int64_t count = 0;
-    int64_t total = 0;
-    int64_t passed = 0; /* items in the ranges before *old */
-    int64_t part = dt_ceil_div(held, parts);
-    for (int64_t start = 0; start < held; start += part) {
-        int64_t length = dt_min(part, held - start);
-        int64_t share = dt_ceil_div(length, ranks);
-        int64_t at = start + dt_min(share * index, length);
-        int64_t end = dt_min(at + share, start + length);
-        while (at < end) {
+    for (int64_t start = before ? before / c->part * c->part : 0; start < stop; start += c->part) {
+        dt_range share = share_of(c, start);
+        int64_t end = dt_min(share.hi, stop);
+        for (int64_t at = dt_max(share.lo, before); at < end;) {
             while (at >= passed + old->hi - old->lo) {
                 passed += old->hi - old->lo;
                 old++;
@@ -49,40 +60,58 @@ static dt_status cut(dt_piece *piece, int dim, int64_t parts, int ranks, int ind
                 kept[count++] = (dt_range){lo, hi};
             }
             at += hi - lo;
-            total += hi - lo;
         }
     }
+    return count;
+}
+
+/* Cuts a dim once more. `margins` counts the items that the rank holds on either side of the
+ * window. They are never listed, so a window costs no more than its own ranges. */
+static dt_status cut(dt_piece *piece, int dim, dt_margins *margins, int64_t parts, int ranks,
+                     int index) {
+    int64_t held = piece->shape[dim];
+    if (held == 0) {
+        return DT_OK;
+    }
+    int64_t items = margins->before + held + margins->after;
+    cutting c = {items, dt_ceil_div(items, parts), ranks, index};
+    int64_t more = parts == 1 ? 0 : (margins->before % c.part + held - 1) / c.part;
+    size_t most = (size_t)(piece->count[dim] + more);
+    dt_range only = {0, 0};
+    dt_range *kept = most == 1 ? &only : malloc(most * (sizeof *kept + sizeof(int64_t)));
+    if (!kept) {
+        return dt_no_memory();
+    }
+    piece->count[dim] = keep_shares(&c, piece, dim, margins->before, kept);
+    free_ranges(piece, dim);
     piece->single[dim] = only;
-    set_ranges(piece, dim, kept == &only ? &piece->single[dim] : kept);
-    piece->count[dim] = count;
-    piece->shape[dim] = total;
+    piece->shape[dim] = only.hi - only.lo;
+    if (most > 1) {
+        piece->ranges[dim] = kept;
+        piece->starts[dim] = (int64_t *)(kept + most);
+        for (int64_t i = 0; i < piece->count[dim]; i++) {
+            piece->starts[dim][i] = piece->shape[dim];
+            piece->shape[dim] += kept[i].hi - kept[i].lo;
+        }
+    }
+    if (items > held) {
+        margins->before = kept_among(&c, margins->before);
+        margins->after = kept_among(&c, items) - margins->before - piece->shape[dim];
+    }
     return DT_OK;
 }
 
-/* Keeps the indices in [origin, origin + size), and counts them from the origin. */
-static void crop(dt_piece *piece, int dim, int64_t origin, int64_t size) {
-    dt_range *ranges = piece->ranges[dim];
-    int64_t count = 0;
-    piece->shape[dim] = 0;
-    for (int64_t i = 0; i < piece->count[dim]; i++) {
-        dt_range range = {dt_max(ranges[i].lo - origin, 0), dt_min(ranges[i].hi - origin, size)};
-        if (range.lo < range.hi) {
-            ranges[count++] = range;
-            piece->shape[dim] += range.hi - range.lo;
-        }
-    }
-    piece->count[dim] = count;
-}
-
 dt_status dt_piece_init(dt_piece *piece, const dt_spec *spec, int position) {
+    dt_margins margins[DT_MAX_DIMS];
     piece->ndim = (int)spec->ndim;
     piece->numel = 0;
     for (int d = 0; d < piece->ndim; d++) {
-        int64_t whole = spec->margins[d].before + spec->shape[d] + spec->margins[d].after;
+        margins[d] = spec->margins[d];
         piece->global[d] = spec->shape[d];
-        piece->shape[d] = position < 0 ? 0 : whole;
-        piece->single[d] = (dt_range){0, whole};
+        piece->shape[d] = position < 0 ? 0 : spec->shape[d];
+        piece->single[d] = (dt_range){0, spec->shape[d]};
         piece->ranges[d] = &piece->single[d];
+        piece->starts[d] = NULL;
         piece->count[d] = piece->shape[d] > 0;
     }
     if (position < 0) {
@@ -91,14 +120,9 @@ dt_status dt_piece_init(dt_piece *piece, const dt_spec *spec, int position) {
     for (int axis = 0; axis < dt_spec_axes(spec); axis++) {
         dt_placement placement = spec->placements[axis];
         if (dt_is_sharded(placement)) {
-            DT_TRY(cut(piece, placement.dim, dt_max(placement.parts, 1),
+            DT_TRY(cut(piece, placement.dim, &margins[placement.dim], dt_max(placement.parts, 1),
                        spec->mesh->grid.shape[axis],
                        dt_mesh_coordinate(spec->mesh, position, axis)));
-        }
-    }
-    for (int d = 0; d < piece->ndim; d++) {
-        if (spec->margins[d].before || spec->margins[d].after) {
-            crop(piece, d, spec->margins[d].before, spec->shape[d]);
         }
     }
     piece->numel = dt_product(piece->ndim, piece->shape);
@@ -107,7 +131,7 @@ dt_status dt_piece_init(dt_piece *piece, const dt_spec *spec, int position) {
 
 void dt_piece_destroy(dt_piece *piece) {
     for (int d = 0; d < piece->ndim; d++) {
-        set_ranges(piece, d, &piece->single[d]);
+        free_ranges(piece, d);
     }
 }
 
@@ -142,9 +166,20 @@ int64_t dt_piece_shared(const dt_piece *a, const dt_piece *b) {
 
 int64_t dt_piece_count_below(const dt_piece *piece, int dim, int64_t global) {
     int64_t count = 0;
-    for (int64_t i = 0; i < piece->count[dim]; i++) {
-        dt_range range = piece->ranges[dim][i];
-        count += dt_max(dt_min(range.hi, global) - range.lo, 0);
+    for (int64_t i = dt_piece_skip(piece, dim, global, true, &count);
+         i < piece->count[dim] && piece->ranges[dim][i].lo < global; i++) {
+        count += dt_min(piece->ranges[dim][i].hi, global) - piece->ranges[dim][i].lo;
     }
     return count;
+}
+
+size_t dt_piece_bytes(const dt_piece *piece) {
+    size_t bytes = 0;
+    for (int d = 0; d < piece->ndim; d++) {
+        if (piece->starts[d]) {
+            size_t room = (size_t)((const dt_range *)piece->starts[d] - piece->ranges[d]);
+            bytes += room * (sizeof(dt_range) + sizeof(int64_t));
+        }
+    }
+    return bytes;
 }
