@@ -6,22 +6,24 @@
 
 #ifdef __SANITIZE_ADDRESS__
 enum {
-    DT_POOL_LIMIT = 0
+    DT_POOL_BYTES = 0
 }; /* so that a use after free is seen */
 #else
 enum {
-    DT_POOL_LIMIT = 1 << 16
+    DT_POOL_BYTES = 16 << 20
 };
 #endif
 
 typedef struct dt_pool {
     void **first;
     int count;
+    int limit; /* how many of its records make DT_POOL_BYTES */
 } dt_pool;
 
 static inline void *dt_pool_take(dt_pool *pool, size_t bytes) {
     void **record = pool->first;
     if (!record) {
+        pool->limit = (int)(DT_POOL_BYTES / bytes);
         return malloc(bytes);
     }
     pool->first = *record;
@@ -30,7 +32,7 @@ static inline void *dt_pool_take(dt_pool *pool, size_t bytes) {
 }
 
 static inline void dt_pool_give(dt_pool *pool, void *record) {
-    if (pool->count >= DT_POOL_LIMIT) {
+    if (pool->count >= pool->limit) {
         free(record);
         return;
     }

@@ -51,5 +51,4 @@ void dt_table_sweep(dt_table *table, bool (*discard)(dt_entry *entry)) {
             }
         }
     }
-    table->kept = table->count;
 }

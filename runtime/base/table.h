@@ -16,17 +16,11 @@ typedef struct dt_table {
     dt_entry **buckets;
     size_t size; /* a power of two */
     size_t count;
-    size_t kept; /* by the latest sweep */
 } dt_table;
 
 /* The chain that holds every entry with this hash, among others. */
 static inline dt_entry *dt_table_chain(const dt_table *table, uint64_t hash) {
     return table->size ? table->buckets[hash & (table->size - 1)] : NULL;
-}
-
-/* Whether enough has been added since the latest sweep to pay for another. */
-static inline bool dt_table_is_due(const dt_table *table) {
-    return table->count > 2 * table->kept + 8192;
 }
 
 dt_status dt_table_insert(dt_table *table, dt_entry *entry);

@@ -4,6 +4,7 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "base/cache.h"
 #include "base/hash.h"
 #include "layout/reshape.h"
 #include "reshard/plan.h"
@@ -74,6 +75,7 @@ static dt_status add(const dt_call *call, bool in_place, const key *k, uint64_t 
         free(made);
         return status;
     }
+    dt_caches.bytes += sizeof *made + bytes;
     made->decision.label = label_of(call);
     *result = &made->decision;
     return DT_OK;
@@ -107,17 +109,18 @@ dt_status dt_decide(const dt_call *call, bool in_place, const dt_decision **resu
 }
 
 static bool discard(dt_entry *entry) {
+    dt_caches.bytes -= sizeof(record) + (size_t)((record *)entry)->length * sizeof(uint64_t);
     free(entry);
     return true;
 }
 
 /* Decisions do not retain their specs, so they all go whenever specs do. */
 void dt_trim_caches(void) {
-    if (dt_table_is_due(&decisions) || dt_plans_need_sweep() || dt_specs_need_sweep() ||
-        dt_reshapes_need_sweep()) {
+    if (dt_caches_are_full()) {
         dt_table_sweep(&decisions, discard);
         dt_reshapes_sweep();
         dt_plans_sweep();
         dt_specs_sweep();
+        dt_caches.in_use = dt_caches.bytes;
     }
 }

@@ -3,6 +3,7 @@
 
 #include <stdlib.h>
 
+#include "base/cache.h"
 #include "base/hash.h"
 
 /* Walks the row-major indices that a piece holds in the dims [first, end), as ranges. */
@@ -209,6 +210,7 @@ static dt_status ask(const dt_spec *a, const dt_spec *b, bool of_reshape, const 
         free(made);
         return status;
     }
+    dt_caches.bytes += sizeof *made;
     *result = made;
     return DT_OK;
 }
@@ -230,12 +232,9 @@ dt_status dt_reshape_layout(const dt_spec *from, const dt_spec *to, const dt_spe
 }
 
 static bool discard(dt_entry *entry) {
+    dt_caches.bytes -= sizeof(answer);
     free(entry);
     return true;
-}
-
-bool dt_reshapes_need_sweep(void) {
-    return dt_table_is_due(&answers);
 }
 
 void dt_reshapes_sweep(void) {

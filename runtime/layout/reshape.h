@@ -14,7 +14,6 @@ dt_status dt_reshape_layout(const dt_spec *from, const dt_spec *to, const dt_spe
                             unsigned *lost);
 
 /* The answers of those two are cached. They do not retain their specs, so sweep them with those. */
-bool dt_reshapes_need_sweep(void);
 void dt_reshapes_sweep(void);
 
 /* Removes the margins of a dim, changing its cut if ranks can then keep their pieces: a third of

@@ -5,6 +5,7 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "base/cache.h"
 #include "base/hash.h"
 
 /* Byte counts, and sums of a few of them, stay far from overflow. */
@@ -142,6 +143,7 @@ static bool discard(dt_entry *entry) {
     if (facts->references > 0) {
         return false;
     }
+    dt_caches.bytes -= sizeof *facts + dt_piece_bytes(&facts->local);
     dt_piece_destroy(&facts->local);
     free(facts);
     return true;
@@ -158,6 +160,7 @@ static dt_status add(const dt_spec *spec, uint64_t hash, const dt_spec **result)
     facts->spec = *spec;
     facts->numel = dt_product(ndim, spec->shape);
     dt_status status = dt_piece_init(&facts->local, spec, spec->mesh ? spec->mesh->home : 0);
+    dt_caches.bytes += sizeof *facts + dt_piece_bytes(&facts->local);
     if (status == DT_OK) {
         status = dt_table_insert(&specs, &facts->entry);
     }
@@ -236,10 +239,6 @@ dt_status dt_spec_on(const dt_spec *spec, dt_device_kind device, const dt_spec *
         DT_TRY(dt_mesh_on(spec->mesh, device, &draft.mesh));
     }
     return dt_spec_intern(&draft, result);
-}
-
-bool dt_specs_need_sweep(void) {
-    return dt_table_is_due(&specs);
 }
 
 void dt_specs_sweep(void) {

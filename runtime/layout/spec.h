@@ -106,7 +106,6 @@ static inline void dt_spec_release(const dt_spec *spec) {
     dt_facts(spec)->references--;
 }
 
-bool dt_specs_need_sweep(void);
 void dt_specs_sweep(void);
 
 /* "[Shard(0), Partial(sum)]" */

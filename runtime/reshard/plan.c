@@ -1,8 +1,10 @@
 /* One rank's sends and receives, found by intersecting pieces, and the cache of plans. */
 #include "reshard/plan.h"
 
+#include <malloc.h>
 #include <stdlib.h>
 
+#include "base/cache.h"
 #include "base/hash.h"
 #include "reshard/route.h"
 
@@ -193,8 +195,37 @@ static bool discard(dt_entry *entry) {
         destroy_step(&plan->steps[i]);
     }
     drop_all_reduce(plan);
+    dt_caches.bytes -= plan->bytes;
     free(plan);
     return true;
+}
+
+static size_t region_bytes(const dt_region *region) {
+    size_t bytes = 0;
+    for (int d = 0; d < DT_MAX_DIMS; d++) {
+        bytes += malloc_usable_size(region->segments[d]);
+    }
+    return bytes;
+}
+
+static size_t step_bytes(const dt_step *step) {
+    size_t bytes = malloc_usable_size(step->sends) + malloc_usable_size(step->receives);
+    for (int i = 0; i < step->send_count; i++) {
+        bytes += region_bytes(&step->sends[i].region);
+    }
+    for (int i = 0; i < step->receive_count; i++) {
+        const dt_receive *receive = &step->receives[i];
+        bytes += region_bytes(&receive->region) + region_bytes(&receive->own) +
+                 malloc_usable_size(receive->ranks);
+    }
+    return bytes;
+}
+
+static void count_bytes(dt_plan *plan) {
+    dt_caches.bytes -= plan->bytes;
+    plan->bytes = sizeof *plan + step_bytes(&plan->steps[0]) + step_bytes(&plan->steps[1]) +
+                  (plan->all_reduce ? sizeof(dt_step) + step_bytes(plan->all_reduce) : 0);
+    dt_caches.bytes += plan->bytes;
 }
 
 static dt_text describe(const dt_spec *from, const dt_spec *to) {
@@ -218,6 +249,7 @@ static dt_status build(dt_plan *plan, const dt_spec *from, const dt_spec *to) {
         from = middle;
     }
     DT_TRY(make_step(&plan->steps[plan->step_count++], from, to, plan->rank));
+    count_bytes(plan);
     return dt_table_insert(&plans, &plan->entry);
 }
 
@@ -282,13 +314,10 @@ dt_status dt_plan_find_collectives(dt_plan *plan) {
     }
     if (plan->step_count == 2) {
         DT_TRY(find_all_reduce(plan, from, to));
+        count_bytes(plan);
     }
     plan->has_collectives = true;
     return DT_OK;
-}
-
-bool dt_plans_need_sweep(void) {
-    return dt_table_is_due(&plans);
 }
 
 void dt_plans_sweep(void) {

@@ -57,6 +57,7 @@ static inline bool dt_step_communicates(const dt_step *step) {
 typedef struct dt_plan {
     dt_entry entry; /* the hash is the same on every rank */
     int64_t references;
+    size_t bytes; /* of its memory */
     int32_t rank;
     int step_count;
     dt_step steps[2];
@@ -76,7 +77,6 @@ dt_status dt_plan_for(const dt_spec *from, const dt_spec *to, int32_t rank, dt_p
 /* Adds what a library of collectives needs to know, unless the plan has it already. */
 dt_status dt_plan_find_collectives(dt_plan *plan);
 
-bool dt_plans_need_sweep(void);
 void dt_plans_sweep(void);
 
 /* The steps, with the bytes of each rank. The caller frees the text. */
