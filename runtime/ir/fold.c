@@ -1,5 +1,6 @@
 /* Folding reshards. A reshard makes a new tensor, so its buffer is nearly always written just once,
  * as a whole; such a buffer stands for one value, and can be replaced by another that equals it. */
+#include "base/hash.h"
 #include "cost/cost.h"
 #include "ir/program.h"
 
@@ -9,17 +10,25 @@ typedef struct usage {
     int64_t reads;
     int64_t writer; /* the latest, so far */
     int64_t last_read;
-    int64_t last_transfer; /* that reads it, so far, or -1 */
-    int32_t renamed;       /* the buffer that has replaced it, or itself */
-    int64_t shift;         /* where it starts in that one */
+    int64_t next_writer; /* of an overlap class: the first one still to come, or INT64_MAX */
+    int32_t renamed;     /* the buffer that has replaced it, or itself */
+    int64_t shift;       /* where it starts in that one */
 } usage;
+
+/* What is known of an instruction. */
+typedef struct note {
+    dt_entry entry; /* in `transfers` */
+    int64_t latest; /* there: the latest transfer from the same view to the same layout */
+    int64_t next_writer[DT_WORK_TENSORS]; /* of each view that it writes */
+} note;
 
 typedef struct folding {
     dt_program *program;
     dt_instruction *code;
-    usage *uses;
-    int64_t *earlier_transfer; /* by instruction: the one before it from the same buffer, or -1 */
-    int64_t outside_writer;    /* the latest instruction so far that writes to an older tensor */
+    usage *uses; /* by buffer, and one more for the overlap class of older tensors */
+    note *notes;
+    dt_table transfers;     /* those so far that made a value */
+    int64_t outside_writer; /* the latest instruction so far that writes to an older tensor */
 } folding;
 
 static bool is_move(const dt_instruction *instruction) {
@@ -40,13 +49,44 @@ static bool is_written_since(const folding *f, int32_t buffer, int64_t index) {
     return (outside ? f->outside_writer : f->uses[buffer].writer) > index;
 }
 
-static bool is_written_within(const folding *f, int32_t buffer, int64_t first, int64_t last) {
-    for (int64_t i = first; i <= last; i++) {
-        if (dt_touches(f->program, &f->code[i], f->code[i].work.writes, buffer)) {
-            return true;
+static int64_t *next_writer(const folding *f, const dt_view *view) {
+    return &f->uses[dt_overlap_class(f->program, view->buffer)].next_writer;
+}
+
+static bool is_written(const dt_instruction *instruction, int view) {
+    return instruction->views[view].spec && (instruction->work.writes >> view & 1);
+}
+
+static uint64_t hash_move(const dt_instruction *move) {
+    const dt_view *from = &move->views[1];
+    uint64_t key[] = {(uintptr_t)move->views[0].spec, (uintptr_t)from->spec, (uint64_t)from->buffer,
+                      (uint64_t)from->offset};
+    return dt_hash(from->stride, (size_t)from->spec->ndim * sizeof *from->stride,
+                   dt_hash(key, sizeof key, 0));
+}
+
+/* The note of the transfers so far that made the same move, or NULL. */
+static note *find_transfers(const folding *f, const dt_instruction *move) {
+    for (dt_entry *entry = dt_table_chain(&f->transfers, hash_move(move)); entry;
+         entry = entry->next) {
+        const dt_instruction *other = &f->code[((note *)entry)->latest];
+        if (other->views[0].spec == move->views[0].spec &&
+            dt_same_view(&other->views[1], &move->views[1])) {
+            return (note *)entry;
         }
     }
-    return false;
+    return NULL;
+}
+
+static dt_status note_transfer(folding *f, int64_t index) {
+    note *known = find_transfers(f, &f->code[index]);
+    if (known) {
+        known->latest = index;
+        return DT_OK;
+    }
+    f->notes[index].latest = index;
+    f->notes[index].entry.hash = hash_move(&f->code[index]);
+    return dt_table_insert(&f->transfers, &f->notes[index].entry);
 }
 
 /* A to B to C becomes A to C, where that moves no more. A Partial C would get other terms. */
@@ -89,18 +129,13 @@ static const dt_view *find_equal(const folding *f, int64_t index) {
     const dt_view *from = &f->code[index].views[1];
     const dt_piece *piece = &dt_facts(from->spec)->local;
     if (from->spec == to->spec && dt_is_dense(piece->ndim, piece->shape, from->stride) &&
-        !is_written_within(f, from->buffer, index + 1, f->uses[to->buffer].last_read)) {
+        *next_writer(f, from) > f->uses[to->buffer].last_read) {
         return from;
     }
-    for (int64_t i = f->uses[from->buffer].last_transfer;
-         i >= 0 && !is_written_since(f, from->buffer, i); i = f->earlier_transfer[i]) {
-        const dt_instruction *other = &f->code[i];
-        if (other->views[0].spec == to->spec && dt_same_view(&other->views[1], from) &&
-            is_value(f, &other->views[0])) {
-            return &other->views[0];
-        }
-    }
-    return NULL;
+    const note *known = find_transfers(f, &f->code[index]);
+    return known && !is_written_since(f, from->buffer, known->latest)
+               ? &f->code[known->latest].views[0]
+               : NULL;
 }
 
 static void reuse(folding *f, int64_t index) {
@@ -122,8 +157,8 @@ static void reuse(folding *f, int64_t index) {
 }
 
 static void count_uses(folding *f, int64_t count) {
-    for (int32_t i = 0; i < f->program->buffers.count; i++) {
-        f->uses[i] = (usage){.writer = -1, .last_transfer = -1, .renamed = i};
+    for (int32_t i = 0; i <= f->program->buffers.count; i++) {
+        f->uses[i] = (usage){.writer = -1, .next_writer = INT64_MAX, .renamed = i};
     }
     for (int64_t index = 0; index < count; index++) {
         const dt_instruction *instruction = &f->code[index];
@@ -138,9 +173,31 @@ static void count_uses(folding *f, int64_t count) {
     }
 }
 
+static void link_writers(folding *f, int64_t count) {
+    for (int64_t index = count - 1; index >= 0; index--) {
+        for (int i = DT_WORK_TENSORS - 1; i >= 0; i--) {
+            if (is_written(&f->code[index], i)) {
+                int64_t *next = next_writer(f, &f->code[index].views[i]);
+                f->notes[index].next_writer[i] = *next;
+                *next = index;
+            }
+        }
+    }
+}
+
+/* Makes the writers that follow an instruction the next ones. */
+static void pass_writer(folding *f, int64_t index) {
+    for (int i = 0; i < DT_WORK_TENSORS; i++) {
+        if (is_written(&f->code[index], i)) {
+            *next_writer(f, &f->code[index].views[i]) = f->notes[index].next_writer[i];
+        }
+    }
+}
+
 static dt_status fold_forwards(folding *f, int64_t count) {
     for (int64_t index = 0; index < count; index++) {
         dt_instruction *instruction = &f->code[index];
+        pass_writer(f, index);
         for (dt_view *view = instruction->views; view < instruction->views + DT_WORK_TENSORS;
              view++) {
             if (view->spec) {
@@ -154,14 +211,13 @@ static dt_status fold_forwards(folding *f, int64_t count) {
         if (is_move(instruction)) {
             reuse(f, index);
         }
-        if (instruction->work.run && instruction->work.kind == DT_WORK_TRANSFER) {
-            usage *source = &f->uses[instruction->views[1].buffer];
-            f->earlier_transfer[index] = source->last_transfer;
-            source->last_transfer = index;
+        if (instruction->work.run && instruction->work.kind == DT_WORK_TRANSFER &&
+            is_value(f, &instruction->views[0])) {
+            DT_TRY(note_transfer(f, index));
         }
         for (int i = 0; i < DT_WORK_TENSORS; i++) {
             int32_t buffer = instruction->views[i].buffer;
-            if (instruction->views[i].spec && (instruction->work.writes >> i & 1)) {
+            if (is_written(instruction, i)) {
                 f->uses[buffer].writer = index;
                 bool outside = f->program->buffers.items[buffer].role >= DT_BOUND;
                 f->outside_writer = outside ? index : f->outside_writer;
@@ -183,8 +239,7 @@ static void remove_dead(folding *f, dt_code *code) {
         bool live =
             instruction->work.kind == DT_WORK_DRAW || instruction->work.kind == DT_WORK_CHECK;
         for (int i = 0; i < DT_WORK_TENSORS; i++) {
-            live |= instruction->views[i].spec && (instruction->work.writes >> i & 1) &&
-                    f->uses[instruction->views[i].buffer].reads;
+            live |= is_written(instruction, i) && f->uses[instruction->views[i].buffer].reads;
         }
         for (int i = 0; live && i < DT_WORK_TENSORS; i++) {
             if (instruction->views[i].spec && (instruction->work.reads >> i & 1)) {
@@ -203,17 +258,21 @@ dt_status dt_fold(dt_program *program) {
     if (program->folded.count == 0) {
         return DT_OK;
     }
-    folding f = {program, program->folded.items,
-                 calloc((size_t)program->buffers.count, sizeof(usage)),
-                 calloc((size_t)program->folded.count, sizeof(int64_t)), -1};
-    dt_status status = f.uses && f.earlier_transfer ? DT_OK : dt_no_memory();
-    if (f.uses && f.earlier_transfer) {
+    folding f = {.program = program,
+                 .code = program->folded.items,
+                 .uses = calloc((size_t)program->buffers.count + 1, sizeof(usage)),
+                 .notes = calloc((size_t)program->folded.count, sizeof(note)),
+                 .outside_writer = -1};
+    dt_status status = f.uses && f.notes ? DT_OK : dt_no_memory();
+    if (f.uses && f.notes) {
         remove_dead(&f, &program->folded);
         count_uses(&f, program->folded.count);
+        link_writers(&f, program->folded.count);
         status = fold_forwards(&f, program->folded.count);
         remove_dead(&f, &program->folded);
     }
-    free(f.earlier_transfer);
+    free((void *)f.transfers.buckets);
+    free(f.notes);
     free(f.uses);
     return status;
 }

@@ -138,6 +138,11 @@ bool dt_same_view(const dt_view *a, const dt_view *b);
 bool dt_touches(const dt_program *program, const dt_instruction *instruction, unsigned mask,
                 int32_t buffer);
 
+/* A number that buffers share if they may overlap in that way, from 0 to the count of buffers. */
+static inline int64_t dt_overlap_class(const dt_program *program, int32_t buffer) {
+    return program->buffers.items[buffer].role >= DT_BOUND ? program->buffers.count : buffer;
+}
+
 /* Whether an instruction must wait for an earlier transfer: it touches what the transfer writes, or
  * writes what the transfer reads. */
 bool dt_depends_on_transfer(const dt_program *program, const dt_instruction *instruction,

@@ -329,10 +329,26 @@ static dt_status run_tasks(const dt_program *program) {
 
 /* ---- What a call leaves behind ---- */
 
+/* Reads the arguments once per mesh, however many results there are. */
+static dt_status find_name(const dt_program *program, const dt_mesh *mesh,
+                           dt_tensor *const *arguments, uint64_t *name) {
+    dt_schedule *schedule = program->schedule;
+    for (int64_t i = 0; i < schedule->names.count; i++) {
+        if (schedule->names.items[i].mesh == mesh) {
+            *name = schedule->names.items[i].name;
+            return DT_OK;
+        }
+    }
+    *name = name_arguments(mesh, arguments, program->arguments.count);
+    return DT_LIST_ADD(&schedule->names, ((dt_arguments_name){mesh, *name}));
+}
+
 static dt_status give_out(const dt_program *program, const dt_export *given,
                           dt_tensor *const *arguments, dt_tensor **result) {
     const dt_view *view = &given->view;
     const dt_buffer *buffer = &program->buffers.items[view->buffer];
+    uint64_t name = 0;
+    DT_TRY(view->spec->mesh ? find_name(program, view->spec->mesh, arguments, &name) : DT_OK);
     DT_TRY(dt_tensor_alias(buffer->anchor, view->spec, result));
     dt_tensor *made = *result;
     made->offset = view->offset + (buffer->role == DT_BOUND ? buffer->anchor->offset : 0);
@@ -341,10 +357,8 @@ static dt_status give_out(const dt_program *program, const dt_export *given,
     made->storage->varies |= given->varies;
     const dt_mesh *mesh = view->spec->mesh;
     made->storage->mesh = made->storage->mesh ? made->storage->mesh : mesh;
-    dt_tensor_set_identity(made,
-                           mesh ? dt_mix(dt_mix(view->identity, program->schedule->calls),
-                                         name_arguments(mesh, arguments, program->arguments.count))
-                                : 0);
+    dt_tensor_set_identity(
+        made, mesh ? dt_mix(dt_mix(view->identity, program->schedule->calls), name) : 0);
     return given->tracked ? dt_record_seal(made) : DT_OK;
 }
 
@@ -407,6 +421,7 @@ static dt_status replay(dt_program *program, dt_tensor *const *arguments, dt_ten
         status = dt_count_replayed_writes(program, written);
     }
     program->schedule->calls++;
+    program->schedule->names.count = 0;
     if (status != DT_OK) {
         /* Transfers in flight must not outlive the memory that they use. */
         dt_text why = {""};

@@ -3,18 +3,34 @@
 
 #include "comm/comm.h"
 #include "dispatch/factory.h"
+#include "ir/first_fit.h"
 
 enum {
     ALIGNMENT = 256,
     SHORTEST_GRAPH = 4
 };
 
+/* An async transfer. */
+typedef struct started {
+    const dt_instruction *transfer; /* NULL once it has been waited for */
+    int64_t earlier_reader;         /* of the same source */
+} started;
+
+/* The latest async transfers to and from some memory. Here and above, 0 is none and n is the n-th.
+ */
+typedef struct traffic {
+    int64_t writer;
+    int64_t reader;
+} traffic;
+
 typedef struct scheduling {
     dt_program *program;
     dt_schedule *schedule;
     int64_t *slot_of; /* by buffer; -1 before its first use */
     int64_t draws;
-    DT_LIST(const dt_instruction *) in_flight;
+    DT_LIST(started) started;
+    traffic *traffic;           /* by overlap class */
+    DT_LIST(int64_t) comparing; /* the tasks that compare streams */
 } scheduling;
 
 /* The lists of slots and tensors never grow, so pointers into them last. */
@@ -42,25 +58,46 @@ static dt_tensor *make_tensor(scheduling *s, const dt_view *view, bool replaces)
     return tensor;
 }
 
-/* Waits for the transfers that the next instruction depends on, or for all if there is none. */
-static dt_status land_transfers(scheduling *s, const dt_instruction *next) {
-    int64_t kept = 0;
-    for (int64_t i = 0; i < s->in_flight.count; i++) {
-        const dt_view *views = s->in_flight.items[i]->views;
-        if (next && !dt_depends_on_transfer(s->program, next, s->in_flight.items[i])) {
-            s->in_flight.items[kept++] = s->in_flight.items[i];
+static dt_status add_wait(scheduling *s, int64_t number) {
+    const dt_instruction *transfer = number ? s->started.items[number - 1].transfer : NULL;
+    if (!transfer) {
+        return DT_OK;
+    }
+    s->started.items[number - 1].transfer = NULL;
+    dt_task wait = {.work.kind = DT_WORK_TRANSFER};
+    wait.work.tensors[0] = make_tensor(s, &transfer->views[0], false);
+    wait.work.tensors[1] = make_tensor(s, &transfer->views[1], false);
+    return DT_LIST_ADD(&s->schedule->tasks, wait);
+}
+
+static traffic *traffic_of(const scheduling *s, const dt_view *view) {
+    return &s->traffic[dt_overlap_class(s->program, view->buffer)];
+}
+
+/* Waits for the transfers that write what an instruction touches, or read what it writes. */
+static dt_status add_waits(scheduling *s, const dt_instruction *next) {
+    for (int i = 0; i < DT_WORK_TENSORS; i++) {
+        if (!next->views[i].spec) {
             continue;
         }
-        dt_task wait = {.work.kind = DT_WORK_TRANSFER};
-        wait.work.tensors[0] = make_tensor(s, &views[0], false);
-        wait.work.tensors[1] = make_tensor(s, &views[1], false);
-        DT_TRY(DT_LIST_ADD(&s->schedule->tasks, wait));
+        traffic *t = traffic_of(s, &next->views[i]);
+        DT_TRY(add_wait(s, t->writer));
+        while ((next->work.writes >> i & 1) && t->reader) {
+            DT_TRY(add_wait(s, t->reader));
+            t->reader = s->started.items[t->reader - 1].earlier_reader;
+        }
     }
-    s->in_flight.count = kept;
     return DT_OK;
 }
 
-static void describe_draw(const scheduling *s, dt_task *task) {
+static dt_status note_start(scheduling *s, const dt_instruction *transfer) {
+    traffic *source = traffic_of(s, &transfer->views[1]);
+    DT_TRY(DT_LIST_ADD(&s->started, ((started){transfer, source->reader})));
+    source->reader = traffic_of(s, &transfer->views[0])->writer = s->started.count;
+    return DT_OK;
+}
+
+static dt_status describe_draw(scheduling *s, dt_task *task) {
     const dt_drawing *drawing = task->work.details;
     const dt_stream_use *streams = s->program->streams.items;
     task->stream = -1;
@@ -71,16 +108,17 @@ static void describe_draw(const scheduling *s, dt_task *task) {
         }
     }
     task->compares_streams = task->stream >= 0;
-    const dt_task *first = s->schedule->tasks.items;
-    for (int64_t i = 0; task->compares_streams && i < s->schedule->tasks.count; i++) {
+    for (int64_t i = 0; task->compares_streams && i < s->comparing.count; i++) {
+        const dt_task *other = &s->schedule->tasks.items[s->comparing.items[i]];
         task->compares_streams =
-            !first[i].compares_streams || first[i].stream != task->stream ||
-            first[i].work.tensors[0]->spec->mesh != task->work.tensors[0]->spec->mesh;
+            other->stream != task->stream ||
+            other->work.tensors[0]->spec->mesh != task->work.tensors[0]->spec->mesh;
     }
+    return task->compares_streams ? DT_LIST_ADD(&s->comparing, s->schedule->tasks.count) : DT_OK;
 }
 
 static dt_status add_task(scheduling *s, const dt_instruction *instruction) {
-    DT_TRY(land_transfers(s, instruction));
+    DT_TRY(add_waits(s, instruction));
     dt_task task = {.work = instruction->work};
     task.work.agreed = true;
     for (int i = DT_WORK_TENSORS - 1; i >= 0; i--) {
@@ -96,10 +134,10 @@ static dt_status add_task(scheduling *s, const dt_instruction *instruction) {
         }
     }
     if (task.work.kind == DT_WORK_DRAW) {
-        describe_draw(s, &task);
+        DT_TRY(describe_draw(s, &task));
     }
     if (task.work.kind == DT_WORK_TRANSFER && !dt_waits(instruction)) {
-        DT_TRY(DT_LIST_ADD(&s->in_flight, instruction));
+        DT_TRY(note_start(s, instruction));
     }
     return DT_LIST_ADD(&s->schedule->tasks, task);
 }
@@ -121,41 +159,59 @@ static dt_status list_tasks(scheduling *s) {
         }
         s->draws += code->items[i].work.kind == DT_WORK_DRAW;
     }
-    return land_transfers(s, NULL);
+    for (int64_t number = 1; number <= s->started.count; number++) {
+        DT_TRY(add_wait(s, number));
+    }
+    return DT_OK;
 }
 
-/* First fit, in the order of birth. `alive` is sorted by place. */
-static void place_slots(dt_program *program, dt_device_kind device, dt_slot **alive) {
+/* A slot's block, in the list of those that have the same last task. */
+typedef struct lifetime {
+    dt_placed_block block;
+    struct lifetime *next;
+} lifetime;
+
+/* First fit, in the order of birth. */
+static void fit_slots(dt_program *program, dt_arena *arena, lifetime *lifetimes,
+                      lifetime **ending) {
     dt_schedule *schedule = program->schedule;
-    dt_arena *arena = &schedule->arenas[device];
-    int64_t count = 0;
+    dt_placed_block *alive = NULL;
+    int64_t task = 0;
     for (int64_t n = 0; n < schedule->slots.count; n++) {
         dt_slot *slot = &schedule->slots.items[n];
         dt_buffer *buffer = &program->buffers.items[slot->buffer];
         if (buffer->role != DT_TEMPORARY || !buffer->bytes ||
-            buffer->device != dt_device_of(device)) {
+            buffer->device != arena->storage.device) {
             continue;
         }
-        int64_t kept = 0;
-        for (int64_t i = 0; i < count; i++) {
-            if (alive[i]->last >= slot->first) {
-                alive[kept++] = alive[i];
+        for (; task < slot->first; task++) {
+            for (const lifetime *over = ending[task]; over; over = over->next) {
+                dt_first_fit_remove(&alive, &over->block);
             }
         }
-        int64_t at = 0;
-        for (; at < kept && slot->place + buffer->bytes > alive[at]->place; at++) {
-            size_t end = alive[at]->place + alive[at]->storage.bytes;
-            slot->place = (end + ALIGNMENT - 1) / ALIGNMENT * ALIGNMENT;
-        }
-        memmove((void *)(alive + at + 1), (void *)(alive + at),
-                (size_t)(kept - at) * sizeof(dt_slot *));
-        alive[at] = slot;
-        count = kept + 1;
-        buffer->place = slot->place;
+        lifetime *own = &lifetimes[n];
+        own->next = ending[slot->last];
+        ending[slot->last] = own;
+        dt_first_fit_add(&alive, &own->block, buffer->bytes + -buffer->bytes % ALIGNMENT);
+        buffer->place = slot->place = own->block.start;
         arena->bytes =
             (size_t)dt_max((int64_t)arena->bytes, (int64_t)(slot->place + buffer->bytes));
     }
-    arena->storage = (dt_storage){.device = dt_device_of(device), .bytes = arena->bytes};
+    arena->storage.bytes = arena->bytes;
+}
+
+static dt_status place_slots(dt_program *program, dt_device_kind device) {
+    dt_schedule *schedule = program->schedule;
+    lifetime *lifetimes = malloc((size_t)(schedule->slots.count + 1) * sizeof *lifetimes);
+    lifetime **ending = (lifetime **)calloc((size_t)schedule->tasks.count + 1, sizeof(lifetime *));
+    bool has_memory = lifetimes && ending;
+    if (has_memory) {
+        schedule->arenas[device].storage.device = dt_device_of(device);
+        fit_slots(program, &schedule->arenas[device], lifetimes, ending);
+    }
+    free((void *)ending);
+    free(lifetimes);
+    return has_memory ? DT_OK : dt_no_memory();
 }
 
 /* Its kernels and addresses are the same at every call. */
@@ -192,25 +248,25 @@ dt_status dt_schedule_create(dt_program *program) {
     size_t buffers = (size_t)program->buffers.count + 1;
     scheduling s = {.program = program,
                     .schedule = program->schedule = calloc(1, sizeof(dt_schedule)),
-                    .slot_of = malloc(buffers * sizeof(int64_t))};
-    dt_slot **alive =
-        (dt_slot **)calloc(buffers + (size_t)program->folded.count, sizeof(dt_slot *));
-    dt_status status = s.schedule && s.slot_of && alive ? DT_OK : dt_no_memory();
+                    .slot_of = malloc(buffers * sizeof(int64_t)),
+                    .traffic = calloc(buffers, sizeof(traffic))};
+    dt_status status = s.schedule && s.slot_of && s.traffic ? DT_OK : dt_no_memory();
     if (status == DT_OK) {
         memset(s.slot_of, -1, buffers * sizeof(int64_t));
         status = list_tasks(&s);
     }
     for (dt_device_kind device = 0; status == DT_OK && device < DT_DEVICE_COUNT; device++) {
         if (dt_device_of(device)) {
-            place_slots(program, device, alive);
+            status = place_slots(program, device);
         }
         if (dt_device_of(device) && dt_device_of(device)->graphs) {
             find_graphs(program, device);
         }
     }
-    free((void *)alive);
+    free(s.traffic);
     free(s.slot_of);
-    free((void *)s.in_flight.items);
+    free(s.started.items);
+    free(s.comparing.items);
     return status;
 }
 
@@ -236,5 +292,6 @@ void dt_schedule_destroy(dt_schedule *schedule) {
     free(schedule->tasks.items);
     free(schedule->slots.items);
     free(schedule->tensors.items);
+    free(schedule->names.items);
     free(schedule);
 }

@@ -33,12 +33,19 @@ typedef struct dt_arena {
     bool lasting; /* between calls, because graphs hold its addresses */
 } dt_arena;
 
+/* A hash of the identities of a call's arguments, as the ranks of a mesh know them. */
+typedef struct dt_arguments_name {
+    const dt_mesh *mesh;
+    uint64_t name;
+} dt_arguments_name;
+
 typedef struct dt_schedule {
     DT_LIST(dt_task) tasks;
     DT_LIST(dt_slot) slots;
     DT_LIST(dt_tensor) tensors;
     dt_arena arenas[DT_DEVICE_COUNT];
     uint64_t calls;
+    DT_LIST(dt_arguments_name) names; /* those that the present call has needed */
 } dt_schedule;
 
 /* Sets program->schedule from program->folded. */
