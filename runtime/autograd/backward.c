@@ -18,6 +18,11 @@ typedef struct slot {
     int64_t users;      /* edges from nodes that have not had their turn */
     bool reached;       /* by a gradient */
     DT_LIST(dt_flow) flows;
+    int64_t expected; /* flows that the node whose turn it is has made room for */
+
+    /* The first `examined` flows have been summed into the first `distinct`. */
+    int64_t examined;
+    int64_t distinct;
 } slot;
 
 struct dt_pass {
@@ -25,6 +30,7 @@ struct dt_pass {
     DT_LIST(int64_t) edges;
     int64_t turn;
     bool untidy; /* what the previous node sent is still to be summed and reduced */
+    int tidied;  /* how many of its inputs that has been done for */
     bool retain;
     bool collected; /* since the script last ran, so that there is no more garbage */
     dt_reducer reducer;
@@ -195,6 +201,7 @@ void dt_pass_close(dt_pass *pass) {
 
 static void remove_flow(slot *s, int64_t index) {
     dt_tensor_release(s->flows.items[index].grad);
+    s->examined = s->distinct = 0;
     s->flows.count--;
     memmove(s->flows.items + index, s->flows.items + index + 1,
             (size_t)(s->flows.count - index) * sizeof(dt_flow));
@@ -203,28 +210,45 @@ static void remove_flow(slot *s, int64_t index) {
 /* Whether the slot's last two flows are all that a derivative in bfloat16 still waits for. */
 static bool rounds_next(const slot *s) {
     const dt_node *node = s->node;
-    return s->users == 0 && s->flows.count == 2 && node->kind == DT_NODE_OP &&
-           !node->call.op->any_precision && node->spec->dtype == DT_BFLOAT16;
+    return s->users == 0 && s->distinct + s->flows.count - s->examined == 2 &&
+           node->kind == DT_NODE_OP && !node->call.op->any_precision &&
+           node->spec->dtype == DT_BFLOAT16;
 }
 
 /* Adds two flows that mean the same, if there are any. At a leaf all do. */
 static dt_status merge_one(slot *s, bool *merged) {
-    for (int64_t j = 1; j < s->flows.count; j++) {
-        for (dt_flow *a = s->flows.items, *b = a + j; a < b; a++) {
-            if (s->node->kind == DT_NODE_LEAF ||
-                (a->output == b->output && dt_same_partial_axes(a->partial, b->partial))) {
-                DT_TRY(dt_flow_add(a, b, rounds_next(s)));
-                remove_flow(s, j);
-                *merged = true;
-                return DT_OK;
-            }
+    dt_flow *flows = s->flows.items;
+    for (; !*merged && s->examined < s->flows.count; s->examined++) {
+        dt_flow *next = &flows[s->examined];
+        dt_flow *sum = flows;
+        while (
+            sum < flows + s->distinct && s->node->kind != DT_NODE_LEAF &&
+            !(sum->output == next->output && dt_same_partial_axes(sum->partial, next->partial))) {
+            sum++;
         }
+        if (sum < flows + s->distinct) {
+            DT_TRY(dt_flow_add(sum, next, rounds_next(s)));
+            dt_tensor_release(next->grad);
+            next->grad = NULL;
+            *merged = true;
+        } else {
+            dt_flow moved = *next;
+            next->grad = NULL;
+            flows[s->distinct++] = moved;
+        }
+    }
+    if (s->examined == s->flows.count) {
+        s->flows.count = s->examined = s->distinct;
     }
     return DT_OK;
 }
 
 static bool accumulates(const dt_node *node) {
     return node->kind == DT_NODE_OP && node->call.op->accumulates;
+}
+
+static bool overwrites(const dt_node *node) {
+    return node->kind == DT_NODE_OP && node->call.op->overwrites;
 }
 
 /* The gradient that the slot's first input has so far, if the node may add to it in place. */
@@ -251,12 +275,12 @@ static dt_status hand_on(dt_pass *pass, const slot *s, dt_chain *c, const dt_ope
         if (!input || !grads[i].tensor) {
             continue;
         }
-        dt_chain own = {.status = DT_LIST_RESERVE(&input->flows, i + 1)};
+        dt_chain own = {.status = DT_LIST_RESERVE(&input->flows, ++input->expected)};
         dt_operand grad = spec ? dt_gradient_unbroadcast(&own, grads[i], spec) : grads[i];
         flows[i].partial = spec && spec->mesh ? (dt_partial_axes){0} : partial;
         flows[i].output = node->kind == DT_NODE_OUTPUT ? node->output : 0;
-        flows[i].writable = i == 0 && accumulates(node);
-        flows[i].filled = flows[i].writable ? dt_extent_taken(node) : (dt_extent){0};
+        flows[i].writable = i == 0 && (accumulates(node) || overwrites(node));
+        flows[i].filled = i == 0 && accumulates(node) ? dt_extent_taken(node) : (dt_extent){0};
         if (grad.tensor && grad.tensor->spec->mesh && spec && !spec->mesh) {
             grad = dt_gradient_of_plain(&own, spec, grad, &flows[i].partial);
         }
@@ -267,7 +291,10 @@ static dt_status hand_on(dt_pass *pass, const slot *s, dt_chain *c, const dt_ope
     }
     for (int i = 0; flows && i < node->count; i++) {
         slot *input = input_of(pass, s, i);
-        if (flows[i].grad && c->status == DT_OK) {
+        if (input) {
+            input->expected = 0;
+        }
+        if (input && flows[i].grad && c->status == DT_OK) {
             input->flows.items[input->flows.count++] = flows[i];
             input->reached = true;
         } else {
@@ -309,7 +336,8 @@ static dt_status pass_through(dt_pass *pass, slot *s) {
     }
     dt_partial_axes partial = f->partial;
     if (node->kind == DT_NODE_OP) {
-        dt_gradient_derive(&c, node, dt_of(f->grad), so_far ? so_far->grad : NULL, grads);
+        dt_tensor *own = overwrites(node) && f->writable ? f->grad : NULL;
+        dt_gradient_derive(&c, node, dt_of(f->grad), so_far ? so_far->grad : own, grads);
         if (so_far && c.status == DT_OK && !grads[0].tensor) {
             dt_flow_note_part(so_far, dt_extent_taken(node));
         }
@@ -357,6 +385,7 @@ static dt_status end_turn(dt_pass *pass, slot *s) {
     }
     pass->turn++;
     pass->untidy = true;
+    pass->tidied = 0;
     return DT_OK;
 }
 
@@ -364,8 +393,8 @@ static dt_status end_turn(dt_pass *pass, slot *s) {
  * reducer. */
 static dt_status tidy_one(dt_pass *pass, bool *busy) {
     const slot *previous = &pass->slots.items[pass->turn - 1];
-    for (int i = 0; !*busy && i < previous->node->count; i++) {
-        slot *input = input_of(pass, previous, i);
+    while (!*busy && pass->tidied < previous->node->count) {
+        slot *input = input_of(pass, previous, pass->tidied);
         if (input) {
             DT_TRY(merge_one(input, busy));
         }
@@ -374,6 +403,7 @@ static dt_status tidy_one(dt_pass *pass, bool *busy) {
             *busy = true;
             DT_TRY(reduce_leaf(pass, input));
         }
+        pass->tidied += !*busy;
     }
     return DT_OK;
 }

@@ -141,6 +141,27 @@ static dt_status write_window(dt_tensor *window, unsigned dropped, const dt_oper
     return status == DT_OK ? finish_write(window, value) : status;
 }
 
+static dt_status add_pieces(const dt_work *work) {
+    const dt_tensor *sum = work->tensors[0];
+    if (dt_tensor_piece(sum)->numel == 0) {
+        return DT_OK;
+    }
+    dt_array terms[2];
+    dt_tensor_array(sum, &terms[0]);
+    dt_tensor_array(work->tensors[1], &terms[1]);
+    return sum->storage->device->map(DT_FORMULA_add, dt_math_dtype(terms->dtype), terms, terms);
+}
+
+dt_status dt_add_to_window(dt_tensor *window, dt_tensor *value) {
+    dt_tensor *term;
+    DT_TRY(dt_tensor_begin_write(window));
+    DT_TRY(dt_tensor_as(value, window->spec, &term));
+    dt_status status = dt_perform(
+        &(dt_work){DT_WORK_KERNEL, "add", add_pieces, {window, term}, .reads = 3, .writes = 1});
+    dt_tensor_release(term);
+    return status == DT_OK ? finish_write(window, &(dt_operand){.tensor = value}) : status;
+}
+
 dt_status dt_assign(dt_tensor *target, const dt_selector *selectors, int count,
                     const dt_operand *value) {
     unsigned dropped = 0;

@@ -8,6 +8,9 @@
 dt_status dt_assign(dt_tensor *target, const dt_selector *selectors, int count,
                     const dt_operand *value);
 
+/* window += value, for floats of one dtype, shape and mesh. The value moves to the window. */
+dt_status dt_add_to_window(dt_tensor *window, dt_tensor *value);
+
 /* One rank of a Partial sum or product holds a new value, and the others hold the identity. If this
  * rank is one of the others, gives that identity. */
 bool dt_holds_padding(const dt_spec *spec, dt_scalar *identity);

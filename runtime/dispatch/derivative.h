@@ -27,7 +27,8 @@ typedef struct dt_backward {
     dt_operand *grads;
 
     /* For a row that `accumulates`: what the first operand's other uses have given it, if that may
-     * be written to. A derivative that adds to it leaves grads[0] unset. */
+     * be written to. A derivative that adds to it leaves grads[0] unset.
+     * For a row that `overwrites`: `grad` itself, if that may be written to. */
     dt_tensor *so_far;
 } dt_backward;
 

@@ -168,6 +168,7 @@ typedef struct dt_op {
     bool any_precision;           /* the derivative takes a gradient of any float dtype */
     bool mixes_float16; /* it takes saved float16 values as they are, beside a float32 gradient */
     bool accumulates;   /* it makes a new tensor for the first operand, or adds to `so_far` */
+    bool overwrites;    /* it makes a new tensor for the first operand, or reuses `so_far` */
 
     /* Set when the row is added to the table. */
     const char *family;

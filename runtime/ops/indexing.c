@@ -22,9 +22,24 @@ static dt_status lie_alike(const dt_spec *a, const dt_spec *b, bool *alike) {
     return *alike && a->mesh ? dt_same_ownership(a, b, alike) : DT_OK;
 }
 
-/* Adds the gradient to its window of `so_far`, unless that would move data. The parts of a split
- * then share one tensor, where each would have filled and added a whole one. */
-static bool add_to_window(dt_backward *b, const dt_selector *selectors, int count) {
+/* Whether terms that lie as in `layout` can join a sum with no communication. */
+static bool can_join(const dt_spec *sum, const dt_spec *layout) {
+    bool can = sum->dtype == layout->dtype;
+    for (int axis = 0; axis < dt_spec_axes(sum); axis++) {
+        dt_placement lies = sum->placements[axis];
+        bool linear = lies.reduction == DT_SUM || lies.reduction == DT_AVG;
+        can = can && (lies.kind != DT_PARTIAL || linear) &&
+              (dt_same_placement(lies, layout->placements[axis]) ||
+               layout->placements[axis].kind == DT_REPLICATE);
+    }
+    return can;
+}
+
+/* Adds the gradient to its window of `so_far`, unless that would move more data than a new tensor
+ * of `layout` needs. The parts of a split then share one tensor, where each would have filled and
+ * added a whole one. */
+static bool add_to_window(dt_backward *b, const dt_spec *layout, const dt_selector *selectors,
+                          int count) {
     dt_chain *c = b->chain;
     dt_tensor *made = NULL;
     dt_operand window =
@@ -36,8 +51,12 @@ static bool add_to_window(dt_backward *b, const dt_selector *selectors, int coun
     dt_operand grad = dt_chain_reshape(c, b->grad, spec->ndim, spec->shape);
     bool alike = false;
     c->status = grad.tensor ? lie_alike(spec, grad.tensor->spec, &alike) : c->status;
-    if (c->status != DT_OK || !alike) {
+    if (c->status != DT_OK || !(alike || can_join(spec, layout))) {
         return false;
+    }
+    if (!alike) {
+        c->status = dt_add_to_window(window.tensor, grad.tensor);
+        return true;
     }
     dt_operand part =
         dt_chain_adopt(c, dt_tensor_alias(window.tensor, grad.tensor->spec, &made), &made);
@@ -64,7 +83,8 @@ static void derive_selection(dt_backward *b) {
     int count = 0;
     c->status = dt_selectors_of(b->call, layout.ndim, selectors, &count);
     bool stepped = count > 0 && selectors[count - 1].step > 1;
-    if (c->status != DT_OK || (b->so_far && !stepped && add_to_window(b, selectors, count))) {
+    if (c->status != DT_OK ||
+        (b->so_far && !stepped && add_to_window(b, &layout, selectors, count))) {
         return;
     }
     dt_operand target = b->grads[0] = dt_chain_full(c, &layout, dt_real(0));
@@ -84,16 +104,18 @@ static dt_status assign(const dt_call *call) {
     return dt_assign(call->arguments[0].tensor, selectors, count, &call->arguments[1]);
 }
 
+/* A loop that fills a tensor row by row passes one gradient along, and clears it row by row. */
 static void derive_assign(dt_backward *b) {
     dt_chain *c = b->chain;
     dt_operand selectors = *dt_argument_of(b->call, "selectors");
     if (b->wanted[1]) {
-        b->grads[1] = DT_DO(c, "index", b->grad, selectors);
+        dt_operand part = DT_DO(c, "index", b->grad, selectors);
+        b->grads[1] = b->so_far ? DT_DO(c, "clone", part) : part;
     }
     if (b->wanted[0]) {
-        b->grads[0] = DT_DO(c, "clone", b->grad);
+        b->grads[0] = b->so_far ? b->grad : DT_DO(c, "clone", b->grad);
     }
-    if (b->grads[0].tensor) {
+    if (b->grads[0].tensor && c->status == DT_OK) {
         c->status =
             assign(&(dt_call){b->call->op, DT_ARGUMENTS(b->grads[0], dt_number(0), selectors)});
     }
@@ -120,7 +142,8 @@ static dt_op rows[] = {
      .in_place = true,
      .write = assign,
      .derivative = derive_assign,
-     .any_precision = true},
+     .any_precision = true,
+     .overwrites = true},
 };
 
 DT_OPS("shape", rows)
