@@ -23,7 +23,20 @@ typedef struct peer {
 
 static peer *peers;
 static const void **chunks; /* scratch, one per rank */
-static dt_exchange *queue;
+
+/* The posted exchanges, oldest first. Those at the back mostly wait for those in front, so a turn
+ * looks at the front, and at all of them once the turns have saved up for it. */
+enum {
+    FRONT = 64
+};
+
+static struct {
+    dt_exchange *first;
+    dt_exchange **end;
+    int64_t length;
+    int64_t credit;
+} queue = {.end = &queue.first};
+
 static dt_report *report; /* with room for all ranks */
 
 /* The latest frame whose signature was wrong. */
@@ -54,7 +67,9 @@ dt_status dt_exchanges_open(void) {
 void dt_exchanges_give_up(dt_status status) {
     failure = status;
     snprintf(failure_text, sizeof failure_text, "%s", dt_last_error());
-    queue = NULL;
+    queue.first = NULL;
+    queue.end = &queue.first;
+    queue.length = 0;
 }
 
 dt_status dt_exchanges_failure(void) {
@@ -138,11 +153,9 @@ void dt_exchange_post(dt_exchange *exchange) {
     exchange->unfinished = exchange->lane_count + exchange->intake_count + 1;
     exchange->site = dt_context.call_site;
     if (failure == DT_OK) {
-        dt_exchange **end = &queue;
-        while (*end) {
-            end = &(*end)->next;
-        }
-        *end = exchange;
+        *queue.end = exchange;
+        queue.end = &exchange->next;
+        queue.length++;
     }
 }
 
@@ -279,9 +292,19 @@ static dt_status advance_intake(dt_exchange *exchange, dt_intake *intake, bool *
     return DT_OK;
 }
 
+static int64_t exchanges_in_turn(void) {
+    queue.credit += FRONT;
+    if (queue.credit < queue.length) {
+        return FRONT;
+    }
+    queue.credit = 0;
+    return queue.length;
+}
+
 /* One frame per lane and intake, so that a chunk is read while it is still in the cache. */
 dt_status dt_exchanges_advance(bool *moved) {
-    for (dt_exchange **link = &queue; *link;) {
+    dt_exchange **link = &queue.first;
+    for (int64_t left = exchanges_in_turn(); left > 0 && *link; left--) {
         dt_exchange *exchange = *link;
         if (exchange->after && exchange->after->unfinished) {
             link = &exchange->next;
@@ -299,6 +322,8 @@ dt_status dt_exchanges_advance(bool *moved) {
         } else {
             exchange->unfinished = 0;
             *link = exchange->next;
+            queue.end = *link ? queue.end : link;
+            queue.length--;
             *moved = true;
         }
     }

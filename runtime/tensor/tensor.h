@@ -23,6 +23,7 @@ typedef struct dt_storage {
     bool filled; /* it has its memory, even if that is none */
     int32_t references;
     int32_t transfers;      /* unfinished transfers that read or write it */
+    int32_t incoming;       /* those of them that write it */
     uint64_t version;       /* counts writes */
     uint64_t local_version; /* counts those through a plain tensor, which other ranks cannot see */
     struct dt_mirror *mirror;

@@ -22,8 +22,14 @@ typedef struct started_transfer {
     bool agreed; /* as in dt_work */
 } started_transfer;
 
-/* Those that nobody waited for. One that failed stays, so that its result can never be read. */
+/* Those that nobody waited for, oldest first, which is nearly the order in which they arrive. One
+ * that failed stays, so that its result can never be read. */
 static started_transfer *in_flight;
+static started_transfer **in_flight_end = &in_flight;
+
+enum {
+    MOST_POLLED = 64 /* of those that have not arrived */
+};
 
 dt_signature dt_transfer_signature(const dt_plan *plan, const dt_tensor *from) {
     /* A rank outside the source's mesh may have skipped the calls that its identity comes from. */
@@ -139,9 +145,11 @@ static void release_buffers(const started_transfer *t) {
 static void remove_transfer(started_transfer **link) {
     started_transfer *t = *link;
     *link = t->next;
+    in_flight_end = *link ? in_flight_end : link;
     release_buffers(t);
     t->from->storage->transfers--;
     t->to->storage->transfers--;
+    t->to->storage->incoming--;
     dt_tensor_release(t->from);
     dt_tensor_release(t->to);
     free(t);
@@ -162,16 +170,17 @@ static dt_status start_async(dt_tensor *from, dt_tensor *to, bool agreed) {
     if (!t) {
         return dt_no_memory();
     }
-    *t = (started_transfer){.next = in_flight,
-                            .from = dt_tensor_retain(from),
-                            .to = dt_tensor_retain(to),
-                            .agreed = agreed};
+    *t = (started_transfer){
+        .from = dt_tensor_retain(from), .to = dt_tensor_retain(to), .agreed = agreed};
     from->storage->transfers++;
     to->storage->transfers++;
-    in_flight = t;
+    to->storage->incoming++;
+    started_transfer **link = in_flight_end;
+    *link = t;
+    in_flight_end = &t->next;
     dt_status status = start(t);
     if (status != DT_OK || !(t->links || t->batch)) {
-        remove_transfer(&in_flight);
+        remove_transfer(link);
     } else if (t->links) {
         dt_transfers_poll();
     }
@@ -226,7 +235,8 @@ dt_status dt_transfers_finish(const dt_storage *storage, bool readers) {
         return dt_invalid("this tensor's values were lost when communication was cut short by an "
                           "earlier error or interrupt; make it again");
     }
-    for (started_transfer **link = &in_flight; storage->transfers && *link;) {
+    const int32_t *awaited = readers ? &storage->transfers : &storage->incoming;
+    for (started_transfer **link = &in_flight; *awaited && *link;) {
         const started_transfer *t = *link;
         if (t->to->storage == storage || (readers && t->from->storage == storage)) {
             DT_TRY(wait_for(t));
@@ -263,11 +273,13 @@ void dt_transfers_poll(void) {
         return;
     }
     dt_exchanges_poll();
-    for (started_transfer **link = &in_flight; *link;) {
+    int waiting = 0;
+    for (started_transfer **link = &in_flight; *link && waiting < MOST_POLLED;) {
         if (has_arrived(*link) && wait_for(*link) == DT_OK) {
             remove_transfer(link);
         } else {
             link = &(*link)->next;
+            waiting++;
         }
     }
 }
