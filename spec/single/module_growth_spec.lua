@@ -28,6 +28,18 @@ local WORK = {
     local list = nn.ModuleList()
     for _ = 1, count do list:append(nn.ReLU()):get(-1) end
   end},
+  {"removing from the front", function(model, count)
+    for i = 0, count - 1 do model[tostring(i)] = nil end
+    assert.equal(0, model:size())
+  end},
+  {"as many hooks on one module, added, run and removed", function(model, count)
+    local handles, runs, layer, x = {}, 0, model:get(0), dt.ones {1}
+    for i = 1, count do handles[i] = layer:register_forward_hook(function() runs = runs + 1 end) end
+    layer(x)
+    for i = 1, count - 1 do handles[i]:remove() end
+    layer(x)
+    assert(runs == count + 1)
+  end},
   {"a plan that names every layer", function(model, count)
     local plan = {}
     for i = 0, count - 1 do plan[tostring(i)] = dt.parallel.Colwise() end

@@ -107,6 +107,7 @@ end
 
 local function list(state)
   local listing = {}
+  state.pre_hooks.used, state.hooks.used = true, true -- so that a change replaces them
   for i, key in ipairs(SETTINGS) do
     listing[i] = state[key] or false
   end

@@ -14,6 +14,7 @@ local unordered = require "dtlua.base.unordered"
 ---@field name string
 ---@field kind "parameter"|"buffer"|"module"
 ---@field slot dtlua.nn.Slot? of a parameter or buffer
+---@field position integer? where it was put in its module's fields
 ---@field transient boolean? for a buffer that state_dict leaves out
 
 ---What lies behind a module, out of its user's reach.
@@ -22,12 +23,13 @@ local unordered = require "dtlua.base.unordered"
 ---@field class dtlua.nn.Module
 ---@field class_name string
 ---@field fields dtlua.nn.Field[] in the order of their first assignment
+---@field gapped (dtlua.nn.Field|false)[]? stands in for `fields` from a removal until they are next read
 ---@field by_name table<string, dtlua.nn.Field>
 ---@field values table<string, any> child modules and ordinary values
 ---@field parents dtlua.nn.Parents? those that were given it as a child
 ---@field listed dtlua.nn.ChildList?
----@field pre_hooks dtlua.nn.Hook[]
----@field hooks dtlua.nn.Hook[]
+---@field pre_hooks dtlua.nn.HookList
+---@field hooks dtlua.nn.HookList
 ---@field around function? runs each of its calls, if hooks.surround has given it something to do
 ---@field method (fun(name: string, method: function): function)? what its methods read as, once it is sharded
 ---@field replay function? runs what its calls gave to dt.recompute, the second time
@@ -104,9 +106,9 @@ function fields.register(state, name, kind, slot)
   end
   local field = state.by_name[name]
   if not field then
-    field = {name = name, kind = kind}
-    state.by_name[name] = field
-    table.insert(state.fields, field)
+    local all = state.gapped or state.fields
+    field = {name = name, kind = kind, position = #all + 1}
+    state.by_name[name], all[field.position] = field, field
   end
   if field.slot ~= slot then release(field) end
   field.kind, field.slot, state.values[name] = kind, slot, nil
@@ -133,12 +135,29 @@ function fields.child_names(state)
   return listed and listed.count == #all and listed.last == all[#all] and listed.names or list_children(state)
 end
 
-local function remove(state, field)
-  local position = #state.fields
-  while state.fields[position] ~= field do
-    position = position - 1
+local function close_gaps(state)
+  local all = {}
+  for _, field in ipairs(state.gapped or state.fields) do
+    if field then all[#all + 1], field.position = field, #all + 1 end
   end
-  table.remove(state.fields, position)
+  setmetatable(state, nil)
+  state.fields, state.gapped = all, nil
+  return all
+end
+
+local WITH_GAPS = {__index = function(state, key) return key == "fields" and close_gaps(state) or nil end}
+
+-- Any but the last field leaves a gap, so that many removals in a row move the others only once.
+local function remove(state, field)
+  local all = state.gapped or state.fields
+  if all[field.position] ~= field then all = close_gaps(state) end -- a recomputation has put older fields back
+  if field.position == #all then
+    all[#all] = nil
+  else
+    all[field.position] = false
+    state.fields, state.gapped = nil, all
+    setmetatable(state, WITH_GAPS)
+  end
   release(field)
   state.by_name[field.name], state.values[field.name] = nil, nil
 end

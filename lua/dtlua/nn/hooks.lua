@@ -18,23 +18,57 @@ local hooks = {}
 ---@field fn function
 ---@field reach "forward"? a plan's hook also runs for `module:forward(...)`
 
----Adds a hook. The list is replaced, never edited, so a hook may add or remove hooks while it runs.
+---A list that a call or a snapshot has used never changes, so a hook may add or remove hooks while it runs.
+---@class dtlua.nn.HookList
+---@field [integer] dtlua.nn.Hook
+---@field used boolean?
+---@field removed table<dtlua.nn.Hook, true>? those that no longer count, and that its next use takes out
+
+---@param list dtlua.nn.HookList
+local function take_out_removed(list)
+  local count, removed = 0, list.removed or {}
+  for i = 1, #list do
+    local hook = list[i]
+    list[i] = nil
+    if not removed[hook] then count, list[count + 1] = count + 1, hook end
+  end
+  list.removed = nil
+end
+
+---@param list dtlua.nn.HookList
+---@return dtlua.nn.HookList
+local function use(list)
+  if list.removed then take_out_removed(list) end
+  list.used = true
+  return list
+end
+
+---@return dtlua.nn.HookList
+local function editable(state, name)
+  if state[name].used then
+    local copy = {}
+    for i, hook in ipairs(use(state[name])) do copy[i] = hook end
+    state[name] = copy
+  end
+  return state[name]
+end
+
+---Adds a hook.
 ---@param state dtlua.nn.State
 ---@param list "pre_hooks"|"hooks"
 ---@param fn function
 ---@param reach "forward"?
 ---@return dtlua.nn.HookHandle
 function hooks.add(state, list, fn, reach)
-  local entry, grown = {fn = fn, reach = reach}, {unpack(state[list])}
-  table.insert(grown, entry)
-  state[list] = grown
+  local hook = {fn = fn, reach = reach}
+  table.insert(editable(state, list), hook)
   return {
     remove = function()
-      local rest = {}
-      for _, other in ipairs(state[list]) do
-        if other ~= entry then table.insert(rest, other) end
-      end
-      state[list] = rest
+      local edited = editable(state, list)
+      edited.removed = edited.removed or {}
+      edited.removed[hook] = true
+      -- A hook that is removed at once, as in a loop, must not pile up.
+      while edited.removed[edited[#edited]] do edited.removed[table.remove(edited)] = nil end
     end,
   }
 end
@@ -71,11 +105,11 @@ local function gather(...)
   return count, count > 1 and {...} or (...)
 end
 
----@param lists {pre_hooks: dtlua.nn.Hook[], hooks: dtlua.nn.Hook[]}
+---@param lists {pre_hooks: dtlua.nn.HookList, hooks: dtlua.nn.HookList}
 local function call_with_hooks(module, state, lists, forward, inputs)
-  inputs = unrolled.fold(#lists.pre_hooks, run_pre_hook, inputs, lists.pre_hooks, module, state)
+  inputs = unrolled.fold(#use(lists.pre_hooks), run_pre_hook, inputs, lists.pre_hooks, module, state)
   local count, given = gather(forward(module, unpack_list(inputs)))
-  local output = unrolled.fold(#lists.hooks, run_hook, given, lists.hooks, module, inputs)
+  local output = unrolled.fold(#use(lists.hooks), run_hook, given, lists.hooks, module, inputs)
   if count ~= 1 and rawequal(output, given) then -- a hook may still have added to the list
     return unrolled.unpack(output, count > 1 and math.max(count, unrolled.maxn(output)) or 0)
   end
@@ -123,7 +157,7 @@ end
 function hooks.call_forward(module, state, method, ...)
   local lists = {pre_hooks = {}, hooks = {}}
   for _, name in ipairs {"pre_hooks", "hooks"} do
-    for _, hook in ipairs(state[name]) do
+    for _, hook in ipairs(use(state[name])) do
       if hook.reach then table.insert(lists[name], hook) end
     end
   end
