@@ -11,7 +11,7 @@ RUNNER = $(DTLUA) -n 1 --device cpu spec/support/runner.lua $(if $(RANKS),--rank
 
 SANITIZERS = -fsanitize=address,undefined -fno-sanitize-recover=all
 
-.PHONY: test test-full test-models test-sanitize test-cuda-emulated test-programs
+.PHONY: test test-full test-models test-sanitize test-growth test-cuda-emulated test-programs
 
 $(TEST_PROGRAMS): %: %.o $(OBJECTS)
 	@echo "link $@"
@@ -47,5 +47,23 @@ endif
 test-sanitize:
 	@$(MAKE) --no-print-directory test SANITIZE=1 BUILD=$(BUILD)/sanitize \
 		CFLAGS="-O1 -g -fno-omit-frame-pointer $(SANITIZERS)"
+
+# A copy of the library that counts the basic blocks it runs. Kernels and waits are left out.
+COUNTED_SOURCES = $(filter-out runtime/device/% runtime/comm/% runtime/io/%,$(SOURCES))
+COUNTED_OBJECTS = $(COUNTED_SOURCES:%.c=$(BUILD)/counted/%.o)
+
+$(BUILD)/counted/%.o: %.c $(BUILD)/%.o
+	@mkdir -p $(@D)
+	@$(CC) $(COMPILE_FLAGS) -fsanitize-coverage=trace-pc -c $< -o $@
+
+$(BUILD)/counted/libdtlua.so: spec/growth/count_steps.c $(COUNTED_OBJECTS) \
+		$(filter-out $(COUNTED_SOURCES:%.c=$(BUILD)/%.o),$(OBJECTS))
+	@echo "link $@"
+	@$(CC) -shared $(COMPILE_FLAGS) $(CFLAGS) $(LDFLAGS) -Wl,-z,nodelete,--wrap,dt_cpu_allocate \
+		-o $@ $^ $(LIBRARIES)
+
+test-growth: setup
+	@$(MAKE) $(SUBMAKE_FLAGS) --silent CUDA=0 all $(BUILD)/counted/libdtlua.so
+	@$(subst /libdtlua.so,/counted/libdtlua.so,$(RUNNER)) --ranks 2 spec/growth
 
 -include $(TEST_PROGRAMS:=.d)
