@@ -7,11 +7,18 @@ static bool has_operand(const dt_call *call, int position) {
            dt_is_given(&call->arguments[position]);
 }
 
+static bool has_same_shape(const dt_array *a, const dt_array *b) {
+    bool same = a->ndim == b->ndim;
+    for (int d = 0; same && d < a->ndim; d++) {
+        same = a->shape[d] == b->shape[d];
+    }
+    return same;
+}
+
+/* Some rows have reordered the inputs, so those no longer go with `pieces`. */
 static dt_status apply(dt_launch *work, dt_formula formula, int count) {
     for (int i = 0; i < count; i++) {
-        const dt_piece *piece = work->pieces[i];
-        if (!piece || piece->ndim != work->results->ndim ||
-            piece->numel != work->result_piece->numel) {
+        if (!has_same_shape(&work->inputs[i], work->results)) {
             dt_array_broadcast(&work->inputs[i], work->results->ndim, work->results->shape);
         }
     }
