@@ -179,6 +179,9 @@ double dt_work_flops(const dt_work *work, const dt_piece *pieces) {
         return 0;
     }
     unpacked_call u = {0};
+    for (int i = 0; i < DT_MAX_PARAMETERS; i++) {
+        u.arguments[i] = dt_none(); /* which a tensor stays, since a priced work has only pieces */
+    }
     unpack(work, &u);
     for (int i = -packed->op->result_count; i < u.call.count; i++) {
         dt_array *array =
