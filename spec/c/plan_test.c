@@ -4,6 +4,7 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "base/cache.h"
 #include "reshard/plan.h"
 #include "reshard/route.h"
 
@@ -395,6 +396,34 @@ static void check_all_reduce_traffic(int32_t ranks) {
             2 * shape[1] / ranks * (ranks - 1));
 }
 
+/* A window holds what the whole tensor's piece holds of it, and finds each index both ways. */
+static void check_window(const dt_mesh *mesh) {
+    int list[200];
+    int64_t size = pick(DT_COUNT(list));
+    const dt_spec *whole = random_spec(mesh, 1, &size);
+    int position = pick(mesh->size);
+    int count = indices_on(whole, position, 0, list);
+    dt_spec window = *whole;
+    int64_t before = pick((int)size + 1);
+    window.shape[0] = pick((int)(size - before) + 1);
+    window.margins[0] = (dt_margins){before, size - before - window.shape[0]};
+    dt_piece piece;
+    REQUIRE(dt_piece_init(&piece, &window, position) == DT_OK);
+    int64_t local = 0;
+    for (int global = 0, i = 0; global < window.shape[0]; global++) {
+        while (i < count && list[i] < before + global) {
+            i++;
+        }
+        bool held = i < count && list[i] == before + global;
+        REQUIRE(dt_piece_count_below(&piece, 0, global) == local);
+        REQUIRE(dt_piece_local_index(&piece, 0, global) == (held ? local : -1));
+        REQUIRE(!held || dt_piece_global_index(&piece, 0, local) == global);
+        local += held;
+    }
+    REQUIRE(piece.numel == local);
+    dt_piece_destroy(&piece);
+}
+
 int main(void) {
     const char *full = getenv("DTLUA_TEST_FULL");
     int cases = full && *full == '1' ? 100000 : 5000;
@@ -405,9 +434,12 @@ int main(void) {
         const dt_mesh *mesh = random_mesh(ranks);
         const dt_spec *from = random_spec(mesh, ndim, shape);
         check_move(ranks, from, random_spec(pick(3) ? mesh : random_mesh(ranks), ndim, shape));
+        situation = "a window";
+        check_window(random_mesh(8));
         situation = "";
         dt_plans_sweep();
         dt_specs_sweep();
+        REQUIRE(dt_caches.bytes == 0);
     }
     for (int kind = 0; kind < DT_COUNT(collectives_seen); kind++) {
         REQUIRE(collectives_seen[kind] > 20);

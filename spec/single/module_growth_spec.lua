@@ -79,6 +79,26 @@ it("a list's positions follow the removal and replacement of its children", func
   assert.same({3, true}, {list:size(), list:get(0) == new})
 end)
 
+it("hooks that are added or removed during a call count from the next one", function()
+  local module, order, handles = nn.ReLU(), {}, {}
+  local function add(name, action)
+    handles[name] = module:register_forward_hook(function()
+      table.insert(order, name)
+      if action then action() end
+    end)
+  end
+  add("a", function()
+    handles.a:remove()
+    handles.c:remove()
+    add("e")
+  end)
+  for _, name in ipairs {"b", "c", "d"} do add(name) end
+  handles.b:remove()
+  handles.b:remove()
+  for _ = 1, 2 do module(dt.ones {1}) end
+  assert.same({"a", "c", "d", "d", "e"}, order)
+end)
+
 it("a sharded method costs the same for a table of any size", function()
   local Lookup, words = nn.Module:extend("Lookup"), {}
   function Lookup.find(_, list, i) return list[i] end
