@@ -32,6 +32,11 @@ DT_API dt_status dt_graph_locate(const char *call, const char *line);
 DT_API dt_status dt_capture_describe(const struct dt_program *program, int32_t stage, int32_t rank,
                                      const char **text);
 
+DT_API double dt_capture_bytes(const struct dt_program *program);
+
+/* Frees most of a program, which must not be eligible afterwards. */
+DT_API void dt_capture_retire(struct dt_program *program);
+
 DT_API void dt_capture_free(struct dt_program *program);
 
 #endif

@@ -107,6 +107,14 @@ dt_status dt_capture_describe(const dt_program *program, int32_t stage, int32_t 
     return DT_OK;
 }
 
+double dt_capture_bytes(const dt_program *program) {
+    return (double)dt_program_bytes(program);
+}
+
+void dt_capture_retire(dt_program *program) {
+    dt_program_retire(program);
+}
+
 void dt_capture_free(dt_program *program) {
     dt_program_destroy(program);
 }

@@ -5,10 +5,7 @@
 #include "ir/schedule.h"
 #include "tensor/transfer.h"
 
-void dt_program_destroy(dt_program *program) {
-    if (!program) {
-        return;
-    }
+void dt_program_retire(dt_program *program) {
     dt_schedule_destroy(program->schedule);
     for (int64_t i = 0; i < program->buffers.count; i++) {
         dt_tensor_release(program->buffers.items[i].anchor);
@@ -18,21 +15,46 @@ void dt_program_destroy(dt_program *program) {
         dt_node_release(program->leaves.items[i].leaf);
         dt_tensor_release(program->leaves.items[i].object);
     }
-    for (int64_t i = 0; i < program->specs.count; i++) {
-        dt_spec_release(program->specs.items[i]);
-    }
     free(program->buffers.items);
     free(program->traced.items);
     free(program->folded.items);
-    free(program->arguments.items);
     free(program->results.items);
     free(program->leaves.items);
     free(program->streams.items);
     free(program->shared.items);
     free(program->leftovers.items);
     free((void *)program->updates.items);
+    dt_program rest = {.group = program->group, .name = program->name};
+    rest.arguments = program->arguments;
+    rest.specs = program->specs;
+    *program = rest;
+}
+
+void dt_program_destroy(dt_program *program) {
+    if (!program) {
+        return;
+    }
+    dt_program_retire(program);
+    for (int64_t i = 0; i < program->specs.count; i++) {
+        dt_spec_release(program->specs.items[i]);
+    }
+    free(program->arguments.items);
     free((void *)program->specs.items);
     free(program);
+}
+
+#define BYTES_OF(list) ((size_t)(list).count * sizeof *(list).items)
+
+size_t dt_program_bytes(const dt_program *program) {
+    const dt_schedule *schedule = program->schedule;
+    size_t bytes =
+        BYTES_OF(program->buffers) + BYTES_OF(program->traced) + BYTES_OF(program->folded);
+    for (int64_t i = 0; i < program->graph.operations.count; i++) {
+        bytes += program->graph.operations.items[i]->bytes;
+    }
+    return schedule ? bytes + BYTES_OF(schedule->tasks) + BYTES_OF(schedule->slots) +
+                          BYTES_OF(schedule->tensors)
+                    : bytes;
 }
 
 dt_status dt_program_add_buffer(dt_program *program, dt_buffer buffer, int32_t *index) {

@@ -122,6 +122,12 @@ typedef struct dt_program {
 
 void dt_program_destroy(dt_program *program);
 
+/* Frees all but what a rank needs to tell its process group that it cannot replay the program. */
+void dt_program_retire(dt_program *program);
+
+/* About how much host memory the recording takes, apart from tensors. */
+size_t dt_program_bytes(const dt_program *program);
+
 dt_status dt_program_add_buffer(dt_program *program, dt_buffer buffer, int32_t *index);
 dt_status dt_program_hold_spec(dt_program *program, const dt_spec *spec);
 

@@ -22,6 +22,7 @@ local C, check, each = native.C, native.check, unrolled.each
 local OP = "capture"
 local MOST_VARIANTS = 16
 local MOST_GUARDED = 250000 -- values in the snapshots of all variants, which bounds their memory
+local MOST_OLD_BYTES = 256 * 2 ^ 20 -- in all variants but the two latest
 local LONG_STREAK = 8 -- calls in a row that record; gradients and state that come into being take fewer
 local Handles = ffi.typeof("dt_handle[?]")
 
@@ -86,11 +87,15 @@ local function add_variant(own, variant)
     own.variants[MOST_VARIANTS + 1] = nil
     C.dt_capture_free(ffi.gc(oldest.program, nil))
   end
-  local guarded = 0
+  local guarded, old_bytes = 0, 0
   for i, kept in ipairs(own.variants) do
     own.programs[i - 1] = kept.program
     guarded = guarded + (kept.guard.snapshot and #kept.guard.snapshot.entries or 0)
-    if guarded > MOST_GUARDED then kept.guard = {} end -- it keeps its position, which all ranks share
+    old_bytes = old_bytes + (i > 2 and C.dt_capture_bytes(kept.program) or 0)
+    if guarded > MOST_GUARDED or old_bytes > MOST_OLD_BYTES then
+      kept.guard = {} -- it keeps its position, which all ranks share
+      if i > 1 then C.dt_capture_retire(kept.program) end
+    end
   end
   own.latest = variant
 end

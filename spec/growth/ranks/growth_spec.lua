@@ -164,3 +164,17 @@ describe("the caches stay within 16 MiB, and a little more, with ever new", func
   check("windows of many ranges each", 1000, function(i) x[{{i, 16384}}] = 0 end)
   check("plans of many ranges each", 300, function(i) return x[{{i, 16384}}] end)
 end)
+
+it("a program gives up its older recordings when they are large, even on one rank only", function()
+  local x = ones({2}, ROWS)
+  local program = dt.capture(function(y, offset)
+    local own = dt.zeros {}
+    for _ = 1, dt.rank() == 0 and 15000 or 1 do own:add_(1) end
+    return y + offset, own
+  end)
+  for call = 1, 24 do program(x, math.ceil(call / 2)) end
+  for _, offset in ipairs {12, 11, 10} do assert.same({offset + 1, offset + 1}, program(x, offset):tolist()) end
+  assert.equal(12, program.recordings)
+  assert.same({2, 2}, program(x, 1):tolist())
+  assert.equal(13, program.recordings)
+end)
