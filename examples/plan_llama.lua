@@ -47,7 +47,7 @@ end
 function Stage:forward(x)
   x = self.first and self.embed(x) or x
   for _, block in ipairs(self.layers:children()) do
-    x = block(x, nil, 0)
+    x = block(x, nil, {start = 0})
   end
   return self.last and self.head(self.norm(x)) or x
 end
