@@ -126,8 +126,11 @@ void dt_gradient_derive(dt_chain *c, const dt_node *node, dt_operand grad, dt_te
     }
     dt_context.observers.call = observer;
     if (observer && c->status == DT_OK) {
+        bool has_added = so_far && !grads[0].tensor;
+        grads[0] = has_added ? dt_of(so_far) : grads[0];
         c->status = observer(&(dt_called){
             DT_CALL_DERIVATIVE, &call, grads, call.count, {grad.tensor, result.tensor}});
+        grads[0] = has_added ? dt_of(NULL) : grads[0];
     }
     free(operands);
 }

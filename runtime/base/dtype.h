@@ -60,7 +60,8 @@ const char *dt_reduction_name(dt_reduction reduction);
 /* A number on the host. Bools and integers use `integer`; the other kinds `real` and `imag`.
  * An integer zero keeps its sign in `real`, since Lua cannot tell -0.0 from a whole number. */
 typedef struct dt_scalar {
-    dt_kind kind;
+    int64_t
+        kind; /* a dt_kind; this wide so that there is no padding, since graphs compare the bytes */
     int64_t integer;
     double real;
     double imag;

@@ -52,3 +52,14 @@ void dt_table_sweep(dt_table *table, bool (*discard)(dt_entry *entry)) {
         }
     }
 }
+
+static bool discard(dt_entry *entry) {
+    free(entry);
+    return true;
+}
+
+void dt_table_destroy(dt_table *table) {
+    dt_table_sweep(table, discard);
+    free((void *)table->buckets);
+    *table = (dt_table){0};
+}

@@ -28,4 +28,7 @@ dt_status dt_table_insert(dt_table *table, dt_entry *entry);
 /* Removes the entries for which `discard` returns true. It may free them. */
 void dt_table_sweep(dt_table *table, bool (*discard)(dt_entry *entry));
 
+/* Frees the table, and its entries, each of which is a block from malloc. */
+void dt_table_destroy(dt_table *table);
+
 #endif

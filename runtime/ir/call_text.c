@@ -64,7 +64,7 @@ void dt_print_arguments(FILE *out, const dt_call *call, const int64_t *numbers,
             continue;
         }
         fputs(shown++ ? ", " : " ", out);
-        if (!dt_is_operand(parameter) || parameter->keyword) {
+        if (!dt_is_operand(parameter) || parameter->keyword || parameter->optional) {
             fprintf(out, "%s=", parameter->name);
         }
         if (numbers[i] >= 0) {

@@ -62,11 +62,6 @@ static dt_status remember(printer *p, const dt_view *view, int64_t number) {
     return status;
 }
 
-static bool discard(dt_entry *entry) {
-    free(entry);
-    return true;
-}
-
 static void print_type(printer *p, const dt_spec *spec) {
     fprintf(p->out, " %s%s", dt_dtype_name(spec->dtype),
             dt_shape_text((int)spec->ndim, spec->shape).chars);
@@ -142,12 +137,13 @@ static dt_status print_notes(const printer *p, const dt_instruction *next, bool 
 static dt_status print_results(printer *p, const dt_view *views, int results, bool is_new) {
     for (int i = 0; !is_new && i < results; i++) {
         int64_t number;
-        DT_TRY(name(p, &views[i], &number));
+        DT_TRY(views[i].spec ? name(p, &views[i], &number) : DT_OK);
     }
     int shown = 0;
     for (int i = 0; i < results; i++) {
         if (views[i].spec) {
-            DT_TRY(is_new ? remember(p, &views[i], p->numbered++) : DT_OK);
+            bool is_alias = p->stage == DT_TRACED && find(p, &views[i]);
+            DT_TRY(is_new && !is_alias ? remember(p, &views[i], p->numbered++) : DT_OK);
             fprintf(p->out, "%s%%%" PRId64, shown++ ? ", " : "", find(p, &views[i])->number);
         }
     }
@@ -204,8 +200,9 @@ static dt_status print_call(printer *p, const dt_ir_operation *operation, const 
         numbers[i] = -1;
         DT_TRY(views[i].spec ? name(p, &views[i], &numbers[i]) : DT_OK);
     }
-    DT_TRY(print_results(p, views, results, operation->call != DT_CALL_IN_PLACE));
     bool is_derivative = operation->call == DT_CALL_DERIVATIVE;
+    bool has_added = is_derivative && operation->op->accumulates && views->spec && find(p, views);
+    DT_TRY(print_results(p, views, results, operation->call != DT_CALL_IN_PLACE && !has_added));
     dt_call call = dt_ir_call(operation, room);
     if (is_derivative) {
         fprintf(p->out, "derivative of %s %%%" PRId64, call.op->name, numbers[results]);
@@ -308,8 +305,7 @@ dt_status dt_program_describe(const dt_program *program, dt_stage stage, int32_t
         status = dt_no_memory();
     }
     free(p.first);
-    dt_table_sweep(&p.values, discard);
-    free((void *)p.values.buckets);
+    dt_table_destroy(&p.values);
     if (status == DT_OK) {
         written[length - 1] = '\0';
         *text = written;

@@ -19,11 +19,6 @@ static void *details_of(const dt_ir_operation *operation) {
     return (void *)(operation->views + operation->view_count);
 }
 
-static bool discard(dt_entry *entry) {
-    free(entry);
-    return true;
-}
-
 void dt_ir_destroy(dt_ir *graph) {
     for (int64_t i = 0; i < graph->operations.count; i++) {
         for (int j = 0; j < graph->operations.items[i]->view_count; j++) {
@@ -33,10 +28,8 @@ void dt_ir_destroy(dt_ir *graph) {
             }
         }
     }
-    dt_table_sweep(&graph->known, discard);
-    dt_table_sweep(&graph->sites, discard);
-    free((void *)graph->known.buckets);
-    free((void *)graph->sites.buckets);
+    dt_table_destroy(&graph->known);
+    dt_table_destroy(&graph->sites);
     free((void *)graph->operations.items);
     free(graph->nodes.items);
     free(graph->buffers.items);
@@ -137,7 +130,7 @@ static dt_status add_operation(dt_ir *graph, const dt_ir_operation *draft, dt_en
 
 static dt_status end(dt_ir *graph, dt_ir_operation *draft) {
     const char *key = (const char *)draft + KEY_START;
-    size_t bytes = draft->bytes - KEY_START;
+    size_t bytes = draft->bytes - KEY_START - (draft->serial ? draft->work.detail_bytes : 0);
     draft->entry.hash = dt_hash(key, bytes, 0);
     dt_entry *entry = dt_table_chain(&graph->known, draft->entry.hash);
     while (entry && (((dt_ir_operation *)entry)->bytes != draft->bytes ||
@@ -173,11 +166,8 @@ static dt_status add_call(const dt_called *called) {
     for (int i = 0; i < call->count; i++) {
         const dt_operand *argument = &call->arguments[i];
         set_view(recording, &draft->views[first + i], argument->tensor);
-        if (!argument->tensor) { /* field by field, so that the padding stays zero */
-            scalars[i].kind = argument->scalar.kind;
-            scalars[i].integer = argument->scalar.integer;
-            scalars[i].real = argument->scalar.real;
-            scalars[i].imag = argument->scalar.imag;
+        if (!argument->tensor) {
+            scalars[i] = argument->scalar;
         }
     }
     dt_lists_store(call, (int64_t *)(scalars + call->count));
@@ -206,7 +196,8 @@ dt_status dt_ir_add_work(dt_ir *graph, const dt_work *work) {
     draft->work.run = work->run;
     draft->work.reads = work->reads;
     draft->work.writes = work->writes;
-    draft->serial = graph->replayable && work->kind == DT_WORK_UPDATE ? graph->work_count : 0;
+    bool repeats = bytes == 0 || work->kind == DT_WORK_KERNEL || work->kind == DT_WORK_TRANSFER;
+    draft->serial = repeats ? 0 : graph->work_count + 1;
     draft->inner = !dt_context.observers.call;
     draft->implicit = dt_context.implicit_work;
     for (int i = 0; i < count; i++) {

@@ -50,7 +50,7 @@ typedef struct dt_ir_operation {
     const dt_ir_site *site; /* or NULL */
     const dt_op *op;        /* of a call */
     dt_work work;           /* without its tensors and details: see dt_ir_work */
-    int64_t serial;         /* sets apart an optimizer step, whose details a replay changes */
+    int64_t serial; /* unless 0, it is never shared: an optimizer step, a draw or an upload */
     bool inner;
     bool implicit;
 

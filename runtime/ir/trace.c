@@ -240,23 +240,16 @@ dt_status dt_trace_pause(void) {
     return DT_OK;
 }
 
-static bool discard(dt_entry *entry) {
-    free(entry);
-    return true;
-}
-
 void dt_trace_abandon(void) {
     stop_observing();
     dt_record_fence(false);
     dt_program_destroy(trace.program);
-    dt_table_sweep(&trace.sightings, discard);
-    dt_table_sweep(&trace.leaves, discard);
+    dt_table_destroy(&trace.sightings);
+    dt_table_destroy(&trace.leaves);
     for (int64_t i = 0; i < trace.arguments.count; i++) {
         dt_tensor_release(trace.arguments.items[i]);
     }
     first_binding += trace.bindings;
-    free((void *)trace.sightings.buckets);
-    free((void *)trace.leaves.buckets);
     free(trace.spans.items);
     free(trace.checks.items);
     free((void *)trace.arguments.items);

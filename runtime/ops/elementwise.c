@@ -311,7 +311,9 @@ static void derive_clamp(dt_backward *b) {
     dt_operand over = is_below(b, Z, X);
     dt_operand crossed = b->wanted[1] || b->wanted[2] ? is_below(b, Z, Y) : dt_whole(0);
     GRADIENT(0, EXCEPT_WHERE(DO("logical_or", under, over)));
-    GRADIENT(1, WHERE(DO("logical_and", under, DO("logical_not", crossed))));
+    dt_operand in_order =
+        crossed.tensor ? DO("logical_not", crossed) : dt_whole(!crossed.scalar.integer);
+    GRADIENT(1, WHERE(DO("logical_and", under, in_order)));
     GRADIENT(2, WHERE(DO("logical_or", over, crossed)));
 }
 

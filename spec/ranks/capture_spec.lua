@@ -345,6 +345,16 @@ describe("describe", function()
     }, calls)
   end)
 
+  it("names optional operands, and shows the gradient that a derivative adds to", function()
+    local w = dt.ones({ 2 }, { requires_grad = true })
+    local program = dt.capture(function() (w[0] + w[1]):clamp(nil, 0.5):backward() end)
+    program()
+    local text = program:describe { stage = "traced" }
+    assert.matches("clamp %%%d+, hi=0.5", text)
+    local made = text:match "(%%%d+) = derivative of index"
+    assert.matches(made .. " <- derivative of index", text, 1, true)
+  end)
+
   if size >= 3 then
     it("prunes a rank's program to its own meshes, also when it has traced only those", function()
       local first, rest = dt.mesh({ 1 }, { ranks = { 0 } }), dt.mesh({ 2 }, { ranks = { 1, 2 } })

@@ -75,6 +75,9 @@ function cases.clamp(add)
   add("clamp", floats(5), 2, 1)
   add("clamp", operand("float32", {12}, "special"), -1, 1)
   add("clamp_", floats(5), 0, 1)
+  add("clamp", floats(5, 3), floats(3))
+  add("clamp", floats(5, 3), floats(5, 1), floats(3))
+  add("clamp_", floats(5, 3), floats(3))
 end
 
 function cases.where(add)

@@ -102,11 +102,11 @@ end
 ---@param op string
 ---@param options any
 ---@param allowed string[]
----@param has_dim boolean
+---@param usage? string the arguments after x, if the dim is among them
 ---@return table
-function call.options(op, options, allowed, has_dim)
-  if has_dim and type(options) == "table" and rawget(options, "dim") then
-    errors.raise(op, "the dim is an argument, not an option: write x:%s(dim)", op)
+function call.options(op, options, allowed, usage)
+  if usage and type(options) == "table" and rawget(options, "dim") then
+    errors.raise(op, "the dim is an argument, not an option: write x:%s(%s)", op, usage)
   end
   return checks.options(op, options, allowed)
 end

@@ -82,7 +82,8 @@ local function write_options(lines, row, name)
       add(lines, ("  if options == nil and is_options(X) then X, options = nil, X end"):gsub("X", parameter.name))
     end
   end
-  add(lines, "  options = check_options(%q, options, allowed, %s)", name, has_dim)
+  local usage = has_dim and ("%q"):format(table.concat(list(row, is_positional), ", ", 2))
+  add(lines, "  options = check_options(%q, options, allowed, %s)", name, usage)
 end
 
 local function write_public(lines, row, name)
