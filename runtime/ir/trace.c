@@ -13,17 +13,40 @@
 #include "tensor/identity.h"
 #include "tensor/replicas.h"
 
-/* A storage's buffer. The entry's hash is the storage's serial number. */
-typedef struct sighting {
+/* A table from the entry's hash, which is an exact key, to an index. */
+typedef struct indexed {
     dt_entry entry;
-    int32_t buffer;
-} sighting;
+    int32_t index;
+} indexed;
+
+/* -1 if there is none. */
+static int32_t look_up(const dt_table *table, uint64_t key) {
+    const dt_entry *entry = dt_table_chain(table, key);
+    while (entry && entry->hash != key) {
+        entry = entry->next;
+    }
+    return entry ? ((const indexed *)entry)->index : -1;
+}
+
+static dt_status insert(dt_table *table, uint64_t key, int64_t index) {
+    indexed *added = malloc(sizeof *added);
+    if (!added) {
+        return dt_no_memory();
+    }
+    *added = (indexed){{NULL, key}, (int32_t)index};
+    dt_status status = dt_table_insert(table, &added->entry);
+    if (status != DT_OK) {
+        free(added);
+    }
+    return status;
+}
 
 static struct {
     dt_program *program;
     dt_observer outer;
-    dt_table sightings;
-    dt_table leaves; /* those of the program, as bare entries whose hash is the node's birth */
+    dt_table buffers;        /* by the serial number of a storage */
+    dt_table leaves;         /* those of the program, by the birth of their node */
+    dt_table leaf_arguments; /* likewise, the first argument that is each */
     DT_LIST(dt_range) spans; /* the serial numbers of the storage that it has made */
     DT_LIST(dt_tensor *) arguments;
     DT_LIST(dt_replica_check) checks;
@@ -58,43 +81,26 @@ static dt_buffer describe_storage(const dt_tensor *tensor, dt_role role) {
                        .holds_leaf = dt_tensor_origin(tensor)->storage->holds_leaf};
 }
 
-static dt_status add_sighting(const dt_tensor *tensor, int32_t *index) {
+static dt_status add_buffer(const dt_tensor *tensor, int32_t *index) {
     bool own = is_own(tensor->storage->serial);
     DT_TRY(dt_program_add_buffer(
         trace.program, describe_storage(tensor, own ? DT_TEMPORARY : DT_CAPTURED), index));
     if (!own) {
         DT_TRY(dt_tensor_alias(tensor, tensor->spec, &trace.program->buffers.items[*index].anchor));
     }
-    sighting *seen = malloc(sizeof *seen);
-    if (!seen) {
-        return dt_no_memory();
-    }
-    *seen = (sighting){{NULL, tensor->storage->serial}, *index};
-    dt_status status = dt_table_insert(&trace.sightings, &seen->entry);
-    if (status != DT_OK) {
-        free(seen);
-    }
-    return status;
+    return insert(&trace.buffers, tensor->storage->serial, *index);
 }
 
 /* The tensor's buffer, or -1 if it has none yet. */
 static int32_t known_buffer(const dt_tensor *tensor) {
     uint32_t binding = tensor->binding - first_binding;
-    if (binding < trace.bindings) {
-        return (int32_t)binding;
-    }
-    uint64_t serial = tensor->storage->serial;
-    for (dt_entry *entry = dt_table_chain(&trace.sightings, serial); entry; entry = entry->next) {
-        if (entry->hash == serial) {
-            return ((sighting *)entry)->buffer;
-        }
-    }
-    return -1;
+    return binding < trace.bindings ? (int32_t)binding
+                                    : look_up(&trace.buffers, tensor->storage->serial);
 }
 
 static dt_status find_buffer(const dt_tensor *tensor, int32_t *index) {
     *index = known_buffer(tensor);
-    return *index >= 0 ? DT_OK : add_sighting(tensor, index);
+    return *index >= 0 ? DT_OK : add_buffer(tensor, index);
 }
 
 static dt_status make_view(const dt_tensor *tensor, dt_view *view) {
@@ -151,10 +157,7 @@ static dt_status observe_work(const dt_work *work) {
 
 static dt_status add_leaf(dt_node *leaf, bool reading) {
     dt_program *program = trace.program;
-    dt_leaf_use use = {.leaf = leaf, .argument = -1, .read = reading};
-    for (int32_t i = (int32_t)program->arguments.count - 1; i >= 0; i--) {
-        use.argument = trace.arguments.items[i]->history == &leaf->history ? i : use.argument;
-    }
+    dt_leaf_use use = {leaf, look_up(&trace.leaf_arguments, leaf->birth), .read = reading};
     DT_TRY(DT_LIST_RESERVE(&program->leaves, 1));
     if (reading && leaf->leaf.grad) {
         DT_TRY(bind_tensor(leaf->leaf.grad, &use.before));
@@ -162,26 +165,13 @@ static dt_status add_leaf(dt_node *leaf, bool reading) {
     }
     dt_node_retain(leaf);
     program->leaves.items[program->leaves.count++] = use;
-    dt_entry *entry = malloc(sizeof *entry);
-    if (!entry) {
-        return dt_no_memory();
-    }
-    entry->hash = leaf->birth;
-    dt_status status = dt_table_insert(&trace.leaves, entry);
-    if (status != DT_OK) {
-        free(entry);
-    }
-    return status;
+    return insert(&trace.leaves, leaf->birth, program->leaves.count - 1);
 }
 
 /* The leaves that the function makes of its own tensors, or of its arguments, end with the call. */
 static void observe_leaf(dt_node *leaf, bool reading) {
-    for (dt_entry *entry = dt_table_chain(&trace.leaves, leaf->birth); entry; entry = entry->next) {
-        if (entry->hash == leaf->birth) {
-            return;
-        }
-    }
-    if (trace.failure == DT_OK && !is_own(leaf->leaf.serial) && !is_argument(leaf->leaf.binding)) {
+    if (trace.failure == DT_OK && look_up(&trace.leaves, leaf->birth) < 0 &&
+        !is_own(leaf->leaf.serial) && !is_argument(leaf->leaf.binding)) {
         trace.failure = add_leaf(leaf, reading);
     }
 }
@@ -244,7 +234,8 @@ void dt_trace_abandon(void) {
     stop_observing();
     dt_record_fence(false);
     dt_program_destroy(trace.program);
-    dt_table_destroy(&trace.sightings);
+    dt_table_destroy(&trace.buffers);
+    dt_table_destroy(&trace.leaf_arguments);
     dt_table_destroy(&trace.leaves);
     for (int64_t i = 0; i < trace.arguments.count; i++) {
         dt_tensor_release(trace.arguments.items[i]);
@@ -265,6 +256,10 @@ static dt_status add_argument(const dt_tensor *given) {
     DT_TRY(dt_tensor_alias(given, given->spec, &alias));
     trace.arguments.items[trace.arguments.count++] = alias;
     alias->history = given->history ? &dt_node_retain((dt_node *)given->history)->history : NULL;
+    const dt_node *node = (const dt_node *)given->history;
+    if (node && look_up(&trace.leaf_arguments, node->birth) < 0) {
+        DT_TRY(insert(&trace.leaf_arguments, node->birth, trace.arguments.count - 1));
+    }
     DT_TRY(bind_tensor(alias, &use.view));
     return DT_LIST_ADD(&trace.program->arguments, use);
 }
