@@ -7,6 +7,10 @@ PACKAGES = ompi-c openblas jansson libxxhash
 WARNINGS = -Wall -Wextra -Wshadow -Wstrict-prototypes
 INCLUDES := -Iruntime -Iruntime/include -I$(BUILD)/generated \
 	$(patsubst -I%,-isystem %,$(shell pkg-config --cflags $(PACKAGES) 2>/dev/null))
+# On x86, GCC clears a struct of a few hundred bytes with `rep stos`, which is slow to start: 8% of a small op.
+TUNING := $(shell $(CC) -Werror -mstringop-strategy=libcall -E -x c /dev/null > /dev/null 2>&1 \
+	&& echo -mstringop-strategy=libcall)
+
 COMPILE_FLAGS = -std=c11 -D_GNU_SOURCE -fPIC -fvisibility=hidden -ffp-contract=off $(WARNINGS) \
 	$(INCLUDES)
 LIBRARIES := $(shell pkg-config --libs $(PACKAGES) 2>/dev/null) -lm -lpthread -ldl
@@ -28,7 +32,7 @@ require-packages:
 $(BUILD)/%.o: %.c | require-packages
 	@mkdir -p $(@D)
 	@echo "cc $<"
-	@$(CC) $(COMPILE_FLAGS) $(CFLAGS) $(FILE_FLAGS) -MMD -MP -c $< -o $@
+	@$(CC) $(COMPILE_FLAGS) $(TUNING) $(CFLAGS) $(FILE_FLAGS) -MMD -MP -c $< -o $@
 
 # The library stays mapped after dlclose, because it owns threads and an exit handler.
 $(BUILD)/libdtlua.so: $(OBJECTS)
