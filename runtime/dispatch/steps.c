@@ -21,12 +21,12 @@ dt_status dt_check_ids(const dt_spec *spec) {
 }
 
 dt_status dt_float_typing(const dt_call *call, dt_typing *typing) {
+    dt_dtype dtype = dt_input(call, 0)->dtype;
     for (int i = 0; i < call->count; i++) {
         if (call->arguments[i].tensor && dt_is_operand(&call->op->parameters[i])) {
             DT_TRY(dt_check_floats(dt_input(call, i)));
         }
     }
-    dt_dtype dtype = dt_input(call, 0)->dtype;
     *typing = (dt_typing){dtype, dt_math_dtype(dtype), dtype};
     return DT_OK;
 }

@@ -46,7 +46,7 @@ static dt_status matmul_signature(const dt_call *call, dt_text *text) {
 }
 
 static void broadcast_batch(dt_array *matrices, const dt_array *out) {
-    int64_t shape[DT_MAX_DIMS];
+    int64_t shape[DT_MAX_DIMS] = {0};
     for (int d = 0; d < out->ndim; d++) {
         int from_end = out->ndim - d;
         shape[d] = from_end <= 2 ? matrices->shape[matrices->ndim - from_end] : out->shape[d];

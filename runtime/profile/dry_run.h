@@ -8,7 +8,7 @@
 void dt_dry_run_start(void);
 
 /* Gives the first failure to record anything. */
-dt_status dt_dry_run_graph(const dt_ir **graph);
+dt_status dt_dry_run_graph(const dt_ir **result);
 
 /* Other ranks have meshes of their own where this one has `mesh`, and do there as its ranks do.
  * `counterparts` is by world rank, with -1 for none. */
