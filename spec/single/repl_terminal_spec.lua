@@ -35,6 +35,15 @@ describe("on a terminal", function()
 
   after_each(function() session:close() end)
 
+  it("keeps no history in a device or a pipe, and leaves its mode alone", function()
+    local pipe = job.quote(job.temp_dir() .. "/pipe")
+    assert.equal(0, job.shell("mkfifo -m 666 " .. pipe).status)
+    open(1, "DTLUA_HISTORY=" .. pipe)
+    assert.equal("2\n", session:enter "1 + 1")
+    assert.equal("2\n", session:enter(UP))
+    assert.equal("666\n", job.shell("stat -c %a " .. pipe).stdout)
+  end)
+
   it("the prompt edits, completes, takes pasted blocks and remembers", function()
     open(1)
     assert.equal("124\n", session:enter("2 + 3" .. LEFT .. "11" .. CTRL_A .. "1" .. "\5\127" .. "2"))

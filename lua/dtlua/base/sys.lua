@@ -13,6 +13,7 @@ local FUNCTIONS = [[
   int clock_gettime(int, long *);
 
   int access(const char *, int);
+  int statx(int, const char *, int, unsigned, void *);
   char *realpath(const char *, char *);
   intptr_t readlink(const char *, void *, size_t);
   char *mkdtemp(char *);

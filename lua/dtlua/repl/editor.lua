@@ -211,10 +211,12 @@ local function open(job, choices_for)
   if not library then return nil end
   if sys.setlocale(LC_CTYPE, "C.UTF-8") == nil then sys.setlocale(LC_CTYPE, "") end
   local home = system.getenv "HOME"
+  local file = system.getenv "DTLUA_HISTORY" or (home and home .. "/.dtlua_history")
   local editor = setmetatable({
     job = job, library = library, typed = "", pasted = 0, past = library.history_init(),
     state = library.el_init("dtlua", sys.stdin, sys.stdout, sys.stderr),
-    history_file = system.getenv "DTLUA_HISTORY" or (home and home .. "/.dtlua_history"),
+    -- libedit sets the mode of what it saves to, and as root would so take /dev/null from all other users.
+    history_file = file and not posix.is_special_file(file) and file or nil,
   }, Editor)
   editor:configure(choices_for)
   job.before_exit = function() editor:take_terminal(false) end
