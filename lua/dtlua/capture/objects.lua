@@ -6,6 +6,7 @@
 
 local errors = require "dtlua.base.errors"
 local trees = require "dtlua.capture.trees"
+local shallow_copy = require "dtlua.base.shallow_copy"
 local unordered = require "dtlua.base.unordered"
 
 local objects = {}
@@ -59,14 +60,6 @@ local function replace(tables, replacements)
   end
 end
 
-local function copy(owner)
-  local entries = {}
-  for key, value in unordered(owner) do
-    entries[key] = value
-  end
-  return entries
-end
-
 ---@return dtlua.Assignment[]
 ---@return any[] values
 local function list_assignments(list, before)
@@ -95,7 +88,7 @@ function objects.substitute(list, values, aliases)
   end
   replace(tables, aliases)
   for i, object in ipairs(list) do
-    before[i] = tables[object] and copy(object)
+    before[i] = tables[object] and shallow_copy(object)
   end
   return function()
     local assignments, assigned = list_assignments(list, before)

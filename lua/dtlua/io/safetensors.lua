@@ -10,6 +10,7 @@ local handles = require "dtlua.base.handles"
 local native = require "dtlua.base.native"
 local paths = require "dtlua.io.paths"
 local target = require "dtlua.tensor.target"
+local shallow_copy = require "dtlua.base.shallow_copy"
 local unordered = require "dtlua.base.unordered"
 
 local C = native.C
@@ -56,18 +57,10 @@ local function entry_of(op_name, state, name)
   return entry
 end
 
-local function copy(original)
-  local result = {}
-  for key, value in unordered(original) do
-    result[key] = value
-  end
-  return result
-end
-
 --- The names of the tensors, sorted.
 ---@return string[]
 function File:names()
-  return copy(open_state_of("safetensors.names", self).names)
+  return shallow_copy(open_state_of("safetensors.names", self).names)
 end
 
 --- A tensor's dtype and shape. A type that no dtype holds goes by the file's word, such as "F8_E4M3".
@@ -75,13 +68,13 @@ end
 ---@return {dtype: string, shape: integer[]}
 function File:info(name)
   local entry = entry_of("safetensors.info", open_state_of("safetensors.info", self), name)
-  return {dtype = entry.dtype, shape = copy(entry.shape)}
+  return {dtype = entry.dtype, shape = shallow_copy(entry.shape)}
 end
 
 --- The strings that were saved beside the tensors.
 ---@return table<string, string>
 function File:metadata()
-  return copy(open_state_of("safetensors.metadata", self).metadata)
+  return shallow_copy(open_state_of("safetensors.metadata", self).metadata)
 end
 
 --- Reads a tensor. With `mesh` or `placements`, each rank reads only its piece.

@@ -259,6 +259,21 @@ function Mesh:use(fn, ...)
   return errors.finally(function() current = outer end, errors.attempt(fn, ...))
 end
 
+---Whether two meshes share some ranks while neither holds the other.
+---@param a dt.Mesh
+---@param b dt.Mesh
+---@return boolean
+function meshes.cross(a, b)
+  local in_a, shared = {}, 0
+  for _, rank in ipairs(a.ranks) do
+    in_a[rank] = true
+  end
+  for _, rank in ipairs(b.ranks) do
+    shared = shared + (in_a[rank] and 1 or 0)
+  end
+  return shared > 0 and shared < #a.ranks and shared < #b.ranks
+end
+
 arity.enforce(Mesh)
 
 return meshes

@@ -3,6 +3,7 @@
 local conform = require "dtlua.nn.conform"
 local dt = require "dtlua.core"
 local errors = require "dtlua.base.errors"
+local meshes = require "dtlua.layout.mesh"
 local native = require "dtlua.base.native"
 local unordered = require "dtlua.base.unordered"
 
@@ -38,32 +39,20 @@ local function differ(a, b, target)
   return a:ne(b):logical_and(a:eq(a):logical_or(b:eq(b))):any() -- two NaNs are the same
 end
 
-local function overlap(a, b)
-  local in_a, count = {}, 0
-  for _, rank in ipairs(a.ranks) do
-    in_a[rank] = true
-  end
-  for _, rank in ipairs(b.ranks) do
-    count = count + (in_a[rank] and 1 or 0)
-  end
-  return count
-end
-
 -- The ranks of all the tensors, as of a pipeline's stages, so that all refuse together. Meshes that cross differ from
 -- rank to rank, and have none.
 local function span_of(loads)
-  local meshes, member, ranks = {}, {}, {}
+  local used, member, ranks = {}, {}, {}
   for _, load in ipairs(loads) do
     local target = load.slot:metadata()
-    if target.mesh then meshes[target.mesh] = true end
+    if target.mesh then used[target.mesh] = true end
     for _, x in ipairs(load.values) do
-      if x.mesh then meshes[x.mesh] = true end
+      if x.mesh then used[x.mesh] = true end
     end
   end
-  for mesh in unordered(meshes) do
-    for other in unordered(meshes) do
-      local common = overlap(mesh, other)
-      if common > 0 and common < math.min(#mesh.ranks, #other.ranks) then return nil end
+  for mesh in unordered(used) do
+    for other in unordered(used) do
+      if meshes.cross(mesh, other) then return nil end
     end
     for _, rank in ipairs(mesh.ranks) do
       ranks[#ranks + 1], member[rank] = not member[rank] and rank or nil, true

@@ -4,6 +4,7 @@
 -- read on the host.
 
 local dt = require "dtlua.core"
+local meshes = require "dtlua.layout.mesh"
 local parameters = require "dtlua.optim.parameters"
 
 local REPLICATE, SUM = dt.Replicate(), dt.Partial("sum")
@@ -88,18 +89,6 @@ local function sum_on_one_mesh(total, bucket, dtype)
   return dt.from_local(term, mesh, placements, {shape = {}, run_check = false})
 end
 
--- Whether two meshes share some ranks while neither holds the other.
-local function cross(a, b)
-  local in_a, shared = {}, 0
-  for _, rank in ipairs(a.ranks) do
-    in_a[rank] = true
-  end
-  for _, rank in ipairs(b.ranks) do
-    shared = shared + (in_a[rank] and 1 or 0)
-  end
-  return shared > 0 and shared < #a.ranks and shared < #b.ranks
-end
-
 -- The ranks that exchange sums: those of the meshes. But sub-meshes along different axes, which cross, differ
 -- from rank to rank, and plain tensors are on every rank. Then only the whole job is a group that all agree on.
 local function find_group(buckets)
@@ -108,7 +97,7 @@ local function find_group(buckets)
     local mesh = bucket.mesh
     whole = whole or not mesh
     for j = 1, i - 1 do
-      whole = whole or cross(buckets[j].mesh, mesh)
+      whole = whole or meshes.cross(buckets[j].mesh, mesh)
     end
     for _, rank in ipairs(mesh and mesh.ranks or {}) do
       member[rank] = true
