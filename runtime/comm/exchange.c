@@ -9,6 +9,7 @@
 #include "comm/comm.h"
 #include "comm/link.h"
 #include "comm/progress.h"
+#include "device/cpu/threads.h"
 
 /* Messages are numbered per peer. One may use a link only when those before it are through. */
 typedef struct peer {
@@ -302,7 +303,7 @@ static int64_t exchanges_in_turn(void) {
 }
 
 /* One frame per lane and intake, so that a chunk is read while it is still in the cache. */
-dt_status dt_exchanges_advance(bool *moved) {
+static dt_status advance_queue(bool *moved) {
     dt_exchange **link = &queue.first;
     for (int64_t left = exchanges_in_turn(); left > 0 && *link; left--) {
         dt_exchange *exchange = *link;
@@ -328,6 +329,14 @@ dt_status dt_exchanges_advance(bool *moved) {
         }
     }
     return DT_OK;
+}
+
+/* The kernels that fill and drain frames must not start another turn. */
+dt_status dt_exchanges_advance(bool *moved) {
+    dt_cpu_poll *poll = dt_cpu_set_poll(NULL);
+    dt_status status = advance_queue(moved);
+    dt_cpu_set_poll(queue.first ? poll : NULL);
+    return status;
 }
 
 /* ---- Reporting ---- */

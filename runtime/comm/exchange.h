@@ -83,6 +83,9 @@ void dt_exchange_post(dt_exchange *exchange);
 dt_status dt_exchange_wait(const dt_exchange *exchange);
 void dt_exchanges_poll(void);
 
+/* Has the CPU's kernels poll as they go, until every posted exchange is finished. */
+void dt_exchanges_poll_in_kernels(void);
+
 /* One turn of a wait for something else: polls, and tells whether dt_interrupt or another
  * rank's failure has ended it. */
 bool dt_exchanges_attend(void);

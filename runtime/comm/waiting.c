@@ -9,8 +9,10 @@
 #include "base/context.h"
 #include "base/settings.h"
 #include "comm/comm.h"
+#include "comm/link.h"
 #include "comm/progress.h"
 #include "comm/watchdog/watchdog.h"
+#include "device/cpu/threads.h"
 
 static const double REPORT_AFTER = 0.1; /* seconds */
 
@@ -138,13 +140,22 @@ dt_status dt_exchange_wait(const dt_exchange *exchange) {
     return DT_OK;
 }
 
-/* A dispute is left for the wait, which can have it explained. */
+/* A turn moves one frame of each link, so a poll takes enough turns to fill and empty one. A
+ * dispute is left for the wait, which can have it explained. */
 void dt_exchanges_poll(void) {
-    bool moved = false;
-    dt_status status = dt_exchanges_advance(&moved);
+    bool moved = true;
+    dt_status status = DT_OK;
+    for (int turn = 0; status == DT_OK && moved && turn < 2 * DT_LINK_DEPTH; turn++) {
+        moved = false;
+        status = dt_exchanges_advance(&moved);
+    }
     if (status != DT_OK && status != DT_ERROR_MISMATCH) {
         dt_exchanges_give_up(status);
     }
+}
+
+void dt_exchanges_poll_in_kernels(void) {
+    dt_cpu_set_poll(dt_exchanges_poll);
 }
 
 bool dt_exchanges_attend(void) {

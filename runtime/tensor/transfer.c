@@ -182,6 +182,7 @@ static dt_status start_async(dt_tensor *from, dt_tensor *to, bool agreed) {
     if (status != DT_OK || !(t->links || t->batch)) {
         remove_transfer(link);
     } else if (t->links) {
+        dt_exchanges_poll_in_kernels();
         dt_transfers_poll();
     }
     return status;

@@ -51,6 +51,41 @@ static void every_item_is_done_once(void) {
     CHECK(dt_cpu_threads_for(1000, 16) == 1, "small work would wake threads");
 }
 
+static int polls;
+static int64_t done_in_polls;
+
+static void count_items(const void *context, int thread, int64_t begin, int64_t end) {
+    (void)context;
+    faults += thread != 0;
+    done_in_polls += end - begin;
+}
+
+/* Runs a kernel that would wake the threads, as filling a frame may. */
+static void poll(void) {
+    faults += busy[0];
+    polls++;
+    dt_cpu_parallel(count_items, NULL, 100, 1 << 20);
+}
+
+static void polls_come_between_items(void) {
+    int threads = THREADS;
+    memset(visits, 0, sizeof visits);
+    dt_cpu_set_poll(poll);
+    for (int i = 0; i < 100; i++) { /* too short for a poll or a thread each */
+        dt_cpu_parallel(visit, &threads, 1, 1 << 17);
+    }
+    CHECK(polls >= 5 && polls < 50, "short kernels polled %d times", polls);
+    dt_cpu_parallel(visit, &threads, MOST_ITEMS, 1 << 24);
+    for (int i = 1; i < MOST_ITEMS; i++) {
+        CHECK(visits[i] == 1, "item %d was done %d times", i, visits[i]);
+    }
+    CHECK(faults == 0 && done_in_polls == 100LL * polls, "a poll's kernel went wrong");
+    dt_cpu_set_poll(NULL);
+    polls = 0;
+    dt_cpu_parallel(visit, &threads, MOST_ITEMS, 1 << 24);
+    CHECK(polls == 0, "polling did not stop");
+}
+
 static void idle_threads_sleep(void) {
     pause_for(50000);
     clock_t before = clock();
@@ -66,6 +101,7 @@ int main(void) {
     unsetenv("DTLUA_CPU_ISA");
     SUCCEEDS(cpu->start(THREADS));
     every_item_is_done_once();
+    polls_come_between_items();
     idle_threads_sleep();
     return failures > 0;
 }

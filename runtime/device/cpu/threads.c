@@ -16,6 +16,7 @@
 
 enum {
     MOST_THREADS = 64,        /* OpenBLAS is commonly built with buffers for this many callers */
+    POLL_WORK = 2 << 20,      /* between two polls: a few tenths of a millisecond */
     SPIN_NANOSECONDS = 200000 /* bridges the gaps between a model's kernels; then threads sleep */
 };
 
@@ -23,6 +24,7 @@ static struct {
     dt_cpu_task *task;
     const void *context;
     int64_t count;
+    int64_t cost;
     int64_t smallest_share;
     int threads;
     _Alignas(64) _Atomic int64_t next;
@@ -36,6 +38,40 @@ static char *workspaces;
 static atomic_int sleepers;
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
 static pthread_cond_t new_job = PTHREAD_COND_INITIALIZER;
+
+/* Only the calling thread uses these. */
+static struct {
+    dt_cpu_poll *poll;
+    int64_t work; /* since the last poll, so that a run of short kernels polls too */
+    bool running;
+} polling;
+
+dt_cpu_poll *dt_cpu_set_poll(dt_cpu_poll *poll) {
+    dt_cpu_poll *previous = polling.poll;
+    polling.poll = poll;
+    return previous;
+}
+
+/* Does a range on the calling thread, in parts with polls between them. */
+static void run_and_poll(dt_cpu_task *task, const void *context, int64_t begin, int64_t end,
+                         int64_t cost) {
+    cost = dt_min(dt_max(cost, 1), POLL_WORK);
+    while (begin < end && polling.poll) {
+        int64_t items = dt_min(dt_ceil_div(POLL_WORK, cost), end - begin);
+        task(context, 0, begin, begin + items);
+        begin += items;
+        polling.work += items * cost;
+        if (polling.work >= POLL_WORK) {
+            polling.work = 0;
+            polling.running = true;
+            polling.poll();
+            polling.running = false;
+        }
+    }
+    if (begin < end) {
+        task(context, 0, begin, end);
+    }
+}
 
 static int64_t nanoseconds(void) {
     struct timespec now;
@@ -59,10 +95,15 @@ static void work(int thread) {
         int64_t share =
             dt_max((job.count - begin) / (2 * (int64_t)job.threads), job.smallest_share);
         int64_t end = dt_min(begin + share, job.count);
-        if (atomic_compare_exchange_weak(&job.next, &begin, end)) {
-            job.task(job.context, thread, begin, end);
-            begin = atomic_load(&job.next);
+        if (!atomic_compare_exchange_weak(&job.next, &begin, end)) {
+            continue;
         }
+        if (thread == 0) {
+            run_and_poll(job.task, job.context, begin, end, job.cost);
+        } else {
+            job.task(job.context, thread, begin, end);
+        }
+        begin = atomic_load(&job.next);
     }
 }
 
@@ -136,13 +177,18 @@ int dt_cpu_threads_for(int64_t count, int64_t cost) {
 
 void dt_cpu_parallel(dt_cpu_task *task, const void *context, int64_t count, int64_t cost) {
     int threads = dt_cpu_threads_for(count, cost);
-    if (threads == 1) {
+    if (polling.running || (threads == 1 && !polling.poll)) {
         task(context, 0, 0, count);
+        return;
+    }
+    if (threads == 1) {
+        run_and_poll(task, context, 0, count, cost);
         return;
     }
     job.task = task;
     job.context = context;
     job.count = count;
+    job.cost = cost;
     job.smallest_share = dt_ceil_div(DT_PARALLEL_WORK / 8, cost);
     job.threads = threads;
     atomic_store(&job.next, 0);

@@ -20,10 +20,17 @@ dt_status dt_cpu_start_threads(int count);
 /* Returns once the task has covered [0, count). `cost` is the work in one item. */
 void dt_cpu_parallel(dt_cpu_task *task, const void *context, int64_t count, int64_t cost);
 
+/* Has dt_cpu_parallel call `poll` between items, on the calling thread and a few times in a
+ * millisecond if the items are that short. That is how transfers advance during a kernel. `poll`
+ * may run kernels itself, which then stay on its thread. NULL stops it. Gives the previous one. */
+typedef void dt_cpu_poll(void);
+dt_cpu_poll *dt_cpu_set_poll(dt_cpu_poll *poll);
+
 /* How many threads dt_cpu_parallel would use; a task's `thread` is below that. */
 int dt_cpu_threads_for(int64_t count, int64_t cost);
 
-/* DT_WORKSPACE_BYTES that belong to a thread, and cost nothing until they are touched. */
+/* DT_WORKSPACE_BYTES that belong to a thread, and cost nothing until they are touched.
+ * What a task leaves there does not last until its next range. */
 char *dt_cpu_workspace(int thread);
 
 #endif
