@@ -117,17 +117,20 @@ static dt_status bind_all(const dt_value *values, int count, dt_operand *argumen
     return DT_OK;
 }
 
+static dt_status check_results(const char *name, int needed, const dt_handle *results, int count) {
+    if (count != needed || (needed > 0 && !results)) {
+        return dt_invalid("%s has %d result%s, not %d", name, needed, needed == 1 ? "" : "s",
+                          results ? count : 0);
+    }
+    return DT_OK;
+}
+
 dt_status dt_apply_with(const char *name, const dt_value *values, int32_t count, dt_handle *results,
                         int32_t result_count) {
     const dt_op *op;
     bool in_place;
     DT_TRY(find_op(name, &op, &in_place));
     DT_TRY(check_arguments(name, values, count));
-    int needed = in_place ? 0 : op->result_count;
-    if (result_count != needed || (needed > 0 && !results)) {
-        return dt_invalid("%s has %d result%s, not %d", name, needed, needed == 1 ? "" : "s",
-                          results ? result_count : 0);
-    }
     size_t room = (size_t)op->parameter_count + 1;
     for (int i = 0; i < count; i++) {
         room += values[i].kind == DT_VALUE_TENSORS ? (size_t)dt_max(values[i].count, 0) : 0;
@@ -141,6 +144,9 @@ dt_status dt_apply_with(const char *name, const dt_value *values, int32_t count,
     }
     dt_call call = {op, op->parameter_count, .arguments = arguments};
     dt_status status = bind_all(values, count, arguments, &call);
+    if (status == DT_OK) {
+        status = check_results(name, in_place ? 0 : dt_result_count(&call), results, result_count);
+    }
     status = status == DT_OK ? dt_call_and_publish(&call, in_place ? NULL : results) : status;
     free(arguments);
     return status;

@@ -34,7 +34,7 @@ dt_status dt_call_and_publish(const dt_call *call, dt_handle *results) {
     }
     dt_tensor *made[DT_MAX_RESULTS];
     dt_status status = dt_dispatch(call, made);
-    for (int i = 0, count = status == DT_OK ? call->op->result_count : 0; i < count; i++) {
+    for (int i = 0, count = status == DT_OK ? dt_result_count(call) : 0; i < count; i++) {
         status = status == DT_OK ? dt_check_replicas(made[i], "the result") : status;
         status = dt_tensor_yield(status, made[i], &made[i]);
         status = status == DT_OK ? dt_handle_new(made[i], &results[i]) : status;

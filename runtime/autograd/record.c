@@ -117,7 +117,7 @@ static dt_status run(const dt_call *call, dt_tensor **results) {
     dt_record_enable(true);
     DT_TRY(status);
     status = record(call, made[0]);
-    for (int i = 0; i < call->op->result_count; i++) {
+    for (int i = dt_result_count(call) - 1; i >= 0; i--) {
         dt_tensor_yield(status, made[i], &results[i]);
     }
     return status;

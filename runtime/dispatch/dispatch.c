@@ -181,7 +181,7 @@ dt_status dt_execute(const dt_call *call, dt_tensor **results) {
         DT_TRY(prepare(call, false, &decision));
         DT_TRY(run(call, decision, results));
     }
-    for (int i = 0; i < call->op->result_count; i++) {
+    for (int i = dt_result_count(call) - 1; i >= 0; i--) {
         note_variation(call, results[i]);
     }
     return DT_OK;
@@ -201,7 +201,7 @@ static dt_status dispatch_observed(const dt_call *call, dt_tensor **results) {
     dt_context.observers.call = observer;
     DT_TRY(status);
     dt_operand made[DT_MAX_RESULTS] = {call->arguments[0]};
-    int count = results ? call->op->result_count : 1;
+    int count = results ? dt_result_count(call) : 1;
     for (int i = 0; results && i < count; i++) {
         made[i] = dt_of(results[i]);
     }

@@ -130,6 +130,7 @@ dt_status dt_factors_bind(const dt_call *call, dt_factors *factors) {
     DT_TRY(call->op->signature ? DT_OK : call->op->write_signature(call, &written));
     const char *text = call->op->signature ? call->op->signature : written.chars;
     memset(factors->size, -1, sizeof factors->size);
+    factors->size['2'] = 2;
     factors->groups = 0;
     int most_leading = 0;
     for (int i = 0; i < call->count; i++) {

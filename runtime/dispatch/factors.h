@@ -26,7 +26,7 @@ typedef struct dt_factors {
 dt_status dt_factors_bind(const dt_call *call, dt_factors *factors);
 
 static inline bool dt_factor_shardable(int factor) {
-    return factor != DT_NO_FACTOR && !(factor >= 'A' && factor <= 'Z');
+    return factor != DT_NO_FACTOR && factor != '2' && !(factor >= 'A' && factor <= 'Z');
 }
 
 /* The dim that has a factor, or -1. */

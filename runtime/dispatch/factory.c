@@ -62,6 +62,19 @@ static dt_status generate(const dt_work *work) {
     return tensor->storage->device->generate(&out, dt_tensor_piece(tensor), pattern);
 }
 
+static dt_status store_state(const dt_work *work) {
+    const dt_pattern *pattern = &((const dt_drawing *)work->details)->pattern;
+    const uint64_t words[] = {pattern->seed, pattern->offset};
+    dt_array pair;
+    dt_tensor_array(work->tensors[0], &pair);
+    for (int i = 0; i < pair.shape[0]; i++) {
+        dt_array word = {.data = (int64_t *)pair.data + i, .dtype = DT_INT64};
+        dt_element value = dt_scalar_pack(dt_integer((int64_t)words[i]), DT_INT64);
+        DT_TRY(work->tensors[0]->storage->device->fill(&word, value));
+    }
+    return DT_OK;
+}
+
 static uint64_t hash_pattern(const dt_spec *spec, const dt_pattern *pattern) {
     uint64_t hash = dt_mix(dt_facts(spec)->entry.hash, pattern->kind);
     hash = dt_mix_scalar(dt_mix_scalar(hash, pattern->a), pattern->b);
@@ -69,12 +82,13 @@ static uint64_t hash_pattern(const dt_spec *spec, const dt_pattern *pattern) {
     return dt_mix(dt_mix(hash, pattern->seed), pattern->offset);
 }
 
-static dt_status make(const dt_spec *spec, const dt_drawing *drawing, dt_tensor **result) {
+static dt_status make(const dt_spec *spec, const dt_drawing *drawing,
+                      dt_status (*run)(const dt_work *), dt_tensor **result) {
     static const char *const names[] = {"arange", "linspace", "logspace",
                                         "rand",   "randn",    "randint"};
     dt_work work = {drawing->generator ? DT_WORK_DRAW : DT_WORK_KERNEL,
                     names[drawing->pattern.kind],
-                    generate,
+                    run,
                     .writes = 1,
                     .details = drawing,
                     .detail_bytes = sizeof *drawing};
@@ -84,7 +98,7 @@ static dt_status make(const dt_spec *spec, const dt_drawing *drawing, dt_tensor 
 }
 
 dt_status dt_generate(const dt_spec *spec, const dt_pattern *pattern, dt_tensor **result) {
-    return make(spec, &(dt_drawing){*pattern, NULL}, result);
+    return make(spec, &(dt_drawing){*pattern, NULL}, generate, result);
 }
 
 static dt_status check_draw(const dt_spec *spec, const dt_pattern *pattern) {
@@ -145,8 +159,8 @@ dt_status dt_check_streams_agree(const dt_mesh *mesh, const dt_generator *mine) 
     return status;
 }
 
-dt_status dt_draw(const dt_spec *spec, dt_pattern pattern, dt_generator *generator,
-                  dt_tensor **result) {
+static dt_status draw(const dt_spec *spec, dt_pattern pattern, dt_generator *generator,
+                      dt_status (*run)(const dt_work *), dt_tensor **result) {
     generator = generator ? generator : &dt_shared_stream;
     if (generator == &dt_shared_stream && dt_context.shared_stream_locks > 0) {
         return dt_invalid(
@@ -157,7 +171,7 @@ dt_status dt_draw(const dt_spec *spec, dt_pattern pattern, dt_generator *generat
     pattern.seed = generator->seed;
     pattern.offset = generator->offset;
     dt_tensor *tensor;
-    DT_TRY(make(spec, &(dt_drawing){pattern, generator}, &tensor));
+    DT_TRY(make(spec, &(dt_drawing){pattern, generator}, run, &tensor));
     dt_status status = dt_check_streams_agree(spec->mesh, generator);
     dt_context.effects++;
     if (status == DT_OK) {
@@ -165,4 +179,16 @@ dt_status dt_draw(const dt_spec *spec, dt_pattern pattern, dt_generator *generat
         dt_tensor_name(tensor, dt_tensor_identity(tensor));
     }
     return dt_tensor_yield(status, tensor, result);
+}
+
+dt_status dt_draw(const dt_spec *spec, dt_pattern pattern, dt_generator *generator,
+                  dt_tensor **result) {
+    return draw(spec, pattern, generator, generate, result);
+}
+
+dt_status dt_draw_state(const dt_spec *like, dt_generator *generator, dt_tensor **result) {
+    dt_pattern bits = {.kind = DT_PATTERN_INTEGERS, .a = dt_integer(0), .b = dt_integer(1)};
+    const dt_spec *pair;
+    DT_TRY(dt_spec_create(like->mesh, NULL, like->device, DT_INT64, 1, (int64_t[]){2}, &pair));
+    return draw(pair, bits, generator, store_state, result);
 }

@@ -25,4 +25,9 @@ dt_status dt_check_streams_agree(const dt_mesh *mesh, const dt_generator *mine);
 dt_status dt_draw(const dt_spec *spec, dt_pattern pattern, dt_generator *generator,
                   dt_tensor **result);
 
+/* Uses up one draw, and gives its seed and offset as a replicated int64 pair beside `like`. A
+ * kernel makes its own random bits from those, so that a draw too large to store can be made again.
+ */
+dt_status dt_draw_state(const dt_spec *like, dt_generator *generator, dt_tensor **result);
+
 #endif

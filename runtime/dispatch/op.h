@@ -6,6 +6,7 @@
  *   a-z    may be sharded. One that a result lacks is reduced, and sharding it gives a Partial.
  *   A-Z    must be whole on every rank.
  *   1      a dim of size 1.
+ *   2      a dim of size 2, for a pair of values.
  *   ...    any leading dims, which broadcast. */
 #ifndef DT_DISPATCH_OP_H
 #define DT_DISPATCH_OP_H
@@ -142,6 +143,7 @@ typedef struct dt_op {
     dt_status (*typing)(const dt_call *call, dt_typing *typing);
     dt_status (*check_numbers)(const dt_call *call, const dt_typing *typing); /* at every call */
     double (*flops)(const dt_launch *launch); /* from the shapes; NULL if memory bounds it */
+    bool positional; /* its FLOPs also depend on which indices the pieces hold */
 
     /* It runs as a call of the device's core kernels, or else as a fast kernel if one accepts it,
      * and otherwise as its fallback. That is a formula of other ops on this rank's pieces, which
@@ -209,6 +211,11 @@ void dt_fill_defaults(const dt_op *op, dt_operand *arguments, int count);
 int64_t dt_lists_length(const dt_call *call);
 void dt_lists_store(const dt_call *call, int64_t *entries);
 void dt_lists_restore(const dt_op *op, dt_operand *arguments, const int64_t *entries);
+
+static inline int dt_result_count(const dt_call *call) {
+    const char *request = call->op->results[call->op->result_count - 1].requested_by;
+    return call->op->result_count - (request && !dt_integer_of(call, request));
+}
 
 /* `results` has room for those of the op. */
 dt_status dt_dispatch(const dt_call *call, dt_tensor **results);

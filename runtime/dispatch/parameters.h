@@ -36,7 +36,9 @@ typedef struct dt_parameter {
 
 typedef struct dt_result {
     const char *name;
-    bool wide; /* it is in the op's math dtype, and so float32 for a half type */
+    bool wide;                /* it is in the op's math dtype, and so float32 for a half type */
+    bool grouped;             /* it has the smaller size of the row's grouped factor */
+    const char *requested_by; /* a boolean parameter, without which a composite lacks its last */
 } dt_result;
 
 /* A random stream. Each draw uses one offset. */

@@ -220,6 +220,9 @@ static dt_status describe_operands(search *s) {
             result->shape[d] =
                 dims->factor[d] == DT_NO_FACTOR ? 1 : s->factors.size[dims->factor[d]];
         }
+        if (call->op->results[i].grouped && s->factors.groups) {
+            result->shape[dt_dim_of(dims, call->op->grouped)] = s->factors.groups;
+        }
     }
     for (int i = 0; i < call->count; i++) {
         tensors += call->arguments[i].tensor != NULL;

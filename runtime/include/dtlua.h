@@ -24,7 +24,7 @@ extern "C" {
 enum {
     DT_MAX_DIMS = 8,        /* of a tensor */
     DT_MAX_AXES = 8,        /* of a mesh */
-    DT_MAX_PARAMETERS = 12, /* of an op; one of them may be a list of any length */
+    DT_MAX_PARAMETERS = 14, /* of an op; one of them may be a list of any length */
     DT_MAX_RESULTS = 4      /* of an op */
 };
 

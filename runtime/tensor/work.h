@@ -10,7 +10,7 @@
 #include "tensor/tensor.h"
 
 enum {
-    DT_WORK_TENSORS = 10
+    DT_WORK_TENSORS = 14
 };
 
 typedef enum dt_work_kind {

@@ -65,6 +65,9 @@ local function write_flat(lines, row)
   for i = 2, #row.results do
     results[i] = ("(next_result(%d))"):format(i - 1)
   end
+  if row.request then
+    add(lines, "  if not %s then return %s end", row.request, table.concat(results, ", ", 1, #results - 1))
+  end
   add(lines, "  return %s\nend", joined(results))
 end
 
@@ -173,8 +176,9 @@ local function annotate(lines, row, name)
     add_wrapped(lines, "@param " .. positional)
   end
   if keywords[1] then add(lines, "---@param options? %s", options) end
-  for _, result in ipairs(row.results) do
-    add(lines, "---@return dt.Tensor%s", result == "" and "" or " " .. result)
+  for i, result in ipairs(row.results) do
+    local condition = i == #row.results and row.request and " only with " .. row.request or ""
+    add(lines, "---@return dt.Tensor%s%s", result == "" and "" or " " .. result, condition)
   end
   add(lines, "%s) end", heading(row, name))
 end

@@ -25,6 +25,7 @@ jit.off(true, true) -- it runs once, at start-up
 ---@field domain "any"|"positive"|"nonzero"|"ids"
 ---@field parameters dtlua.ops.Parameter[]
 ---@field results string[] their names, which may be empty
+---@field request? string the boolean parameter without which it lacks its last result
 ---@field in_place boolean whether it has a form that writes to its first operand
 ---@field pointer ffi.cdata*
 
@@ -72,6 +73,7 @@ while pointer ~= nil do
   end
   for i = 1, info.result_count do
     row.results[i] = text(info.results[i - 1].name) or ""
+    row.request = text(info.results[i - 1].requested_by)
   end
   rows[#rows + 1], rows[row.name] = row, row
   pointer = C.dt_describe_next_op(pointer, info)
