@@ -201,8 +201,7 @@ static void check_rotate(shape of) {
         int64_t row = pair / pairs;
         int64_t position = offset + scattered_index(&piece, time, row % of.size[time]);
         double exponent = (double)(pair % pairs) / (double)pairs;
-        double frequency = cast(dt_real(1 / pow(500, exponent)), math).real;
-        double angle = cast(dt_real((double)position * frequency), math).real * (inverse ? -1 : 1);
+        double angle = (double)position * (1 / pow(500, exponent)) * (inverse ? -1 : 1);
         int64_t i = pair + row * pairs;
         double x = get_real(&in, i);
         double y = get_real(&in, i + pairs);

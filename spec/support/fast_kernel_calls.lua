@@ -13,6 +13,10 @@ local CALLS = {
   layer_norm = function(x, y) return x:layer_norm(y[{0, 0, 0}], y[{0, 0, 1}], {eps = 0.1}) end,
   rms_norm = function(x, y) return x:rms_norm(y[{0, 0, 0}]) + x:rms_norm(nil, {eps = dt.tensor(0.5)}) end,
   rope = function(x) return x:rope() + x:rope {offset = whole(5), theta = 50} end,
+  rope_at = function(x, y)
+    local ids = dt.tensor({{0, 1, 200000, 3, 0, 1}}, {dtype = "int32", placements = {R}})
+    return x:rope {position_ids = ids, frequencies = y[{0, 1, 0, {0, 3}}]:detach()}
+  end,
   attention = function(x, y) return dt.attention(x, y:slice(1, 0, 2), y:slice(1, 2, 4), {causal = true}) end,
   masked_attention = function(x, y) return dt.attention(x, y, y, {mask = y[{0, 0}]:gt(0.5), scale = 0.3}) end,
   cached_attention = function(x, y)

@@ -27,6 +27,7 @@ struct rows_job {
     double epsilon;
     bool flag;         /* the kernel's logarithm, center, inverse or reverse */
     const char *turns; /* for each position, its cosines and then its sines */
+    int64_t sharing;   /* how many consecutive rows use one list of positions */
 
     /* Set by `run`. */
     dt_dtype math;
@@ -157,44 +158,81 @@ static dt_status norm_backward(dt_launch *launch) {
 }
 
 static void rotate_row(const rows_job *job, void *out, const void *const *in, int64_t number) {
-    int64_t time = number % job->out->shape[job->dim - 1];
+    int64_t times = job->out->shape[job->dim - 1];
+    int64_t row = number / job->sharing * times + number % times;
     dt_cpu_kernels.rotate[job->math](out, in[0],
-                                     job->turns + time * job->count * dt_dtype_size(job->math),
+                                     job->turns + row * job->count * dt_dtype_size(job->math),
                                      job->count / 2, job->flag);
 }
 
-/* Fills a row of `turns` for each position. Row 0 is done last, and holds the frequencies. */
-static void tabulate_turns(dt_matrix turns, const dt_piece *piece, int64_t offset, double theta) {
-    int time = piece->ndim - 2;
+/* The position of a row of the table, which has a list of them for each row of the ids. */
+static int64_t position_at(const dt_launch *launch, int64_t row) {
+    const dt_piece *piece = launch->pieces[0];
+    const dt_array *ids = dt_launch_input(launch, 4);
+    if (!ids) {
+        return dt_piece_global_index(piece, piece->ndim - 2, row);
+    }
+    int64_t times = ids->shape[ids->ndim - 1];
+    int64_t at = row / times * ids->stride[0] + row % times * ids->stride[ids->ndim - 1];
+    return dt_scalar_unpack((char *)ids->data + at * dt_dtype_size(ids->dtype), ids->dtype).integer;
+}
+
+/* Whole turns are taken off while an angle is a double, so that a float can hold what is left. */
+static void find_angles(void *angles, dt_dtype math, double position, const double *frequencies,
+                        int64_t pairs) {
+    const double turn = 6.283185307179586;
+    const double rounder = 0x1.8p52; /* a sum with it has no fraction */
+    for (int64_t j = 0; math == DT_FLOAT64 && j < pairs; j++) {
+        ((double *)angles)[j] = position * frequencies[j];
+    }
+    for (int64_t j = 0; math != DT_FLOAT64 && j < pairs; j++) {
+        double angle = position * frequencies[j];
+        ((float *)angles)[j] = (float)(angle - turn * (angle * (1 / turn) + rounder - rounder));
+    }
+}
+
+/* `frequencies` is room for those of the pairs. */
+static void tabulate_turns(const dt_launch *launch, dt_matrix turns, int64_t rows,
+                           double *frequencies) {
+    const dt_array *given = dt_launch_input(launch, 5);
     int64_t pairs = turns.row_stride / 2;
     dt_dtype math = turns.dtype;
-    for (int64_t j = 0; j < pairs; j++) {
-        double frequency = dt_turn_frequency(theta, j, pairs);
-        dt_cpu_move(dt_matrix_from(turns, 0, j).data, math, 1, &frequency, DT_FLOAT64, 1, 1);
+    if (given) {
+        dt_cpu_move(frequencies, DT_FLOAT64, 1, given->data, given->dtype, given->stride[0], pairs);
     }
-    for (int64_t t = piece->shape[time] - 1; t >= 0; t--) {
-        char *cosines = dt_matrix_from(turns, t, 0).data;
-        char *sines = dt_matrix_from(turns, t, pairs).data;
-        int64_t position = offset + dt_piece_global_index(piece, time, t);
-        dt_cpu_move(sines, math, 1, &position, DT_INT64, 0, pairs);
-        dt_cpu_kernels.map[DT_FORMULA_mul][math](sines, sines, turns.data, NULL, pairs);
+    for (int64_t j = 0; !given && j < pairs; j++) {
+        frequencies[j] = dt_turn_frequency(dt_scalar_real(launch->numbers[2]), j, pairs);
+    }
+    for (int64_t row = 0; row < rows; row++) {
+        char *cosines = dt_matrix_from(turns, row, 0).data;
+        char *sines = dt_matrix_from(turns, row, pairs).data;
+        double position = (double)launch->numbers[1].integer + (double)position_at(launch, row);
+        find_angles(sines, math, position, frequencies, pairs);
         dt_cpu_kernels.map[DT_FORMULA_cos][math](cosines, sines, NULL, NULL, pairs);
         dt_cpu_kernels.map[DT_FORMULA_sin][math](sines, sines, NULL, NULL, pairs);
     }
 }
 
-/* x, offset, theta, inverse */
+/* x, offset, theta, inverse, position_ids, frequencies */
 static dt_status rope(dt_launch *launch) {
     const dt_array *in = launch->inputs;
+    const dt_array *ids = dt_launch_input(launch, 4);
     int last = in->ndim - 1;
+    int64_t lists = ids && ids->ndim == 2 ? ids->shape[0] : 1;
+    int64_t rows = lists * in->shape[last - 1];
     dt_dtype math = dt_math_dtype(in->dtype);
-    size_t bytes = (size_t)(in->shape[last - 1] * in->shape[last] * dt_dtype_size(math));
+    size_t table_bytes = (size_t)(rows * in->shape[last] * dt_dtype_size(math));
+    size_t bytes = table_bytes + (size_t)in->shape[last] / 2 * sizeof(double);
     void *turns = NULL;
     DT_TRY(dt_cpu_allocate(bytes, &turns));
-    tabulate_turns((dt_matrix){turns, math, in->shape[last], 1}, launch->pieces[0],
-                   launch->numbers[1].integer, dt_scalar_real(launch->numbers[2]));
+    tabulate_turns(launch, (dt_matrix){turns, math, in->shape[last], 1}, rows,
+                   (double *)((char *)turns + table_bytes));
     rows_job job = job_of(rotate_row, 12, launch->results, in, last, launch->numbers[3].integer);
     job.turns = turns;
+    job.sharing = 1;
+    for (int d = lists > 1; d < last; d++) {
+        job.sharing *= in->shape[d];
+    }
     dt_status status = run(&job);
     dt_cpu_release(turns, bytes);
     return status;

@@ -79,11 +79,16 @@ local RULES = {
   reduction = reduce, cross_entropy = classes, nll_loss = classes,
   softmax = along, log_softmax = along, cumsum = along, sort = along, topk = along, cat = along,
   linear = leading(1), layer_norm = leading(1), rms_norm = leading(1),
-  rope = leading(2), tril = leading(2), triu = leading(2), embedding = leading(0),
+  tril = leading(2), triu = leading(2), embedding = leading(0),
 }
 
 function RULES.attention(op, i, d)
   return d < #op.shapes[i] - 2 and broadcast(op, i, d) or nil
+end
+
+-- Of the other operands, only position ids of [batch, time] have two dims.
+function RULES.rope(op, i, d)
+  return (i == 1 and d < #op.shapes[1] - 2 or i > 1 and d == 0 and #op.shapes[i] == 2) and d or nil
 end
 
 function RULES.matmul(op, i, d)

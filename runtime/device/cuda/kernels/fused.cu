@@ -47,12 +47,14 @@ template <class M> __global__ void __launch_bounds__(BLOCK) tabulate_turns(JOB(r
     FOR_EACH_ITEM (item, job.positions * pairs) {
         int64_t time = item;
         int64_t pair = divide(time, job.pairs);
-        M angle =
-            (M)(offset + global_run(job.held, time).lo) * (M)dt_turn_frequency(theta, pair, pairs);
+        double angle = (double)(offset + global_run(job.held, time).lo) *
+                       dt_turn_frequency(theta, pair, pairs);
         M *turns = (M *)job.data[TURNS] + 2 * pairs * time;
-        M sine;
-        sine_and_cosine(angle, &sine, &turns[pair]);
-        turns[pairs + pair] = job.inverse ? -sine : sine;
+        double sine;
+        double cosine;
+        sine_and_cosine(angle, &sine, &cosine);
+        turns[pair] = (M)cosine;
+        turns[pairs + pair] = (M)(job.inverse ? -sine : sine);
     }
 }
 
@@ -149,7 +151,11 @@ char *data_of(const dt_array *array) {
 
 } // namespace
 
-/* x, offset, theta, inverse */
+static bool has_default_turns(const dt_launch *work) {
+    return !dt_launch_input(work, 4) && !dt_launch_input(work, 5);
+}
+
+/* x, offset, theta, inverse, position_ids, frequencies */
 static dt_status rope(dt_launch *work) {
     const dt_array *out = work->results;
     const dt_array *in = work->inputs;
@@ -204,4 +210,4 @@ dt_status dt_cuda_update(const dt_update *rule, const dt_array *weights, const d
     return launch_items("update", kernel, dt_ceil_div(job.numel, W), job);
 }
 
-DT_FAST_KERNEL(cuda, rope, rope, dt_accept_any, 0)
+DT_FAST_KERNEL(cuda, rope, rope, has_default_turns, 0)
