@@ -21,6 +21,12 @@ static inline dt_formula dt_power_formula(dt_scalar exponent) {
     return root ? DT_FORMULA_sqrt : DT_FORMULA_pow;
 }
 
+/* Whether a second input of 0 is an error. */
+static inline bool dt_divides_integers(dt_formula formula, dt_dtype math) {
+    return (formula == DT_FORMULA_remainder || formula == DT_FORMULA_quotient) &&
+           dt_dtype_kind(math) <= DT_KIND_INTEGER;
+}
+
 /* The formula that joins two terms of a reduction. */
 static inline dt_formula dt_reduction_formula(dt_reduction reduction) {
     switch (reduction) {

@@ -7,6 +7,8 @@
  *   REAL     all but complex64
  *   INEXACT  floats and complex64
  *   FLOAT    floats
+ *   INTEGER  integers
+ *   COMPLEX  complex64
  *   BOOL     bool */
 #define DT_FORMULAS(X)              \
     X(add, 2, ALL)                  \
@@ -15,6 +17,8 @@
     X(div, 2, INEXACT)              \
     X(pow, 2, ALL)                  \
     X(remainder, 2, REAL)           \
+    X(quotient, 2, INTEGER)         \
+    X(bitwise_and, 2, INTEGER)      \
     X(maximum, 2, REAL)             \
     X(minimum, 2, REAL)             \
     X(neg, 1, ALL)                  \
@@ -29,6 +33,16 @@
     X(cos, 1, FLOAT)                \
     X(tanh, 1, FLOAT)               \
     X(erf, 1, FLOAT)                \
+    X(erfc, 1, FLOAT)               \
+    X(expm1, 1, FLOAT)              \
+    X(log1p, 1, FLOAT)              \
+    X(log2, 1, FLOAT)               \
+    X(log10, 1, FLOAT)              \
+    X(lgamma, 1, FLOAT)             \
+    X(atan2, 2, FLOAT)              \
+    X(copysign, 2, FLOAT)           \
+    X(imag, 1, COMPLEX)             \
+    X(from_parts, 2, COMPLEX)       \
     X(sigmoid, 1, FLOAT)            \
     X(silu, 1, FLOAT)               \
     X(gelu, 1, FLOAT)               \

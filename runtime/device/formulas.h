@@ -101,6 +101,11 @@ DT_FORMULA int64_t dt_integer_remainder(int64_t a, int64_t b) {
     return rest != 0 && (rest < 0) != (b < 0) ? rest + b : rest;
 }
 
+/* Rounds towards 0. The least integer divided by -1 wraps. */
+DT_FORMULA uint64_t dt_integer_quotient(int64_t a, int64_t b) {
+    return b == 0 || b == -1 ? 0 - (uint64_t)a : (uint64_t)(a / b);
+}
+
 /* Arithmetic runs in the unsigned type U, where overflow wraps. */
 #define DT_INTEGER_FORMULAS(name, T, U)                               \
     DT_ORDER_FORMULAS(name, T)                                        \
@@ -109,6 +114,8 @@ DT_FORMULA int64_t dt_integer_remainder(int64_t a, int64_t b) {
     DT_BINARY(mul, name, T, (U)a * (U)b)                              \
     DT_BINARY(pow, name, T, dt_integer_power(a, b))                   \
     DT_BINARY(remainder, name, T, dt_integer_remainder(a, b))         \
+    DT_BINARY(quotient, name, T, dt_integer_quotient(a, b))           \
+    DT_BINARY(bitwise_and, name, T, a & b)                            \
     DT_UNARY(neg, name, T, 0 - (U)a)                                  \
     DT_UNARY(abs, name, T, a > 0 ? a : dt_neg_##name(a))              \
     DT_UNARY(floor, name, T, a)
@@ -151,6 +158,17 @@ DT_INTEGER_FORMULAS(int64, int64_t, uint64_t)
         return grad * gate * (1 + (1 - gate) * scaled * (1 + (S)0.134145 * a * a));            \
     }
 
+/* The host's lgamma writes the sign to a global variable, over which threads would race. */
+#ifdef __CUDA_ARCH__
+#define DT_LGAMMA(name, T, f) DT_UNARY(lgamma, name, T, lgamma##f(a))
+#else
+#define DT_LGAMMA(name, T, f)            \
+    DT_FORMULA T dt_lgamma_##name(T a) { \
+        int sign;                        \
+        return lgamma##f##_r(a, &sign);  \
+    }
+#endif
+
 /* `f` is the suffix of the C library's functions for T. */
 #define DT_FLOAT_FORMULAS(name, T, f)                                \
     DT_ORDER_FORMULAS(name, T)                                       \
@@ -169,6 +187,14 @@ DT_INTEGER_FORMULAS(int64, int64_t, uint64_t)
     DT_UNARY(cos, name, T, cos##f(a))                                \
     DT_UNARY(tanh, name, T, tanh##f(a))                              \
     DT_UNARY(erf, name, T, erf##f(a))                                \
+    DT_UNARY(erfc, name, T, erfc##f(a))                              \
+    DT_UNARY(expm1, name, T, expm1##f(a))                            \
+    DT_UNARY(log1p, name, T, log1p##f(a))                            \
+    DT_UNARY(log2, name, T, log2##f(a))                              \
+    DT_UNARY(log10, name, T, log10##f(a))                            \
+    DT_BINARY(atan2, name, T, atan2##f(a, b))                        \
+    DT_BINARY(copysign, name, T, copysign##f(a, b))                  \
+    DT_LGAMMA(name, T, f)                                            \
     DT_NORMAL_FORMULAS(name, T, T)                                   \
     DT_COMPOSITE_FORMULAS(name, T, T)                                \
     DT_FORMULA T dt_remainder_##name(T a, T b) {                     \
@@ -235,6 +261,14 @@ DT_FORMULA dt_complex dt_neg_complex64(dt_complex a) {
 
 DT_FORMULA dt_complex dt_abs_complex64(dt_complex a) {
     return dt_make_complex(hypotf(a.real, a.imag), 0);
+}
+
+DT_FORMULA dt_complex dt_imag_complex64(dt_complex a) {
+    return dt_make_complex(a.imag, 0);
+}
+
+DT_FORMULA dt_complex dt_from_parts_complex64(dt_complex a, dt_complex b) {
+    return dt_make_complex(a.real, b.real);
 }
 
 DT_FORMULA dt_complex dt_eq_complex64(dt_complex a, dt_complex b) {

@@ -63,6 +63,8 @@ static dt_status resolve_dtypes(const dt_call *call, dt_dtype common, dt_dtype o
         INEXACT = 1,
         REAL = 0,
         FLOAT = 0,
+        INTEGER = 0,
+        COMPLEX = 1,
         BOOL = 1
     };
     static const bool takes_complex[] = {

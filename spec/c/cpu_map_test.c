@@ -2,12 +2,15 @@
 #include <complex.h>
 
 #include "cpu_support.h"
+#include "device/conventions.h"
 
 enum {
     SET_ALL = 15,
     SET_REAL = 7,
     SET_INEXACT = 12,
     SET_FLOAT = 4,
+    SET_COMPLEX = 8,
+    SET_INTEGER = 2,
     SET_BOOL = 1
 };
 
@@ -83,6 +86,10 @@ static int64_t on_integers(dt_formula formula, int64_t a, int64_t b, int64_t c) 
         return (int64_t)wrapped_power(a, b);
     case DT_FORMULA_remainder:
         return b == 0 ? 0 : (int64_t)((wide % b + b) % b);
+    case DT_FORMULA_quotient:
+        return b == 0 ? 0 : (int64_t)(wide / b);
+    case DT_FORMULA_bitwise_and:
+        return a & b;
     case DT_FORMULA_neg:
         return (int64_t)-wide;
     case DT_FORMULA_abs:
@@ -126,6 +133,22 @@ static double on_reals(dt_formula formula, double a, double b, double c) {
         return tanh(a);
     case DT_FORMULA_erf:
         return erf(a);
+    case DT_FORMULA_erfc:
+        return (double)erfcl(a);
+    case DT_FORMULA_expm1:
+        return (double)expm1l(a);
+    case DT_FORMULA_log1p:
+        return (double)log1pl(a);
+    case DT_FORMULA_log2:
+        return (double)log2l(a);
+    case DT_FORMULA_log10:
+        return (double)log10l(a);
+    case DT_FORMULA_lgamma:
+        return (double)lgammal(a);
+    case DT_FORMULA_atan2:
+        return (double)atan2l(a, b);
+    case DT_FORMULA_copysign:
+        return signbit(b) ? -fabs(a) : fabs(a);
     case DT_FORMULA_sigmoid:
         return (double)(1 / (1 + expl(-a)));
     case DT_FORMULA_silu:
@@ -156,6 +179,10 @@ static double complex on_complex(dt_formula formula, double complex a, double co
         return -a;
     case DT_FORMULA_abs:
         return cabs(a);
+    case DT_FORMULA_imag:
+        return cimag(a);
+    case DT_FORMULA_from_parts:
+        return CMPLX(creal(a), creal(b));
     case DT_FORMULA_eq:
         return a == b;
     case DT_FORMULA_ne:
@@ -230,7 +257,7 @@ static void check_formula(dt_formula formula, dt_dtype math, shape of, bool dens
             inputs[i] = filled_array(dtype, of, dense ? DENSE : any_layout(), awkward_value);
         }
     }
-    if (formula == DT_FORMULA_remainder && dt_dtype_kind(math) <= DT_KIND_INTEGER) {
+    if (dt_divides_integers(formula, math)) {
         for (int64_t i = 0; i < numel(&inputs[1]); i++) {
             if (cast(get(&inputs[1], i), math).integer == 0) {
                 set(&inputs[1], i, dt_integer(-1));

@@ -66,6 +66,8 @@ static void test_fill(void) {
 #define REAL(dtype) (dtype != DT_COMPLEX64)
 #define INEXACT(dtype) (dt_dtype_kind(dtype) >= DT_KIND_FLOAT)
 #define FLOAT(dtype) (dt_dtype_kind(dtype) == DT_KIND_FLOAT)
+#define INTEGER(dtype) (dt_dtype_kind(dtype) == DT_KIND_INTEGER)
+#define COMPLEX(dtype) (dtype == DT_COMPLEX64)
 #define BOOL(dtype) (dtype == DT_BOOL)
 #define TRAITS(name, inputs, dtypes) {#name, inputs, dtypes(math), #dtypes[0] == 'F'},
 
@@ -108,7 +110,7 @@ static void check_map(dt_formula formula, dt_dtype usual, shape of, bool mixed) 
     traits is = traits_of(formula, math);
     dt_array inputs[3];
     for (int i = 0; i < is.inputs; i++) {
-        bool divisor = formula == DT_FORMULA_remainder && i == 1 && !INEXACT(math);
+        bool divisor = dt_divides_integers(formula, math) && i == 1;
         dt_dtype dtype = !mixed || divisor ? usual : random_below(3) ? PICK(packable) : any_dtype();
         dt_scalar (*value)(dt_dtype) = divisor          ? odd_integer
                                        : is.approximate ? moderate_value

@@ -13,6 +13,8 @@ enum {
 #define COST_ALL 12
 #define COST_REAL 12
 #define COST_INEXACT 12
+#define COST_INTEGER 12
+#define COST_COMPLEX 12
 #define COST_BOOL 3
 #define TRAITS(name, inputs, dtypes) {#name, inputs, COST_##dtypes},
 
@@ -148,8 +150,7 @@ dt_status dt_cpu_map(dt_formula formula, dt_dtype math, const dt_array *out,
     if (formula == DT_FORMULA_pow && inputs[1].immediate) {
         return raise_to_immediate(math, out, inputs);
     }
-    if (formula == DT_FORMULA_remainder && dt_dtype_kind(math) <= DT_KIND_INTEGER &&
-        has_zero(out, &inputs[1], math)) {
+    if (dt_divides_integers(formula, math) && has_zero(out, &inputs[1], math)) {
         return dt_invalid("integer division by zero");
     }
     return apply(formula, math, out, inputs);

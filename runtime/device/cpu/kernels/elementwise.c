@@ -35,6 +35,8 @@
     }
 
 #define LOOPS_BOOL(formula, inputs) DT_EACH_BOOL(ELEMENT_LOOP_##inputs, formula)
+#define LOOPS_INTEGER(formula, inputs) DT_EACH_INTEGER(ELEMENT_LOOP_##inputs, formula)
+#define LOOPS_COMPLEX(formula, inputs) DT_EACH_COMPLEX(ELEMENT_LOOP_##inputs, formula)
 #define LOOPS_REAL(formula, inputs) DT_EACH_REAL(ELEMENT_LOOP_##inputs, formula)
 #define LOOPS_INEXACT(formula, inputs) DT_EACH_INEXACT(ELEMENT_LOOP_##inputs, formula)
 #define LOOPS_ALL(formula, inputs) DT_EACH_ALL(ELEMENT_LOOP_##inputs, formula)

@@ -129,6 +129,14 @@ VECTOR_BASICS(doubles, double, pd)
         return a;                               \
     }
 
+#define BY_LANE_BINARY(formula, V, name)              \
+    INLINE V dt_##formula##_##V(V a, V b) {           \
+        for (int i = 0; i < LANES_##V; i++) {         \
+            a[i] = dt_##formula##_##name(a[i], b[i]); \
+        }                                             \
+        return a;                                     \
+    }
+
 #ifdef __GLIBC__
 #if defined(INTRINSIC) && __GLIBC_PREREQ(2, 35)
 #define HAVE_MVEC
@@ -139,16 +147,11 @@ VECTOR_BASICS(doubles, double, pd)
 #ifdef HAVE_MVEC
 #define LIBRARY_UNARY(formula, V, name, f) \
     V dt_##formula##_##V(V a) __asm__(MVEC_##V "v_" #formula f);
-#define LIBRARY_POW(V, name, f) V dt_pow_##V(V a, V b) __asm__(MVEC_##V "vv_pow" f);
+#define LIBRARY_BINARY(formula, V, name, f) \
+    V dt_##formula##_##V(V a, V b) __asm__(MVEC_##V "vv_" #formula f);
 #else
 #define LIBRARY_UNARY(formula, V, name, f) BY_LANE(formula, V, name)
-#define LIBRARY_POW(V, name, f)               \
-    INLINE V dt_pow_##V(V a, V b) {           \
-        for (int i = 0; i < LANES_##V; i++) { \
-            a[i] = dt_pow_##name(a[i], b[i]); \
-        }                                     \
-        return a;                             \
-    }
+#define LIBRARY_BINARY(formula, V, name, f) BY_LANE_BINARY(formula, V, name)
 #endif
 
 #ifdef INTRINSIC
@@ -216,14 +219,22 @@ INLINE floats dt_normal_cdf_floats(floats a) {
     return confine_floats(share, 0, 1);
 }
 
-#define VECTOR_MATH(V, name, f)     \
-    LIBRARY_UNARY(exp, V, name, f)  \
-    LIBRARY_UNARY(log, V, name, f)  \
-    LIBRARY_UNARY(sin, V, name, f)  \
-    LIBRARY_UNARY(cos, V, name, f)  \
-    LIBRARY_UNARY(tanh, V, name, f) \
-    LIBRARY_UNARY(erf, V, name, f)  \
-    LIBRARY_POW(V, name, f)
+#define VECTOR_MATH(V, name, f)       \
+    LIBRARY_UNARY(exp, V, name, f)    \
+    LIBRARY_UNARY(log, V, name, f)    \
+    LIBRARY_UNARY(sin, V, name, f)    \
+    LIBRARY_UNARY(cos, V, name, f)    \
+    LIBRARY_UNARY(tanh, V, name, f)   \
+    LIBRARY_UNARY(erf, V, name, f)    \
+    LIBRARY_UNARY(erfc, V, name, f)   \
+    LIBRARY_UNARY(expm1, V, name, f)  \
+    LIBRARY_UNARY(log1p, V, name, f)  \
+    LIBRARY_UNARY(log2, V, name, f)   \
+    LIBRARY_UNARY(log10, V, name, f)  \
+    LIBRARY_BINARY(pow, V, name, f)   \
+    LIBRARY_BINARY(atan2, V, name, f) \
+    BY_LANE(lgamma, V, name)          \
+    BY_LANE_BINARY(copysign, V, name)
 
 VECTOR_MATH(floats, float32, "f")
 VECTOR_MATH(doubles, float64, "")

@@ -304,7 +304,7 @@ dt_status map(dt_formula formula, dt_dtype math, const dt_array *const *arrays, 
     for (int j = 0; j <= inputs; j++) {
         job.operands[j] = operand_of(arrays[j], math);
     }
-    if (formula == DT_FORMULA_remainder && dt_dtype_kind(math) <= DT_KIND_INTEGER) {
+    if (dt_divides_integers(formula, math)) {
         if (job.operands[2].data) {
             job.fault = dt_cuda_watch_faults();
         } else if (job.operands[2].value.aligned == 0) {
