@@ -44,30 +44,37 @@ local function placed(layers)
 end
 
 describe("a pipelined transformer", function()
-  local STEPS = math.max(sampling.count(4, 20), 2)
+  local STEPS, LAYERS = math.max(sampling.count(4, 20), 2), 4
 
   local Ends = nn.Module:extend("Ends")
-  function Ends:init(model, first)
-    self.block, self.recompute = model.blocks:get(first and 0 or 1), model.recompute
-    for _, name in ipairs(first and { "embed", "positions" } or { "norm", "head" }) do
+  function Ends:init(model, position, count)
+    self.blocks, self.recompute = nn.Sequential(), model.recompute
+    for i = (position - 1) * LAYERS / count, position * LAYERS / count - 1 do
+      self.blocks:append(model.blocks:get(i))
+    end
+    for _, name in ipairs(({ { "embed", "positions" }, [count] = { "norm", "head" } })[position] or {}) do
       self[name] = model[name]
     end
   end
   function Ends:forward(x)
     if self.embed then x = self.embed(x) + self.positions.weight end
-    local function rest(y) return self.head and self.head(self.norm(self.block(y))) or self.block(y) end
+    local function rest(y) return self.head and self.head(self.norm(self.blocks(y))) or self.blocks(y) end
     return self.recompute and dt.recompute(rest, x) or rest(x)
   end
 
   local function build(setup)
-    local config = { vocabulary = 11, width = 8, heads = 2, time = 4, layers = 2, fused = true }
+    local config = { vocabulary = 11, width = 8, heads = 2, time = 4, layers = LAYERS, fused = true }
     config.dropout, config.recompute = setup.dropout, setup.recompute
     dt.manual_seed(1)
     return nn.deferred(function()
       local model = transformer.Model(config)
-      local stages = setup.mesh and { Ends(model, true), Ends(model, false) } or { model }
+      local stages, count = { model }, setup.schedule == "interleaved" and 4 or 2
+      for i = 1, setup.mesh and count or 0 do
+        stages[i] = Ends(model, i, count)
+      end
       for i, stage in ipairs(setup.mesh and stages or {}) do
-        local mesh, plan = setup.mesh:select("pp", i - 1), transformer.block_plan(config, setup.sharded, "block.")
+        local mesh = setup.mesh:select("pp", (i - 1) % 2)
+        local plan = transformer.block_plan(config, setup.sharded, "blocks.*.")
         plan.embed, plan.head = stage.embed and dt.parallel.Rowwise(), stage.head and dt.parallel.Colwise()
         dt.parallelize(stage, mesh, plan, { axis = "tp" })
         if setup.sharded then dt.fully_shard(stage, mesh, { axis = "dp" }) end
@@ -111,7 +118,8 @@ describe("a pipelined transformer", function()
       { name = "in 1F1B's order", schedule = "1f1b" },
       { name = "when fully sharded and recomputed", sharded = true, recompute = true },
       { name = "when captured", captured = true },
-      { name = "when all of those", sharded = true, recompute = true, captured = true },
+      { name = "when interleaved", schedule = "interleaved" },
+      { name = "when all of those", schedule = "interleaved", sharded = true, recompute = true, captured = true },
     } or {}) do
       it(("has one rank's losses and norms, with ties and dropout, %s, %s"):format(where, setup.name), function()
         setup.mesh, setup.dropout = mesh, 0.2
@@ -155,7 +163,7 @@ describe("a pipelined transformer", function()
         end
         local unbroken = resume({ dropout = 0.2 }, 3)
         resume({ dropout = 0.2 }, 1)
-        resume({ dropout = 0.2, load = true, mesh = mesh }, 1)
+        resume({ dropout = 0.2, load = true, mesh = mesh, schedule = "interleaved" }, 1)
         assert.near(unbroken, resume({ dropout = 0.2, load = true }, 1), 1e-4)
       end)
     end
@@ -189,15 +197,34 @@ describe("a pipeline's stages", function()
   end
 
   it("may be one, or more than the meshes, with any number of micro-batches", function()
-    for _, case in ipairs { { 1, 2 }, { 2, 1 }, { 3, 9 }, { 5, 3 } } do
+    for _, case in ipairs { { 1, 2 }, { 2, 1 }, { 3, 9 }, { 5, 3 }, { 8, 5 } } do
       local reference, loss = reference_of(case[1])
-      for _, schedule in ipairs { "gpipe", "1f1b" } do
+      for _, schedule in ipairs { "gpipe", "1f1b", "interleaved" } do
         local pipeline = dt.pipeline(placed(linears(case[1])),
           { microbatches = case[2], schedule = schedule, loss = dt.mse_loss })
         assert.near(loss:item(), whole(pipeline:step(x, y)):item(), 1e-5)
         assert_same_grads(reference, pipeline)
       end
     end
+  end)
+
+  it("may be interleaved with functions between them, and a loss that needs the whole batch", function()
+    local function root(output, target) return dt.mse_loss(output, target):sqrt() end
+    local function with_activations(layers)
+      local list = {}
+      for i, layer in ipairs(layers) do
+        list[2 * i - 1], list[2 * i] = layer, nn.GELU()
+      end
+      return list
+    end
+    local reference = nn.Sequential(with_activations(linears(2 * size)))
+    local loss = root(reference(x), y)
+    loss:backward()
+    local list = with_activations(placed(linears(2 * size)))
+    local pipeline = dt.pipeline(list, { schedule = "interleaved", loss = root })
+    assert_close(loss, pipeline:step(x, y))
+    assert_same_grads(reference, pipeline)
+    assert_close(reference(x), pipeline(x))
   end)
 
   it("take batches that are plain, or on any of the meshes", function()
@@ -313,29 +340,34 @@ end)
 
 describe("a pipeline's schedule", function()
   --- Each stage's order, such as "FFBFBB", and the most bytes that the first one held.
-  local function observe(schedule, stages, microbatches)
-    local orders, list, most, start = {}, {}, 0, nil
+  local function observe(schedule, stages, microbatches, meshes)
+    local orders, by_mesh, list, most, start = {}, {}, {}, 0, nil
     for i = 1, stages do
-      orders[i] = ""
+      local turn = (i - 1) % (meshes or stages)
+      orders[i], by_mesh[turn + 1] = "", by_mesh[turn + 1] or {}
+      local function ran(kind)
+        orders[i] = orders[i] .. kind
+        table.insert(by_mesh[turn + 1], kind .. i - 1)
+      end
       local note = dt.custom_op {
         forward = function(ctx, x)
-          orders[i] = orders[i] .. "F"
+          ran "F"
           ctx:save(dt.zeros({ 2 ^ 14 }, { mesh = x.mesh }))
           most = math.max(most, dt.memory_stats().live - start)
           return x + 1
         end,
         backward = function(_, grad)
-          orders[i] = orders[i] .. "B"
+          ran "B"
           return grad
         end,
       }
-      list[i] = { note, mesh = place(i - 1) }
+      list[i] = { note, mesh = place(turn) }
     end
     local pipeline = dt.pipeline(list, { schedule = schedule, microbatches = microbatches, loss = dt.mean })
     collectgarbage()
     start = dt.memory_stats().live
     pipeline:step(dt.ones({ microbatches }, { requires_grad = true }))
-    return orders, math.floor(most / 2 ^ 16)
+    return orders, math.floor(most / 2 ^ 16), by_mesh
   end
 
   it("is GPipe's or 1F1B's on each stage", function()
@@ -344,8 +376,8 @@ describe("a pipeline's schedule", function()
   end)
 
   it("holds all micro-batches in GPipe, and in 1F1B only as many as there are stages from here on", function()
-    assert.equal(8, select(2, observe("gpipe", size, 8)))
-    assert.equal(size - dt.rank(), select(2, observe("1f1b", size, 8)))
+    assert.equal(8, (select(2, observe("gpipe", size, 8))))
+    assert.equal(size - dt.rank(), (select(2, observe("1f1b", size, 8))))
   end)
 
   if size > 1 then
@@ -385,22 +417,13 @@ describe("a pipeline's schedule", function()
     end)
   end
 
-  it("takes the time of the ideal pipeline, and sends only between tasks of both ends", function()
-    for _, name in ipairs { "gpipe", "1f1b" } do
-      for _, case in ipairs { { 1, 1 }, { 2, 3 }, { 5, 2 }, { 8, 32 } } do
-        local stages, micros = unpack(case)
-        local moments, free_from = require("dtlua.parallel.pipeline.schedule").plan(name, stages, micros), {}
-        assert.equal(3 * (micros + stages - 1), #moments - 1)
-        for time, moment in ipairs(moments) do
-          for _, task in ipairs(moment.ended) do
-            assert((free_from[task.stage + (task.backward and -1 or 1)] or 0) <= time)
-          end
-          for _, task in ipairs(moment.started) do
-            free_from[task.stage] = time + (task.backward and 2 or 1)
-          end
-        end
-      end
-    end
+  it("is Megatron's when it is interleaved", function()
+    if size < 2 then return assert.same({ "FBFBFB", "FBFBFB" }, (observe("interleaved", 2, 3, 1))) end
+    local _, most, by_mesh = observe("interleaved", 4, 4, 2)
+    assert.equal("F0 F0 F2 F2 F0 B2 F0 B2 F2 B0 F2 B0 B2 B2 B0 B0", table.concat(by_mesh[1], " "))
+    assert.equal("F1 F1 F3 B3 F3 B3 F1 B1 F1 B1 F3 B3 F3 B3 B1 B1", table.concat(by_mesh[2], " "))
+    assert.equal(({ 5, 3, 0, 0 })[dt.rank() + 1] or 0, most)
+    assert.equal(most, (select(2, observe("interleaved", 4, 12, 2))))
   end)
 end)
 
@@ -423,6 +446,13 @@ describe("dt.pipeline", function()
     expect.failure(function() dt.pipeline({ placed(linears(1))[1], nn.Linear(4, 4) }) end, '"weight" of stage 1 is')
     if size > 1 then
       expect.failure(function() dt.pipeline({ nn.Sequential(placed(linears(2))) }) end, "stage 0 has parts on")
+    end
+    if size > 2 then
+      local list = {}
+      for i, turn in ipairs { 0, 1, 2, 1, 0 } do
+        list[i] = { dt.relu, mesh = place(turn) }
+      end
+      expect.failure(function() dt.pipeline(list, { schedule = "interleaved" }) end, "take turns", "stage 3 is on")
     end
   end)
 

@@ -18,6 +18,8 @@ local OP = "pipeline"
 ---@field span dt.Mesh? the ranks of all stages
 ---@field microbatches integer
 ---@field schedule string
+---@field chunks dtlua.pipeline.Chunk[]
+---@field workers integer
 ---@field loss function?
 ---@field mix_rows boolean
 
@@ -55,7 +57,7 @@ end
 
 ---@class dt.PipelineOptions
 ---@field microbatches integer? by default, as many as there are stages
----@field schedule "gpipe"|"1f1b"|nil by default "1f1b"
+---@field schedule "gpipe"|"1f1b"|"interleaved"|nil by default "1f1b"
 ---@field loss function? from the last stage's outputs and the targets to the loss, written as for the whole batch
 ---@field mix_rows boolean? whether a stage may combine the rows of its micro-batch, which changes the result
 
@@ -69,14 +71,15 @@ return function(list, opts)
   if count ~= nil and checks.integer(OP, "microbatches", count) < 1 then
     errors.raise(OP, "microbatches must be at least 1, got %d", count)
   elseif not schedule.DEPTHS[name] then
-    errors.raise(OP, 'the schedule must be "gpipe" or "1f1b", got %s', checks.describe(name))
+    errors.raise(OP, 'the schedule must be "interleaved", "gpipe" or "1f1b", got %s', checks.describe(name))
   elseif type(options.loss) ~= "nil" then
     checks.callable(OP .. ": loss", options.loss)
   end
   local own, pipeline = stages.read(list), Pipeline()
+  local chunks, workers = stages.chunks(own, name == "interleaved")
   fields.state(OP, pipeline).pipeline = {
     stages = own, span = stages.span(own), microbatches = count or #own, schedule = name, loss = options.loss,
-    mix_rows = checks.typed(OP, "mix_rows", options.mix_rows, "boolean", false),
+    mix_rows = checks.typed(OP, "mix_rows", options.mix_rows, "boolean", false), chunks = chunks, workers = workers,
   }
   for position, stage in ipairs(own) do
     if fields.find_state(stage.run) then pipeline[tostring(position - 1)] = stage.run end

@@ -26,6 +26,8 @@ local LANE = 2 ^ 20
 
 ---@class dtlua.pipeline.Run
 ---@field stages dtlua.pipeline.Stage[]
+---@field chunks dtlua.pipeline.Chunk[] which are the stages of the schedule
+---@field shape dtlua.pipeline.Shape
 ---@field loss function? nil to keep the outputs
 ---@field sizes integer[] of the micro-batches
 ---@field total integer their sum
@@ -174,10 +176,8 @@ function Run:backward(position, micro)
   return self.activations[position - 1][micro], self.targets, self.joins and self.activations[position]
 end
 
----@param task dtlua.pipeline.Task
-function Run:perform(task)
-  local position, micro = task.stage, task.micro
-  local mesh, work = self.stages[position].mesh, task.backward and self.backward or self.forward
+function Run:perform_stage(position, micro, backward)
+  local mesh, work = self.stages[position].mesh, backward and self.backward or self.forward
   local function scoped()
     self.tied:within(position, dt.scope, work, self, position, micro)
   end
@@ -191,15 +191,37 @@ function Run:perform(task)
   self.draws[micro] = draws
 end
 
+function Run:send_result(position, micro, backward, started)
+  if backward then
+    self.activations[position - 1][micro]:send_back(started)
+  elseif position < #self.stages then
+    self.activations[position][micro]:send(self.stages[position + 1].mesh, started)
+  end
+end
+
+---@param task dtlua.pipeline.Task
+---@return integer first the stage at which it starts
+---@return integer last
+function Run:ends_of(task)
+  local chunk = self.chunks[task.stage]
+  if task.backward then return chunk.last, chunk.first end
+  return chunk.first, chunk.last
+end
+
+---@param task dtlua.pipeline.Task
+function Run:perform(task)
+  local first, last = self:ends_of(task)
+  for position = first, last, task.backward and -1 or 1 do
+    self:perform_stage(position, task.micro, task.backward)
+    if position ~= last then self:send_result(position, task.micro, task.backward, {}) end
+  end
+end
+
 ---@param ended dtlua.pipeline.Task[]
 function Run:send(ended)
   local started = {}
   for _, task in ipairs(ended) do
-    if task.backward then
-      self.activations[task.stage - 1][task.micro]:send_back(started)
-    elseif task.stage < #self.stages then
-      self.activations[task.stage][task.micro]:send(self.stages[task.stage + 1].mesh, started)
-    end
+    self:send_result(select(2, self:ends_of(task)), task.micro, task.backward, started)
   end
   -- On the CPU nothing moves data while a kernel runs, so a sender that went on would hold its receiver up.
   for _, x in ipairs(started) do
@@ -209,15 +231,15 @@ end
 
 ---@param name string? of the schedule; nil for the forwards alone
 function Run:walk(name)
-  local moments, now = schedule.plan(name, #self.stages, #self.sizes), 1
+  local moments, now = schedule.plan(self.shape, schedule.DEPTHS[name]), 1
   while moments[now] do
     self:send(moments[now].ended)
     for _, task in ipairs(moments[now].started) do
       self:perform(task)
     end
-    -- The first loss tells whether all forwards must come first. Up to there, the schedules are the same.
+    -- The first loss tells whether all forwards must come first. Up to there, the depth has held no worker back.
     if self.joins and name and name ~= "gpipe" then
-      name, moments = "gpipe", schedule.plan("gpipe", #self.stages, #self.sizes)
+      name, moments = "gpipe", schedule.plan(self.shape, schedule.DEPTHS.gpipe)
     end
     now = now + 1
   end
@@ -238,6 +260,7 @@ local function open(settings, inputs, targets, loss)
   local stages = settings.stages
   local sizes, total = Batch.sizes(inputs, targets, settings.microbatches)
   local run = {stages = stages, loss = loss, sizes = sizes, total = total, activations = {}, draws = {}}
+  run.chunks, run.shape = settings.chunks, {stages = #settings.chunks, workers = settings.workers, micros = #sizes}
   run.losses = Loss.new(total)
   run.check = #sizes > 1 and RowCheck.new(inputs, sizes[1], not settings.mix_rows) or nil
   local first = fields.find_state(stages[1].run)

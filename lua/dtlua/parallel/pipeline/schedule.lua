@@ -1,7 +1,8 @@
 -- The one order in which every rank walks the work and the transfers of a step.
 --
--- Each stage has its own order of forwards and backwards. Playing those out against a clock, on which a backward
--- takes twice as long as a forward, gives every piece of work a start. Its result is sent when it ends:
+-- A worker runs one stage or, when they are interleaved, every n-th. Each has its own order of forwards and
+-- backwards. Playing those out against a clock, on which a backward takes twice as long as a forward, gives every
+-- piece of work a start. Its result is sent once it has ended and both workers are between tasks:
 --
 --   time      0  1  2  3  4  5  6  7  8  9  10 11      1F1B, with three micro-batches
 --   stage 1   F1 F2 .  .  B1 -- F3 B2 -- .  B3 --
@@ -18,36 +19,82 @@ local schedule = {}
 ---@field micro integer from 1
 ---@field backward boolean
 
----What happens at one time: first the results of the tasks that have ended are sent, and then others start.
+---What happens at one time: first the results of tasks that have ended are sent, and then others start.
 ---@class dtlua.pipeline.Moment
 ---@field ended dtlua.pipeline.Task[]
 ---@field started dtlua.pipeline.Task[]
 
----How many micro-batches a stage may have between their forward and their backward.
----@type table<string, fun(stage: integer, stages: integer): number>
+---@class dtlua.pipeline.Shape
+---@field stages integer
+---@field workers integer stage i runs on worker (i - 1) % workers + 1
+---@field micros integer
+
+---Micro-batches go through all of a worker's stages in rounds. A round with fewer of them than there are workers
+---would leave those waiting, so the remainder is spread over the rounds.
+---@return integer[] sizes the largest first
+local function round_sizes(shape)
+  local sizes, count = {}, math.max(math.floor(shape.micros / shape.workers), 1)
+  for round = 1, count do
+    sizes[round] = math.ceil((shape.micros - round + 1) / count)
+  end
+  return sizes
+end
+
+---How many tasks a worker may have between their forward and their backward.
+---@type table<string, fun(worker: integer, shape: dtlua.pipeline.Shape): number>
 schedule.DEPTHS = {
   gpipe = function() return math.huge end,
-  ["1f1b"] = function(stage, stages) return stages - stage + 1 end,
+  ["1f1b"] = function(worker, shape) return shape.workers - worker + 1 end,
+  -- Megatron's, whose factor of 2 gives a transfer the time of a task to arrive.
+  interleaved = function(worker, shape)
+    local further = math.ceil(shape.stages / shape.workers) - 1
+    return further * round_sizes(shape)[1] + (further > 0 and 2 or 1) * (shape.workers - worker) + 1
+  end,
 }
 
----@param progress {forwards: integer, backwards: integer}[] by stage, the tasks that have ended
----@return dtlua.pipeline.Task? task nil if the stage's next one lacks its input, or it has none left
-local function next_task(progress, stage, micros, depth)
-  local own, before, after = progress[stage], progress[stage - 1], progress[stage + 1]
-  if own.forwards < micros and (not depth or own.forwards - own.backwards < depth(stage, #progress)) then
-    if not before or before.forwards > own.forwards then
-      return {stage = stage, micro = own.forwards + 1, backward = false}
+---A worker's forwards or its backwards. Those of a stage past the last only keep the workers in step.
+---@return dtlua.pipeline.Task[]
+local function tasks_of(worker, shape, backward)
+  local tasks, done, count = {}, 0, math.ceil(shape.stages / shape.workers)
+  for _, size in ipairs(round_sizes(shape)) do
+    for turn = 1, count do
+      local stage = worker + shape.workers * (backward and count - turn or turn - 1)
+      for micro = done + 1, done + size do
+        table.insert(tasks, {stage = stage, micro = micro, backward = backward})
+      end
     end
-  elseif depth and own.backwards < micros and (not after or after.backwards > own.backwards) then
-    return {stage = stage, micro = own.backwards + 1, backward = true}
+    done = done + size
   end
+  return tasks
+end
+
+---@param depth number? nil for the forwards alone
+---@return dtlua.pipeline.Task[]
+local function order_of(worker, shape, depth)
+  local forwards = tasks_of(worker, shape, false)
+  if not depth then return forwards end
+  local order, started = {}, 0
+  for i, task in ipairs(tasks_of(worker, shape, true)) do
+    while started < math.min(i - 1 + depth, #forwards) do
+      started = started + 1
+      table.insert(order, forwards[started])
+    end
+    table.insert(order, task)
+  end
+  return order
+end
+
+local function receiver(task)
+  return task.stage + (task.backward and -1 or 1)
 end
 
 -- Every other border goes first. Otherwise each transfer would wait for the one before it, all along the pipeline.
 local function sent_sooner(a, b)
-  local border_a, border_b = a.stage - (a.backward and 1 or 0), b.stage - (b.backward and 1 or 0)
+  local border_a, border_b = math.min(a.stage, receiver(a)), math.min(b.stage, receiver(b))
   if border_a % 2 ~= border_b % 2 then return border_a % 2 == 1 end
-  return a.stage < b.stage
+  if a.stage ~= b.stage then return a.stage < b.stage end
+  if a.backward ~= b.backward then return a.backward end
+  return a.micro < b.micro
 end
 
 -- A rank that walks a task waits for its input, even as the sender. So the sender's own task comes first.
@@ -57,36 +104,69 @@ local function started_sooner(a, b)
   return a.stage < b.stage
 end
 
----@param name string? a key of DEPTHS, or nil for the forwards alone
----@param stages integer
----@param micros integer
----@return dtlua.pipeline.Moment[]
-function schedule.plan(name, stages, micros)
-  local depth, progress, moments = schedule.DEPTHS[name], {}, {}
-  for stage = 1, stages do
-    progress[stage] = {forwards = 0, backwards = 0}
+---@class dtlua.pipeline.Clock
+---@field now integer
+---@field stages integer with those past the last
+---@field workers {order: dtlua.pipeline.Task[], next: integer, free_from: integer}[]
+---@field unsent dtlua.pipeline.Task[] that have started
+---@field arrived table<boolean, number[]> for backwards and for forwards, by stage, how many inputs
+local Clock = {}
+Clock.__index = Clock
+
+function Clock:is_free(stage)
+  return stage < 1 or stage > self.stages or self.workers[(stage - 1) % #self.workers + 1].free_from <= self.now
+end
+
+---@return dtlua.pipeline.Task[] sent
+function Clock:send()
+  local sent, unsent = {}, {}
+  for _, task in ipairs(self.unsent) do
+    local goes = self:is_free(task.stage) and self:is_free(receiver(task))
+    if goes then self.arrived[task.backward][receiver(task)] = task.micro end
+    table.insert(goes and sent or unsent, task)
   end
+  self.unsent = unsent
+  return sent
+end
+
+---@return dtlua.pipeline.Task[] started
+function Clock:start()
+  local started = {}
+  for _, own in ipairs(self.workers) do
+    local task = own.free_from <= self.now and own.order[own.next]
+    if task and (self.arrived[task.backward][task.stage] or 0) >= task.micro then
+      own.next, own.free_from = own.next + 1, self.now + (task.backward and 2 or 1)
+      table.insert(started, task)
+      table.insert(self.unsent, task)
+    end
+  end
+  return started
+end
+
+local function real_in_order(tasks, shape, sooner)
+  local real = {}
+  for _, task in ipairs(tasks) do
+    if task.stage <= shape.stages then table.insert(real, task) end
+  end
+  table.sort(real, sooner)
+  return real
+end
+
+---@param shape dtlua.pipeline.Shape
+---@param depth (fun(worker: integer, shape: dtlua.pipeline.Shape): number)? one of DEPTHS; nil for the forwards alone
+---@return dtlua.pipeline.Moment[]
+function schedule.plan(shape, depth)
+  local stages, workers, moments = math.ceil(shape.stages / shape.workers) * shape.workers, {}, {}
+  for i = 1, shape.workers do
+    workers[i] = {order = order_of(i, shape, depth and depth(i, shape)), next = 1, free_from = 0}
+  end
+  local arrived = {[false] = {math.huge}, [true] = {[stages] = math.huge}}
+  local clock = setmetatable({now = 0, stages = stages, workers = workers, unsent = {}, arrived = arrived}, Clock)
   repeat
-    local now, moment, busy = #moments, {ended = {}, started = {}}, false
-    for _, own in ipairs(progress) do
-      if own.task and own.ends == now then
-        own[own.task.backward and "backwards" or "forwards"] = own.task.micro
-        table.insert(moment.ended, own.task)
-        own.task = nil
-      end
-    end
-    for stage, own in ipairs(progress) do
-      local task = not own.task and next_task(progress, stage, micros, depth)
-      if task then
-        own.task, own.ends = task, now + (task.backward and 2 or 1)
-        table.insert(moment.started, task)
-      end
-      busy = busy or own.task ~= nil
-    end
-    table.sort(moment.ended, sent_sooner)
-    table.sort(moment.started, started_sooner)
-    table.insert(moments, moment)
-  until not busy
+    local ended = real_in_order(clock:send(), shape, sent_sooner)
+    table.insert(moments, {ended = ended, started = real_in_order(clock:start(), shape, started_sooner)})
+    clock.now = clock.now + 1
+  until #clock.unsent == 0
   return moments
 end
 

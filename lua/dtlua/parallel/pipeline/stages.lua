@@ -100,6 +100,34 @@ function stages.read(given)
   return list
 end
 
+---Consecutive stages that the schedule takes as one.
+---@alias dtlua.pipeline.Chunk {first: integer, last: integer}
+
+---Interleaving needs the meshes to take turns. A stage on the mesh of the one before it shares that one's turn.
+---@param list dtlua.pipeline.Stage[]
+---@param interleaved boolean
+---@return dtlua.pipeline.Chunk[]
+---@return integer workers after how many chunks the first one's worker has its next
+function stages.chunks(list, interleaved)
+  local chunks, seen, workers = {}, {}, nil
+  for position, stage in ipairs(list) do
+    if interleaved and position > 1 and stage.mesh == list[position - 1].mesh then
+      chunks[#chunks].last = position
+    else
+      workers = workers or seen[stage.mesh] and #chunks
+      local due = workers and list[chunks[#chunks + 1 - workers].first].mesh
+      if due and stage.mesh ~= due then
+        errors.raise(OP, "the interleaved schedule needs the meshes to take turns, as in a, b, a, b; stage %d is on "
+          .. '%s, where %s is due. Place it there, or use the schedule "1f1b"', position - 1, tostring(stage.mesh),
+          tostring(due))
+      end
+      if interleaved and stage.mesh then seen[stage.mesh] = true end
+      table.insert(chunks, {first = position, last = position})
+    end
+  end
+  return chunks, workers or #chunks
+end
+
 ---A mesh of the ranks of all stages: the last one's if that has them all.
 ---@param list dtlua.pipeline.Stage[]
 ---@return dt.Mesh?
