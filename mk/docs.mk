@@ -3,8 +3,8 @@
 .PHONY: reference pictures
 
 reference: all
-	@$(DTLUA) --device cpu scripts/write-op-annotations.lua > $(BUILD)/annotations.lua
-	@cp $(BUILD)/annotations.lua lua/dtlua/ops/annotations.lua
+	@rm -rf lua/dtlua/ops/annotations && mkdir lua/dtlua/ops/annotations
+	@$(DTLUA) --device cpu scripts/write-op-annotations.lua lua/dtlua/ops/annotations
 	@$(DTLUA) --device cpu scripts/write-reference.lua > $(BUILD)/reference.md
 	@cp $(BUILD)/reference.md docs/reference.md
 

@@ -1,3 +1,7 @@
--- Prints lua/dtlua/ops/annotations.lua, from which editors and the type checker know the ops.
+-- Writes into a folder the files from which editors and the type checker know the ops. `make reference` runs this.
 
-io.write(require("dtlua.ops.generate").annotations())
+for family, text in pairs(require("dtlua.ops.annotate").files()) do
+  local file = assert(io.open(("%s/%s.lua"):format(arg[1], family), "w"))
+  assert(file:write(text))
+  assert(file:close())
+end

@@ -17,7 +17,7 @@ local tracing = require "dtlua.capture.tracing"
 
 ---@class dt.Core: dt.Factories, dt.Ops, dt.LayoutOps, dt.ValueOps, dt.GradientOps, dt.InteropOps
 ---@field version string such as "0.1.0"
----@field [string] any the in-place forms of element-wise ops
+---@field [string] any the namespaces of ops, such as `linalg`
 local dt = {
   version = native.version,
   mesh = meshes.create,
@@ -42,7 +42,8 @@ local dt = {
   print = require("dtlua.tensor.printing").print,
 }
 
-for _, group in ipairs { require "dtlua.tensor", (require "dtlua.tensor.factories") } do
+local groups = { require "dtlua.tensor", require "dtlua.tensor.factories", require("dtlua.ops").namespaces }
+for _, group in ipairs(groups) do
   for name, fn in unordered(group) do
     dt[name] = fn
   end

@@ -1,8 +1,8 @@
 -- The reference: every public name with its signature and text, read from the annotations in the installed source.
 
+local annotate = require "dtlua.ops.annotate"
 local arity = require "dtlua.base.arity"
 local dt = require "dtlua"
-local generate = require "dtlua.ops.generate"
 local ops = require "dtlua.ops"
 local tensor_methods = require "dtlua.tensor"
 local unordered = require "dtlua.base.unordered"
@@ -42,28 +42,38 @@ local CLASSES = {
 -- ---- Reading annotations ----
 
 local files = {}
-local GENERATED = ops.source:sub(2)
+
+local function split_lines(text)
+  local lines = {}
+  for line in text:gmatch "([^\n]*)\n?" do
+    lines[#lines + 1] = line
+  end
+  return lines
+end
 
 local function lines_of(path)
   if not files[path] then
-    local file, lines = io.open(path, "rb"), {}
-    for line in (file and file:read "*a" or path == GENERATED and generate.annotations() or ""):gmatch "([^\n]*)\n?" do
-      lines[#lines + 1] = line
-    end
-    files[path] = lines
+    local file = io.open(path, "rb")
+    files[path] = split_lines(file and file:read "*a" or "")
     if file then file:close() end
   end
   return files[path]
 end
 
+-- The annotations of the rows are made here, and not read from their files, so that they are those of this build.
+local annotation_paths, annotated = {}, {}
+for family, text in unordered(annotate.files()) do
+  local path = ("%sops/annotations/%s.lua"):format(folder, family)
+  files[path], annotation_paths[#annotation_paths + 1] = split_lines(text), path
+  for number, line in ipairs(files[path]) do
+    local name = line:match "^function ([%w_.]+)"
+    if name then annotated[name:gsub("^ops%.", "")] = { source = "@" .. path, linedefined = number } end
+  end
+end
+
 ---Where a function's annotations end. Those of an op stand apart from its code.
 local function source_of(fn)
-  fn = arity.original(fn)
-  local info = debug.getinfo(fn, "S")
-  for number, line in ipairs(info.source == ops.source and lines_of(GENERATED) or {}) do
-    if ops.functions[line:match "^function ops%.([%w_]+)"] == fn then info.linedefined = number end
-  end
-  return info
+  return annotated[ops.names[fn]] or debug.getinfo(arity.original(fn), "S")
 end
 
 ---Splits "fun(x: a): b and words" after its type.
@@ -132,26 +142,31 @@ end
 
 local classes, aliases
 
+local function read_types_in(lines)
+  for number, line in ipairs(lines) do
+    local alias, meaning = line:match "^%-%-%-@alias (%S+) (.*)"
+    if alias then aliases[alias] = meaning end
+    if line:find "^%-%-%-@class" then
+      local after = number
+      repeat
+        after = after + 1
+      until not lines[after]:find "^%-%-%-"
+      local block = block_above(lines, after)
+      block.variable = lines[after]:match "^local ([%w_]+)"
+      classes[block.class] = block
+    end
+  end
+end
+
 ---Reads the classes and aliases of all the library's modules.
 local function read_types()
   classes, aliases = {}, {}
   for name in unordered(package.loaded) do
     local path = folder .. (tostring(name):match "^dtlua%.(.*)" or ""):gsub("%.", "/")
-    local lines = name == "dtlua.ops" and lines_of(GENERATED)
-      or #lines_of(path .. ".lua") > 1 and lines_of(path .. ".lua") or lines_of(path .. "/init.lua")
-    for number, line in ipairs(lines) do
-      local alias, meaning = line:match "^%-%-%-@alias (%S+) (.*)"
-      if alias then aliases[alias] = meaning end
-      if line:find "^%-%-%-@class" then
-        local after = number
-        repeat
-          after = after + 1
-        until not lines[after]:find "^%-%-%-"
-        local block = block_above(lines, after)
-        block.variable = lines[after]:match "^local ([%w_]+)"
-        classes[block.class] = block
-      end
-    end
+    read_types_in(#lines_of(path .. ".lua") > 1 and lines_of(path .. ".lua") or lines_of(path .. "/init.lua"))
+  end
+  for _, path in ipairs(annotation_paths) do
+    read_types_in(lines_of(path))
   end
 end
 
@@ -301,7 +316,8 @@ local function add_table(entries, name, subject, text, fields)
     local module = (name .. "." .. key):sub(#"dt." + 1)
     local path = folder .. (package.loaded["dtlua.io." .. module] and "io/" or "") .. module:gsub("%.", "/")
     local opening = (lines_of(path .. ".lua")[1] .. lines_of(path .. "/init.lua")[1]):gsub("^%-%- (dt[%w.]*: )", "-- ")
-    add_table(entries, name .. "." .. key, subject[key], (opening:sub(4):gsub("^%l", string.upper)), {})
+    local about = ops.namespaces[module] and ("The ops that PyTorch has in `torch.%s`."):format(module)
+    add_table(entries, name .. "." .. key, subject[key], about or (opening:sub(4):gsub("^%l", string.upper)), {})
   end
 end
 

@@ -3,6 +3,27 @@
 
 #include "api/entry.h"
 
+static bool find_choice(const char *choices, const char *text, dt_operand *result) {
+    for (int position = 0; text && *choices; position++) {
+        size_t length = strcspn(choices, "|");
+        if (length == strlen(text) && strncmp(choices, text, length) == 0) {
+            *result = dt_whole(position);
+            return true;
+        }
+        choices += length + (choices[length] == '|');
+    }
+    return false;
+}
+
+static const dt_op *find_alias(const char *name) {
+    dt_operand position;
+    const dt_op *op = dt_op_next(NULL);
+    while (op && !(op->aliases && find_choice(op->aliases, name, &position))) {
+        op = dt_op_next(op);
+    }
+    return op;
+}
+
 /* `in_place` is set for a name that ends in "_". Of the library's own ops, a caller gets the two
  * that Lua writes as x[...]. */
 static dt_status find_op(const char *name, const dt_op **op, bool *in_place) {
@@ -14,6 +35,7 @@ static dt_status find_op(const char *name, const dt_op **op, bool *in_place) {
     *in_place = length > 0 && name[length - 1] == '_';
     dt_text_add(&plain, "%.*s", (int)(length - *in_place), name);
     *op = dt_op_find(plain.chars);
+    *op = *op ? *op : find_alias(plain.chars);
     bool is_public = *op && ((*op)->doc || !strcmp(plain.chars, "index") || (*op)->write);
     return is_public && (*in_place ? (*op)->in_place : !(*op)->write)
                ? DT_OK
@@ -28,18 +50,6 @@ static dt_status check_arguments(const char *name, const void *entries, int32_t 
     return is_list(entries, count) ? DT_OK
                                    : dt_invalid("%s: cannot read %d arguments%s", name, count,
                                                 entries ? "" : " from NULL");
-}
-
-static bool find_choice(const char *choices, const char *text, dt_operand *result) {
-    for (int position = 0; text && *choices; position++) {
-        size_t length = strcspn(choices, "|");
-        if (length == strlen(text) && strncmp(choices, text, length) == 0) {
-            *result = dt_whole(position);
-            return true;
-        }
-        choices += length + (choices[length] == '|');
-    }
-    return false;
 }
 
 static bool convert_attribute(const dt_parameter *parameter, const dt_value *value,

@@ -4,20 +4,28 @@
 #include "api/entry.h"
 #include "tensor/replicas.h"
 
-const dt_op *dt_describe_next_op(const dt_op *op, dt_op_info *info) {
-    op = dt_op_next(op);
+static const dt_op *describe(const dt_op *op, dt_op_info *info) {
     if (op) {
-        *info = (dt_op_info){op->name,
-                             op->family,
-                             op->doc,
-                             op->domain ? op->domain : "any",
-                             op->parameters,
-                             op->results,
-                             op->parameter_count,
-                             op->result_count,
-                             op->in_place};
+        *info = (dt_op_info){.name = op->name,
+                             .aliases = op->aliases,
+                             .family = op->family,
+                             .doc = op->doc,
+                             .domain = op->domain ? op->domain : "any",
+                             .parameters = op->parameters,
+                             .results = op->results,
+                             .parameter_count = op->parameter_count,
+                             .result_count = op->result_count,
+                             .in_place = op->in_place};
     }
     return op;
+}
+
+const dt_op *dt_describe_next_op(const dt_op *op, dt_op_info *info) {
+    return describe(dt_op_next(op), info);
+}
+
+const dt_op *dt_describe_op(const char *name, dt_op_info *info) {
+    return describe(dt_op_find(name), info);
 }
 
 /* Under --check, only the script's own tensors are compared: those inside an op may have unset

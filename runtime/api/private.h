@@ -138,6 +138,7 @@ DT_API dt_status dt_local_ranges(dt_handle tensor, int32_t rank, const int64_t *
 
 typedef struct dt_op_info {
     const char *name;
+    const char *aliases;
     const char *family;
     const char *doc;
     const char *domain;
@@ -150,6 +151,9 @@ typedef struct dt_op_info {
 
 /* Gives the row after one, or the first after NULL, and describes it. NULL is the end. */
 DT_API const struct dt_op *dt_describe_next_op(const struct dt_op *op, dt_op_info *info);
+
+/* The same for the row of a name. NULL if there is none. */
+DT_API const struct dt_op *dt_describe_op(const char *name, dt_op_info *info);
 
 /* There is an argument for each parameter, and then the entries of a list of tensors. With no
  * `results`, the op writes to its first operand. */

@@ -42,11 +42,30 @@ dt_status dt_fill(const dt_tensor *tensor, dt_scalar value) {
                                  .detail_bytes = sizeof value});
 }
 
-dt_status dt_check_target_device(const dt_spec *target, const dt_spec *value) {
+/* Refuses a value from another device for a target on the CPU, which a 0-d one would else allow. */
+static dt_status check_target_device(const dt_spec *target, const dt_spec *value) {
     if (target->device == DT_DEVICE_CPU && value->device != DT_DEVICE_CPU) {
         return dt_invalid("the operands are on different devices, cpu and %s; move the value with "
                           "x:to(\"cpu\")",
                           dt_device_of(value->device)->name);
+    }
+    return DT_OK;
+}
+
+dt_status dt_check_target(const dt_spec *target, const dt_spec *out) {
+    if (target->mesh != out->mesh) {
+        return dt_invalid(
+            "cannot write a distributed result into a plain tensor; use full_tensor()");
+    }
+    DT_TRY(check_target_device(target, out));
+    if (target->ndim != out->ndim || memcmp(target->shape, out->shape, sizeof out->shape) != 0) {
+        return dt_invalid("a result of shape %s does not fit the target's %s",
+                          dt_shape_text((int)out->ndim, out->shape).chars,
+                          dt_shape_text((int)target->ndim, target->shape).chars);
+    }
+    if (dt_dtype_kind(out->dtype) > dt_dtype_kind(target->dtype)) {
+        return dt_invalid("a %s result does not fit the %s target; cast it with to() first",
+                          dt_dtype_name(out->dtype), dt_dtype_name(target->dtype));
     }
     return DT_OK;
 }
@@ -130,7 +149,7 @@ static dt_status write_window(dt_tensor *window, unsigned dropped, const dt_oper
     const dt_mesh *mesh;
     dt_call both = {.op = dt_op_find("assign"), DT_ARGUMENTS(dt_of(window), *value)};
     DT_TRY(dt_common_mesh(&both, &mesh));
-    DT_TRY(dt_check_target_device(window->spec, value->tensor->spec));
+    DT_TRY(check_target_device(window->spec, value->tensor->spec));
     DT_TRY(dt_tensor_begin_write(window));
     dt_tensor *source = dt_tensor_retain(value->tensor);
     dt_status status = conform(&source, window, dropped);

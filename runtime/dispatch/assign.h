@@ -18,7 +18,7 @@ bool dt_holds_padding(const dt_spec *spec, dt_scalar *identity);
 /* Sets every element of the global value. Like dt_transfer, it leaves coherence to the caller. */
 dt_status dt_fill(const dt_tensor *tensor, dt_scalar value);
 
-/* Refuses a value from another device for a target on the CPU, which a 0-d one would else allow. */
-dt_status dt_check_target_device(const dt_spec *target, const dt_spec *value);
+/* Whether an op in place may write its result to its first operand. */
+dt_status dt_check_target(const dt_spec *target, const dt_spec *out);
 
 #endif

@@ -2,6 +2,7 @@
 
 #include "base/context.h"
 #include "dispatch/assign.h"
+#include "dispatch/chain.h"
 #include "dispatch/identify.h"
 #include "dispatch/launch.h"
 #include "tensor/coherence.h"
@@ -193,6 +194,36 @@ dt_status dt_execute_in_place(const dt_call *call) {
     return DT_OK;
 }
 
+/* A composite in place is x[{}] = op(x, ...). If the tape may save what that write destroys, the
+ * formula gets a copy. */
+static dt_status compose_in_place(const dt_call *call) {
+    dt_operand target = call->arguments[0];
+    dt_operand *operands = malloc((size_t)call->count * sizeof *operands);
+    dt_chain c = {.status = operands ? DT_OK : dt_no_memory()};
+    bool recorded = false;
+    for (int i = 0; dt_context.recorder && i < call->count; i++) {
+        recorded |= call->arguments[i].tensor && call->arguments[i].tensor->history;
+    }
+    for (int i = 0; operands && i < call->count; i++) {
+        dt_operand given = call->arguments[i];
+        bool doomed =
+            recorded && given.tensor &&
+            dt_tensor_origin(given.tensor)->storage == dt_tensor_origin(target.tensor)->storage;
+        operands[i] = doomed ? DT_DO(&c, "clone", given) : given;
+    }
+    dt_operand value = dt_chain_run(&c, call->op->name,
+                                    (dt_call){.count = call->count, .arguments = operands}, NULL);
+    free(operands);
+    if (c.status == DT_OK) {
+        c.status = dt_check_target(target.tensor->spec, value.tensor->spec);
+    }
+    if (c.status == DT_OK) {
+        c.status = dt_dispatch_in_place(
+            &(dt_call){dt_op_find("assign"), DT_ARGUMENTS(target, value, dt_none())});
+    }
+    return dt_chain_end(&c, value, NULL);
+}
+
 /* `results` is NULL for a call in place. */
 static dt_status dispatch_observed(const dt_call *call, dt_tensor **results) {
     dt_call_observer observer = dt_context.observers.call;
@@ -229,6 +260,9 @@ dt_status dt_dispatch_in_place(const dt_call *call) {
     DT_TRY(check_operands(call));
     if (!call->arguments[0].tensor) {
         return dt_invalid("needs a tensor to write to");
+    }
+    if (call->op->compose) {
+        return compose_in_place(call);
     }
     return dt_context.recorder ? dt_context.recorder->run_in_place(call)
                                : dt_execute_in_place(call);

@@ -124,8 +124,9 @@ struct dt_backward;
 struct dt_chain;
 
 typedef struct dt_op {
-    const char *name;
-    const char *doc; /* NULL for an op that only the library calls */
+    const char *name;    /* "linalg.solve" is dt.linalg.solve in Lua */
+    const char *aliases; /* other names for callers, as in "absolute|special.abs" */
+    const char *doc;     /* NULL for an op that only the library calls */
     const dt_parameter *parameters;
     dt_result results[DT_MAX_RESULTS]; /* may be left empty if there is one */
     bool in_place;                     /* it has a form that writes to its first operand */

@@ -26,7 +26,7 @@ typedef struct dt_parameter {
     const char *name;
     dt_type type;
     bool optional;
-    bool keyword;        /* it is optional, and Lua gives it in the table of options */
+    bool keyword;        /* Lua may give it in the options; and by position too, if `optional` */
     bool hidden;         /* it is optional, and only the library gives it */
     bool run_time;       /* it decides no layout, so it may be a 0-d tensor in place of a number */
     double initial;      /* the default of an optional number; NaN for none */

@@ -236,26 +236,6 @@ static dt_status describe_operands(search *s) {
                : dt_invalid("a kernel takes at most %d tensors with its results", DT_WORK_TENSORS);
 }
 
-static dt_status check_target(const search *s) {
-    const dt_spec *target = dt_input(s->call, 0);
-    const dt_spec *out = &s->given[OUT];
-    if (target->mesh != out->mesh) {
-        return dt_invalid(
-            "cannot write a distributed result into a plain tensor; use full_tensor()");
-    }
-    DT_TRY(dt_check_target_device(target, out));
-    if (target->ndim != out->ndim || memcmp(target->shape, out->shape, sizeof out->shape) != 0) {
-        return dt_invalid("a result of shape %s does not fit the target's %s",
-                          dt_shape_text((int)out->ndim, out->shape).chars,
-                          dt_shape_text((int)target->ndim, target->shape).chars);
-    }
-    if (dt_dtype_kind(out->dtype) > dt_dtype_kind(target->dtype)) {
-        return dt_invalid("a %s result does not fit the %s target; cast it with to() first",
-                          dt_dtype_name(out->dtype), dt_dtype_name(target->dtype));
-    }
-    return DT_OK;
-}
-
 /* A row with the parameters "scatter_axis" and "scatter_dim" reduces into shards on that axis. */
 static dt_status decide_result(const dt_call *call, dt_spec result, const dt_spec **made,
                                const dt_spec **reduced) {
@@ -282,7 +262,7 @@ dt_status dt_propagate(const dt_call *call, bool in_place, dt_decision *decision
     int picks[DT_MAX_AXES] = {0};
     bool found = false;
     if (in_place) {
-        DT_TRY(check_target(&s));
+        DT_TRY(dt_check_target(dt_input(call, 0), &s.given[OUT]));
         DT_TRY(find_cheapest(&s, true, picks, &found));
     }
     *decision = (dt_decision){.typing = s.typing, .in_place = found};

@@ -42,7 +42,9 @@ describe("the reference", function()
   end)
 
   it("gives the type checker the ops as they are", function()
-    local held = job.read_file(job.root .. "/lua/dtlua/ops/annotations.lua")
-    assert(require("dtlua.ops.generate").annotations() == held, "it is stale: run `make reference`")
+    for family, text in pairs(require("dtlua.ops.annotate").files()) do
+      local held = job.read_file(("%s/lua/dtlua/ops/annotations/%s.lua"):format(job.root, family))
+      assert(text == held, family .. " is stale: run `make reference`")
+    end
   end)
 end)

@@ -1,6 +1,7 @@
--- The cases of the op test, in groups {name=, family=, cases=}: one per row of the op table, then one per
--- call that is built from rows. Cases of element-wise ops and reductions follow from the row; the rest are
--- listed. After changing any, run `make record-ops`.
+-- The project's own cases of the core ops, in groups {name=, family=, cases=}: one per row of the op table that has
+-- any, then one per call that is built from rows. They go further than PyTorch's op database does, into promotion,
+-- refusals and ops in place. Those of the rows in DERIVED follow from the row; the rest are listed. After changing
+-- any, run `make record-ops`.
 
 local listed = require "spec.support.op_cases_listed"
 local op_case = require "spec.support.op_case"
@@ -15,8 +16,6 @@ local PROMOTIONS = {
   {"float32", "float64"},
 }
 
--- Element-wise rows with an argument that is not a number of the result's dtype. All their cases are listed.
-local IRREGULAR = {to = true, where = true, masked_fill = true}
 local TAKES_COMPLEX = {
   add = true, sub = true, mul = true, div = true, pow = true, neg = true, abs = true, eq = true, ne = true,
   sum = true, mean = true,
@@ -27,6 +26,12 @@ local function set_of(names)
   for name in names:gmatch("%S+") do set[name] = true end
   return set
 end
+
+local DERIVED = set_of [[
+  abs add all any argmax argmin clamp cos div eq erf exp floor ge gelu gt isnan le log logical_and logical_not
+  logical_or logsumexp lt max maximum mean min minimum mul ne neg norm pow prod relu remainder rsqrt sigmoid silu sin
+  sqrt std sub sum tanh var
+]]
 
 -- What the ops refuse, as PyTorch does.
 local REFUSES_BOOL = set_of "abs clamp floor neg pow relu remainder sub"
@@ -125,15 +130,15 @@ local function add_group(name, family, row)
     end
     return by_name[case.name]
   end
-  if row and family == "elementwise" and not IRREGULAR[name] then derive_elementwise(row, add) end
-  if row and family == "reduction" then derive_reduction(row, add) end
+  if DERIVED[name] and family == "elementwise" then derive_elementwise(row, add) end
+  if DERIVED[name] and family == "reduction" then derive_reduction(row, add) end
   if listed.cases[name] then listed.cases[name](add) end
   groups[#groups + 1] = {name = name, family = family, cases = cases}
 end
 
 local has_row = {}
 for _, row in ipairs(op_table) do
-  if row.doc then
+  if DERIVED[row.name] or listed.cases[row.name] then
     has_row[row.name] = true
     add_group(row.name, row.family, row)
   end

@@ -30,6 +30,15 @@ local FORMS = {
   end,
 }
 
+---Notes that one function stands for another, whose annotations describe it.
+---@param wrapper function
+---@param fn function
+---@return function wrapper
+function arity.wraps(wrapper, fn)
+  originals[wrapper] = fn
+  return wrapper
+end
+
 ---Makes the functions of a table refuse arguments past their last. Those that take `...` are left as they are.
 ---@generic T
 ---@param functions T
@@ -39,8 +48,7 @@ function arity.enforce(functions, op)
   for name, fn in unordered(functions) do
     local info = type(fn) == "function" and not name:find "^__" and debug.getinfo(fn, "u")
     if info and not info.isvararg then
-      functions[name] = FORMS[info.nparams](op or name, fn)
-      originals[functions[name]] = fn
+      functions[name] = arity.wraps(FORMS[info.nparams](op or name, fn), fn)
     end
   end
   return functions

@@ -1,6 +1,10 @@
 -- Raising errors at the user's own line.
 
-local errors = {}
+local errors = {
+  ---What the user called, while that runs other ops.
+  ---@type string|false
+  outer_op = false,
+}
 
 local library = debug.getinfo(1, "S").source:match("^(.*)base/errors%.lua$")
 
@@ -58,7 +62,7 @@ end
 ---@param format string
 ---@param ... any
 function errors.raise(op, format, ...)
-  error(errors.locate(op .. ": " .. format:format(...)), 0)
+  error(errors.locate((errors.outer_op or op) .. ": " .. format:format(...)), 0)
 end
 
 ---The number of insertions, deletions, replacements and swaps of neighbours between two words.
@@ -150,6 +154,21 @@ end
 function errors.finally(cleanup, ok, ...)
   cleanup()
   return errors.rethrow(ok, ...)
+end
+
+local function forget_outer_op()
+  errors.outer_op = false
+end
+
+---Calls `fn`, and has its errors name `op` in place of the ops that it uses. The outermost name holds.
+---@param op string
+---@param fn function
+---@param ... any
+---@return any ...
+function errors.as_op(op, fn, ...)
+  if errors.outer_op then return fn(...) end
+  errors.outer_op = op
+  return errors.finally(forget_outer_op, errors.attempt(fn, ...))
 end
 
 return errors

@@ -50,22 +50,6 @@ local ASK_ON_ALL_RANKS = {
   print = "dt.print(x), with no test of the rank; it prints once",
 }
 
-local outer_op ---@type string?
-
-local function forget_outer_op()
-  outer_op = nil
-end
-
----Calls `fn`, and has a diagnosis name `op` in place of the ops that `fn` uses.
----@param op string
----@param fn function
----@param ... any
----@return any ...
-function native.as_op(op, fn, ...)
-  outer_op = op
-  return errors.finally(forget_outer_op, errors.attempt(fn, ...))
-end
-
 ---The text of the failure that a C call has just returned. If the ranks were waiting for each other, each now
 ---says where, so lines cost nothing until they are needed.
 ---@param status integer
@@ -74,7 +58,7 @@ end
 ---@return string
 function native.explain(status, op, place)
   if status >= C.DT_ERROR_MISMATCH then
-    op, place = outer_op or op, place or errors.user_line()
+    op, place = errors.outer_op or op, place or errors.user_line()
     local where = (op and "in " .. op .. (place and " " or "") or "") .. (place and "at " .. place or "")
     local advice = ASK_ON_ALL_RANKS[op] and ("Only one rank called %s, which needs every rank of the mesh. "
       .. "Call it on all of them:\n  %s"):format(op == "print" and "dt.print" or op, ASK_ON_ALL_RANKS[op])
@@ -87,7 +71,7 @@ end
 ---@param op string
 function native.check(status, op)
   if status ~= 0 then
-    errors.raise(outer_op or op, "%s", native.explain(status, op))
+    errors.raise(op, "%s", native.explain(status, op))
   end
 end
 

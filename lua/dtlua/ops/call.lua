@@ -34,8 +34,8 @@ end
 local set = { tensor = arguments.set, operand = arguments.set }
 call.set = set
 
-function set.tensors(op, slot, value)
-  set_whole(slot, checks.list(op, "the first argument", value))
+function set.tensors(op, slot, value, parameter)
+  set_whole(slot, checks.list(op, parameter.position == 1 and "the first argument" or parameter.name, value))
 end
 
 function set.integer(op, slot, value, parameter)
@@ -111,23 +111,36 @@ function call.options(op, options, allowed, usage)
   return checks.options(op, options, allowed)
 end
 
----Runs a row on the first `count` slots.
+---The value of a parameter that may be given by position or as an option.
 ---@param op string
----@param row ffi.cdata*
----@param count integer
----@return dt.Tensor first of its results; `handles.next_result` gives the others
-function call.run(op, row, count)
-  return (handles.make(op, op_call, row, slots, count))
+---@param name string
+---@param positional any
+---@param option any
+---@return any
+function call.either(op, name, positional, option)
+  if type(option) == "nil" then return positional end
+  if type(positional) ~= "nil" then errors.raise(op, "%s is given twice: by position, and as an option", name) end
+  return option
 end
 
 ---@param op string
 ---@param row ffi.cdata*
+---@param array ffi.cdata* the arguments
 ---@param count integer
+---@return dt.Tensor first of its results; `handles.next_result` gives the others
+function call.run(op, row, array, count)
+  return (handles.make(op, op_call, row, array, count))
+end
+
+---@param op string
+---@param row ffi.cdata*
 ---@param x any the first operand
+---@param array ffi.cdata* the arguments
+---@param count integer
 ---@return dt.Tensor x
-function call.run_in_place(op, row, count, x)
+function call.run_in_place(op, row, x, array, count)
   handles.of(op, x)
-  handles.call(op, op_call_in_place, row, slots, count)
+  handles.call(op, op_call_in_place, row, array, count)
   return x
 end
 
@@ -135,17 +148,18 @@ local function set_entry(i, op, array, count, list)
   arguments.set(op, array[count + i - 1], list[i])
 end
 
----The same as `run` for a row that takes a list of tensors.
+---The first `count` slots, followed by the entries of a list of tensors.
 ---@param op string
----@param row ffi.cdata*
 ---@param count integer
----@param list dt.Tensor[]
----@return dt.Tensor
-function call.run_on_list(op, row, count, list)
-  local array = arguments.array(count + #list)
+---@param list dt.Tensor[]?
+---@return ffi.cdata* array
+---@return integer length
+function call.with_list(op, count, list)
+  local length = list and #list or 0
+  local array = arguments.array(count + length)
   ffi.copy(array, slots, count * ffi.sizeof("dt_argument"))
-  unrolled.each(#list, set_entry, op, array, count, list)
-  return (handles.make(op, op_call, row, array, count + #list))
+  unrolled.each(length, set_entry, op, array, count, list)
+  return array, count + length
 end
 
 return call

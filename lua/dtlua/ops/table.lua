@@ -1,83 +1,17 @@
--- The rows of the C op table, by name and as a sorted list. runtime/dispatch/parameters.h explains the fields.
+-- All the rows of the op table that users can call, by name and as a sorted list.
 
-local ffi = require "ffi"
-local C = require("dtlua.base.native").C
-
-jit.off(true, true) -- it runs once, at start-up
-
----@class dtlua.ops.Parameter
----@field name string
----@field type "tensor"|"operand"|"tensors"|"integer"|"integers"|"real"|"boolean"|"choice"|"dtype"|"generator"
----@field is_operand boolean
----@field optional boolean
----@field keyword boolean
----@field hidden boolean
----@field run_time boolean
----@field default any
----@field choices? string[]
----@field doc? string
----@field position integer from 1
-
----@class dtlua.ops.Row
----@field name string
----@field family "elementwise"|"reduction"|"product"|"shape"|"lookup"|"network"|"order"|"loss"
----@field doc? string nil for an op that only the library calls
----@field domain "any"|"positive"|"nonzero"|"ids"
----@field parameters dtlua.ops.Parameter[]
----@field results string[] their names, which may be empty
----@field request? string the boolean parameter without which it lacks its last result
----@field in_place boolean whether it has a form that writes to its first operand
----@field pointer ffi.cdata*
-
-local TYPES = {
-  [0] = "tensor", "operand", "tensors", "integer", "integers", "real", "boolean", "choice", "dtype", "generator",
-}
-
-local function text(pointer)
-  return pointer ~= nil and ffi.string(pointer) or nil
-end
-
-local function read_parameter(given, position)
-  local kind, initial = TYPES[tonumber(given.type)], given.initial
-  local parameter = {
-    name = text(given.name), type = kind, is_operand = given.type <= C.DT_TYPE_TENSORS, doc = text(given.doc),
-    optional = given.optional or given.keyword or given.hidden, keyword = given.keyword, hidden = given.hidden,
-    run_time = given.run_time, position = position,
-  }
-  if kind == "choice" then
-    parameter.choices = {}
-    for choice in ffi.string(given.choices):gmatch "[^|]+" do
-      table.insert(parameter.choices, choice)
-    end
-    parameter.default = parameter.choices[initial + 1]
-  elseif kind == "boolean" then
-    parameter.default = initial ~= 0
-  elseif (kind == "integer" or kind == "real") and parameter.optional and initial == initial then
-    parameter.default = initial
-  end
-  return parameter
-end
+local rows = require "dtlua.ops.rows"
 
 ---@type table<string|integer, dtlua.ops.Row>
-local rows = {}
+local all = {}
 
-local info = ffi.new("dt_op_info") --[[@as any]]
-local pointer = C.dt_describe_next_op(nil, info)
-while pointer ~= nil do
-  local row = {
-    name = ffi.string(info.name), family = text(info.family), doc = text(info.doc), domain = text(info.domain),
-    parameters = {}, results = {}, in_place = info.in_place, pointer = pointer,
-  }
-  for i = 1, info.parameter_count do
-    row.parameters[i] = read_parameter(info.parameters[i - 1], i)
-  end
-  for i = 1, info.result_count do
-    row.results[i] = text(info.results[i - 1].name) or ""
-    row.request = text(info.results[i - 1].requested_by)
-  end
-  rows[#rows + 1], rows[row.name] = row, row
-  pointer = C.dt_describe_next_op(pointer, info)
+local names = {}
+rows.each_name(function(name, row_name)
+  names[#names + 1] = name == row_name and name or nil
+end)
+table.sort(names)
+for i, name in ipairs(names) do
+  all[i], all[name] = rows.find(name), rows.find(name)
 end
-table.sort(rows, function(a, b) return a.name < b.name end)
 
-return rows
+return all

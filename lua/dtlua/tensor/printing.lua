@@ -1,6 +1,7 @@
 -- Tensors as text.
 
 local ffi = require "ffi"
+local errors = require "dtlua.base.errors"
 local handles = require "dtlua.base.handles"
 local native = require "dtlua.base.native"
 local ops = require("dtlua.ops").functions
@@ -111,7 +112,7 @@ local function argument_text(value)
     return tostring(value)
   end
   local mesh = value.mesh
-  local text = (not mesh or mesh:coordinate()) and native.as_op("print", handles.scope, value_text, value, 0) or nil
+  local text = (not mesh or mesh:coordinate()) and errors.as_op("print", handles.scope, value_text, value, 0) or nil
   return mesh and mesh:size() < C.dt_world_size() and first_text(text) or text
 end
 
