@@ -43,10 +43,13 @@ static dt_status declare(const dt_spec *whole, const dt_placement *placements,
     }
     DT_TRY(dt_spec_create(whole->mesh, placements, 0, whole->dtype, whole->ndim, whole->shape,
                           result));
+    dt_spec draft = **result;
     for (int axis = 0; axis < dt_spec_axes(whole); axis++) {
         dt_placement had = whole->placements[axis];
-        dt_placement given = (*result)->placements[axis];
-        if ((dt_is_sharded(had) || dt_is_sharded(given)) && !dt_same_placement(had, given)) {
+        dt_placement given = draft.placements[axis];
+        if (had.kind == DT_SIZED_SHARD && dt_same_placement(given, dt_cut(had.dim, had.parts))) {
+            draft.placements[axis] = had; /* the sizes need not be repeated */
+        } else if ((dt_is_sharded(had) || dt_is_sharded(given)) && !dt_same_placement(had, given)) {
             return dt_invalid("grad_placements %s must cut the gradient as %s cuts the value, "
                               "since a piece and its gradient have one shape",
                               dt_placements_text(*result).chars, dt_placements_text(whole).chars);
@@ -55,7 +58,7 @@ static dt_status declare(const dt_spec *whole, const dt_placement *placements,
             return dt_invalid("a Partial in grad_placements must be a sum or an average");
         }
     }
-    return DT_OK;
+    return dt_spec_intern(&draft, result);
 }
 
 static dt_status add_border(dt_node_kind kind, const dt_operand *inputs, int count,

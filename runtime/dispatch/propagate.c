@@ -7,6 +7,7 @@
 #include "dispatch/assign.h"
 #include "dispatch/decide.h"
 #include "dispatch/factors.h"
+#include "layout/reshape.h"
 #include "tensor/work.h"
 
 enum {
@@ -144,20 +145,28 @@ static dt_spec chosen(const search *s, const int *picks, int operand) {
     return spec;
 }
 
-/* Each rank must get whole groups of the grouped factor. */
-static bool keeps_groups(const search *s, const int *picks) {
-    int64_t groups = s->factors.groups;
-    for (int axis = 0; groups && axis < s->axes; axis++) {
+/* Each rank must get whole groups of the grouped factor: cutting the items must be the same as
+ * cutting the groups. */
+static dt_status keeps_groups(const search *s, const int *picks, bool *keeps) {
+    int64_t count = s->factors.groups;
+    *keeps = true;
+    if (!count || !s->axes) {
+        return DT_OK;
+    }
+    int64_t size = s->factors.size[(int)s->call->op->grouped];
+    dt_spec items = {.mesh = s->given[OUT].mesh, .ndim = 1, .shape = {size}};
+    dt_spec groups = {.mesh = items.mesh, .ndim = 2, .shape = {count, size / count}};
+    for (int axis = 0; axis < s->axes; axis++) {
         const choice *c = &s->choices[axis][picks[axis]];
         if (c->factor == s->call->op->grouped) {
-            int64_t ranks = s->given[OUT].mesh->grid.shape[axis];
-            if (groups % (ranks * dt_max(c->placements[OUT].parts, 1)) != 0) {
-                return false;
-            }
-            groups /= ranks;
+            dt_placement cut = c->placements[OUT];
+            items.placements[axis] = groups.placements[axis] = dt_cut_like(cut, 0, cut.parts);
         }
     }
-    return true;
+    const dt_spec *both[2];
+    DT_TRY(dt_spec_intern(&items, &both[0]));
+    DT_TRY(dt_spec_intern(&groups, &both[1]));
+    return dt_same_ownership(both[0], both[1], keeps);
 }
 
 /* Infinite if the combination is not allowed. */
@@ -165,7 +174,9 @@ static dt_status price(const search *s, const int *picks, bool in_place, double 
     *seconds = INFINITY;
     dt_spec out = chosen(s, picks, OUT);
     dt_spec first = chosen(s, picks, 0);
-    if (!dt_partials_commute(&out) || !keeps_groups(s, picks) ||
+    bool whole_groups;
+    DT_TRY(keeps_groups(s, picks, &whole_groups));
+    if (!dt_partials_commute(&out) || !whole_groups ||
         (in_place &&
          (memcmp(first.placements, s->given[0].placements, sizeof first.placements) != 0 ||
           memcmp(first.placements, out.placements, sizeof out.placements) != 0))) {

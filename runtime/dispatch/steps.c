@@ -170,7 +170,7 @@ dt_operand dt_chain_outline(dt_chain *chain, const dt_spec *like, int dim, int64
     for (int axis = 0; axis < dt_spec_axes(like); axis++) {
         dt_placement had = like->placements[axis];
         bool cuts = dt_is_sharded(had) && had.dim == dim;
-        draft.placements[axis] = cuts ? dt_cut(0, had.parts) : dt_replicate();
+        draft.placements[axis] = cuts ? dt_cut_like(had, 0, had.parts) : dt_replicate();
     }
     return dt_chain_full(chain, &draft, dt_integer(0));
 }

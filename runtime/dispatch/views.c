@@ -2,23 +2,19 @@
 #include "dispatch/views.h"
 
 #include <inttypes.h>
+#include <stdlib.h>
 #include <string.h>
 
+#include "layout/cuts.h"
 #include "layout/reshape.h"
 #include "tensor/coherence.h"
 #include "tensor/identity.h"
 
-/* Where a dim of a view comes from: a dim of the base, or -1 for a new one, and its step. */
-typedef struct source {
-    int dim;
-    int64_t step;
-} source;
-
 static dt_status rearranged_spec(const dt_spec *from, int ndim, const int64_t *shape,
-                                 const source *sources, const dt_spec **result) {
+                                 const int *sources, const dt_spec **result) {
     bool same = ndim == from->ndim;
     for (int d = 0; same && d < ndim; d++) {
-        same = sources[d].dim == d && shape[d] == from->shape[d];
+        same = sources[d] == d && shape[d] == from->shape[d];
     }
     if (same) {
         *result = from;
@@ -29,7 +25,7 @@ static dt_status rearranged_spec(const dt_spec *from, int ndim, const int64_t *s
     memcpy(draft.shape, shape, (size_t)ndim * sizeof *shape);
     for (int axis = 0; axis < dt_spec_axes(from); axis++) {
         for (int d = 0; dt_is_sharded(from->placements[axis]) && d < ndim; d++) {
-            if (from->placements[axis].dim == sources[d].dim) {
+            if (from->placements[axis].dim == sources[d]) {
                 draft.placements[axis].dim = d;
             }
         }
@@ -37,18 +33,19 @@ static dt_status rearranged_spec(const dt_spec *from, int ndim, const int64_t *s
     return dt_spec_intern(&draft, result);
 }
 
-/* A view whose dims are picked from the base's. Every dim that is cut must be among them. */
+/* A view whose dims are picked from the base's by `sources`, in which -1 makes a new one. Every dim
+ * that is cut must be among them. */
 static dt_status rearrange(const dt_tensor *base, int ndim, const int64_t *shape,
-                           const source *sources, dt_tensor **result) {
+                           const int *sources, dt_tensor **result) {
     const dt_spec *spec;
     DT_TRY(rearranged_spec(base->spec, ndim, shape, sources, &spec));
     DT_TRY(dt_tensor_alias(base, spec, result));
     uint64_t order = dt_facts(base->spec)->entry.hash;
     for (int d = 0; d < ndim; d++) {
-        source from = sources[d];
-        (*result)->stride[d] = from.dim < 0 ? 0 : base->stride[from.dim] * from.step;
-        (*result)->global_stride[d] = from.dim < 0 ? 0 : base->global_stride[from.dim] * from.step;
-        order = dt_mix(order, (uint64_t)(from.step * DT_MAX_DIMS + from.dim));
+        int from = sources[d];
+        (*result)->stride[d] = from < 0 ? 0 : base->stride[from];
+        (*result)->global_stride[d] = from < 0 ? 0 : base->global_stride[from];
+        order = dt_mix(order, (uint64_t)(DT_MAX_DIMS + from));
     }
     dt_tensor_mix_identity(*result, order);
     return DT_OK;
@@ -69,8 +66,7 @@ static dt_status relaid(dt_tensor *base, const dt_spec *draft, dt_tensor **resul
 
 /* Puts the base in the layout `draft`, and then picks dims from it. */
 static dt_status relay_and_rearrange(dt_tensor *base, const dt_spec *draft, int ndim,
-                                     const int64_t *shape, const source *sources,
-                                     dt_tensor **result) {
+                                     const int64_t *shape, const int *sources, dt_tensor **result) {
     dt_tensor *ready;
     DT_TRY(relaid(base, draft, &ready));
     dt_status status = rearrange(ready, ndim, shape, sources, result);
@@ -80,27 +76,25 @@ static dt_status relay_and_rearrange(dt_tensor *base, const dt_spec *draft, int 
 
 dt_status dt_view_permute(dt_tensor *base, const int *order, dt_tensor **result) {
     int64_t shape[DT_MAX_DIMS];
-    source sources[DT_MAX_DIMS];
     int ndim = (int)base->spec->ndim;
     for (int d = 0; d < ndim; d++) {
         shape[d] = base->spec->shape[order[d]];
-        sources[d] = (source){order[d], 1};
     }
-    return rearrange(base, ndim, shape, sources, result);
+    return rearrange(base, ndim, shape, order, result);
 }
 
 dt_status dt_view_expand(dt_tensor *base, int ndim, const int64_t *shape, dt_tensor **result) {
     const dt_spec *spec = base->spec;
     int added = ndim - (int)spec->ndim;
     int64_t sizes[DT_MAX_DIMS];
-    source sources[DT_MAX_DIMS];
+    int sources[DT_MAX_DIMS];
     unsigned gathered = 0;
     bool fits = added >= 0;
     for (int d = 0; fits && d < ndim; d++) {
         int64_t had = d < added ? 1 : spec->shape[d - added];
         sizes[d] = shape[d] == -1 && d >= added ? had : shape[d];
         fits = sizes[d] >= 0 && (had == 1 || had == sizes[d]);
-        sources[d] = (source){d >= added && had == sizes[d] ? d - added : -1, 1};
+        sources[d] = d >= added && had == sizes[d] ? d - added : -1;
         gathered |= d >= added && had != sizes[d] ? dt_axes_cutting(spec, d - added) : 0;
     }
     if (!fits) {
@@ -188,34 +182,88 @@ dt_status dt_selectors_of(const dt_call *call, int64_t ndim, dt_selector selecto
     return DT_OK;
 }
 
-static dt_status close_window(dt_tensor *window, const dt_selector *selectors, int count,
+/* Whether each rank holds one range of a dim, and those follow each other. */
+static bool lies_in_order(const dt_spec *spec, int dim) {
+    bool in_order = true;
+    for (unsigned axes = dt_axes_cutting(spec, dim); axes; axes &= axes - 1) {
+        in_order = in_order && spec->placements[__builtin_ctz(axes)].parts <= 1;
+    }
+    return in_order;
+}
+
+/* Of a dim that lies in order, each rank keeps the multiples of `step` that it has. */
+static dt_status keep_multiples(dt_spec *draft, int dim, int64_t step) {
+    dt_spec cut = dt_spec_replicated(draft, ~dt_axes_cutting(draft, dim));
+    int64_t *lengths = calloc((size_t)draft->mesh->size, sizeof *lengths);
+    dt_status status = lengths ? DT_OK : dt_no_memory();
+    for (int position = 0; status == DT_OK && position < draft->mesh->size; position++) {
+        dt_piece piece;
+        status = dt_piece_init(&piece, &cut, position);
+        dt_range held = piece.count[dim] ? piece.ranges[dim][0] : (dt_range){0, 0};
+        lengths[position] = dt_ceil_div(held.hi, step) - dt_ceil_div(held.lo, step);
+        dt_piece_destroy(&piece);
+    }
+    status = status == DT_OK ? dt_cut_to_lengths(draft, dim, lengths) : status;
+    free(lengths);
+    return status;
+}
+
+/* Takes every step-th index of a dim. */
+static dt_status thin_out(const dt_tensor *base, int dim, int64_t step, dt_tensor **result) {
+    dt_spec draft = *base->spec;
+    const dt_spec *spec;
+    DT_TRY(dt_axes_cutting(&draft, dim) ? keep_multiples(&draft, dim, step) : DT_OK);
+    draft.shape[dim] = dt_ceil_div(base->spec->shape[dim], step);
+    DT_TRY(dt_spec_intern(&draft, &spec));
+    DT_TRY(dt_tensor_alias(base, spec, result));
+    const dt_piece *piece = dt_tensor_piece(*result);
+    if (piece->numel > 0) {
+        int64_t skipped = piece->ranges[dim]->lo * step - dt_tensor_piece(base)->ranges[dim]->lo;
+        (*result)->offset += skipped * base->stride[dim];
+    }
+    (*result)->stride[dim] *= step;
+    (*result)->global_stride[dim] *= step;
+    dt_tensor_mix_identity(*result, dt_mix((uint64_t)dim, (uint64_t)step));
+    return DT_OK;
+}
+
+/* The same elements without margins, and without the dims that an index drops. */
+static dt_status close_window(dt_tensor *window, const dt_selector *selectors, int count, bool even,
                               dt_tensor **result) {
     dt_spec draft = *window->spec;
     int64_t shape[DT_MAX_DIMS];
-    source sources[DT_MAX_DIMS];
+    int sources[DT_MAX_DIMS];
     int ndim = 0;
     for (int d = 0; d < draft.ndim; d++) {
         int64_t step = d < count ? dt_min(selectors[d].step, dt_max(draft.shape[d], 1)) : 1;
-        if (step != 1) {
+        if (step == 0 || (step > 1 && !lies_in_order(&draft, d))) {
             draft = dt_spec_replicated(&draft, dt_axes_cutting(&draft, d));
             draft.margins[d] = (dt_margins){0, 0};
-        } else if (draft.margins[d].before || draft.margins[d].after) {
-            DT_TRY(dt_drop_margins(&draft, d));
+        } else if (dt_has_margin(&draft, d)) {
+            DT_TRY(dt_drop_margins(&draft, d, even));
         }
         if (step != 0) {
-            shape[ndim] = dt_ceil_div(draft.shape[d], step);
-            sources[ndim++] = (source){d, step};
+            shape[ndim] = draft.shape[d];
+            sources[ndim++] = d;
         }
     }
     return relay_and_rearrange(window, &draft, ndim, shape, sources, result);
 }
 
-dt_status dt_view_select(dt_tensor *base, const dt_selector *selectors, int count,
+dt_status dt_view_select(dt_tensor *base, const dt_selector *selectors, int count, bool even,
                          dt_tensor **result) {
     dt_tensor *window;
     DT_TRY(dt_view_window(base, selectors, count, &window));
-    dt_status status = close_window(window, selectors, count, result);
+    dt_status status = close_window(window, selectors, count, even, result);
     dt_tensor_release(window);
+    for (int d = 0, dim = 0; status == DT_OK && d<count; dim += selectors[d++].step> 0) {
+        if (selectors[d].step > 1 && (*result)->spec->shape[dim] > 1) {
+            dt_tensor *dense = *result;
+            status =
+                thin_out(dense, dim, dt_min(selectors[d].step, dense->spec->shape[dim]), result);
+            dt_tensor_release(dense);
+        }
+    }
     return status;
 }
 
@@ -271,25 +319,26 @@ static dt_status resolve_shape(const dt_spec *from, int ndim, const int64_t *sha
     return DT_OK;
 }
 
-/* The spec after a reshape, and the axes on which the base must be gathered for it. */
+/* The spec after a reshape, and that which the base must have for it. */
 static dt_status reshaped_spec(const dt_spec *from, int ndim, const int64_t *shape,
-                               const dt_spec **result, unsigned *lost) {
+                               const dt_spec **result, const dt_spec **moved) {
     dt_spec draft = dt_spec_replicated(from, ~0U);
     DT_TRY(resolve_shape(from, ndim, shape, &draft));
-    *lost = 0;
+    *moved = from;
     if (ndim == from->ndim && memcmp(draft.shape, from->shape, sizeof draft.shape) == 0) {
         *result = from;
         return DT_OK;
     }
     DT_TRY(dt_spec_intern(&draft, result)); /* which checks that the size does not overflow */
-    return from->mesh ? dt_reshape_layout(from, *result, result, lost) : DT_OK;
+    return from->mesh ? dt_reshape_layout(from, *result, result, moved) : DT_OK;
 }
 
 dt_status dt_view_reshape(dt_tensor *base, int ndim, const int64_t *shape, dt_tensor **result) {
     const dt_spec *from = base->spec;
     const dt_spec *spec;
-    unsigned lost;
-    DT_TRY(reshaped_spec(from, ndim, shape, &spec, &lost));
+    const dt_spec *moved;
+    DT_TRY(reshaped_spec(from, ndim, shape, &spec, &moved));
+    bool lost = moved != from;
     const dt_spec_facts *facts = dt_facts(spec);
     int64_t stride[DT_MAX_DIMS] = {0};
     int64_t global_stride[DT_MAX_DIMS] = {0};
@@ -299,11 +348,8 @@ dt_status dt_view_reshape(dt_tensor *base, int ndim, const int64_t *shape, dt_te
                  restride((int)from->ndim, dt_tensor_piece(base)->shape, base->stride, ndim,
                           facts->local.shape, stride);
     if (lost || (facts->numel > 0 && !global) || (facts->local.numel > 0 && !local)) {
-        dt_spec draft = dt_spec_replicated(from, lost);
-        const dt_spec *gathered;
         dt_tensor *mirror;
-        DT_TRY(dt_spec_intern(&draft, &gathered));
-        DT_TRY(dt_tensor_mirror(base, gathered, &mirror));
+        DT_TRY(dt_tensor_mirror(base, moved, &mirror));
         dt_status status = dt_tensor_alias(mirror, spec, result);
         dt_tensor_release(mirror);
         DT_TRY(status);

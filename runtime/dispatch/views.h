@@ -13,8 +13,9 @@ dt_status dt_view_reshape(dt_tensor *base, int ndim, const int64_t *shape, dt_te
 /* A size of -1 keeps the dim as it is. */
 dt_status dt_view_expand(dt_tensor *base, int ndim, const int64_t *shape, dt_tensor **result);
 
-/* Selectors apply to the first `count` dims. Ranges are clamped; indices are checked. */
-dt_status dt_view_select(dt_tensor *base, const dt_selector *selectors, int count,
+/* Selectors apply to the first `count` dims. Ranges are clamped; indices are checked. Ranks keep
+ * what they have of a range, unless it is to be cut anew so that it is `even`. */
+dt_status dt_view_select(dt_tensor *base, const dt_selector *selectors, int count, bool even,
                          dt_tensor **result);
 
 /* The same elements, ignoring steps, with every dim kept and each rank holding what it held before.

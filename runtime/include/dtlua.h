@@ -71,15 +71,22 @@ enum {
     DT_REPLICATE = 0,
     DT_SHARD,
     DT_STRIDED_SHARD,
-    DT_PARTIAL
+    DT_PARTIAL,
+    DT_SIZED_SHARD
 };
+
+/* Names a list of sizes: see dt_sizes_create. */
+typedef int32_t dt_sizes;
 
 /* How a tensor lies along one mesh axis. Fields that the kind does not use are ignored. */
 typedef struct dt_placement {
     dt_placement_kind kind;
-    int32_t dim;            /* Shard and StridedShard: the dim that is cut */
-    int32_t parts;          /* StridedShard: the dim is first cut into this many parts */
-    dt_reduction reduction; /* Partial: how the ranks' terms give the value */
+    int32_t dim;   /* the three kinds of shard: the dim that is cut */
+    int32_t parts; /* StridedShard, and SizedShard if above 1: the dim is first cut into parts */
+    union {
+        dt_reduction reduction; /* Partial: how the ranks' terms give the value */
+        dt_sizes sizes;         /* SizedShard: how much of the dim, or of a part, each rank has */
+    };
 } dt_placement;
 
 /* A grid of ranks. Meshes last until the process ends, and equal meshes are the same pointer. */
@@ -136,6 +143,21 @@ DT_API dt_status dt_mesh_create(int32_t ndim, const int32_t *shape, const int32_
                                 const char *const *names, const char *device,
                                 const dt_mesh **result);
 
+/* ---- The sizes of a SizedShard. Each of these ids lasts until dt_sizes_free. ---- */
+
+/* One size for each rank of the axis. If earlier axes cut the dim too, there may be such a group
+ * for each of their pieces. Sizes that add up to another length than they cut are proportions. */
+DT_API dt_status dt_sizes_create(int32_t count, const int64_t *sizes, dt_sizes *result);
+
+/* Sizes for any dim, which share out whole blocks as a Shard does items. */
+DT_API dt_status dt_sizes_of_blocks(int64_t block, dt_sizes *result);
+
+DT_API dt_status dt_sizes_free(dt_sizes sizes);
+
+/* Gives the number of sizes, and copies the first `room`. Sizes of blocks have only `block`, which
+ * is 0 for others. It also takes the id in a dt_info, while that tensor lives. */
+DT_API int32_t dt_sizes_read(dt_sizes sizes, int32_t room, int64_t *values, int64_t *block);
+
 /* ---- Tensors. `placements` has one entry per mesh axis; NULL replicates. ---- */
 
 /* Makes a plain tensor from a copy of row-major host data. NULL is the default device. */
@@ -153,7 +175,8 @@ DT_API dt_status dt_free(dt_handle tensor);
 DT_API dt_status dt_distribute(dt_handle tensor, const dt_mesh *mesh,
                                const dt_placement *placements, int32_t source, dt_handle *result);
 
-/* Wraps each rank's piece without a copy. If the global `shape` is NULL, ranks exchange sizes. */
+/* Wraps each rank's piece without a copy. If the global `shape` is NULL, ranks exchange sizes,
+ * and a shard's pieces may have any. */
 DT_API dt_status dt_from_local(dt_handle piece, const dt_mesh *mesh, const dt_placement *placements,
                                const int64_t *shape, dt_handle *result);
 

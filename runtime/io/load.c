@@ -186,8 +186,7 @@ static dt_status read_value(const dt_input_file *input, const dt_stored *stored,
                             const dt_batch *batch, dt_tensor *value, uint64_t *digest) {
     const dt_spec *spec = value->spec;
     bool compared = spec->mesh && spec->mesh->size > 1 && spec->mesh->home >= 0;
-    bool whole =
-        compared && !dt_axes_of_kind(spec, DT_SHARD) && !dt_axes_of_kind(spec, DT_STRIDED_SHARD);
+    bool whole = compared && !dt_sharded_axes(spec);
     DT_TRY(compared && !batch ? dt_digest_stored(input, stored, digest) : DT_OK);
     DT_TRY(read_piece(input, stored, batch, value, whole ? digest : NULL));
     return dt_input_check_unchanged(input); /* last, to cover the read itself */

@@ -20,11 +20,16 @@ dt_status dt_bucket_spec(const dt_spec *like, unsigned axes, int64_t rows, int64
     return dt_spec_intern(&draft, result);
 }
 
-/* Every cut gives its first rank a full share. */
+/* A cut without sizes gives its first rank a full share. */
 dt_status dt_largest_piece(const dt_spec *spec, int64_t *numel) {
-    dt_piece first;
-    dt_status status = dt_piece_init(&first, spec, 0);
-    *numel = first.numel;
-    dt_piece_destroy(&first);
+    int positions = dt_axes_of_kind(spec, DT_SIZED_SHARD) ? spec->mesh->size : 1;
+    dt_status status = DT_OK;
+    *numel = 0;
+    for (int position = 0; status == DT_OK && position < positions; position++) {
+        dt_piece piece;
+        status = dt_piece_init(&piece, spec, position);
+        *numel = dt_max(*numel, piece.numel);
+        dt_piece_destroy(&piece);
+    }
     return status;
 }

@@ -3,6 +3,7 @@
 
 #include <stdlib.h>
 
+#include "layout/sizes.h"
 #include "layout/spec.h"
 
 static void free_ranges(dt_piece *piece, int dim) {
@@ -20,14 +21,35 @@ typedef struct cutting {
     int64_t part; /* the length of all but the last */
     int ranks;
     int index;
+    int64_t block;         /* shares count in these */
+    const int64_t *starts; /* or are in proportion to these sums of sizes, unless NULL */
 } cutting;
+
+/* Where the share at an index begins in a part. */
+static int64_t boundary(const cutting *c, int64_t length, int index) {
+    if (c->starts) {
+        __extension__ __int128 scaled = (__int128)length * (c->starts[index] - c->starts[0]);
+        return (int64_t)(scaled / (c->starts[c->ranks] - c->starts[0]));
+    }
+    int64_t blocks = dt_ceil_div(length, c->block);
+    return dt_min(dt_min(dt_ceil_div(blocks, c->ranks) * index, blocks) * c->block, length);
+}
 
 /* Of the part that begins at `start`. */
 static dt_range share_of(const cutting *c, int64_t start) {
     int64_t length = dt_min(c->part, c->items - start);
-    int64_t share = dt_ceil_div(length, c->ranks);
-    return (dt_range){start + dt_min(share * c->index, length),
-                      start + dt_min(share * (c->index + 1), length)};
+    return (dt_range){start + boundary(c, length, c->index),
+                      start + boundary(c, length, c->index + 1)};
+}
+
+/* The earlier axes have cut the dim into `groups` pieces, of which the rank has one. Sizes that
+ * were made for another number of them, or that are all 0, leave the cut even. */
+static void follow_sizes(cutting *c, const dt_size_list *list, int groups, int group) {
+    c->block = dt_max(list->block, 1);
+    if (list->count == c->ranks || list->count == groups * c->ranks) {
+        const int64_t *starts = list->starts + group * c->ranks % list->count;
+        c->starts = starts[c->ranks] > starts[0] ? starts : NULL;
+    }
 }
 
 /* How many of the first `count` items are in the shares. */
@@ -67,14 +89,14 @@ static int64_t keep_shares(const cutting *c, const dt_piece *piece, int dim, int
 
 /* Cuts a dim once more. `margins` counts the items that the rank holds on either side of the
  * window. They are never listed, so a window costs no more than its own ranges. */
-static dt_status cut(dt_piece *piece, int dim, dt_margins *margins, int64_t parts, int ranks,
-                     int index) {
+static dt_status cut(dt_piece *piece, int dim, dt_margins *margins, int64_t parts, cutting c) {
     int64_t held = piece->shape[dim];
     if (held == 0) {
         return DT_OK;
     }
     int64_t items = margins->before + held + margins->after;
-    cutting c = {items, dt_ceil_div(items, parts), ranks, index};
+    c.items = items;
+    c.part = dt_ceil_div(items, parts);
     int64_t more = parts == 1 ? 0 : (margins->before % c.part + held - 1) / c.part;
     size_t most = (size_t)(piece->count[dim] + more);
     dt_range only = {0, 0};
@@ -103,10 +125,14 @@ static dt_status cut(dt_piece *piece, int dim, dt_margins *margins, int64_t part
 
 dt_status dt_piece_init(dt_piece *piece, const dt_spec *spec, int position) {
     dt_margins margins[DT_MAX_DIMS];
+    int groups[DT_MAX_DIMS];
+    int group[DT_MAX_DIMS];
     piece->ndim = (int)spec->ndim;
     piece->numel = 0;
     for (int d = 0; d < piece->ndim; d++) {
         margins[d] = spec->margins[d];
+        groups[d] = 1;
+        group[d] = 0;
         piece->global[d] = spec->shape[d];
         piece->shape[d] = position < 0 ? 0 : spec->shape[d];
         piece->single[d] = (dt_range){0, spec->shape[d]};
@@ -119,11 +145,19 @@ dt_status dt_piece_init(dt_piece *piece, const dt_spec *spec, int position) {
     }
     for (int axis = 0; axis < dt_spec_axes(spec); axis++) {
         dt_placement placement = spec->placements[axis];
-        if (dt_is_sharded(placement)) {
-            DT_TRY(cut(piece, placement.dim, &margins[placement.dim], dt_max(placement.parts, 1),
-                       spec->mesh->grid.shape[axis],
-                       dt_mesh_coordinate(spec->mesh, position, axis)));
+        if (!dt_is_sharded(placement)) {
+            continue;
         }
+        int dim = placement.dim;
+        cutting c = {.ranks = spec->mesh->grid.shape[axis],
+                     .index = dt_mesh_coordinate(spec->mesh, position, axis),
+                     .block = 1};
+        if (placement.kind == DT_SIZED_SHARD) {
+            follow_sizes(&c, dt_sizes_of(placement.sizes), groups[dim], group[dim]);
+        }
+        DT_TRY(cut(piece, dim, &margins[dim], dt_max(placement.parts, 1), c));
+        groups[dim] *= c.ranks;
+        group[dim] = group[dim] * c.ranks + c.index;
     }
     piece->numel = dt_product(piece->ndim, piece->shape);
     return DT_OK;

@@ -2,9 +2,12 @@
 #include "layout/reshape.h"
 
 #include <stdlib.h>
+#include <string.h>
 
 #include "base/cache.h"
 #include "base/hash.h"
+#include "layout/cuts.h"
+#include "layout/sizes.h"
 
 /* Walks the row-major indices that a piece holds in the dims [first, end), as ranges. */
 typedef struct walk {
@@ -103,10 +106,10 @@ static dt_status compare_pieces(const dt_spec *a, const dt_spec *b, bool *same) 
     return status;
 }
 
-/* The first rank's shape under the spec's cuts. */
-static dt_status first_shape(const dt_spec *spec, int64_t *shape) {
+/* A position's shape under the spec's cuts. */
+static dt_status shape_at(const dt_spec *spec, int position, int64_t *shape) {
     dt_piece piece;
-    dt_status status = dt_piece_init(&piece, spec, 0);
+    dt_status status = dt_piece_init(&piece, spec, position);
     for (int d = 0; d < piece.ndim; d++) {
         shape[d] = piece.shape[d];
     }
@@ -114,54 +117,108 @@ static dt_status first_shape(const dt_spec *spec, int64_t *shape) {
     return status;
 }
 
-/* Adds one cut to both specs, if some dim of `to` can take it. A cut repeats once per part and per
- * index of the dims before it, and must repeat as often in the new shape: Shard(1) of [4, 6] is
- * StridedShard(0, 4) of [24]. */
-static dt_status carry_cut(dt_spec *from, dt_spec *to, int axis, dt_placement cut, bool *carried) {
+/* The first position that holds something, or else 0. */
+static dt_status first_holder(const dt_spec *spec, int *holder) {
+    int64_t shape[DT_MAX_DIMS];
+    for (*holder = 0; *holder < spec->mesh->size; ++*holder) {
+        DT_TRY(shape_at(spec, *holder, shape));
+        if (dt_product((int)spec->ndim, shape) > 0) {
+            return DT_OK;
+        }
+    }
+    *holder = 0;
+    return DT_OK;
+}
+
+/* Looks for a dim of `to` on which a cut like `model` leaves each rank what it has in `from`. A cut
+ * repeats once per part and per index of the dims before it, and must repeat as often in the new
+ * shape: Shard(1) of [4, 6] is StridedShard(0, 4) of [24]. */
+static dt_status find_dim(const dt_spec *from, dt_spec *to, int axis, dt_placement model,
+                          int64_t repeats, const int64_t *new_shape, bool *found) {
+    *found = false;
+    for (int strided = 0; strided <= 1; strided++) { /* Shard is preferred */
+        for (int d = (int)to->ndim - 1; !*found && d >= 0; d--) {
+            int64_t outer = dt_product(d, new_shape);
+            int64_t parts = outer > 0 && repeats % outer == 0 ? repeats / outer : 0;
+            if (parts >= 1 && parts <= DT_MAX_PARTS && (parts > 1) == strided) {
+                to->placements[axis] = dt_cut_like(model, d, parts);
+                DT_TRY(compare_pieces(from, to, found));
+            }
+        }
+    }
+    return DT_OK;
+}
+
+/* Adds one cut to both specs, if some dim of `to` can take it, evenly or else with sizes. */
+static dt_status carry_cut(dt_spec *from, dt_spec *to, int holder, int axis, dt_placement cut,
+                           bool *carried) {
     int64_t old_shape[DT_MAX_DIMS] = {0};
     int64_t new_shape[DT_MAX_DIMS] = {0};
-    DT_TRY(first_shape(from, old_shape));
-    DT_TRY(first_shape(to, new_shape));
+    DT_TRY(shape_at(from, holder, old_shape));
+    DT_TRY(shape_at(to, holder, new_shape));
     int64_t repeats;
     if (__builtin_mul_overflow(dt_product(cut.dim, old_shape), dt_max(cut.parts, 1), &repeats)) {
         repeats = 0;
     }
     from->placements[axis] = cut;
-    for (int strided = 0; strided <= 1; strided++) { /* Shard is preferred */
-        for (int d = (int)to->ndim - 1; d >= 0; d--) {
-            int64_t outer = dt_product(d, new_shape);
-            int64_t parts = outer > 0 && repeats % outer == 0 ? repeats / outer : 0;
-            if (parts < 1 || parts > DT_MAX_PARTS || (parts > 1) != strided) {
-                continue;
-            }
-            to->placements[axis] = dt_cut(d, parts);
-            DT_TRY(compare_pieces(from, to, carried));
-            if (*carried) {
-                return DT_OK;
-            }
-        }
+    DT_TRY(find_dim(from, to, axis, dt_cut(0, 1), repeats, new_shape, carried));
+    if (!*carried) {
+        DT_TRY(dt_sized_cut(from, axis, &cut));
+        DT_TRY(find_dim(from, to, axis, cut, repeats, new_shape, carried));
     }
-    from->placements[axis] = to->placements[axis] = dt_replicate();
-    /* A cut over one rank, or of no elements, is no cut at all. */
-    *carried = from->mesh->grid.shape[axis] == 1 || dt_product((int)from->ndim, from->shape) == 0;
+    if (!*carried) {
+        from->placements[axis] = to->placements[axis] = dt_replicate();
+        /* A cut over one rank, or of no elements, is no cut at all. */
+        *carried =
+            from->mesh->grid.shape[axis] == 1 || dt_product((int)from->ndim, from->shape) == 0;
+    }
     return DT_OK;
 }
 
-static dt_status carry_cuts(const dt_spec *from, dt_spec *to, unsigned *lost) {
-    dt_spec kept = dt_spec_replicated(from, ~0U);
+/* `kept` is `from` without the cuts that `to` cannot take. */
+static dt_status carry_cuts(const dt_spec *from, dt_spec *kept, dt_spec *to, unsigned *lost) {
+    int holder;
+    DT_TRY(first_holder(from, &holder));
+    *kept = dt_spec_replicated(from, ~0U);
     *to = dt_spec_replicated(to, ~0U);
     *lost = 0;
     for (int axis = 0; axis < dt_spec_axes(from); axis++) {
         dt_placement placement = from->placements[axis];
         bool carried = true;
         if (dt_is_sharded(placement)) {
-            DT_TRY(carry_cut(&kept, to, axis, placement, &carried));
+            DT_TRY(carry_cut(kept, to, holder, axis, placement, &carried));
         } else {
-            to->placements[axis] = placement;
+            kept->placements[axis] = to->placements[axis] = placement;
         }
         *lost |= (unsigned)!carried << axis;
     }
     return DT_OK;
+}
+
+/* How many items of a dim make one index of the first dim of `to` that it is split into. */
+static int64_t block_of(const dt_spec *from, int dim, const dt_spec *to) {
+    int64_t before = dt_product(dim, from->shape);
+    int64_t through = 1;
+    for (int d = 0; d < to->ndim && through <= before; d++) {
+        through *= to->shape[d];
+    }
+    bool splits = through % before == 0 && from->shape[dim] % (through / before) == 0;
+    return splits ? from->shape[dim] / (through / before) : 1;
+}
+
+/* Sizes often come from a slice, and not from the user. Where a reshape would lose such a cut, it
+ * is moved to the edges of the new dim's items, which costs less than a gather. */
+static dt_status lay_out_reshape(const dt_spec *from, dt_spec *kept, dt_spec *to, bool *moves) {
+    unsigned lost;
+    DT_TRY(carry_cuts(from, kept, to, &lost));
+    *moves = lost != 0;
+    dt_spec aligned = *from;
+    for (unsigned axes = lost & dt_axes_of_kind(from, DT_SIZED_SHARD); axes; axes &= axes - 1) {
+        dt_placement *cut = &aligned.placements[__builtin_ctz(axes)];
+        DT_TRY(dt_sizes_intern(0, NULL, block_of(from, cut->dim, to), &cut->sizes));
+    }
+    return memcmp(&aligned, from, sizeof *from) != 0 ? carry_cuts(&aligned, kept, to, &lost)
+                                                     : DT_OK;
 }
 
 /* ---- Each proof looks at every rank's piece, so the answers are kept. ---- */
@@ -172,7 +229,7 @@ typedef struct answer {
     const dt_spec *b;
     bool of_reshape; /* or else of ownership */
     bool same;
-    unsigned lost;
+    const dt_spec *source;
     const dt_spec *reshaped;
 } answer;
 
@@ -183,7 +240,11 @@ static dt_status work_out(answer *asked) {
         return compare_pieces(asked->a, asked->b, &asked->same);
     }
     dt_spec draft = *asked->b;
-    DT_TRY(carry_cuts(asked->a, &draft, &asked->lost));
+    dt_spec kept;
+    bool moves;
+    DT_TRY(lay_out_reshape(asked->a, &kept, &draft, &moves));
+    asked->source = asked->a;
+    DT_TRY(moves ? dt_spec_intern(&kept, &asked->source) : DT_OK);
     return dt_spec_intern(&draft, &asked->reshaped);
 }
 
@@ -223,11 +284,11 @@ dt_status dt_same_ownership(const dt_spec *a, const dt_spec *b, bool *same) {
 }
 
 dt_status dt_reshape_layout(const dt_spec *from, const dt_spec *to, const dt_spec **result,
-                            unsigned *lost) {
+                            const dt_spec **source) {
     const answer *found;
     DT_TRY(ask(from, to, true, &found));
     *result = found->reshaped;
-    *lost = found->lost;
+    *source = found->source;
     return DT_OK;
 }
 
@@ -241,27 +302,44 @@ void dt_reshapes_sweep(void) {
     dt_table_sweep(&answers, discard);
 }
 
-dt_status dt_drop_margins(dt_spec *spec, int dim) {
+/* Takes `trial` for *spec if no element changes its rank. */
+static dt_status adopt_if_same(dt_spec *spec, const dt_spec *trial, bool *same) {
+    const dt_spec *both[2];
+    DT_TRY(dt_spec_intern(spec, &both[0]));
+    DT_TRY(dt_spec_intern(trial, &both[1]));
+    DT_TRY(dt_same_ownership(both[0], both[1], same));
+    *spec = *same ? *both[1] : *spec;
+    return DT_OK;
+}
+
+dt_status dt_drop_margins(dt_spec *spec, int dim, bool even) {
     int64_t whole = spec->margins[dim].before + spec->shape[dim] + spec->margins[dim].after;
     dt_spec fewer_parts = *spec;
+    dt_spec sized = *spec;
     fewer_parts.margins[dim] = (dt_margins){0, 0};
     bool strided = false;
-    for (int axis = 0; axis < dt_spec_axes(spec); axis++) {
+    for (unsigned axes = dt_axes_cutting(spec, dim); axes; axes &= axes - 1) {
+        int axis = __builtin_ctz(axes);
         dt_placement cut = spec->placements[axis];
-        if (cut.kind == DT_STRIDED_SHARD && cut.dim == dim && !strided) {
-            int64_t part = dt_ceil_div(whole, cut.parts);
-            fewer_parts.placements[axis] = dt_cut(dim, dt_ceil_div(spec->shape[dim], part));
+        sized.placements[axis] = dt_cut(dim, 1);
+        if (cut.parts > 0 && !strided) {
+            int64_t parts = dt_ceil_div(spec->shape[dim], dt_ceil_div(whole, cut.parts));
+            fewer_parts.placements[axis] = dt_cut_like(cut, dim, parts);
             strided = true;
         }
     }
     bool same = false;
-    if (strided) {
-        const dt_spec *both[2];
-        DT_TRY(dt_spec_intern(spec, &both[0]));
-        DT_TRY(dt_spec_intern(&fewer_parts, &both[1]));
-        DT_TRY(dt_same_ownership(both[0], both[1], &same));
+    DT_TRY(strided ? adopt_if_same(spec, &fewer_parts, &same) : DT_OK);
+    if (!same && !even) {
+        int64_t *lengths;
+        DT_TRY(dt_lengths_along(spec, dim, &lengths));
+        dt_status status = dt_cut_to_lengths(&sized, dim, lengths);
+        free(lengths);
+        DT_TRY(status == DT_OK ? adopt_if_same(spec, &sized, &same) : status);
     }
-    *spec = same ? fewer_parts : *spec;
-    spec->margins[dim] = (dt_margins){0, 0};
+    if (!same) {
+        dt_cut_evenly(spec, dim);
+        spec->margins[dim] = (dt_margins){0, 0};
+    }
     return DT_OK;
 }

@@ -8,16 +8,17 @@
  * interned, and have one mesh and one number of elements. */
 dt_status dt_same_ownership(const dt_spec *a, const dt_spec *b, bool *same);
 
-/* The layout of `from` in the shape of `to`; all three are interned. `lost` gets the mesh axes
- * whose cuts cannot be kept: they are replicated in the result, and must be gathered first. */
+/* The layout of `from` in the shape of `to`; all are interned. `source` is `from`, or else the
+ * layout to which that must move first, because some of its cuts cannot be kept. */
 dt_status dt_reshape_layout(const dt_spec *from, const dt_spec *to, const dt_spec **result,
-                            unsigned *lost);
+                            const dt_spec **source);
 
 /* The answers of those two are cached. They do not retain their specs, so sweep them with those. */
 void dt_reshapes_sweep(void);
 
-/* Removes the margins of a dim, changing its cut if ranks can then keep their pieces: a third of
- * StridedShard(0, 3) is Shard(0). */
-dt_status dt_drop_margins(dt_spec *spec, int dim);
+/* Removes the margins of a dim, and cuts it so that ranks keep their pieces where they can: a third
+ * of StridedShard(0, 3) is Shard(0), and rows 1 to 7 of 8 have the sizes 3 and 4. If `even`, or if
+ * a rank's rows would not lie together, it gets no new sizes. */
+dt_status dt_drop_margins(dt_spec *spec, int dim, bool even);
 
 #endif

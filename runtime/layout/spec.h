@@ -49,29 +49,38 @@ static inline int dt_spec_axes(const dt_spec *spec) {
 }
 
 static inline bool dt_is_sharded(dt_placement placement) {
-    return placement.kind == DT_SHARD || placement.kind == DT_STRIDED_SHARD;
+    return placement.kind != DT_REPLICATE && placement.kind != DT_PARTIAL;
 }
 
 /* A cut into one part is a Shard. */
 static inline dt_placement dt_cut(int dim, int64_t parts) {
-    return parts > 1 ? (dt_placement){DT_STRIDED_SHARD, dim, (int32_t)parts, 0}
-                     : (dt_placement){DT_SHARD, dim, 0, 0};
+    return parts > 1 ? (dt_placement){.kind = DT_STRIDED_SHARD, .dim = dim, .parts = (int32_t)parts}
+                     : (dt_placement){.kind = DT_SHARD, .dim = dim};
+}
+
+/* The same cut, with its sizes if it has any, of another dim and number of parts. */
+static inline dt_placement dt_cut_like(dt_placement cut, int dim, int64_t parts) {
+    dt_placement result = dt_cut(dim, parts);
+    result.kind = cut.kind == DT_SIZED_SHARD ? cut.kind : result.kind;
+    result.sizes = cut.sizes;
+    return result;
 }
 
 static inline dt_placement dt_partial(dt_reduction reduction) {
-    return (dt_placement){DT_PARTIAL, 0, 0, reduction};
+    return (dt_placement){.kind = DT_PARTIAL, .reduction = reduction};
 }
 
 static inline dt_placement dt_replicate(void) {
-    return (dt_placement){DT_REPLICATE, 0, 0, 0};
+    return (dt_placement){.kind = DT_REPLICATE};
 }
 
 static inline bool dt_same_placement(dt_placement a, dt_placement b) {
-    return a.kind == b.kind && a.dim == b.dim && a.parts == b.parts && a.reduction == b.reduction;
+    return a.kind == b.kind && a.dim == b.dim && a.parts == b.parts && a.sizes == b.sizes;
 }
 
-/* Bit masks of mesh axes: those with a kind of placement, and those that cut a dim. */
+/* Bit masks of mesh axes: those with a kind of placement, that cut any dim, and that cut one. */
 unsigned dt_axes_of_kind(const dt_spec *spec, int kind);
+unsigned dt_sharded_axes(const dt_spec *spec);
 unsigned dt_axes_cutting(const dt_spec *spec, int dim);
 
 /* Whether the ranks of the mesh hold different things. */
@@ -91,7 +100,8 @@ dt_status dt_spec_create(const dt_mesh *mesh, const dt_placement *placements, dt
                          dt_dtype dtype, int64_t ndim, const int64_t *shape,
                          const dt_spec **result);
 
-/* Checks the shape and interns. The result lasts until the next sweep, unless it is retained. */
+/* Checks the shape, resolves sizes (see cuts.h) and interns. The result lasts until the next sweep,
+ * unless it is retained. */
 dt_status dt_spec_intern(const dt_spec *draft, const dt_spec **result);
 
 /* The same layout on a device, interned. */
@@ -108,8 +118,13 @@ static inline void dt_spec_release(const dt_spec *spec) {
 
 void dt_specs_sweep(void);
 
-/* "[Shard(0), Partial(sum)]" */
+/* "Shard(0, sizes=[1, 3])", and "[Shard(0), Partial(sum)]" */
+dt_text dt_placement_text(dt_placement placement);
 dt_text dt_placements_text(const dt_spec *spec);
+
+static inline bool dt_has_margin(const dt_spec *spec, int dim) {
+    return (spec->margins[dim].before | spec->margins[dim].after) != 0;
+}
 
 bool dt_has_margins(const dt_spec *spec);
 

@@ -8,7 +8,9 @@ static dt_status select_part(const dt_call *call, dt_tensor **result) {
     dt_selector selectors[DT_MAX_DIMS];
     int count;
     DT_TRY(dt_selectors_of(call, dt_input(call, 0)->ndim, selectors, &count));
-    return dt_view_select(call->arguments[0].tensor, selectors, count, result);
+    const dt_operand *even = dt_argument_of(call, "even");
+    return dt_view_select(call->arguments[0].tensor, selectors, count, even && even->scalar.integer,
+                          result);
 }
 
 /* Whether every rank holds the same elements of both, as the same kind of term. */
@@ -133,7 +135,7 @@ static dt_op rows[] = {
     PART(slice, "The half-open range [lo, hi) of a dim. Bounds past the ends are clamped.",
          DT_INTEGER("dim"), DT_INTEGER("lo", .optional = true),
          DT_INTEGER("hi", .optional = true, .initial = 0x1p53),
-         DT_INTEGER("step", .optional = true, .initial = 1)),
+         DT_INTEGER("step", .optional = true, .initial = 1), DT_BOOLEAN("even", .hidden = true)),
     PART(select, "A view of one index of a dim, without that dim.", DT_INTEGER("dim"),
          DT_INTEGER("index")),
     PART(index, NULL, SELECTORS),

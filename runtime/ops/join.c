@@ -6,6 +6,7 @@
 #include "dispatch/identify.h"
 #include "dispatch/steps.h"
 #include "dispatch/views.h"
+#include "layout/cuts.h"
 #include "tensor/coherence.h"
 #include "tensor/transfer.h"
 
@@ -64,6 +65,7 @@ static dt_status choose_layout(const dt_call *call, int dim, dt_spec *out) {
         unsigned cast = input->dtype == out->dtype ? 0 : dt_axes_of_kind(input, DT_PARTIAL);
         memcpy(trial.placements, dt_spec_replicated(input, cast).placements,
                sizeof trial.placements);
+        dt_cut_evenly(&trial, dim);
         double seconds;
         DT_TRY(price(call, dim, &trial, &seconds));
         if (seconds < least) {
@@ -75,7 +77,8 @@ static dt_status choose_layout(const dt_call *call, int dim, dt_spec *out) {
             int64_t parts = dt_max(input->placements[axis].parts, 1) * (call->count - FIRST);
             if (cutting >> axis & 1) {
                 usable = usable && parts <= DT_MAX_PARTS;
-                trial.placements[axis] = dt_cut(dim, dt_min(parts, DT_MAX_PARTS));
+                trial.placements[axis] =
+                    dt_cut_like(input->placements[axis], dim, dt_min(parts, DT_MAX_PARTS));
             }
         }
         if (usable) {

@@ -112,13 +112,9 @@ static dt_status take_census(const dt_route *route, const dt_mesh *group, census
     return DT_OK;
 }
 
-static unsigned sharded_axes(const dt_spec *spec) {
-    return dt_axes_of_kind(spec, DT_SHARD) | dt_axes_of_kind(spec, DT_STRIDED_SHARD);
-}
-
 static void recognise_within(const dt_route *route, unsigned axes, const census *members,
                              dt_collective *result) {
-    unsigned cut = sharded_axes(route->to);
+    unsigned cut = dt_sharded_axes(route->to);
     unsigned reduced = route->reduced & axes;
     if (!reduced && !(cut & axes) && members->even) {
         result->kind = DT_ALL_GATHER;
@@ -154,7 +150,7 @@ dt_status dt_collective_find(const dt_spec *from, const dt_spec *to, int32_t ran
     }
     if (from->mesh == to->mesh) {
         recognise_within(&route, axes, &members, result);
-    } else if (from->mesh->size == 1 && !(sharded_axes(to) & long_axes(to->mesh))) {
+    } else if (from->mesh->size == 1 && !(dt_sharded_axes(to) & long_axes(to->mesh))) {
         result->kind = DT_BROADCAST;
         result->root = group->positions[from->mesh->ranks[0]];
         result->count = dt_product((int)from->ndim, from->shape);

@@ -5,6 +5,7 @@
 #include "base/context.h"
 #include "base/settings.h"
 #include "comm/comm.h"
+#include "layout/cuts.h"
 #include "tensor/border.h"
 #include "tensor/coherence.h"
 #include "tensor/identity.h"
@@ -36,22 +37,35 @@ static dt_status check_alike(const dt_mesh *mesh, const report *all) {
     return DT_OK;
 }
 
-/* Adds up the sizes along the axes that cut each dim. Without reports, pieces are like `spec`. */
-static dt_status add_up(const dt_spec *spec, const report *all, const dt_spec **result) {
-    dt_spec draft = *spec;
-    for (int d = 0; d < spec->ndim; d++) {
-        unsigned others = ((1U << dt_spec_axes(spec)) - 1) & ~dt_axes_cutting(spec, d);
-        draft.shape[d] = 0;
-        for (int position = 0; position < spec->mesh->size; position++) {
-            if (dt_mesh_aligned(spec->mesh, position, 0, others) &&
-                __builtin_add_overflow(draft.shape[d],
-                                       all ? all[position].shape[d] : spec->shape[d],
-                                       &draft.shape[d])) {
-                return dt_invalid("the pieces are too large: their total size overflows");
+/* The shape that the pieces add up to. Without reports, all are like `mine`. The cuts are even, or
+ * follow the pieces if `sized`. */
+static dt_status add_up(const dt_mesh *mesh, const dt_placement *placements, const report *mine,
+                        const report *all, bool sized, const dt_spec **result) {
+    dt_placement even[DT_MAX_AXES] = {0};
+    for (int axis = 0; placements && axis < mesh->grid.ndim; axis++) {
+        dt_placement given = placements[axis];
+        even[axis] = given.kind == DT_SIZED_SHARD ? dt_cut(given.dim, given.parts) : given;
+    }
+    DT_TRY(dt_spec_create(mesh, even, 0, (dt_dtype)mine->dtype, mine->ndim, mine->shape, result));
+    dt_spec draft = **result;
+    int64_t *lengths = malloc((size_t)mesh->size * sizeof *lengths);
+    dt_status status = lengths ? DT_OK : dt_no_memory();
+    for (int d = 0; status == DT_OK && d < draft.ndim; d++) {
+        int64_t total = 0;
+        for (int position = 0; status == DT_OK && position < mesh->size; position++) {
+            lengths[position] = (all ? &all[position] : mine)->shape[d];
+            if (__builtin_add_overflow(total, lengths[position], &total)) {
+                status = dt_invalid("the pieces are too large: their total size overflows");
             }
         }
+        draft.shape[d] = status == DT_OK ? lengths[0] : 0;
+        status = status == DT_OK ? dt_cut_to_lengths(&draft, d, lengths) : status;
     }
-    return dt_spec_intern(&draft, result);
+    free(lengths);
+    if (!sized) {
+        memcpy(draft.placements, (*result)->placements, sizeof draft.placements);
+    }
+    return status == DT_OK ? dt_spec_intern(&draft, result) : status;
 }
 
 static dt_status misfit(const dt_spec *spec, const report *all, const report *mine) {
@@ -74,10 +88,11 @@ static dt_status misfit(const dt_spec *spec, const report *all, const report *mi
         dt_text_add(&found, "rank %d's piece of shape %s", dt_world.rank,
                     dt_shape_text(ndim, mine->shape).chars);
     }
-    return dt_invalid("%s %s not fit %s on %s, which cuts %s as %s", found.chars,
-                      all ? "do" : "does", dt_placements_text(spec).chars,
-                      dt_mesh_text(spec->mesh).chars, dt_shape_text(ndim, spec->shape).chars,
-                      needed.chars);
+    return dt_invalid(
+        "%s %s not fit %s on %s, which cuts %s as %s%s", found.chars, all ? "do" : "does",
+        dt_placements_text(spec).chars, dt_mesh_text(spec->mesh).chars,
+        dt_shape_text(ndim, spec->shape).chars, needed.chars,
+        all || !dt_sharded_axes(spec) ? "" : "; for pieces of other sizes, give no shape");
 }
 
 static dt_status check_pieces(const dt_spec *spec, const report *all) {
@@ -108,10 +123,15 @@ static dt_status agree(const dt_mesh *mesh, const dt_placement *placements, cons
     DT_TRY(dt_comm_all_gather(mesh, "from_local", mine, sizeof *mine, all));
     dt_context.effects++;
     DT_TRY(check_alike(mesh, all));
-    DT_TRY(dt_spec_create(mesh, placements, 0, (dt_dtype)mine->dtype, mine->ndim,
-                          shape ? shape : mine->shape, result));
-    if (!shape) {
-        DT_TRY(add_up(*result, all, result));
+    if (shape) {
+        DT_TRY(
+            dt_spec_create(mesh, placements, 0, (dt_dtype)mine->dtype, mine->ndim, shape, result));
+    } else {
+        DT_TRY(add_up(mesh, placements, mine, all, false, result));
+        if (check_pieces(*result, all) == DT_OK) {
+            return DT_OK;
+        }
+        DT_TRY(add_up(mesh, placements, mine, all, true, result));
     }
     return check_pieces(*result, all);
 }
@@ -130,16 +150,15 @@ static dt_status find_spec(dt_tensor *piece, const dt_mesh *mesh, const dt_place
         free(all);
         return status;
     }
-    DT_TRY(dt_spec_create(mesh, placements, 0, piece->spec->dtype, mine.ndim,
-                          shape ? shape : mine.shape, result));
     if (!shape) {
-        if (dt_context.dry_run &&
-            (dt_axes_of_kind(*result, DT_SHARD) || dt_axes_of_kind(*result, DT_STRIDED_SHARD))) {
+        DT_TRY(add_up(mesh, placements, &mine, NULL, false, result));
+        if (dt_context.dry_run && dt_sharded_axes(*result)) {
             dt_context.observers.assumption("from_local was given no shape, so all ranks' pieces "
                                             "were taken to equal this one's");
         }
-        return add_up(*result, NULL, result);
+        return DT_OK;
     }
+    DT_TRY(dt_spec_create(mesh, placements, 0, piece->spec->dtype, mine.ndim, shape, result));
     const dt_piece *needed = &dt_facts(*result)->local;
     bool fits = memcmp(needed->shape, mine.shape, (size_t)mine.ndim * sizeof(int64_t)) == 0;
     return fits || mesh->home < 0 ? DT_OK : misfit(*result, NULL, &mine);

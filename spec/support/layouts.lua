@@ -1,8 +1,8 @@
 -- Lists meshes and layouts, and puts an array into any of them without the runtime's planner: each rank works
 -- out its own piece here, from the documented rules, and wraps it with from_local.
 --
--- A layout is a list with, per mesh axis, {placement=} and also `dim` and `parts` if the axis cuts a dim, or
--- `reduction` if it holds terms.
+-- A layout is a list with, per mesh axis, {placement=} and also `dim` and `parts` if the axis cuts a dim (and
+-- `sizes` if it does so unevenly), or `reduction` if it holds terms.
 
 local arrays = require "spec.support.arrays"
 local dt = require "dtlua"
@@ -27,12 +27,23 @@ function layouts.meshes()
   return meshes
 end
 
-local function axis_choices(ndim, dtype)
+-- Pieces that grow from rank to rank, so that the first is often empty and none is as a Shard would make it.
+local function growing_sizes(size, ranks)
+  local sizes = {}
+  for i = 1, ranks do sizes[i] = math.floor(size * (i / ranks) ^ 2) - math.floor(size * ((i - 1) / ranks) ^ 2) end
+  return sizes
+end
+
+local function axis_choices(shape, dtype, ranks)
   local choices = {{placement = dt.Replicate()}}
-  for dim = 0, ndim - 1 do
+  for dim = 0, #shape - 1 do
     local parts = 2 + dim % 2
     choices[#choices + 1] = {placement = dt.Shard(dim), dim = dim, parts = 1}
     choices[#choices + 1] = {placement = dt.StridedShard(dim, parts), dim = dim, parts = parts}
+    if ranks > 1 and shape[dim + 1] > 0 then
+      local sizes = growing_sizes(shape[dim + 1], ranks)
+      choices[#choices + 1] = {placement = dt.Shard(dim, {sizes = sizes}), dim = dim, parts = 1, sizes = sizes}
+    end
   end
   for _, reduction in ipairs({"sum", "avg", "max", "min", "product"}) do
     local needs_order = reduction == "max" or reduction == "min"
@@ -49,14 +60,15 @@ local function may_join(layout, choice)
   for _, axis in ipairs(layout) do
     local a, b = axis.reduction, choice.reduction
     if a and b and a ~= b and not (ADDITIVE[a] and ADDITIVE[b]) then return false end
+    if axis.dim == choice.dim and choice.sizes then return false end -- they are those of the whole dim
   end
   return true
 end
 
-local function list_layouts(axes, choices)
+local function list_layouts(mesh, array)
   local found = {{}}
-  for axis = 1, axes do
-    local longer = {}
+  for axis, ranks in ipairs(mesh.shape) do
+    local longer, choices = {}, axis_choices(array.shape, array.dtype, ranks)
     for _, layout in ipairs(found) do
       for _, choice in ipairs(choices) do
         if may_join(layout, choice) then
@@ -74,8 +86,8 @@ local lists = {}
 
 -- Every layout of an array on a mesh. The first is all Replicate.
 function layouts.all(mesh, array)
-  local key = table.concat({mesh.ndim, #array.shape, array.dtype}, " ")
-  lists[key] = lists[key] or list_layouts(mesh.ndim, axis_choices(#array.shape, array.dtype))
+  local key = table.concat({table.concat(mesh.shape, "x"), table.concat(array.shape, "x"), array.dtype}, " ")
+  lists[key] = lists[key] or list_layouts(mesh, array)
   return lists[key]
 end
 
@@ -113,7 +125,11 @@ local function own_indices(shape, mesh, layout)
     for i = 1, size do indices[dim][i] = i - 1 end
   end
   for axis, choice in ipairs(layout) do
-    if choice.dim then
+    if choice.sizes then
+      local first = 0
+      for i = 1, coordinate[axis] do first = first + choice.sizes[i] end
+      indices[choice.dim + 1] = {unpack(indices[choice.dim + 1], first + 1, first + choice.sizes[coordinate[axis] + 1])}
+    elseif choice.dim then
       local kept = {}
       for part = 0, choice.parts - 1 do
         local whole = cut(indices[choice.dim + 1], choice.parts, part)

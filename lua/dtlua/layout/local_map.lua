@@ -44,24 +44,30 @@ local function check_count(what, list, count)
   end
 end
 
+---@return boolean alike in all but the sizes of the pieces
+---@return boolean? same also in those
 local function matches(x, wanted)
+  local same = true
   for axis, had in ipairs(x.placements) do
     local goal = wanted[axis]
     local dim = goal.dim and goal.dim < 0 and goal.dim + x.ndim or goal.dim
     if had.kind ~= goal.kind or had.dim ~= dim or had.split_factor ~= goal.split_factor or had.op ~= goal.op then
       return false
     end
+    same = same and (had == goal or had == placements.even(had) and goal == placements.even(goal))
   end
-  return true
+  return true, same
 end
 
 ---@return dt.Tensor
 local function conform(x, position, mesh, options)
   local given = options.in_placements and options.in_placements[position]
   local wanted = given and placements.resolve(OP, mesh, given)
-  if x.mesh == mesh and (not wanted or matches(x, wanted)) then
+  local alike, same = false, not wanted
+  if wanted and x.mesh == mesh then alike, same = matches(x, wanted) end
+  if x.mesh == mesh and same then
     return x
-  elseif wanted and options.reshard_inputs then
+  elseif wanted and (alike or options.reshard_inputs) then
     return layouts.redistribute(x, mesh, wanted)
   elseif x.mesh ~= mesh then
     errors.raise(OP, "argument %d is on %s, not on %s; redistribute it, or give in_placements and reshard_inputs",

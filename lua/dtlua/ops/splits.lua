@@ -4,7 +4,7 @@ local checks = require "dtlua.base.checks"
 local errors = require "dtlua.base.errors"
 local handles = require "dtlua.base.handles"
 local unrolled = require "dtlua.base.unrolled"
-local slice = require("dtlua.ops").functions.slice
+local flat = require("dtlua.ops").flat
 
 ---@class dt.SplitOps
 local ops = {}
@@ -18,6 +18,11 @@ local END = 2 ^ 53 -- of any dim
 local function size_of(op, x, dim)
   local info = handles.info(op, x)
   return tonumber(info.shape[checks.dim(op, dim, info.ndim)]) --[[@as integer]]
+end
+
+-- Unlike a slice, a piece is spread over all the ranks that cut its dim, since each piece is worked on by itself.
+local function slice(x, dim, lo, hi)
+  return (flat.slice("slice", false, x, dim, lo, hi, 1, true))
 end
 
 local function cut(x, sizes, dim)

@@ -2,6 +2,7 @@
 
 local dt = require "dtlua.core"
 local errors = require "dtlua.base.errors"
+local even = require("dtlua.layout.placements").even
 local meshes = require "dtlua.layout.mesh"
 
 local axes = {}
@@ -45,7 +46,7 @@ local function same_axis(from, mesh, axis)
 end
 
 ---The placements on a mesh that keep x's cuts, on the axes of the same names or, without names, positions.
----The other axes are replicated, and so are Partial ones.
+---The cuts are even. The other axes are replicated, and so are Partial ones.
 ---@param x dt.Tensor
 ---@param mesh dt.Mesh
 ---@return dt.Placement[]
@@ -53,7 +54,7 @@ function axes.follow(x, mesh)
   local from, had, placements = x.mesh, x.placements or {}, {}
   for axis = 1, mesh.ndim do
     local placement = had[same_axis(from, mesh, axis)]
-    placements[axis] = placement and placement.dim and placement or dt.Replicate()
+    placements[axis] = placement and placement.dim and even(placement) or dt.Replicate()
   end
   return placements
 end

@@ -6,41 +6,49 @@ local checks = require "dtlua.base.checks"
 local dt = require "dtlua.core"
 local errors = require "dtlua.base.errors"
 local layers = require "dtlua.nn.layers"
+local placements = require "dtlua.layout.placements"
 
 local parallel = {}
+
+local function positive(op, name, value)
+  if value ~= nil and checks.integer(op, name, value) < 1 then
+    errors.raise(op, "%s must be at least 1, got %d", name, value)
+  end
+  return value
+end
 
 ---Shards a Linear by its output features, or an Embedding by its width. The output is sharded on its last
 ---dim. With `fused = n` the output is n equal parts side by side, such as Q, K and V, and each is sharded
 ---separately, so that `chunk(n, -1)` needs no communication.
----@param opts {fused: integer?}?
+---With `block = n` each rank gets whole blocks of n features, such as heads, on any number of ranks.
+---@param opts {fused: integer?, block: integer?}?
 ---@return dtlua.parallel.Style
 function parallel.Colwise(opts)
-  local fused = checks.options("Colwise", opts, {"fused"}).fused
-  local parts = fused == nil and 1 or checks.integer("Colwise", "fused", fused)
-  if parts < 1 then errors.raise("Colwise", "fused must be at least 1, got %d", parts) end
-  local rows = parts > 1 and dt.StridedShard(0, parts) or dt.Shard(0)
+  opts = checks.options("Colwise", opts, {"fused", "block"})
+  local parts, cuts = positive("Colwise", "fused", opts.fused) or 1, {block = positive("Colwise", "block", opts.block)}
+  local rows = placements.cut(0, parts, cuts)
   return setmetatable({
     name = "Colwise",
     parts = parts,
     placements = {
       [layers.Linear] = {weight = rows, bias = rows},
-      [layers.Embedding] = parts == 1 and {weight = dt.Shard(1)} or nil,
+      [layers.Embedding] = parts == 1 and {weight = dt.Shard(1, cuts)} or nil,
     },
   }, Style)
 end
 
 ---Shards a Linear by its input features, or an Embedding by its vocabulary. The output is reduced: into shards
 ---of the sequence if the plan has a SequenceParallel, and otherwise onto every rank.
----@param opts {}? there are no options yet
+---@param opts {block: integer?}? as for Colwise
 ---@return dtlua.parallel.Style
 function parallel.Rowwise(opts)
-  checks.options("Rowwise", opts, {})
+  local cuts = {block = positive("Rowwise", "block", checks.options("Rowwise", opts, {"block"}).block)}
   return setmetatable({
     name = "Rowwise",
     parts = 1,
     placements = {
-      [layers.Linear] = {weight = dt.Shard(1), bias = dt.Replicate()},
-      [layers.Embedding] = {weight = dt.Shard(0)},
+      [layers.Linear] = {weight = dt.Shard(1, cuts), bias = dt.Replicate()},
+      [layers.Embedding] = {weight = dt.Shard(0, cuts)},
     },
   }, Style)
 end

@@ -1,0 +1,146 @@
+/* Between cuts and lengths. */
+#include "layout/cuts.h"
+
+#include <stdlib.h>
+#include <string.h>
+
+#include "layout/sizes.h"
+
+dt_status dt_lengths_along(const dt_spec *spec, int dim, int64_t **lengths) {
+    dt_spec cut = dt_spec_replicated(spec, ~dt_axes_cutting(spec, dim));
+    int positions = spec->mesh ? spec->mesh->size : 1;
+    *lengths = calloc((size_t)positions, sizeof **lengths);
+    dt_status status = *lengths ? DT_OK : dt_no_memory();
+    for (int position = 0; status == DT_OK && position < positions; position++) {
+        dt_piece piece;
+        status = dt_piece_init(&piece, &cut, position);
+        (*lengths)[position] = piece.shape[dim];
+        dt_piece_destroy(&piece);
+    }
+    if (status != DT_OK) {
+        free(*lengths);
+        *lengths = NULL;
+    }
+    return status;
+}
+
+/* An axis has one group of sizes for each piece that the axes before it have made of the dim. */
+typedef struct groups {
+    int ranks; /* in a group */
+    int count; /* of all their sizes */
+    int64_t *sizes;
+} groups;
+
+/* Adds up the lengths of the positions below each piece that an axis makes. Free `sizes`. */
+static dt_status add_up(const dt_spec *spec, int axis, const int64_t *lengths, groups *g) {
+    const dt_mesh *mesh = spec->mesh;
+    unsigned cutting = dt_axes_cutting(spec, spec->placements[axis].dim);
+    unsigned others = ((1U << mesh->grid.ndim) - 1) & ~cutting;
+    *g = (groups){mesh->grid.shape[axis], 0, calloc((size_t)mesh->size, sizeof *g->sizes)};
+    for (int position = 0; g->sizes && position < mesh->size; position++) {
+        int entry = 0;
+        for (int a = 0; a <= axis; a++) {
+            if (cutting >> a & 1) {
+                entry = entry * mesh->grid.shape[a] + dt_mesh_coordinate(mesh, position, a);
+            }
+        }
+        g->sizes[entry] += dt_mesh_aligned(mesh, position, 0, others) ? lengths[position] : 0;
+        g->count = entry + 1;
+    }
+    return g->sizes ? DT_OK : dt_no_memory();
+}
+
+/* The lengths of the pieces that an axis makes. Free `sizes`. */
+static dt_status measure(const dt_spec *spec, int axis, groups *g) {
+    dt_spec cut = dt_spec_replicated(spec, ~0U << (axis + 1));
+    int64_t *lengths;
+    *g = (groups){0};
+    DT_TRY(dt_lengths_along(&cut, spec->placements[axis].dim, &lengths));
+    dt_status status = add_up(&cut, axis, lengths, g);
+    free(lengths);
+    return status;
+}
+
+/* Groups that are all alike are listed once. */
+static dt_status give_sizes(dt_placement *cut, const groups *g) {
+    size_t rest = (size_t)(g->count - g->ranks) * sizeof *g->sizes;
+    bool alike = memcmp(g->sizes, g->sizes + g->ranks, rest) == 0;
+    cut->kind = DT_SIZED_SHARD;
+    cut->parts = cut->parts > 1 ? cut->parts : 0;
+    return dt_sizes_intern(alike ? g->ranks : g->count, g->sizes, 0, &cut->sizes);
+}
+
+dt_status dt_cut_to_lengths(dt_spec *draft, int dim, const int64_t *lengths) {
+    dt_status status = DT_OK;
+    for (unsigned axes = dt_axes_cutting(draft, dim); axes && status == DT_OK; axes &= axes - 1) {
+        groups g;
+        status = add_up(draft, __builtin_ctz(axes), lengths, &g);
+        status = status == DT_OK ? give_sizes(&draft->placements[__builtin_ctz(axes)], &g) : status;
+        draft->shape[dim] = 0;
+        for (int i = 0; i < g.count; i++) {
+            draft->shape[dim] += g.sizes[i];
+        }
+        free(g.sizes);
+    }
+    draft->margins[dim] = (dt_margins){0, 0};
+    return status;
+}
+
+dt_status dt_sized_cut(const dt_spec *spec, int axis, dt_placement *result) {
+    groups g;
+    *result = spec->placements[axis];
+    dt_status status = measure(spec, axis, &g);
+    status = status == DT_OK ? give_sizes(result, &g) : status;
+    free(g.sizes);
+    return status;
+}
+
+/* Turns the lengths of pieces into those of their shares of one part, if all parts are equal. */
+static bool divide_among_parts(groups *g, int64_t parts, bool *even) {
+    *even = true;
+    for (int64_t *group = g->sizes; group < g->sizes + g->count; group += g->ranks) {
+        int64_t total = 0;
+        for (int i = 0; i < g->ranks; i++) {
+            total += group[i];
+        }
+        if (total % parts != 0) {
+            return false;
+        }
+        int64_t left = total / parts;
+        int64_t share = dt_ceil_div(left, g->ranks);
+        for (int i = 0; i < g->ranks; left -= group[i++]) {
+            group[i] /= parts;
+            *even = *even && group[i] == dt_min(share, left);
+        }
+    }
+    return true;
+}
+
+/* A window keeps the sizes of its whole, and a cut of unequal parts keeps its proportions. */
+dt_status dt_resolve_sizes(dt_spec *draft) {
+    dt_status status = DT_OK;
+    for (int axis = 0; axis < dt_spec_axes(draft) && status == DT_OK; axis++) {
+        dt_placement *cut = &draft->placements[axis];
+        if (cut->kind != DT_SIZED_SHARD || dt_has_margin(draft, cut->dim)) {
+            continue;
+        }
+        groups g;
+        bool even;
+        status = measure(draft, axis, &g);
+        if (status == DT_OK && divide_among_parts(&g, dt_max(cut->parts, 1), &even)) {
+            status = give_sizes(cut, &g);
+            *cut = even ? dt_cut(cut->dim, cut->parts) : *cut;
+        }
+        free(g.sizes);
+    }
+    return status;
+}
+
+void dt_cut_evenly(dt_spec *draft, int dim) {
+    for (int axis = 0; axis < dt_spec_axes(draft); axis++) {
+        dt_placement cut = draft->placements[axis];
+        if (cut.kind == DT_SIZED_SHARD && cut.dim == dim) {
+            draft->placements[axis] = dt_cut(dim, cut.parts);
+        }
+    }
+}
