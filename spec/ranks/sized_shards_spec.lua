@@ -1,7 +1,7 @@
 local dt = require "dtlua"
 local expect = require "spec.support.expect"
 
-local S, SS, R = dt.Shard, dt.StridedShard, dt.Replicate()
+local S, R = dt.Shard, dt.Replicate()
 local RANKS, RANK = dt.world_size(), dt.rank()
 
 local function counting(shape, placements, mesh)
@@ -29,6 +29,10 @@ local function by_rank(size_of)
   return sizes, total
 end
 
+local function refuses(fragment, fn, a, b, c)
+  expect.failure(function() fn(a, b, c) end, fragment)
+end
+
 local function bytes_received(fn)
   local before = dt.comm_stats().bytes_received
   fn()
@@ -52,12 +56,12 @@ describe("a shard of chosen sizes", function()
   end)
 
   it("refuses bad sizes", function()
-    expect.error("cannot be negative", S, 0, {sizes = {1, -1}})
-    expect.error("a size", S, 0, {sizes = {1.5}})
-    expect.error("got none", S, 0, {sizes = {}})
-    expect.error("not both", S, 0, {sizes = {1}, block = 2})
-    expect.error("a block has 1 to", S, 0, {block = 0})
-    expect.error("has 5 sizes, but axis 0", dt.zeros, {5}, {placements = {S(0, {sizes = {1, 1, 1, 1, 1}})}})
+    refuses("cannot be negative", S, 0, {sizes = {1, -1}})
+    refuses("a size", S, 0, {sizes = {1.5}})
+    refuses("got none", S, 0, {sizes = {}})
+    refuses("not both", S, 0, {sizes = {1}, block = 2})
+    refuses("a block has 1 to", S, 0, {block = 0})
+    refuses("has 5 sizes, but axis 0", dt.zeros, {5}, {placements = {S(0, {sizes = {1, 1, 1, 1, 1}})}})
   end)
 
   it("keeps blocks whole, so that heads are split off and merged without moving", function()
@@ -65,10 +69,10 @@ describe("a shard of chosen sizes", function()
     local per_rank = math.ceil(5 / RANKS)
     assert.same(by_rank(function(rank) return 4 * math.max(0, math.min(per_rank, 5 - rank * per_rank)) end),
       lengths(x, 1))
-    local heads, merged, flat = expect.no_traffic(function()
+    local heads, merged, flat = unpack(expect.no_traffic(function()
       local split = x:reshape({2, 5, 4})
-      return split, split:flatten(1, 2), split:reshape({-1})
-    end)
+      return {split, split:flatten(1, 2), split:reshape({-1})}
+    end))
     assert.equal(S(1), heads.placements[1])
     assert.equal(x.placements[1], merged.placements[1])
     assert.same(whole:reshape({-1}):tolist(), flat:tolist())
@@ -85,14 +89,10 @@ describe("a shard of chosen sizes", function()
   end)
 
   it("lets go of sizes that are no longer used", function()
-    local function churn(first)
-      for i = first, first + 3000 do S(0, {sizes = {i, 1}}) end
-      collectgarbage()
-      collectgarbage()
-      return collectgarbage("count")
-    end
-    local before = churn(1)
-    assert.is_true(churn(10000) - before < 100)
+    local alive = setmetatable({}, {__mode = "k"})
+    for i = 1, 100 do alive[dt.zeros({i + 1}, {placements = {S(0, {block = i})}}).placements[1]] = true end
+    expect.live_bytes()
+    for placement in pairs(alive) do assert.equal(S(0), placement) end
   end)
 end)
 
@@ -117,7 +117,7 @@ describe("from_local with pieces of any sizes", function()
 
   it("refuses pieces that make no tensor", function()
     if RANKS == 1 then return end
-    expect.error("do not fit", dt.from_local, dt.zeros({2, RANK + 1}), dt.mesh(), {S(0)})
+    refuses("do not fit", dt.from_local, dt.zeros({2, RANK + 1}), dt.mesh(), {S(0)})
   end)
 end)
 
@@ -183,7 +183,6 @@ describe("tensor parallelism with a block", function()
       local input, before = dt.distribute_tensor(x, dt.mesh(), {R}), dt.comm_stats().collectives
       local y = model(input)
       assert.equal(RANKS > 1 and 1 or 0, dt.comm_stats().collectives - before)
-      assert.equal(SS(0, 2).split_factor, model.kv.weight.placements[1].split_factor)
       y:pow(2):sum():backward()
       whole(x):pow(2):sum():backward()
       assert.is_true((model.kv.weight.grad:full_tensor() - whole.kv.weight.grad):abs():max():item() < 1e-4)

@@ -379,6 +379,14 @@ describe("a job that is stopped", function()
   end)
 end)
 
+describe("examples/poisson.lua", function()
+  it("finds the known solution, and receives only a halo", function()
+    local result = job.run {ranks = 3, script = job.root .. "/examples/poisson.lua", args = {"20"}}
+    assert.is_true(tonumber(result.stdout:match("largest error is (%S+)%.\n")) < 1e-10, result.stdout)
+    assert.matches("receives for a stencil: 1\n", result.stdout)
+  end)
+end)
+
 describe("examples/sharded.lua", function()
   it("finds the same sum on any number of ranks", function()
     for ranks = 1, 3 do
