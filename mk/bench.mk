@@ -2,9 +2,9 @@
 # environment of their own.
 #   make bench [BENCH='--rows add,4KiB']   time dtlua beside its peers; BENCH=--help lists the options
 #   make bench-quick [BENCH=...]           only beside plain MPI and the hardware's floors; no Python, no download
-#   make record-ops                        record PyTorch's answers to the cases of the op test
+#   make                        record PyTorch's answers to the cases of the op test
 
-.PHONY: bench bench-quick bench-native record-ops
+.PHONY: bench bench-quick bench-native
 
 WITH_THIS_BUILD = DTLUA_LIBRARY='$(abspath $(BUILD))/libdtlua.so'
 BENCH_OBJECTS = $(patsubst %.c,$(BUILD)/%.o,$(wildcard bench/native/*.c))
@@ -27,10 +27,3 @@ $(BUILD)/bench-native: $(BENCH_OBJECTS)
 c-objects: $(BENCH_OBJECTS)
 
 -include $(BENCH_OBJECTS:.o=.d)
-
-record-ops: all
-	$(WITH_THIS_BUILD) LUA_PATH='lua/?.lua;lua/?/init.lua;;' luajit spec/fixtures/list_op_cases.lua \
-		> $(BUILD)/op_cases.jsonl
-	bench/python spec/fixtures/record_op_results.py < $(BUILD)/op_cases.jsonl > $(BUILD)/op_results.txt
-	bench/python spec/fixtures/record_op_results.py --gradients < $(BUILD)/op_cases.jsonl > $(BUILD)/op_gradients.txt
-	mv $(BUILD)/op_results.txt $(BUILD)/op_gradients.txt spec/fixtures/

@@ -1,11 +1,11 @@
 -- Each argument of each public function is given another value on one rank. If that changes the result, the
 -- ranks must get an error before they put their pieces together.
 
+local arity = require "dtlua.base.arity"
 local arrays = require "spec.support.arrays"
 local dt = require "dtlua"
 local groups = require "spec.support.op_cases"
 local op_case = require "spec.support.op_case"
-local ops = require "dtlua.ops"
 local reference = require "dtlua.reference"
 local sampling = require "spec.support.sampling"
 local variations = require "spec.support.variations"
@@ -121,6 +121,11 @@ describe("ranks that differ in one argument get an error from", function()
   end
 end)
 
+-- Dispatch hashes the arguments of every row, and the ops that are written in Lua pass theirs on to rows.
+local function is_op(fn)
+  return debug.getinfo(arity.original(fn), "S").source:find "dtlua/ops/" ~= nil
+end
+
 describe("the variations", function()
   it("cover every public function that takes an argument", function()
     local covered, missing = {}, {}
@@ -130,7 +135,7 @@ describe("the variations", function()
     end
     for _, entry in ipairs(reference.entries()) do
       local name = entry.name
-      covered[name] = covered[name] or ops.names[entry.value] -- dispatch hashes the arguments of every row
+      covered[name] = covered[name] or type(entry.value) == "function" and is_op(entry.value)
       if entry.signature:find "%([^)]" and not (covered[name] or variations.calls[name] or variations.exempt[name]) then
         missing[#missing + 1] = name
       end

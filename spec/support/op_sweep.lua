@@ -13,7 +13,7 @@ local op_sweep = {}
 -- and every triple of vectors.
 local FULL_LIMIT = 512
 
-local function parse_number(text)
+function op_sweep.parse_number(text)
   local real, imaginary = text:match("^(.*):(.*)$")
   return real and arrays.complex(tonumber(real), tonumber(imaginary)) or tonumber(text)
 end
@@ -29,7 +29,7 @@ function op_sweep.read_recording(file)
       for dtype, sizes, numbers in answer:gmatch("(%w+)%[(.-)%]([^|]*)") do
         local array = {dtype = dtype, shape = {}, values = {}}
         for size in sizes:gmatch("%d+") do table.insert(array.shape, tonumber(size)) end
-        for number in numbers:gmatch("%S+") do table.insert(array.values, parse_number(number)) end
+        for number in numbers:gmatch("%S+") do table.insert(array.values, op_sweep.parse_number(number)) end
         results[#results + 1] = array
       end
       recording[name] = #results > 0 and results or nil
