@@ -7,6 +7,7 @@
 #include "comm/comm.h"
 #include "profile/estimate.h"
 #include "reshard/route.h"
+#include "tensor/transfer.h"
 
 void dt_begin_dry_run(int32_t rank, int32_t size) {
     dt_context.dry_run = true;
@@ -51,6 +52,11 @@ static void describe_collective(const dt_spec *from, const dt_spec *to, dt_dry_o
     memcpy(result->to, dt_placements_text(to).chars, sizeof result->to);
 }
 
+static bool joins_next(const dt_ir_operation *transfer) {
+    dt_work work = dt_ir_work(transfer);
+    return dt_mode_of(&work)->joins_next;
+}
+
 dt_status dt_dry_describe(int32_t index, dt_dry_operation *result) {
     const dt_ir_operation *operation = dt_ir_recording()->operations.items[index];
     const dt_ir_site *site = operation->site;
@@ -62,6 +68,7 @@ dt_status dt_dry_describe(int32_t index, dt_dry_operation *result) {
                                  .implicit = operation->implicit};
     if (to) {
         describe_collective(from, to, result);
+        result->joins_next = joins_next(operation);
     }
     return DT_OK;
 }
@@ -69,6 +76,9 @@ dt_status dt_dry_describe(int32_t index, dt_dry_operation *result) {
 dt_status dt_dry_price(int32_t index, const dt_rates *rates, double *bytes, double *seconds) {
     const dt_spec *from;
     const dt_spec *to;
-    DT_TRY(dt_dry_run_transfer(dt_ir_recording()->operations.items[index], &from, &to));
-    return dt_estimate_reshard(from, to, rates, bytes, seconds);
+    const dt_ir_operation *operation = dt_ir_recording()->operations.items[index];
+    DT_TRY(dt_dry_run_transfer(operation, &from, &to));
+    dt_rates own = *rates;
+    own.latency = joins_next(operation) ? 0 : own.latency;
+    return dt_estimate_reshard(from, to, &own, bytes, seconds);
 }

@@ -97,26 +97,6 @@ dt_status dt_reduce_gradient(dt_handle tensor, int32_t axis) {
     return DT_OK;
 }
 
-dt_status dt_unshard(dt_handle tensor, const dt_placement *placements, dt_handle *result) {
-    dt_tensor *x;
-    dt_tensor *unsharded = NULL;
-    const dt_spec *goal;
-    DT_TRY(dt_handle_get(tensor, &x));
-    const dt_spec *spec = x->spec;
-    DT_TRY(dt_spec_create(spec->mesh, placements, spec->device, spec->dtype, spec->ndim,
-                          spec->shape, &goal));
-    dt_chain c = {0};
-    dt_operand copy =
-        dt_chain_run(&c, "unshard", (dt_call){.goal = goal, DT_ARGUMENTS(dt_of(x))}, NULL);
-    return dt_publish(dt_chain_end(&c, copy, &unsharded), &unsharded, result);
-}
-
-dt_status dt_take_back(dt_handle tensor) {
-    dt_tensor *x;
-    DT_TRY(dt_handle_get(tensor, &x));
-    return dt_tensor_evict(x);
-}
-
 /* ---- Recording ---- */
 
 int32_t dt_enable_grad(int32_t enabled) {

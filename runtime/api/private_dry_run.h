@@ -26,6 +26,7 @@ typedef struct dt_dry_operation {
     const dt_mesh *to_mesh;
     uint32_t axes; /* on which the placements differ */
     bool implicit;
+    bool joins_next; /* in a bucket, which is one collective */
     dt_dtype dtype;
     char shape[400];
     char from[400];

@@ -35,9 +35,23 @@ DT_API dt_status dt_replace_grad(dt_handle tensor, dt_handle grad);
 /* Has the tensor's gradient reduced on a mesh axis, once all its uses are summed. */
 DT_API dt_status dt_reduce_gradient(dt_handle tensor, int32_t axis);
 
-/* A copy in another layout, whose memory dt_take_back frees until it is next read. */
-DT_API dt_status dt_unshard(dt_handle tensor, const dt_placement *placements, dt_handle *result);
-DT_API dt_status dt_take_back(dt_handle tensor);
+/* ---- Fully sharded parameters: see tensor/unit.h. A unit is named by a tensor on it. ---- */
+
+typedef struct dt_sharded_parameter {
+    dt_handle tensor;
+    uint32_t axes; /* that it is gathered on, as a mask */
+    dt_dtype dtype;
+} dt_sharded_parameter;
+
+/* Holds a unit of the parameters. `earlier`, which may be 0, is one to use again if it has them. */
+DT_API dt_status dt_hold_unit(const dt_sharded_parameter *parameters, int32_t count,
+                              dt_handle earlier, int32_t keep, dt_handle *result);
+DT_API dt_status dt_release_unit(dt_handle unit);
+
+/* A unit's parameter, gathered. Gradients with one `bucket` number are reduce-scattered together,
+ * in `reduce_dtype` if that is a float. */
+DT_API dt_status dt_unshard(dt_handle parameter, dt_handle unit, int32_t index, uint32_t bucket,
+                            dt_dtype reduce_dtype, dt_handle *result);
 
 /* ---- Recording ---- */
 

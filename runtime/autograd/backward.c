@@ -2,10 +2,12 @@
  * local work they did in between. A leaf takes its turn as soon as its last user has. */
 #include "autograd/backward.h"
 
+#include "autograd/buckets.h"
 #include "autograd/flow.h"
 #include "autograd/gradient.h"
 #include "autograd/leaves.h"
 #include "autograd/local.h"
+#include "autograd/prefetch.h"
 #include "autograd/record.h"
 #include "base/context.h"
 #include "ops/scaled_product.h"
@@ -34,6 +36,7 @@ struct dt_pass {
     bool retain;
     bool collected; /* since the script last ran, so that there is no more garbage */
     dt_reducer reducer;
+    dt_prefetcher prefetcher;
 };
 
 /* ---- Listing the nodes ---- */
@@ -81,6 +84,7 @@ static dt_status list_nodes(dt_pass *pass, dt_node *root) {
     }
     for (slot *s = slots; s < slots + pass->slots.count; s++) {
         dt_reducer_note(&pass->reducer, s->node);
+        DT_TRY(dt_prefetcher_add(&pass->prefetcher, s->node, s - slots));
         s->first_edge = pass->edges.count;
         for (int j = 0; j < s->node->count; j++) {
             const dt_node *input = s->node->inputs[j].node;
@@ -161,7 +165,7 @@ dt_status dt_pass_open(dt_tensor *root, dt_tensor *grad, bool sync, bool retain,
     if (pass) {
         dt_context.backward_depth++;
         pass->retain = retain;
-        pass->reducer.sync = sync;
+        pass->reducer.sync = pass->prefetcher.ends_keeping = sync;
         status = list_nodes(pass, dt_node_of(root));
         for (int64_t i = 0; i < pass->slots.count; i++) {
             pass->slots.items[i].node->slot = -1;
@@ -190,6 +194,7 @@ void dt_pass_close(dt_pass *pass) {
         free(s->flows.items);
         dt_node_release(s->node);
     }
+    dt_prefetcher_destroy(&pass->prefetcher);
     dt_reducer_destroy(&pass->reducer);
     free(pass->slots.items);
     free(pass->edges.items);
@@ -445,6 +450,8 @@ static dt_status step(dt_pass *pass, dt_need *need, int64_t *callback, bool *don
     if (busy) {
         return DT_OK;
     }
+    DT_TRY(dt_prefetcher_advance(&pass->prefetcher, pass->turn));
+    DT_TRY(pass->reducer.has_whole_unit ? dt_buckets_start_full(&pass->reducer, NULL) : DT_OK);
     return pass->turn < pass->slots.count
                ? take_turn(pass, &pass->slots.items[pass->turn], need, callback)
                : dt_reducer_finish(&pass->reducer, done);

@@ -1,15 +1,13 @@
 /* A leaf's gradient: reducing it once per backward, and adding it to what the leaf has. */
 #include "autograd/leaves.h"
 
-#include "autograd/bucket.h"
+#include "autograd/buckets.h"
 #include "autograd/gradient.h"
 #include "autograd/record.h"
 #include "base/context.h"
 #include "dispatch/chain.h"
+#include "dispatch/redistribute.h"
 #include "tensor/coherence.h"
-
-/* Large enough to hide latency, and small enough to overlap with the rest of backward. */
-static const double BUCKET_BYTES = 25 << 20;
 
 /* The leaves that backward left Partial or in float32. They are retained, so that all ranks keep
  * the same list whenever their collectors run. */
@@ -153,34 +151,43 @@ static bool stands_alone(const dt_tensor *grad) {
            dt_is_dense(facts->local.ndim, grad->spec->shape, grad->global_stride);
 }
 
-static dt_status flush(dt_reducer *reducer) {
-    dt_pending_grad *all = reducer->pending.items;
-    for (int64_t i = reducer->flushed; i < reducer->pending.count; i++) {
-        if (all[i].waiting) {
-            DT_TRY(dt_bucket_reduce(all + i, reducer->pending.count - i));
-        }
+/* The terms of a gradient, in the dtype that they are sent in. */
+static dt_operand terms_to_send(dt_chain *c, const dt_node *leaf, dt_tensor *grad) {
+    dt_dtype dtype = dt_gradient_dtype(leaf->spec->dtype);
+    if (dt_dtype_kind(leaf->reduce_dtype) == DT_KIND_FLOAT) {
+        dtype = leaf->reduce_dtype;
+    } else if (dt_dtype_size(dtype) <= dt_dtype_size(grad->spec->dtype)) {
+        return dt_of(grad);
     }
-    reducer->flushed = reducer->pending.count;
-    reducer->waiting_bytes = 0;
-    return DT_OK;
+    dt_tensor *terms = NULL;
+    return dt_chain_adopt(c, dt_cast_terms(grad, dtype, &terms), &terms);
 }
 
 static dt_status add_pending(dt_reducer *reducer, dt_node *leaf, dt_tensor *grad, bool replaces) {
     DT_TRY(DT_LIST_RESERVE(&reducer->pending, 1));
     dt_chain c = {0};
+    unsigned partial = reducer->sync && !dt_axes_of_kind(leaf->spec, DT_PARTIAL)
+                           ? dt_axes_of_kind(grad->spec, DT_PARTIAL)
+                           : 0;
+    dt_operand ready = partial ? terms_to_send(&c, leaf, grad) : dt_of(grad);
+    if (!ready.tensor) {
+        return dt_chain_end(&c, ready, NULL);
+    }
     unsigned put_off;
-    dt_spec layout = layout_for_now(reducer, leaf->spec, grad->spec, &put_off);
-    dt_pending_grad entry = {leaf, NULL, reducer->sync ? put_off : 0, replaces};
-    dt_operand ready = dt_chain_move(&c, dt_of(grad), &layout);
-    if (ready.tensor && !entry.waiting && !stands_alone(ready.tensor)) {
+    dt_spec layout = layout_for_now(reducer, leaf->spec, ready.tensor->spec, &put_off);
+    dt_pending_grad entry = {leaf, .waiting = reducer->sync ? put_off : 0, .replaces = replaces};
+    if (partial & ~put_off) {
+        layout.dtype = ready.tensor->spec->dtype;
+        entry.shards = dt_chain_intern(&c, &layout);
+    } else {
+        ready = dt_chain_move(&c, ready, &layout);
+    }
+    if (ready.tensor && !partial && !stands_alone(ready.tensor)) {
         ready = DT_DO(&c, "clone", ready);
     }
     DT_TRY(dt_chain_end(&c, ready, &entry.grad));
-    reducer->pending.items[reducer->pending.count++] = entry;
     dt_node_retain(leaf);
-    if (entry.waiting) {
-        reducer->waiting_bytes += (double)dt_facts(leaf->spec)->numel * dt_dtype_size(layout.dtype);
-    }
+    dt_buckets_add(reducer, entry);
     return DT_OK;
 }
 
@@ -188,9 +195,7 @@ dt_status dt_reducer_add(dt_reducer *reducer, dt_node *leaf, dt_tensor *grad) {
     /* Ranks may differ in their local code, and must agree on this for a distributed leaf. */
     note_float16(leaf,
                  reducer->distributed_float16 || (reducer->plain_float16 && !leaf->spec->mesh));
-    if (reducer->waiting_bytes >= BUCKET_BYTES) {
-        DT_TRY(flush(reducer));
-    }
+    DT_TRY(dt_buckets_start_full(reducer, leaf));
     if (!grad_of(leaf, true) || (reducer->sync && !is_behind(leaf))) {
         return add_pending(reducer, leaf, grad, false);
     }
@@ -301,11 +306,12 @@ dt_status dt_reducer_finish(dt_reducer *reducer, bool *done) {
     }
     dt_node *behind = reducer->sync ? find_unsynced(reducer) : NULL;
     if (behind) {
+        DT_TRY(dt_buckets_start_full(reducer, behind));
         DT_TRY(add_pending(reducer, behind, grad_of(behind, true), true));
         behind->leaf.reached = reducer->mark;
         return DT_OK;
     }
-    DT_TRY(flush(reducer));
+    DT_TRY(dt_buckets_start_all(reducer));
     DT_TRY(round_and_wait(reducer));
     DT_TRY(DT_LIST_RESERVE(&unsynced, reducer->pending.count));
     dt_context.effects++;
@@ -319,8 +325,13 @@ dt_status dt_reducer_finish(dt_reducer *reducer, bool *done) {
 
 void dt_reducer_destroy(dt_reducer *reducer) {
     for (int64_t i = 0; i < reducer->pending.count; i++) {
-        dt_node_release(reducer->pending.items[i].leaf);
-        dt_tensor_release(reducer->pending.items[i].grad);
+        const dt_pending_grad *entry = &reducer->pending.items[i];
+        dt_node_release(entry->leaf);
+        dt_tensor_release(entry->grad);
+        dt_tensor_release(entry->terms);
+        if (entry->shards) {
+            dt_spec_release(entry->shards);
+        }
     }
     free(reducer->pending.items);
     free((void *)reducer->meshes.items);

@@ -28,8 +28,10 @@ void dt_unsynced_prune(void);
 typedef struct dt_pending_grad {
     dt_node *leaf;
     dt_tensor *grad;
-    unsigned waiting; /* the axes on which it is still to be reduced, in a bucket */
-    bool replaces;    /* it includes the leaf's present gradient */
+    const dt_spec *shards; /* what it is still to be reduce-scattered into, or NULL */
+    dt_tensor *terms;      /* what it is being reduce-scattered from, or NULL */
+    unsigned waiting;      /* the axes on which it is to be all-reduced after that */
+    bool replaces;         /* it includes the leaf's present gradient */
 } dt_pending_grad;
 
 /* The gradients of one backward. No leaf changes until all are ready, so a failure loses nothing.
@@ -38,9 +40,18 @@ typedef struct dt_reducer {
     bool sync;
     bool plain_float16; /* the backward passes through such a tensor */
     bool distributed_float16;
-    double waiting_bytes;
     DT_LIST(dt_pending_grad) pending;
-    int64_t flushed; /* how many of those are known not to wait for a bucket */
+
+    /* The pending gradients pass these three points in order. */
+    int64_t scattering; /* how many have started their reduce-scatter, if they have one */
+    int64_t scattered;  /* finished it */
+    int64_t summing;    /* started their all-reduce */
+
+    double scatter_bytes; /* that wait for the next bucket of each kind */
+    double sum_bytes;
+    uint32_t unit;       /* of the gradients that wait to be reduce-scattered */
+    int32_t unit_leaves; /* how many of that unit have come */
+    bool has_whole_unit;
 
     /* For finding the unsynced leaves that this backward has missed. */
     uint64_t mark;                   /* on the pending leaves; 0 until the search starts */

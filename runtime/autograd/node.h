@@ -28,9 +28,10 @@ typedef struct dt_node {
     uint64_t birth;       /* a node is younger than its inputs */
     const dt_spec *spec;  /* of its tensor */
     unsigned reduce_axes; /* where a Partial gradient is reduced, though the tensor is replicated */
-    bool spent;           /* backward has freed what it needs */
-    uint8_t from_float16; /* of its operands that need no gradient: see tensor/work.h */
-    int64_t slot;         /* -1, except while a backward lists its nodes */
+    dt_dtype reduce_dtype; /* in which its terms are sent, if that is a float */
+    bool spent;            /* backward has freed what it needs */
+    uint8_t from_float16;  /* of its operands that need no gradient: see tensor/work.h */
+    int64_t slot;          /* -1, except while a backward lists its nodes */
     struct dt_node *next_dead;
 
     union {
@@ -42,6 +43,8 @@ typedef struct dt_node {
             uint64_t reached; /* the mark of the latest reducer that gave it a gradient */
             uint64_t serial;  /* of its tensor's storage */
             uint32_t binding; /* of its tensor */
+            uint32_t unit;    /* names the parameters that it is gathered with; 0 for none */
+            int32_t unit_leaves; /* how many of those have gradients, itself included */
         } leaf;
         struct {
             const dt_op *op;

@@ -113,7 +113,9 @@ dt_status dt_saved_set(const dt_tensor *tensor, dt_saved *saved) {
         DT_TRY(collect(replay, tensor));
         return keep(tensor, saved);
     }
-    bool own = tensor->storage->serial >= replay->start;
+    /* A gathered parameter takes no memory, and shows backward what to prefetch. */
+    bool own = tensor->storage->serial >= replay->start &&
+               !(tensor->storage->mirror && tensor->storage->mirror->unit);
     DT_TRY(DT_LIST_ADD(&replay->places, ((place){.spec = tensor->spec, .awaited = own})));
     dt_spec_retain(tensor->spec);
     if (!own) {

@@ -7,8 +7,11 @@
 #include "tensor/identity.h"
 #include "tensor/transfer.h"
 
-/* Converts each rank's terms as they are, which is right only where no term is rounded. */
-static dt_status widen_terms(dt_tensor *tensor, dt_dtype dtype, dt_tensor **result) {
+dt_status dt_cast_terms(dt_tensor *tensor, dt_dtype dtype, dt_tensor **result) {
+    if (tensor->spec->dtype == dtype) {
+        *result = dt_tensor_retain(tensor);
+        return DT_OK;
+    }
     dt_spec draft = *tensor->spec;
     draft.dtype = dtype;
     const dt_spec *spec;
@@ -40,7 +43,7 @@ dt_status dt_convert(dt_tensor *tensor, const dt_spec *goal, bool wait, dt_tenso
         DT_TRY(dt_cast(tensor, goal->dtype, &cast));
     } else if (dt_dtype_kind(had) == DT_KIND_FLOAT && dt_dtype_kind(goal->dtype) == DT_KIND_FLOAT &&
                dt_dtype_size(goal->dtype) > dt_dtype_size(had)) {
-        DT_TRY(widen_terms(tensor, goal->dtype, &cast));
+        DT_TRY(dt_cast_terms(tensor, goal->dtype, &cast));
     } else {
         DT_TRY(reduce_then_cast(tensor, goal, &cast));
     }

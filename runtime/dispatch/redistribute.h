@@ -11,4 +11,8 @@ dt_status dt_convert(dt_tensor *tensor, const dt_spec *goal, bool wait, dt_tenso
  * there already. */
 dt_status dt_change_device(dt_tensor *tensor, dt_device_kind device, dt_tensor **result);
 
+/* Converts each rank's terms as they are. A narrower dtype rounds each, which only a reduce_dtype
+ * may ask for. */
+dt_status dt_cast_terms(dt_tensor *tensor, dt_dtype dtype, dt_tensor **result);
+
 #endif

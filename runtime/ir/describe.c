@@ -119,11 +119,12 @@ static dt_status print_notes(const printer *p, const dt_instruction *next, bool 
     const dt_view *made = &next->views[0];
     const dt_buffer *buffer = &p->program->buffers.items[made->buffer];
     if (next->work.kind == DT_WORK_TRANSFER && made->spec->mesh) {
-        if (next->members) {
-            fprintf(p->out, "; %d merged", next->members);
-        }
         fputs(next->implicit ? "; inserted" : "", p->out);
-        fputs(dt_waits(next) ? "" : "; async", p->out);
+        const dt_transfer_mode *mode = dt_mode_of(&next->work);
+        fputs(mode->joins_next ? "; in a bucket with the next"
+              : mode->wait     ? ""
+                               : "; async",
+              p->out);
         DT_TRY(p->stage == DT_TRACED ? DT_OK : print_traffic(p, next->views[1].spec, made->spec));
     }
     if (p->stage == DT_LOWERED && p->rank == dt_world.rank && is_new && buffer->bytes &&

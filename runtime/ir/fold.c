@@ -31,8 +31,9 @@ typedef struct folding {
     int64_t outside_writer; /* the latest instruction so far that writes to an older tensor */
 } folding;
 
+/* The members of a bucket stay as they are, since their order and steps were chosen together. */
 static bool is_move(const dt_instruction *instruction) {
-    return instruction->work.kind == DT_WORK_TRANSFER ||
+    return (instruction->work.kind == DT_WORK_TRANSFER && !instruction->bucket) ||
            (instruction->work.kind == DT_WORK_COPY &&
             instruction->views[0].spec == instruction->views[1].spec);
 }
@@ -205,7 +206,7 @@ static dt_status fold_forwards(folding *f, int64_t count) {
                 view->buffer = f->uses[view->buffer].renamed;
             }
         }
-        if (instruction->work.kind == DT_WORK_TRANSFER) {
+        if (instruction->work.kind == DT_WORK_TRANSFER && !instruction->bucket) {
             DT_TRY(join_chain(f, instruction));
         }
         if (is_move(instruction)) {

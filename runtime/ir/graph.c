@@ -188,7 +188,7 @@ dt_status dt_ir_add_work(dt_ir *graph, const dt_work *work) {
     while (count > 0 && !work->tensors[count - 1]) {
         count--;
     }
-    size_t bytes = graph->replayable || work->kind == DT_WORK_KERNEL ? work->detail_bytes : 0;
+    size_t bytes = graph->replayable || work->kind <= DT_WORK_TRANSFER ? work->detail_bytes : 0;
     dt_ir_operation *draft;
     DT_TRY(begin(graph, DT_IR_WORK, count, bytes, &draft));
     draft->work.kind = work->kind;

@@ -9,6 +9,7 @@
 #include "autograd/node.h"
 #include "base/list.h"
 #include "ir/graph.h"
+#include "tensor/transfer.h"
 
 typedef enum dt_role {
     DT_TEMPORARY,
@@ -42,7 +43,7 @@ typedef struct dt_instruction {
     dt_work work; /* without its tensors */
     dt_view views[DT_WORK_TENSORS];
     bool implicit;
-    int32_t members; /* of the transfer of a bucket */
+    int32_t bucket; /* the members of one have the same number and follow each other; 0 for none */
 } dt_instruction;
 
 typedef DT_LIST(dt_instruction) dt_code;
@@ -161,7 +162,7 @@ bool dt_concerns(const dt_instruction *instruction, int32_t rank);
 dt_instruction dt_move_instruction(dt_view from, dt_view to, bool wait);
 
 static inline bool dt_waits(const dt_instruction *transfer) {
-    return *(const bool *)transfer->work.details;
+    return dt_mode_of(&transfer->work)->wait;
 }
 
 /* Sets `changes` in the buffers that depend on a bound one, a draw, or state that the program
@@ -178,6 +179,9 @@ dt_status dt_fold(dt_program *program);
 
 /* Puts small collectives of one kind that are ready together into buckets. */
 dt_status dt_merge(dt_program *program);
+
+/* Makes the last member that is left of each bucket start it. */
+void dt_close_buckets(dt_code *code);
 
 /* Finds the process group, and says whether its ranks have made the same transfers of their
  * programs. */

@@ -4,6 +4,7 @@
 #include "comm/comm.h"
 #include "dispatch/factory.h"
 #include "ir/first_fit.h"
+#include "tensor/bucket.h"
 
 enum {
     ALIGNMENT = 256,
@@ -23,12 +24,21 @@ typedef struct traffic {
     int64_t reader;
 } traffic;
 
+/* The latest bucket that reduces, of one kind. */
+typedef struct reduction {
+    dt_bucket_kind kind;
+    int32_t bucket;
+    int64_t first; /* its members, as started transfers */
+    int64_t last;
+} reduction;
+
 typedef struct scheduling {
     dt_program *program;
     dt_schedule *schedule;
     int64_t *slot_of; /* by buffer; -1 before its first use */
     int64_t draws;
     DT_LIST(started) started;
+    DT_LIST(reduction) reductions;
     traffic *traffic;           /* by overlap class */
     DT_LIST(int64_t) comparing; /* the tasks that compare streams */
 } scheduling;
@@ -90,6 +100,28 @@ static dt_status add_waits(scheduling *s, const dt_instruction *next) {
     return DT_OK;
 }
 
+/* A bucket of gradients waits for the one before it, as in backward. Otherwise nothing would until
+ * the optimizer's step, and all whole gradients would be alive together. */
+static dt_status wait_for_reduction(scheduling *s, const dt_instruction *member) {
+    reduction next = {.bucket = member->bucket, .first = s->started.count + 1};
+    if (!dt_find_bucket_kind(member->views[1].spec, member->views[0].spec, &next.kind) ||
+        !next.kind.reduced) {
+        return DT_OK;
+    }
+    next.last = next.first;
+    for (reduction *r = s->reductions.items; r < s->reductions.items + s->reductions.count; r++) {
+        if (memcmp(&r->kind, &next.kind, sizeof next.kind) == 0) {
+            for (; r->bucket != next.bucket && r->first <= r->last; r->first++) {
+                DT_TRY(add_wait(s, r->first));
+            }
+            next.first = r->bucket == next.bucket ? r->first : next.first;
+            *r = next;
+            return DT_OK;
+        }
+    }
+    return DT_LIST_ADD(&s->reductions, next);
+}
+
 static dt_status note_start(scheduling *s, const dt_instruction *transfer) {
     traffic *source = traffic_of(s, &transfer->views[1]);
     DT_TRY(DT_LIST_ADD(&s->started, ((started){transfer, source->reader})));
@@ -119,6 +151,7 @@ static dt_status describe_draw(scheduling *s, dt_task *task) {
 
 static dt_status add_task(scheduling *s, const dt_instruction *instruction) {
     DT_TRY(add_waits(s, instruction));
+    DT_TRY(instruction->bucket ? wait_for_reduction(s, instruction) : DT_OK);
     dt_task task = {.work = instruction->work};
     task.work.agreed = true;
     for (int i = DT_WORK_TENSORS - 1; i >= 0; i--) {
@@ -266,6 +299,7 @@ dt_status dt_schedule_create(dt_program *program) {
     free(s.traffic);
     free(s.slot_of);
     free(s.started.items);
+    free(s.reductions.items);
     free(s.comparing.items);
     return status;
 }

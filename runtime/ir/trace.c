@@ -335,12 +335,17 @@ static dt_status add_result(dt_tensor *given, dt_tensor **result) {
 static dt_status list_instructions(dt_program *program) {
     const dt_ir *graph = &program->graph;
     DT_TRY(DT_LIST_RESERVE(&program->traced, graph->work_count));
+    int32_t bucket = 1;
     for (int64_t node = 0; node < graph->nodes.count; node++) {
         const dt_ir_operation *operation = dt_ir_operation_at(graph, node);
         if (operation->kind == DT_IR_WORK) {
             dt_instruction *next = &program->traced.items[program->traced.count++];
             *next = (dt_instruction){dt_ir_work(operation), .implicit = operation->implicit};
             dt_ir_views(graph, node, next->views);
+            if (next->work.kind == DT_WORK_TRANSFER && dt_mode_of(&next->work)->bucketed) {
+                next->bucket = bucket;
+                bucket += !dt_mode_of(&next->work)->joins_next;
+            }
             DT_TRY(next->work.kind == DT_WORK_UPDATE
                        ? DT_LIST_ADD(&program->updates, (dt_update *)next->work.details)
                        : DT_OK);
@@ -378,6 +383,7 @@ static dt_status compile(dt_program *program, bool fold, bool merge) {
         bool agreed = true;
         DT_TRY(fold ? dt_fold(program) : DT_OK);
         DT_TRY(merge ? dt_merge(program) : DT_OK);
+        dt_close_buckets(&program->folded);
         DT_TRY(dt_process_group_agrees(program, &agreed));
         if (agreed || !(fold || merge)) {
             return dt_schedule_create(program);

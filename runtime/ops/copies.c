@@ -1,7 +1,7 @@
 /* Copies of a tensor, in its own layout or in another. */
 #include "dispatch/derivative.h"
 #include "dispatch/redistribute.h"
-#include "tensor/coherence.h"
+#include "tensor/identity.h"
 #include "tensor/transfer.h"
 
 static dt_status clone_tensor(const dt_call *call, dt_tensor **result) {
@@ -26,11 +26,15 @@ static void derive_redistribute(dt_backward *b) {
                       : dt_chain_move(b->chain, b->grad, &layout);
 }
 
-/* A copy in another layout whose memory can be taken back: see dt_tensor_evict. */
+/* x's value, on the mirror that it has been gathered into: see tensor/unit.h. */
 static dt_status unshard(const dt_call *call, dt_tensor **result) {
-    DT_TRY(dt_tensor_mirror(call->arguments[0].tensor, call->goal, result));
-    dt_mirror *mirror = (*result)->storage->mirror;
-    mirror->evictable = !mirror->severed;
+    const dt_tensor *x = call->arguments[0].tensor;
+    const dt_tensor *copy = call->arguments[1].tensor;
+    DT_TRY(dt_tensor_alias(copy, copy->spec, result));
+    dt_tensor_set_identity(*result, copy->spec->dtype == x->spec->dtype
+                                        ? dt_tensor_identity(x)
+                                        : dt_identity_with(x, (uint64_t)copy->spec->dtype));
+    (*result)->rewrites = x->rewrites;
     return DT_OK;
 }
 
@@ -59,7 +63,8 @@ static dt_op rows[] = {
          DT_TENSOR("x")),
     COPY(redistribute, redistribute, derive_redistribute, NULL, DT_TENSOR("x"), BACKWARD_DTYPE,
          DT_BOOLEAN("async", .hidden = true)),
-    COPY(unshard, unshard, derive_redistribute, NULL, DT_TENSOR("x"), BACKWARD_DTYPE),
+    COPY(unshard, unshard, derive_redistribute, NULL, DT_TENSOR("x"), DT_TENSOR("copy"),
+         BACKWARD_DTYPE),
 };
 
 DT_OPS("shape", rows)

@@ -3,8 +3,8 @@
 
 #include "base/context.h"
 #include "comm/comm.h"
-#include "layout/bucket.h"
 #include "reshard/plan.h"
+#include "tensor/transfer.h"
 #include "tensor/transfer_paths.h"
 
 typedef struct mesh_mapping {
@@ -23,9 +23,23 @@ static dt_status failure; /* of an observer that cannot report one */
 /* By the number of an allocation: how many more bytes than this rank another may hold for it. */
 static DT_LIST(int64_t) unseen_bytes;
 
+/* A cut without sizes gives its first rank a full share. */
+static dt_status largest_piece(const dt_spec *spec, int64_t *numel) {
+    int positions = dt_axes_of_kind(spec, DT_SIZED_SHARD) ? spec->mesh->size : 1;
+    dt_status status = DT_OK;
+    *numel = 0;
+    for (int position = 0; status == DT_OK && position < positions; position++) {
+        dt_piece piece;
+        status = dt_piece_init(&piece, spec, position);
+        *numel = dt_max(*numel, piece.numel);
+        dt_piece_destroy(&piece);
+    }
+    return status;
+}
+
 static dt_status note_unseen(int32_t allocation, const dt_spec *spec) {
     int64_t largest;
-    DT_TRY(dt_largest_piece(spec, &largest));
+    DT_TRY(largest_piece(spec, &largest));
     DT_TRY(DT_LIST_RESERVE(&unseen_bytes, allocation + 1));
     unseen_bytes.items[allocation] =
         (largest - dt_facts(spec)->local.numel) * dt_dtype_size(spec->dtype);
@@ -84,7 +98,7 @@ static dt_status observe_work(const dt_work *work) {
     }
     dt_plan *plan;
     DT_TRY(dt_plan_for(from, to, dt_world.rank, &plan));
-    dt_count_transfer(plan);
+    dt_count_transfer(plan, !dt_mode_of(work)->joins_next);
     dt_tensor *middle = NULL;
     DT_TRY(plan->step_count == 2 ? dt_tensor_new(plan->steps[0].to, &middle) : DT_OK);
     dt_tensor_release(middle);

@@ -87,13 +87,14 @@ static void observe_wait(double start, double seconds) {
 /* A device is waited for, or the time would be that of launching the work. */
 static dt_status run_to_end(const dt_work *work, bool moves) {
     DT_TRY(work->run(work));
-    bool is_async = moves && !*(const bool *)work->details;
+    bool is_async = moves && !dt_mode_of(work)->wait;
     return is_async ? DT_OK : work->tensors[0]->storage->device->synchronize();
 }
 
 static dt_status observe_work(const dt_work *work) {
-    if (work->kind == DT_WORK_VIEW) {
-        return DT_OK;
+    if (work->kind == DT_WORK_VIEW ||
+        (work->kind == DT_WORK_TRANSFER && dt_mode_of(work)->joins_next)) {
+        return work->run(work); /* a bucket is one event, at its last member */
     }
     const dt_spec *spec = work->tensors[0]->spec;
     bool moves = work->kind == DT_WORK_TRANSFER && spec->mesh && work->tensors[1]->spec->mesh;

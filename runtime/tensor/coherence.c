@@ -5,9 +5,11 @@
 #include <string.h>
 
 #include "base/context.h"
+#include "tensor/bucket.h"
 #include "tensor/identity.h"
 #include "tensor/interop.h"
 #include "tensor/transfer.h"
+#include "tensor/unit.h"
 
 /* A mirror keeps its base alive, so a loop of x = view(x) would hold every copy that it made. */
 enum {
@@ -38,18 +40,20 @@ static void note_equal(dt_mirror *mirror) {
     mirror->local_version = mirror->base->storage->local_version;
 }
 
-dt_status dt_tensor_mirror(dt_tensor *base, const dt_spec *spec, dt_tensor **result) {
+static dt_status make_mirror(dt_tensor *base, const dt_spec *spec, bool evictable,
+                             dt_tensor **result) {
     dt_mirror *mirror = calloc(1, sizeof *mirror);
     if (!mirror) {
         return dt_no_memory();
     }
-    mirror->severed = depth_of(base->storage) >= MAX_DEPTH;
+    mirror->evictable = mirror->evicted = evictable;
+    mirror->severed = !evictable && depth_of(base->storage) >= MAX_DEPTH;
     /* An alias, since the tape may save this mirror, and must not be kept alive by it. */
     const dt_tensor *watched = mirror->severed ? dt_tensor_origin(base) : base;
     dt_tensor *copy;
     dt_status status = dt_tensor_alias(watched, watched->spec, &mirror->base);
     if (status == DT_OK) {
-        status = dt_tensor_move(base, spec, true, &copy);
+        status = evictable ? dt_tensor_new(spec, &copy) : dt_tensor_move(base, spec, true, &copy);
     }
     if (status != DT_OK) {
         dt_tensor_release(mirror->base);
@@ -66,10 +70,19 @@ dt_status dt_tensor_mirror(dt_tensor *base, const dt_spec *spec, dt_tensor **res
     return DT_OK;
 }
 
+dt_status dt_tensor_mirror(dt_tensor *base, const dt_spec *spec, dt_tensor **result) {
+    return make_mirror(base, spec, false, result);
+}
+
+dt_status dt_tensor_evictable_mirror(dt_tensor *base, const dt_spec *spec, dt_tensor **result) {
+    return make_mirror(base, spec, true, result);
+}
+
 dt_status dt_tensor_evict(const dt_tensor *tensor) {
     for (dt_storage *storage = tensor->storage; storage->mirror;
          storage = storage->mirror->base->storage) {
-        if (storage->mirror->evictable) {
+        const dt_unit *unit = storage->mirror->unit;
+        if (storage->mirror->evictable && unit && !unit->gathered) {
             DT_TRY(dt_transfers_finish(storage, true));
             dt_storage_vacate(storage);
             storage->mirror->evicted = true;
@@ -84,6 +97,22 @@ void dt_tensor_pin(const dt_tensor *tensor) {
     }
 }
 
+/* The mirror's base, or a copy of that in the mirror's dtype. So the smaller type travels. */
+static dt_status source_of(const dt_mirror *mirror, dt_tensor **result) {
+    dt_spec draft = *mirror->base->spec;
+    if (draft.dtype == mirror->spec->dtype) {
+        *result = dt_tensor_retain(mirror->base);
+        return DT_OK;
+    }
+    draft.dtype = mirror->spec->dtype;
+    const dt_spec *spec;
+    dt_tensor *cast;
+    DT_TRY(dt_spec_intern(&draft, &spec));
+    DT_TRY(dt_tensor_new(spec, &cast));
+    dt_tensor_set_identity(cast, dt_tensor_identity(mirror->base));
+    return dt_tensor_yield(dt_copy_piece(mirror->base, cast), cast, result);
+}
+
 /* Copies between a mirror and its base, in either direction. */
 static dt_status reconcile(const dt_tensor *view, bool to_base) {
     dt_mirror *mirror = view->storage->mirror;
@@ -92,9 +121,52 @@ static dt_status reconcile(const dt_tensor *view, bool to_base) {
     whole->offset = 0;
     dt_tensor_set_identity(whole, dt_tensor_identity(mirror->base));
     memcpy(whole->stride, dt_facts(mirror->spec)->local_stride, sizeof whole->stride);
+    dt_tensor *source = NULL;
     dt_status status =
-        to_base ? dt_transfer(whole, mirror->base, true) : dt_transfer(mirror->base, whole, true);
+        to_base ? dt_transfer(whole, mirror->base, true) : source_of(mirror, &source);
+    if (status == DT_OK && source) {
+        status = dt_transfer(source, whole, true);
+    }
+    dt_tensor_release(source);
     dt_tensor_release(whole);
+    return status;
+}
+
+static void note_refreshed(dt_storage *storage) {
+    dt_mirror *mirror = storage->mirror;
+    const dt_storage *base = mirror->base->storage;
+    mirror->evicted = false;
+    if (base->version != mirror->version) {
+        count_write(storage, base->local_version != mirror->local_version);
+    }
+    note_equal(mirror);
+}
+
+static dt_status prepare_refresh(dt_tensor *copy, dt_move *move) {
+    DT_TRY(dt_tensor_read(copy->storage->mirror->base));
+    DT_TRY(dt_transfers_finish(copy->storage, true));
+    DT_TRY(dt_storage_allocate(copy->storage));
+    move->to = copy;
+    return source_of(copy->storage->mirror, &move->from);
+}
+
+dt_status dt_mirrors_refresh(dt_tensor *const *copies, int count) {
+    dt_move *moves = calloc((size_t)count + 1, sizeof *moves);
+    if (!moves) {
+        return dt_no_memory();
+    }
+    dt_status status = DT_OK;
+    for (int i = 0; status == DT_OK && i < count; i++) {
+        status = prepare_refresh(copies[i], &moves[i]);
+    }
+    status = status == DT_OK ? dt_start_buckets(moves, count) : status;
+    for (int i = 0; i < count; i++) {
+        dt_tensor_release(moves[i].from);
+        if (status == DT_OK) {
+            note_refreshed(copies[i]->storage);
+        }
+    }
+    free(moves);
     return status;
 }
 
@@ -127,11 +199,7 @@ static dt_status make_coherent(const dt_tensor *tensor, bool alone) {
     DT_TRY(dt_transfers_finish(storage, true));
     DT_TRY(dt_storage_allocate(storage));
     DT_TRY(reconcile(tensor, false));
-    mirror->evicted = false;
-    if (changed) {
-        count_write(storage, local_change);
-    }
-    note_equal(mirror);
+    note_refreshed(storage);
     return DT_OK;
 }
 
@@ -168,6 +236,10 @@ dt_status dt_tensor_begin_write(const dt_tensor *tensor) {
         if (!level->storage->mirror) {
             DT_TRY(dt_context.observers.access ? dt_context.observers.access(tensor, true) : DT_OK);
             return dt_tensor_read(tensor);
+        }
+        if (level->storage->mirror->spec->dtype != level->storage->mirror->base->spec->dtype) {
+            return dt_invalid("this parameter was cast to fully_shard's compute_dtype, so a write "
+                              "cannot reach the shards; write to it outside forward");
         }
         if (level->storage->mirror->severed) {
             return too_deep("a write cannot reach the original");

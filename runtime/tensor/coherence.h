@@ -15,13 +15,21 @@ typedef struct dt_mirror {
     const dt_spec *spec; /* of the copy, which is dense and fills the storage */
     uint64_t version;    /* of the base's storage, when the two were last equal */
     uint64_t local_version;
-    bool severed;   /* the end of a long chain: `base` is the original, and is only watched */
-    bool evictable; /* its memory may be taken back */
-    bool evicted;   /* it has been, so the next read makes the copy again */
+    bool severed;         /* the end of a long chain: `base` is the original, and is only watched */
+    bool evictable;       /* its memory may be taken back */
+    bool evicted;         /* it has been, so the next read makes the copy again */
+    struct dt_unit *unit; /* that it belongs to, or NULL: see unit.h */
 } dt_mirror;
 
 /* A mirror of `base` in the layout `spec`, which may be base's own. */
 dt_status dt_tensor_mirror(dt_tensor *base, const dt_spec *spec, dt_tensor **result);
+
+/* An evictable one, whose values are still to be copied. It may have another float dtype than its
+ * base, and can then not be written. */
+dt_status dt_tensor_evictable_mirror(dt_tensor *base, const dt_spec *spec, dt_tensor **result);
+
+/* Starts copying whole mirrors from their bases, in buckets. */
+dt_status dt_mirrors_refresh(dt_tensor *const *copies, int count);
 
 /* The tensor whose memory a write would reach in the end. */
 static inline const dt_tensor *dt_tensor_origin(const dt_tensor *tensor) {
@@ -31,8 +39,8 @@ static inline const dt_tensor *dt_tensor_origin(const dt_tensor *tensor) {
     return tensor;
 }
 
-/* Takes back the memory of the evictable mirror that the tensor lies on, if there is one. All ranks
- * of its mesh do so, since they must all make the copy again. */
+/* Takes back the memory of the evictable mirror that the tensor lies on, if there is one and its
+ * unit is not gathered. All ranks of its mesh do so, since they must all make the copy again. */
 dt_status dt_tensor_evict(const dt_tensor *tensor);
 
 /* Stops that, for a tensor that a rank may read alone. */

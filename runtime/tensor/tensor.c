@@ -9,6 +9,7 @@
 #include "tensor/coherence.h"
 #include "tensor/interop.h"
 #include "tensor/replica_writes.h"
+#include "tensor/unit.h"
 
 dt_memory dt_tensor_memory = {.limit = INT64_MAX};
 
@@ -83,6 +84,9 @@ static dt_status new_storage(const dt_spec *spec, bool allocating, dt_storage **
 /* Gives the base of a mirror that died, for the caller to release: chains can be long. */
 static dt_tensor *release_storage(dt_storage *storage) {
     if (--storage->references > 0) {
+        if (storage->mirror && storage->mirror->unit && storage->references == 1) {
+            dt_unit_free_if_unused(storage->mirror->unit);
+        }
         return NULL;
     }
     dt_tensor *base = NULL;

@@ -4,6 +4,7 @@
 #include <stdlib.h>
 
 #include "base/context.h"
+#include "base/list.h"
 #include "comm/exchange.h"
 #include "tensor/coherence.h"
 #include "tensor/identity.h"
@@ -14,13 +15,14 @@ dt_traffic dt_tensor_traffic;
 /* A transfer that has been started. With neither links nor a batch, it is over already. */
 typedef struct started_transfer {
     struct started_transfer *next;
-    dt_tensor *from;
-    dt_tensor *to;
+    DT_LIST(dt_member) members;
     dt_link_transfer *links;
-    dt_tensor *host_copy; /* takes the links' data on the CPU, if `to` is on another device */
     dt_batch batch;
     bool agreed; /* as in dt_work */
 } started_transfer;
+
+/* The bucket whose last member is still to come. */
+static started_transfer *filling;
 
 /* Those that nobody waited for, oldest first, which is nearly the order in which they arrive. One
  * that failed stays, so that its result can never be read. */
@@ -31,21 +33,36 @@ enum {
     MOST_POLLED = 64 /* of those that have not arrived */
 };
 
-dt_signature dt_transfer_signature(const dt_plan *plan, const dt_tensor *from) {
+dt_signature dt_transfer_signature(const dt_member *members, int count, dt_text *text) {
+    dt_signature signature = {members->plan->entry.hash, dt_tensor_identity(members->from),
+                              members->plan->text.chars};
+    for (int i = 1; i < count; i++) {
+        signature.digest = dt_mix(signature.digest, members[i].plan->entry.hash);
+        signature.identity = dt_mix(signature.identity, dt_tensor_identity(members[i].from));
+    }
+    if (count > 1) {
+        text->chars[0] = '\0';
+        dt_text_add(text, "%s, in a bucket of %d", signature.text, count);
+        signature.text = text->chars;
+    }
     /* A rank outside the source's mesh may have skipped the calls that its identity comes from. */
-    uint64_t identity = from->spec->mesh->home < 0 ? 0 : dt_tensor_identity(from);
-    return (dt_signature){plan->entry.hash, identity, plan->text.chars};
+    const dt_mesh *mesh = members->from->spec->mesh;
+    signature.identity = mesh && mesh->home < 0 ? 0 : signature.identity;
+    return signature;
 }
 
-void dt_count_transfer(const dt_plan *plan) {
-    int64_t bytes = 0;
+void dt_count_transfer(const dt_plan *plan, bool last) {
+    static int64_t bytes; /* of the members so far */
     for (const dt_step *step = plan->steps; step < plan->steps + plan->step_count; step++) {
         dt_tensor_traffic.bytes_sent += step->bytes_sent;
         dt_tensor_traffic.bytes_received += step->bytes_received;
         bytes += step->bytes_sent + step->bytes_received;
     }
-    dt_tensor_traffic.collectives += bytes > 0;
-    dt_context.effects += bytes > 0;
+    if (last) {
+        dt_tensor_traffic.collectives += bytes > 0;
+        dt_context.effects += bytes > 0;
+        bytes = 0;
+    }
 }
 
 static dt_status copy_piece(const dt_work *work) {
@@ -68,91 +85,112 @@ dt_status dt_copy_piece(const dt_tensor *from, const dt_tensor *to) {
 
 /* ---- Starting ---- */
 
-/* The links carry the move between the same layouts on the CPU. */
-static dt_status start_through_host(started_transfer *t) {
+static dt_member *end_of(const started_transfer *t) {
+    return t->members.items + t->members.count;
+}
+
+/* Gives a member copies on the CPU of those of its tensors that are elsewhere. */
+static dt_status use_host(dt_member *m) {
     const dt_spec *from;
     const dt_spec *to;
-    DT_TRY(dt_spec_on(t->from->spec, DT_DEVICE_CPU, &from));
-    DT_TRY(dt_spec_on(t->to->spec, DT_DEVICE_CPU, &to));
-    if (from == to) {
-        return dt_copy_across(t->from, t->to);
+    DT_TRY(dt_spec_on(m->from->spec, DT_DEVICE_CPU, &from));
+    DT_TRY(dt_spec_on(m->to->spec, DT_DEVICE_CPU, &to));
+    DT_TRY(dt_plan_for(from, to, dt_world.rank, &m->plan));
+    DT_TRY(to == m->to->spec ? DT_OK : dt_tensor_new(to, &m->target));
+    if (from == m->from->spec) {
+        return DT_OK;
     }
-    dt_plan *plan;
-    DT_TRY(dt_plan_for(from, to, dt_world.rank, &plan));
-    if (to != t->to->spec) {
-        DT_TRY(dt_tensor_new(to, &t->host_copy));
+    DT_TRY(dt_tensor_new(from, &m->source));
+    return dt_copy_across(m->from, m->source);
+}
+
+/* The links carry the move between the same layouts on the CPU. */
+static dt_status start_through_host(started_transfer *t) {
+    dt_observer observer = dt_context.observers.work; /* which has seen the transfer as a whole */
+    dt_context.observers.work = NULL;
+    dt_status status = DT_OK;
+    for (dt_member *m = t->members.items; m < end_of(t); m++) {
+        status = status == DT_OK ? use_host(m) : status;
     }
-    dt_tensor *out = t->host_copy ? t->host_copy : t->to;
-    if (from == t->from->spec) {
-        return dt_links_start(plan, t->from, out, &t->links);
-    }
-    dt_tensor *source;
-    DT_TRY(dt_tensor_new(from, &source));
-    dt_tensor_set_identity(source, dt_tensor_identity(t->from));
-    dt_status status = dt_copy_across(t->from, source);
-    if (status == DT_OK) {
-        status = dt_links_start(plan, source, out, &t->links);
-    }
-    dt_tensor_release(source);
-    return status;
+    dt_context.observers.work = observer;
+    DT_TRY(status);
+    return dt_links_start(t->members.items, (int)t->members.count, &t->links);
 }
 
 static dt_status start(started_transfer *t) {
-    const dt_spec *from = t->from->spec;
-    const dt_spec *to = t->to->spec;
-    if (from->device != to->device) {
-        return start_through_host(t);
+    dt_member *members = t->members.items;
+    int count = (int)t->members.count;
+    const dt_spec *to = members->to->spec;
+    if (members->from->spec->device != to->device) {
+        const dt_spec *arrived;
+        DT_TRY(dt_spec_on(members->from->spec, to->device, &arrived));
+        return arrived == to ? dt_copy_across(members->from, members->to) : start_through_host(t);
     }
-    dt_plan *plan;
-    DT_TRY(dt_plan_for(from, to, dt_world.rank, &plan));
+    for (dt_member *m = t->members.items; m < end_of(t); m++) {
+        DT_TRY(dt_plan_for(m->from->spec, m->to->spec, dt_world.rank, &m->plan));
+    }
     if (to->device == DT_DEVICE_CPU) {
-        return dt_links_start(plan, t->from, t->to, &t->links);
+        return dt_links_start(members, count, &t->links);
     }
     bool blocked;
-    DT_TRY(dt_backend_is_blocked(plan, t->from, &blocked));
-    return blocked ? start_through_host(t)
-                   : dt_backend_start(plan, t->from, t->to, t->agreed, &t->batch);
+    DT_TRY(dt_backend_is_blocked(members, count, &blocked));
+    return blocked ? start_through_host(t) : dt_backend_start(members, count, t->agreed, &t->batch);
 }
 
 /* ---- Finishing ---- */
 
+static const dt_collective_backend *backend_of(const started_transfer *t) {
+    return t->members.items->to->storage->device->backend;
+}
+
 /* Whatever is asked of the device after this sees the result. */
 static dt_status wait_for(const started_transfer *t) {
-    if (t->links) {
-        DT_TRY(dt_exchange_wait(dt_links_last_exchange(t->links)));
-        dt_observer observer =
-            dt_context.observers.work; /* which has seen the transfer as a whole */
-        dt_context.observers.work = NULL;
-        dt_status status = t->host_copy ? dt_copy_across(t->host_copy, t->to) : DT_OK;
-        dt_context.observers.work = observer;
-        return status;
+    if (!t->links) {
+        return t->batch ? backend_of(t)->join(t->batch) : DT_OK;
     }
-    return t->batch ? t->to->storage->device->backend->join(t->batch) : DT_OK;
+    dt_status status = dt_exchange_wait(dt_links_last_exchange(t->links));
+    dt_observer observer = dt_context.observers.work; /* which has seen the transfer as a whole */
+    dt_context.observers.work = NULL;
+    for (dt_member *m = t->members.items; m < end_of(t); m++) {
+        status = status == DT_OK && m->target != m->to ? dt_copy_across(m->target, m->to) : status;
+    }
+    dt_context.observers.work = observer;
+    return status;
 }
 
 static bool has_arrived(const started_transfer *t) {
     return t->links ? !dt_links_last_exchange(t->links)->unfinished
-                    : t->batch <= t->to->storage->device->backend->last_finished();
+                    : t->batch <= backend_of(t)->last_finished();
 }
 
 static void release_buffers(const started_transfer *t) {
     if (t->links) {
         dt_links_destroy(t->links);
     }
-    dt_tensor_release(t->host_copy);
+    for (dt_member *m = t->members.items; m < end_of(t); m++) {
+        dt_tensor_release(m->source == m->from ? NULL : m->source);
+        dt_tensor_release(m->target == m->to ? NULL : m->target);
+    }
+}
+
+static void destroy_transfer(started_transfer *t) {
+    release_buffers(t);
+    for (dt_member *m = t->members.items; m < end_of(t); m++) {
+        m->from->storage->transfers--;
+        m->to->storage->transfers--;
+        m->to->storage->incoming--;
+        dt_tensor_release(m->from);
+        dt_tensor_release(m->to);
+    }
+    free(t->members.items);
+    free(t);
 }
 
 static void remove_transfer(started_transfer **link) {
     started_transfer *t = *link;
     *link = t->next;
     in_flight_end = *link ? in_flight_end : link;
-    release_buffers(t);
-    t->from->storage->transfers--;
-    t->to->storage->transfers--;
-    t->to->storage->incoming--;
-    dt_tensor_release(t->from);
-    dt_tensor_release(t->to);
-    free(t);
+    destroy_transfer(t);
 }
 
 static void lose(dt_storage *storage) {
@@ -165,36 +203,61 @@ void dt_storage_outdate(dt_storage *storage) {
     storage->outdated = true;
 }
 
-static dt_status start_async(dt_tensor *from, dt_tensor *to, bool agreed) {
-    started_transfer *t = malloc(sizeof *t);
-    if (!t) {
+/* ---- Transfers that nobody waits for ---- */
+
+static void drop_filling(void) {
+    if (filling) {
+        destroy_transfer(filling);
+        filling = NULL;
+    }
+}
+
+static dt_status add_member(dt_tensor *from, dt_tensor *to, bool agreed) {
+    filling = filling ? filling : calloc(1, sizeof *filling);
+    if (!filling ||
+        DT_LIST_ADD(&filling->members, ((dt_member){from, to, from, to, NULL})) != DT_OK) {
+        drop_filling();
         return dt_no_memory();
     }
-    *t = (started_transfer){
-        .from = dt_tensor_retain(from), .to = dt_tensor_retain(to), .agreed = agreed};
-    from->storage->transfers++;
-    to->storage->transfers++;
+    filling->agreed = agreed;
+    dt_tensor_retain(from)->storage->transfers++;
+    dt_tensor_retain(to)->storage->transfers++;
     to->storage->incoming++;
-    started_transfer **link = in_flight_end;
-    *link = t;
-    in_flight_end = &t->next;
+    return DT_OK;
+}
+
+static dt_status start_filled(void) {
+    started_transfer *t = filling;
+    filling = NULL;
     dt_status status = start(t);
     if (status != DT_OK || !(t->links || t->batch)) {
-        remove_transfer(link);
-    } else if (t->links) {
+        destroy_transfer(t);
+        return status;
+    }
+    *in_flight_end = t;
+    in_flight_end = &t->next;
+    if (t->links) {
         dt_exchanges_poll_in_kernels();
         dt_transfers_poll();
     }
-    return status;
+    return DT_OK;
 }
 
+/* ---- As work ---- */
+
 static dt_status transfer(const dt_work *work) {
+    const dt_transfer_mode *mode = dt_mode_of(work);
     dt_tensor *to = work->tensors[0];
     dt_tensor *from = work->tensors[1];
-    if (!*(const bool *)work->details) {
-        return start_async(from, to, work->agreed);
+    if (!mode->bucketed) {
+        drop_filling(); /* which only an error can have left */
     }
-    started_transfer t = {.from = from, .to = to, .agreed = work->agreed};
+    if (!mode->wait) {
+        DT_TRY(add_member(from, to, work->agreed));
+        return mode->joins_next ? DT_OK : start_filled();
+    }
+    started_transfer t = {.members = {.items = &(dt_member){from, to, from, to, NULL}, .count = 1},
+                          .agreed = work->agreed};
     dt_status status = start(&t);
     if (status == DT_OK) {
         status = wait_for(&t);
@@ -206,16 +269,25 @@ static dt_status transfer(const dt_work *work) {
     return status;
 }
 
+static dt_work transfer_work(const dt_transfer_mode *mode) {
+    return (dt_work){DT_WORK_TRANSFER,
+                     "reshard",
+                     transfer,
+                     .reads = 2,
+                     .writes = 1,
+                     .details = mode,
+                     .detail_bytes = sizeof *mode};
+}
+
 dt_work dt_move_work(const dt_spec *from, const dt_spec *to, bool wait) {
-    static const bool waiting[] = {false, true};
-    return from == to ? copying
-                      : (dt_work){DT_WORK_TRANSFER,
-                                  "reshard",
-                                  transfer,
-                                  .reads = 2,
-                                  .writes = 1,
-                                  .details = &waiting[wait],
-                                  .detail_bytes = sizeof(bool)};
+    static const dt_transfer_mode modes[] = {{.wait = false}, {.wait = true}};
+    return from == to ? copying : transfer_work(&modes[wait]);
+}
+
+dt_work dt_member_work(bool last) {
+    static const dt_transfer_mode modes[] = {{.bucketed = true, .joins_next = true},
+                                             {.bucketed = true}};
+    return transfer_work(&modes[last]);
 }
 
 dt_status dt_transfer(dt_tensor *from, dt_tensor *to, bool wait) {
@@ -223,6 +295,15 @@ dt_status dt_transfer(dt_tensor *from, dt_tensor *to, bool wait) {
     work.tensors[0] = to;
     work.tensors[1] = from;
     return dt_perform(&work);
+}
+
+static bool uses(const started_transfer *t, const dt_storage *storage, bool reading) {
+    for (dt_member *m = t->members.items; m < end_of(t); m++) {
+        if (m->to->storage == storage || (reading && m->from->storage == storage)) {
+            return true;
+        }
+    }
+    return false;
 }
 
 dt_status dt_transfers_finish(const dt_storage *storage, bool readers) {
@@ -237,9 +318,10 @@ dt_status dt_transfers_finish(const dt_storage *storage, bool readers) {
                           "earlier error or interrupt; make it again");
     }
     const int32_t *awaited = readers ? &storage->transfers : &storage->incoming;
+    DT_TRY(*awaited && filling && uses(filling, storage, readers) ? start_filled() : DT_OK);
     for (started_transfer **link = &in_flight; *awaited && *link;) {
         const started_transfer *t = *link;
-        if (t->to->storage == storage || (readers && t->from->storage == storage)) {
+        if (uses(t, storage, readers)) {
             DT_TRY(wait_for(t));
             remove_transfer(link);
         } else {
@@ -250,6 +332,7 @@ dt_status dt_transfers_finish(const dt_storage *storage, bool readers) {
 }
 
 dt_status dt_transfers_finish_all(void) {
+    drop_filling();
     while (in_flight) {
         DT_TRY(wait_for(in_flight));
         remove_transfer(&in_flight);
@@ -258,9 +341,12 @@ dt_status dt_transfers_finish_all(void) {
 }
 
 void dt_transfers_drop(bool backend_intact) {
+    drop_filling();
     while (in_flight) {
         if (!has_arrived(in_flight) || wait_for(in_flight) != DT_OK) {
-            lose(in_flight->to->storage);
+            for (dt_member *m = in_flight->members.items; m < end_of(in_flight); m++) {
+                lose(m->to->storage);
+            }
         }
         remove_transfer(&in_flight);
     }
@@ -290,9 +376,9 @@ void dt_transfers_poll(void) {
 static dt_status move_to_other_mesh(dt_tensor *tensor, dt_tensor *moved, bool wait) {
     const dt_mesh *mesh = tensor->spec->mesh;
     if (mesh && mesh->home >= 0 && mesh->size > 1 && !dt_context.dry_run) {
-        dt_plan *plan;
-        DT_TRY(dt_plan_for(tensor->spec, moved->spec, dt_world.rank, &plan));
-        dt_signature signature = dt_transfer_signature(plan, tensor);
+        dt_member member = {.from = tensor};
+        DT_TRY(dt_plan_for(tensor->spec, moved->spec, dt_world.rank, &member.plan));
+        dt_signature signature = dt_transfer_signature(&member, 1, NULL);
         dt_context.effects++;
         DT_TRY(dt_comm_all_gather_signed(mesh, &signature, NULL, 0, NULL));
     }

@@ -18,8 +18,22 @@ extern dt_traffic dt_tensor_traffic;
  * not be used before dt_transfers_finish. */
 dt_status dt_transfer(dt_tensor *from, dt_tensor *to, bool wait);
 
-/* That as work, which lacks only its tensors. */
+/* The details of a transfer's work. */
+typedef struct dt_transfer_mode {
+    bool wait;
+    bool bucketed;   /* see bucket.h */
+    bool joins_next; /* it starts only with the last member of its bucket */
+} dt_transfer_mode;
+
+static inline const dt_transfer_mode *dt_mode_of(const dt_work *transfer) {
+    return transfer->details;
+}
+
+/* A dt_transfer as work, which lacks only its tensors. */
 dt_work dt_move_work(const dt_spec *from, const dt_spec *to, bool wait);
+
+/* The same for a member of a bucket. */
+dt_work dt_member_work(bool last);
 
 /* The same for two tensors on one device whose pieces have one shape. It converts, and never
  * communicates. */

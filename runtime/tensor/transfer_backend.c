@@ -115,19 +115,19 @@ static dt_status post_pairs(const device_step *s) {
     return DT_OK;
 }
 
-static dt_status run_pairs(const device_step *s) {
+static dt_status pack_pairs(const device_step *s) {
     const dt_step *step = s->step;
-    const dt_collective_backend *backend = s->device->backend;
     DT_TRY(dt_step_pad(step, s->to));
     for (int i = 0; i < step->send_count; i++) {
         if (s->buffers[i].scratch_bytes) {
             DT_TRY(pack(s, &step->sends[i].region, s->buffers[i].data));
         }
     }
-    if (dt_step_communicates(step)) {
-        DT_TRY(backend->open_group());
-        DT_TRY(backend->close_group(s->among, post_pairs(s)));
-    }
+    return DT_OK;
+}
+
+static dt_status unpack_pairs(const device_step *s) {
+    const dt_step *step = s->step;
     for (int i = 0; i < step->receive_count; i++) {
         const dt_receive *receive = &step->receives[i];
         const buffer *arrived = &s->buffers[step->send_count + i];
@@ -184,7 +184,9 @@ static dt_status prepare_side(device_step *s, side which) {
     return DT_OK;
 }
 
-static dt_status call_collective(const device_step *s, char *out, char *in) {
+static dt_status call_collective(const device_step *s) {
+    char *out = s->buffers[OUTPUT].data;
+    char *in = s->buffers[INPUT].data;
     const dt_step *step = s->step;
     const dt_collective_backend *backend = s->device->backend;
     size_t count = (size_t)step->collective.count;
@@ -201,15 +203,19 @@ static dt_status call_collective(const device_step *s, char *out, char *in) {
     }
 }
 
-static dt_status run_collective(const device_step *s) {
+static dt_status pack_collective(const device_step *s) {
     const buffer *in = &s->buffers[INPUT];
-    const buffer *out = &s->buffers[OUTPUT];
     size_t offset;
     for (int i = 0; in->scratch_bytes && i < part_count(s, INPUT); i++) {
         const dt_region *region = part(s, INPUT, i, &offset);
         DT_TRY(pack(s, region, in->data + offset));
     }
-    DT_TRY(call_collective(s, out->data, in->data));
+    return DT_OK;
+}
+
+static dt_status unpack_collective(const device_step *s) {
+    const buffer *out = &s->buffers[OUTPUT];
+    size_t offset;
     for (int i = 0; out->scratch_bytes && i < part_count(s, OUTPUT); i++) {
         const dt_region *region = part(s, OUTPUT, i, &offset);
         DT_TRY(dt_region_unpack(region, s->to, out->data + offset));
@@ -259,11 +265,11 @@ static dt_status prepare(device_step *s, const dt_step *step, const dt_tensor *f
     return prepare_side(s, OUTPUT);
 }
 
+/* Of one member. */
 typedef struct device_transfer {
     device_step steps[2];
     int step_count;
     dt_tensor *middle;
-    bool agreed; /* as in dt_work */
 } device_transfer;
 
 /* Does everything that can run out of memory, before any rank is told anything. */
@@ -311,13 +317,28 @@ static void add_peers(const device_step *s, dt_exchange *exchange) {
     }
 }
 
-static dt_status compare_signatures(const device_transfer *t, int most_peers,
-                                    const dt_signature *signature) {
+/* ---- All members together ---- */
+
+typedef struct device_bucket {
+    const dt_member *members;
+    device_transfer *transfers;
+    int count;
+    dt_signature signature;
+    dt_text text;
+} device_bucket;
+
+static dt_status compare_signatures(const device_bucket *b) {
+    int64_t most_peers = 0;
+    for (int i = 0; i < b->count; i++) {
+        most_peers += b->members[i].plan->group ? b->members[i].plan->group->size : 0;
+    }
     dt_exchange exchange;
-    DT_TRY(dt_exchange_init(&exchange, most_peers));
-    exchange.signature = *signature;
-    for (const device_step *s = t->steps; s < t->steps + t->step_count; s++) {
-        add_peers(s, &exchange);
+    DT_TRY(dt_exchange_init(&exchange, (int)dt_min(most_peers, dt_world.size)));
+    exchange.signature = b->signature;
+    for (const device_transfer *t = b->transfers; t < b->transfers + b->count; t++) {
+        for (const device_step *s = t->steps; s < t->steps + t->step_count; s++) {
+            add_peers(s, &exchange);
+        }
     }
     dt_exchange_post(&exchange);
     dt_status status = dt_exchange_wait(&exchange);
@@ -326,71 +347,143 @@ static dt_status compare_signatures(const device_transfer *t, int most_peers,
 }
 
 /* What ranks do on the host before they enqueue anything. */
-static dt_status meet(device_transfer *t, const dt_plan *plan, const dt_tensor *from) {
-    dt_signature signature = dt_transfer_signature(plan, from);
-    if (!t->agreed) {
-        DT_TRY(compare_signatures(t, plan->group->size, &signature));
+static dt_status meet(const device_bucket *b, bool agreed) {
+    DT_TRY(agreed ? DT_OK : compare_signatures(b));
+    for (int i = 0; i < b->count; i++) {
+        dt_count_transfer(b->members[i].plan, i == b->count - 1);
     }
-    dt_count_transfer(plan);
-    for (device_step *s = t->steps; s < t->steps + t->step_count; s++) {
-        const dt_mesh *group = s->step->collective.group;
-        if (group) {
-            DT_TRY(dt_communicator_for(s->device->backend, group, &signature, &s->among));
+    for (device_transfer *t = b->transfers; t < b->transfers + b->count; t++) {
+        for (device_step *s = t->steps; s < t->steps + t->step_count; s++) {
+            const dt_mesh *group = s->step->collective.group;
+            DT_TRY(group ? dt_communicator_for(s->device->backend, group, &b->signature, &s->among)
+                         : DT_OK);
         }
     }
     return DT_OK;
 }
 
-static dt_status run_steps(const device_transfer *t) {
-    for (const device_step *s = t->steps; s < t->steps + t->step_count; s++) {
-        DT_TRY(s->kind == DT_SEND_RECEIVE ? run_pairs(s) : run_collective(s));
+/* NULL if the member has no such step, or its step calls the backend for nothing. */
+static const device_step *calling_step(const device_bucket *b, int member, int number) {
+    const device_transfer *t = &b->transfers[member];
+    const device_step *s = number < t->step_count ? &t->steps[number] : NULL;
+    return s && (s->kind != DT_SEND_RECEIVE || dt_step_communicates(s->step)) ? s : NULL;
+}
+
+/* Makes one group of the calls from member *next on, as far as they have one communicator. */
+static dt_status call_group(const device_bucket *b, int number, int *next) {
+    const device_step *first = calling_step(b, *next, number);
+    const dt_collective_backend *backend = first->device->backend;
+    DT_TRY(backend->open_group());
+    dt_status status = DT_OK;
+    for (; status == DT_OK && *next < b->count; ++*next) {
+        const device_step *s = calling_step(b, *next, number);
+        if (s && s->among != first->among) {
+            break;
+        }
+        if (s) {
+            status = s->kind == DT_SEND_RECEIVE ? post_pairs(s) : call_collective(s);
+        }
+    }
+    return backend->close_group(first->among, status);
+}
+
+/* The first steps of all members, or the second steps of those that have two. */
+static dt_status run_steps(const device_bucket *b, int number) {
+    for (const device_transfer *t = b->transfers; t < b->transfers + b->count; t++) {
+        const device_step *s = &t->steps[number];
+        if (number < t->step_count) {
+            DT_TRY(s->kind == DT_SEND_RECEIVE ? pack_pairs(s) : pack_collective(s));
+        }
+    }
+    for (int next = 0; next < b->count;) {
+        if (calling_step(b, next, number)) {
+            DT_TRY(call_group(b, number, &next));
+        } else {
+            next++;
+        }
+    }
+    for (const device_transfer *t = b->transfers; t < b->transfers + b->count; t++) {
+        const device_step *s = &t->steps[number];
+        if (number < t->step_count) {
+            DT_TRY(s->kind == DT_SEND_RECEIVE ? unpack_pairs(s) : unpack_collective(s));
+        }
     }
     return DT_OK;
 }
 
-static bool communicates(const dt_plan *plan) {
-    return dt_step_communicates(&plan->steps[0]) ||
-           dt_step_communicates(&plan->steps[plan->step_count - 1]);
+static dt_status run_both_steps(const device_bucket *b) {
+    DT_TRY(run_steps(b, 0));
+    return run_steps(b, 1);
 }
 
-static dt_status share_a_device(const dt_plan *plan, const dt_tensor *from, bool *shared) {
-    dt_signature signature = dt_transfer_signature(plan, from);
-    *shared = false;
-    return plan->group ? dt_ranks_share_a_device(from->storage->device->backend, plan->group,
-                                                 &signature, shared)
-                       : DT_OK;
+static bool communicates(const device_bucket *b) {
+    bool found = false;
+    for (const dt_member *m = b->members; m < b->members + b->count; m++) {
+        found = found || dt_step_communicates(&m->plan->steps[0]) ||
+                dt_step_communicates(&m->plan->steps[m->plan->step_count - 1]);
+    }
+    return found;
 }
 
-dt_status dt_backend_is_blocked(dt_plan *plan, const dt_tensor *from, bool *blocked) {
-    DT_TRY(dt_plan_find_collectives(plan));
-    DT_TRY(share_a_device(plan, from, blocked));
-    *blocked = *blocked && communicates(plan);
+/* `meets` says whether there are ranks to meet, each with a device of its own. */
+static dt_status examine_groups(const device_bucket *b, bool *shared, bool *meets) {
+    *shared = *meets = false;
+    for (const dt_member *m = b->members; !*shared && m < b->members + b->count; m++) {
+        if (m->plan->group) {
+            DT_TRY(dt_ranks_share_a_device(m->from->storage->device->backend, m->plan->group,
+                                           &b->signature, shared));
+            *meets = !*shared;
+        }
+    }
     return DT_OK;
 }
 
-static dt_status run_transfer(device_transfer *t, const dt_plan *plan, const dt_tensor *from,
-                              const dt_tensor *to, dt_batch *batch) {
+dt_status dt_backend_is_blocked(const dt_member *members, int count, bool *blocked) {
+    device_bucket b = {.members = members, .count = count};
+    b.signature = dt_transfer_signature(members, count, &b.text);
+    for (int i = 0; i < count; i++) {
+        DT_TRY(dt_plan_find_collectives(members[i].plan));
+    }
+    bool meets;
+    DT_TRY(examine_groups(&b, blocked, &meets));
+    *blocked = *blocked && communicates(&b);
+    return DT_OK;
+}
+
+static void destroy_transfers(const device_bucket *b) {
+    for (int i = 0; i < b->count; i++) {
+        destroy_transfer(&b->transfers[i]);
+    }
+}
+
+static dt_status run_bucket(const device_bucket *b, bool agreed, dt_batch *batch) {
     bool shared;
-    DT_TRY(share_a_device(plan, from, &shared));
-    DT_TRY(prepare_transfer(t, plan, from, to));
-    if (plan->group && !shared) {
-        DT_TRY(meet(t, plan, from));
+    bool meets;
+    DT_TRY(examine_groups(b, &shared, &meets));
+    for (int i = 0; i < b->count; i++) {
+        const dt_member *m = &b->members[i];
+        DT_TRY(prepare_transfer(&b->transfers[i], m->plan, m->from, m->to));
     }
-    if (!communicates(plan)) {
-        return run_steps(t);
+    DT_TRY(meets ? meet(b, agreed) : DT_OK);
+    if (!communicates(b)) {
+        return run_both_steps(b);
     }
-    const dt_collective_backend *backend = to->storage->device->backend;
-    DT_TRY(backend->begin(plan->text.chars));
-    dt_status status = run_steps(t);
-    destroy_transfer(t); /* inside the batch, so that its memory is not reused too soon */
+    const dt_collective_backend *backend = b->members->to->storage->device->backend;
+    DT_TRY(backend->begin(b->signature.text));
+    dt_status status = run_both_steps(b);
+    destroy_transfers(b); /* inside the batch, so that their memory is not reused too soon */
     return backend->end(status, batch);
 }
 
-dt_status dt_backend_start(dt_plan *plan, const dt_tensor *from, const dt_tensor *to, bool agreed,
-                           dt_batch *batch) {
-    device_transfer t = {.agreed = agreed};
+dt_status dt_backend_start(const dt_member *members, int count, bool agreed, dt_batch *batch) {
+    device_bucket b = {members, calloc((size_t)count, sizeof(device_transfer)), .count = count};
+    if (!b.transfers) {
+        return dt_no_memory();
+    }
+    b.signature = dt_transfer_signature(members, count, &b.text);
     *batch = 0;
-    dt_status status = run_transfer(&t, plan, from, to, batch);
-    destroy_transfer(&t);
+    dt_status status = run_bucket(&b, agreed, batch);
+    destroy_transfers(&b);
+    free(b.transfers);
     return status;
 }

@@ -1,5 +1,6 @@
 /* Running plans on links. Data is packed straight into a link's frames, and unpacked or reduced
- * straight out of them, so a step needs no memory besides its result. */
+ * straight out of them, so a step needs no memory besides its result. The members of a bucket
+ * follow each other in one message for each peer. */
 #include <stdlib.h>
 #include <string.h>
 
@@ -7,124 +8,250 @@
 #include "tensor/region.h"
 #include "tensor/transfer_paths.h"
 
+/* A member's plan, and the tensors before, between and after its steps. */
+typedef struct route {
+    dt_plan *plan;
+    dt_tensor *tensors[3];
+} route;
+
+/* One send or receive of a member's step. */
+typedef struct part {
+    struct part *next;
+    const route *route;
+    int index;
+    size_t left; /* bytes */
+} part;
+
+/* The parts that go to one rank, or that come from one set of ranks. */
+typedef struct message {
+    part *first; /* that is not finished */
+    part *last;
+    const int32_t *ranks;
+    bool incoming;
+    size_t bytes;
+    dt_cursor cursor;
+} message;
+
+/* The first steps of all members, or the second steps of those that have two. */
 typedef struct stage {
-    const dt_step *step;
-    dt_tensor *from;
-    dt_tensor *to;
-    dt_cursor *cursors; /* of the sends, then of the receives */
+    int number;
+    int message_count;
+    message *messages;
     dt_array *terms;
+    const void **chunks;
     dt_exchange exchange;
 } stage;
 
-/* One allocation, which the stages' cursors and terms follow. */
+/* One allocation, which the lists follow. */
 struct dt_link_transfer {
-    dt_plan *plan;
-    int stage_count; /* made so far */
+    int route_count; /* made so far */
+    int stage_count; /* likewise */
+    route *routes;
     stage stages[2];
+    dt_text text;
 };
+
+/* Takes at most `bytes` from the message's first unfinished part. */
+static const part *take(message *m, size_t *bytes) {
+    while (m->first->left == 0) {
+        m->first = m->first->next;
+        m->cursor = (dt_cursor){0};
+    }
+    *bytes = *bytes < m->first->left ? *bytes : m->first->left;
+    m->first->left -= *bytes;
+    return m->first;
+}
 
 static dt_status pack(void *context, int index, size_t offset, size_t bytes, void *chunk) {
     (void)offset;
-    stage *s = context;
-    return dt_region_pack(&s->step->sends[index].region, s->from, &s->cursors[index], bytes, chunk);
+    const stage *s = context;
+    message *m = &s->messages[index];
+    for (size_t done = 0; done < bytes;) {
+        size_t length = bytes - done;
+        const part *p = take(m, &length);
+        DT_TRY(dt_region_pack(&p->route->plan->steps[s->number].sends[p->index].region,
+                              p->route->tensors[s->number], &m->cursor, length,
+                              (char *)chunk + done));
+        done += length;
+    }
+    return DT_OK;
 }
 
 static dt_status unpack(void *context, int index, size_t offset, size_t bytes,
                         const void *const *chunks) {
     (void)offset;
-    stage *s = context;
-    const dt_step *step = s->step;
-    return dt_step_unpack(step, &step->receives[index], s->from, s->to,
-                          &s->cursors[step->send_count + index], bytes, chunks, s->terms);
+    const stage *s = context;
+    message *m = &s->messages[index];
+    for (size_t done = 0; done < bytes;) {
+        size_t length = bytes - done;
+        const part *p = take(m, &length);
+        const dt_step *step = &p->route->plan->steps[s->number];
+        dt_tensor *const *tensors = p->route->tensors + s->number;
+        for (int term = 0; term < step->terms; term++) {
+            s->chunks[term] = chunks[term] ? (const char *)chunks[term] + done : NULL;
+        }
+        DT_TRY(dt_step_unpack(step, &step->receives[p->index], tensors[0], tensors[1], &m->cursor,
+                              length, s->chunks, s->terms));
+        done += length;
+    }
+    return DT_OK;
 }
 
-static dt_status describe_stage(stage *s, const dt_signature *signature) {
-    const dt_step *step = s->step;
+/* ---- Describing ---- */
+
+/* By rank and direction, where its message may be in the stage that is being described. */
+static int *places;
+
+/* Members reduce over the same axes, so two receives have the same ranks or none in common. */
+static void add_part(stage *s, part *p, const int32_t *ranks, bool incoming) {
+    int *place = &places[2 * ranks[0] + incoming];
+    message *m = &s->messages[*place < s->message_count ? *place : 0];
+    if (s->message_count > 0 && m->ranks[0] == ranks[0] && m->incoming == incoming) {
+        m->last = m->last->next = p;
+        m->bytes += p->left;
+        return;
+    }
+    *place = s->message_count++;
+    s->messages[*place] = (message){p, p, ranks, incoming, .bytes = p->left};
+}
+
+static void add_parts(stage *s, const route *r, part **room) {
+    const dt_step *step = &r->plan->steps[s->number];
     size_t size = (size_t)dt_dtype_size(step->to->dtype);
+    for (int i = 0; i < step->send_count; i++) {
+        **room = (part){NULL, r, i, (size_t)step->sends[i].region.numel * size};
+        add_part(s, (*room)++, &step->sends[i].rank, false);
+    }
+    for (int i = 0; i < step->receive_count; i++) {
+        **room = (part){NULL, r, i, (size_t)step->receives[i].region.numel * size};
+        add_part(s, (*room)++, step->receives[i].ranks, true);
+    }
+}
+
+static dt_status describe_stage(stage *s, int terms, const dt_signature *signature) {
     dt_exchange *exchange = &s->exchange;
-    DT_TRY(dt_exchange_init(exchange, step->send_count + step->receive_count * step->terms));
+    int peers = 0;
+    for (int i = 0; i < s->message_count; i++) {
+        peers += s->messages[i].incoming ? terms : 1;
+    }
+    DT_TRY(dt_exchange_init(exchange, peers));
     exchange->signature = *signature;
+    exchange->signature.digest = dt_mix(signature->digest, (uint64_t)s->number);
     exchange->fill = pack;
     exchange->drain = unpack;
     exchange->context = s;
-    for (int i = 0; i < step->send_count; i++) {
-        dt_exchange_send(exchange, i, step->sends[i].rank,
-                         (size_t)step->sends[i].region.numel * size);
+    for (int i = 0; i < s->message_count; i++) {
+        const message *m = &s->messages[i];
+        if (m->incoming) {
+            dt_exchange_receive(exchange, i, m->ranks, terms, m->bytes);
+        } else {
+            dt_exchange_send(exchange, i, m->ranks[0], m->bytes);
+        }
     }
-    for (int i = 0; i < step->receive_count; i++) {
-        dt_exchange_receive(exchange, i, step->receives[i].ranks, step->terms,
-                            (size_t)step->receives[i].region.numel * size);
+    return DT_OK;
+}
+
+static dt_status add_route(dt_link_transfer *t, const dt_member *member) {
+    dt_plan *plan = member->plan;
+    route *r = &t->routes[t->route_count++];
+    *r = (route){plan, {dt_tensor_retain(member->source)}};
+    r->tensors[plan->step_count] = dt_tensor_retain(member->target);
+    plan->references++;
+    DT_TRY(plan->step_count == 2 ? dt_tensor_new(plan->steps[0].to, &r->tensors[1]) : DT_OK);
+    for (int i = 0; i < plan->step_count; i++) {
+        DT_TRY(dt_step_pad(&plan->steps[i], r->tensors[i + 1]));
     }
-    return dt_step_pad(step, s->to);
+    return DT_OK;
 }
 
 void dt_links_destroy(dt_link_transfer *transfer) {
-    for (stage *s = transfer->stages; s < transfer->stages + transfer->stage_count; s++) {
-        dt_exchange_destroy(&s->exchange);
-        dt_tensor_release(s->from);
-        dt_tensor_release(s->to);
+    for (int i = 0; i < transfer->stage_count; i++) {
+        dt_exchange_destroy(&transfer->stages[i].exchange);
     }
-    transfer->plan->references--;
+    for (route *r = transfer->routes; r < transfer->routes + transfer->route_count; r++) {
+        for (int i = 0; i <= r->plan->step_count; i++) {
+            dt_tensor_release(r->tensors[i]);
+        }
+        r->plan->references--;
+    }
     free(transfer);
 }
 
-static size_t cursor_bytes(const dt_step *step) {
-    return (size_t)(step->send_count + step->receive_count) * sizeof(dt_cursor);
+/* The lengths of a transfer's lists. */
+typedef struct sizes {
+    int stages;
+    int terms[2];
+    size_t parts;
+    size_t messages; /* at most */
+} sizes;
+
+static sizes measure(const dt_member *members, int count) {
+    sizes found = {0};
+    for (const dt_member *member = members; member < members + count; member++) {
+        for (int i = 0; i < member->plan->step_count; i++) {
+            const dt_step *step = &member->plan->steps[i];
+            found.stages = i < found.stages ? found.stages : i + 1;
+            found.terms[i] = step->terms;
+            found.parts += (size_t)(step->send_count + step->receive_count);
+        }
+    }
+    found.messages = (size_t)dt_min((int64_t)found.parts, 4LL * dt_world.size);
+    return found;
 }
 
-static dt_status add_stages(dt_link_transfer *t, dt_tensor *from, dt_tensor *middle,
-                            dt_tensor *to) {
-    const dt_plan *plan = t->plan;
-    dt_signature signature = dt_transfer_signature(plan, from);
-    char *room = (char *)(t + 1);
-    for (int i = 0; i < plan->step_count; i++) {
+static dt_status describe(dt_link_transfer *t, const dt_member *members, int count,
+                          const sizes *size) {
+    t->routes = (route *)(t + 1);
+    part *parts = (part *)(t->routes + count);
+    message *messages = (message *)(parts + size->parts);
+    dt_array *terms = (dt_array *)(messages + size->messages);
+    for (int i = 0; i < count; i++) {
+        DT_TRY(add_route(t, &members[i]));
+    }
+    dt_signature signature = dt_transfer_signature(members, count, &t->text);
+    for (int number = 0; number < size->stages; number++) {
         stage *s = &t->stages[t->stage_count++];
-        s->step = &plan->steps[i];
-        s->from = dt_tensor_retain(middle && i == 1 ? middle : from);
-        s->to = dt_tensor_retain(middle && i == 0 ? middle : to);
-        s->cursors = memset(room, 0, cursor_bytes(s->step));
-        s->terms = (dt_array *)(room + cursor_bytes(s->step));
-        room = (char *)(s->terms + s->step->terms);
-        signature.digest = dt_mix(plan->entry.hash, (uint64_t)i);
-        DT_TRY(describe_stage(s, &signature));
-        s->exchange.after = i > 0 ? &t->stages[i - 1].exchange : NULL;
+        s->number = number;
+        s->message_count = 0;
+        s->messages = messages;
+        s->terms = terms;
+        s->chunks = (const void **)(terms + size->terms[0]);
+        for (const route *r = t->routes; r < t->routes + count; r++) {
+            if (number < r->plan->step_count) {
+                add_parts(s, r, &parts);
+            }
+        }
+        messages += s->message_count;
+        DT_TRY(describe_stage(s, size->terms[number], &signature));
+        s->exchange.after = number > 0 ? &t->stages[0].exchange : NULL;
     }
     return DT_OK;
 }
 
 /* Does everything that can run out of memory, before any rank is told anything. */
-static dt_status prepare(dt_plan *plan, dt_tensor *from, dt_tensor *to, dt_link_transfer **result) {
-    size_t bytes = sizeof(dt_link_transfer);
-    for (const dt_step *step = plan->steps; step < plan->steps + plan->step_count; step++) {
-        bytes += cursor_bytes(step) + (size_t)step->terms * sizeof(dt_array);
+dt_status dt_links_start(const dt_member *members, int count, dt_link_transfer **result) {
+    sizes size = measure(members, count);
+    places = places ? places : calloc(2 * (size_t)dt_world.size, sizeof *places);
+    dt_link_transfer *t = malloc(sizeof *t + (size_t)count * sizeof(route) +
+                                 size.parts * sizeof(part) + size.messages * sizeof(message) +
+                                 (size_t)size.terms[0] * (sizeof(dt_array) + sizeof(void *)));
+    if (!t || !places) {
+        free(t);
+        return dt_no_memory();
     }
-    dt_tensor *middle = NULL;
-    if (plan->step_count == 2) {
-        DT_TRY(dt_tensor_new(plan->steps[0].to, &middle));
+    t->route_count = t->stage_count = 0;
+    dt_status status = describe(t, members, count, &size);
+    if (status != DT_OK) {
+        dt_links_destroy(t);
+        return status;
     }
-    dt_link_transfer *t = malloc(bytes);
-    dt_status status = t ? DT_OK : dt_no_memory();
-    if (t) {
-        t->plan = plan;
-        t->stage_count = 0;
-        plan->references++;
-        status = add_stages(t, from, middle, to);
-        if (status == DT_OK) {
-            *result = t;
-        } else {
-            dt_links_destroy(t);
-        }
+    for (int i = 0; i < t->stage_count; i++) {
+        dt_exchange_post(&t->stages[i].exchange);
     }
-    dt_tensor_release(middle);
-    return status;
-}
-
-dt_status dt_links_start(dt_plan *plan, dt_tensor *from, dt_tensor *to, dt_link_transfer **result) {
-    DT_TRY(prepare(plan, from, to, result));
-    for (int i = 0; i < plan->step_count; i++) {
-        dt_exchange_post(&(*result)->stages[i].exchange);
+    for (int i = 0; i < count; i++) {
+        dt_count_transfer(members[i].plan, i == count - 1);
     }
-    dt_count_transfer(plan);
+    *result = t;
     return DT_OK;
 }
 

@@ -8,29 +8,40 @@
 #include "reshard/plan.h"
 #include "tensor/tensor.h"
 
-/* What the ranks of a transfer compare. */
-dt_signature dt_transfer_signature(const dt_plan *plan, const dt_tensor *from);
+/* One tensor's part in a transfer. A bucket has several, and any other transfer has one. */
+typedef struct dt_member {
+    dt_tensor *from;
+    dt_tensor *to;
 
-/* Adds a plan that has been started to dt_tensor_traffic. */
-void dt_count_transfer(const dt_plan *plan);
+    /* What the plan moves: the same two, or their copies on the CPU. */
+    dt_tensor *source;
+    dt_tensor *target;
+    dt_plan *plan;
+} dt_member;
+
+/* What the ranks of a transfer compare. A bucket's text is put in `text`. */
+dt_signature dt_transfer_signature(const dt_member *members, int count, dt_text *text);
+
+/* Adds a plan that has been started to dt_tensor_traffic. A bucket is one collective, which is
+ * counted at its last member. */
+void dt_count_transfer(const dt_plan *plan, bool last);
 
 /* ---- Links, between tensors on the CPU ---- */
 
 typedef struct dt_link_transfer dt_link_transfer;
 
-/* The transfer is over when the exchange is. It holds on to the plan and the tensors. */
-dt_status dt_links_start(dt_plan *plan, dt_tensor *from, dt_tensor *to, dt_link_transfer **result);
+/* The transfer is over when the exchange is. It holds on to the plans and the tensors. */
+dt_status dt_links_start(const dt_member *members, int count, dt_link_transfer **result);
 const dt_exchange *dt_links_last_exchange(const dt_link_transfer *transfer);
 void dt_links_destroy(dt_link_transfer *transfer);
 
 /* ---- The backend, between tensors on a device that has one ---- */
 
-/* Whether it cannot carry this rank's part of the plan, because ranks share a device. */
-dt_status dt_backend_is_blocked(dt_plan *plan, const dt_tensor *from, bool *blocked);
+/* Whether it cannot carry this rank's part of the plans, because ranks share a device. */
+dt_status dt_backend_is_blocked(const dt_member *members, int count, bool *blocked);
 
 /* Call that first. The batch is 0 if this rank's part was local, and so needs no joining. */
-dt_status dt_backend_start(dt_plan *plan, const dt_tensor *from, const dt_tensor *to, bool agreed,
-                           dt_batch *batch);
+dt_status dt_backend_start(const dt_member *members, int count, bool agreed, dt_batch *batch);
 
 /* ---- The host ---- */
 

@@ -6,10 +6,7 @@ local checks = require "dtlua.base.checks"
 local dtypes = require "dtlua.base.dtypes"
 local errors = require "dtlua.base.errors"
 local handles = require "dtlua.base.handles"
-local meshes = require "dtlua.layout.mesh"
 local native = require "dtlua.base.native"
-local flat = require("dtlua.ops").flat
-local placements = require "dtlua.layout.placements"
 local tracing = require "dtlua.capture.tracing"
 
 local C, check = native.C, native.check
@@ -158,29 +155,17 @@ function autograd.reduce_gradient(x, axis)
   check(C.dt_reduce_gradient(handles.of("reduce_gradient", x), axis), "reduce_gradient")
 end
 
----A redistribute whose memory `release` gives back, though views or the tape hold the result. The next read,
----as by backward, gathers it again. With a dtype, x is cast first.
----@param x dt.Tensor
----@param layout dt.Placements
----@param dtype? dt.Dtype
----@return dt.Tensor
-function autograd.gather(x, layout, dtype)
-  local op = "gather"
-  local info = handles.info(op, x)
-  local mesh, source = meshes.from_pointer(info.mesh) --[[@as dt.Mesh]], x
-  if dtype and dtypes.code(op, dtype) ~= info.dtype then
-    source = flat.to("to", false, x, dtype)
+---The runtime's number for an option `reduce_dtype`, or 0 if none is given.
+---@param op string
+---@param dtype any
+---@return integer
+function autograd.reduce_dtype_code(op, dtype)
+  if dtype == nil then return 0 end
+  if dtype ~= "bfloat16" and dtype ~= "float32" and dtype ~= "float64" then
+    errors.raise(op, 'reduce_dtype must be "bfloat16", "float32" or "float64", got %s%s', checks.describe(dtype),
+      dtype == "float16" and ", in which small gradients would become zero" or "")
   end
-  local gathered = handles.make(op, C.dt_unshard, handles.of(op, source), placements.to_c(op, mesh, layout))
-  if not rawequal(source, x) then
-    handles.free(source)
-  end
-  return gathered
-end
-
----@param gathered dt.Tensor from `gather`
-function autograd.release(gathered)
-  check(C.dt_take_back(handles.of("release", gathered)), "release")
+  return dtypes.code(op, dtype)
 end
 
 return autograd

@@ -42,6 +42,8 @@ local unordered = require "dtlua.base.unordered"
 ---@field replicates_inputs boolean? whether it replicates the plain tensors that it is called with
 ---@field releases boolean? whether it frees the parameters that fully_shard gathers during its calls
 ---@field compute_dtype dt.Dtype? that fully_shard gave it
+---@field adopted fun(state: dtlua.nn.State, parent: dtlua.nn.State)? is told when it is given to a parent
+---@field sharded dtlua.parallel.Tree? what fully_shard knows of it, if it has sharded it or a descendant
 
 ---The names of the children among a module's first `count` fields.
 ---@class dtlua.nn.ChildList
@@ -191,7 +193,9 @@ end
 
 local function adopt(state, name, child)
   state.values[name] = child
-  strays.note_parent(fields.state(state.class_name, child), state, name)
+  local child_state = fields.state(state.class_name, child)
+  strays.note_parent(child_state, state, name)
+  if child_state.adopted then child_state.adopted(child_state, state) end
 end
 
 local function reassign(state, field, value)

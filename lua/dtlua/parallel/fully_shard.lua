@@ -1,23 +1,24 @@
--- dt.fully_shard: parameters that are stored in shards, and are whole only while a layer uses them.
+-- dt.fully_shard: parameters that are stored in shards, and are whole only while a module uses them.
 --
--- While a module of the tree runs, reading a parameter's field gathers it. The innermost running module
--- releases it on returning, and backward gathers it again. At any other time the field is the sharded leaf.
+-- While a module of the tree runs, reading a parameter's field gathers it, with the others of its unit. At any other
+-- time the field is the sharded leaf.
 
 local TiedReplica = require "dtlua.parallel.tied_replica"
 local Slot = require "dtlua.nn.slot"
 local activations = require "dtlua.parallel.activations"
-local autograd = require "dtlua.autograd"
 local axes = require "dtlua.parallel.axes"
 local calls = require "dtlua.parallel.calls"
-local checks = require "dtlua.base.checks"
 local deferred = require "dtlua.nn.deferred"
 local dt = require "dtlua.core"
 local errors = require "dtlua.base.errors"
+local even = require("dtlua.layout.placements").even
 local fields = require "dtlua.nn.fields"
-local gather = require "dtlua.parallel.gather"
-local handles = require "dtlua.base.handles"
-local hooks = require "dtlua.nn.hooks"
+local layers = require "dtlua.nn.layers"
 local meshes = require "dtlua.layout.mesh"
+local options = require "dtlua.parallel.fsdp.options"
+local running = require "dtlua.parallel.fsdp.running"
+local units = require "dtlua.parallel.fsdp.units"
+local unordered = require "dtlua.base.unordered"
 
 local OP = "fully_shard"
 local REPLICATE = dt.Replicate()
@@ -26,68 +27,26 @@ local fully_shard = {}
 
 ---@class dtlua.parallel.Sharding
 ---@field mesh dt.Mesh
----@field axis integer
+---@field axes table<integer, true> the positions of those that it is gathered on
+---@field mask integer the same, as bits
+---@field asked integer[] the axes of the call, some of which may have cut it already
 ---@field dtype string? to compute in
----@field whole dt.Tensor? the gathered parameter, while there is one
----@field source dt.Tensor? what that was gathered from
----@field recorded boolean? whether gradients were being recorded then
-
--- What has been gathered, oldest first, and for each running call how much of that is older than the call.
-local held, marks = {}, {}
-
-local function enter()
-  marks[#marks + 1] = #held
-end
-
-local function leave()
-  local lost = false
-  for _ = table.remove(marks) + 1, #held do
-    local entry = table.remove(held)
-    entry.sharding.whole, entry.sharding.source = nil, nil
-    lost = lost or (entry.cast_version and entry.cast_version ~= handles.version(entry.whole))
-    autograd.release(entry.whole)
-  end
-  if lost then
-    errors.raise(OP, "a call of the module wrote to a parameter that was cast to compute_dtype, and that cannot reach "
-      .. "the shards; write to it outside forward")
-  end
-end
-
--- What a module gave to dt.recompute must see gathered parameters the second time too.
-local function replay_in_call(fn, ...)
-  enter()
-  errors.finally(leave, errors.attempt(fn, ...))
-end
-
----@param sharding dtlua.parallel.Sharding
-local function hold(parameter, sharding)
-  local whole = gather(parameter, sharding)
-  local cast = whole.dtype ~= parameter.dtype
-  held[#held + 1] = {sharding = sharding, whole = whole, cast_version = cast and handles.version(whole)}
-  return whole
-end
-
----@param slot dtlua.nn.Slot
-local function read(slot)
-  local sharding, parameter = slot.sharding --[[@as dtlua.parallel.Sharding]], slot.tensor
-  if #marks == 0 or not parameter or parameter.mesh ~= sharding.mesh then return nil end
-  local recording = autograd.is_recording()
-  if not rawequal(sharding.source, parameter) or (recording and not sharding.recorded) then
-    sharding.whole, sharding.source, sharding.recorded = hold(parameter, sharding), parameter, recording
-  end
-  return sharding.whole
-end
+---@field code integer the same for the runtime
+---@field reduce_code integer the runtime's number for reduce_dtype
+---@field stays boolean whether it stays gathered after forward
+---@field unit dtlua.parallel.Unit
 
 -- The first dim that gives every rank something and that no other axis cuts, so that gathering stays within
--- the axis. Failing that, the longest.
+-- the axes. Failing that, the longest. A dim with chosen sizes is never cut again, since gathering must restore those.
 local function choose_cut(shape, placements, ranks)
-  local taken, longest = {}, nil
+  local taken, sized, longest = {}, {}, nil
   for _, placement in ipairs(placements) do
-    if placement.dim then taken[placement.dim + 1] = true end
+    local d = placement.dim and placement.dim + 1 or 0
+    taken[d], sized[d] = true, sized[d] or placement.dim and even(placement) ~= placement
   end
   for d, size in ipairs(shape) do
     if size >= ranks and not taken[d] then return dt.Shard(d - 1) end
-    longest = longest and shape[longest] >= size and longest or d
+    if not sized[d] and not (longest and shape[longest] >= size) then longest = d end
   end
   return longest and dt.Shard(longest - 1) or REPLICATE
 end
@@ -97,28 +56,72 @@ end
 ---@param placements dt.Placement[]
 ---@return dt.Placement[] placements
 function fully_shard.place(slot, placements)
-  local sharding = slot.sharding
-  if sharding then
-    placements[sharding.axis] = REPLICATE
-    placements[sharding.axis] = choose_cut(slot:metadata().shape, placements, sharding.mesh.shape[sharding.axis])
+  local sharding, ranks = slot.sharding, 1
+  if not sharding then return placements end
+  for axis in unordered(sharding.axes) do
+    placements[axis], ranks = REPLICATE, ranks * sharding.mesh.shape[axis]
+  end
+  local cut = choose_cut(slot:metadata().shape, placements, ranks)
+  for axis in unordered(sharding.axes) do
+    placements[axis] = cut
   end
   return placements
 end
 
+local function is_layer(class)
+  return class ~= nil
+    and (class == layers.Linear or class == layers.Embedding or is_layer(debug.getmetatable(class).__index))
+end
+
+-- A tensor-parallel layer wants the whole batch on its axis, and FSDP wants a part of it.
+local function check_no_style(module, settings)
+  fields.walk(OP, module, function(name, _, state)
+    local weight = state.styled_axes and is_layer(state.class) and state.by_name.weight
+    local metadata = weight and weight.slot and weight.slot:metadata()
+    for _, axis in ipairs(metadata and metadata.mesh == settings.mesh and settings.axes or {}) do
+      if state.styled_axes[axis] and metadata.placements[axis] ~= REPLICATE and not settings.ignored[weight.slot] then
+        errors.raise(OP, "%q is %s on this axis already; fully_shard needs an axis of its own",
+          name == "" and "weight" or name .. ".weight", tostring(metadata.placements[axis]))
+      end
+    end
+  end)
+end
+
+-- A parameter stays as it is on an axis that cuts it already, as that of experts does.
+---@param settings dtlua.parallel.Settings
+local function new_sharding(settings, placements)
+  local sharding = {
+    mesh = settings.mesh, axes = {}, mask = 0, asked = settings.axes, dtype = settings.dtype,
+    code = settings.code, reduce_code = settings.reduce_code, stays = settings.stays,
+  }
+  for _, axis in ipairs(settings.axes) do
+    if placements[axis] == REPLICATE then sharding.axes[axis], sharding.mask = true, sharding.mask + 2 ^ (axis - 1) end
+  end
+  return sharding
+end
+
+local function share_an_axis(first, second)
+  for _, axis in ipairs(first) do
+    for _, other in ipairs(second) do
+      if axis == other then return true end
+    end
+  end
+  return false
+end
+
 -- Lists the parameters that no earlier call has sharded, with their placements now.
-local function plan_parameters(module, mesh, axis)
+local function plan_parameters(module, settings)
   local changes = {}
   for _, entry in ipairs(fields.parameters(OP, module)) do
-    local slot, name = TiedReplica.or_slot(entry.slot, mesh, fields.state(OP, module)), entry.names[1]
-    local placements = axes.placements(OP, name, slot, mesh)
-    if slot.sharding and slot.sharding.axis ~= axis then
-      errors.raise(OP, "%q is fully sharded on another axis already", name)
-    elseif not slot.sharding then
-      if placements[axis] ~= REPLICATE then
-        errors.raise(OP, "%q is %s on this axis already; fully_shard needs an axis of its own", name,
-          tostring(placements[axis]))
+    local slot, name = TiedReplica.or_slot(entry.slot, settings.mesh, fields.state(OP, module)), entry.names[1]
+    if not settings.ignored[entry.slot] then
+      local placements = axes.placements(OP, name, slot, settings.mesh)
+      if not slot.sharding then
+        table.insert(changes, {field_slot = entry.slot, slot = slot, placements = placements})
+      elseif not share_an_axis(slot.sharding.asked, settings.axes) then
+        errors.raise(OP, "%q is fully sharded on another axis already; to shard over both, give one call "
+          .. "{axis = {first, second}}, or to leave it so, list it in ignored_params", name)
       end
-      table.insert(changes, {slot = slot, placements = placements})
     end
   end
   return changes
@@ -133,47 +136,78 @@ local function cast_inputs(state, dtype)
   })
 end
 
-local function owns_parameters(state)
+local function owns_parameters(state, ignored)
   for _, field in ipairs(state.fields) do
-    if field.kind == "parameter" then return true end
+    if field.kind == "parameter" and not ignored[field.slot] then return true end
   end
   return false
 end
 
-local function add_hooks(module, dtype)
+-- The modules above see the calls of all blocks, so they know which one to prefetch. A module that is given to a parent
+-- is a block after all, and no whole model.
+local function tell_parent(state, parent)
+  local members = state.sharded.members
+  state.sharded.members = nil
+  if members then units.assign(state, members) end
+  if parent.adopted then return end
+  running.track(parent)
+  parent.adopted = tell_parent
+  for grandparent in unordered(parent.parents or {}) do
+    tell_parent(parent, grandparent)
+  end
+end
+
+---@param settings dtlua.parallel.Settings
+local function add_hooks(module, settings)
   fields.walk(OP, module, function(name, _, state)
     if state.releases or #state.fields == 0 then return end
-    state.releases, state.replay, state.compute_dtype = true, replay_in_call, dtype
+    state.compute_dtype, state.adopted = settings.dtype, tell_parent
     calls.track(state)
-    hooks.surround(state, enter, leave)
-    if dtype and (name == "" or owns_parameters(state)) then cast_inputs(state, dtype) end
+    running.gather_during(state)
+    if settings.casts_inputs and (name == "" or owns_parameters(state, settings.ignored)) then
+      cast_inputs(state, settings.dtype)
+    end
   end)
 end
 
----Shards every parameter of a module over one axis of a mesh. Each layer gathers its own just before it uses
----them, and frees them after. Changes the module in place, and returns it.
+---@class dtlua.parallel.FullyShardOptions
+---@field axis integer|string|(integer|string)[]|nil one or several; needed if the mesh has several
+---@field compute_dtype dt.Dtype? in which parameters are gathered
+---@field reduce_dtype dt.Dtype? in which gradients are sent; by default float32, or the parameter's if that is wider
+---@field cast_forward_inputs boolean? whether float inputs are cast to `compute_dtype`; true by default
+---@field reshard_after_forward boolean? false keeps the parameters gathered until backward has used them
+---@field ignored_params dt.Tensor[]? parameters to leave as they are
+
+---Shards the parameters of a module over axes of a mesh. Each block gathers its own while the one before it runs, and
+---frees them after. Changes the module in place, and returns it.
 ---@param module dtlua.nn.Module
 ---@param mesh any the default mesh if nil
----@param opts {axis: integer|string|nil, compute_dtype: dt.Dtype?}? the axis is needed if the mesh has several;
----parameters are gathered, and inputs cast, in `compute_dtype`
+---@param opts dtlua.parallel.FullyShardOptions?
 ---@return dtlua.nn.Module
 function fully_shard.apply(module, mesh, opts)
   local state = fields.state(OP, module)
   mesh = meshes.resolve(OP, mesh)
-  local options = checks.options(OP, opts, {"axis", "compute_dtype"})
-  local axis, dtype = axes.find(OP, mesh, options.axis), options.compute_dtype
-  if dtype ~= nil and not Slot.is_trainable(dtype) then
-    errors.raise(OP, 'compute_dtype must be a float such as "bfloat16", got %s', checks.describe(dtype))
-  end
-
-  for _, change in ipairs(plan_parameters(module, mesh, axis)) do
+  local settings, members = options.read(mesh, opts), {}
+  local changes = plan_parameters(module, settings)
+  check_no_style(module, settings)
+  activations.replicate_plain_inputs(state, mesh)
+  add_hooks(module, settings)
+  for _, change in ipairs(changes) do
     local slot = change.slot
-    slot.sharding, slot.reader = {mesh = mesh, axis = axis, dtype = dtype}, read
-    deferred.distribute(slot, mesh, fully_shard.place(slot, change.placements))
+    slot.sharding, slot.reader = new_sharding(settings, change.placements), running.read
+    members[change.field_slot] = slot
+  end
+  if state.sharded then
+    units.assign(state, members)
+    for parent in unordered(state.parents or {}) do
+      tell_parent(state, parent)
+    end
+    state.sharded.members = state.sharded.members or not state.parents and members or nil
+  end
+  for _, change in ipairs(changes) do
+    deferred.distribute(change.slot, mesh, fully_shard.place(change.slot, change.placements))
   end
   fields.replicate_plain(OP, module, mesh)
-  activations.replicate_plain_inputs(state, mesh)
-  add_hooks(module, dtype)
   state.mesh = mesh
   return module
 end

@@ -3,11 +3,11 @@
 -- A method may be a metric, a training step or a helper for one rank, so nothing is done to its arguments or to the
 -- parameters until an op brings them together.
 
+local Hold = require "dtlua.parallel.fsdp.hold"
 local Slot = require "dtlua.nn.slot"
 local autograd = require "dtlua.autograd"
 local call = require "dtlua.ops.call"
 local ffi = require "ffi"
-local gather = require "dtlua.parallel.gather"
 local handles = require "dtlua.base.handles"
 local inputs = require "dtlua.parallel.inputs"
 local C = require("dtlua.base.native").C
@@ -20,12 +20,12 @@ local ARGUMENT_BYTES = ffi.sizeof("dt_argument") or 0
 local compute_dtype ---@type dt.Dtype?
 local backward ---@type any the dt_backward_state of the latest backward
 
--- The latest op's tensors, since C has only their handles, and those of them that were gathered.
+-- The latest op's tensors, since C has only their handles, and the holds of those that were gathered.
 local latest = {operands = {}, gathered = {}}
 
 local function release()
   while latest.gathered[1] do
-    autograd.release(table.remove(latest.gathered))
+    table.remove(latest.gathered):release()
   end
   latest.operands = {}
 end
@@ -48,8 +48,9 @@ local function gather_parameters(operands, is_product)
   for i, x in ipairs(operands) do
     local sharding = sharding_of(x)
     if sharding and (is_product or sharding.dtype ~= x.dtype and has_dtype(operands, sharding.dtype)) then
-      operands[i], dtype = gather(x, sharding), dtype or sharding.dtype
-      table.insert(latest.gathered, operands[i])
+      local slot = Slot.of(x) --[[@as dtlua.nn.Slot]]
+      table.insert(latest.gathered, Hold.new {slot, mesh = sharding.mesh, number = 0})
+      operands[i], dtype = latest.gathered[#latest.gathered]:read(slot), dtype or sharding.dtype
     end
   end
   return dtype

@@ -116,7 +116,7 @@ end
 -- A parameter's new placements: `placement` on the axis, and what it has now on the others.
 local function plan_parameter(name, slot, placement, mesh, axis)
   local placements = axes.placements(OP, name, slot, mesh)
-  if slot.sharding and slot.sharding.axis == axis then
+  if slot.sharding and slot.sharding.axes[axis] then
     errors.raise(OP, "%q is fully sharded on this axis; tensor parallelism needs an axis of its own", name)
   elseif placements[axis] ~= REPLICATE and placements[axis] ~= placement then
     errors.raise(OP, "%q is %s on this axis already, so it cannot be %s", name, tostring(placements[axis]),

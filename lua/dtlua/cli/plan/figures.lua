@@ -67,7 +67,7 @@ local function describe(transfer)
     from = ffi.string(transfer.from),
     to = ffi.string(transfer.to),
     implicit = transfer.implicit or not ASKING[op],
-    count = transfer.count,
+    count = transfer.joins_next and 0 or transfer.count,
   }
 end
 
@@ -82,11 +82,11 @@ local function list_collectives(rates, ranks)
     local most = operation.collective ~= nil and largest(bytes, #ranks) or 0
     if most > 0 then
       local each = describe(operation)
-      local row, count = row_for(rows, each, #ranks), each.count
+      local row, count = row_for(rows, each, #ranks), operation.count
       each.bytes, each.seconds = count * most, count * largest(seconds, #ranks)
       list[#list + 1] = each
       for rank = 0, #ranks - 1 do
-        local own, calls = ranks[rank + 1], bytes[rank] > 0 and count or 0
+        local own, calls = ranks[rank + 1], bytes[rank] > 0 and each.count or 0
         row.calls[rank], row.bytes[rank] = row.calls[rank] + calls, row.bytes[rank] + count * bytes[rank]
         own.bytes_received = own.bytes_received + count * bytes[rank]
         own.transfer_seconds = own.transfer_seconds + count * seconds[rank]
