@@ -12,6 +12,7 @@ local meshes = require "dtlua.layout.mesh"
 local placements = require "dtlua.layout.placements"
 local random = require "dtlua.tensor.random"
 local interop = require "dtlua.tensor.interop"
+local strict = require "dtlua.base.strict"
 local target = require "dtlua.tensor.target"
 local tracing = require "dtlua.capture.tracing"
 
@@ -36,6 +37,8 @@ local dt = {
   keep = handles.keep,
   local_map = require "dtlua.layout.local_map",
   no_grad = require("dtlua.autograd").no_grad,
+  strict = strict.strict,
+  lenient = strict.lenient,
   custom_op = require "dtlua.autograd.custom_op",
   recompute = require "dtlua.autograd.recompute",
   capture = require "dtlua.capture",

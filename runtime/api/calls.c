@@ -2,6 +2,7 @@
 #include <stdlib.h>
 
 #include "api/entry.h"
+#include "base/context.h"
 #include "tensor/replicas.h"
 
 static const dt_op *describe(const dt_op *op, dt_op_info *info) {
@@ -97,4 +98,20 @@ dt_status dt_set_item(dt_handle tensor, const dt_selector *selectors, int32_t co
     dt_operand part = dt_list(3 * (int64_t)count, (const int64_t *)selectors);
     return dt_call_and_publish(
         &(dt_call){dt_op_find("assign"), DT_ARGUMENTS(dt_of(target), operand, part)}, NULL);
+}
+
+/* ---- The strict scope ---- */
+
+int32_t dt_set_strict(int32_t on) {
+    int32_t previous = dt_context.strict;
+    dt_context.strict = on ? dt_context.backward_depth + 1 : 0;
+    return previous;
+}
+
+void dt_restore_strict(int32_t previous) {
+    dt_context.strict = previous;
+}
+
+int32_t dt_is_strict(void) {
+    return dt_context.strict == dt_context.backward_depth + 1;
 }

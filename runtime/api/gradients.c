@@ -164,6 +164,11 @@ dt_status dt_begin_recompute(int64_t callback) {
     return dt_replay_open(callback);
 }
 
+dt_status dt_select_recompute(int32_t products, int32_t collectives, const dt_op *const *ops,
+                              int32_t count) {
+    return dt_replay_select(products, collectives, ops, count);
+}
+
 dt_status dt_rewind_recompute(void) {
     return dt_replay_rewind();
 }

@@ -162,6 +162,11 @@ DT_API dt_status dt_op_call(const struct dt_op *op, const dt_argument *arguments
 DT_API dt_status dt_op_call_in_place(const struct dt_op *op, const dt_argument *arguments,
                                      int32_t count);
 
+/* The strict scope. Setting it gives what restoring takes. */
+DT_API int32_t dt_set_strict(int32_t on);
+DT_API void dt_restore_strict(int32_t previous);
+DT_API int32_t dt_is_strict(void);
+
 DT_API dt_status dt_get_item(dt_handle tensor, const dt_selector *selectors, int32_t count,
                              dt_handle *result);
 DT_API dt_status dt_set_item(dt_handle tensor, const dt_selector *selectors, int32_t count,

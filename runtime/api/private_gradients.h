@@ -72,7 +72,10 @@ DT_API dt_status dt_track_custom(int64_t callback, dt_argument *values, int32_t 
 
 DT_API dt_status dt_begin_recompute(int64_t callback);
 
-/* See dt_replay_rewind, dt_replay_rewrote, dt_replay_agree and dt_replay_close. */
+/* See dt_replay_select, dt_replay_rewind, dt_replay_rewrote, dt_replay_agree and dt_replay_close.
+ */
+DT_API dt_status dt_select_recompute(int32_t products, int32_t collectives,
+                                     const struct dt_op *const *ops, int32_t count);
 DT_API dt_status dt_rewind_recompute(void);
 DT_API int32_t dt_recompute_rewrote(void);
 DT_API dt_status dt_agree_recompute(int32_t keep, int32_t *any_keeps);

@@ -47,6 +47,7 @@ dt_status dt_capture_end(dt_handle *results, int32_t count, int32_t fold, int32_
         return status;
     }
     DT_TRY(dt_trace_end(scratch.items, count, fold, merge, program));
+    (*program)->strict = dt_is_strict();
     return publish_all(scratch.items, count, results);
 }
 
@@ -73,7 +74,8 @@ dt_status dt_capture_choose(dt_program *const *programs, int32_t program_count, 
     uint32_t fitting = 0;
     for (int32_t i = 0; i < program_count; i++) {
         dt_fit fit;
-        DT_TRY(dt_program_fit(programs[i], scratch.items, count, eligible >> i & 1, &fit));
+        bool suits = (eligible >> i & 1) && (programs[i]->strict || !dt_is_strict());
+        DT_TRY(dt_program_fit(programs[i], scratch.items, count, suits, &fit));
         latest = latest || fit == DT_FIT_NONE ? latest : programs[i];
         fitting |= (uint32_t)(fit == DT_FIT_WHOLE) << i;
     }

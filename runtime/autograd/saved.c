@@ -5,6 +5,7 @@
 #include <string.h>
 
 #include "autograd/inputs.h"
+#include "autograd/selection.h"
 #include "base/context.h"
 #include "base/list.h"
 #include "comm/comm.h"
@@ -64,6 +65,7 @@ struct dt_replay {
     int64_t next;   /* the place that a replay fills next; -1 in the first run */
     DT_LIST(place) places;
     dt_inputs inputs;
+    dt_selection selection;
     DT_LIST(const dt_mesh *) meshes; /* of the tensors that the first run has used */
 };
 
@@ -83,6 +85,7 @@ static void release_replay(dt_replay *replay) {
         dt_tensor_release(replay->places.items[i].made.tensor);
     }
     dt_inputs_clear(&replay->inputs);
+    dt_selection_clear(&replay->selection);
     dt_callback_release(replay->callback);
     free(replay->places.items);
     free((void *)replay->meshes.items);
@@ -199,11 +202,12 @@ static dt_status observe_access(const dt_tensor *tensor, bool writing) {
 static void make_innermost(dt_replay *replay) {
     innermost = replay;
     dt_context.observers.access = replay && replay->next < 0 ? observe_access : NULL;
+    dt_selection_use(replay ? &replay->selection : NULL);
 }
 
 static void enter(dt_replay *replay, int64_t next) {
     replay->references++;
-    replay->next = next;
+    replay->next = replay->selection.next = next;
     replay->outer = innermost;
     make_innermost(replay);
 }
@@ -216,6 +220,18 @@ dt_status dt_replay_open(int64_t callback) {
     }
     replay->start = dt_tensor_memory.storages_made;
     enter(replay, -1);
+    return DT_OK;
+}
+
+dt_status dt_replay_select(bool products, bool collectives, const dt_op *const *ops, int count) {
+    dt_selection *selection = &innermost->selection;
+    for (int i = 0; i < count; i++) {
+        DT_TRY(DT_LIST_ADD(&selection->ops, ops[i]));
+    }
+    selection->products = products;
+    selection->collectives = collectives;
+    selection->start = innermost->start;
+    dt_selection_use(selection);
     return DT_OK;
 }
 
@@ -264,8 +280,10 @@ dt_status dt_replay_agree(bool keep, bool *any_keeps) {
 static void end_first_run(dt_replay *replay, bool keep) {
     if (keep) {
         dt_inputs_clear(&replay->inputs);
+        dt_selection_clear(&replay->selection);
         return;
     }
+    dt_selection_prune(&replay->selection);
     dt_inputs_seal(&replay->inputs);
     for (int64_t i = 0; i < replay->places.count; i++) {
         dt_tensor_release(replay->places.items[i].made.tensor);

@@ -2,7 +2,7 @@
 #ifndef DT_AUTOGRAD_SAVED_H
 #define DT_AUTOGRAD_SAVED_H
 
-#include "tensor/tensor.h"
+#include "dispatch/op.h"
 
 /* Names a function of the script, which C never calls: it asks for that by number. */
 typedef struct dt_callback dt_callback;
@@ -41,6 +41,9 @@ dt_replay *dt_saved_fetch(dt_saved *saved);
 dt_status dt_replay_open(int64_t callback);
 void dt_replay_reopen(dt_replay *replay);
 int64_t dt_replay_callback(const dt_replay *replay);
+
+/* After opening: which results the first run keeps for the replay. See selection.h. */
+dt_status dt_replay_select(bool products, bool collectives, const dt_op *const *ops, int count);
 
 /* After reopening: gives older tensors that the first run wrote the values that it found in them,
  * until the stretch is closed. */

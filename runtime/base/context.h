@@ -9,6 +9,7 @@
 
 #include "base/status.h"
 
+struct dt_call;
 struct dt_called;
 struct dt_mesh;
 struct dt_node;
@@ -36,6 +37,9 @@ typedef struct dt_observers {
 
     /* Before each read and write that tensor/coherence.h announces. */
     dt_status (*access)(const struct dt_tensor *tensor, bool writing);
+
+    /* Before a value is copied or moved, which it may refuse. */
+    dt_status (*transfer)(const struct dt_tensor *from, const struct dt_tensor *to);
 
     /* When a storage gets memory (1) or loses it (-1). The spec is given when the storage is new.
      */
@@ -67,6 +71,9 @@ typedef struct dt_runtime_context {
     bool unlimited_waits; /* waits neither warn nor time out */
     int backward_depth;   /* how many backward passes are running */
 
+    /* Inside dt.strict, 1 + the backward_depth at which that was called. Otherwise 0. */
+    int strict;
+
     /* Positive inside local_map, where every rank would draw the same values for its own piece. */
     int shared_stream_locks;
 
@@ -78,6 +85,10 @@ typedef struct dt_runtime_context {
     uint32_t effects;
 
     const struct dt_recorder *recorder; /* the tape, once a tensor requires a gradient */
+
+    /* If set, dt_execute leaves each call to it. */
+    dt_status (*executor)(const struct dt_call *call, struct dt_tensor **results);
+
     dt_observers observers;
 } dt_runtime_context;
 

@@ -5,6 +5,7 @@
 #include "dispatch/chain.h"
 #include "dispatch/identify.h"
 #include "dispatch/launch.h"
+#include "dispatch/strict.h"
 #include "tensor/coherence.h"
 #include "tensor/interop.h"
 #include "tensor/transfer.h"
@@ -174,7 +175,7 @@ static void note_variation(const dt_call *call, const dt_tensor *result) {
     }
 }
 
-dt_status dt_execute(const dt_call *call, dt_tensor **results) {
+dt_status dt_execute_row(const dt_call *call, dt_tensor **results) {
     const dt_decision *decision;
     if (call->op->compose) {
         DT_TRY(compose(call, results));
@@ -186,6 +187,10 @@ dt_status dt_execute(const dt_call *call, dt_tensor **results) {
         note_variation(call, results[i]);
     }
     return DT_OK;
+}
+
+dt_status dt_execute(const dt_call *call, dt_tensor **results) {
+    return (dt_context.executor ? dt_context.executor : dt_execute_row)(call, results);
 }
 
 dt_status dt_execute_in_place(const dt_call *call) {
@@ -245,8 +250,8 @@ static dt_status dispatch_observed(const dt_call *call, dt_tensor **results) {
 }
 
 dt_status dt_dispatch(const dt_call *call, dt_tensor **results) {
-    if (dt_context.observers.call) {
-        return dispatch_observed(call, results);
+    if (dt_context.strict || dt_context.observers.call) {
+        return (dt_context.strict ? dt_dispatch_strictly : dispatch_observed)(call, results);
     }
     DT_TRY(check_operands(call));
     return dt_context.recorder ? dt_context.recorder->run(call, results)
@@ -254,8 +259,8 @@ dt_status dt_dispatch(const dt_call *call, dt_tensor **results) {
 }
 
 dt_status dt_dispatch_in_place(const dt_call *call) {
-    if (dt_context.observers.call) {
-        return dispatch_observed(call, NULL);
+    if (dt_context.strict || dt_context.observers.call) {
+        return (dt_context.strict ? dt_dispatch_strictly : dispatch_observed)(call, NULL);
     }
     DT_TRY(check_operands(call));
     if (!call->arguments[0].tensor) {

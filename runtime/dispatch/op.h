@@ -251,6 +251,9 @@ typedef struct dt_recorder {
 dt_status dt_execute(const dt_call *call, dt_tensor **results);
 dt_status dt_execute_in_place(const dt_call *call);
 
+/* dt_execute, past the context's executor. The ops that a composite runs go to that again. */
+dt_status dt_execute_row(const dt_call *call, dt_tensor **results);
+
 /* Whether the result would fit the first operand. */
 dt_status dt_check_in_place(const dt_call *call);
 

@@ -291,6 +291,7 @@ dt_work dt_member_work(bool last) {
 }
 
 dt_status dt_transfer(dt_tensor *from, dt_tensor *to, bool wait) {
+    DT_TRY(dt_context.observers.transfer ? dt_context.observers.transfer(from, to) : DT_OK);
     dt_work work = dt_move_work(from->spec, to->spec, wait);
     work.tensors[0] = to;
     work.tensors[1] = from;

@@ -12,6 +12,7 @@ local meshes = require "dtlua.layout.mesh"
 local native = require "dtlua.base.native"
 local places = require "dtlua.capture.places"
 local random = require "dtlua.tensor.random"
+local selection = require "dtlua.autograd.selection"
 local tracing = require "dtlua.capture.tracing"
 local warn = require "dtlua.capture.warning"
 
@@ -116,12 +117,16 @@ local function end_first_run(reach, ok, ...)
   return close(any_keeps[0] ~= 0, ok, ...)
 end
 
----Calls `fn`, but keeps none of the tensors that it makes for backward, which calls it again with the same
----variables and random draws. What it assigns or writes takes effect once.
----@param fn function
----@param ... any
----@return any ...
-local function recompute(fn, ...)
+---@param selected dtlua.Selection?
+local function first_run(selected, ...)
+  if selected then
+    native.check(C.dt_select_recompute(selected.products, selected.collectives, selected.ops, selected.count), OP)
+  end
+  return tracing.eagerly(...)
+end
+
+---@param selected dtlua.Selection?
+local function run(selected, fn, ...)
   checks.callable(OP, fn)
   if not autograd.is_recording() then
     return fn(...)
@@ -140,7 +145,20 @@ local function recompute(fn, ...)
     close(false, errors.attempt(autograd.with_recording, true, handles.scope, tracing.eagerly, random.replaying,
       journal, function() in_the_past(snapshot, spares, again) end))
   end)), OP)
-  return end_first_run(reach, errors.attempt(tracing.eagerly, random.noting, journal, reach.during, reach, fn, ...))
+  return end_first_run(reach, errors.attempt(first_run, selected, random.noting, journal, reach.during, reach, fn, ...))
+end
+
+---Calls `fn`, but keeps none of the tensors that it makes for backward, which calls it again with the same
+---variables and random draws. What it assigns or writes takes effect once. Options may come before `fn`: with
+---`{keep = true}`, the results of products and collectives are kept, and only the rest is computed again.
+---@param fn function|{keep: boolean|string|string[]}
+---@param ... any
+---@return any ...
+local function recompute(fn, ...)
+  if checks.is_plain_table(fn) then
+    return run(selection.read(checks.options(OP, fn, { "keep" }).keep), ...)
+  end
+  return run(nil, fn, ...)
 end
 
 return recompute

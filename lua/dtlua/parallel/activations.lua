@@ -8,6 +8,7 @@ local dt = require "dtlua.core"
 local handles = require "dtlua.base.handles"
 local hooks = require "dtlua.nn.hooks"
 local inputs = require "dtlua.parallel.inputs"
+local strict = require "dtlua.base.strict"
 
 local activations = {}
 
@@ -106,17 +107,19 @@ end
 
 local HALF = {float16 = true, bfloat16 = true}
 
--- A half-precision product reduces its own terms, so it must know that their sum is wanted in shards.
-local function scattering_linear(mesh, axis, sequence_dim)
+-- A half-precision product reduces its own terms. So it must know if their sum is wanted in shards, and a strict
+-- scope that the style has asked for that.
+local function reducing_linear(mesh, axis, sequence_dim)
   return function(x, weight, bias)
-    local dim = is_on(x, mesh) and HALF[x.dtype] and cut_sequence(x, sequence_dim).dim
-    if not dim then return dt.linear(x, weight, bias) end
-    return flat.linear("linear", false, x, weight, bias, axis - 1, dim)
+    if not (is_on(x, mesh) and HALF[x.dtype]) then return dt.linear(x, weight, bias) end
+    local dim = cut_sequence(x, sequence_dim).dim
+    if not dim then return strict.with(false, dt.linear, x, weight, bias) end
+    return strict.with(false, flat.linear, "linear", false, x, weight, bias, axis - 1, dim)
   end
 end
 
 local function add_rowwise(state, mesh, axis, sequence_dim)
-  if sequence_dim then state.linear = scattering_linear(mesh, axis, sequence_dim) end
+  if sequence_dim or not state.linear then state.linear = reducing_linear(mesh, axis, sequence_dim) end
   hooks.add(state, "hooks", function(_, _, output)
     if is_on(output, mesh) then return place(output, axis, cut_sequence(output, sequence_dim)) end
   end, "forward")

@@ -9,6 +9,7 @@ local native = require "dtlua.base.native"
 local paths = require "dtlua.io.paths"
 local placements = require "dtlua.layout.placements"
 local ops = require "dtlua.tensor"
+local strict = require "dtlua.base.strict"
 
 local C, raise = native.C, errors.raise
 local OP = "data.loader"
@@ -213,7 +214,7 @@ local function take_from_distributed(column, batch)
   local all_rows = aim({ shape = { 0 }, dtype = C.DT_INT64, mesh = source.mesh }, batch)
   local numbers = handles.make(OP, C.dt_data_samples, batch, all_rows, source.device)
   numbers = sign(column, batch, wrap(numbers, source.mesh, nil, { tonumber(batch.size) }))
-  return (ops.redistribute(ops.index_select(source, 0, numbers), column.mesh, column.placements))
+  return (ops.redistribute(strict.lenient(ops.index_select, source, 0, numbers), column.mesh, column.placements))
 end
 
 ---@param column dt.Column

@@ -10,6 +10,7 @@ local fields = require "dtlua.nn.fields"
 local passes = require "dtlua.parallel.pipeline.run"
 local schedule = require "dtlua.parallel.pipeline.schedule"
 local stages = require "dtlua.parallel.pipeline.stages"
+local strict = require "dtlua.base.strict"
 
 local OP = "pipeline"
 
@@ -45,14 +46,16 @@ function Pipeline:step(inputs, targets, ...)
   elseif not settings.loss then
     errors.raise("step", "the pipeline has no loss; give dt.pipeline one, as in {loss = dt.cross_entropy}")
   end
-  return deferred.suspend(dt.scope, passes.step, settings, Batch.from(inputs), Batch.from(targets))
+  return deferred.suspend(dt.scope, strict.lenient, passes.step, settings, strict.is_on(), Batch.from(inputs),
+    Batch.from(targets))
 end
 
 ---The last stage's outputs for a whole batch, on its mesh. No gradient passes through them.
 ---@param ... any the first stage's arguments
 ---@return any ...
 function Pipeline:forward(...)
-  return dt.scope(dt.no_grad, passes.forward, settings_of("forward", self), Batch.new(...))
+  local settings = settings_of("forward", self)
+  return dt.scope(dt.no_grad, strict.lenient, passes.forward, settings, strict.is_on(), Batch.new(...))
 end
 
 ---@class dt.PipelineOptions

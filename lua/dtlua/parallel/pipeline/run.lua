@@ -16,6 +16,7 @@ local fields = require "dtlua.nn.fields"
 local random = require "dtlua.tensor.random"
 local rows = require "dtlua.parallel.pipeline.rows"
 local schedule = require "dtlua.parallel.pipeline.schedule"
+local strict = require "dtlua.base.strict"
 local trees = require "dtlua.capture.trees"
 
 local OP = "pipeline"
@@ -39,6 +40,7 @@ local LANE = 2 ^ 20
 ---@field joins boolean? whether the loss needs the outputs of all micro-batches at once
 ---@field joined_loss dtlua.pipeline.StageActivations? that loss
 ---@field draws integer[] by micro-batch, so far
+---@field strict boolean whether the stages run in a strict scope, which the rest never does
 ---@field anchor dt.Tensor
 ---@field tied dtlua.pipeline.TiedReplicas
 local Run = {}
@@ -122,8 +124,9 @@ end
 function Run:call_stage(position, micro)
   local stage, given = self.stages[position], self.activations[position - 1][micro]
   local inputs, check = given:take(self.anchor), micro == 1 and self.check
-  local outputs = check and pack(check:run(position, inputs, stage.run, trees.fill_all(given.outlines, inputs)))
-    or pack(stage.run(trees.fill_all(given.outlines, inputs)))
+  local function run(...) return strict.with(self.strict, stage.run, ...) end
+  local outputs = check and pack(check:run(position, inputs, run, trees.fill_all(given.outlines, inputs)))
+    or pack(run(trees.fill_all(given.outlines, inputs)))
   if outputs.n == 0 then errors.raise(OP, "stage %d returned nothing", position - 1) end
   if check then check:pass_on((tensors_of(outputs))) end
   if position == #self.stages and self.check then
@@ -282,11 +285,13 @@ local passes = {}
 
 ---Forward and, while gradients are being recorded, backward.
 ---@param settings dtlua.pipeline.Settings
+---@param is_strict boolean
 ---@param inputs dtlua.pipeline.Batch
 ---@param targets dtlua.pipeline.Batch
 ---@return dt.Tensor loss
-function passes.step(settings, inputs, targets)
+function passes.step(settings, is_strict, inputs, targets)
   local run = open(settings, inputs, targets, settings.loss)
+  run.strict = is_strict
   run:walk(autograd.is_recording() and settings.schedule or nil)
   run.losses:close()
   local outer, total = {run.targets, unpack(run.activations[0])}, nil
@@ -300,10 +305,12 @@ end
 
 ---Forward alone. Call it under no_grad.
 ---@param settings dtlua.pipeline.Settings
+---@param is_strict boolean
 ---@param inputs dtlua.pipeline.Batch
 ---@return any ... the last stage's outputs for the whole batch
-function passes.forward(settings, inputs)
+function passes.forward(settings, is_strict, inputs)
   local run = open(settings, inputs, Batch.new(), nil)
+  run.strict = is_strict
   run:walk(nil)
   return run:join()
 end
