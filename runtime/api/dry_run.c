@@ -6,6 +6,7 @@
 #include "base/context.h"
 #include "comm/comm.h"
 #include "profile/estimate.h"
+#include "profile/replication.h"
 #include "reshard/route.h"
 #include "tensor/transfer.h"
 
@@ -27,7 +28,23 @@ dt_status dt_dry_kernels(const dt_rates *rates, double *peak_bytes, double *flop
                          double *seconds) {
     const dt_ir *graph;
     DT_TRY(dt_dry_run_graph(&graph));
-    return dt_estimate_kernels(graph, rates, peak_bytes, flops, seconds);
+    dt_late_state late;
+    dt_status status = dt_find_late_state(graph, &late);
+    if (status == DT_OK) {
+        status = dt_estimate_kernels(graph, &late, rates, peak_bytes, flops, seconds);
+    }
+    if (status == DT_OK && late.allocations.count > 0) {
+        status =
+            dt_dry_assume("more steps follow this only one, so the peak counts the optimizer's "
+                          "state from its start",
+                          late.site ? late.site->line : "?");
+    }
+    free(late.allocations.items);
+    return status;
+}
+
+dt_status dt_dry_replication(const dt_rates *rates, double *flops, double *bytes, double *seconds) {
+    return dt_find_replication(dt_ir_recording(), rates, flops, bytes, seconds);
 }
 
 int32_t dt_dry_count(void) {
@@ -39,6 +56,7 @@ static void describe_collective(const dt_spec *from, const dt_spec *to, dt_dry_o
     result->from_mesh = from->mesh;
     result->to_mesh = to->mesh;
     result->dtype = to->dtype;
+    result->gathered_axes = dt_gathered_axes(from, to);
     for (int axis = 0; from->mesh == to->mesh && axis < dt_spec_axes(to); axis++) {
         dt_placement had = from->placements[axis];
         bool shifted = dt_is_sharded(had) && memcmp(&from->margins[had.dim], &to->margins[had.dim],

@@ -14,6 +14,10 @@ DT_API dt_status dt_dry_map_mesh(const dt_mesh *mesh, const int32_t *counterpart
 DT_API dt_status dt_dry_kernels(const dt_rates *rates, double *peak_bytes, double *flops,
                                 double *seconds);
 
+/* These arrays have an entry for each operation: see profile/replication.h. */
+DT_API dt_status dt_dry_replication(const dt_rates *rates, double *flops, double *bytes,
+                                    double *seconds);
+
 /* An operation of the graph. */
 typedef struct dt_dry_operation {
     const char *line;
@@ -25,6 +29,7 @@ typedef struct dt_dry_operation {
     const dt_mesh *from_mesh;
     const dt_mesh *to_mesh;
     uint32_t axes; /* on which the placements differ */
+    uint32_t gathered_axes;
     bool implicit;
     bool joins_next; /* in a bucket, which is one collective */
     dt_dtype dtype;

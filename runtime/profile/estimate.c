@@ -34,6 +34,7 @@ typedef struct price {
     double growth; /* of its memory, in bytes */
     double flops;
     double seconds;
+    double bytes;
 } price;
 
 static dt_status find_price(const dt_ir_operation *operation, const dt_rates *rates, int32_t rank,
@@ -55,12 +56,39 @@ static dt_status find_price(const dt_ir_operation *operation, const dt_rates *ra
     if (is_kernel && count > 0 && pieces->numel > 0) {
         dt_work work = dt_ir_work(operation);
         result->flops = dt_work_flops(&work, pieces);
+        result->bytes = bytes;
         result->seconds = dt_cost_kernel(rates, result->flops, bytes);
     }
     return DT_OK;
 }
 
-static dt_status price_rank(const dt_ir *graph, const dt_rates *rates, int32_t rank, price *total) {
+dt_status dt_estimate_work(const dt_ir_operation *operation, const dt_rates *rates, int32_t rank,
+                           dt_work_cost *cost) {
+    price found;
+    DT_TRY(find_price(operation, rates, rank, &found));
+    *cost = (dt_work_cost){found.flops, found.bytes, found.seconds};
+    return DT_OK;
+}
+
+static double find_peak(const dt_ir *graph, const dt_late_state *late, const price *prices) {
+    const dt_ir_node *nodes = graph->nodes.items;
+    double live = 0;
+    double peak = 0;
+    int64_t next = 0; /* of the allocations that have been counted early */
+    for (int64_t i = 0; i < graph->nodes.count; i++) {
+        for (int64_t j = 0; i == late->start && j < late->allocations.count; j++) {
+            live += prices[nodes[late->allocations.items[j]].operation].growth;
+        }
+        bool counted = next < late->allocations.count && late->allocations.items[next] == i;
+        next += counted;
+        live += counted ? 0 : prices[nodes[i].operation].growth;
+        peak = live > peak ? live : peak;
+    }
+    return peak;
+}
+
+static dt_status price_rank(const dt_ir *graph, const dt_late_state *late, const dt_rates *rates,
+                            int32_t rank, price *total) {
     price *prices = calloc((size_t)graph->operations.count + 1, sizeof *prices);
     dt_status status = prices ? DT_OK : dt_no_memory();
     for (int64_t i = 0; status == DT_OK && i < graph->operations.count; i++) {
@@ -69,17 +97,13 @@ static dt_status price_rank(const dt_ir *graph, const dt_rates *rates, int32_t r
         total->flops += (double)operation->count * prices[i].flops;
         total->seconds += (double)operation->count * prices[i].seconds;
     }
-    double live = 0;
-    for (int64_t i = 0; status == DT_OK && i < graph->nodes.count; i++) {
-        live += prices[graph->nodes.items[i].operation].growth;
-        total->growth = live > total->growth ? live : total->growth;
-    }
+    total->growth = status == DT_OK ? find_peak(graph, late, prices) : 0;
     free(prices);
     return status;
 }
 
-dt_status dt_estimate_kernels(const dt_ir *graph, const dt_rates *rates, double *peak_bytes,
-                              double *flops, double *seconds) {
+dt_status dt_estimate_kernels(const dt_ir *graph, const dt_late_state *late, const dt_rates *rates,
+                              double *peak_bytes, double *flops, double *seconds) {
     uint64_t *hashes = calloc((size_t)dt_world.size, sizeof *hashes);
     dt_status status = hashes ? DT_OK : dt_no_memory();
     for (int32_t rank = 0; status == DT_OK && rank < dt_world.size; rank++) {
@@ -90,9 +114,9 @@ dt_status dt_estimate_kernels(const dt_ir *graph, const dt_rates *rates, double 
         }
         price total = {0};
         if (like < rank) {
-            total = (price){peak_bytes[like], flops[like], seconds[like]};
+            total = (price){peak_bytes[like], flops[like], .seconds = seconds[like]};
         } else if (status == DT_OK) {
-            status = price_rank(graph, rates, rank, &total);
+            status = price_rank(graph, late, rates, rank, &total);
         }
         peak_bytes[rank] = total.growth;
         flops[rank] = total.flops;

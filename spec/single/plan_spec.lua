@@ -37,12 +37,14 @@ for i, sharded in ipairs {false, true} do
     return sharded and dt.fully_shard(whole, mesh, {axis = "dp"}) or whole
   end)
   optimizers[i] = dt.optim.AdamW(model)
-  dt.scope(function()
-    local ids = dt.randint(0, 37, {5, 5}, {mesh = mesh, placements = {dp = S(0)}})
-    dt.cross_entropy(model(ids), ids):backward()
-    dt.clip_grad_norm(model, 1)
-    optimizers[i]:step()
-  end)
+  for _ = 1, 2 do
+    dt.scope(function()
+      local ids = dt.randint(0, 37, {5, 5}, {mesh = mesh, placements = {dp = S(0)}})
+      dt.cross_entropy(model(ids), ids):backward()
+      dt.clip_grad_norm(model, 1)
+      optimizers[i]:step()
+    end)
+  end
 end
 dt.scope(function()
   local three, last = dt.mesh({3}, {ranks = {2, 0, 1}}), mesh:select("tp", 1)
@@ -102,6 +104,66 @@ local function heads(time) return dt.ones({2, 4, time, 16}, {mesh = mesh, placem
     assert.equal(3 * 2 * (2 * 8) * 16 * 32, flops [[
 local w = dt.ones({32, 16}, {mesh = mesh, requires_grad = true})
 dt.linear(heads(8):requires_grad_(), w):sum():backward()]])
+  end)
+
+  it("shows the work that ranks repeat because an op has gathered a tensor, also in later ops", function()
+    local script = job.quote(write_script(PRELUDE .. [[
+local function cut(shape, dim) return dt.ones(shape, {mesh = mesh, placements = {tp = S(dim)}}) end
+local w = dt.ones({256, 64}, {mesh = mesh})
+for _ = 1, 2 do
+  local heads = cut({512, 768}, 1):reshape({512, 3, 256})
+  heads:relu():matmul(w):redistribute {tp = S(0)}:matmul(w:transpose(0, 1))
+end
+cut({2 ^ 20}, 0):sort()
+cut({64}, 0):sort()
+cut({512, 256}, 1):redistribute {}:matmul(w)
+cut({4096, 256}, 1):sum(1):exp()
+dt.layer_norm(dt.ones({4096, 256}, {mesh = mesh}), cut({256}, 0)):exp()
+local layer = dt.fully_shard(dt.nn.Linear(1024, 1024), mesh, {axis = "dp", compute_dtype = "bfloat16"})
+layer(dt.ones({64, 1024}, {mesh = mesh, placements = {dp = S(0)}, requires_grad = true})):sum():backward()
+]]))
+    local replicated, found = plan("-n 4 " .. script).replicated, {}
+    for i, each in ipairs(replicated) do
+      found[i] = { each.line:match "%d+$", each.op, each.axis, each.ranks, each.count }
+    end
+    assert.same({ { "7", "reshape", "tp", 2, 2 }, { "10", "sort", "tp", 2, 1 } }, found)
+    assert.equal(2 * 2 * 512 * 3 * 256 * 64, replicated[1].flops)
+    assert.matches("Replicated work.*script.lua:7 +reshape +tp +2 +2 ", dtlua("plan -n 4 " .. script).stdout)
+  end)
+
+  it("counts the optimizer's state at the peak of a single step, as a second step would", function()
+    local script = job.quote(write_script(PRELUDE .. [[
+local model = dt.fully_shard(dt.nn.Linear(256, 256):to("bfloat16"), mesh, {axis = "dp"})
+local optimizer = dt.optim.AdamW(model)
+collectgarbage()
+for _ = 1, tonumber(arg[1]) do
+  dt.scope(function()
+    model(dt.ones({8192, 256}, {dtype = "bfloat16"})):sum():backward()
+    optimizer:step()
+    optimizer:zero_grad()
+  end)
+end
+]]))
+    local one, two = plan("-n 4 " .. script .. " 1"), plan("-n 4 " .. script .. " 2")
+    assert.same({ two.peak_bytes, 1, 0 }, { one.peak_bytes, #one.assumptions, #two.assumptions })
+  end)
+
+  it("counts no product twice under selective recomputation, and less memory than without any", function()
+    local function figures(call)
+      return plan("-n 4 " .. job.quote(write_script(PRELUDE .. [[
+local h = dt.ones({2, 4, 256, 16}, {mesh = mesh, placements = {S(0), S(1)}, requires_grad = true})
+local w = dt.ones({16, 16}, {mesh = mesh, requires_grad = true})
+local function block(x)
+  local y = dt.linear(x:rms_norm(), w):gelu():sin():dropout(0.1)
+  return dt.attention(y, y, y, {causal = true}):sin():cos()
+end
+for _ = 1, 8 do h = dt.scope(]] .. call .. [[, h) end
+h:sum():backward()]]))).ranks[1]
+    end
+    local plain, whole = figures "block", figures "dt.recompute, block"
+    local selective = figures "dt.recompute, {keep = true}, block"
+    assert.is_true(selective.flops == plain.flops and plain.flops < whole.flops)
+    assert.is_true(whole.peak_bytes < selective.peak_bytes and selective.peak_bytes < 0.7 * plain.peak_bytes)
   end)
 
   it("takes no memory, writes no file, and says what it assumed", function()

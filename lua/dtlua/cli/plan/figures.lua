@@ -29,13 +29,13 @@ local function largest(array, size)
   return most
 end
 
-local function axes_text(transfer)
+local function axes_text(transfer, axes)
   local mesh, names = meshes.from_pointer(transfer.to_mesh) --[[@as dt.Mesh]], {}
   if transfer.from_mesh ~= transfer.to_mesh then
     return "between meshes"
   end
   for axis = 1, mesh.ndim do
-    if bit.band(transfer.axes, 2 ^ (axis - 1)) ~= 0 then
+    if bit.band(axes, 2 ^ (axis - 1)) ~= 0 then
       names[#names + 1] = mesh.names and mesh.names[axis] or tostring(axis - 1)
     end
   end
@@ -61,7 +61,7 @@ local function describe(transfer)
     line = ffi.string(transfer.line),
     op = op,
     kind = ffi.string(transfer.collective),
-    axis = axes_text(transfer),
+    axis = axes_text(transfer, transfer.axes),
     dtype = dtypes.names[transfer.dtype],
     shape = ffi.string(transfer.shape),
     from = ffi.string(transfer.from),
@@ -97,6 +97,40 @@ local function list_collectives(rates, ranks)
     row.calls, row.bytes = largest(row.calls, #ranks), largest(row.bytes, #ranks)
   end
   return list, rows
+end
+
+-- Replicated work is worth a line from either of these, for each gather that causes it.
+local LARGE_FLOPS, LARGE_BYTES = 1e8, 2 ^ 20
+
+local function count_ranks(transfer)
+  local mesh, count = meshes.from_pointer(transfer.to_mesh) --[[@as dt.Mesh]], 1
+  for axis = 0, mesh.ndim - 1 do
+    if bit.band(transfer.gathered_axes, 2 ^ axis) ~= 0 then count = count * mesh:size(axis) end
+  end
+  return count
+end
+
+---The gathers of one line, op, axis and mesh share an entry, which shows the tensor of the first.
+local function list_replicated(rates)
+  local count, list, by_key = C.dt_dry_count(), {}, {}
+  local flops, bytes, seconds = ffi.new("double[?]", count), ffi.new("double[?]", count), ffi.new("double[?]", count)
+  native.check(C.dt_dry_replication(rates, flops, bytes, seconds), "plan")
+  for index = 0, count - 1 do
+    native.check(bytes[index] > 0 and C.dt_dry_describe(index, operation) or 0, "plan")
+    if bytes[index] > 0 and math.max(flops[index] / LARGE_FLOPS, bytes[index] / LARGE_BYTES) >= operation.count then
+      local each = describe(operation)
+      each.axis, each.ranks = axes_text(operation, operation.gathered_axes), count_ranks(operation)
+      local key = table.concat({ each.line, each.op, each.axis, tostring(operation.to_mesh) }, "|")
+      if not by_key[key] then
+        each.kind, each.implicit, each.count, each.flops, each.seconds = nil, nil, 0, 0, 0
+        by_key[key], list[#list + 1] = each, each
+      end
+      local entry = by_key[key]
+      entry.count, entry.flops = entry.count + operation.count, entry.flops + flops[index]
+      entry.seconds = entry.seconds + seconds[index]
+    end
+  end
+  return list
 end
 
 ---@return {line: string, what: string, count: integer}[]
@@ -143,6 +177,7 @@ function report.all(rates)
     world_size = size,
     rank = C.dt_rank(),
     collectives = collectives,
+    replicated = list_replicated(machine),
     assumptions = report.assumptions(),
     rates = rates,
     ranks = ranks,

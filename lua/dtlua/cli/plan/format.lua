@@ -92,6 +92,23 @@ local function add_collectives(lines, totals)
   add_table(lines, #totals > 0 and rows or {})
 end
 
+local function add_replicated(lines, list)
+  if #list == 0 then return end
+  local rows = { { "line", "in", "axis", "ranks", "calls", "kernels", "tensor" } }
+  local shown = {} -- the stages of a pipeline give equal rows
+  for _, each in ipairs(list) do
+    local cells = {
+      each.line, each.op, each.axis, tostring(each.ranks), ("%.0f"):format(each.count), duration(each.seconds),
+      ("%s%s %s to %s"):format(each.dtype, each.shape, each.from, each.to),
+    }
+    local text = table.concat(cells, "|")
+    rows[#rows + 1], shown[text] = not shown[text] and cells or nil, true
+  end
+  lines[#lines + 1] = "\nReplicated work. These ops gather a sharded tensor, so every rank of the axis runs the same "
+    .. "kernels."
+  add_table(lines, rows)
+end
+
 ---@param figures table
 ---@param collectives table[]
 ---@return string
@@ -109,6 +126,7 @@ function format.report(figures, collectives)
   }
   add_ranks(lines, figures)
   add_collectives(lines, collectives)
+  add_replicated(lines, figures.replicated)
   lines[#lines + 1] = #figures.assumptions == 0 and "\nNothing had to be assumed." or "\nAssumed:"
   for _, assumption in ipairs(figures.assumptions) do
     lines[#lines + 1] = ("  %s: %s%s"):format(assumption.line, assumption.what,
