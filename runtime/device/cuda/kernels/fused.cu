@@ -26,7 +26,9 @@ struct rotate_job {
     int64_t half[3]; /* to the other element of a pair */
     int64_t columns;
 
-    int64_t positions;
+    int64_t positions;         /* the rows of the table */
+    const int64_t *ids;        /* one for each row, or NULL */
+    const double *frequencies; /* or NULL */
     dt_divider pairs;
     dt_held held;
     attribute<int64_t> offset;
@@ -47,8 +49,10 @@ template <class M> __global__ void __launch_bounds__(BLOCK) tabulate_turns(JOB(r
     FOR_EACH_ITEM (item, job.positions * pairs) {
         int64_t time = item;
         int64_t pair = divide(time, job.pairs);
-        double angle = (double)(offset + global_run(job.held, time).lo) *
-                       dt_turn_frequency(theta, pair, pairs);
+        int64_t position = job.ids ? job.ids[time] : global_run(job.held, time).lo;
+        double frequency =
+            job.frequencies ? job.frequencies[pair] : dt_turn_frequency(theta, pair, pairs);
+        double angle = ((double)offset + (double)position) * frequency;
         M *turns = (M *)job.data[TURNS] + 2 * pairs * time;
         double sine;
         double cosine;
@@ -151,8 +155,17 @@ char *data_of(const dt_array *array) {
 
 } // namespace
 
-static bool has_default_turns(const dt_launch *work) {
-    return !dt_launch_input(work, 4) && !dt_launch_input(work, 5);
+/* Gives an optional operand as dense values of a dtype, or NULL. */
+template <class T>
+static dt_status stage_input(scratch *memory, const dt_array *given, dt_dtype dtype,
+                             const T **values) {
+    *values = nullptr;
+    if (given) {
+        dt_array dense = *given;
+        DT_TRY(dt_scratch_stage(memory, &dense, dtype));
+        *values = (const T *)dense.data;
+    }
+    return DT_OK;
 }
 
 /* x, offset, theta, inverse, position_ids, frequencies */
@@ -163,7 +176,11 @@ static dt_status rope(dt_launch *work) {
     int64_t pairs = in->shape[last] / 2;
     scratch memory;
     rotate_job job;
-    job.positions = in->shape[last - 1];
+    const dt_array *ids = dt_launch_input(work, 4);
+    int64_t lists = ids && ids->ndim == 2 ? ids->shape[0] : 1;
+    job.positions = lists * in->shape[last - 1];
+    DT_TRY(stage_input(&memory, ids, DT_INT64, &job.ids));
+    DT_TRY(stage_input(&memory, dt_launch_input(work, 5), DT_FLOAT64, &job.frequencies));
     job.pairs = dt_make_divider(pairs);
     DT_TRY(job.offset.init(&memory, work, 1, work->numbers[1].integer));
     DT_TRY(job.theta.init(&memory, work, 2, dt_scalar_real(work->numbers[2])));
@@ -171,6 +188,7 @@ static dt_status rope(dt_launch *work) {
     DT_TRY(dt_held_init(&job.held, &memory, work->pieces[0], last - 1));
 
     dt_array turns = {nullptr, dt_math_dtype(in->dtype), in->ndim, false, {}, {}};
+    turns.stride[0] = lists > 1 ? 2 * pairs * in->shape[last - 1] : 0;
     turns.stride[last - 1] = 2 * pairs;
     turns.stride[last] = 1;
     DT_TRY(dt_scratch_take(&memory, job.positions * byte_stride(&turns, last - 1), &turns.data));
@@ -210,4 +228,4 @@ dt_status dt_cuda_update(const dt_update *rule, const dt_array *weights, const d
     return launch_items("update", kernel, dt_ceil_div(job.numel, W), job);
 }
 
-DT_FAST_KERNEL(cuda, rope, rope, has_default_turns, 0)
+DT_FAST_KERNEL(cuda, rope, rope, dt_accept_any, 0)
