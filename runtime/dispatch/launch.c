@@ -187,11 +187,18 @@ double dt_work_flops(const dt_work *work, const dt_piece *pieces) {
         dt_array *array =
             i < 0 ? &u.launch.results[i + packed->op->result_count] : &u.launch.inputs[i];
         if (i < 0 || (packed->tensors >> i & 1)) {
+            if (i >= 0) {
+                u.launch.pieces[i] = pieces;
+            }
             array->ndim = (int16_t)pieces->ndim;
             memcpy(array->shape, (pieces++)->shape, sizeof array->shape);
         }
     }
     return packed->op->flops(&u.launch);
+}
+
+bool dt_work_is_positional(const dt_work *work) {
+    return work->run == run && ((const packed_call *)work->details)->op->positional;
 }
 
 uint64_t dt_work_hash_attributes(const dt_work *work) {
@@ -243,7 +250,7 @@ dt_status dt_launch_primitive(const dt_call *call, const dt_decision *decision,
     int count = op->result_count;
     dt_work work = {DT_WORK_KERNEL, op->name, run, .writes = (uint16_t)((1U << count) - 1),
                     .details = &packed};
-    work.reads = (uint16_t)~work.writes;
+    work.reads = (uint16_t)(~work.writes | decision->in_place);
     memcpy((void *)work.tensors, (const void *)results, (size_t)count * sizeof(dt_tensor *));
     int64_t *words = packed.words;
     for (int i = 0; i < call->count; i++) {

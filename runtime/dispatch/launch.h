@@ -13,6 +13,9 @@ dt_status dt_launch_primitive(const dt_call *call, const dt_decision *decision,
 /* The FLOPs of any work on a rank whose pieces of its tensors are those listed. */
 double dt_work_flops(const dt_work *work, const dt_piece *pieces);
 
+/* Whether those may differ between ranks whose pieces have the same shapes. */
+bool dt_work_is_positional(const dt_work *work);
+
 /* A hash of the numbers and lists that a primitive's work was given; 0 for other work. */
 uint64_t dt_work_hash_attributes(const dt_work *work);
 

@@ -45,6 +45,11 @@ static bool is_value(const folding *f, const dt_view *view) {
            dt_view_is_whole(f->program, view);
 }
 
+/* A ring holds two pieces at a time. If backward used forward's hops again, it would hold all. */
+static bool is_hop(const dt_instruction *transfer) {
+    return !dt_waits(transfer) && transfer->views[0].spec->mesh != transfer->views[1].spec->mesh;
+}
+
 static bool is_written_since(const folding *f, int32_t buffer, int64_t index) {
     bool outside = f->program->buffers.items[buffer].role >= DT_BOUND;
     return (outside ? f->outside_writer : f->uses[buffer].writer) > index;
@@ -213,7 +218,7 @@ static dt_status fold_forwards(folding *f, int64_t count) {
             reuse(f, index);
         }
         if (instruction->work.run && instruction->work.kind == DT_WORK_TRANSFER &&
-            is_value(f, &instruction->views[0])) {
+            !is_hop(instruction) && is_value(f, &instruction->views[0])) {
             DT_TRY(note_transfer(f, index));
         }
         for (int i = 0; i < DT_WORK_TENSORS; i++) {

@@ -128,12 +128,33 @@ dt_status dt_dry_run_map_mesh(const dt_mesh *mesh, const int32_t *counterparts) 
     return DT_OK;
 }
 
-int dt_dry_run_position(const dt_mesh *mesh, int32_t rank) {
-    for (int64_t i = 0; mesh && i < mappings.count; i++) {
-        if (mappings.items[i].mesh == mesh) {
-            int32_t counterpart = mappings.items[i].counterparts[rank];
-            return counterpart < 0 ? -1 : mesh->positions[counterpart];
+static bool has_same_ranks(const dt_mesh *a, const dt_mesh *b) {
+    bool same = a->size == b->size;
+    for (int position = 0; same && position < a->size; position++) {
+        same = b->positions[a->ranks[position]] >= 0;
+    }
+    return same;
+}
+
+/* An op may rearrange a mesh's ranks, as ring attention does. Other ranks then do so with theirs.
+ */
+static const mesh_mapping *find_mapping(const dt_mesh *mesh) {
+    const mesh_mapping *end = mappings.items + mappings.count;
+    for (const mesh_mapping *own = mappings.items; own < end; own++) {
+        if (own->mesh == mesh) {
+            return own;
         }
     }
-    return mesh ? mesh->positions[rank] : 0;
+    for (const mesh_mapping *other = mappings.items; other < end; other++) {
+        if (has_same_ranks(other->mesh, mesh)) {
+            return other;
+        }
+    }
+    return NULL;
+}
+
+int dt_dry_run_position(const dt_mesh *mesh, int32_t rank) {
+    const mesh_mapping *mapping = mesh && mappings.count ? find_mapping(mesh) : NULL;
+    rank = mapping ? mapping->counterparts[rank] : rank;
+    return !mesh ? 0 : rank < 0 ? -1 : mesh->positions[rank];
 }

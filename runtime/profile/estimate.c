@@ -8,27 +8,6 @@
 #include "profile/dry_run.h"
 #include "reshard/route.h"
 
-/* A rank's piece, of which only the shape and the count of elements are kept. */
-static dt_status measure(const dt_spec *spec, int32_t rank, dt_piece *result) {
-    dt_piece piece;
-    dt_status status = dt_piece_init(&piece, spec, dt_dry_run_position(spec->mesh, rank));
-    *result = (dt_piece){.ndim = piece.ndim, .numel = piece.numel};
-    memcpy(result->shape, piece.shape, (size_t)piece.ndim * sizeof *piece.shape);
-    dt_piece_destroy(&piece);
-    return status;
-}
-
-static dt_status hash_pieces(const dt_ir *graph, int32_t rank, uint64_t *hash) {
-    for (int64_t i = 0; i < graph->operations.count; i++) {
-        if (graph->operations.items[i]->kind == DT_IR_ALLOCATE) {
-            dt_piece piece;
-            DT_TRY(measure(graph->operations.items[i]->views->spec, rank, &piece));
-            *hash = dt_hash(piece.shape, sizeof piece.shape, *hash + (piece.numel > 0));
-        }
-    }
-    return DT_OK;
-}
-
 /* What one node of an operation costs a rank. */
 typedef struct price {
     double growth; /* of its memory, in bytes */
@@ -45,19 +24,49 @@ static dt_status find_price(const dt_ir_operation *operation, const dt_rates *ra
     dt_piece pieces[DT_WORK_TENSORS];
     int count = 0;
     double bytes = 0;
-    for (int i = 0; (is_kernel || is_memory) && i < operation->view_count; i++) {
+    dt_status status = DT_OK;
+    for (int i = 0; status == DT_OK && (is_kernel || is_memory) && i < operation->view_count; i++) {
         const dt_spec *spec = operation->views[i].spec;
         if (spec) {
-            DT_TRY(measure(spec, rank, &pieces[count]));
+            status = dt_piece_init(&pieces[count], spec, dt_dry_run_position(spec->mesh, rank));
             bytes += (double)pieces[count++].numel * dt_dtype_size(spec->dtype);
         }
     }
     *result = (price){.growth = !is_memory ? 0 : operation->kind == DT_IR_FREE ? -bytes : bytes};
-    if (is_kernel && count > 0 && pieces->numel > 0) {
+    if (status == DT_OK && is_kernel && count > 0 && pieces->numel > 0) {
         dt_work work = dt_ir_work(operation);
         result->flops = dt_work_flops(&work, pieces);
         result->bytes = bytes;
         result->seconds = dt_cost_kernel(rates, result->flops, bytes);
+    }
+    while (count > 0) {
+        dt_piece_destroy(&pieces[--count]);
+    }
+    return status;
+}
+
+static dt_status hash_piece(const dt_spec *spec, int32_t rank, uint64_t *hash) {
+    dt_piece piece;
+    dt_status status = dt_piece_init(&piece, spec, dt_dry_run_position(spec->mesh, rank));
+    *hash =
+        dt_hash(piece.shape, (size_t)piece.ndim * sizeof *piece.shape, *hash + (piece.numel > 0));
+    dt_piece_destroy(&piece);
+    return status;
+}
+
+/* Ranks with one hash are of one class. */
+static dt_status hash_rank(const dt_ir *graph, const dt_rates *rates, int32_t rank,
+                           uint64_t *hash) {
+    for (int64_t i = 0; i < graph->operations.count; i++) {
+        const dt_ir_operation *operation = graph->operations.items[i];
+        dt_work work = operation->kind == DT_IR_WORK ? dt_ir_work(operation) : (dt_work){0};
+        if (operation->kind == DT_IR_ALLOCATE) {
+            DT_TRY(hash_piece(operation->views->spec, rank, hash));
+        } else if (dt_work_is_positional(&work)) {
+            price own;
+            DT_TRY(find_price(operation, rates, rank, &own));
+            *hash = dt_hash(&own.flops, sizeof own.flops, *hash);
+        }
     }
     return DT_OK;
 }
@@ -107,7 +116,7 @@ dt_status dt_estimate_kernels(const dt_ir *graph, const dt_late_state *late, con
     uint64_t *hashes = calloc((size_t)dt_world.size, sizeof *hashes);
     dt_status status = hashes ? DT_OK : dt_no_memory();
     for (int32_t rank = 0; status == DT_OK && rank < dt_world.size; rank++) {
-        status = hash_pieces(graph, rank, &hashes[rank]);
+        status = hash_rank(graph, rates, rank, &hashes[rank]);
         int32_t like = 0;
         while (hashes[like] != hashes[rank]) {
             like++;

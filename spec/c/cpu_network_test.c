@@ -212,7 +212,9 @@ static void check_attention(dt_dtype dtype, heads z, bool causal, layout how) {
         set(&mask, i, dt_real(-INFINITY));
     }
     bool masked = random_below(2);
-    SUCCEEDS(run_attention(cpu, &out, &q, &k, &v, masked ? &mask : NULL, 0.3, causal));
+    dt_array lse = new_array(dt_math_dtype(dtype), (shape){4, {z.b, z.h, z.t, 2}}, DENSE);
+    SUCCEEDS(
+        run_attention(cpu, (dt_array[]){out, lse}, &q, &k, &v, masked ? &mask : NULL, 0.3, causal));
     const dt_scalar *queries = unpacked(&q);
     const dt_scalar *keys = unpacked(&k);
     const dt_scalar *values = unpacked(&v);
@@ -288,21 +290,23 @@ static void check_attention_backward(dt_dtype dtype, heads z, bool causal, layou
     dt_array grad = filled_array(dtype, (shape){4, {z.b, z.h, z.t, z.e}}, how, plain_value);
     dt_dtype math = dt_math_dtype(dtype);
     dt_array grads[] = {new_array(math, (shape){4, {z.b, z.h, z.t, z.d}}, DENSE),
-                        new_array(math, (shape){4, {z.b, z.h, z.s, z.d}}, DENSE),
-                        new_array(math, (shape){4, {z.b, z.h, z.s, z.e}}, DENSE)};
-    SUCCEEDS(run_attention_backward(cpu, grads, &grad, &q, &k, &v, 0.3, causal));
+                        new_array(math, (shape){4, {z.b, z.g, z.s, z.d}}, DENSE),
+                        new_array(math, (shape){4, {z.b, z.g, z.s, z.e}}, DENSE)};
+    dt_array results[] = {new_array(math, (shape){4, {z.b, z.h, z.t, z.e}}, DENSE),
+                          new_array(math, (shape){4, {z.b, z.h, z.t, 2}}, DENSE)};
+    SUCCEEDS(run_attention_backward(cpu, grads, results, &grad, &q, &k, &v, 0.3, causal));
     const dt_scalar *in[] = {unpacked(&q), unpacked(&k), unpacked(&v), unpacked(&grad)};
     double *sums[3];
     for (int i = 0; i < 3; i++) {
         sums[i] = live_arrays[live_count++] = calloc((size_t)numel(&grads[i]), sizeof(double));
     }
     for (int64_t row = 0; row < z.b * z.h * z.t; row++) {
-        int64_t own = row / z.t * z.s;
         int64_t shared = row / z.t / (z.h / z.g) * z.s;
-        derive_query(z, causal ? row % z.t + 1 + z.s - z.t : z.s,
-                     (const dt_scalar *[]){in[0] + row * z.d, in[1] + shared * z.d,
-                                           in[2] + shared * z.e, in[3] + row * z.e},
-                     (double *[]){sums[0] + row * z.d, sums[1] + own * z.d, sums[2] + own * z.e});
+        derive_query(
+            z, causal ? row % z.t + 1 + z.s - z.t : z.s,
+            (const dt_scalar *[]){in[0] + row * z.d, in[1] + shared * z.d, in[2] + shared * z.e,
+                                  in[3] + row * z.e},
+            (double *[]){sums[0] + row * z.d, sums[1] + shared * z.d, sums[2] + shared * z.e});
     }
     for (int i = 0; i < 3; i++) {
         for (int64_t j = 0; j < numel(&grads[i]); j++) {

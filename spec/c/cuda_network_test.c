@@ -175,16 +175,19 @@ static void check_attention(dt_dtype dtype, int64_t batches, int64_t groups, int
     dt_array v = input(dtype, (shape){4, {batches, groups, keys, width}}, plain_value);
     dt_array mask = input(random_below(2) ? DT_BOOL : PICK(float_dtypes),
                           (shape){4, {batches, heads, queries, keys}}, mask_value);
-    dt_array out = new_array(dtype, (shape){4, {batches, heads, queries, width}}, DENSE);
+    dt_array results[] = {
+        new_array(dtype, (shape){4, {batches, heads, queries, width}}, DENSE),
+        new_array(dt_math_dtype(dtype), (shape){4, {batches, heads, queries, 2}}, DENSE)};
     bool masked = random_below(2);
     bool causal = random_below(2);
     for (int64_t key = 0; key < keys && queries > 1; key++) { /* the first query sees nothing */
         set(&mask, key, dt_real(mask.dtype == DT_BOOL ? 0 : -INFINITY));
     }
     double scale = 4 / sqrt((double)depth + 1);
-    RUN_ON_EACH_SIDE(run_attention(device, on(&out), on(&q), on(&k), on(&v),
+    RUN_ON_EACH_SIDE(run_attention(device, all_on(results, 2), on(&q), on(&k), on(&v),
                                    masked ? on(&mask) : NULL, scale, causal));
-    agree("attention", &out, 100 * math_epsilon(dtype), 0);
+    agree("attention", &results[0], 100 * math_epsilon(dtype), 0);
+    agree("attention's logsumexp", &results[1], 400 * math_epsilon(dtype), 0);
     end_case();
 }
 
@@ -218,11 +221,13 @@ static void check_attention_backward(dt_dtype dtype, int64_t batches, int64_t gr
     dt_array grad = input(dtype, (shape){4, {batches, heads, queries, width}}, plain_value);
     dt_dtype math = dt_math_dtype(dtype);
     dt_array grads[] = {new_array(math, (shape){4, {batches, heads, queries, depth}}, DENSE),
-                        new_array(math, (shape){4, {batches, heads, keys, depth}}, DENSE),
-                        new_array(math, (shape){4, {batches, heads, keys, width}}, DENSE)};
+                        new_array(math, (shape){4, {batches, groups, keys, depth}}, DENSE),
+                        new_array(math, (shape){4, {batches, groups, keys, width}}, DENSE)};
+    dt_array results[] = {new_array(math, (shape){4, {batches, heads, queries, width}}, DENSE),
+                          new_array(math, (shape){4, {batches, heads, queries, 2}}, DENSE)};
     double scale = 4 / sqrt((double)depth + 1);
-    RUN_ON_EACH_SIDE(run_attention_backward(device, all_on(grads, 3), on(&grad), on(&q), on(&k),
-                                            on(&v), scale, causal));
+    RUN_ON_EACH_SIDE(run_attention_backward(device, all_on(grads, 3), all_on(results, 2), on(&grad),
+                                            on(&q), on(&k), on(&v), scale, causal));
     for (int i = 0; i < 3; i++) {
         agree("attention's gradient", &grads[i], 200 * math_epsilon(dtype), 0);
     }

@@ -61,9 +61,10 @@ static dt_array as_one_head(const dt_array *array) {
 
 static void check_attention(void) {
     dt_array out = new_array(DT_BFLOAT16, (shape){4, {1, 1, ROWS, COLUMNS}}, DENSE);
+    dt_array results[] = {out, new_array(DT_FLOAT32, (shape){4, {1, 1, ROWS, 2}}, DENSE)};
     dt_array heads[] = {as_one_head(&far_rows), as_one_head(&far_rows), as_one_head(&near_rows)};
-    RUN_ON_EACH_SIDE(run_attention(device, on(&out), &heads[side], &heads[side], &heads[side], NULL,
-                                   0.2, false));
+    RUN_ON_EACH_SIDE(run_attention(device, all_on(results, 2), &heads[side], &heads[side],
+                                   &heads[side], NULL, 0.2, false));
     agree("attention", &out, 1e-5, 0);
 }
 

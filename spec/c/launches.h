@@ -4,12 +4,13 @@
 
 #include <string.h>
 
-#include "device/launch.h"
+#include "device/attention.h"
 
 /* An argument for each parameter: an array, or else a number. */
 typedef struct argument {
     const dt_array *array;
     dt_scalar number;
+    const dt_piece *piece; /* of the array, if it has one of its own */
 } argument;
 
 #define ARRAY(value) \
@@ -30,7 +31,7 @@ static inline dt_status launch_on(const dt_device *on, const char *op, const dt_
         launch.numbers[i] = i < count ? arguments[i].number : (dt_scalar){.kind = DT_KIND_NONE};
         if (i < count && arguments[i].array) {
             launch.inputs[i] = *arguments[i].array;
-            launch.pieces[i] = piece ? piece : &unused;
+            launch.pieces[i] = arguments[i].piece ? arguments[i].piece : piece ? piece : &unused;
         }
     }
     const dt_fast_kernel *kernel = *on->fast_kernels;
@@ -71,19 +72,41 @@ static inline dt_status run_rotate(const dt_device *on, const dt_array *out, con
     return LAUNCH("rope", out, 1, piece, ARRAY(in), WHOLE(offset), NUMBER(theta), WHOLE(inverse));
 }
 
-static inline dt_status run_attention(const dt_device *on, const dt_array *out, const dt_array *q,
-                                      const dt_array *k, const dt_array *v, const dt_array *mask,
-                                      double scale, bool causal) {
-    return LAUNCH("attention", out, 1, NULL, ARRAY(q), ARRAY(k), ARRAY(v), ARRAY(mask),
-                  WHOLE(causal), NUMBER(scale));
+/* The piece of an array that is not cut. */
+static inline const dt_piece *uncut_piece(dt_piece *piece, const dt_array *array) {
+    memset(piece, 0, sizeof *piece);
+    piece->ndim = array->ndim;
+    for (int d = 0; d < array->ndim; d++) {
+        piece->global[d] = piece->shape[d] = piece->single[d].hi = array->shape[d];
+        piece->count[d] = array->shape[d] > 0;
+        piece->ranges[d] = &piece->single[d];
+    }
+    return piece;
 }
 
+#define NOTHING \
+    { .number.kind = DT_KIND_NONE }
+#define HELD(value) \
+    { .array = (value), .piece = uncut_piece(&(dt_piece){0}, value) }
+#define ATTENTION_ARGUMENTS(mask)                              \
+    HELD(q), HELD(k), ARRAY(v), ARRAY(mask), NOTHING, NOTHING, \
+        WHOLE(causal ? DT_ENDLESS_WINDOW : 0), NUMBER(scale), NOTHING, NUMBER(0)
+
+/* `results` are the out and the lse. */
+static inline dt_status run_attention(const dt_device *on, const dt_array results[2],
+                                      const dt_array *q, const dt_array *k, const dt_array *v,
+                                      const dt_array *mask, double scale, bool causal) {
+    return LAUNCH("attention_forward", results, 2, NULL, ATTENTION_ARGUMENTS(mask));
+}
+
+/* It runs forward first, into `results`. */
 static inline dt_status run_attention_backward(const dt_device *on, const dt_array grads[3],
-                                               const dt_array *grad, const dt_array *q,
-                                               const dt_array *k, const dt_array *v, double scale,
-                                               bool causal) {
-    return LAUNCH("attention_backward", grads, 3, NULL, ARRAY(q), ARRAY(k), ARRAY(v), ARRAY(grad),
-                  WHOLE(causal), NUMBER(scale));
+                                               const dt_array results[2], const dt_array *grad,
+                                               const dt_array *q, const dt_array *k,
+                                               const dt_array *v, double scale, bool causal) {
+    DT_TRY(run_attention(on, results, q, k, v, NULL, scale, causal));
+    return LAUNCH("attention_backward", grads, 3, NULL, ATTENTION_ARGUMENTS(NULL), ARRAY(grad),
+                  ARRAY(&results[0]), ARRAY(&results[1]));
 }
 
 #endif

@@ -223,6 +223,10 @@ describe("a pipeline's inputs", function()
       run(by_time, square, microbatches)
       run(function(h, mask) return attend(h, mask:reshape { h:size(0), 1, 1, 4 }) end, square, microbatches)
       run(function(h, w) return h * w:reshape { -1, 1, 1 } end, vector, microbatches)
+      run(function(h, ids)
+        h = h:unsqueeze(1)
+        return dt.attention(h, h, h, { documents = ids }):squeeze(1)
+      end, square:gt(0):to("int64"), microbatches)
     end
   end)
 

@@ -31,15 +31,19 @@ describe("the fast kernels", function()
     assert.same(names, fallback:names())
     for _, name in ipairs(names) do
       local slack = name:find "^index_copy" and 0 or 8
-      local expected, actual = arrays.from_tensor(fallback:read(name)), arrays.from_tensor(fast:read(name))
-      local problem = arrays.difference(expected, actual, slack)
+      local expected, actual = fallback:read(name), fast:read(name)
+      if name:find "attention float16" then -- its float32 gradients come from its result, which is rounded
+        expected, actual, slack = expected:to("float16"), actual:to("float16"), 1
+      end
+      local problem = arrays.difference(arrays.from_tensor(expected), arrays.from_tensor(actual), slack)
       problems[#problems + 1] = problem and name .. ": " .. problem
     end
     assert.same({}, problems)
   end)
 
   it("are all among those calls", function()
-    assert.equal("attention attention_backward index_copy layer_norm norm_backward rms_norm rope whole_softmax\n",
+    assert.equal(
+      "attention_backward attention_forward index_copy layer_norm norm_backward rms_norm rope whole_softmax\n",
       files.shell("grep -rhoP %s %s | LC_ALL=C sort -u | xargs", [[^DT_FAST_KERNEL\(\w+, \K\w+]],
         job.root .. "/runtime"))
   end)
@@ -117,7 +121,7 @@ describe("dt_apply_with", function()
     local arguments = op_case.arguments_with(case, tensors_of(case))
     local values = ok and values_of(row, arguments)
     if not values then return false end
-    local count = op_case.is_in_place(case) and 0 or #row.results
+    local count = op_case.is_in_place(case) and 0 or row.request and #expected or #row.results
     local results = ffi.new("dt_handle[2]", arguments[1].__handle or 0)
     dt.manual_seed(7)
     native.check(C.dt_apply_with(case.op, ffi.new("dt_value[?]", #values, values), #values, results, count), case.name)

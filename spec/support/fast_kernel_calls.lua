@@ -19,6 +19,12 @@ local CALLS = {
   end,
   attention = function(x, y) return dt.attention(x, y:slice(1, 0, 2), y:slice(1, 2, 4), {causal = true}) end,
   masked_attention = function(x, y) return dt.attention(x, y, y, {mask = y[{0, 0}]:gt(0.5), scale = 0.3}) end,
+  packed_attention = function(x, y)
+    local documents = dt.tensor({{0, 0, 1, 1, 1, 1}}, {dtype = "int64", placements = {R}})
+    local options = {window = 3, documents = documents, dropout_p = 0.25, return_lse = true}
+    local out, lse = dt.attention(x, y:slice(1, 0, 1), y:slice(1, 1, 2), options)
+    return out + lse:unsqueeze(3)
+  end,
   cached_attention = function(x, y)
     return dt.attention(x, y, y * 2, {causal = true, length = whole(4), scale = dt.tensor(0.25)})
   end,

@@ -56,8 +56,9 @@ local function add_function(lines, row, name, text)
     add(lines, "---@param options? %s", options_class(row))
     names[#names + 1] = "options"
   end
-  for _, result in ipairs(row.results) do
-    add(lines, "---@return dt.Tensor%s", result == "" and "" or " " .. result)
+  for i, result in ipairs(row.results) do
+    local condition = i == #row.results and row.request and " only with " .. row.request or ""
+    add(lines, "---@return dt.Tensor%s%s", result == "" and "" or " " .. result, condition)
   end
   add(lines, "function %s(%s) end", name:find(".", 1, true) and name or "ops." .. name, table.concat(names, ", "))
 end

@@ -76,6 +76,11 @@ local next_result, pointer, slots, type = handles.next_result, row.pointer, call
   for i = 2, #row.results do
     results[i] = ("(next_result(%d))"):format(i - 1)
   end
+  for _, parameter in ipairs(row.parameters) do
+    if parameter.name == row.request then
+      add(lines, "  if not %s then return %s end", variable(parameter), table.concat(results, ", ", 1, #results - 1))
+    end
+  end
   add(lines, "  return %s\nend", joined(results))
   return table.concat(lines, "\n")
 end

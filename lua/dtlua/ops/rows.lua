@@ -88,6 +88,7 @@ function rows.find(name)
     end
     for i = 1, info.result_count do
       row.results[i] = text(info.results[i - 1].name) or ""
+      row.request = text(info.results[i - 1].requested_by)
     end
     known[name] = row
   end

@@ -1,287 +1,443 @@
-/* Attention, a band of queries at a time, so that only that band's scores exist.
+/* Attention, a tile of scores at a time, so that a thread's work stays in its caches.
  *
- * A band is two products with a softmax between them. In decoding it has few rows, and the
- * products read the cached keys and values where they lie. Backward makes each band's weights
- * again, and then takes four more products. */
-#include <math.h>
+ * Forward takes two products for a tile, with an online softmax between them: a query's results so
+ * far are relative to its largest score so far, and are scaled down when a larger one comes. In
+ * decoding a tile has few rows, and the products read the cached keys and values where they lie.
+ * Backward makes each tile's weights again from the logsumexp, and takes five products. */
 #include <string.h>
 
-#include "device/attention.h"
+#include "device/cpu/attention_tiles.h"
 #include "device/cpu/cpu.h"
+#include "device/cpu/kernels.h"
 #include "device/cpu/product.h"
 #include "device/cpu/threads.h"
-#include "device/cpu/walk.h"
 
 enum {
-    TALLEST_BAND = 128,
-    SHORTEST_BAND = 16,
+    TILE_SCORES = DT_TALLEST_BAND * 256,
+    BACKWARD_BAND = 126, /* with more terms, a transposed product would go to OpenBLAS */
+    BACKWARD_SCORES = BACKWARD_BAND * 192,
     SHORTEST_CAUSAL_BAND = 32,
-    BAND_SCORES = 1 << 17, /* bands shrink towards this many scores as the keys grow */
-    WHOLE_VECTORS = 16     /* a row with a multiple of this many scores has no ragged end */
+    FEW_ROWS = 16, /* for these, converting a half type's keys costs more than it saves */
+    PADDING = 16   /* a row of scores is written in whole vectors */
 };
 
 typedef struct attention_job {
-    dt_array out, q, mask; /* mask.data is NULL if there is none */
-    const dt_array *k;
-    const dt_array *v;
-    const dt_array *grads; /* in backward, where `out` is the result's gradient */
+    dt_attention given;
+    dt_array *out, *lse;
+    const dt_array *grad;  /* these three only in backward */
+    const dt_array *grads; /* of q, k and v */
+    bool accumulates;
     dt_dtype math;
-    double scale;
-    bool causal;
-    int64_t height; /* of a band */
-    int64_t bands;  /* per head */
-    char *scratch;  /* for each thread, a band's scores and then its results or their gradients */
-    size_t scratch_bytes;
+    int64_t depth, value_width;
+    int64_t height, width; /* of a tile */
+    int64_t bands;         /* per head */
+    int64_t first_head;    /* that the running tasks count from */
+    dt_array sums[2];      /* each running task's gradients of k and v */
+    char *scratch;
+    size_t scratch_bytes; /* per thread */
 } attention_job;
 
-typedef struct band {
-    int64_t batch, head, group;
-    int64_t first, rows; /* its queries */
-    int64_t keys;        /* that the last of them sees */
-    dt_matrix scores;
-    char *spare; /* the rest of the scratch */
-    char *workspace;
-} band;
+/* A thread at work on a band. Its matrices are in the math dtype. */
+typedef struct worker {
+    const attention_job *job;
+    const dt_attention_kernels *kernels;
+    int thread;
+    dt_band band;
+    dt_tile tile;
+    dt_matrix q;       /* scaled */
+    dt_matrix results; /* or in backward, their gradients */
+    dt_matrix scores, slopes;
+    dt_matrix of_q;         /* not yet scaled */
+    dt_matrix keys, values; /* room for converting a tile's */
+    dt_matrix k, v;         /* the head's */
+    dt_matrix lse;
+    double usual[DT_TALLEST_BAND]; /* each row's result times its gradient */
+} worker;
 
 static const dt_matrix none;
 
-static dt_matrix head_of(const dt_array *array, int64_t batch, int64_t head) {
-    int64_t offset = batch * array->stride[0] + head * array->stride[1];
-    return (dt_matrix){(char *)array->data + offset * dt_dtype_size(array->dtype), array->dtype,
-                       array->stride[2], array->stride[3]};
+static size_t room_for(const attention_job *job, int64_t rows, int64_t columns) {
+    return (size_t)dt_ceil_div(rows * columns * dt_dtype_size(job->math), 64) * 64;
 }
 
-static dt_matrix rows_of(const dt_array *array, const band *b) {
-    return dt_matrix_from(head_of(array, b->batch, b->head), b->first, 0);
+static dt_matrix take_matrix(const attention_job *job, size_t *used, int64_t rows,
+                             int64_t columns) {
+    dt_matrix matrix = {job->scratch ? job->scratch + *used : NULL, job->math, columns, 1};
+    *used += room_for(job, rows, columns);
+    return matrix;
 }
 
-static int64_t visible_keys(const attention_job *job, int64_t query) {
-    int64_t keys = job->k->shape[2];
-    return job->causal ? dt_max(query + 1 + keys - job->q.shape[2], 0) : keys;
+static bool converts_keys(const attention_job *job) {
+    return job->given.k->dtype != job->math && job->height > FEW_ROWS;
+}
+
+/* Gives where the thread's scratch ends. */
+static size_t share_scratch(const attention_job *job, int thread, worker *w) {
+    size_t used = (size_t)thread * job->scratch_bytes;
+    int64_t pitch = dt_ceil_div(job->width, PADDING) * PADDING + PADDING;
+    int64_t converted = converts_keys(job) ? job->width : 0;
+    bool hides = job->given.mask || job->given.documents;
+    w->q = take_matrix(job, &used, job->height, job->depth);
+    w->results = take_matrix(job, &used, job->height + 1, job->value_width);
+    w->scores = take_matrix(job, &used, job->height, pitch);
+    w->slopes = take_matrix(job, &used, job->grad ? job->height : 0, pitch);
+    w->of_q = take_matrix(job, &used, job->grad ? job->height : 0, job->depth);
+    w->keys = take_matrix(job, &used, converted, job->depth);
+    w->values = take_matrix(job, &used, converted, job->value_width);
+    w->band.allowed = (uint8_t *)take_matrix(job, &used, hides * job->height, pitch / 4).data;
+    return used;
+}
+
+static void *row_of(dt_matrix matrix, int64_t row) {
+    return dt_matrix_from(matrix, row, 0).data;
+}
+
+static void clear(dt_matrix matrix, int64_t count) {
+    if (count > 0) {
+        memset(matrix.data, 0, (size_t)(count * dt_dtype_size(matrix.dtype)));
+    }
 }
 
 /* `head` counts through all batches. */
-static band band_at(const attention_job *job, int thread, int64_t head, int64_t number) {
-    int64_t heads = job->q.shape[1];
-    band b = {.batch = head / heads,
-              .head = head % heads,
-              .group = head % heads / (heads / job->k->shape[1]),
-              .first = number * job->height,
-              .workspace = dt_cpu_workspace(thread)};
-    b.rows = dt_min(job->height, job->q.shape[2] - b.first);
-    b.keys = visible_keys(job, b.first + b.rows - 1);
-    b.scores =
-        (dt_matrix){job->scratch + (size_t)thread * job->scratch_bytes, job->math, b.keys, 1};
-    b.spare = dt_matrix_from(b.scores, b.rows, 0).data;
-    return b;
+static void start_band(worker *w, const attention_job *job, int thread, int64_t head,
+                       int64_t number) {
+    const dt_attention *given = &job->given;
+    int64_t heads = given->q->shape[1];
+    int64_t group = head % heads / (heads / given->k->shape[1]);
+    dt_band *band = &w->band;
+    w->job = job;
+    w->kernels = &dt_cpu_kernels.attention[job->math];
+    w->thread = thread;
+    share_scratch(job, thread, w);
+    band->job = given;
+    band->batch = head / heads;
+    band->head = head % heads;
+    band->first = number * job->height;
+    band->rows = dt_min(job->height, given->q->shape[2] - band->first);
+    band->width = job->width;
+    dt_band_start(band);
+    w->k = dt_head_of(given->k, band->batch, group);
+    w->v = dt_head_of(given->v, band->batch, group);
+    w->lse = dt_band_rows(band, job->lse);
+    dt_matrix_copy(w->q, dt_band_rows(band, given->q), band->rows, job->depth);
+    w->kernels->scale(w->q.data, band->rows * job->depth, given->scale);
 }
 
-/* ---- A band's weights ---- */
+/* ---- A tile ---- */
 
-static void scale_scores(const attention_job *job, const band *b) {
-    int64_t count = b->rows * b->keys;
-    dt_buffer factors;
-    dt_cpu_move(&factors, job->math, 1, &job->scale, DT_FLOAT64, 0, dt_min(count, DT_BLOCK));
-    for (int64_t i = 0; i < count; i += DT_BLOCK) {
-        char *block = dt_matrix_from(b->scores, 0, i).data;
-        dt_cpu_kernels.map[DT_FORMULA_mul][job->math](block, block, &factors, NULL,
-                                                      dt_min(DT_BLOCK, count - i));
+static int64_t span(dt_range range) {
+    return dt_max(range.hi - range.lo, 0);
+}
+
+static dt_matrix tile_rows(const worker *w, dt_matrix matrix) {
+    return dt_matrix_from(matrix, w->tile.rows.lo, 0);
+}
+
+static dt_matrix tile_keys(const worker *w, dt_matrix all, dt_matrix room) {
+    dt_matrix part = dt_matrix_from(all, w->tile.keys.lo, 0);
+    if (!converts_keys(w->job)) {
+        return part;
+    }
+    dt_matrix_copy(room, part, span(w->tile.keys), room.row_stride);
+    return room;
+}
+
+/* The tile's rows of `to` become its rows of `rows` times the transpose of `keys`. */
+static void multiply_pairs(const worker *w, dt_matrix to, dt_matrix rows, dt_matrix keys) {
+    dt_cpu_product(tile_rows(w, to), none, tile_rows(w, rows), dt_matrix_transposed(keys),
+                   span(w->tile.rows), span(w->tile.keys), rows.row_stride,
+                   dt_cpu_workspace(w->thread));
+}
+
+static void add_by_query(const worker *w, dt_matrix sums, dt_matrix weights, dt_matrix keys,
+                         int64_t columns) {
+    dt_cpu_product(tile_rows(w, sums), tile_rows(w, sums), tile_rows(w, weights), keys,
+                   span(w->tile.rows), columns, span(w->tile.keys), dt_cpu_workspace(w->thread));
+}
+
+static void *visible_part(const worker *w, dt_matrix scores, int64_t row) {
+    return dt_matrix_from(scores, row, w->tile.seen[row].lo - w->tile.keys.lo).data;
+}
+
+static void clear_hidden_ends(const worker *w, dt_matrix scores, int64_t row) {
+    dt_range keys = w->tile.keys;
+    dt_range seen = span(w->tile.seen[row]) ? w->tile.seen[row] : (dt_range){keys.hi, keys.hi};
+    clear(dt_matrix_from(scores, row, 0), seen.lo - keys.lo);
+    clear(dt_matrix_from(scores, row, seen.hi - keys.lo), keys.hi - seen.hi);
+}
+
+/* Gives the row's visible scores, with the mask applied. */
+static void *masked_scores(const worker *w, int64_t row) {
+    const dt_array *mask = w->job->given.mask;
+    dt_dtype math = w->job->math;
+    dt_range seen = w->tile.seen[row];
+    void *scores = visible_part(w, w->scores, row);
+    if (mask && mask->dtype != DT_BOOL) {
+        dt_buffer buffer;
+        dt_matrix part =
+            dt_matrix_from(dt_band_rows(&w->band, mask), row, seen.lo + w->tile.key_offset);
+        const void *terms =
+            dt_cpu_stage(&buffer, math, part.data, part.dtype, part.column_stride, span(seen));
+        dt_cpu_kernels.map[DT_FORMULA_add][math](scores, scores, terms, NULL, span(seen));
+    }
+    if (w->tile.allowed[row]) {
+        w->kernels->hide(scores, w->tile.allowed[row], span(seen));
+    }
+    return scores;
+}
+
+/* Dropout's random word for each visible score of a row, or NULL. */
+static const uint32_t *draw_words(const worker *w, int64_t row, uint32_t room[DT_BLOCK + 8]) {
+    const dt_attention *given = &w->job->given;
+    if (!given->stream) {
+        return NULL;
+    }
+    const uint64_t *state = given->stream->data;
+    const int64_t *sizes = given->queries->global;
+    uint64_t index = (uint64_t)(dt_piece_global_index(given->queries, 0, w->band.batch) * sizes[1] +
+                                dt_piece_global_index(given->queries, 1, w->band.head));
+    index = (index * (uint64_t)sizes[2] + (uint64_t)w->band.query[row]) *
+                (uint64_t)given->keys->global[2] +
+            (uint64_t)(w->tile.seen[row].lo + w->tile.key_offset);
+    dt_cpu_kernels.philox(room, state[0], state[1], index / 4,
+                          dt_ceil_div((int64_t)(index % 4) + span(w->tile.seen[row]), 4));
+    return room + index % 4;
+}
+
+static void drop(const worker *w, void *values, const uint32_t *words, int64_t count) {
+    double p = w->job->given.dropout;
+    if (words) {
+        w->kernels->drop(values, words, count, (float)p, dt_dropout_factor(p));
     }
 }
 
-/* `hidden` is a block full of -infinity. */
-static void apply_mask(dt_matrix scores, dt_matrix mask, int64_t count, const dt_buffer *hidden) {
-    dt_dtype math = scores.dtype;
-    dt_buffer buffer;
-    for (int64_t i = 0; i < count; i += DT_BLOCK) {
-        int64_t run = dt_min(DT_BLOCK, count - i);
-        char *block = dt_matrix_from(scores, 0, i).data;
-        const void *terms = dt_cpu_stage(&buffer, math, dt_matrix_from(mask, 0, i).data, mask.dtype,
-                                         mask.column_stride, run);
-        if (mask.dtype == DT_BOOL) {
-            dt_cpu_kernels.map[DT_FORMULA_where][math](block, terms, block, hidden, run);
-        } else {
-            dt_cpu_kernels.map[DT_FORMULA_add][math](block, block, terms, NULL, run);
-        }
-    }
+/* The work in this many pairs of a query and a key. */
+static int64_t cost_of(const attention_job *job, int64_t rows, int64_t keys) {
+    return (keys + 1) * (job->depth + job->value_width + 1) * (dt_dtype_size(job->math) + rows / 4);
 }
 
-/* How many of a row's scores take part in its softmax. */
-static int64_t padded_keys(const attention_job *job, const band *b, int64_t row) {
-    int64_t visible = visible_keys(job, b->first + row);
-    return dt_min(dt_ceil_div(visible, WHOLE_VECTORS) * WHOLE_VECTORS, b->keys);
-}
-
-/* All rows are masked before any is read again, so that no load waits for a narrower store. */
-static void hide_keys(const attention_job *job, const band *b) {
-    static const double minus_infinity = -INFINITY;
-    size_t size = (size_t)dt_dtype_size(job->math);
-    dt_buffer hidden;
-    dt_cpu_move(&hidden, job->math, 1, &minus_infinity, DT_FLOAT64, 0, dt_min(b->keys, DT_BLOCK));
-    for (int64_t row = 0; row < b->rows; row++) {
-        int64_t visible = visible_keys(job, b->first + row);
-        int64_t padded = padded_keys(job, b, row);
-        dt_matrix line = dt_matrix_from(b->scores, row, 0);
-        if (job->mask.data) {
-            apply_mask(line, dt_matrix_from(rows_of(&job->mask, b), row, 0), visible, &hidden);
-        }
-        memcpy(dt_matrix_from(line, 0, visible).data, &hidden, (size_t)(padded - visible) * size);
-        memset(dt_matrix_from(line, 0, padded).data, 0, (size_t)(b->keys - padded) * size);
-    }
-}
-
-static void weigh(const attention_job *job, const band *b) {
-    dt_cpu_product(b->scores, none, rows_of(&job->q, b),
-                   dt_matrix_transposed(head_of(job->k, b->batch, b->group)), b->rows, b->keys,
-                   job->q.shape[3], b->workspace);
-    scale_scores(job, b);
-    if (job->causal || job->mask.data) {
-        hide_keys(job, b);
-    }
-    for (int64_t row = 0; row < b->rows; row++) {
-        char *line = dt_matrix_from(b->scores, row, 0).data;
-        dt_cpu_kernels.softmax[job->math](line, line, padded_keys(job, b, row), false, true);
+static void for_each_tile(worker *w, void (*run)(const worker *w)) {
+    while (dt_band_next_tile(&w->band, &w->tile)) {
+        run(w);
+        dt_cpu_report_work(w->thread, cost_of(w->job, span(w->tile.rows), span(w->tile.keys)));
     }
 }
 
 /* ---- Sharing out the work ---- */
 
 /* Shorter bands skip more of what a causal mask hides, but copy the keys more often. */
-static void cut_bands(attention_job *job) {
-    int64_t keys = job->k->shape[2];
-    int64_t height = dt_max(BAND_SCORES / dt_max(keys, 1) / 16 * 16, SHORTEST_BAND);
-    if (job->causal) {
-        height = dt_min(height, dt_max(keys / 4 / 16 * 16, SHORTEST_CAUSAL_BAND));
+static attention_job job_of(dt_attention given, dt_array *out, dt_array *lse, int64_t height,
+                            int64_t scores) {
+    attention_job job = {given,
+                         out,
+                         lse,
+                         .math = lse->dtype,
+                         .depth = given.q->shape[3],
+                         .value_width = given.v->shape[3]};
+    int64_t keys = dt_keys_held(given.keys, (dt_range){0, given.sight.length}).hi;
+    if (given.sight.window) {
+        height = dt_min(
+            height, dt_max(dt_min(keys, given.sight.window) / 4 / 16 * 16, SHORTEST_CAUSAL_BAND));
     }
-    job->height = dt_min(dt_min(height, TALLEST_BAND), job->q.shape[2]);
-    job->bands = dt_ceil_div(job->q.shape[2], job->height);
+    job.height = dt_max(dt_min(height, given.q->shape[2]), 1);
+    job.bands = dt_ceil_div(given.q->shape[2], job.height);
+    job.width = dt_min(scores / job.height / PADDING * PADDING, dt_max(keys, 1));
+    if (given.mask || given.documents || given.stream || job.height > FEW_ROWS) {
+        job.width = dt_min(job.width, DT_BLOCK);
+    }
+    return job;
 }
 
-static int64_t band_cost(const attention_job *job) {
-    return (job->k->shape[2] + 1) * (job->q.shape[3] + job->out.shape[3]) *
-           (dt_dtype_size(job->math) + job->height / 4);
-}
-
-/* Each row of a band needs `spare` elements beside its scores. */
-static dt_status run(attention_job *job, dt_cpu_task *task, int64_t items, int64_t cost,
-                     int64_t spare) {
-    int64_t row_bytes = (job->k->shape[2] + spare) * dt_dtype_size(job->math);
-    job->scratch_bytes = (size_t)dt_ceil_div(job->height * row_bytes, 64) * 64;
-    size_t bytes = job->scratch_bytes * (size_t)dt_cpu_threads_for(items, cost);
-    void *scratch = NULL;
-    DT_TRY(dt_cpu_allocate(bytes, &scratch));
-    job->scratch = scratch;
-    dt_cpu_parallel(task, job, items, cost);
-    dt_cpu_release(scratch, bytes);
-    return DT_OK;
+static dt_status take_scratch(attention_job *job, int threads, size_t more, size_t *bytes) {
+    worker sample;
+    job->scratch_bytes = share_scratch(job, 0, &sample);
+    *bytes = job->scratch_bytes * (size_t)threads + more;
+    return dt_cpu_allocate(*bytes, (void **)&job->scratch);
 }
 
 /* ---- Forward ---- */
 
+static void attend_tile(const worker *w) {
+    const attention_job *job = w->job;
+    uint32_t room[DT_BLOCK + 8];
+    multiply_pairs(w, w->scores, w->q, tile_keys(w, w->k, w->keys));
+    for (int64_t row = w->tile.rows.lo; row < w->tile.rows.hi; row++) {
+        int64_t count = span(w->tile.seen[row]);
+        if (count > 0) {
+            void *scores = masked_scores(w, row);
+            w->kernels->weigh(scores, count, row_of(w->lse, row), row_of(w->results, row),
+                              job->value_width);
+            drop(w, scores, draw_words(w, row, room), count);
+        }
+        clear_hidden_ends(w, w->scores, row);
+    }
+    add_by_query(w, w->results, w->scores, tile_keys(w, w->v, w->values), job->value_width);
+}
+
 static void attend_bands(const void *context, int thread, int64_t begin, int64_t end) {
     const attention_job *job = context;
-    int64_t width = job->out.shape[3];
+    const double unseen[] = {dt_lowest_shift(job->math), 0};
+    worker w;
     for (int64_t item = begin; item < end; item++) {
-        band b = band_at(job, thread, item / job->bands, item % job->bands);
-        dt_matrix out = rows_of(&job->out, &b);
-        dt_matrix results =
-            out.dtype == job->math ? out : (dt_matrix){b.spare, job->math, width, 1};
-        if (b.keys > 0) {
-            weigh(job, &b);
+        start_band(&w, job, thread, item / job->bands, item % job->bands);
+        dt_matrix_copy(w.lse, (dt_matrix){(char *)unseen, DT_FLOAT64, 0, 1}, w.band.rows, 2);
+        clear(w.results, w.band.rows * job->value_width);
+        for_each_tile(&w, attend_tile);
+        for (int64_t row = 0; row < w.band.rows; row++) {
+            w.kernels->finish(row_of(w.results, row), job->value_width, row_of(w.lse, row));
         }
-        dt_cpu_product(results, none, b.scores, head_of(job->v, b.batch, b.group), b.rows, width,
-                       b.keys, b.workspace);
-        if (results.data != out.data) {
-            dt_matrix_copy(out, results, b.rows, width);
-        }
+        dt_matrix_copy(dt_band_rows(&w.band, job->out), w.results, w.band.rows, job->value_width);
     }
 }
 
 /* [b, h, 1, x] as [b, groups, h / groups, x]. */
 static void heads_to_rows(dt_array *array, int64_t groups) {
-    array->shape[2] = array->shape[1] / groups;
-    array->stride[2] = array->stride[1];
-    array->shape[1] = groups;
-    array->stride[1] *= array->shape[2];
-}
-
-static attention_job job_of(dt_attention given, const dt_array *out) {
-    return (attention_job){.out = *out,
-                           .q = *given.q,
-                           .k = given.k,
-                           .v = given.v,
-                           .mask = given.mask ? *given.mask : (dt_array){0},
-                           .math = dt_math_dtype(given.q->dtype),
-                           .scale = given.scale,
-                           .causal = given.causal};
-}
-
-static dt_status attention(dt_launch *launch) {
-    attention_job job = job_of(dt_attention_of(launch), launch->results);
-    const dt_array *k = job.k;
-    if (job.q.shape[2] == 1) {
-        /* One query sees every key, and the heads of a group can share one pass over them. */
-        job.causal = false;
-        heads_to_rows(&job.out, k->shape[1]);
-        heads_to_rows(&job.q, k->shape[1]);
-        heads_to_rows(&job.mask, k->shape[1]);
+    if (array) {
+        array->shape[2] = array->shape[1] / groups;
+        array->stride[2] = array->stride[1];
+        array->shape[1] = groups;
+        array->stride[1] *= array->shape[2];
     }
-    cut_bands(&job);
-    int64_t items = job.q.shape[0] * job.q.shape[1] * job.bands;
-    return run(&job, attend_bands, items, band_cost(&job), job.out.shape[3]);
+}
+
+static dt_status attention_forward(dt_launch *launch) {
+    dt_attention given = dt_attention_of(launch);
+    dt_array *by_head[] = {given.q, given.mask, &launch->results[0], &launch->results[1]};
+    /* With one query, the heads of a group share one pass over the keys. */
+    for (int i = 0; given.queries->shape[2] == 1 && !given.stream && i < DT_COUNT(by_head); i++) {
+        heads_to_rows(by_head[i], given.k->shape[1]);
+    }
+    attention_job job =
+        job_of(given, &launch->results[0], &launch->results[1], DT_TALLEST_BAND, TILE_SCORES);
+    int64_t items = given.q->shape[0] * given.q->shape[1] * job.bands;
+    int64_t cost = cost_of(&job, job.height, dt_min(given.k->shape[2], given.sight.length));
+    size_t bytes;
+    DT_TRY(take_scratch(&job, dt_cpu_threads_for(items, cost), 0, &bytes));
+    dt_cpu_parallel(attend_bands, &job, items, cost);
+    dt_cpu_release(job.scratch, bytes);
+    return DT_OK;
 }
 
 /* ---- Backward ---- */
 
-/* Adds the transpose of `weights` times the band's `rows` to a head's gradient of k or v. The last
- * band sees every key, so it goes first and has nothing to add to. */
-static void add_by_key(const attention_job *job, const band *b, const dt_array *grad,
-                       dt_matrix weights, dt_matrix rows) {
-    bool last = b->first + b->rows == job->q.shape[2];
-    for (int64_t key = 0; key < b->keys; key += DT_PANEL) {
-        dt_matrix sums = dt_matrix_from(head_of(grad, b->batch, b->head), key, 0);
-        dt_cpu_product(sums, last ? none : sums,
-                       dt_matrix_transposed(dt_matrix_from(weights, 0, key)), rows,
-                       dt_min(DT_PANEL, b->keys - key), grad->shape[3], b->rows, b->workspace);
-    }
+/* Adds the transpose of the tile's `weights` times its `rows` to the task's gradient of k or v. */
+static void add_by_key(const worker *w, const dt_array *grads, dt_matrix weights, dt_matrix rows) {
+    int64_t task = w->band.batch * w->job->given.q->shape[1] + w->band.head - w->job->first_head;
+    dt_matrix sums = dt_matrix_from(dt_head_of(grads, 0, task), w->tile.keys.lo, 0);
+    dt_cpu_product(sums, sums, dt_matrix_transposed(tile_rows(w, weights)), tile_rows(w, rows),
+                   span(w->tile.keys), rows.row_stride, span(w->tile.rows),
+                   dt_cpu_workspace(w->thread));
 }
 
-static void derive_band(const attention_job *job, const band *b) {
-    dt_matrix grad = rows_of(&job->out, b);
-    dt_matrix slopes = {b->spare, job->math, b->keys, 1};
-    weigh(job, b);
-    add_by_key(job, b, &job->grads[2], b->scores, grad);
-    dt_cpu_product(slopes, none, grad, dt_matrix_transposed(head_of(job->v, b->batch, b->group)),
-                   b->rows, b->keys, job->out.shape[3], b->workspace);
-    for (int64_t row = 0; row < b->rows; row++) {
-        dt_cpu_kernels.softmax_backward[job->math](dt_matrix_from(slopes, row, 0).data,
-                                                   dt_matrix_from(b->scores, row, 0).data, b->keys,
-                                                   job->scale);
+static void derive_tile(const worker *w) {
+    const attention_job *job = w->job;
+    uint32_t room[DT_BLOCK + 8];
+    dt_matrix keys = tile_keys(w, w->k, w->keys);
+    multiply_pairs(w, w->scores, w->q, keys);
+    multiply_pairs(w, w->slopes, w->results, tile_keys(w, w->v, w->values));
+    for (int64_t row = w->tile.rows.lo; row < w->tile.rows.hi; row++) {
+        int64_t count = span(w->tile.seen[row]);
+        if (count > 0) {
+            const uint32_t *words = draw_words(w, row, room);
+            void *scores = masked_scores(w, row);
+            void *slopes = visible_part(w, w->slopes, row);
+            drop(w, slopes, words, count);
+            w->kernels->derive(scores, slopes, count, row_of(w->lse, row), w->lse.column_stride,
+                               w->usual[row]);
+            drop(w, scores, words, count);
+        }
+        clear_hidden_ends(w, w->scores, row);
+        clear_hidden_ends(w, w->slopes, row);
     }
-    dt_cpu_product(rows_of(&job->grads[0], b), none, slopes, head_of(job->k, b->batch, b->group),
-                   b->rows, job->q.shape[3], b->keys, b->workspace);
-    add_by_key(job, b, &job->grads[1], slopes, rows_of(&job->q, b));
+    add_by_key(w, &job->sums[1], w->scores, w->results);
+    add_by_key(w, &job->sums[0], w->slopes, w->q);
+    add_by_query(w, w->of_q, w->slopes, keys, job->depth);
+}
+
+static void derive_band(worker *w) {
+    const attention_job *job = w->job;
+    const dt_band *band = &w->band;
+    dt_matrix of_q = dt_band_rows(band, job->grads);
+    dt_matrix out = dt_band_rows(band, job->out);
+    dt_matrix_copy(w->results, dt_band_rows(band, job->grad), band->rows, job->value_width);
+    for (int64_t row = 0; row < band->rows; row++) {
+        const void *result =
+            dt_cpu_stage(row_of(w->results, job->height), job->math, row_of(out, row), out.dtype,
+                         out.column_stride, job->value_width);
+        w->usual[row] = w->kernels->dot(row_of(w->results, row), result, job->value_width);
+    }
+    int64_t count = band->rows * job->depth;
+    clear(w->of_q, count);
+    for_each_tile(w, derive_tile);
+    w->kernels->scale(w->of_q.data, count, job->given.scale);
+    clear(of_q, job->accumulates ? 0 : count);
+    dt_cpu_kernels.map[DT_FORMULA_add][job->math](of_q.data, of_q.data, w->of_q.data, NULL, count);
 }
 
 /* All of a head's bands add to the same gradients, so one thread takes them. */
 static void derive_heads(const void *context, int thread, int64_t begin, int64_t end) {
     const attention_job *job = context;
-    for (int64_t head = begin; head < end; head++) {
-        for (int64_t number = job->bands - 1; number >= 0; number--) {
-            band b = band_at(job, thread, head, number);
-            derive_band(job, &b);
+    worker w;
+    for (int64_t task = begin; task < end; task++) {
+        for (const dt_array *sums = job->sums; sums < job->sums + 2; sums++) {
+            clear(dt_head_of(sums, 0, task), sums->stride[1]);
+        }
+        for (int64_t number = 0; number < job->bands; number++) {
+            start_band(&w, job, thread, job->first_head + task, number);
+            derive_band(&w);
         }
     }
 }
 
-static dt_status attention_backward(dt_launch *launch) {
-    attention_job job =
-        job_of(dt_attention_backward_of(launch), &launch->inputs[DT_ATTENTION_GRAD]);
-    job.grads = launch->results;
-    cut_bands(&job);
-    return run(&job, derive_heads, job.q.shape[0] * job.q.shape[1], 2 * job.bands * band_cost(&job),
-               job.k->shape[2]);
+/* Any number of dense heads like those of a gradient. */
+static dt_array heads_like(const dt_array *grad, void *data) {
+    return (dt_array){data, grad->dtype,
+                      .stride = {0, grad->shape[2] * grad->shape[3], grad->shape[3], 1}};
 }
 
-DT_FAST_KERNEL(cpu, attention, attention, NULL, 0)
-DT_FAST_KERNEL(cpu, attention_backward, attention_backward, dt_attention_backward_is_plain, 0)
+static void add_to_group(const attention_job *job, int64_t task, int64_t heads_per_group) {
+    int64_t head = job->first_head + task;
+    for (int i = 0; i < 2; i++) {
+        dt_array groups = heads_like(&job->grads[1 + i], job->grads[1 + i].data);
+        dt_matrix sum = dt_head_of(&groups, 0, head / heads_per_group);
+        clear(sum, head % heads_per_group == 0 ? groups.stride[1] : 0);
+        dt_cpu_kernels.map[DT_FORMULA_add][job->math](
+            sum.data, sum.data, dt_head_of(&job->sums[i], 0, task).data, NULL, groups.stride[1]);
+    }
+}
+
+/* The heads of a group are summed apart, one for each thread at a time, and then added in order. So
+ * a single group can use many threads, and their number changes no bit. */
+static dt_status attention_backward(dt_launch *launch) {
+    dt_array *in = launch->inputs;
+    attention_job job = job_of(dt_attention_of(launch), &in[DT_ATTENTION_OUT],
+                               &in[DT_ATTENTION_LSE], BACKWARD_BAND, BACKWARD_SCORES);
+    job.grad = &in[DT_ATTENTION_GRAD];
+    job.grads = launch->results;
+    job.accumulates = launch->numbers[DT_ATTENTION_ACCUMULATE].integer;
+    const int64_t *k = job.given.k->shape;
+    int64_t heads = k[0] * job.given.q->shape[1];
+    int64_t heads_per_group = job.given.q->shape[1] / k[1];
+    int64_t cost = 2 * dt_max(job.bands, 1) * cost_of(&job, job.height, k[2]);
+    int threads = dt_cpu_threads_for(heads, cost);
+    int64_t apart = heads_per_group > 1 ? threads : 0;
+    size_t of_k = room_for(&job, apart * k[2], job.depth);
+    size_t of_v = room_for(&job, apart * k[2], job.value_width);
+    size_t bytes;
+    DT_TRY(take_scratch(&job, threads, of_k + of_v, &bytes));
+    job.sums[0] =
+        heads_like(&job.grads[1], apart ? job.scratch + bytes - of_v - of_k : job.grads[1].data);
+    job.sums[1] = heads_like(&job.grads[2], apart ? job.scratch + bytes - of_v : job.grads[2].data);
+    for (int64_t tasks; job.first_head < heads; job.first_head += tasks) {
+        tasks = apart ? dt_min(apart, heads - job.first_head) : heads;
+        dt_cpu_parallel(derive_heads, &job, tasks, cost);
+        for (int64_t task = 0; apart && task < tasks; task++) {
+            add_to_group(&job, task, heads_per_group);
+        }
+    }
+    dt_cpu_release(job.scratch, bytes);
+    return DT_OK;
+}
+
+DT_FAST_KERNEL(cpu, attention_forward, attention_forward, NULL, 0)
+DT_FAST_KERNEL(cpu, attention_backward, attention_backward, NULL, 0)

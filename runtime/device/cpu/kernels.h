@@ -24,13 +24,31 @@ typedef void dt_convert_kernel(void *out, const void *in, int64_t count);
 /* Copies whole cache lines to an address where one starts, past the caches if the processor can. */
 typedef void dt_stream_kernel(char *to, const char *from, int64_t lines);
 
-/* `out` may be `in`. With `zero_if_masked`, a row that is all -infinity gives zeros, not NaN. */
-typedef void dt_softmax_kernel(void *out, const void *in, int64_t count, bool logarithm,
-                               bool zero_if_masked);
+/* `out` may be `in`. */
+typedef void dt_softmax_kernel(void *out, const void *in, int64_t count, bool logarithm);
 
-/* Turns the gradient of softmax's result, in place, into `scale` times that of its input. */
-typedef void dt_softmax_backward_kernel(void *grad, const void *result, int64_t count,
-                                        double scale);
+/* Attention's steps on one row. `weigh` and `derive` write whole vectors, so their rows need room
+ * for 15 more elements. An lse is a pair: see device/attention.h. */
+typedef struct dt_attention_kernels {
+    void (*scale)(void *row, int64_t count, double factor);
+    double (*dot)(const void *a, const void *b, int64_t count);
+    void (*hide)(void *scores, const uint8_t *allowed, int64_t count);
+
+    /* Zeros the values whose random word gives less than p, and scales the others. */
+    void (*drop)(void *row, const uint32_t *words, int64_t count, float p, double factor);
+
+    /* Raises the shift to the largest score, with the sum and the results so far scaled to match.
+     * Then turns the scores into exp(score - shift), and adds those to the sum. */
+    void (*weigh)(void *scores, int64_t count, void *lse, void *results, int64_t width);
+
+    /* Divides the results by the sum. */
+    void (*finish)(void *results, int64_t width, const void *lse);
+
+    /* Turns scores into weights, and the weights' gradients into the scores'. `usual` is the sum of
+     * weights times their gradients over all keys, and `stride` that of the pair. */
+    void (*derive)(void *scores, void *slopes, int64_t count, const void *lse, int64_t stride,
+                   double usual);
+} dt_attention_kernels;
 
 typedef void dt_normalize_kernel(void *out, const void *in, const void *weight, const void *bias,
                                  int64_t count, double epsilon, bool center);
@@ -96,7 +114,7 @@ typedef struct dt_kernels {
     dt_stream_kernel *stream;
 
     dt_softmax_kernel *softmax[DT_DTYPE_COUNT];
-    dt_softmax_backward_kernel *softmax_backward[DT_DTYPE_COUNT];
+    dt_attention_kernels attention[DT_DTYPE_COUNT];
     dt_normalize_kernel *normalize[DT_DTYPE_COUNT];
     dt_normalize_backward_kernel *normalize_backward[DT_DTYPE_COUNT];
     dt_rotate_kernel *rotate[DT_DTYPE_COUNT];

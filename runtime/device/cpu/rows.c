@@ -99,7 +99,7 @@ static rows_job job_of(row_kernel *kernel, int cost, const dt_array *out, const 
 
 static void softmax_row(const rows_job *job, void *out, const void *const *in, int64_t number) {
     (void)number;
-    dt_cpu_kernels.softmax[job->math](out, in[0], job->count, job->flag, false);
+    dt_cpu_kernels.softmax[job->math](out, in[0], job->count, job->flag);
 }
 
 /* x, dim, logarithm */

@@ -52,6 +52,15 @@ dt_cpu_poll *dt_cpu_set_poll(dt_cpu_poll *poll) {
     return previous;
 }
 
+void dt_cpu_report_work(int thread, int64_t work) {
+    if (thread == 0 && polling.poll && !polling.running && (polling.work += work) >= POLL_WORK) {
+        polling.work = 0;
+        polling.running = true;
+        polling.poll();
+        polling.running = false;
+    }
+}
+
 /* Does a range on the calling thread, in parts with polls between them. */
 static void run_and_poll(dt_cpu_task *task, const void *context, int64_t begin, int64_t end,
                          int64_t cost) {
@@ -60,13 +69,7 @@ static void run_and_poll(dt_cpu_task *task, const void *context, int64_t begin, 
         int64_t items = dt_min(dt_ceil_div(POLL_WORK, cost), end - begin);
         task(context, 0, begin, begin + items);
         begin += items;
-        polling.work += items * cost;
-        if (polling.work >= POLL_WORK) {
-            polling.work = 0;
-            polling.running = true;
-            polling.poll();
-            polling.running = false;
-        }
+        dt_cpu_report_work(0, items * cost);
     }
     if (begin < end) {
         task(context, 0, begin, end);

@@ -26,6 +26,10 @@ void dt_cpu_parallel(dt_cpu_task *task, const void *context, int64_t count, int6
 typedef void dt_cpu_poll(void);
 dt_cpu_poll *dt_cpu_set_poll(dt_cpu_poll *poll);
 
+/* A task whose items are long calls this as it goes, so that polls come within them too. Its
+ * workspace may be overwritten. */
+void dt_cpu_report_work(int thread, int64_t work);
+
 /* How many threads dt_cpu_parallel would use; a task's `thread` is below that. */
 int dt_cpu_threads_for(int64_t count, int64_t cost);
 

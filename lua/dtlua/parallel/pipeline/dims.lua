@@ -83,6 +83,7 @@ local RULES = {
 }
 
 function RULES.attention(op, i, d)
+  if i == op.positions.documents then return d == 0 and 0 or nil end
   return d < #op.shapes[i] - 2 and broadcast(op, i, d) or nil
 end
 

@@ -39,6 +39,7 @@ observe.CONSTANT, observe.TOTAL = {kind = "constant"}, {kind = "total"}
 ---@field facts dtlua.pipeline.Fact[] by operand
 ---@field shapes integer[][] by operand
 ---@field attributes table<string, any> by name, with their defaults; a list of integers is always a table
+---@field positions table<string, integer>? of a row's operands, by name, since optional ones may be missing
 ---@field row dtlua.ops.Row?
 ---@field selectors integer[][]? of an index: lo, hi and step
 ---@field operands any[]? the tensors and numbers, where `run` can take others
@@ -204,6 +205,7 @@ end
 
 local function see_row(observer, _, name, row, in_place, ...)
   local op, values, setters = new_op(row.name, row.family), {...}, {}
+  op.positions = {}
   op.row, op.operands, op.written = row, {}, in_place and handles.of(name, values[1]) or nil
   for i, parameter in ipairs(row.parameters) do
     if parameter.type == "tensors" then
@@ -217,6 +219,7 @@ local function see_row(observer, _, name, row, in_place, ...)
       if handles.is_tensor(values[i]) then table.insert(setters, add_value(observer, op, values, i)) end
     elseif values[i] or not parameter.optional then
       table.insert(setters, add_value(observer, op, values, i))
+      op.positions[parameter.name] = #op.operands
     end
   end
   function op.run(operands)

@@ -1,5 +1,6 @@
 /* Softmax, normalization and rotation of one row, in float32 and float64. */
 #include "device/cpu/kernels/vector.h"
+#include "device/patterns.h"
 
 /* Sums run in the lanes for this many elements, and then join a float64 total. */
 enum {
@@ -26,8 +27,8 @@ INLINE doubles decay_doubles(doubles x) {
 void INSTALL(rows)(dt_kernels *kernels) {
     kernels->softmax[DT_FLOAT32] = softmax_floats;
     kernels->softmax[DT_FLOAT64] = softmax_doubles;
-    kernels->softmax_backward[DT_FLOAT32] = softmax_backward_floats;
-    kernels->softmax_backward[DT_FLOAT64] = softmax_backward_doubles;
+    kernels->attention[DT_FLOAT32] = attention_floats;
+    kernels->attention[DT_FLOAT64] = attention_doubles;
     kernels->normalize[DT_FLOAT32] = normalize_floats;
     kernels->normalize[DT_FLOAT64] = normalize_doubles;
     kernels->normalize_backward[DT_FLOAT32] = normalize_backward_floats;

@@ -53,14 +53,10 @@ INLINE double V(exponentiate)(SCALAR *out, const SCALAR *in, int64_t count, SCAL
     return total;
 }
 
-static void V(softmax)(void *result, const void *row, int64_t count, bool logarithm,
-                       bool zero_if_masked) {
+static void V(softmax)(void *result, const void *row, int64_t count, bool logarithm) {
     SCALAR *out = result;
     const SCALAR *in = row;
     SCALAR shift = V(largest)(in, count);
-    if (zero_if_masked && shift == -INFINITY) {
-        shift = 0;
-    }
     if (logarithm) {
         SCALAR log_total = (SCALAR)log(V(exponentiate)(NULL, in, count, shift));
         INDEPENDENT for (int64_t i = 0; i < count; i++) {
@@ -75,23 +71,7 @@ static void V(softmax)(void *result, const void *row, int64_t count, bool logari
     }
 }
 
-static void V(softmax_backward)(void *slopes, const void *result, int64_t count, double scale) {
-    SCALAR *grad = slopes;
-    const SCALAR *weight = result;
-    double usual = 0;
-    for (int64_t start = 0; start < count; start += SUM_BLOCK) {
-        VECTOR sum = {0};
-        for (int64_t i = start; i < dt_min(start + SUM_BLOCK, count); i += V(LANES)) {
-            sum += V(load_some)(grad + i, count - i, 0) * V(load_some)(weight + i, count - i, 0);
-        }
-        usual += V(total)(sum);
-    }
-    for (int64_t i = 0; i < count; i += V(LANES)) {
-        VECTOR centered = V(load_some)(grad + i, count - i, 0) - (SCALAR)usual;
-        VECTOR factor = V(load_some)(weight + i, count - i, 0) * (SCALAR)scale;
-        V(store_some)(grad + i, count - i, centered * factor);
-    }
-}
+#include "device/cpu/kernels/attention.inc"
 
 /* The sum of in - center, or of its square. Short rows wait on their additions, so those run in
  * several chains. */

@@ -2,32 +2,16 @@
  *
  * A running result is kept relative to the largest score so far, and is scaled down when a larger
  * one comes. Two such results merge in the same way. */
-#include "device/cuda/kernels/groups.cuh"
-
-extern "C" {
-#include "device/attention.h"
-}
+#include "device/cuda/kernels/attention.cuh"
 
 using namespace dt;
 
 namespace {
 
-struct operand {
-    char *data;
-    int64_t stride[4];
-
-    DEVICE char *at(int64_t batch, int64_t head, int64_t row, int64_t column) const {
-        return data + batch * stride[0] + head * stride[1] + row * stride[2] + column * stride[3];
-    }
-};
-
 struct attention_job {
-    operand out, q, k, v, mask; /* mask.data is NULL if there is none */
-    dt_dtype dtype, mask_dtype;
-    int64_t queries, keys, depth, width;
-    attribute<int64_t> length; /* how many of the keys are read */
-    attribute<double> scale;
-    bool causal;
+    operand out, lse, q, k, v;
+    attention_options options;
+    int64_t queries, depth, width;
 
     /* A block has one part of one band of the queries of one head. */
     int64_t blocks;
@@ -49,53 +33,6 @@ struct block_place {
         divide(group, job.heads_per_group);
     }
 };
-
-/* A length that is out of range is reported, and meanwhile must not lead outside the arrays. */
-DEVICE int64_t keys_in_use(const attention_job &job) {
-    return dt_min(dt_max(job.length.get(), 0), job.keys);
-}
-
-DEVICE void check_length(const attention_job &job) {
-    if (job.length.is_mine_to_check() && job.length.get() != keys_in_use(job)) {
-        report(job.length.fault, DT_CUDA_BAD_LENGTH, job.length.get(), job.keys);
-    }
-}
-
-DEVICE int64_t visible_keys(const attention_job &job, int64_t query) {
-    return keys_in_use(job) + (job.causal ? query + 1 - job.queries : 0);
-}
-
-struct any_mask {
-    template <class F> static DEVICE void choose(dt_dtype dtype, F use) {
-        return dtype == DT_BOOL ? use(tag<boolean>()) : any_float::choose(dtype, use);
-    }
-};
-
-/* Scales and masks one query's products with N keys, which are `step` apart from `key` on. Those
- * from `end` on are hidden. */
-template <class M, int N>
-DEVICE void to_scores(M (&products)[N], const attention_job &job, const block_place &at,
-                      int64_t query, int64_t key, int step, int64_t end) {
-    M scale = (M)job.scale.get();
-    int count = 0;
-    UNROLLED for (int i = 0; i < N; i++) {
-        bool visible = key + i * step < end;
-        products[i] = visible ? products[i] * scale : -INFINITY;
-        count += visible;
-    }
-    if (job.mask.data && count > 0) {
-        M terms[N];
-        load_some<any_mask>(terms, job.mask.at(at.batch, at.head, query, key), job.mask_dtype,
-                            step * job.mask.stride[3], count);
-        UNROLLED for (int i = 0; i < N; i++) {
-            if (job.mask_dtype == DT_BOOL) {
-                products[i] = terms[i] != 0 ? products[i] : -INFINITY;
-            } else if (i < count) {
-                products[i] += terms[i];
-            }
-        }
-    }
-}
 
 /* Turns scores into weights and adds them to `total`. Returns the factor for earlier results.
  * `threads` neighbours hold other scores of the same query. */
@@ -119,12 +56,53 @@ template <class M> DEVICE M weighted_mean(M sum, M total) {
     return total == 0 ? 0 : sum / total;
 }
 
+template <class M>
+DEVICE void store_lse(const attention_job &job, const block_place &at, int64_t query, M largest,
+                      M total) {
+    *(M *)job.lse.at(at.batch, at.head, query, 0) =
+        larger(largest, (M)(is<M, float> ? -FLT_MAX : -DBL_MAX));
+    *(M *)job.lse.at(at.batch, at.head, query, 1) = total;
+}
+
 /* ---- Few queries: the time goes to reading the keys and values, so blocks share them out ---- */
 
 constexpr int DECODE_BLOCK = 128;
 constexpr int MOST_DECODED_QUERIES = 4;
 constexpr int64_t FEWEST_KEYS_PER_PART = 256;
 constexpr int64_t ENOUGH_DECODE_BLOCKS = 1024;
+
+struct any_mask {
+    template <class F> static DEVICE void choose(dt_dtype dtype, F use) {
+        return dtype == DT_BOOL ? use(tag<boolean>()) : any_float::choose(dtype, use);
+    }
+};
+
+/* Scales and masks one query's products with N keys, which are `step` apart from `key` on. Those
+ * from `end` on are hidden. */
+template <class M, int N>
+DEVICE void to_scores(M (&products)[N], const attention_options &options, const block_place &at,
+                      int64_t key, int step, int64_t end) {
+    const operand &mask = options.mask;
+    M scale = (M)options.scale.get();
+    int count = 0;
+    UNROLLED for (int i = 0; i < N; i++) {
+        bool visible = key + i * step < end;
+        products[i] = visible ? products[i] * scale : -INFINITY;
+        count += visible;
+    }
+    if (mask.data && count > 0) {
+        M terms[N];
+        load_some<any_mask>(terms, mask.at(at.batch, at.head, at.band, key), mask.dtype,
+                            step * mask.stride[3], count);
+        UNROLLED for (int i = 0; i < N; i++) {
+            if (mask.dtype == DT_BOOL) {
+                products[i] = terms[i] != 0 ? products[i] : -INFINITY;
+            } else if (i < count) {
+                products[i] += terms[i];
+            }
+        }
+    }
+}
 
 /* Joins the results of the block's groups, each of which has seen some of the keys. */
 template <class T, class M, int W>
@@ -155,6 +133,8 @@ DEVICE void finish_part(const attention_job &job, int64_t block, const block_pla
     if (partial && threadIdx.x == 0) {
         partial[job.width] = largest;
         partial[job.width + 1] = total;
+    } else if (threadIdx.x == 0) {
+        store_lse(job, at, at.band, largest, total);
     }
 }
 
@@ -167,13 +147,14 @@ template <class T> __global__ void __launch_bounds__(DECODE_BLOCK, 4) decode(JOB
     int column = threadIdx.x % job.threads_per_key * W;
     int depth = at_most<W>(job.depth - column);
     int width = at_most<W>(job.width - column);
-    check_length(job);
+    job.options.check_length();
     FOR_EACH_BLOCK (block, job.blocks) {
         block_place at(job, block);
-        int64_t keys_per_part = keys_in_use(job) + job.parts.value - 1;
+        dt_range seen = job.options.keys_seen(at.band);
+        int64_t keys_per_part = seen.hi - seen.lo + job.parts.value - 1;
         divide(keys_per_part, job.parts);
-        int64_t begin = at.part * keys_per_part;
-        int64_t end = dt_min(begin + keys_per_part, visible_keys(job, at.band));
+        int64_t begin = seen.lo + at.part * keys_per_part;
+        int64_t end = dt_min(begin + keys_per_part, seen.hi);
         pack<T> packed;
         M query[W];
         packed.load(job.q.at(at.batch, at.head, at.band, column), job.q.stride[3], depth);
@@ -205,7 +186,7 @@ template <class T> __global__ void __launch_bounds__(DECODE_BLOCK, 4) decode(JOB
                     scores[p] += exchange(scores[p], distance);
                 }
             }
-            to_scores(scores, job, at, at.band, first, groups, end);
+            to_scores(scores, job.options, at, first, groups, end);
             M factor = to_weights(scores, best, total, 1);
             UNROLLED for (int p = 0; p < BATCH; p++) {
                 values[p].unpack(x);
@@ -237,14 +218,19 @@ template <class M> __global__ void __launch_bounds__(BLOCK) merge_parts(JOB(atte
             total = fma(partials[job.width + 1], factor, total);
         }
         block_place at(job, block);
-        store_one<any_float>(job.out.at(at.batch, at.head, at.band, column), job.dtype,
+        store_one<any_float>(job.out.at(at.batch, at.head, at.band, column), job.out.dtype,
                              weighted_mean(sum, total));
+        if (column == 0) {
+            store_lse(job, at, at.band, largest, total);
+        }
     }
 }
 
 template <class T> dt_status run_decode(attention_job *job, int64_t heads) {
     int64_t rows = heads * job->queries;
-    int64_t parts = dt_min(dt_ceil_div(dt_max(job->keys, 1), FEWEST_KEYS_PER_PART),
+    int64_t keys = job->options.length.number;
+    keys = job->options.window ? dt_min(keys, job->options.window) : keys;
+    int64_t parts = dt_min(dt_ceil_div(dt_max(keys, 1), FEWEST_KEYS_PER_PART),
                            dt_ceil_div(ENOUGH_DECODE_BLOCKS, rows));
     job->threads_per_key =
         power_of_two(dt_ceil_div(dt_max(job->depth, job->width), LANES<T>), WARP);
@@ -339,8 +325,40 @@ template <class T> struct band {
         return first_query + threadIdx.x / SIDE + SIDE * i;
     }
 
+    DEVICE int64_t own_key(int64_t first, int j) const {
+        return first + threadIdx.x % SIDE + SIDE * j;
+    }
+
+    /* Bit R * i + j says whether this thread's query i sees its key j of a tile. */
+    DEVICE unsigned find_visible(int64_t key) const {
+        const attention_options &options = job.options;
+        unsigned visible = 0;
+        ROLLED for (int i = 0; i < R && query(i) < job.queries; i++) {
+            dt_range seen = options.keys_seen(query(i));
+            ROLLED for (int j = 0; j < R; j++) {
+                int64_t own = own_key(key, j);
+                bool sees = own >= seen.lo && own < seen.hi &&
+                            options.allows(at.batch, at.head, query(i), own);
+                visible |= (unsigned)sees << (R * i + j);
+            }
+        }
+        return visible;
+    }
+
+    /* Those of the visible weights that dropout keeps. */
+    DEVICE unsigned find_kept(int64_t key, unsigned visible) const {
+        ROLLED for (int bit = 0; job.options.stream && bit < R * R; bit++) {
+            if ((visible >> bit & 1) &&
+                !job.options.keeps(at.batch, at.head, query(bit / R), own_key(key, bit % R))) {
+                visible ^= 1U << bit;
+            }
+        }
+        return visible;
+    }
+
     /* Leaves the weights of a tile of keys in `left`. */
-    DEVICE void weigh(int64_t key, int64_t keys) {
+    DEVICE void weigh(int64_t key, int64_t keys, unsigned visible) {
+        unsigned kept = find_kept(key, visible);
         M scores[R][R] = {};
         ROLLED for (int64_t d = 0; d < job.depth; d += SIZE) {
             left.template load<T>(job.q, job.q.at(at.batch, at.head, first_query, d),
@@ -353,12 +371,17 @@ template <class T> struct band {
         }
         UNROLLED for (int i = 0; i < R; i++) {
             int x = threadIdx.x % SIDE;
-            int64_t end = query(i) < job.queries ? visible_keys(job, query(i)) : 0;
-            to_scores(scores[i], job, at, query(i), key + x, SIDE, end);
+            UNROLLED for (int j = 0; j < R; j++) {
+                scores[i][j] = visible >> (R * i + j) & 1
+                                   ? job.options.score(scores[i][j], at.batch, at.head, query(i),
+                                                       own_key(key, j))
+                                   : (M)-INFINITY;
+            }
             M factor = to_weights(scores[i], best[i], total[i], SIDE);
             UNROLLED for (int j = 0; j < R; j++) {
                 int column = x + SIDE * j;
-                left.rows[threadIdx.x / SIDE + SIDE * i][column / R].at[column % R] = scores[i][j];
+                left.rows[threadIdx.x / SIDE + SIDE * i][column / R].at[column % R] =
+                    kept >> (R * i + j) & 1 ? scores[i][j] : 0;
                 sums[i][j] *= factor;
             }
         }
@@ -375,13 +398,21 @@ template <class T> struct band {
     DEVICE void store() {
         int64_t column = first_column + threadIdx.x % SIDE * R;
         UNROLLED for (int i = 0; i < R; i++) {
-            M factor = weighted_mean((M)1, group_sum(total[i], SIDE));
+            M sum = group_sum(total[i], SIDE);
+            M factor = weighted_mean(job.options.stream ? (M)job.options.kept_factor : 1, sum);
             UNROLLED for (int j = 0; j < R; j++) {
                 sums[i][j] *= factor;
             }
-            pack<T, R>::of(sums[i]).store(
-                job.out.at(at.batch, at.head, query(i), column), sizeof(T),
-                query(i) < job.queries ? at_most<R>(job.width - column) : 0);
+            char *to = job.out.at(at.batch, at.head, query(i), column);
+            int count = query(i) < job.queries ? at_most<R>(job.width - column) : 0;
+            if (job.out.dtype == job.lse.dtype) {
+                pack<M, R>::of(sums[i]).store(to, sizeof(M), count);
+            } else {
+                pack<T, R>::of(sums[i]).store(to, sizeof(T), count);
+            }
+            if (column == 0 && query(i) < job.queries) {
+                store_lse(job, at, query(i), best[i], sum);
+            }
         }
     }
 };
@@ -391,7 +422,7 @@ template <class T> struct band {
 template <class T> __global__ void __launch_bounds__(BLOCK, 2) attend_tiles(JOB(attention_job)) {
     constexpr int SIZE = band<T>::SIZE;
     __shared__ tile<math_of<T>> left, right;
-    check_length(job);
+    job.options.check_length();
     FOR_EACH_BLOCK (block, job.blocks) {
         block_place at(job, block);
         /* Under a causal mask the last bands have the most work, so they go first. */
@@ -400,65 +431,60 @@ template <class T> __global__ void __launch_bounds__(BLOCK, 2) attend_tiles(JOB(
         UNROLLED for (int i = 0; i < band<T>::R; i++) {
             mine.best[i] = -INFINITY;
         }
-        int64_t end = visible_keys(job, dt_min(mine.first_query + SIZE, job.queries) - 1);
-        ROLLED for (int64_t key = 0; key < end; key += SIZE) {
-            mine.weigh(key, end - key);
-            mine.add_values(key, end - key);
+        const attention_options &options = job.options;
+        int64_t begin = options.keys_seen(mine.first_query).lo;
+        int64_t end = options.keys_seen(dt_min(mine.first_query + SIZE, job.queries) - 1).hi;
+        ROLLED for (int64_t key = begin; key < end; key += SIZE) {
+            unsigned visible = mine.find_visible(key);
+            if (!options.hides_by_values() || group_sum((int)(visible != 0), BLOCK) > 0) {
+                mine.weigh(key, end - key, visible);
+                mine.add_values(key, end - key);
+            }
         }
         mine.store();
     }
 }
 
 template <class T> dt_status run_tiles(attention_job *job, int64_t heads) {
-    job->parts = dt_make_divider(dt_ceil_div(job->width, band<T>::SIZE));
+    job->parts = dt_make_divider(dt_ceil_div(dt_max(job->width, 1), band<T>::SIZE));
     job->bands = dt_make_divider(dt_ceil_div(job->queries, band<T>::SIZE));
     job->blocks = heads * job->bands.value * job->parts.value;
     return launch("attention", attend_tiles<T>, job->blocks, BLOCK, *job);
 }
 
-operand operand_of(const dt_array *array) {
-    operand result = {(char *)array->data, {}};
-    for (int d = 0; d < 4; d++) {
-        result.stride[d] = byte_stride(array, d);
-    }
-    return result;
+/* The decoding kernel takes the plain case of a whole KV cache. */
+bool is_decoding(const dt_attention &given, const dt_array *out) {
+    return given.q->shape[2] <= MOST_DECODED_QUERIES && !given.documents && !given.stream &&
+           given.k->shape[2] == given.keys->global[2] && out->dtype == given.q->dtype &&
+           out->shape[3] > 0;
 }
 
 } // namespace
 
-static dt_status attention(dt_launch *work) {
+static dt_status attention_forward(dt_launch *work) {
     const dt_array *out = work->results;
-    auto [q, k, v, mask, scale, causal] = dt_attention_of(work);
-    bool is_decoding = q->shape[2] <= MOST_DECODED_QUERIES;
+    dt_attention given = dt_attention_of(work);
+    const dt_array *q = given.q;
     int64_t heads = q->shape[0] * q->shape[1];
-    if (k->shape[2] == 0 && !work->pieces[DT_ATTENTION_LENGTH]) {
-        return dt_cuda_fill(out, dt_element());
-    }
     scratch memory;
     attention_job job = {};
-    DT_TRY(job.length.init(&memory, work, DT_ATTENTION_LENGTH, k->shape[2]));
-    DT_TRY(job.scale.init(&memory, work, DT_ATTENTION_SCALE, scale));
-    job.out = operand_of(out);
-    job.q = operand_of(q);
-    job.k = operand_of(k);
-    job.v = operand_of(v);
-    if (mask) {
-        job.mask = operand_of(mask);
-        job.mask_dtype = mask->dtype;
-    }
-    job.dtype = q->dtype;
+    job.out = operand::of(out);
+    job.lse = operand::of(out + 1);
+    job.q = operand::of(q);
+    job.k = operand::of(given.k);
+    job.v = operand::of(given.v);
+    DT_TRY(job.options.init(&memory, work, given));
     job.queries = q->shape[2];
-    job.keys = k->shape[2];
     job.depth = q->shape[3];
     job.width = out->shape[3];
-    job.causal = causal;
     job.heads = dt_make_divider(q->shape[1]);
-    job.heads_per_group = dt_make_divider(q->shape[1] / k->shape[1]);
+    job.heads_per_group = dt_make_divider(q->shape[1] / given.k->shape[1]);
     return with_float_type(q->dtype, [&](auto type) {
         using T = TYPE_OF(type);
         bool fits_warp = dt_max(job.depth, job.width) <= WARP * LANES<T>;
-        return is_decoding && fits_warp ? run_decode<T>(&job, heads) : run_tiles<T>(&job, heads);
+        return fits_warp && is_decoding(given, out) ? run_decode<T>(&job, heads)
+                                                    : run_tiles<T>(&job, heads);
     });
 }
 
-DT_FAST_KERNEL(cuda, attention, attention, dt_accept_any, 0)
+DT_FAST_KERNEL(cuda, attention_forward, attention_forward, dt_accept_any, 0)

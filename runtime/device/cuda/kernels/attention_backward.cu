@@ -1,12 +1,9 @@
 /* The gradients of attention, a band of queries at a time, so that only that band's scores exist.
  *
  * A band is five products, by cuBLAS, and one kernel that turns the first two into the band's
- * weights and the gradient of its scores. Under a causal mask a band stops at its last key. */
-#include "device/cuda/kernels/groups.cuh"
-
-extern "C" {
-#include "device/attention.h"
-}
+ * weights and the gradient of its scores. It takes only the keys that its positions let it see. The
+ * heads of a group are rows of one product. */
+#include "device/cuda/kernels/attention.cuh"
 
 using namespace dt;
 
@@ -16,101 +13,69 @@ constexpr int64_t BAND_SCORES = 1 << 25; /* of all heads together */
 constexpr int64_t HEIGHT_STEP = 128;     /* the side of cuBLAS's larger tiles */
 constexpr int64_t CAUSAL_BANDS = 8;      /* with as many, a ninth of the work is hidden scores */
 
-/* Both arrays are dense, and are overwritten. The sweep's operands are a row's offset and query. */
+/* The scores and slopes are dense [b, h, rows, keys], and are overwritten. */
 struct slopes_job {
-    grouping groups;
-    char *scores; /* become the weights */
-    char *slopes; /* the weights' gradient, which becomes that of the unscaled scores */
-    int64_t keys;
-    int64_t first_visible; /* how many keys the first query sees; each later one sees one more */
-    attribute<double> scale;
+    attention_options options;
+    void *scores; /* products, which become the weights */
+    void *slopes; /* the weights' gradient, which becomes that of the products */
+    void *usual;  /* each row's result times its gradient */
+    operand lse;
+    dt_divider rows, heads;
+    int64_t all_rows, first_query;
+    dt_range keys;
 };
 
-template <class M>
-__global__ void __launch_bounds__(BLOCK, is<M, float> ? 3 : 2) find_slopes(JOB(slopes_job)) {
-    constexpr int W = LANES<M>;
-    M scale = (M)job.scale.get();
-    FOR_EACH_ROW (row, job.groups) {
-        place<2> at(job.groups.rows, row);
-        share<W> mine(job.groups, row, job.keys);
-        row_reader<M> scores = {{mine, job.scores + at.offset[0], sizeof(M)}, 0};
-        row_reader<M> slopes = {{mine, job.slopes + at.offset[0], sizeof(M)}, 0};
-        int visible = (int)dt_min(job.first_visible + at.offset[1], job.keys);
-        auto scaled = [&](M score, int number, int i) {
-            int key = mine.first + number * mine.span + (i << mine.shift);
-            return key < visible ? score * scale : (M)-INFINITY;
-        };
-        M best = -INFINITY;
-        M total = 0; /* of exp(score - best) */
-        M usual = 0; /* the same, times the slopes */
-        FOR_EACH_BATCH (start, mine) {
-            scores.fetch(start, true);
-            slopes.fetch(start, true);
-            M before = best;
-            scores.visit(start, [&](M(&x)[W], int p) {
-                UNROLLED for (int i = 0; i < W; i++) {
-                    best = larger(best, scaled(x[i], start + p, i));
-                }
-            });
-            M shift = shift_for(best);
-            total *= exponential(before - shift);
-            usual *= exponential(before - shift);
-            scores.visit(start, [&](M(&x)[W], int p) {
-                UNROLLED for (int i = 0; i < W; i++) {
-                    M term = exponential(scaled(x[i], start + p, i) - shift);
-                    total += term;
-                    usual = fma(term, slopes.packs[p][i], usual);
-                }
-            });
-        }
-        M shift = shift_for(group_largest(best, job.groups.threads));
-        total = group_sum(total * exponential(best - shift), job.groups.threads);
-        M factor = total == 0 ? 0 : 1 / total;
-        usual = group_sum(usual * exponential(best - shift), job.groups.threads) * factor;
-        FOR_EACH_BATCH (start, mine) {
-            scores.fetch(start, false);
-            slopes.fetch(start, false);
-            scores.visit(start, [&](M(&x)[W], int p) {
-                M slope[W];
-                UNROLLED for (int i = 0; i < W; i++) {
-                    x[i] = exponential(scaled(x[i], start + p, i) - shift) * factor;
-                    slope[i] = (slopes.packs[p][i] - usual) * (x[i] * scale);
-                }
-                scores.part.store(start + p, x);
-                slopes.part.store(start + p, slope);
-            });
+/* A warp takes a row. */
+template <class M> __global__ void __launch_bounds__(BLOCK) find_slopes(JOB(slopes_job)) {
+    const attention_options &options = job.options;
+    FOR_EACH_ITEM (item, job.all_rows * WARP) {
+        int64_t row = item / WARP;
+        int64_t batch = row;
+        int64_t query = job.first_query + divide(batch, job.rows);
+        int64_t head = divide(batch, job.heads);
+        dt_range seen = options.keys_seen(query);
+        M shift = *(const M *)job.lse.at(batch, head, query, 0);
+        M sum = *(const M *)job.lse.at(batch, head, query, 1);
+        M factor = sum == 0 ? 0 : 1 / sum;
+        M usual = ((const M *)job.usual)[row];
+        M scale = (M)options.scale.get();
+        int64_t at = row * (job.keys.hi - job.keys.lo) + item % WARP;
+        ROLLED for (int64_t key = job.keys.lo + item % WARP; key < job.keys.hi;
+                    key += WARP, at += WARP) {
+            M weight = 0;
+            M slope = 0;
+            if (key >= seen.lo && key < seen.hi && options.allows(batch, head, query, key)) {
+                M score = options.score(((M *)job.scores)[at], batch, head, query, key);
+                bool is_kept = !options.stream || options.keeps(batch, head, query, key);
+                M kept = !options.stream ? 1 : is_kept ? (M)options.kept_factor : 0;
+                weight = exponential(score - shift) * factor;
+                slope = (((M *)job.slopes)[at] * kept - usual) * (weight * scale);
+                weight *= kept;
+            }
+            ((M *)job.scores)[at] = weight;
+            ((M *)job.slopes)[at] = slope;
         }
     }
 }
 
-dt_status run_slopes(const dt_array &scores, const dt_array &slopes, int64_t first_visible,
-                     const attribute<double> &scale) {
-    int size = dt_dtype_size(scores.dtype);
-    int64_t stride = size;
-    dt_loops rows = {2, {scores.shape[1], scores.shape[0]}, {}};
-    rows.stride[0][0] = scores.stride[1] * size;
-    rows.stride[1][0] = scores.stride[0] * size;
-    rows.stride[0][1] = 1;
-    slopes_job job = {plan_groups(&rows, scores.shape[2], size, DT_VECTOR_BYTES / size, &stride, 1),
-                      (char *)scores.data,
-                      (char *)slopes.data,
-                      scores.shape[2],
-                      first_visible,
-                      scale};
-    return launch_groups("attention's gradient",
-                         size == 4 ? find_slopes<float> : find_slopes<double>, job);
-}
+/* ---- The bands ---- */
 
-/* ---- The bands. Their arrays are [all heads, rows, columns]. ---- */
-
-dt_array dense(void *data, dt_dtype dtype, int64_t heads, int64_t rows, int64_t columns) {
-    return {data, dtype, 3, false, {heads, rows, columns}, {rows * columns, columns, 1}};
-}
-
-dt_array rows_of(dt_array array, int64_t first, int64_t count) {
-    array.data = (char *)array.data + first * byte_stride(&array, 1);
-    array.shape[1] = count;
+dt_array rows_of(dt_array array, dt_range rows) {
+    array.data = (char *)array.data + rows.lo * byte_stride(&array, array.ndim - 2);
+    array.shape[array.ndim - 2] = rows.hi - rows.lo;
     return array;
+}
+
+/* A dense [b, h, rows, x] as the matrices [b * groups, h / groups * rows, x]. */
+dt_array by_groups(const dt_array &array, int64_t groups) {
+    const int64_t *shape = array.shape;
+    int64_t rows = shape[1] / groups * shape[2];
+    return {array.data,
+            array.dtype,
+            3,
+            false,
+            {shape[0] * groups, rows, shape[3]},
+            {rows * shape[3], shape[3], 1}};
 }
 
 dt_array transposed(const dt_array &array) {
@@ -122,22 +87,18 @@ dt_array transposed(const dt_array &array) {
             {array.stride[0], array.stride[2], array.stride[1]}};
 }
 
-/* An input in its own dtype, which tensor cores multiply exactly, and in the math dtype. */
+dt_status multiply(dt_array out, dt_array a, dt_array b, bool add = false) {
+    return dt_cuda_multiply_batches(&out, &a, &b, add);
+}
+
+/* Dense matrices in an input's own dtype, which tensor cores multiply exactly, and in the math
+ * dtype. */
 struct input {
     dt_array own, wide;
 
-    /* Each of `heads` heads gets its own copy of its group. */
-    dt_status stage(scratch *memory, const dt_array *given, int64_t heads) {
-        const int64_t *shape = given->shape;
-        const int64_t *stride = given->stride;
-        dt_array copy = {given->data,
-                         given->dtype,
-                         5,
-                         false,
-                         {shape[0], shape[1], heads / shape[1], shape[2], shape[3]},
-                         {stride[0], stride[1], 0, stride[2], stride[3]}};
-        DT_TRY(dt_scratch_stage(memory, &copy, copy.dtype));
-        own = wide = dense(copy.data, copy.dtype, shape[0] * heads, shape[2], shape[3]);
+    dt_status stage(scratch *memory, dt_array given, int64_t groups) {
+        DT_TRY(dt_scratch_stage(memory, &given, given.dtype));
+        own = wide = by_groups(given, groups);
         return DT_OK;
     }
 
@@ -147,70 +108,121 @@ struct input {
 };
 
 struct backward {
-    input q, k, v, grad;
-    dt_array sums[3]; /* the gradients of q, k and v */
-    dt_array scores, slopes;
-    attribute<double> scale;
-    bool causal;
+    const dt_array *in, *grads;
+    int64_t groups;
+    input k, v;
+    slopes_job slopes;
 
-    /* The last band sees every key, so it goes first and has nothing to add to. */
-    dt_status run_band(int64_t first, int64_t rows) const {
-        int64_t later = q.own.shape[1] - first - rows;
-        int64_t keys = k.own.shape[1] - (causal ? later : 0);
-        dt_array weights = dense(scores.data, scores.dtype, scores.shape[0], rows, keys);
-        dt_array slope = dense(slopes.data, scores.dtype, scores.shape[0], rows, keys);
-        DT_TRY(multiply(weights, rows_of(q.own, first, rows), transposed(rows_of(k.own, 0, keys))));
-        DT_TRY(
-            multiply(slope, rows_of(grad.own, first, rows), transposed(rows_of(v.own, 0, keys))));
-        DT_TRY(run_slopes(weights, slope, causal ? keys - rows + 1 : keys, scale));
-        DT_TRY(multiply(rows_of(sums[0], first, rows), slope, rows_of(k.wide, 0, keys)));
-        DT_TRY(multiply(rows_of(sums[1], 0, keys), transposed(slope), rows_of(q.wide, first, rows),
-                        later > 0));
-        return multiply(rows_of(sums[2], 0, keys), transposed(weights),
-                        rows_of(grad.wide, first, rows), later > 0);
+    /* A dense array like some rows of q, but with other columns, in the math dtype. */
+    dt_status take(scratch *memory, dt_range rows, int64_t columns, dt_array *array) const {
+        *array = rows_of(in[DT_ATTENTION_Q], rows);
+        array->shape[3] = columns;
+        return dt_scratch_array(memory, array, grads->dtype);
     }
 
-    static dt_status multiply(dt_array out, dt_array a, dt_array b, bool add = false) {
-        return dt_cuda_multiply_batches(&out, &a, &b, add);
+    dt_status find_usual(scratch *memory, dt_range rows, dt_array *usual) const {
+        dt_array factors[] = {rows_of(in[DT_ATTENTION_GRAD], rows),
+                              rows_of(in[DT_ATTENTION_OUT], rows)};
+        dt_array products;
+        DT_TRY(take(memory, rows, factors->shape[3], &products));
+        DT_TRY(take(memory, rows, 1, usual));
+        DT_TRY(dt_cuda_device->map(DT_FORMULA_mul, products.dtype, &products, factors));
+        return dt_cuda_device->reduce(DT_SUM, 1, usual, &products);
+    }
+
+    dt_status run_slopes(scratch *memory, dt_range rows, dt_range keys, const dt_array &weights,
+                         const dt_array &slope) const {
+        dt_array usual;
+        DT_TRY(find_usual(memory, rows, &usual));
+        slopes_job job = slopes;
+        job.scores = weights.data;
+        job.slopes = slope.data;
+        job.usual = usual.data;
+        job.rows = dt_make_divider(rows.hi - rows.lo);
+        job.all_rows = weights.shape[0] * weights.shape[1];
+        job.first_query = rows.lo;
+        job.keys = keys;
+        return launch_items("attention's gradient",
+                            usual.dtype == DT_FLOAT32 ? find_slopes<float> : find_slopes<double>,
+                            job.all_rows * WARP, job);
+    }
+
+    dt_status run_band(dt_range rows, dt_range keys) const {
+        scratch memory;
+        input q, grad;
+        dt_array weights, slope, of_q;
+        DT_TRY(q.stage(&memory, rows_of(in[DT_ATTENTION_Q], rows), groups));
+        DT_TRY(grad.stage(&memory, rows_of(in[DT_ATTENTION_GRAD], rows), groups));
+        DT_TRY(q.widen(&memory));
+        DT_TRY(grad.widen(&memory));
+        DT_TRY(take(&memory, rows, keys.hi - keys.lo, &weights));
+        DT_TRY(take(&memory, rows, keys.hi - keys.lo, &slope));
+        DT_TRY(take(&memory, rows, grads[0].shape[3], &of_q));
+        weights = by_groups(weights, groups);
+        slope = by_groups(slope, groups);
+        DT_TRY(multiply(weights, q.own, transposed(rows_of(k.own, keys))));
+        DT_TRY(multiply(slope, grad.own, transposed(rows_of(v.own, keys))));
+        DT_TRY(run_slopes(&memory, rows, keys, weights, slope));
+        DT_TRY(
+            multiply(rows_of(by_groups(grads[1], groups), keys), transposed(slope), q.wide, true));
+        DT_TRY(multiply(rows_of(by_groups(grads[2], groups), keys), transposed(weights), grad.wide,
+                        true));
+        DT_TRY(multiply(by_groups(of_q, groups), slope, rows_of(k.wide, keys)));
+        dt_array terms[] = {rows_of(grads[0], rows), of_q};
+        return dt_cuda_device->map(DT_FORMULA_add, of_q.dtype, terms, terms);
     }
 };
 
-int64_t band_height(int64_t heads, int64_t queries, int64_t keys, bool causal) {
-    int64_t height = dt_min(BAND_SCORES / (heads * keys), causal ? keys / CAUSAL_BANDS : queries);
-    return dt_min(dt_max(dt_ceil_div(height, HEIGHT_STEP), 1) * HEIGHT_STEP, queries);
+int64_t band_height(const dt_attention &given) {
+    const int64_t *q = given.q->shape;
+    int64_t keys =
+        given.sight.window ? dt_min(given.k->shape[2], given.sight.window) : given.k->shape[2];
+    int64_t height =
+        dt_min(BAND_SCORES / (q[0] * q[1] * keys), given.sight.window ? keys / CAUSAL_BANDS : q[2]);
+    return dt_max(dt_ceil_div(height, HEIGHT_STEP), 1) * HEIGHT_STEP;
+}
+
+/* cuBLAS's fastest kernels want rows that are multiples of 16 bytes. */
+dt_range band_keys(const dt_attention &given, dt_range rows) {
+    int64_t first = dt_piece_global_index(given.queries, 2, rows.lo);
+    int64_t last = dt_piece_global_index(given.queries, 2, rows.hi - 1);
+    dt_range keys = dt_keys_held(
+        given.keys, {dt_keys_seen(given.sight, first).lo, dt_keys_seen(given.sight, last).hi});
+    return {keys.lo < keys.hi ? keys.lo / 8 * 8 : keys.hi, keys.hi};
 }
 
 } // namespace
 
 static dt_status attention_backward(dt_launch *work) {
-    const dt_array *grads = work->results;
-    const dt_array *grad = &work->inputs[DT_ATTENTION_GRAD];
-    auto [q, k, v, mask, scale, causal] = dt_attention_backward_of(work);
-    int64_t heads = q->shape[0] * q->shape[1];
-    int64_t queries = q->shape[2];
-    int64_t height = band_height(heads, queries, k->shape[2], causal);
-    dt_dtype math = grads[0].dtype;
-    scratch memory;
-    backward job = {};
-    DT_TRY(job.scale.init(&memory, work, DT_ATTENTION_SCALE, scale));
-    job.causal = causal;
-    DT_TRY(job.q.stage(&memory, q, q->shape[1]));
-    DT_TRY(job.k.stage(&memory, k, q->shape[1]));
-    DT_TRY(job.v.stage(&memory, v, q->shape[1]));
-    DT_TRY(job.grad.stage(&memory, grad, q->shape[1]));
-    DT_TRY(job.q.widen(&memory));
-    DT_TRY(job.k.widen(&memory));
-    DT_TRY(job.grad.widen(&memory));
-    job.scores = job.slopes = dense(nullptr, math, heads, height, k->shape[2]);
-    DT_TRY(dt_scratch_array(&memory, &job.scores, math));
-    DT_TRY(dt_scratch_array(&memory, &job.slopes, math));
-    for (int i = 0; i < 3; i++) {
-        job.sums[i] = dense(grads[i].data, math, heads, grads[i].shape[2], grads[i].shape[3]);
+    dt_attention given = dt_attention_of(work);
+    bool accumulates = work->numbers[DT_ATTENTION_ACCUMULATE].integer;
+    for (const dt_array *grad = work->results + accumulates; grad < work->results + 3; grad++) {
+        DT_TRY(grad->data ? dt_cuda_fill(grad, dt_element()) : (dt_status)DT_OK);
     }
-    for (int64_t first = (queries - 1) / height * height; first >= 0; first -= height) {
-        DT_TRY(job.run_band(first, dt_min(height, queries - first)));
+    int64_t queries = given.q->shape[2];
+    if (queries == 0 || given.k->shape[2] == 0) {
+        return DT_OK;
+    }
+    scratch memory;
+    backward job = {work->inputs, work->results, given.k->shape[1], {}, {}, {}};
+    DT_TRY(job.slopes.options.init(&memory, work, given));
+    job.slopes.lse = operand::of(&work->inputs[DT_ATTENTION_LSE]);
+    job.slopes.heads = dt_make_divider(given.q->shape[1]);
+    DT_TRY(job.k.stage(&memory, *given.k, job.groups));
+    DT_TRY(job.v.stage(&memory, *given.v, job.groups));
+    DT_TRY(job.k.widen(&memory));
+    for (int64_t first = 0, height = band_height(given); first < queries; first += height) {
+        dt_range rows = {first, dt_min(first + height, queries)};
+        dt_range keys = band_keys(given, rows);
+        DT_TRY(keys.lo < keys.hi ? job.run_band(rows, keys) : (dt_status)DT_OK);
     }
     return DT_OK;
 }
 
-DT_FAST_KERNEL(cuda, attention_backward, attention_backward, dt_attention_backward_is_plain, 0)
+/* The products must stop at the length, so the host has to know it. */
+static bool accepts(const dt_launch *work) {
+    return !work->pieces[DT_ATTENTION_LENGTH] && work->inputs[DT_ATTENTION_Q].shape[3] > 0 &&
+           work->inputs[DT_ATTENTION_V].shape[3] > 0;
+}
+
+DT_FAST_KERNEL(cuda, attention_backward, attention_backward, accepts, 0)
