@@ -85,12 +85,15 @@ static dt_status check_differentiable(const dt_spec *result, bool has_derivative
 }
 
 static dt_status record(const dt_call *call, dt_tensor *made) {
+    bool is_owed = false; /* a gradient, to some operand */
     for (int i = 0; i < call->count; i++) {
         if (call->arguments[i].tensor == made) {
             return DT_OK;
         }
+        is_owed |= dt_node_of(call->arguments[i].tensor) &&
+                   (i >= call->op->parameter_count || !call->op->parameters[i].layout_only);
     }
-    DT_TRY(check_differentiable(made->spec, call->op->derivative || made->history));
+    DT_TRY(check_differentiable(made->spec, call->op->derivative || made->history || !is_owed));
     return is_float(made->spec) && call->op->derivative ? add_node(call, made) : DT_OK;
 }
 

@@ -78,7 +78,7 @@ static dt_status bind_sizes(const dt_call *call, int input, dt_factors *factors)
             continue;
         }
         int64_t *known = &factors->size[factor];
-        if (*known < 0) {
+        if (*known < 0 || dt_factor_is_local(factor)) {
             *known = size;
         } else if (factor == call->op->grouped && !may_broadcast(call, input, factor) && size > 0 &&
                    size < *known && *known % size == 0) {

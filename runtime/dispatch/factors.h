@@ -25,8 +25,16 @@ typedef struct dt_factors {
 /* Fails if the shapes do not fit the signature. */
 dt_status dt_factors_bind(const dt_call *call, dt_factors *factors);
 
+/* The factors @, # and $ are local dims. Each operand has such a dim in a size and with cuts of its
+ * own, and is never moved along it, so the caller must have had the same axes cut it in all. A
+ * result takes the last operand's size and cuts. A halo and the windows over it are such a pair. */
+static inline bool dt_factor_is_local(int factor) {
+    return factor == '@' || factor == '#' || factor == '$';
+}
+
 static inline bool dt_factor_shardable(int factor) {
-    return factor != DT_NO_FACTOR && factor != '2' && !(factor >= 'A' && factor <= 'Z');
+    return factor != DT_NO_FACTOR && factor != '2' && !(factor >= 'A' && factor <= 'Z') &&
+           !dt_factor_is_local(factor);
 }
 
 /* The dim that has a factor, or -1. */

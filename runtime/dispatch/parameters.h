@@ -29,6 +29,7 @@ typedef struct dt_parameter {
     bool keyword;        /* Lua may give it in the options; and by position too, if `optional` */
     bool hidden;         /* it is optional, and only the library gives it */
     bool run_time;       /* it decides no layout, so it may be a 0-d tensor in place of a number */
+    bool layout_only;    /* a composite reads only its shape and layout, so it gets no gradient */
     double initial;      /* the default of an optional number; NaN for none */
     const char *choices; /* as in "mean|sum|none" */
     const char *doc;

@@ -108,7 +108,32 @@ static void offer_pass(search *s, int axis, int input) {
     }
 }
 
+/* The only choice on an axis that cuts a local dim. Gives false for any other axis. */
+static bool keep_local_cuts(search *s, int axis) {
+    choice c = {.factor = DT_NO_FACTOR};
+    dt_placement last = {0};
+    for (int i = 0; i < s->call->count; i++) {
+        dt_placement had = s->given[i].placements[axis];
+        if (dt_is_sharded(had) && dt_factor_is_local(s->factors.inputs[i].factor[had.dim])) {
+            c.factor = s->factors.inputs[i].factor[had.dim];
+            c.placements[i] = last = had;
+        }
+    }
+    if (c.factor == DT_NO_FACTOR) {
+        return false;
+    }
+    for (int i = 0; i < s->call->op->result_count; i++) {
+        last.dim = dt_dim_of(&s->factors.results[i], c.factor);
+        c.placements[OUT + i] = last.dim < 0 ? dt_partial(s->call->op->reduction) : last;
+    }
+    offer(s, axis, c);
+    return true;
+}
+
 static void list_choices(search *s, int axis) {
+    if (keep_local_cuts(s, axis)) {
+        return;
+    }
     bool blocked = false; /* an input is cut where this op cannot use it */
     for (int reduced = 0; reduced <= 1; reduced++) {
         for (int i = 0; i < s->call->count; i++) {

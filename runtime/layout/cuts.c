@@ -1,6 +1,7 @@
 /* Between cuts and lengths. */
 #include "layout/cuts.h"
 
+#include <inttypes.h>
 #include <stdlib.h>
 #include <string.h>
 
@@ -31,6 +32,19 @@ typedef struct groups {
     int64_t *sizes;
 } groups;
 
+/* Which of the pieces that the axes up to this one make of its dim lies at a position. */
+static int piece_number(const dt_spec *spec, int axis, int position) {
+    unsigned cutting = dt_axes_cutting(spec, spec->placements[axis].dim);
+    int number = 0;
+    for (int a = 0; a <= axis; a++) {
+        if (cutting >> a & 1) {
+            number =
+                number * spec->mesh->grid.shape[a] + dt_mesh_coordinate(spec->mesh, position, a);
+        }
+    }
+    return number;
+}
+
 /* Adds up the lengths of the positions below each piece that an axis makes. Free `sizes`. */
 static dt_status add_up(const dt_spec *spec, int axis, const int64_t *lengths, groups *g) {
     const dt_mesh *mesh = spec->mesh;
@@ -38,12 +52,7 @@ static dt_status add_up(const dt_spec *spec, int axis, const int64_t *lengths, g
     unsigned others = ((1U << mesh->grid.ndim) - 1) & ~cutting;
     *g = (groups){mesh->grid.shape[axis], 0, calloc((size_t)mesh->size, sizeof *g->sizes)};
     for (int position = 0; g->sizes && position < mesh->size; position++) {
-        int entry = 0;
-        for (int a = 0; a <= axis; a++) {
-            if (cutting >> a & 1) {
-                entry = entry * mesh->grid.shape[a] + dt_mesh_coordinate(mesh, position, a);
-            }
-        }
+        int entry = piece_number(spec, axis, position);
         g->sizes[entry] += dt_mesh_aligned(mesh, position, 0, others) ? lengths[position] : 0;
         g->count = entry + 1;
     }
@@ -86,6 +95,82 @@ dt_status dt_cut_to_lengths(dt_spec *draft, int dim, const int64_t *lengths) {
     return status;
 }
 
+/* Deals the runs to the ranks of an axis, in rounds. A group starts a new round whenever a run goes
+ * to an earlier rank than the last did. Gives the number of rounds, and fills `sizes` if given. */
+static int64_t deal(const dt_spec *spec, int axis, const dt_runs *runs, int64_t *turns,
+                    int64_t rounds, int64_t *sizes) {
+    int ranks = spec->mesh->grid.shape[axis];
+    int64_t most = 1;
+    memset(turns, 0, (size_t)spec->mesh->size * sizeof *turns);
+    for (const dt_run *run = runs->items; run < runs->items + runs->count; run++) {
+        int piece = piece_number(spec, axis, run->position);
+        int64_t *turn = &turns[piece / ranks];
+        *turn += run->length > 0 ? (piece % ranks + ranks - *turn % ranks) % ranks : 0;
+        most = dt_max(most, *turn / ranks + 1);
+        if (sizes) {
+            sizes[piece / ranks * rounds * ranks + *turn] += run->length;
+        }
+    }
+    return most;
+}
+
+static dt_status cut_axis_to_runs(dt_spec *draft, int axis, const dt_runs *runs, int64_t *turns) {
+    int64_t rounds = deal(draft, axis, runs, turns, 0, NULL);
+    int64_t count = rounds * (piece_number(draft, axis, draft->mesh->size - 1) + 1);
+    if (rounds > DT_MAX_PARTS || count > INT32_MAX) {
+        return dt_invalid("a rank would hold %" PRId64 " ranges of a dim, and the limit is %d",
+                          rounds, DT_MAX_PARTS);
+    }
+    int64_t *sizes = calloc((size_t)count, sizeof *sizes);
+    if (!sizes) {
+        return dt_no_memory();
+    }
+    deal(draft, axis, runs, turns, rounds, sizes);
+    dt_placement *cut = &draft->placements[axis];
+    *cut = dt_cut(cut->dim, rounds);
+    cut->kind = DT_SIZED_SHARD;
+    dt_status status = dt_sizes_intern((int32_t)count, sizes, 0, &cut->sizes);
+    free(sizes);
+    return status;
+}
+
+dt_status dt_cut_to_runs(dt_spec *draft, int dim, const dt_runs *runs) {
+    unsigned axes = dt_axes_cutting(draft, dim);
+    int64_t *turns = axes ? malloc((size_t)draft->mesh->size * sizeof *turns) : NULL;
+    dt_status status = axes && !turns ? dt_no_memory() : DT_OK;
+    for (; axes && status == DT_OK; axes &= axes - 1) {
+        status = cut_axis_to_runs(draft, __builtin_ctz(axes), runs, turns);
+    }
+    free(turns);
+    return status;
+}
+
+static int by_start(const void *a, const void *b) {
+    const dt_run *runs[] = {a, b};
+    return (runs[0]->start > runs[1]->start) - (runs[0]->start < runs[1]->start);
+}
+
+dt_status dt_runs_of(const dt_spec *spec, int dim, dt_runs *runs) {
+    unsigned others = ((1U << dt_spec_axes(spec)) - 1) & ~dt_axes_cutting(spec, dim);
+    dt_spec cut = dt_spec_replicated(spec, others);
+    dt_status status = DT_OK;
+    for (int at = 0; status == DT_OK && at < (spec->mesh ? spec->mesh->size : 1); at++) {
+        dt_piece piece = {0};
+        if (!spec->mesh || dt_mesh_aligned(spec->mesh, at, 0, others)) {
+            status = dt_piece_init(&piece, &cut, at);
+        }
+        for (int64_t i = 0; status == DT_OK && i < piece.count[dim]; i++) {
+            dt_range range = piece.ranges[dim][i];
+            status = DT_LIST_ADD(runs, ((dt_run){range.lo, range.hi - range.lo, at}));
+        }
+        dt_piece_destroy(&piece);
+    }
+    if (runs->count > 1) {
+        qsort(runs->items, (size_t)runs->count, sizeof *runs->items, by_start);
+    }
+    return status;
+}
+
 dt_status dt_sized_cut(const dt_spec *spec, int axis, dt_placement *result) {
     groups g;
     *result = spec->placements[axis];
@@ -116,7 +201,7 @@ static bool divide_among_parts(groups *g, int64_t parts, bool *even) {
     return true;
 }
 
-/* A window keeps the sizes of its whole, and a cut of unequal parts keeps its proportions. */
+/* A window keeps the sizes of its whole, and a cut of unequal parts keeps its own. */
 dt_status dt_resolve_sizes(dt_spec *draft) {
     dt_status status = DT_OK;
     for (int axis = 0; axis < dt_spec_axes(draft) && status == DT_OK; axis++) {
@@ -127,7 +212,9 @@ dt_status dt_resolve_sizes(dt_spec *draft) {
         groups g;
         bool even;
         status = measure(draft, axis, &g);
-        if (status == DT_OK && divide_among_parts(&g, dt_max(cut->parts, 1), &even)) {
+        bool by_part = cut->parts > 1 && g.ranks > 1 &&
+                       dt_sizes_of(cut->sizes)->count == (int64_t)g.count * cut->parts;
+        if (status == DT_OK && !by_part && divide_among_parts(&g, dt_max(cut->parts, 1), &even)) {
             status = give_sizes(cut, &g);
             *cut = even ? dt_cut(cut->dim, cut->parts) : *cut;
         }

@@ -23,40 +23,62 @@ typedef struct cutting {
     int index;
     int64_t block;         /* shares count in these */
     const int64_t *starts; /* or are in proportion to these sums of sizes, unless NULL */
+    int64_t listed_parts;  /* if each part has sizes of its own, and so its own length; or 0 */
 } cutting;
 
-/* Where the share at an index begins in a part. */
-static int64_t boundary(const cutting *c, int64_t length, int index) {
-    if (c->starts) {
-        __extension__ __int128 scaled = (__int128)length * (c->starts[index] - c->starts[0]);
-        return (int64_t)(scaled / (c->starts[c->ranks] - c->starts[0]));
-    }
-    int64_t blocks = dt_ceil_div(length, c->block);
-    return dt_min(dt_min(dt_ceil_div(blocks, c->ranks) * index, blocks) * c->block, length);
+static int64_t scale(int64_t length, const int64_t *starts, int64_t index, int64_t count) {
+    __extension__ __int128 scaled = (__int128)length * (starts[index] - starts[0]);
+    return (int64_t)(scaled / (starts[count] - starts[0]));
 }
 
-/* Of the part that begins at `start`. */
-static dt_range share_of(const cutting *c, int64_t start) {
+/* Where the share at an index begins in a part. */
+static int64_t boundary(const cutting *c, int64_t part, int index) {
+    if (c->listed_parts) {
+        return scale(c->items, c->starts, part * c->ranks + index, c->listed_parts * c->ranks);
+    }
+    int64_t start = part * c->part;
     int64_t length = dt_min(c->part, c->items - start);
-    return (dt_range){start + boundary(c, length, c->index),
-                      start + boundary(c, length, c->index + 1)};
+    if (c->starts) {
+        return start + scale(length, c->starts, index, c->ranks);
+    }
+    int64_t blocks = dt_ceil_div(length, c->block);
+    return start + dt_min(dt_min(dt_ceil_div(blocks, c->ranks) * index, blocks) * c->block, length);
+}
+
+static dt_range share_of(const cutting *c, int64_t part) {
+    return (dt_range){boundary(c, part, c->index), boundary(c, part, c->index + 1)};
+}
+
+/* The parts that may hold some of the items [lo, hi), which are not empty. */
+static dt_range parts_with(const cutting *c, int64_t lo, int64_t hi) {
+    return c->listed_parts ? (dt_range){0, c->listed_parts}
+                           : (dt_range){lo / c->part, (hi - 1) / c->part + 1};
 }
 
 /* The earlier axes have cut the dim into `groups` pieces, of which the rank has one. Sizes that
  * were made for another number of them, or that are all 0, leave the cut even. */
-static void follow_sizes(cutting *c, const dt_size_list *list, int groups, int group) {
+static void follow_sizes(cutting *c, dt_placement placement, int64_t groups, int64_t group) {
+    const dt_size_list *list = dt_sizes_of(placement.sizes);
+    bool by_part = placement.parts > 1 && list->count == groups * placement.parts * c->ranks;
+    int64_t count = by_part ? list->count / groups : c->ranks;
     c->block = dt_max(list->block, 1);
-    if (list->count == c->ranks || list->count == groups * c->ranks) {
-        const int64_t *starts = list->starts + group * c->ranks % list->count;
-        c->starts = starts[c->ranks] > starts[0] ? starts : NULL;
+    if (list->count == count || list->count == groups * count) {
+        const int64_t *starts = list->starts + group * count % list->count;
+        c->starts = starts[count] > starts[0] ? starts : NULL;
+        c->listed_parts = c->starts && by_part ? placement.parts : 0;
     }
 }
 
 /* How many of the first `count` items are in the shares. */
 static int64_t kept_among(const cutting *c, int64_t count) {
+    int64_t skipped = c->listed_parts ? 0 : count / c->part; /* those are alike */
     dt_range first = share_of(c, 0);
-    dt_range last = share_of(c, count / c->part * c->part);
-    return count / c->part * (first.hi - first.lo) + dt_max(dt_min(count, last.hi) - last.lo, 0);
+    int64_t kept = skipped * (first.hi - first.lo);
+    for (int64_t part = skipped; part < dt_max(c->listed_parts, skipped + 1); part++) {
+        dt_range share = share_of(c, part);
+        kept += dt_max(dt_min(count, share.hi) - share.lo, 0);
+    }
+    return kept;
 }
 
 /* Lists what the shares keep of a dim's ranges, which hold the items from `before` on. */
@@ -66,8 +88,9 @@ static int64_t keep_shares(const cutting *c, const dt_piece *piece, int dim, int
     int64_t stop = before + piece->shape[dim];
     int64_t passed = before; /* items before *old */
     int64_t count = 0;
-    for (int64_t start = before ? before / c->part * c->part : 0; start < stop; start += c->part) {
-        dt_range share = share_of(c, start);
+    dt_range parts = parts_with(c, before, stop);
+    for (int64_t part = parts.lo; part < parts.hi; part++) {
+        dt_range share = share_of(c, part);
         int64_t end = dt_min(share.hi, stop);
         for (int64_t at = dt_max(share.lo, before); at < end;) {
             while (at >= passed + old->hi - old->lo) {
@@ -97,8 +120,8 @@ static dt_status cut(dt_piece *piece, int dim, dt_margins *margins, int64_t part
     int64_t items = margins->before + held + margins->after;
     c.items = items;
     c.part = dt_ceil_div(items, parts);
-    int64_t more = parts == 1 ? 0 : (margins->before % c.part + held - 1) / c.part;
-    size_t most = (size_t)(piece->count[dim] + more);
+    dt_range reached = parts_with(&c, margins->before, margins->before + held);
+    size_t most = (size_t)(piece->count[dim] + reached.hi - reached.lo - 1);
     dt_range only = {0, 0};
     dt_range *kept = most == 1 ? &only : malloc(most * (sizeof *kept + sizeof(int64_t)));
     if (!kept) {
@@ -153,7 +176,7 @@ dt_status dt_piece_init(dt_piece *piece, const dt_spec *spec, int position) {
                      .index = dt_mesh_coordinate(spec->mesh, position, axis),
                      .block = 1};
         if (placement.kind == DT_SIZED_SHARD) {
-            follow_sizes(&c, dt_sizes_of(placement.sizes), groups[dim], group[dim]);
+            follow_sizes(&c, placement, groups[dim], group[dim]);
         }
         DT_TRY(cut(piece, dim, &margins[dim], dt_max(placement.parts, 1), c));
         groups[dim] *= c.ranks;

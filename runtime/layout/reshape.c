@@ -162,6 +162,9 @@ static dt_status carry_cut(dt_spec *from, dt_spec *to, int holder, int axis, dt_
     }
     from->placements[axis] = cut;
     DT_TRY(find_dim(from, to, axis, dt_cut(0, 1), repeats, new_shape, carried));
+    if (!*carried && cut.kind == DT_SIZED_SHARD) {
+        DT_TRY(find_dim(from, to, axis, cut, repeats, new_shape, carried));
+    }
     if (!*carried) {
         DT_TRY(dt_sized_cut(from, axis, &cut));
         DT_TRY(find_dim(from, to, axis, cut, repeats, new_shape, carried));

@@ -123,7 +123,8 @@ static dt_status check_sizes(const dt_spec *spec, int axis) {
     for (unsigned axes = count ? dt_axes_cutting(spec, cut.dim) : 0; axes; axes &= axes - 1) {
         pieces *= spec->mesh->grid.shape[__builtin_ctz(axes)];
     }
-    if (count > 0 && count != pieces && count != spec->mesh->grid.shape[axis]) {
+    if (count > 0 && count != pieces && count != (int64_t)pieces * cut.parts &&
+        count != spec->mesh->grid.shape[axis]) {
         return dt_invalid("%s has %d sizes, but axis %d of %s makes %d pieces",
                           dt_placement_text(cut).chars, count, axis, dt_mesh_text(spec->mesh).chars,
                           pieces);

@@ -11,6 +11,7 @@ local layers = require "dtlua.nn.layers"
 
 local nn = {
   Module = require "dtlua.nn.module",
+  MoE = require "dtlua.nn.moe",
   ModuleList = containers.ModuleList,
   Sequential = containers.Sequential,
   Linear = layers.Linear,

@@ -150,7 +150,7 @@ function activations.add_hooks(targets, mesh, axis)
         add_colwise(state, mesh, axis, shared_by[target.parent] or {})
       elseif style.name == "Rowwise" then
         add_rowwise(state, mesh, axis, sequence_dim)
-      else
+      elseif style.name == "SequenceParallel" then
         add_sequence_parallel(state, mesh, axis, style.sequence_dim)
       end
     end

@@ -1,6 +1,7 @@
 -- dt.parallel: the styles that a plan for dt.parallelize gives to layers, and the marks for a pipeline's inputs.
 
 local Batch = require "dtlua.parallel.pipeline.batch"
+local MoE = require "dtlua.nn.moe"
 local Style = require "dtlua.parallel.style"
 local checks = require "dtlua.base.checks"
 local dt = require "dtlua.core"
@@ -30,6 +31,7 @@ function parallel.Colwise(opts)
   return setmetatable({
     name = "Colwise",
     parts = parts,
+    takes = parts > 1 and "a Linear" or "a Linear or an Embedding",
     placements = {
       [layers.Linear] = {weight = rows, bias = rows},
       [layers.Embedding] = parts == 1 and {weight = dt.Shard(1, cuts)} or nil,
@@ -46,6 +48,7 @@ function parallel.Rowwise(opts)
   return setmetatable({
     name = "Rowwise",
     parts = 1,
+    takes = "a Linear or an Embedding",
     placements = {
       [layers.Linear] = {weight = dt.Shard(1, cuts), bias = dt.Replicate()},
       [layers.Embedding] = {weight = dt.Shard(0, cuts)},
@@ -63,6 +66,27 @@ function parallel.SequenceParallel(opts)
     parts = 1,
     sequence_dim = dim == nil and -2 or checks.integer("SequenceParallel", "sequence_dim", dim),
   }, Style)
+end
+
+local function for_experts(name, opts, inward, outward)
+  checks.options(name, opts, {})
+  return setmetatable({
+    name = name, parts = 1, takes = "an MoE", placements = {[MoE] = {gate = inward, up = inward, down = outward}},
+  }, Style)
+end
+
+---Gives each rank some of an MoE's experts. Tokens go to the ranks of those that they chose, and come back.
+---@param opts {}? there are no options yet
+---@return dtlua.parallel.Style
+function parallel.ExpertParallel(opts)
+  return for_experts("ExpertParallel", opts, dt.Shard(0), dt.Shard(0))
+end
+
+---Shards each expert of an MoE by its hidden units, as Colwise and Rowwise do a dense network.
+---@param opts {}? there are no options yet
+---@return dtlua.parallel.Style
+function parallel.ExpertTensorParallel(opts)
+  return for_experts("ExpertTensorParallel", opts, dt.Shard(1), dt.Shard(2))
 end
 
 ---Marks an input or target of a pipeline as one that all rows share, such as a [time, time] mask. Every micro-batch

@@ -108,7 +108,7 @@ local function find_placements(target)
   end
   if not class then
     errors.raise(OP, "%s cannot shard %q, which is a %s; it takes %s", tostring(target.style), target.name,
-      target.state.class_name, target.style.parts > 1 and "a Linear" or "a Linear or an Embedding")
+      target.state.class_name, target.style.takes)
   end
   return target.style.placements[class]
 end

@@ -120,6 +120,26 @@ function RULES.index_select(op, i, d)
   return i == 2 and named(op, "dim") or along(op, i, d)
 end
 
+-- Without a capacity, the rows that were sent to experts lie along dim 0 in no regular way. This `outer` sets them
+-- apart from any others, until moe_combine takes it off.
+local ROUTED = 2 ^ 40
+
+function RULES.moe_dispatch(op, i, d)
+  if i == 3 or d > 0 or #op.shapes[i] < (op.attributes.capacity and 3 or 2) then return nil end
+  if op.attributes.capacity then return 1 end
+  return 0, ROUTED
+end
+
+-- The ends have the same place as the rows that they were made with.
+function RULES.grouped_matmul(op, i, d)
+  return i ~= 2 and d == #op.shapes[1] - 2 and d or nil
+end
+
+function RULES.moe_combine(op, i, d)
+  if i > 2 then return d == 0 and #op.shapes[i] > 1 and 0 or nil end
+  if d == #op.shapes[1] - 2 then return 0, d == 0 and 1 / ROUTED or 1 end
+end
+
 function RULES.transpose(op, _, d)
   local a, b = named(op, "a"), named(op, "b")
   return d == a and b or d == b and a or d
