@@ -288,6 +288,7 @@ local function add_layer(entries, name, class, section)
   local path, short = source_of(own).source:sub(2), name:match "%w+$"
   local entry = function_entry(name, class.init, {})
   entry.value, entry.section, entries[#entries + 1] = class, section, entry
+  entry.text = debug.getmetatable(class).about or entry.text -- of a class that a function made
   for number, line in ipairs(lines_of(path)) do
     if line:find("^local " .. short .. " = ") then entry.text = block_above(lines_of(path), number).text end
   end

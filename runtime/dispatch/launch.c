@@ -92,6 +92,14 @@ static dt_status read_attributes(const dt_work *work, unpacked_call *u, bool *wa
             u->launch.pieces[i] = NULL;
             changed = true;
         }
+        if (op->parameters[i].type == DT_TYPE_INTEGERS) { /* how a fast kernel gets a list */
+            u->launch.inputs[i] = (dt_array){argument->data,
+                                             DT_INT64,
+                                             .ndim = 1,
+                                             .immediate = true,
+                                             .shape = {argument->scalar.integer},
+                                             .stride = {1}};
+        }
         *waiting |= argument->tensor && op->parameters[i].run_time;
         u->launch.numbers[i] = argument->tensor ? dt_none().scalar : argument->scalar;
     }

@@ -3,6 +3,7 @@
 return {
   -- These move data along a dim that they keep or reduce.
   moves = {
+    ["nn.functional.instance_norm"] = "running statistics are means over the batch",
   },
 
   -- Several answers are right, so only the types of the results are compared. Another spec checks the values.

@@ -28,6 +28,10 @@ local CALLS = {
   cached_attention = function(x, y)
     return dt.attention(x, y, y * 2, {causal = true, length = whole(4), scale = dt.tensor(0.25)})
   end,
+  convolve = function(x, y)
+    return dt.conv2d(x, y[{0, {0, 4}, {0, 2}}]:reshape(4, 2, 2, 3), y[{0, {0, 4}, 5, 5}], {padding = 1, groups = 2})
+  end,
+  rescale = function(x, y) return dt.batch_norm(x, nil, nil, y[{0, {0, 4}, 0, 0}], y[{0, {0, 4}, 0, 1}], true) end,
   index_copy = function(x, y)
     local ids = dt.tensor({4, 0, 4}, {dtype = "int32", placements = {R}})
     return x:index_copy(2, ids, y:slice(2, 0, 3)):index_copy_(-1, whole(5), y:slice(3, 0, 1))

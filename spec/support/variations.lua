@@ -394,6 +394,40 @@ local calls = {
   ["file:read"] = {function(r) return stored(0):read(pick(r, "a", "b"), CUT) end},
 }
 
+-- The layers for images, by their arguments.
+for kind, arguments in pairs {
+  Conv = function(r) return 4, 4, 3, {padding = 1, padding_mode = pick(r, "reflect", "circular")} end,
+  ConvTranspose = function(r) return 4, 4, 3, {padding = 1 + r, dilation = 1 + r} end,
+  MaxPool = function(r) return 1 + 2 * r, {stride = 1, padding = r} end,
+  AvgPool = function(r) return 2, {divisor_override = 1 + r} end,
+  LPPool = function(r) return 2 + 2 * r, 2 end,
+  AdaptiveMaxPool = function(r) return 2 + r end,
+  AdaptiveAvgPool = function(r) return 2 + r end,
+  ZeroPad = function(r) return 1 + r end,
+  ConstantPad = function(r) return 1, r end,
+  ReflectionPad = function(r) return 1 + r end,
+  ReplicationPad = function(r) return 1 + r end,
+  CircularPad = function(r) return 1 + r end,
+  BatchNorm = function(r) return 4, {eps = 1 + r} end,
+  InstanceNorm = function(r) return 4, {eps = 1 + r} end,
+} do
+  for dims = 1, 3 do
+    local name, shape = kind .. dims .. "d", {unpack({2, 4, 3, 3, 3}, 1, dims + 2)}
+    calls["dt.nn." .. name] = {function(r) return spread(nn[name](arguments(r)))(dt.randn(shape, CUT)) end}
+  end
+end
+
+for name, arguments in pairs {
+  GroupNorm = function(r) return 1 + r, 4 end,
+  LocalResponseNorm = function(r) return 2, {k = 1 + r} end,
+  Upsample = function(r) return {size = 5, mode = pick(r, "nearest", "bilinear")} end,
+  Unfold = function(r) return 2, {padding = r, stride = 1 + 2 * r} end,
+  Flatten = function(r) return 1 + r end,
+} do
+  calls["dt.nn." .. name] = {function(r) return spread(nn[name](arguments(r)))(dt.randn({2, 4, 3, 3}, CUT)) end}
+end
+calls["dt.nn.Fold"] = {function(r) return nn.Fold(3, 2, {padding = r, stride = 1 + r})(dt.randn({2, 4, 4}, CUT)) end}
+
 -- These give no distributed value, or their arguments reach one only through a function above. The specs of files
 -- and checkpoints have the ranks that disagree in a save or a load.
 local exempt = {}

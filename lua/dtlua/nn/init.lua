@@ -8,6 +8,7 @@ local dt = require "dtlua.core"
 local errors = require "dtlua.base.errors"
 local fields = require "dtlua.nn.fields"
 local layers = require "dtlua.nn.layers"
+local unordered = require "dtlua.base.unordered"
 
 local nn = {
   Module = require "dtlua.nn.module",
@@ -23,6 +24,12 @@ local nn = {
   GELU = layers.GELU,
   deferred = deferred.run,
 }
+
+for _, family in ipairs {require "dtlua.nn.convolutions", require "dtlua.nn.images", require "dtlua.nn.norms"} do
+  for name, class in unordered(family) do
+    nn[name] = class
+  end
+end
 
 ---Marks a tensor so that assigning it to a module's field makes it a parameter, and returns it. The result of
 ---an op is detached first.

@@ -1,40 +1,15 @@
 -- The standard layers, initialised as PyTorch's are.
 
 local Module = require "dtlua.nn.module"
-local Slot = require "dtlua.nn.slot"
 local arity = require "dtlua.base.arity"
+local building = require "dtlua.nn.building"
 local checks = require "dtlua.base.checks"
-local deferred = require "dtlua.nn.deferred"
 local dt = require "dtlua.core"
 local errors = require "dtlua.base.errors"
 local fields = require "dtlua.nn.fields"
 local unordered = require "dtlua.base.unordered"
 
-local function check_size(op_name, what, value)
-  if checks.integer(op_name, what, value) < 0 then
-    errors.raise(op_name, "%s cannot be negative, got %d", what, value)
-  end
-  return value
-end
-
-local function check_options(op_name, opts, allowed)
-  opts = checks.options(op_name, opts, allowed)
-  checks.typed(op_name, "bias", opts.bias, "boolean", true)
-  checks.typed(op_name, "dtype", opts.dtype, "string", "float32")
-  checks.typed(op_name, "device", opts.device, "string", "auto")
-  if opts.eps ~= nil and not (type(opts.eps) == "number" and opts.eps >= 0) then
-    errors.raise(op_name, "eps must be a number that is not negative, got %s", checks.describe(opts.eps))
-  end
-  return opts
-end
-
--- Gives a layer a parameter that `method` fills: at once, or later under dt.nn.deferred.
-local function add_parameter(layer, name, shape, opts, method, ...)
-  local slot = Slot.deferred(shape, opts.dtype or "float32", opts.device or dt.default_device())
-  slot:fill(method, ...)
-  if not deferred.is_active() then slot:get() end
-  fields.register(fields.state("init", layer), name, "parameter", slot)
-end
+local add_parameter, check_options, check_size = building.add_parameter, building.check_options, building.check_size
 
 ---A layer that applies `dt.linear`, with a weight of shape {out_features, in_features}.
 local Linear = Module:extend("Linear")

@@ -16,7 +16,9 @@ local LUA_TYPES = {
 
 ---As in "eps? number|dt.Tensor added to the variance; default 1e-05".
 local function annotation(parameter)
-  local kind = LUA_TYPES[parameter.type] or ('"%s"'):format(table.concat(parameter.choices, '"|"'))
+  local kinds = { parameter.blank and "integer|(integer|false)[]" or LUA_TYPES[parameter.type] }
+  kinds[#kinds + 1] = parameter.choices and ('"%s"'):format(table.concat(parameter.choices, '"|"'))
+  local kind = table.concat(kinds, "|")
   local notes, default = { parameter.doc }, parameter.default
   if default and default ~= 2 ^ 53 then
     table.insert(notes, ("default %s"):format(type(default) == "string" and ("%q"):format(default) or default))

@@ -7,6 +7,7 @@ local dtypes = require "dtlua.base.dtypes"
 local errors = require "dtlua.base.errors"
 local handles = require "dtlua.base.handles"
 local random = require "dtlua.tensor.random"
+local shallow_copy = require "dtlua.base.shallow_copy"
 local unrolled = require "dtlua.base.unrolled"
 local C = require("dtlua.base.native").C
 
@@ -44,9 +45,22 @@ function set.integer(op, slot, value, parameter)
   set_whole(slot, checks.integer(op, parameter.name, value))
 end
 
+local function without_blanks(list, blank)
+  local filled = shallow_copy(list)
+  for i, entry in ipairs(list) do
+    filled[i] = entry or blank
+  end
+  return filled
+end
+
 function set.integers(op, slot, value, parameter)
   local entries = lists[parameter.position]
-  if type(value) == "table" or not parameter.optional then
+  if parameter.blank and type(value) == "table" then value = without_blanks(value, parameter.blank) end
+  if parameter.choices and type(value) == "string" then -- see DT_FIRST_CHOICE
+    set.choice(op, slot, value, parameter)
+    entries[0] = slot.integer - END
+    set_whole(slot, 1)
+  elseif type(value) == "table" or not parameter.optional then
     set_whole(slot, checks.integers(op, parameter.name, value, entries))
   else
     entries[0] = checks.integer(op, parameter.name, value)

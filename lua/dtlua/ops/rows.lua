@@ -15,7 +15,8 @@ jit.off(true, true) -- it runs once for each op
 ---@field hidden boolean
 ---@field run_time boolean
 ---@field default any
----@field choices? string[]
+---@field choices? string[] of a choice, or the words that may stand in place of a list of integers
+---@field blank? integer what an entry of false stands for in such a list
 ---@field doc? string
 ---@field position integer from 1
 
@@ -47,12 +48,14 @@ local function read_parameter(given, position)
     positional = not given.hidden and (given.optional or not given.keyword), run_time = given.run_time,
     position = position,
   }
+  for choice in (text(given.choices) or ""):gmatch "[^|]+" do
+    parameter.choices = parameter.choices or {}
+    table.insert(parameter.choices, choice)
+  end
   if kind == "choice" then
-    parameter.choices = {}
-    for choice in ffi.string(given.choices):gmatch "[^|]+" do
-      table.insert(parameter.choices, choice)
-    end
     parameter.default = parameter.choices[initial + 1]
+  elseif kind == "integers" and initial ~= 0 then
+    parameter.blank = initial
   elseif kind == "boolean" then
     parameter.default = initial ~= 0
   elseif (kind == "integer" or kind == "real") and parameter.optional and initial == initial then

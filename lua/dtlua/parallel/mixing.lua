@@ -14,7 +14,10 @@ local C = require("dtlua.base.native").C
 
 local mixing = {}
 
-local PRODUCTS = {matmul = true, linear = true, einsum = true, embedding = true}
+local PRODUCTS = {
+  matmul = true, linear = true, einsum = true, embedding = true, conv1d = true, conv2d = true, conv3d = true,
+  conv_transpose1d = true, conv_transpose2d = true, conv_transpose3d = true,
+}
 local ARGUMENT_BYTES = ffi.sizeof("dt_argument") or 0
 
 local compute_dtype ---@type dt.Dtype?

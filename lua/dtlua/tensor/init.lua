@@ -52,6 +52,7 @@ for _, family in ipairs {
   require "dtlua.ops.writes",
   require "dtlua.ops.splits",
   require "dtlua.ops.einsum",
+  require "dtlua.ops.interpolate",
   require "dtlua.layout.layouts",
   require("dtlua.tensor.interop").methods,
   values,

@@ -91,6 +91,23 @@ typedef struct dt_float_product {
 /* The workspace has 256 KiB. */
 typedef void dt_float_product_kernel(const dt_float_product *product, void *workspace);
 
+enum {
+    DT_PATCH_COLUMNS = 256
+};
+
+/* The columns of a convolution's product: one window of an image each. Unused dims have size 1. */
+typedef struct dt_patches {
+    const float *data;
+    int64_t channel_stride;
+    int32_t size[3], stride[3], kernel[3], dilation[3];
+    int32_t start[3][DT_PATCH_COLUMNS]; /* of each window in the image, where it may be outside */
+    int32_t offset[DT_PATCH_COLUMNS];   /* of that place in the data */
+} dt_patches;
+
+/* A float product whose b is the patches, with a row for each channel and tap. */
+typedef void dt_patch_product_kernel(const dt_float_product *product, const dt_patches *patches,
+                                     void *workspace);
+
 /* Writes the four words of each of `count` blocks, from block number `first`. */
 typedef void dt_philox_kernel(uint32_t *words, uint64_t seed, uint64_t offset, uint64_t first,
                               int64_t count);
@@ -124,6 +141,7 @@ typedef struct dt_kernels {
     dt_few_rows_kernel *dense_rows[DT_DTYPE_COUNT];
 
     dt_float_product_kernel *float_product; /* or NULL */
+    dt_patch_product_kernel *patch_product; /* likewise */
 
     dt_philox_kernel *philox;
     dt_normal_kernel *normal[DT_DTYPE_COUNT];

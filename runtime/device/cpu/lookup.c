@@ -92,6 +92,34 @@ static void take_slices(const void *context, int thread, int64_t begin, int64_t 
     }
 }
 
+/* Inlined with a constant size, each memcpy is one instruction. */
+static inline __attribute__((always_inline)) void take_line(const take_job *job, char *to,
+                                                            const char *from, int64_t size) {
+    for (int64_t id = 0; id < job->count; id++) {
+        int64_t place = job->places[id];
+        const void *element = place < 0 ? (const void *)&job->identity : from + place * job->step;
+        memcpy(to + id * size, element, (size_t)size);
+    }
+}
+
+/* For slices of one element. The items are the lines of the table along the dim. */
+static void take_lines(const void *context, int thread, int64_t begin, int64_t end) {
+    take_job job = *(const take_job *)context; /* which no store can change */
+    int size = dt_dtype_size(job.table->dtype);
+    dt_walker outer;
+    (void)thread;
+    dt_walker_init(&outer, &job.outer, begin);
+    for (int64_t line = begin; line < end; line++) {
+        char *to = job.out + line * job.count * size;
+        if (size == 4) {
+            take_line(&job, to, dt_walker_address(&outer, job.table), 4);
+        } else {
+            take_line(&job, to, dt_walker_address(&outer, job.table), size);
+        }
+        dt_walker_advance(&outer, 1);
+    }
+}
+
 dt_status dt_cpu_take(const dt_array *out, const dt_array *table, const dt_array *ids, int dim,
                       const dt_piece *piece) {
     int size = dt_dtype_size(table->dtype);
@@ -104,8 +132,10 @@ dt_status dt_cpu_take(const dt_array *out, const dt_array *table, const dt_array
     dt_walk_init(&job.inner, ~((2U << dim) - 1), table, NULL, 0);
     scratch places = {0};
     dt_status status = find_places(&places, ids, dim, piece);
-    if (status == DT_OK) {
-        job.places = places.array.data;
+    job.places = places.array.data;
+    if (status == DT_OK && job.inner.numel == 1) {
+        dt_cpu_parallel(take_lines, &job, job.outer.numel, 16 * job.count);
+    } else if (status == DT_OK) {
         dt_cpu_parallel(take_slices, &job, job.outer.numel * job.count,
                         2 * job.inner.numel * size + DT_CACHE_LINE);
     }
@@ -270,6 +300,21 @@ static void scatter_run(const add_job *job, int64_t first_sum, int64_t first_val
 #undef SCATTER
 }
 
+/* For slices of one float32. The items are the lines of the sums along the dim. */
+static void put_lines(const void *context, int thread, int64_t begin, int64_t end) {
+    const add_job *job = context;
+    (void)thread;
+    for (int64_t line = begin; line < end; line++) {
+        float *sums = (float *)job->sums + line * job->size;
+        const float *values = (const float *)job->values + line * job->count;
+        for (int64_t id = 0; id < job->count; id++) {
+            if (job->places[id] >= 0) {
+                sums[job->places[id]] += values[id];
+            }
+        }
+    }
+}
+
 /* The items are the lines of the sums along the dim. */
 static void scatter_lines(const void *context, int thread, int64_t begin, int64_t end) {
     const add_job *job = context;
@@ -312,7 +357,9 @@ static dt_status add_with(add_buffers *buffers, const dt_array *out, const dt_ar
                    .size = out->shape[dim],
                    .inner = dt_product(out->ndim - dim - 1, out->shape + dim + 1)};
     job.count = dt_product(values->ndim, values->shape) / (job.outer * job.inner);
-    if (slices) {
+    if (slices && job.inner == 1 && math == DT_FLOAT32) {
+        dt_cpu_parallel(put_lines, &job, job.outer, 16 * job.count);
+    } else if (slices) {
         dt_cpu_parallel(put_slices, &job, job.outer * job.size,
                         job.count * (12 * job.inner + DT_CACHE_LINE) / job.size + 1);
     } else {

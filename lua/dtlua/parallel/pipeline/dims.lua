@@ -92,6 +92,30 @@ function RULES.rope(op, i, d)
   return (i == 1 and d < #op.shapes[1] - 2 or i > 1 and d == 0 and #op.shapes[i] == 2) and d or nil
 end
 
+-- An image is the last dims, as many as the op's name says, or else all after the batch and the channels. Pooling
+-- keeps the channels apart, and the other ops only the batch.
+function RULES.convolution(op, i, d)
+  local ndim = #op.shapes[1]
+  if op.attributes.pad then return d < ndim - #op.attributes.pad / 2 and d or nil end
+  local image = op.name == "fold" and 1 or tonumber(op.name:match "%d") or ndim - 2
+  local apart = ndim - image - (op.name:find "pool" and 0 or 1)
+  return (i == 1 or op.name:find "^grid_sample") and d < apart and d or nil
+end
+
+local function samples(_, i, d)
+  return i == 1 and d == 0 and d or nil
+end
+RULES.group_norm, RULES.local_response_norm = samples, samples
+
+function RULES.batch_norm(op, i, d)
+  return not op.attributes.training and i == 1 and d ~= 1 and d or nil
+end
+
+-- Running statistics are updated with a mean over the rows.
+function RULES.instance_norm(op, i, d)
+  return not (op.attributes.use_input_stats and op.positions.running_mean) and samples(op, i, d) or nil
+end
+
 function RULES.matmul(op, i, d)
   local own, other = #op.shapes[i], #op.shapes[3 - i]
   local inner = i == 1 and own - 1 or math.max(own - 2, 0)

@@ -61,6 +61,66 @@ static void pack_block(float *block, dt_floats b, int64_t k, int64_t n) {
     }
 }
 
+/* ---- The same for the patches of a convolution, straight from the image ---- */
+
+enum {
+    PATCH_VECTORS = DT_PATCH_COLUMNS / LANES_floats
+};
+
+_Static_assert(DT_PATCH_COLUMNS *DEPTH <= BLOCK_FLOATS, "the patches of a call fit one block");
+
+#if VECTOR_BYTES == 64
+#define LANE_BITS(mask) _mm512_movepi32_mask((__m512i)(mask))
+#define LOAD_WHERE(mask, from) _mm512_maskz_loadu_ps(LANE_BITS(mask), from)
+#define GATHER_WHERE(mask, from, offsets) \
+    _mm512_mask_i32gather_ps((floats){0}, LANE_BITS(mask), (__m512i)(offsets), from, 4)
+#else
+#define LOAD_WHERE(mask, from) _mm256_maskload_ps(from, (__m256i)(mask))
+#define GATHER_WHERE(mask, from, offsets) \
+    _mm256_mask_i32gather_ps((floats){0}, from, (__m256i)(offsets), (floats)(mask), 4)
+#endif
+
+INLINE floats_mask load_integers(const int32_t *from) {
+    floats_mask vector;
+    memcpy(&vector, from, sizeof vector);
+    return vector;
+}
+
+/* Finds the columns in which a tap is inside the image. Gives its offset from a window's start. */
+static int64_t locate_tap(const dt_patches *p, int64_t tap, int64_t vectors, floats_mask *inside) {
+    int64_t offset = 0;
+    memset(inside, -1, (size_t)vectors * sizeof *inside);
+    for (int d = 2; d >= 0; tap /= p->kernel[d--]) {
+        int32_t shift = (int32_t)(tap % p->kernel[d]) * p->dilation[d];
+        offset += (int64_t)shift * p->stride[d];
+        for (int64_t v = 0; v < vectors; v++) {
+            floats_mask at = load_integers(p->start[d] + v * LANES_floats) + shift;
+            inside[v] &= (at >= 0) & (at < p->size[d]);
+        }
+    }
+    return offset;
+}
+
+/* Rows [first, first + k). A bit of `dense` is set for each vector of neighbouring windows. */
+static void pack_patches(float *block, const dt_patches *p, int64_t first, int64_t k,
+                         int64_t vectors, uint64_t dense) {
+    int64_t taps = (int64_t)p->kernel[0] * p->kernel[1] * p->kernel[2];
+    floats_mask inside[PATCH_VECTORS];
+    for (int64_t row = 0; row < dt_min(taps, k); row++) {
+        const float *from = p->data + locate_tap(p, (first + row) % taps, vectors, inside) +
+                            (first + row) / taps * p->channel_stride;
+        for (int64_t i = row; i < k; i += taps, from += p->channel_stride) {
+            for (int64_t v = 0; v < vectors; v++) {
+                const int32_t *offsets = p->offset + v * LANES_floats;
+                store_floats(block + (v / 2 * k + i) * STRIP + v % 2 * LANES_floats,
+                             dense >> v & 1
+                                 ? LOAD_WHERE(inside[v], from + offsets[0])
+                                 : GATHER_WHERE(inside[v], from, load_integers(offsets)));
+            }
+        }
+    }
+}
+
 /* ---- Multiplying. With `rows` as a constant, these unroll into registers. ---- */
 
 INLINE void store_tile(dt_float_product p, int rows, floats sums[ROWS][2], int64_t column,
@@ -144,8 +204,27 @@ static void multiply(const dt_float_product *whole, void *workspace) {
     }
 }
 
+static void multiply_patches(const dt_float_product *whole, const dt_patches *patches,
+                             void *workspace) {
+    int64_t vectors = 2 * dt_ceil_div(whole->n, STRIP);
+    uint64_t dense = UINT64_MAX;
+    for (int64_t j = 1; j < whole->n; j++) {
+        bool follows = j % LANES_floats == 0 || patches->offset[j] == patches->offset[j - 1] + 1;
+        dense &= ~((uint64_t)!follows << j / LANES_floats);
+    }
+    dt_float_product part = *whole;
+    for (int64_t i = 0; i < whole->k; i += DEPTH) {
+        part.a = from(whole->a, 0, i);
+        part.k = dt_min(DEPTH, whole->k - i);
+        pack_patches(workspace, patches, i, part.k, vectors, dense);
+        multiply_block(part, workspace);
+        part.addend = (dt_floats){part.out, part.out_step, 1};
+    }
+}
+
 void INSTALL(product)(dt_kernels *kernels) {
     kernels->float_product = multiply;
+    kernels->patch_product = multiply_patches;
 }
 
 #else
@@ -153,6 +232,7 @@ void INSTALL(product)(dt_kernels *kernels) {
 /* OpenBLAS knows other processors. */
 void INSTALL(product)(dt_kernels *kernels) {
     kernels->float_product = NULL;
+    kernels->patch_product = NULL;
 }
 
 #endif

@@ -1,0 +1,184 @@
+/* Sampling an image at positions that a tensor gives. Those may lie anywhere, so this is a formula
+ * of lookups, and has no halo. */
+#include "dispatch/steps.h"
+#include "ops/images.h"
+
+typedef enum mode {
+    BILINEAR,
+    NEAREST,
+    BICUBIC
+} mode;
+
+typedef enum border {
+    ZEROS,
+    BORDER,
+    REFLECTION
+} border;
+
+enum {
+    MOST_TAPS = 4
+};
+
+/* Along one image dim. Each is [batch, 1, samples]. */
+typedef struct tap {
+    dt_operand offset; /* in the flat image */
+    dt_operand inside;
+    dt_operand weight;
+} tap;
+
+typedef struct sampling {
+    dt_chain *chain;
+    mode how;
+    border outside;
+    bool align_corners;
+    int dims;
+    int taps;
+    tap along[DT_IMAGE_DIMS][MOST_TAPS];
+    dt_operand image; /* [batch, channels, flat] */
+} sampling;
+
+#define DO(name, ...) DT_DO(s->chain, name, __VA_ARGS__)
+
+static dt_operand affine(const sampling *s, dt_operand x, double scale, double shift) {
+    return DO("add", DO("mul", x, dt_number(scale)), dt_number(shift));
+}
+
+/* Brings a position into the image, unless the border is zeros. On an edge it has no gradient. */
+static dt_operand confined(const sampling *s, dt_operand at, int64_t size) {
+    double span = (double)(size - s->align_corners);
+    double edge = s->align_corners ? 0 : -0.5;
+    if (s->outside == REFLECTION && span > 0) {
+        at = DO("remainder", DO("abs", DO("sub", at, dt_number(edge))), dt_number(2 * span));
+        at = DO("sub", dt_number(span + edge), DO("abs", DO("sub", at, dt_number(span))));
+    }
+    if (s->outside != ZEROS) {
+        at = DO("where", DO("gt", at, dt_whole(0)), at, dt_whole(0));
+        at = DO("where", DO("lt", at, dt_whole(size - 1)), at, dt_whole(size - 1));
+    }
+    return at;
+}
+
+/* Keys' cubic, for the tap at `place` - 1 from the one below the position. */
+static dt_operand cubic_weight(const sampling *s, dt_operand past, int place) {
+    dt_operand x = place < 2 ? affine(s, past, 1, 1 - place) : affine(s, past, -1, place - 1);
+    if (place == 1 || place == 2) {
+        return DO("add", DO("mul", DO("mul", affine(s, x, 1.25, -2.25), x), x), dt_whole(1));
+    }
+    dt_operand slope = DO("add", DO("mul", affine(s, x, -0.75, 3.75), x), dt_whole(-6));
+    return DO("add", DO("mul", slope, x), dt_whole(3));
+}
+
+/* Halves go to the even neighbour. */
+static dt_operand rounded(const sampling *s, dt_operand x) {
+    dt_operand up = DO("floor", DO("add", x, dt_number(0.5)));
+    dt_operand goes_down = DO("eq", DO("remainder", x, dt_whole(2)), dt_number(0.5));
+    return DO("where", goes_down, DO("floor", x), up);
+}
+
+static void find_taps(sampling *s, int d, dt_operand at, int64_t size, int64_t step) {
+    at = affine(s, DO("add", at, dt_whole(1)), (double)(size - s->align_corners) / 2,
+                s->align_corners ? 0 : -0.5);
+    at = s->how == BICUBIC ? at : confined(s, at, size);
+    dt_operand below = dt_chain_detach(s->chain, at);
+    below = s->how == NEAREST ? rounded(s, below) : DO("floor", below);
+    dt_operand past = DO("sub", at, below);
+    for (int i = 0; i < s->taps; i++) {
+        tap *t = &s->along[d][i];
+        dt_operand index = DO("add", below, dt_whole(i - (s->how == BICUBIC)));
+        index = s->how == BICUBIC ? confined(s, index, size) : index;
+        t->inside =
+            DO("logical_and", DO("ge", index, dt_whole(0)), DO("lt", index, dt_whole(size)));
+        index = dt_chain_cast(s->chain, DO("where", t->inside, index, dt_whole(0)), DT_INT64);
+        t->offset = DO("mul", index, dt_whole(step));
+        t->weight = s->how == BICUBIC   ? cubic_weight(s, past, i)
+                    : s->how == NEAREST ? affine(s, past, 0, 1)
+                                        : affine(s, past, 2 * i - 1, 1 - i);
+        t->weight = DO("where", t->inside, t->weight, dt_whole(0));
+    }
+}
+
+/* The term that takes one tap along each dim. They are the digits of its number. */
+static dt_operand term(const sampling *s, int number, const int64_t *shape) {
+    tap all = s->along[0][number % s->taps];
+    for (int d = 1; d < s->dims; d++) {
+        number /= s->taps;
+        const tap *t = &s->along[d][number % s->taps];
+        all = (tap){DO("add", all.offset, t->offset), DO("logical_and", all.inside, t->inside),
+                    DO("mul", all.weight, t->weight)};
+    }
+    dt_operand ids = DO("expand", all.offset, DT_INTS(shape[0], shape[1], -1));
+    dt_operand values = DO("gather", s->image, dt_whole(2), ids);
+    return DO("mul", DO("where", all.inside, values, dt_whole(0)), all.weight);
+}
+
+static dt_status check(const dt_spec *x, const dt_spec *grid) {
+    int dims = (int)x->ndim - 2;
+    if (dims < 2 || dims > 3 || grid->ndim != x->ndim || grid->shape[0] != x->shape[0] ||
+        grid->shape[dims + 1] != dims) {
+        return dt_invalid("needs the shapes [n, c, h, w] and [n, h2, w2, 2], or "
+                          "[n, c, d, h, w] and [n, d2, h2, w2, 3], not %s and %s",
+                          dt_shape_text((int)x->ndim, x->shape).chars,
+                          dt_shape_text((int)grid->ndim, grid->shape).chars);
+    }
+    DT_TRY(dt_check_floats(x));
+    DT_TRY(dt_check_floats(grid));
+    return dt_check_image(x, dims);
+}
+
+static dt_status grid_sample(const dt_call *call, dt_tensor **result) {
+    static const int taps_of_mode[] = {2, 1, 4};
+    const dt_operand *in = call->arguments;
+    const dt_spec *x = dt_input(call, 0);
+    dt_chain c = {0};
+    sampling *s = &(sampling){&c, (mode)in[2].scalar.integer, (border)in[3].scalar.integer,
+                              in[4].scalar.integer, .dims = (int)x->ndim - 2};
+    if ((uint64_t)in[2].scalar.integer > BICUBIC || (uint64_t)in[3].scalar.integer > REFLECTION) {
+        return dt_invalid("the two modes must be 0, 1 or 2");
+    }
+    DT_TRY(check(x, dt_input(call, 1)));
+    s->taps = taps_of_mode[s->how];
+    s->image = DO("flatten", dt_chain_widen(&c, in[0]), dt_whole(2));
+    dt_operand grid = DO("flatten", dt_chain_widen(&c, in[1]), dt_whole(1), dt_whole(-2));
+    grid = DO("unsqueeze", grid, dt_whole(1));
+    int64_t shape[DT_MAX_DIMS] = {x->shape[0], x->shape[1]};
+    int terms = 1;
+    for (int d = 0; d < s->dims; d++, terms *= s->taps) { /* the grid lists the last dim first */
+        find_taps(s, d, DO("select", grid, dt_whole(-1), dt_whole(d)), x->shape[x->ndim - 1 - d],
+                  dt_product(d, x->shape + x->ndim - d));
+        shape[2 + d] = dt_input(call, 1)->shape[1 + d];
+    }
+    dt_operand sum = term(s, 0, shape);
+    for (int i = 1; i < terms; i++) {
+        sum = DO("add", sum, term(s, i, shape));
+    }
+    sum = dt_chain_cast(&c, sum, x->dtype);
+    return dt_chain_end(&c, dt_chain_reshape(&c, sum, x->ndim, shape), result);
+}
+
+#define X_AND_GRID                                     \
+    DT_TENSOR("x", .doc = "[batch, channels, image]"), \
+        DT_TENSOR("grid", .doc = "[batch, result's image, 2 or 3]: x, y and z, from -1 to 1")
+
+static const dt_parameter by_number[] = {X_AND_GRID,
+                                         DT_INTEGER("interpolation_mode"),
+                                         DT_INTEGER("padding_mode"),
+                                         DT_BOOLEAN("align_corners"),
+                                         {0}};
+
+static dt_op rows[] = {
+    {.name = "grid_sample",
+     .doc = "Samples a 2-D or 3-D image at the positions in a grid.",
+     .parameters = DT_PARAMETERS(
+         X_AND_GRID, DT_CHOICE("mode", DT_EITHER, .choices = "bilinear|nearest|bicubic"),
+         DT_CHOICE("padding_mode", DT_EITHER, .choices = "zeros|border|reflection"),
+         DT_BOOLEAN("align_corners", DT_EITHER,
+                    .doc = "whether -1 and 1 are the middles of the outer pixels, or their edges")),
+     .compose = grid_sample},
+    {.name = "grid_sampler",
+     .aliases = "grid_sampler_2d|grid_sampler_3d",
+     .doc = "`grid_sample` with its modes as numbers, which count from 0.",
+     .parameters = by_number,
+     .compose = grid_sample},
+};
+
+DT_OPS("convolution", rows)
