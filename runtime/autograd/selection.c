@@ -75,7 +75,7 @@ static dt_status alias_all(dt_tensor *const *from, int count, dt_tensor **to) {
     dt_status status = DT_OK;
     dt_kept made = {0};
     for (int i = 0; status == DT_OK && i < count; i++) {
-        status = from[i] ? dt_tensor_alias(from[i], from[i]->spec, &made.results[i]) : DT_OK;
+        status = dt_tensor_alias(from[i], from[i]->spec, &made.results[i]);
     }
     for (int i = 0; i < count; i++) {
         dt_tensor_yield(status, made.results[i], &to[i]);
@@ -84,12 +84,12 @@ static dt_status alias_all(dt_tensor *const *from, int count, dt_tensor **to) {
 }
 
 static dt_status run_and_keep(const dt_call *call, dt_kept entry, dt_tensor **results) {
-    int count = call->op->result_count;
+    int count = dt_result_count(call);
     DT_TRY(DT_LIST_RESERVE(&current->kept, 1));
     DT_TRY(dt_execute(call, results));
     if (alias_all(results, count, entry.results) == DT_OK) {
         for (int i = 0; i < count; i++) {
-            entry.versions[i] = results[i] ? results[i]->storage->version : 0;
+            entry.versions[i] = results[i]->storage->version;
         }
     }
     current->kept.items[current->kept.count++] = entry;
@@ -106,7 +106,7 @@ static dt_status reuse_or_run(const dt_call *call, dt_kept entry, dt_tensor **re
         return dt_execute(call, results);
     }
     forget_if_written(kept);
-    DT_TRY(kept->results[0] ? alias_all(kept->results, call->op->result_count, results)
+    DT_TRY(kept->results[0] ? alias_all(kept->results, dt_result_count(call), results)
                             : dt_execute(call, results));
     current->next++;
     return DT_OK;

@@ -190,7 +190,7 @@ dt_status dt_execute_row(const dt_call *call, dt_tensor **results) {
 }
 
 dt_status dt_execute(const dt_call *call, dt_tensor **results) {
-    return (dt_context.executor ? dt_context.executor : dt_execute_row)(call, results);
+    return dt_context.executor ? dt_context.executor(call, results) : dt_execute_row(call, results);
 }
 
 dt_status dt_execute_in_place(const dt_call *call) {

@@ -49,6 +49,14 @@ describe("selective recomputation", function()
     assert.same((run(plainly, layers, 2)), (run(keeping(true), layers, 2)))
   end)
 
+  it("keeps a product that no gradient passes through", function()
+    local function gated(x, w)
+      local heads = x:detach():reshape({ROWS, 1, 2, 4})
+      return (x * dt.attention(heads, heads, heads):reshape({ROWS, 8})):matmul(w):sin()
+    end
+    assert.same((run(plainly, gated)), (run(keeping(true), gated)))
+  end)
+
   it("computes a result again if it has been written to", function()
     local function writes(x, w) return x:matmul(w):mul_(0.5):sin():matmul(w):sin() end
     assert.same({run(plainly, writes), 1}, {run(keeping(true), writes)})

@@ -26,9 +26,11 @@ local function find_row(name)
       if not in_place then names[#names + 1], row_names[known] = known, row_name end
     end)
   end
-  if row_names[name] then return rows.find(row_names[name]) --[[@as dtlua.ops.Row]] end
-  return errors.raise(OP, 'keep takes true, "products", "collectives", the name of an op in the op table, or a list of '
-    .. "such names; got %s%s", checks.describe(name), type(name) == "string" and errors.suggest(name, names) or "")
+  if not row_names[name] then
+    errors.raise(OP, 'keep takes true, "products", "collectives", the name of an op in the op table, or a list of '
+      .. "such names; got %s%s", checks.describe(name), type(name) == "string" and errors.suggest(name, names) or "")
+  end
+  return rows.find(row_names[name]) --[[@as dtlua.ops.Row]]
 end
 
 ---@param keep any
