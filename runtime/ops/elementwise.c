@@ -1,11 +1,7 @@
-/* Element-wise ops: arithmetic, functions, comparisons, selection and casts. */
+/* The element-wise primitives that most programs use: arithmetic, functions, comparisons, selection
+ * and casts. */
 #include "dispatch/derivative.h"
-#include "dispatch/steps.h"
-
-static bool has_operand(const dt_call *call, int position) {
-    return dt_is_operand(&call->op->parameters[position]) &&
-           dt_is_given(&call->arguments[position]);
-}
+#include "ops/expression_rows.h"
 
 static bool has_same_shape(const dt_array *a, const dt_array *b) {
     bool same = a->ndim == b->ndim;
@@ -25,85 +21,20 @@ static dt_status apply(dt_launch *work, dt_formula formula, int count) {
     return work->device->map(formula, work->math, work->results, work->inputs);
 }
 
-static dt_status map(dt_launch *work) {
+dt_status dt_map_formula(dt_launch *work) {
     return apply(work, work->call->op->formula, work->call->count);
 }
 
 /* ---- Dtype rules ---- */
 
-/* As in PyTorch, 0-d tensors count only if they are of a higher kind than those with dims, and
- * numbers only if they are of a higher kind than both. */
-static dt_dtype promote_from(const dt_call *call, int first) {
-    static const dt_dtype of_number[] = {DT_BOOL, DT_INT64, DT_FLOAT32, DT_COMPLEX64};
-    dt_dtype tiers[3] = {-1, -1, -1};
-    for (int i = first; i < call->count; i++) {
-        const dt_operand *operand = &call->arguments[i];
-        if (!has_operand(call, i)) {
-            continue;
-        }
-        int tier = !operand->tensor ? 2 : operand->tensor->spec->ndim == 0;
-        dt_dtype dtype =
-            operand->tensor ? operand->tensor->spec->dtype : of_number[operand->scalar.kind];
-        tiers[tier] = tiers[tier] < 0 ? dtype : dt_promote(tiers[tier], dtype);
-    }
-    dt_dtype result = -1;
-    for (int tier = 0; tier < 3; tier++) {
-        if (tiers[tier] >= 0 &&
-            (result < 0 || dt_dtype_kind(tiers[tier]) > dt_dtype_kind(result))) {
-            result = tiers[tier];
-        }
-    }
-    return result;
-}
-
-static dt_status resolve_dtypes(const dt_call *call, dt_dtype common, dt_dtype out,
-                                dt_typing *typing) {
-    enum {
-        ALL = 1,
-        INEXACT = 1,
-        REAL = 0,
-        FLOAT = 0,
-        INTEGER = 0,
-        COMPLEX = 1,
-        BOOL = 1
-    };
-    static const bool takes_complex[] = {
-#define TAKES_COMPLEX(name, inputs, dtypes) dtypes,
-        DT_FORMULAS(TAKES_COMPLEX)
-#undef TAKES_COMPLEX
-    };
-    if (common == DT_COMPLEX64 && !takes_complex[call->op->formula]) {
-        return dt_invalid("does not take complex64");
-    }
-    *typing = (dt_typing){common, dt_math_dtype(common), out};
-    return DT_OK;
-}
-
-static dt_status promoted(const dt_call *call, dt_typing *typing) {
-    dt_dtype common = promote_from(call, 0);
-    return resolve_dtypes(call, common, common, typing);
-}
-
-static dt_status numeric(const dt_call *call, dt_typing *typing) {
-    DT_TRY(promoted(call, typing));
-    return typing->out == DT_BOOL ? dt_invalid("does not take bool; cast it with to() first")
-                                  : DT_OK;
-}
-
 static dt_status magnitude(const dt_call *call, dt_typing *typing) {
-    DT_TRY(numeric(call, typing));
+    DT_TRY(dt_numeric_typing(call, typing));
     typing->out = typing->out == DT_COMPLEX64 ? DT_FLOAT32 : typing->out;
     return DT_OK;
 }
 
-static dt_status floating(const dt_call *call, dt_typing *typing) {
-    dt_dtype common = promote_from(call, 0);
-    common = dt_dtype_kind(common) < DT_KIND_FLOAT ? DT_FLOAT32 : common;
-    return resolve_dtypes(call, common, common, typing);
-}
-
 static dt_status comparing(const dt_call *call, dt_typing *typing) {
-    DT_TRY(resolve_dtypes(call, promote_from(call, 0), DT_BOOL, typing));
+    DT_TRY(dt_resolve_dtypes(call, dt_promote_from(call, 0), DT_BOOL, typing));
     /* An operand that did not count in the promotion may not fit: 300 is not the uint8 44. */
     for (int i = 0; dt_dtype_kind(typing->common) == DT_KIND_INTEGER && i < call->count; i++) {
         if (!call->arguments[i].tensor || dt_input(call, i)->dtype > typing->common) {
@@ -111,10 +42,6 @@ static dt_status comparing(const dt_call *call, dt_typing *typing) {
         }
     }
     return DT_OK;
-}
-
-static dt_status logical(const dt_call *call, dt_typing *typing) {
-    return resolve_dtypes(call, DT_BOOL, DT_BOOL, typing);
 }
 
 static dt_status check_condition(const dt_call *call, int index) {
@@ -128,8 +55,8 @@ static dt_status check_condition(const dt_call *call, int index) {
 
 static dt_status choosing(const dt_call *call, dt_typing *typing) {
     DT_TRY(check_condition(call, 0));
-    dt_dtype common = promote_from(call, 1);
-    return resolve_dtypes(call, common, common, typing);
+    dt_dtype common = dt_promote_from(call, 1);
+    return dt_resolve_dtypes(call, common, common, typing);
 }
 
 static dt_status masking(const dt_call *call, dt_typing *typing) {
@@ -137,17 +64,7 @@ static dt_status masking(const dt_call *call, dt_typing *typing) {
     if (!call->arguments[0].tensor) {
         return dt_invalid("needs a tensor to fill");
     }
-    return resolve_dtypes(call, dt_input(call, 0)->dtype, dt_input(call, 0)->dtype, typing);
-}
-
-/* Sums and products wrap around, as in PyTorch. Elsewhere a wrapped number would be wrong. */
-static dt_status numbers_fit(const dt_call *call, const dt_typing *typing) {
-    for (int i = 0; i < call->count; i++) {
-        if (!call->arguments[i].tensor && has_operand(call, i)) {
-            DT_TRY(dt_scalar_check(call->arguments[i].scalar, typing->common));
-        }
-    }
-    return DT_OK;
+    return dt_resolve_dtypes(call, dt_input(call, 0)->dtype, dt_input(call, 0)->dtype, typing);
 }
 
 static dt_status exponent_fits(const dt_call *call, const dt_typing *typing) {
@@ -156,17 +73,7 @@ static dt_status exponent_fits(const dt_call *call, const dt_typing *typing) {
         exponent->scalar.integer < 0) {
         return dt_invalid("integers have no negative powers; cast with to(\"float32\") first");
     }
-    return numbers_fit(call, typing);
-}
-
-/* Checked here too, so that ranks with empty pieces fail with the others. */
-static dt_status divisor_fits(const dt_call *call, const dt_typing *typing) {
-    const dt_operand *divisor = &call->arguments[1];
-    if (!divisor->tensor && dt_dtype_kind(typing->common) == DT_KIND_INTEGER &&
-        divisor->scalar.integer == 0) {
-        return dt_invalid("integer division by zero");
-    }
-    return numbers_fit(call, typing);
+    return dt_numbers_fit(call, typing);
 }
 
 /* ---- Rows that need more than a formula ---- */
@@ -176,7 +83,7 @@ static dt_status masked_fill(dt_launch *work) {
     work->inputs[0] = work->inputs[1];
     work->inputs[1] = work->inputs[2];
     work->inputs[2] = kept;
-    return map(work);
+    return dt_map_formula(work);
 }
 
 static dt_status gelu(dt_launch *work) {
@@ -185,17 +92,18 @@ static dt_status gelu(dt_launch *work) {
 }
 
 static dt_status bounds_fit(const dt_call *call, const dt_typing *typing) {
-    return has_operand(call, 1) || has_operand(call, 2)
-               ? numbers_fit(call, typing)
+    return dt_has_operand(call, 1) || dt_has_operand(call, 2)
+               ? dt_numbers_fit(call, typing)
                : dt_invalid("needs a lower or an upper bound");
 }
 
 static dt_status clamp(dt_launch *work) {
-    if (!has_operand(work->call, 1)) {
+    if (!dt_has_operand(work->call, 1)) {
         work->inputs[1] = work->inputs[2];
         return apply(work, DT_FORMULA_minimum, 2);
     }
-    return has_operand(work->call, 2) ? map(work) : apply(work, DT_FORMULA_maximum, 2);
+    return dt_has_operand(work->call, 2) ? dt_map_formula(work)
+                                         : apply(work, DT_FORMULA_maximum, 2);
 }
 
 static dt_status casting(const dt_call *call, dt_typing *typing) {
@@ -339,9 +247,9 @@ static void derive_masked_fill(dt_backward *b) {
 #define FORMULA(op, rule, text) \
     .name = #op, .doc = (text), .typing = (rule), .formula = DT_FORMULA_##op
 #define MAP(op, operands, rule, text, ...) \
-    { FORMULA(op, rule, text), operands, .kernel = map, .in_place = true, __VA_ARGS__ }
+    { FORMULA(op, rule, text), operands, .kernel = dt_map_formula, .in_place = true, __VA_ARGS__ }
 #define SLOPE(op) \
-    { FORMULA(op, floating, NULL), OF_X_AND_Y, .kernel = map }
+    { FORMULA(op, dt_floating_typing, NULL), OF_X_AND_Y, .kernel = dt_map_formula }
 #define DERIVE(op, ...) .derivative = derive_##op, .saves = {__VA_ARGS__}
 
 static dt_op rows[] = {
@@ -357,41 +265,48 @@ static dt_op rows[] = {
      .exact = true,
      .derivative = dt_pass_gradient,
      .any_precision = true},
-    MAP(add, OF_X_AND_Y, promoted,
+    MAP(add, OF_X_AND_Y, dt_promoted_typing,
         "The sum, as `x + y`. Like all element-wise ops, it broadcasts and promotes as in PyTorch.",
         .passes = DT_LINEAR, .joins = 3, DERIVE(add, 0)),
-    MAP(sub, OF_X_AND_Y, numeric, "The difference, as `x - y`.", .passes = DT_LINEAR, .joins = 3,
-        DERIVE(sub, 0)),
-    MAP(mul, OF_X_AND_Y, promoted, "The element-wise product, as `x * y`.", .passes = DT_LINEAR,
-        .scales = 3, .multiplies = true, DERIVE(mul, 2, 1)),
-    MAP(div, OF_X_AND_Y, floating, "The quotient, as `x / y`. Integers give a float.",
-        .domain = "nonzero", DERIVE(div, 2, 3)),
-    MAP(pow, OF_X_AND_Y, numeric, "x to the power y, as `x ^ y`.", .check_numbers = exponent_fits,
-        .domain = "positive", DERIVE(pow, 3, 3 | DT_RESULT)),
-    MAP(remainder, OF_X_AND_Y, numeric, "The remainder with the sign of y, as `x % y`.",
-        .check_numbers = divisor_fits, .domain = "nonzero", DERIVE(remainder, 0, 3)),
-    MAP(maximum, OF_X_AND_Y, promoted, "The larger of each pair of elements. NaN wins.",
-        .check_numbers = numbers_fit, .passes = 1U << DT_MAX, .joins = 3, .exact = true,
+    MAP(sub, OF_X_AND_Y, dt_numeric_typing, "The difference, as `x - y`.", .aliases = "subtract",
+        .passes = DT_LINEAR, .joins = 3, DERIVE(sub, 0)),
+    MAP(mul, OF_X_AND_Y, dt_promoted_typing, "The element-wise product, as `x * y`.",
+        .aliases = "multiply", .passes = DT_LINEAR, .scales = 3, .multiplies = true,
+        DERIVE(mul, 2, 1)),
+    MAP(div, OF_X_AND_Y, dt_floating_typing, "The quotient, as `x / y`. Integers give a float.",
+        .aliases = "divide|true_divide", .domain = "nonzero", DERIVE(div, 2, 3)),
+    MAP(pow, OF_X_AND_Y, dt_numeric_typing, "x to the power y, as `x ^ y`.",
+        .check_numbers = exponent_fits, .domain = "positive", DERIVE(pow, 3, 3 | DT_RESULT)),
+    MAP(remainder, OF_X_AND_Y, dt_numeric_typing, "The remainder with the sign of y, as `x % y`.",
+        .check_numbers = dt_divisor_fits, .domain = "nonzero", DERIVE(remainder, 0, 3)),
+    MAP(maximum, OF_X_AND_Y, dt_promoted_typing, "The larger of each pair of elements. NaN wins.",
+        .check_numbers = dt_numbers_fit, .passes = 1U << DT_MAX, .joins = 3, .exact = true,
         DERIVE(extreme, 3, 3)),
-    MAP(minimum, OF_X_AND_Y, promoted, "The smaller of each pair of elements. NaN wins.",
-        .check_numbers = numbers_fit, .passes = 1U << DT_MIN, .joins = 3, .exact = true,
+    MAP(minimum, OF_X_AND_Y, dt_promoted_typing, "The smaller of each pair of elements. NaN wins.",
+        .check_numbers = dt_numbers_fit, .passes = 1U << DT_MIN, .joins = 3, .exact = true,
         DERIVE(extreme, 3, 3)),
-    MAP(neg, OF_X, numeric, "The negation, as `-x`.", .passes = DT_LINEAR, .joins = 1,
-        .exact = true, DERIVE(neg, 0)),
-    MAP(abs, OF_X, magnitude, "The absolute value.", DERIVE(abs, 1)),
-    MAP(floor, OF_X, numeric, "The largest whole number that is not above x.", DERIVE(floor, 0)),
-    MAP(relu, OF_X, numeric, "The larger of x and 0.", DERIVE(relu, DT_RESULT)),
-    MAP(exp, OF_X, floating, "e to the power x.", DERIVE(exp, DT_RESULT)),
-    MAP(log, OF_X, floating, "The natural logarithm.", .domain = "positive", DERIVE(log, 1)),
-    MAP(sqrt, OF_X, floating, "The square root.", .domain = "positive", DERIVE(sqrt, DT_RESULT)),
-    MAP(rsqrt, OF_X, floating, "1 / sqrt(x).", .domain = "positive", DERIVE(rsqrt, DT_RESULT)),
-    MAP(sin, OF_X, floating, "The sine, of radians.", DERIVE(sin, 1)),
-    MAP(cos, OF_X, floating, "The cosine, of radians.", DERIVE(cos, 1)),
-    MAP(tanh, OF_X, floating, "The hyperbolic tangent.", DERIVE(tanh, DT_RESULT)),
-    MAP(erf, OF_X, floating, "The error function.", DERIVE(erf, 1)),
-    MAP(sigmoid, OF_X, floating, "1 / (1 + exp(-x)).", DERIVE(sigmoid, DT_RESULT)),
-    MAP(silu, OF_X, floating, "x * sigmoid(x).", DERIVE(silu, 1)),
-    {FORMULA(gelu, floating,
+    MAP(neg, OF_X, dt_numeric_typing, "The negation, as `-x`.", .aliases = "negative",
+        .passes = DT_LINEAR, .joins = 1, .exact = true, DERIVE(neg, 0)),
+    MAP(abs, OF_X, magnitude, "The absolute value.", .aliases = "absolute", DERIVE(abs, 1)),
+    MAP(floor, OF_X, dt_numeric_typing, "The largest whole number that is not above x.",
+        DERIVE(floor, 0)),
+    MAP(relu, OF_X, dt_numeric_typing, "The larger of x and 0.", DERIVE(relu, DT_RESULT)),
+    MAP(exp, OF_X, dt_floating_typing, "e to the power x.", DERIVE(exp, DT_RESULT)),
+    MAP(log, OF_X, dt_floating_typing, "The natural logarithm.", .domain = "positive",
+        DERIVE(log, 1)),
+    MAP(sqrt, OF_X, dt_floating_typing, "The square root.", .domain = "positive",
+        DERIVE(sqrt, DT_RESULT)),
+    MAP(rsqrt, OF_X, dt_floating_typing, "1 / sqrt(x).", .domain = "positive",
+        DERIVE(rsqrt, DT_RESULT)),
+    MAP(sin, OF_X, dt_floating_typing, "The sine, of radians.", DERIVE(sin, 1)),
+    MAP(cos, OF_X, dt_floating_typing, "The cosine, of radians.", DERIVE(cos, 1)),
+    MAP(tanh, OF_X, dt_floating_typing, "The hyperbolic tangent.", DERIVE(tanh, DT_RESULT)),
+    MAP(erf, OF_X, dt_floating_typing, "The error function.", .aliases = "special.erf",
+        DERIVE(erf, 1)),
+    MAP(sigmoid, OF_X, dt_floating_typing, "1 / (1 + exp(-x)).", .aliases = "special.expit",
+        DERIVE(sigmoid, DT_RESULT)),
+    MAP(silu, OF_X, dt_floating_typing, "x * sigmoid(x).", DERIVE(silu, 1)),
+    {FORMULA(gelu, dt_floating_typing,
              "x times the standard normal distribution function of x, or its tanh approximation."),
      .parameters = DT_PARAMETERS(DT_OPERAND("x"),
                                  DT_CHOICE("approximate", .keyword = true, .choices = "none|tanh")),
@@ -400,22 +315,23 @@ static dt_op rows[] = {
     SLOPE(gelu_backward),
     SLOPE(gelu_tanh_backward),
     MAP(eq, OF_X_AND_Y, comparing, "Where x equals y, as bool. `==` on tensors is identity.", ),
-    MAP(ne, OF_X_AND_Y, comparing, "Where x differs from y, as bool.", ),
-    MAP(lt, OF_X_AND_Y, comparing, "Where x < y, as bool.", ),
-    MAP(le, OF_X_AND_Y, comparing, "Where x <= y, as bool.", ),
-    MAP(gt, OF_X_AND_Y, comparing, "Where x > y, as bool.", ),
-    MAP(ge, OF_X_AND_Y, comparing, "Where x >= y, as bool.", ),
-    {FORMULA(isnan, comparing, "Which elements are NaN, as bool."), OF_X, .kernel = map},
-    MAP(logical_and, OF_X_AND_Y, logical, "Where both are true or not 0, as bool.", ),
-    MAP(logical_or, OF_X_AND_Y, logical, "Where either is true or not 0, as bool.", ),
-    MAP(logical_not, OF_X, logical, "Which elements are 0 or false, as bool.", ),
-    {FORMULA(clamp, numeric, "Limits x to [lo, hi]. One bound may be nil."),
-     OF_THREE(DT_OPERAND("x"), DT_OPERAND("lo", .optional = true),
-              DT_OPERAND("hi", .optional = true)),
-     .kernel = clamp, .in_place = true, .check_numbers = bounds_fit, DERIVE(clamp, 7, 7, 7)},
+    MAP(ne, OF_X_AND_Y, comparing, "Where x differs from y, as bool.", .aliases = "not_equal"),
+    MAP(lt, OF_X_AND_Y, comparing, "Where x < y, as bool.", .aliases = "less"),
+    MAP(le, OF_X_AND_Y, comparing, "Where x <= y, as bool.", .aliases = "less_equal"),
+    MAP(gt, OF_X_AND_Y, comparing, "Where x > y, as bool.", .aliases = "greater"),
+    MAP(ge, OF_X_AND_Y, comparing, "Where x >= y, as bool.", .aliases = "greater_equal"),
+    {FORMULA(isnan, comparing, "Which elements are NaN, as bool."), OF_X, .kernel = dt_map_formula},
+    MAP(logical_and, OF_X_AND_Y, dt_logical_typing, "Where both are true or not 0, as bool.", ),
+    MAP(logical_or, OF_X_AND_Y, dt_logical_typing, "Where either is true or not 0, as bool.", ),
+    MAP(logical_not, OF_X, dt_logical_typing, "Which elements are 0 or false, as bool.", ),
+    {FORMULA(clamp, dt_numeric_typing, "Limits x to [min, max]. One bound may be left out."),
+     OF_THREE(DT_OPERAND("x"), DT_OPERAND("min", .optional = true, .keyword = true),
+              DT_OPERAND("max", .optional = true, .keyword = true)),
+     .aliases = "clip", .kernel = clamp, .in_place = true, .check_numbers = bounds_fit,
+     DERIVE(clamp, 7, 7, 7)},
     {FORMULA(where, choosing, "Takes a where the condition holds, and b elsewhere."),
-     OF_THREE(DT_OPERAND("condition"), DT_OPERAND("a"), DT_OPERAND("b")), .kernel = map,
-     .check_numbers = numbers_fit, .passes = DT_ANY_REDUCTION, .joins = 6, .exact = true,
+     OF_THREE(DT_OPERAND("condition"), DT_OPERAND("a"), DT_OPERAND("b")), .kernel = dt_map_formula,
+     .check_numbers = dt_numbers_fit, .passes = DT_ANY_REDUCTION, .joins = 6, .exact = true,
      DERIVE(where, 0, 1, 1)},
     {.name = "masked_fill",
      .doc = "A copy of x with the value where the bool mask is true.",
@@ -424,7 +340,7 @@ static dt_op rows[] = {
      .kernel = masked_fill,
      .formula = DT_FORMULA_where,
      .in_place = true,
-     .check_numbers = numbers_fit,
+     .check_numbers = dt_numbers_fit,
      .passes = DT_ANY_REDUCTION,
      .joins = 5,
      .exact = true,

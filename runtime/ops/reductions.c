@@ -1,6 +1,6 @@
-/* Reductions that are one kernel, and the search for an extreme. */
+/* Reductions that are one kernel or little more, and the search for an extreme. */
 #include "dispatch/derivative.h"
-#include "dispatch/steps.h"
+#include "ops/expression_rows.h"
 
 static dt_status reduced_dims(const dt_call *call, unsigned *dims) {
     return dt_listed_dims(dt_input(call, 0), call, dims);
@@ -64,14 +64,19 @@ static dt_status giving(dt_dtype dtype, dt_typing *typing) {
 }
 
 static dt_status widening(const dt_call *call, dt_typing *typing) {
-    dt_dtype dtype = dt_input(call, 0)->dtype;
-    return giving(dt_dtype_kind(dtype) < DT_KIND_FLOAT ? DT_INT64 : dtype, typing);
+    return giving(dt_sum_dtype(call), typing);
 }
 
 static dt_status inexact(const dt_call *call, dt_typing *typing) {
-    const dt_spec *spec = dt_input(call, 0);
-    DT_TRY(spec->dtype == DT_COMPLEX64 ? DT_OK : dt_check_floats(spec));
-    return giving(spec->dtype, typing);
+    dt_dtype dtype = dt_dtype_of(call, dt_input(call, 0)->dtype);
+    DT_TRY(dtype == DT_COMPLEX64 ? DT_OK : dt_check_float_dtype(dtype));
+    return giving(dtype, typing);
+}
+
+static dt_status counting(const dt_call *call, dt_typing *typing) {
+    (void)call;
+    *typing = (dt_typing){DT_BOOL, DT_BOOL, DT_INT64};
+    return DT_OK;
 }
 
 static dt_status ordered(const dt_call *call, dt_typing *typing) {
@@ -109,6 +114,15 @@ static dt_status find_extreme(const dt_call *call, dt_tensor **result) {
     dt_operand extreme =
         DT_DO(&c, dt_reduction_name(call->op->reduction), x, in[1], dt_whole(true));
     return dt_chain_end(&c, DT_DO(&c, "locate", x, in[1], in[2], extreme), result);
+}
+
+static dt_status aminmax(const dt_call *call, dt_tensor **results) {
+    const dt_operand *in = call->arguments;
+    dt_chain c = {0};
+    dt_operand x = dt_chain_reduce_partials(&c, in[0]);
+    dt_operand least = DT_DO(&c, "min", x, in[1], in[2]);
+    return dt_chain_end_all(&c, (dt_operand[]){least, DT_DO(&c, "max", x, in[1], in[2])}, 2,
+                            results);
 }
 
 /* ---- Derivatives ---- */
@@ -161,29 +175,40 @@ static void extreme_derivative(dt_backward *b) {
 
 #define OVER_DIMS(op, text) \
     .name = #op, .doc = (text), .parameters = DT_PARAMETERS(DT_REDUCTION_PARAMETERS)
-#define REDUCE(op, text, rule, body, how, commuting, ...)                                        \
-    {                                                                                            \
-        OVER_DIMS(op, text), .write_signature = reducing, .typing = (rule), .kernel = (body),    \
-                             .reduction = (how), .passes = (commuting), .scales = 1, __VA_ARGS__ \
-    }
+#define WITH_DTYPE(op, text)    \
+    .name = #op, .doc = (text), \
+    .parameters = DT_PARAMETERS(DT_REDUCTION_PARAMETERS, DT_RESULT_DTYPE)
+#define REDUCE(rule, body, how, commuting)                                               \
+    .write_signature = reducing, .typing = (rule), .kernel = (body), .reduction = (how), \
+    .passes = (commuting), .scales = 1
 
 static dt_op rows[] = {
-    REDUCE(sum, "The sum. Over a sharded dim it does not communicate, and gives a Partial.",
-           widening, reduce, DT_SUM, DT_LINEAR, .derivative = sum_derivative,
-           .any_precision = true),
-    REDUCE(mean, "The mean. Over a sharded dim it does not communicate, and gives a Partial.",
-           inexact, average, DT_SUM, DT_LINEAR, .derivative = mean_derivative,
-           .any_precision = true),
-    REDUCE(prod, "The product of the elements.", widening, reduce, DT_PRODUCT, 1U << DT_PRODUCT,
-           .derivative = prod_derivative, .saves = {1}),
-    REDUCE(max, "The largest values, without their indices. NaN wins.", ordered, reduce, DT_MAX,
-           1U << DT_MAX, .exact = true, .derivative = extreme_derivative, .saves = {1 | DT_RESULT}),
-    REDUCE(min, "The smallest values, without their indices. NaN wins.", ordered, reduce, DT_MIN,
-           1U << DT_MIN, .exact = true, .derivative = extreme_derivative, .saves = {1 | DT_RESULT}),
-    REDUCE(any, "Whether any element is true or not 0, as bool.", truth, reduce, DT_MAX,
-           1U << DT_MAX, ),
-    REDUCE(all, "Whether every element is true or not 0, as bool.", truth, reduce, DT_MIN,
-           1U << DT_MIN, ),
+    {WITH_DTYPE(sum, "The sum. Over a sharded dim it does not communicate, and gives a Partial."),
+     REDUCE(widening, reduce, DT_SUM, DT_LINEAR), .derivative = sum_derivative,
+     .any_precision = true},
+    {WITH_DTYPE(mean, "The mean. Over a sharded dim it does not communicate, and gives a Partial."),
+     REDUCE(inexact, average, DT_SUM, DT_LINEAR), .derivative = mean_derivative,
+     .any_precision = true},
+    {WITH_DTYPE(prod, "The product of the elements."),
+     REDUCE(widening, reduce, DT_PRODUCT, 1U << DT_PRODUCT), .derivative = prod_derivative,
+     .saves = {1}},
+    {OVER_DIMS(max, "The largest values, without their indices. NaN wins."),
+     REDUCE(ordered, reduce, DT_MAX, 1U << DT_MAX), .aliases = "amax", .exact = true,
+     .derivative = extreme_derivative, .saves = {1 | DT_RESULT}},
+    {OVER_DIMS(min, "The smallest values, without their indices. NaN wins."),
+     REDUCE(ordered, reduce, DT_MIN, 1U << DT_MIN), .aliases = "amin", .exact = true,
+     .derivative = extreme_derivative, .saves = {1 | DT_RESULT}},
+    {OVER_DIMS(any, "Whether any element is true or not 0, as bool."),
+     REDUCE(truth, reduce, DT_MAX, 1U << DT_MAX)},
+    {OVER_DIMS(all, "Whether every element is true or not 0, as bool."),
+     REDUCE(truth, reduce, DT_MIN, 1U << DT_MIN)},
+    {.name = "aminmax",
+     .doc = "The smallest and the largest values. NaN wins.",
+     .parameters =
+         DT_PARAMETERS(DT_TENSOR("x"), DT_INTEGERS("dim", .optional = true, .keyword = true),
+                       DT_BOOLEAN("keepdim", .keyword = true)),
+     .results = {{.name = "min"}, {.name = "max"}},
+     .compose = aminmax},
     {OVER_DIMS(argmax, "The index of the largest element, from 0. Ties go to the lowest."),
      .compose = find_extreme, .reduction = DT_MAX},
     {OVER_DIMS(argmin, "The index of the smallest element, from 0. Ties go to the lowest."),
@@ -197,3 +222,19 @@ static dt_op rows[] = {
 };
 
 DT_OPS("reduction", rows)
+
+/* clang-format off */
+static dt_expression_row sums[] = {
+    {DT_ROW(count_nonzero, counting, "How many elements are true or not 0.",
+            DT_REDUCTION_PARAMETERS),
+     .value = "sum(x, dim, keepdim)"},
+    {DT_ROW(nansum, widening, "The sum of the elements that are not NaN.",
+            DT_REDUCTION_PARAMETERS, DT_RESULT_DTYPE),
+     .value = "sum(masked_fill(x, isnan(x), 0), dim, keepdim)"},
+    {DT_ROW(nanmean, inexact, "The mean of the elements that are not NaN.",
+            DT_REDUCTION_PARAMETERS, DT_RESULT_DTYPE),
+     .value = "nansum(x, dim, keepdim) / sum(!isnan(x), dim, keepdim)"},
+};
+/* clang-format on */
+
+DT_EXPRESSION_OPS("reduction", sums)

@@ -1,6 +1,7 @@
 /* Softmax and its logarithm. */
 #include "dispatch/derivative.h"
 #include "dispatch/steps.h"
+#include "ops/promotion.h"
 
 /* Along a sharded dim, only each row's largest element and its sum travel. */
 static dt_operand formula(dt_chain *c, dt_operand x, int dim, bool logarithm) {
@@ -29,18 +30,19 @@ static void whole_fallback(dt_chain *c, const dt_call *call, const dt_launch *la
 }
 
 static dt_status any_softmax(const dt_call *call, bool logarithm, dt_tensor **result) {
-    dt_operand x = call->arguments[0];
-    const dt_spec *spec = x.tensor->spec;
+    const dt_spec *spec = dt_input(call, 0);
+    dt_dtype dtype = dt_dtype_of(call, spec->dtype);
     int dim;
-    DT_TRY(dt_check_floats(spec));
+    DT_TRY(dt_check_float_dtype(dtype));
     DT_TRY(dt_named_dim(spec, call, &dim));
-    if (dt_pieces_along(spec, dim) == 1) {
-        return dt_dispatch_named("whole_softmax",
-                                 (dt_call){DT_ARGUMENTS(x, dt_whole(dim), dt_whole(logarithm))},
-                                 result);
-    }
+    bool whole = dt_pieces_along(spec, dim) == 1;
     dt_chain c = {0};
-    return dt_chain_end(&c, dt_chain_cast(&c, formula(&c, x, dim, logarithm), spec->dtype), result);
+    dt_operand x = dt_chain_cast(&c, call->arguments[0], dtype);
+    if (c.status == DT_OK) {
+        x = whole ? DT_DO(&c, "whole_softmax", x, dt_whole(dim), dt_whole(logarithm))
+                  : dt_chain_cast(&c, formula(&c, x, dim, logarithm), dtype);
+    }
+    return dt_chain_end(&c, x, result);
 }
 
 static dt_status softmax(const dt_call *call, dt_tensor **result) {
@@ -49,6 +51,13 @@ static dt_status softmax(const dt_call *call, dt_tensor **result) {
 
 static dt_status log_softmax(const dt_call *call, dt_tensor **result) {
     return any_softmax(call, true, result);
+}
+
+static dt_status softmin(const dt_call *call, dt_tensor **result) {
+    dt_chain c = {0};
+    dt_operand x =
+        dt_chain_cast(&c, call->arguments[0], dt_dtype_of(call, dt_input(call, 0)->dtype));
+    return dt_chain_end(&c, DT_DO(&c, "softmax", DT_DO(&c, "neg", x), call->arguments[1]), result);
 }
 
 static dt_operand sum_of_row(dt_backward *b, dt_operand x) {
@@ -76,19 +85,24 @@ static void log_softmax_derivative(dt_backward *b) {
     b->grads[0] = DT_DO(c, "sub", grad, shares);
 }
 
+#define X_DIM_DTYPE DT_PARAMETERS(DT_TENSOR("x"), DT_INTEGER("dim"), DT_RESULT_DTYPE)
+
 static dt_op rows[] = {
     {.name = "softmax",
+     .aliases = "special.softmax",
      .doc = "exp(x), scaled to sum to 1 along a dim. A sharded dim stays sharded.",
-     .parameters = DT_PARAMETERS(DT_TENSOR("x"), DT_INTEGER("dim")),
+     .parameters = X_DIM_DTYPE,
      .compose = softmax,
      .derivative = softmax_derivative,
      .saves = {DT_RESULT}},
     {.name = "log_softmax",
+     .aliases = "special.log_softmax",
      .doc = "The logarithm of `softmax`, without overflow.",
-     .parameters = DT_PARAMETERS(DT_TENSOR("x"), DT_INTEGER("dim")),
+     .parameters = X_DIM_DTYPE,
      .compose = log_softmax,
      .derivative = log_softmax_derivative,
      .saves = {DT_RESULT}},
+    {.name = "softmin", .doc = "softmax(-x).", .parameters = X_DIM_DTYPE, .compose = softmin},
     {.name = "whole_softmax",
      .parameters = DT_PARAMETERS(DT_TENSOR("x"), DT_INTEGER("dim"), DT_BOOLEAN("logarithm")),
      .write_signature = whole_signature,

@@ -2,6 +2,7 @@
  * computed in float32. */
 #include "dispatch/derivative.h"
 #include "dispatch/steps.h"
+#include "ops/promotion.h"
 
 /* Gets x in its math dtype and with no Partial axes, and gives its result with the dims kept. */
 typedef dt_operand statistic(dt_chain *c, dt_operand x, unsigned dims, double parameter);
@@ -14,14 +15,16 @@ static dt_status compute(statistic *formula, const dt_call *call, double paramet
                          dt_tensor **result) {
     const dt_spec *spec = dt_input(call, 0);
     unsigned dims;
-    DT_TRY(dt_check_floats(spec));
+    dt_dtype dtype = dt_dtype_of(call, spec->dtype);
+    DT_TRY(dt_check_float_dtype(dtype));
     DT_TRY(dt_listed_dims(spec, call, &dims));
     dt_chain c = {0};
-    dt_operand value = formula(&c, prepared(&c, call->arguments[0]), dims, parameter);
+    dt_operand x = dt_chain_cast(&c, call->arguments[0], dtype);
+    dt_operand value = formula(&c, prepared(&c, x), dims, parameter);
     if (!dt_integer_of(call, "keepdim")) {
         value = dt_chain_drop_dims(&c, value, spec, dims);
     }
-    return dt_chain_end(&c, dt_chain_cast(&c, value, spec->dtype), result);
+    return dt_chain_end(&c, dt_chain_cast(&c, value, dtype), result);
 }
 
 /* What a derivative starts from. All are in the math dtype, and have the input's ndim. */
@@ -38,7 +41,9 @@ static dt_operand with_dims(dt_backward *b, dt_operand reduced, unsigned dims) {
 static known recall(dt_backward *b) {
     known k = {0};
     b->chain->status = dt_listed_dims(b->specs[0], b->call, &k.dims);
-    k.x = prepared(b->chain, b->call->arguments[0]);
+    dt_operand x = b->call->arguments[0];
+    k.x =
+        prepared(b->chain, dt_chain_cast(b->chain, x, dt_dtype_of(b->call, x.tensor->spec->dtype)));
     k.grad = with_dims(b, b->grad, k.dims);
     return k;
 }
@@ -62,8 +67,8 @@ static dt_operand norm_of(dt_chain *c, dt_operand x, unsigned dims, double p) {
 
 static dt_status norm(const dt_call *call, dt_tensor **result) {
     double p = dt_real_of(call, "p");
-    if (!(p >= 0 || isinf(p))) {
-        return dt_invalid("p must be 0, positive or infinite, not %g", p);
+    if (isnan(p)) {
+        return dt_invalid("p must be a number, not NaN");
     }
     return compute(norm_of, call, p, result);
 }
@@ -133,7 +138,11 @@ static dt_status spread(statistic *formula, const dt_call *call, dt_tensor **res
     if (!isfinite(correction)) {
         return dt_invalid("the correction must be finite, not %g", correction);
     }
-    return compute(formula, call, correction, result);
+    if (dt_integer_of(call, "unbiased")) {
+        return compute(formula, call, correction, result);
+    }
+    return correction == 1 ? compute(formula, call, 0, result)
+                           : dt_invalid("give either unbiased or correction, not both");
 }
 
 static dt_status variance(const dt_call *call, dt_tensor **result) {
@@ -142,6 +151,23 @@ static dt_status variance(const dt_call *call, dt_tensor **result) {
 
 static dt_status deviation(const dt_call *call, dt_tensor **result) {
     return spread(deviation_of, call, result);
+}
+
+static dt_status with_mean(statistic *formula, const dt_call *call, dt_tensor **results) {
+    const dt_operand *in = call->arguments;
+    dt_chain c = {0};
+    dt_tensor *made = NULL;
+    dt_operand first = dt_chain_adopt(&c, spread(formula, call, &made), &made);
+    return dt_chain_end_all(&c, (dt_operand[]){first, DT_DO(&c, "mean", in[0], in[1], in[2])}, 2,
+                            results);
+}
+
+static dt_status var_mean(const dt_call *call, dt_tensor **results) {
+    return with_mean(variance_of, call, results);
+}
+
+static dt_status std_mean(const dt_call *call, dt_tensor **results) {
+    return with_mean(deviation_of, call, results);
 }
 
 /* ---- Logsumexp ---- */
@@ -182,9 +208,12 @@ static void logsumexp_derivative(dt_backward *b) {
     b->grads[0] = DT_DO(c, "mul", k.grad, DT_DO(c, "exp", DT_DO(c, "sub", k.x, y)));
 }
 
-#define WITH_CORRECTION                                                                         \
-    DT_PARAMETERS(DT_REDUCTION_PARAMETERS, DT_REAL("correction", .keyword = true, .initial = 1, \
-                                                   .doc = "it divides by the count less this"))
+#define WITH_CORRECTION                                                    \
+    DT_PARAMETERS(DT_REDUCTION_PARAMETERS,                                 \
+                  DT_REAL("correction", .keyword = true, .initial = 1,     \
+                          .doc = "it divides by the count less this"),     \
+                  DT_BOOLEAN("unbiased", .keyword = true, .initial = true, \
+                             .doc = "false means a correction of 0"))
 
 static dt_op rows[] = {
     {.name = "var", .doc = "The variance.", .parameters = WITH_CORRECTION, .compose = variance},
@@ -192,15 +221,27 @@ static dt_op rows[] = {
      .doc = "The standard deviation.",
      .parameters = WITH_CORRECTION,
      .compose = deviation},
+    {.name = "var_mean",
+     .doc = "The variance and the mean.",
+     .parameters = WITH_CORRECTION,
+     .results = {{.name = "var"}, {.name = "mean"}},
+     .compose = var_mean},
+    {.name = "std_mean",
+     .doc = "The standard deviation and the mean.",
+     .parameters = WITH_CORRECTION,
+     .results = {{.name = "std"}, {.name = "mean"}},
+     .compose = std_mean},
     {.name = "norm",
      .doc = "The p-norm. `x:norm(1)` is the 2-norm along dim 1, and `x:norm{p = 1}` the 1-norm.",
-     .parameters =
-         DT_PARAMETERS(DT_REDUCTION_PARAMETERS, DT_REAL("p", .keyword = true, .initial = 2,
-                                                        .doc = "positive, 0 or infinite")),
+     .parameters = DT_PARAMETERS(DT_REDUCTION_PARAMETERS,
+                                 DT_REAL("p", .keyword = true, .initial = 2,
+                                         .doc = "any number; 0 counts the elements that are not 0"),
+                                 DT_RESULT_DTYPE),
      .compose = norm,
      .derivative = norm_derivative,
      .saves = {1 | DT_RESULT}},
     {.name = "logsumexp",
+     .aliases = "special.logsumexp",
      .doc = "log(sum(exp(x))), without overflow.",
      .parameters = DT_PARAMETERS(DT_REDUCTION_PARAMETERS),
      .compose = logsumexp,

@@ -107,10 +107,24 @@ describe("a pipeline's loss", function()
       local values, positions = z:topk(2, -1)
       return (values * positions):mean()
     end },
+    { "smooths its labels", function(z, t) return dt.cross_entropy(z, t, { label_smoothing = 0.2 }) end, padded },
+    { "has probabilities as targets", dt.cross_entropy, y:softmax(-1) },
+    { "is a divergence for each row", function(z, t)
+      return dt.kl_div(z:log_softmax(-1), t, { reduction = "batchmean" })
+        + dt.kl_div(z:transpose(0, 1), t:transpose(0, 1), { reduction = "batchmean" })
+    end, y:softmax(-1) },
+    { "compares elements and vectors", function(z, t, signs)
+      return dt.binary_cross_entropy_with_logits(z, t:sigmoid(), { weight = t:abs() }) + dt.huber_loss(z, t)
+        + dt.gaussian_nll_loss(z, t, signs + 2) + dt.cosine_embedding_loss(z, t, signs)
+        + dt.triplet_margin_loss(z, t, -t) + dt.cosine_similarity(z, t, 1):mean() + dt.cdist(z, t):mean()
+    end, y, y:select(2, 0):sign() },
     { "uses einsum", function(z, t) return dt.einsum("btc,btc->b", z, t:softmax(-1)):mean() end, y },
   }
   local JOINED = {
     { "is the root of a mean", function(z, t) return dt.mse_loss(z, t):sqrt() end, y },
+    { "aligns sequences", function(z, t, steps, lengths)
+      return dt.ctc_loss(z:transpose(0, 1):log_softmax(-1), t, steps, lengths)
+    end, ids:clamp(1), ids:select(1, 0) * 0 + 3, ids:select(1, 1):clamp(1, 2) },
     { "is a product of means", function(z) return z:mean() * z:abs():mean() end },
     { "is a largest row", function(z) return z:sum({ 1, 2 }):max() end },
     { "is contrastive", function(z, t)

@@ -95,7 +95,7 @@ describe("dt_apply_with", function()
       local given = nil
       if parameter.keyword and has_options then given = last[parameter.name] end
       if i <= count then given = arguments[i] end
-      if i <= count and (parameter.keyword or parameter.hidden) or ffi.istype(arrays.complex, given) then return nil end
+      if i <= count and not parameter.positional or ffi.istype(arrays.complex, given) then return nil end
       if given ~= nil and not (given == false and parameter.optional and parameter.type ~= "boolean") then
         value_of(parameter.name, parameter, given, values)
       end

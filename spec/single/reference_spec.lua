@@ -30,7 +30,7 @@ describe("the reference", function()
 
   it("gives signatures, also for ops that are made from the table", function()
     assert.equal("dt.sum(x [, dim [, options]])", reference.find(dt.sum)[1].signature)
-    assert.equal("dt.add_(x, y)", reference.find("x:add_")[1].signature)
+    assert.equal("dt.mul_(x, y)", reference.find("x:mul_")[1].signature)
     assert.equal("dt.cat(list [, dim])", reference.find("dt.cat")[1].signature)
     assert.same({}, reference.find "no_such_name")
   end)

@@ -13,7 +13,7 @@ describe("bad input", function()
   local cases = {
     { function() x:add "1" end, "needs a tensor" },
     { function() x:add() end, "got nil" },
-    { function() x:add(1, { alpha = 2 }) end, 'unknown option "alpha"' },
+    { function() x:mul(1, { alpha = 2 }) end, 'unknown option "alpha"' },
     { function() x:squeeze(0, 1) end, "unexpected argument 1" },
     { function() x:clone { dtype = "int32" } end, 'unknown option "dtype"' },
     { function() x:sum(0, nil, { keepdim = true }) end, "unknown option" },

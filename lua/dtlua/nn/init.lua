@@ -22,10 +22,13 @@ local nn = {
   Dropout = layers.Dropout,
   ReLU = layers.ReLU,
   GELU = layers.GELU,
+  PReLU = layers.PReLU,
   deferred = deferred.run,
 }
 
-for _, family in ipairs {require "dtlua.nn.convolutions", require "dtlua.nn.images", require "dtlua.nn.norms"} do
+for _, family in ipairs {
+  require "dtlua.nn.convolutions", require "dtlua.nn.images", require "dtlua.nn.norms", require "dtlua.nn.op_layers",
+} do
   for name, class in unordered(family) do
     nn[name] = class
   end

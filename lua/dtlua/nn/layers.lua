@@ -119,6 +119,21 @@ function GELU:forward(x)
   return dt.gelu(x, {approximate = self.approximate})
 end
 
+---A layer that applies `dt.prelu`, with one slope or one for each channel.
+local PReLU = Module:extend("PReLU")
+
+---@param count? integer of the slopes; default 1
+---@param opts? {init?: number, dtype?: dt.Dtype, device?: string} `init` is their first value, by default 0.25
+function PReLU:init(count, opts)
+  check_size("PReLU", "the count", count or 1)
+  opts = check_options("PReLU", opts, {"init", "dtype", "device"})
+  add_parameter(self, "weight", {count or 1}, opts, "fill_", checks.typed("PReLU", "init", opts.init, "number", 0.25))
+end
+
+function PReLU:forward(x)
+  return dt.prelu(x, self.weight)
+end
+
 local layers = {
   Linear = Linear,
   Embedding = Embedding,
@@ -127,6 +142,7 @@ local layers = {
   Dropout = Dropout,
   ReLU = ReLU,
   GELU = GELU,
+  PReLU = PReLU,
 }
 
 for name, class in unordered(layers) do

@@ -1,6 +1,7 @@
 -- Writes the LuaLS annotations of the ops from their rows. Editors, `help` and the reference read them.
 
 local list = require("dtlua.ops.generate").list
+local overloads = require "dtlua.ops.overloads"
 local rows = require "dtlua.ops.table"
 
 local annotate = {}
@@ -46,6 +47,7 @@ local function is_variable(name)
 end
 
 local function add_function(lines, row, name, text)
+  if overloads[name] then return end -- it has annotations of its own
   local names = list(row, "positional", function(parameter)
     return is_variable(parameter.name) and parameter.name or parameter.name .. "_"
   end)

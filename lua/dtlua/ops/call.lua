@@ -27,7 +27,7 @@ local call = {
 }
 
 local function set_whole(slot, value)
-  slot.kind, slot.integer = INTEGER, value
+  slot.kind, slot.integer, slot.real = INTEGER, value, 0 -- the runtime reads the sign of a 0 from `real`
 end
 
 ---By type, what puts a value into a slot. The runtime gives a slot that is left empty its default.

@@ -16,7 +16,7 @@ local unordered = require "dtlua.base.unordered"
 local values = require "dtlua.tensor.values"
 local C = require("dtlua.base.native").C
 
----@class dt.Ops: dt.TableOps, dt.WriteOps, dt.SplitOps, dt.EinsumOps
+---@class dt.Ops: dt.TableOps, dt.OverloadedOps, dt.ComparisonOps, dt.WriteOps, dt.SplitOps, dt.EinsumOps
 
 ---@class dtlua.OtherMethods
 ---@field free fun(x: dt.Tensor)
@@ -49,6 +49,8 @@ local ops = { free = handles.free, uniform_ = factories.uniform_, normal_ = fact
 
 for _, family in ipairs {
   require("dtlua.ops").functions,
+  require "dtlua.ops.overloads",
+  require "dtlua.ops.comparisons",
   require "dtlua.ops.writes",
   require "dtlua.ops.splits",
   require "dtlua.ops.einsum",
@@ -133,6 +135,7 @@ local function refuse_order()
 end
 
 local neg = ops.neg
+local of_rows = require("dtlua.ops").functions -- an operator has no options to look at
 
 ffi.metatype(handles.Box, {
   __index = function(x, key)
@@ -150,10 +153,10 @@ ffi.metatype(handles.Box, {
       errors.raise("tensor", 'cannot set the field "%s"', key)
     end
   end,
-  __add = ops.add,
-  __sub = ops.sub,
+  __add = of_rows.add,
+  __sub = of_rows.sub,
   __mul = ops.mul,
-  __div = ops.div,
+  __div = of_rows.div,
   __pow = ops.pow,
   __mod = ops.remainder,
   __unm = function(x) return neg(x) end,

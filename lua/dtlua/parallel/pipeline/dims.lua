@@ -67,20 +67,62 @@ local function leading(count)
   return function(op, i, d) return i == 1 and d < #op.shapes[1] - count and d or nil end
 end
 
+-- For an op that reduces the last dim of its operands, which broadcast.
+local function vectors(op, i, d)
+  return d < #op.shapes[i] - 1 and broadcast(op, i, d) or nil
+end
+
 local function classes(op, i, d)
-  return i <= 2 and d < #op.shapes[2] and d or nil
+  return i <= 2 and d < #op.shapes[1] - 1 and d or nil
 end
 
 ---By op or family, the dim of the result that dim `d` of operand `i` becomes; nil if the op combines its entries,
 ---or picks among them. An op that is not listed counts as doing so.
 ---@type table<string, fun(op: dtlua.pipeline.Op, i: integer, d: integer): integer?, integer?>
 local RULES = {
-  elementwise = broadcast, clone = broadcast, contiguous = broadcast, dropout = broadcast, mse_loss = broadcast,
-  reduction = reduce, cross_entropy = classes, nll_loss = classes,
+  elementwise = broadcast, clone = broadcast, contiguous = broadcast, reduction = reduce,
   softmax = along, log_softmax = along, cumsum = along, sort = along, topk = along, cat = along,
   linear = leading(1), layer_norm = leading(1), rms_norm = leading(1),
   tril = leading(2), triu = leading(2), embedding = leading(0),
 }
+
+local function add_rules(rule, names)
+  for name in names:gmatch "%S+" do
+    RULES[name] = rule
+  end
+end
+
+add_rules(broadcast, [[
+  dropout dropout1d dropout2d dropout3d alpha_dropout feature_alpha_dropout rrelu
+  mse_loss l1_loss huber_loss smooth_l1_loss binary_cross_entropy binary_cross_entropy_with_logits kl_div
+  poisson_nll_loss soft_margin_loss hinge_embedding_loss margin_ranking_loss]])
+add_rules(vectors, "pairwise_distance triplet_margin_loss multilabel_margin_loss multilabel_soft_margin_loss")
+add_rules(classes, "cross_entropy nll_loss multi_margin_loss")
+add_rules(along, "softmin glu normalize cumprod cummax cummin logcumsumexp diff")
+
+function RULES.prelu(_, i, d)
+  return i == 1 and d or 1
+end
+
+function RULES.gaussian_nll_loss(op, i, d)
+  local lacks_last = i == 3 and #op.shapes[3] == #op.shapes[1] - 1
+  return broadcast(op, i, d) - (lacks_last and 1 or 0)
+end
+
+function RULES.cosine_embedding_loss(op, i, d)
+  if i == 3 then return broadcast(op, i, d) - 1 end
+  return vectors(op, i, d)
+end
+
+function RULES.cosine_similarity(op, i, d)
+  local reduced = named(op, "dim", widest(op))
+  return without(broadcast(op, i, d), function(dim) return dim == reduced end)
+end
+
+function RULES.cdist(op, i, d)
+  local dim = vectors(op, i, d)
+  return dim and (i == 2 and d == #op.shapes[2] - 2 and dim + 1 or dim)
+end
 
 function RULES.attention(op, i, d)
   if i == op.positions.documents then return d == 0 and 0 or nil end
@@ -235,6 +277,13 @@ end
 function dims.target(op, i, d)
   local rule = RULES[op.name] or RULES[op.family]
   if rule then return rule(op, i, d) end
+end
+
+---Whether a loss's mean is over the ids that count, and not simply over its unreduced values.
+---@param op dtlua.pipeline.Op
+---@return boolean
+function dims.counts_ids(op)
+  return (op.name == "cross_entropy" or op.name == "nll_loss") and #op.shapes[2] < #op.shapes[1]
 end
 
 ---The shape that a reshape asks for, without its -1.

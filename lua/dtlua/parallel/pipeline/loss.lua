@@ -80,9 +80,16 @@ local function recipe_of(op)
   return table.concat(words, " ")
 end
 
+local function is_random(op)
+  for _, parameter in ipairs(op.row and op.row.parameters or {}) do
+    if parameter.type == "generator" then return true end
+  end
+  return op.family == "factory" and op.name:find "^rand"
+end
+
 function Loss:of_constants(op)
   -- Each micro-batch would draw other values for what the batch has once.
-  if op.name == "dropout" or op.family == "factory" and op.name:find "^rand" then self:stop() end
+  if is_random(op) then self:stop() end
   local recipe = (op.row or op.selectors) and recipe_of(op)
   if recipe then return self:once(recipe, op.run) end
   return op.run()
@@ -130,13 +137,16 @@ local function count_ids(ids, ignored, weight)
   return count.mesh and count:redistribute({}) or count
 end
 
-function Loss:of_reduced_loss(op, operands)
-  local is_mean, ids, weight = op.attributes.reduction == "mean", op.operands[2], op.operands[3]
-  if is_mean and op.name ~= "mse_loss" and op.facts[2].place then self:stop() end
+function Loss:of_reduced_loss(op, operands, place)
+  local reduction, ids, weight = op.attributes.reduction, op.operands[2], op.operands[3]
+  if reduction == "mean" and dims.counts_ids(op) and op.facts[2].place then self:stop() end
   op.attributes.reduction = "none"
   local losses = rows.widen(op.run(operands))
-  if not is_mean then return losses:sum() end
-  if op.name == "mse_loss" then return self:weigh(losses:mean()) end
+  if reduction == "sum" then return losses:sum() end
+  if reduction == "batchmean" then
+    return losses:sum() / (place.dim == 0 and self:size(losses:size(0)) or losses:size(0))
+  end
+  if not dims.counts_ids(op) then return self:weigh(losses:mean()) end
   local function count() return count_ids(ids, op.attributes.ignore_index, weight) end
   local key = not weight and op.facts[2].key
   return losses:sum() / (key and self:once(("count %s %s"):format(key, op.attributes.ignore_index), count) or count())
@@ -163,7 +173,7 @@ function Loss:of_rows(op)
   local place = dims.follow(op, self.total, true)
   if not place then return self:stop() end
   if place.dim == dims.REDUCED then
-    if op.name ~= "sum" and op.name ~= "mean" then self:stop() end
+    if op.name ~= "sum" and op.name ~= "mean" or not observe.keeps_floats(op) then self:stop() end
     local term = op.run({rows.widen(op.operands[1])})
     return observe.note(self, op.name == "mean" and self:weigh(term) or term, TOTAL)
   elseif RESIZED[op.name] then
@@ -171,7 +181,7 @@ function Loss:of_rows(op)
   end
   local operands = op.name ~= "flatten" and self:cut_operands(op, place) or nil
   if op.family == "loss" and op.attributes.reduction ~= "none" then
-    return observe.note(self, self:of_reduced_loss(op, operands), TOTAL)
+    return observe.note(self, self:of_reduced_loss(op, operands, place), TOTAL)
   end
   return observe.note_all(self, {kind = "rows", place = place}, op.run(operands))
 end
@@ -211,7 +221,7 @@ end
 function Loss:weighted_class_loss(fn, scores, ids, ...)
   if not (CLASS_LOSSES[fn] and select("#", ...) == 0 and dt.is_tensor(scores) and dt.is_tensor(ids)) then return nil end
   local place, key = observe.fact(self, scores).place, observe.fact(self, ids).key
-  if not (key and place and place.dim == 0 and place.outer == 1 and ids.ndim > 0
+  if not (key and place and place.dim == 0 and place.outer == 1 and ids.ndim > 0 and ids.ndim < scores.ndim
     and ids:size(0) == self:size(scores:size(0))) then
     return nil
   end

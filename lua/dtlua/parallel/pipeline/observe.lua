@@ -110,6 +110,13 @@ local LINEAR = {
   permute = true, expand = true,
 }
 
+---False if an op is asked for a dtype that is no float, since rounding to that is not linear.
+---@param op dtlua.pipeline.Op
+---@return boolean
+function observe.keeps_floats(op)
+  return not op.attributes.dtype or tostring(op.attributes.dtype):find "float" ~= nil
+end
+
 ---Whether an op on totals and constants gives a total.
 ---@param op dtlua.pipeline.Op
 ---@return boolean
@@ -124,9 +131,9 @@ function observe.is_linear(op)
   elseif op.name == "cat" or op.name == "stack" then
     return totals == #op.facts
   elseif op.name == "to" and op.family == "elementwise" then
-    return op.attributes.dtype:find "float" ~= nil
+    return observe.keeps_floats(op)
   end
-  return op.family == "copy" or op.family ~= "write" and LINEAR[op.name] == true
+  return op.family == "copy" or op.family ~= "write" and LINEAR[op.name] == true and observe.keeps_floats(op)
 end
 
 local info = ffi.new("dt_info") --[[@as any]]

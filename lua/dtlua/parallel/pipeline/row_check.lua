@@ -17,7 +17,9 @@ local FRONT = {dim = 0, outer = 1}
 -- dim are alike in `zeros` or after `expand`, but tell the rows apart in `arange` or a slice of a table.
 local SIZED_ALIKE, SIZED_BY_POSITION = {kind = "sized"}, {kind = "sized"}
 local BY_POSITION = {arange = true, linspace = true, logspace = true, eye = true, tensor = true}
-local KEEPS_SHAPE = {softmax = true, log_softmax = true, cumsum = true, sort = true}
+local KEEPS_SHAPE = {
+  softmax = true, log_softmax = true, softmin = true, normalize = true, cumsum = true, cumprod = true, sort = true,
+}
 local READS = {item = true, tolist = true}
 local WITHOUT_SIZES = {ndim = true, dtype = true, device = true, mesh = true, placements = true, to = true}
 
@@ -112,10 +114,13 @@ local function misaligned(op, place)
   return single and several
 end
 
+local SUMS = {sum = true, nansum = true, count_nonzero = true}
+
 -- The mean of cross_entropy is over the ids that count, of which each micro-batch has another number.
 local function sums_all(op)
-  return op.name == "sum" and #op.attributes.dim == 0 or op.family == "loss" and op.attributes.reduction ~= "none"
-    and (op.name ~= "mse_loss" or op.attributes.reduction == "sum")
+  local reduction = op.family == "loss" and op.attributes.reduction or "none"
+  return SUMS[op.name] and #op.attributes.dim == 0
+    or reduction ~= "none" and (reduction ~= "mean" or dims.counts_ids(op))
 end
 
 function RowCheck:of_rows(op, first)
@@ -128,8 +133,8 @@ function RowCheck:of_rows(op, first)
   end
   local input = self:merge_inputs(op)
   if place.dim == dims.REDUCED or op.family == "loss" and op.attributes.reduction ~= "none" then
-    local summed = op.name == "sum" or sums_all(op)
-    local is_mean = op.name == "mean" or op.name == "mse_loss" and not summed
+    local summed = SUMS[op.name] or sums_all(op)
+    local is_mean = op.name == "mean" or op.family == "loss" and not summed
     return is_mean and not piece and TOTAL or self:mix(op, true, summed)
   end
   return {kind = "rows", place = place, input = input, piece = piece}
