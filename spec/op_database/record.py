@@ -219,7 +219,7 @@ def describe(call, small):
     answers = [array(x, 17 if x.dtype == torch.float64 else 6 if small else 9, rounding_noise(x, other))
                if isinstance(x, torch.Tensor) else x for x, other in zip(results + gradients, exact + [None] * 999)]
     sample["results"], sample["gradients"] = answers[:len(results)], answers[len(results):]
-    sample["inputs"] = [array(x, digits) for x in call.inputs]
+    sample["inputs"] = [array(x, 9 if x.is_complex() else digits) for x in call.inputs]  # those are not rounded
     sample["leaves"] = [number for number, is_leaf in enumerate(call.is_leaf, 1) if is_leaf and gradients]
 
     args, kwargs = with_tensors(call.arguments, (Text(f"Input({number})") for number in itertools.count(1)))
