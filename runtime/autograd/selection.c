@@ -33,6 +33,14 @@ static dt_status select_call(const dt_call *call, uint64_t *label) {
     if (call->goal) {
         DT_TRY(current->collectives ? note_move(dt_input(call, 0), call->goal, &selected) : DT_OK);
         *label = dt_mix(dt_facts(dt_input(call, 0))->entry.hash, dt_facts(call->goal)->entry.hash);
+    } else if (call->op->compose) { /* a product that launches its kernels between its transfers */
+        selected |= current->collectives;
+        *label = (uintptr_t)call->op;
+        for (int i = 0; i < call->count; i++) {
+            const dt_operand *argument = &call->arguments[i];
+            *label =
+                dt_mix(*label, argument->tensor ? dt_facts(argument->tensor->spec)->entry.hash : 0);
+        }
     } else {
         const dt_decision *decision;
         DT_TRY(dt_decide(call, false, &decision));
@@ -126,7 +134,7 @@ static dt_status run_whole(const dt_call *call, dt_tensor **results) {
  * the gather of a sharded weight, whose memory FSDP takes back. */
 static dt_status execute(const dt_call *call, dt_tensor **results) {
     dt_status status;
-    if (call->op->compose && !call->goal) {
+    if (call->op->compose && !call->goal && !call->op->flops) {
         bool named = is_named(call->op);
         current->named += named;
         status = dt_execute_row(call, results);

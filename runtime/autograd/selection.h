@@ -1,7 +1,7 @@
 /* Selective recomputation: the results that a first run keeps, so that a replay need not make them.
  *
- * Only primitives and redistributes are kept. They draw no random numbers and save nothing for
- * backward themselves, so skipping one changes nothing else. */
+ * Only primitives, redistributes and composites whose rows give FLOPs are kept. They draw no random
+ * numbers and save nothing for backward themselves, so skipping one changes nothing else. */
 #ifndef DT_AUTOGRAD_SELECTION_H
 #define DT_AUTOGRAD_SELECTION_H
 

@@ -15,7 +15,13 @@ static const dt_call *running;
 static int first_movable; /* 1 for a call in place: a write to a copy of its target would be lost */
 
 bool dt_op_asks_to_move(const dt_op *op) {
-    return strcmp(op->name, "redistribute") == 0 || strcmp(op->name, "unshard") == 0;
+    static const char *const names[] = {"redistribute", "unshard", "moe_dispatch", "moe_combine"};
+    for (int i = 0; i < DT_COUNT(names); i++) {
+        if (strcmp(op->name, names[i]) == 0) {
+            return true;
+        }
+    }
+    return false;
 }
 
 /* ---- The message ---- */
@@ -99,7 +105,8 @@ static void advise_as_decided(dt_text *advice) {
 
 /* A composite moves an operand, or something that it has made of one in the same layout. */
 static void advise_as_moved(dt_text *advice, const dt_spec *from, const dt_spec *to) {
-    for (int i = first_movable; !dt_has_margins(to) && i < running->count; i++) {
+    bool is_layout = to->mesh == from->mesh && !dt_has_margins(to);
+    for (int i = first_movable; is_layout && i < running->count; i++) {
         dt_spec goal = *to;
         dt_spec like = *from;
         const dt_spec *interned;
@@ -112,7 +119,7 @@ static void advise_as_moved(dt_text *advice, const dt_spec *from, const dt_spec 
 
 /* Nothing need cross a mesh axis on which the operands are whole. */
 static void advise_replicas(dt_text *advice, const dt_spec *from, const dt_spec *to) {
-    unsigned axes = 0;
+    unsigned axes = from->mesh == to->mesh ? 0 : ~0U;
     for (int axis = 0; axis < dt_spec_axes(from); axis++) {
         dt_placement had = from->placements[axis];
         bool shifted =

@@ -49,12 +49,9 @@ static dt_status check_early(const dt_operand *in) {
 static void run_unrecorded(dt_chain *c, const dt_operand *in, dt_operand *results) {
     const dt_recorder *recorder = dt_context.recorder;
     dt_context.recorder = NULL;
-    if (c->status == DT_OK && dt_attention_is_cut(in)) {
-        dt_ring_forward(c, in, results);
-    } else {
-        dt_chain_run(c, "attention_forward", (dt_call){.count = FORWARD_ARGUMENTS, .arguments = in},
-                     results);
-    }
+    bool is_cut = c->status == DT_OK && dt_attention_is_cut(in);
+    dt_chain_run(c, is_cut ? "attention_ring" : "attention_forward",
+                 (dt_call){.count = FORWARD_ARGUMENTS, .arguments = in}, results);
     dt_context.recorder = recorder;
 }
 

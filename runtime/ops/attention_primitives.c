@@ -137,6 +137,14 @@ static double five_products(const dt_launch *launch) {
     return flops_of(launch, 3, 2);
 }
 
+/* It is a row, so that dt.recompute can keep its results. */
+static dt_status ring(const dt_call *call, dt_tensor **results) {
+    dt_chain c = {0};
+    dt_operand both[2] = {0};
+    dt_ring_forward(&c, call->arguments, both);
+    return dt_chain_end_all(&c, both, 2, results);
+}
+
 #define COMMON                                                                    \
     .grouped = 'h', .broadcasts = 1U << MASK | 1U << DOCUMENTS, .typing = typing, \
     .check_numbers = check_length, .positional = true
@@ -149,6 +157,11 @@ static dt_op rows[] = {
      .flops = two_products,
      .fallback = dt_attention_fallback,
      COMMON},
+    {.name = "attention_ring",
+     .parameters = DT_PARAMETERS(DT_ATTENTION_PARAMETERS),
+     .results = {{"out"}, {"lse"}},
+     .flops = two_products,
+     .compose = ring},
     {.name = "attention_backward",
      .parameters = DT_PARAMETERS(DT_ATTENTION_BACKWARD_PARAMETERS),
      .results = {{"of_q", .wide = true},

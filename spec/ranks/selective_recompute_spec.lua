@@ -95,6 +95,23 @@ describe("selective recomputation", function()
     assert.is_true(size == 1 or bytes(dt.recompute) > bytes(plainly))
   end)
 
+  it("sends neither a ring's keys nor the experts' tokens again", function()
+    local function bytes(call)
+      dt.manual_seed(6)
+      local moe = dt.parallelize(dt.nn.MoE(4, 6, {experts = 5}), dt.mesh(), {[""] = dt.parallel.ExpertParallel()})
+      local x = dt.randn({2, 1, 13, 4}, {placements = {S(2)}, requires_grad = true})
+      local loss = call(function()
+        local h = dt.attention(x:sin(), x:cos(), x * 2, {causal = true, dropout_p = 0.2}):dropout(0.2)
+        return moe(h:squeeze(1)):sin()
+      end):sum()
+      local before = dt.comm_stats().bytes_received
+      loss:backward()
+      return dt.comm_stats().bytes_received - before, gradients_of {x, moe.up}
+    end
+    assert.same({bytes(plainly)}, {bytes(keeping(true))})
+    assert.same(select(2, bytes(plainly)), (select(2, bytes(keeping {"attention", "grouped_matmul"}))))
+  end)
+
   it("trains a sharded transformer with dropout to the same bits, also when captured", function()
     local mesh = dt.mesh({size % 2 == 0 and size / 2 or size, size % 2 == 0 and 2 or 1}, {names = {"dp", "tp"}})
     local config = {vocabulary = 11, width = 8, heads = 2, time = 4, layers = 2, dropout = 0.2}

@@ -46,6 +46,8 @@ describe("dt.strict", function()
       {dt.relu, operand("x", {6, 4}, P)},
       {dt.add, operand("x", {6, 4}, S(0)), operand("y", {6, 4}, S(1))},
       {dt.add, operand("x", {9, 4}, S(0, {block = 9})), operand("y", {9, 1}, S(0))},
+      {dt.attention, operand("q", {1, 1, 8, 2}, S(2)),
+        operand("k", {1, 1, 8, 2}, S(2)), operand("v", {1, 1, 8, 2}, S(2))},
       {dt.layer_norm, operand("x", {6, 4}, S(1))},
       {function(x) return x:softmax(0) end, operand("x", {6, 4}, S(0))},
       {dt.matmul, operand("a", {4, 8}, S(1), "bfloat16"), operand("b", {8, 4}, S(0), "bfloat16")},
@@ -155,6 +157,14 @@ describe("dt.strict", function()
         end)
       end
     end
+  end)
+
+  it("allows a mixture of experts", function()
+    local moe, x = dt.nn.MoE(4, 6, {experts = 5}), draw({5, 3, 4}, S(0))
+    dt.parallelize(moe, dt.mesh(), {[""] = dt.parallel.ExpertParallel()})
+    assert.same(moe(x):tolist(), dt.strict(moe, x):tolist())
+    local ids = dt.randint(0, 5, {5, 3, 1}, {placements = {S(0)}})
+    assert.equal(15, dt.strict(dt.moe_dispatch, x, ids, moe.up):size(0))
   end)
 
   it("checks a pipeline's stages, but not its cutting of the batch or its loss", function()

@@ -7,6 +7,7 @@ local checks = require "dtlua.base.checks"
 local dt = require "dtlua.core"
 local errors = require "dtlua.base.errors"
 local layers = require "dtlua.nn.layers"
+local strict = require "dtlua.base.strict"
 
 local OP = "MoE"
 local OPTIONS = {"experts", "top_k", "normalize", "capacity", "capacity_factor", "balance", "dtype", "device"}
@@ -83,10 +84,7 @@ local function capacity_for(self, x)
   return share and math.max(math.ceil(self.capacity_factor * share), 1) or self.capacity
 end
 
----@param x dt.Tensor [..., time, width]
----@return dt.Tensor output
----@return dt.Tensor loss
-function MoE:forward(x)
+local function route_and_apply(self, x)
   local logits = self.router(x)
   local probabilities = (logits.dtype == "float64" and logits or logits:to("float32")):softmax(-1)
   local weights, ids = probabilities:topk(self.top_k)
@@ -96,6 +94,14 @@ function MoE:forward(x)
   local function apply(input, matrices) return dt.grouped_matmul(input, matrices:transpose(1, 2), ends) end
   rows = apply(apply(rows, self.gate):silu() * apply(rows, self.up), self.down)
   return dt.moe_combine(rows, ends, ids, weights), balancing_loss(self, probabilities, ids)
+end
+
+---What it moves belongs to its parallel style, so a strict scope allows that.
+---@param x dt.Tensor [..., time, width]
+---@return dt.Tensor output
+---@return dt.Tensor loss
+function MoE:forward(x)
+  return strict.with(false, route_and_apply, self, x)
 end
 
 arity.enforce(MoE, OP)
