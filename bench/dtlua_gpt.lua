@@ -24,17 +24,18 @@ local function set_weights(model)
   end
 end
 
----Returns a function that takes a step and gives its loss. `axis` is "tp" or "dp".
+---Returns a function that takes a step and gives its loss. `axis` is "tp", "dp" or "fsdp".
 local function stepper(settings, axis, captured)
   local mesh = dt.mesh({-1}, {names = {axis}})
   local model = GPT(setmetatable({dropout = 0}, {__index = settings.model}))
   dt.no_grad(set_weights, model)
   dt.parallelize(model, mesh, axis == "tp" and GPT.plan() or {})
+  if axis == "fsdp" then dt.fully_shard(model, mesh) end
   local optimizer = dt.optim.AdamW(model)
 
   local context = settings.model.context
   local tokens = (noise({settings.batch_size, context + 1}, 0):abs() * (SYMBOLS - 1)):to("int64")
-  local placements = {axis == "dp" and dt.Shard(0) or dt.Replicate()}
+  local placements = {axis == "tp" and dt.Replicate() or dt.Shard(0)}
   local ids = dt.distribute_tensor(tokens:slice(1, 0, context), mesh, placements)
   local targets = dt.distribute_tensor(tokens:slice(1, 1, context + 1), mesh, placements)
 

@@ -1,4 +1,4 @@
-"""The small GPT of examples/lib/gpt.lua in PyTorch, without dropout, and its step: under DTensor, DDP or neither.
+"""The small GPT of examples/lib/gpt.lua in PyTorch, without dropout, and its step: under DTensor, DDP, FSDP2 or none.
 
 It is written to be fast: query, key and value are one product, attention and AdamW are the fused ones, and under
 tensor parallelism only the projections see DTensors. Run as a script, it records the losses in small_gpt.json.
@@ -13,6 +13,7 @@ import torch.distributed as dist
 import torch.nn.functional as F
 from pytorch_timing import measure_call
 from torch import nn
+from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import Replicate
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 
@@ -105,6 +106,16 @@ def data_parallel(mesh, model, *batch):
     return model, *(each.chunk(mesh.size())[mesh.get_local_rank()] for each in batch)
 
 
+def fully_sharded(mesh, model, *batch):
+    """One group for each block, and one for the rest, which FSDP2 keeps gathered for backward."""
+    for block in model.blocks:
+        fully_shard(block, mesh=mesh)
+    return fully_shard(model, mesh=mesh), *(each.chunk(mesh.size())[mesh.get_local_rank()] for each in batch)
+
+
+FORMS = {"tp": tensor_parallel, "dp": data_parallel, "fsdp": fully_sharded}
+
+
 def read_settings():
     return json.loads(SETTINGS.read_text())
 
@@ -116,11 +127,11 @@ def compiled(model):
 
 
 def time_training(work, mesh, seconds):
-    """The work is "train:tp", "train:dp" or "train:whole", which may be followed by ":compiled"."""
+    """The work is "train:tp", "train:dp", "train:fsdp" or "train:whole", which may be followed by ":compiled"."""
     settings, form = read_settings(), work.split(":")[1]
     model, *batch = start(settings)
     if form != "whole":
-        model, *batch = (tensor_parallel if form == "tp" else data_parallel)(mesh, model, *batch)
+        model, *batch = FORMS[form](mesh, model, *batch)
     step = stepper(compiled(model) if work.endswith(":compiled") else model, *batch)
     for expected in settings["losses"]:
         loss = step()

@@ -86,7 +86,7 @@ section = {name = "large products", full_only = true}
 compare("GPT-2 prefill, 512 tokens", "prefill", {"PyTorch, 2 threads", 0.95})
 compare("Matrix product 2048x2048", "product:2048", {"PyTorch, 2 threads", 0.95})
 
--- The small GPT of small_gpt.json: forward, backward and AdamW. DDP is timed in DTensor's job.
+-- The small GPT of small_gpt.json: forward, backward and AdamW. DDP and FSDP2 are timed in DTensor's job.
 local small = files.read_json(shell.root .. "bench/small_gpt.json")
 local PRODUCTS = ("products:%d:%d:%d:%d:%d:256")
   :format(small.model.layers, small.model.width, small.model.heads, small.model.context, small.batch_size)
@@ -102,6 +102,10 @@ for _, form in ipairs({{name = "", work = ""}, {name = ", captured", work = ":ca
     {TUNED, peer_work = "train:dp", label = "DDP, tuned malloc"},
     {"torch.compile, DDP", 1, peer_work = "train:dp:compiled"},
     {"torch.compile, 2 threads", 1, peer_work = "train:whole:compiled"},
+    {"Floor", peer_work = PRODUCTS, label = "Floor, products"})
+  compare("Training step, FSDP" .. form.name, "train:fsdp" .. form.work,
+    {"DTensor", 2, peer_work = "train:fsdp", label = "FSDP2"},
+    {TUNED, peer_work = "train:fsdp", label = "FSDP2, tuned malloc"},
     {"Floor", peer_work = PRODUCTS, label = "Floor, products"})
 end
 

@@ -27,7 +27,7 @@ typedef struct dt_transport {
 
 enum {
     DT_LINK_DEPTH = 4
-}; /* frames in flight, each way */
+}; /* frames in flight, each way; messages may have more */
 
 static inline size_t dt_frame_stride(size_t capacity) {
     return sizeof(dt_frame) + (capacity + 63) / 64 * 64;

@@ -17,6 +17,7 @@
 enum {
     MOST_THREADS = 64,        /* OpenBLAS is commonly built with buffers for this many callers */
     POLL_WORK = 2 << 20,      /* between two polls: a few tenths of a millisecond */
+    MOST_POLLS = 64,          /* after one long item */
     SPIN_NANOSECONDS = 200000 /* bridges the gaps between a model's kernels; then threads sleep */
 };
 
@@ -52,19 +53,23 @@ dt_cpu_poll *dt_cpu_set_poll(dt_cpu_poll *poll) {
     return previous;
 }
 
+/* One poll moves only a few frames, so long work is followed by as many as its time is worth. */
 void dt_cpu_report_work(int thread, int64_t work) {
-    if (thread == 0 && polling.poll && !polling.running && (polling.work += work) >= POLL_WORK) {
-        polling.work = 0;
-        polling.running = true;
-        polling.poll();
-        polling.running = false;
+    if (thread != 0 || !polling.poll || polling.running) {
+        return;
     }
+    polling.work = dt_min(polling.work + work, (int64_t)MOST_POLLS * POLL_WORK);
+    polling.running = true;
+    for (; polling.work >= POLL_WORK && polling.poll; polling.work -= POLL_WORK) {
+        polling.poll();
+    }
+    polling.running = false;
 }
 
 /* Does a range on the calling thread, in parts with polls between them. */
 static void run_and_poll(dt_cpu_task *task, const void *context, int64_t begin, int64_t end,
                          int64_t cost) {
-    cost = dt_min(dt_max(cost, 1), POLL_WORK);
+    cost = dt_min(dt_max(cost, 1), (int64_t)MOST_POLLS * POLL_WORK);
     while (begin < end && polling.poll) {
         int64_t items = dt_min(dt_ceil_div(POLL_WORK, cost), end - begin);
         task(context, 0, begin, begin + items);
