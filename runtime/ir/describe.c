@@ -128,7 +128,7 @@ static dt_status print_notes(const printer *p, const dt_instruction *next, bool 
         DT_TRY(p->stage == DT_TRACED ? DT_OK : print_traffic(p, next->views[1].spec, made->spec));
     }
     if (p->stage == DT_LOWERED && p->rank == dt_world.rank && is_new && buffer->bytes &&
-        buffer->role == DT_TEMPORARY) {
+        buffer->role == DT_TEMPORARY && !p->program->schedule->on_demand) {
         fprintf(p->out, "; at %zu", buffer->place);
     }
     return DT_OK;
@@ -277,7 +277,8 @@ static dt_status print_program(printer *p) {
     for (int device = 0; p->stage == DT_LOWERED && device < DT_DEVICE_COUNT; device++) {
         const dt_arena *arena = &program->schedule->arenas[device];
         if (arena->bytes && p->rank == dt_world.rank) {
-            fprintf(p->out, "temporaries take %zu bytes of %s memory\n", arena->bytes,
+            fprintf(p->out, "temporaries%s take %zu bytes of %s memory\n",
+                    arena->on_demand ? " and outputs, made on demand," : "", arena->bytes,
                     arena->storage.device->name);
         }
     }

@@ -225,7 +225,7 @@ static dt_status compare_updates(const dt_program *program) {
 
 /* ---- Memory ---- */
 
-static dt_status make_output(dt_buffer *buffer) {
+static dt_status make_output(dt_buffer *buffer, bool on_demand) {
     dt_device_kind kind = 0;
     while (dt_device_of(kind) != buffer->device) {
         kind++;
@@ -233,19 +233,66 @@ static dt_status make_output(dt_buffer *buffer) {
     const dt_spec *bytes;
     DT_TRY(
         dt_spec_create(NULL, NULL, kind, DT_UINT8, 1, (int64_t[]){(int64_t)buffer->bytes}, &bytes));
-    return dt_tensor_new(bytes, &buffer->anchor);
+    DT_TRY(dt_tensor_new(bytes, &buffer->anchor));
+    if (on_demand) {
+        dt_storage_vacate(buffer->anchor->storage);
+    }
+    return DT_OK;
 }
 
-/* Does all that can run out of memory first, so that the call can be repeated. */
+/* The gradients that a call replaces unread would only add to its peak. */
+static void drop_old_gradients(const dt_program *program, dt_tensor *const *arguments) {
+    for (int64_t i = 0; i < program->leaves.count; i++) {
+        if (!program->leaves.items[i].read) {
+            dt_node_set_grad(leaf_of(&program->leaves.items[i], arguments), NULL);
+        }
+    }
+}
+
+static const dt_arena *arena_of(const dt_schedule *schedule, const dt_device *device) {
+    const dt_arena *arena = schedule->arenas;
+    while (arena->storage.device != device) {
+        arena++;
+    }
+    return arena;
+}
+
+/* Gives memory to the slots from *next on that a task is the first to use. */
+static dt_status provide_on_demand(dt_program *program, int64_t task, int64_t *next) {
+    dt_schedule *schedule = program->schedule;
+    for (; *next < schedule->slots.count && schedule->slots.items[*next].first <= task; ++*next) {
+        dt_slot *slot = &schedule->slots.items[*next];
+        dt_buffer *buffer = &program->buffers.items[slot->buffer];
+        if (slot->on_demand && buffer->role == DT_OUTPUT) {
+            DT_TRY(dt_storage_allocate(buffer->anchor->storage));
+            slot->storage.data = buffer->anchor->storage->data;
+        } else if (slot->on_demand) {
+            DT_TRY(dt_storage_allocate(&slot->storage));
+        }
+    }
+    return DT_OK;
+}
+
+static void return_on_demand(const dt_task *task) {
+    for (dt_slot *slot = task->ending; slot; slot = slot->next_ending) {
+        if (slot->on_demand) {
+            dt_storage_vacate(&slot->storage);
+        }
+    }
+}
+
+/* Unless memory is given on demand, this is all that can run out of it, so the call can be
+ * repeated. */
 static dt_status provide_memory(dt_program *program) {
     dt_schedule *schedule = program->schedule;
     dt_buffer *buffers = program->buffers.items;
     for (dt_arena *arena = schedule->arenas; arena < schedule->arenas + DT_DEVICE_COUNT; arena++) {
-        DT_TRY(arena->bytes ? dt_storage_allocate(&arena->storage) : DT_OK);
+        DT_TRY(arena->storage.bytes ? dt_storage_allocate(&arena->storage) : DT_OK);
     }
     for (dt_buffer *buffer = buffers; buffer < buffers + program->buffers.count; buffer++) {
         if (buffer->role == DT_OUTPUT) {
-            DT_TRY(make_output(buffer));
+            DT_TRY(make_output(buffer,
+                               buffer->bytes && arena_of(schedule, buffer->device)->on_demand));
         } else if (buffer->role != DT_TEMPORARY) {
             DT_TRY(buffer->written ? dt_storage_check_writable(buffer->anchor->storage) : DT_OK);
             DT_TRY(dt_transfers_finish(buffer->anchor->storage, buffer->written));
@@ -255,21 +302,24 @@ static dt_status provide_memory(dt_program *program) {
     for (int64_t i = 0; i < schedule->slots.count; i++) {
         dt_slot *slot = &schedule->slots.items[i];
         const dt_tensor *anchor = buffers[slot->buffer].anchor;
-        const dt_arena *arena = schedule->arenas;
-        while (!anchor && arena->storage.device != slot->storage.device) {
-            arena++;
+        if (slot->on_demand) {
+            continue;
         }
         int64_t shift = anchor && buffers[slot->buffer].role == DT_BOUND
                             ? anchor->offset * dt_dtype_size(anchor->spec->dtype)
                             : (int64_t)slot->place;
-        char *start = anchor ? anchor->storage->data : arena->storage.data;
+        char *start =
+            anchor ? anchor->storage->data : arena_of(schedule, slot->storage.device)->storage.data;
         slot->storage.data = start ? start + shift : NULL;
     }
     return DT_OK;
 }
 
-static void return_memory(dt_program *program) {
+static void return_memory(dt_program *program, bool failed) {
     dt_schedule *schedule = program->schedule;
+    for (int64_t i = 0; failed && i < schedule->tasks.count; i++) {
+        return_on_demand(&schedule->tasks.items[i]);
+    }
     for (dt_arena *arena = schedule->arenas; arena < schedule->arenas + DT_DEVICE_COUNT; arena++) {
         if (!arena->lasting) {
             dt_storage_vacate(&arena->storage);
@@ -308,10 +358,12 @@ static dt_status record_graph(dt_task *first) {
     return DT_OK;
 }
 
-static dt_status run_tasks(const dt_program *program) {
+static dt_status run_tasks(dt_program *program) {
     dt_schedule *schedule = program->schedule;
+    int64_t provided = 0;
     for (int64_t i = 0; i < schedule->tasks.count; i++) {
         dt_task *task = &schedule->tasks.items[i];
+        DT_TRY(schedule->on_demand ? provide_on_demand(program, i, &provided) : DT_OK);
         if (task->span && !task->graph && schedule->calls > 0) {
             DT_TRY(record_graph(task));
         }
@@ -322,6 +374,9 @@ static dt_status run_tasks(const dt_program *program) {
             DT_TRY(dt_transfers_finish(task->work.tensors[0]->storage, false));
         } else {
             DT_TRY(task->work.kind == DT_WORK_DRAW ? draw(program, task) : dt_perform(&task->work));
+        }
+        if (schedule->on_demand) {
+            return_on_demand(task);
         }
     }
     return DT_OK;
@@ -349,6 +404,8 @@ static dt_status give_out(const dt_program *program, const dt_export *given,
     const dt_buffer *buffer = &program->buffers.items[view->buffer];
     uint64_t name = 0;
     DT_TRY(view->spec->mesh ? find_name(program, view->spec->mesh, arguments, &name) : DT_OK);
+    /* No task has used an output that the function left unset. */
+    DT_TRY(buffer->role == DT_OUTPUT ? dt_storage_allocate(buffer->anchor->storage) : DT_OK);
     DT_TRY(dt_tensor_alias(buffer->anchor, view->spec, result));
     dt_tensor *made = *result;
     made->offset = view->offset + (buffer->role == DT_BOUND ? buffer->anchor->offset : 0);
@@ -411,6 +468,7 @@ static dt_status replay(dt_program *program, dt_tensor *const *arguments, dt_ten
     if (!fits) {
         return dt_invalid("a schedule or hook has changed what the program was called with");
     }
+    drop_old_gradients(program, arguments);
     DT_TRY(provide_memory(program));
     DT_TRY(compare_updates(program));
     uint64_t written = 1;
@@ -440,6 +498,6 @@ dt_status dt_program_replay(dt_program *program, dt_tensor *const *arguments, dt
     for (int64_t i = 0; status != DT_OK && i < program->results.count; i++) {
         dt_tensor_release(results[i]);
     }
-    return_memory(program);
+    return_memory(program, status != DT_OK);
     return status;
 }

@@ -8,7 +8,11 @@
 
 enum {
     ALIGNMENT = 256,
-    SHORTEST_GRAPH = 4
+    SHORTEST_GRAPH = 4,
+
+    /* The bytes that one block may cost. It saves allocating, and graphs need fixed addresses. */
+    WASTE = 16 << 10,
+    WASTE_FOR_GRAPHS = 1 << 30
 };
 
 /* An async transfer. */
@@ -198,53 +202,83 @@ static dt_status list_tasks(scheduling *s) {
     return DT_OK;
 }
 
-/* A slot's block, in the list of those that have the same last task. */
-typedef struct lifetime {
-    dt_placed_block block;
-    struct lifetime *next;
-} lifetime;
+static bool has_role(const dt_program *program, const dt_slot *slot, const dt_arena *arena,
+                     dt_role role) {
+    return program->buffers.items[slot->buffer].role == role && slot->storage.bytes &&
+           slot->storage.device == arena->storage.device;
+}
 
-/* First fit, in the order of birth. */
-static void fit_slots(dt_program *program, dt_arena *arena, lifetime *lifetimes,
-                      lifetime **ending) {
+static void link_endings(const dt_program *program) {
     dt_schedule *schedule = program->schedule;
-    dt_placed_block *alive = NULL;
-    int64_t task = 0;
     for (int64_t n = 0; n < schedule->slots.count; n++) {
         dt_slot *slot = &schedule->slots.items[n];
-        dt_buffer *buffer = &program->buffers.items[slot->buffer];
-        if (buffer->role != DT_TEMPORARY || !buffer->bytes ||
-            buffer->device != arena->storage.device) {
-            continue;
+        if (program->buffers.items[slot->buffer].role == DT_TEMPORARY && slot->storage.bytes) {
+            slot->next_ending = schedule->tasks.items[slot->last].ending;
+            schedule->tasks.items[slot->last].ending = slot;
         }
+    }
+}
+
+/* Of a device's temporaries and outputs. */
+typedef struct demand {
+    int64_t live;
+    int64_t peak;
+    int64_t outputs;
+} demand;
+
+/* First fit, in the order of birth. `blocks` has one for each slot. */
+static demand fit_slots(dt_program *program, dt_arena *arena, dt_placed_block *blocks) {
+    dt_schedule *schedule = program->schedule;
+    dt_slot *slots = schedule->slots.items;
+    dt_placed_block *alive = NULL;
+    demand needed = {0};
+    int64_t task = 0;
+    for (dt_slot *slot = slots; slot < slots + schedule->slots.count; slot++) {
         for (; task < slot->first; task++) {
-            for (const lifetime *over = ending[task]; over; over = over->next) {
-                dt_first_fit_remove(&alive, &over->block);
+            for (const dt_slot *over = schedule->tasks.items[task].ending; over;
+                 over = over->next_ending) {
+                if (over->storage.device == arena->storage.device) {
+                    dt_first_fit_remove(&alive, &blocks[over - slots]);
+                    needed.live -= (int64_t)over->storage.bytes;
+                }
             }
         }
-        lifetime *own = &lifetimes[n];
-        own->next = ending[slot->last];
-        ending[slot->last] = own;
-        dt_first_fit_add(&alive, &own->block, buffer->bytes + -buffer->bytes % ALIGNMENT);
-        buffer->place = slot->place = own->block.start;
-        arena->bytes =
-            (size_t)dt_max((int64_t)arena->bytes, (int64_t)(slot->place + buffer->bytes));
+        size_t bytes = slot->storage.bytes;
+        if (has_role(program, slot, arena, DT_TEMPORARY)) {
+            dt_first_fit_add(&alive, &blocks[slot - slots], bytes + -bytes % ALIGNMENT);
+            program->buffers.items[slot->buffer].place = slot->place = blocks[slot - slots].start;
+            arena->bytes = (size_t)dt_max((int64_t)arena->bytes, (int64_t)(slot->place + bytes));
+            needed.live += (int64_t)bytes;
+        } else if (has_role(program, slot, arena, DT_OUTPUT)) {
+            needed.outputs += (int64_t)bytes;
+            needed.live += (int64_t)bytes;
+        }
+        needed.peak = dt_max(needed.peak, needed.live);
     }
-    arena->storage.bytes = arena->bytes;
+    return needed;
 }
 
 static dt_status place_slots(dt_program *program, dt_device_kind device) {
     dt_schedule *schedule = program->schedule;
-    lifetime *lifetimes = malloc((size_t)(schedule->slots.count + 1) * sizeof *lifetimes);
-    lifetime **ending = (lifetime **)calloc((size_t)schedule->tasks.count + 1, sizeof(lifetime *));
-    bool has_memory = lifetimes && ending;
-    if (has_memory) {
-        schedule->arenas[device].storage.device = dt_device_of(device);
-        fit_slots(program, &schedule->arenas[device], lifetimes, ending);
+    dt_arena *arena = &schedule->arenas[device];
+    dt_placed_block *blocks = malloc((size_t)(schedule->slots.count + 1) * sizeof *blocks);
+    if (!blocks) {
+        return dt_no_memory();
     }
-    free((void *)ending);
-    free(lifetimes);
-    return has_memory ? DT_OK : dt_no_memory();
+    arena->storage.device = dt_device_of(device);
+    demand needed = fit_slots(program, arena, blocks);
+    free(blocks);
+    int64_t waste = (int64_t)arena->bytes + needed.outputs - needed.peak;
+    arena->on_demand = waste > (arena->storage.device->graphs ? WASTE_FOR_GRAPHS : WASTE);
+    arena->storage.bytes = arena->on_demand ? 0 : arena->bytes;
+    arena->bytes = arena->on_demand ? (size_t)needed.peak : arena->bytes;
+    for (int64_t n = 0; arena->on_demand && n < schedule->slots.count; n++) {
+        dt_slot *slot = &schedule->slots.items[n];
+        slot->on_demand |= has_role(program, slot, arena, DT_TEMPORARY) ||
+                           has_role(program, slot, arena, DT_OUTPUT);
+    }
+    schedule->on_demand |= arena->on_demand;
+    return DT_OK;
 }
 
 /* Its kernels and addresses are the same at every call. */
@@ -288,11 +322,15 @@ dt_status dt_schedule_create(dt_program *program) {
         memset(s.slot_of, -1, buffers * sizeof(int64_t));
         status = list_tasks(&s);
     }
+    if (status == DT_OK) {
+        link_endings(program);
+    }
     for (dt_device_kind device = 0; status == DT_OK && device < DT_DEVICE_COUNT; device++) {
         if (dt_device_of(device)) {
             status = place_slots(program, device);
         }
-        if (dt_device_of(device) && dt_device_of(device)->graphs) {
+        if (dt_device_of(device) && dt_device_of(device)->graphs &&
+            !s.schedule->arenas[device].on_demand) {
             find_graphs(program, device);
         }
     }

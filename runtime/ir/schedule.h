@@ -2,7 +2,8 @@
  *
  * The tensors of the steps lie on stand-ins for the buffers, so a call only has to point those at
  * its memory. Temporaries share one block per device, in which those that are never alive together
- * overlap. */
+ * overlap. But that block and the outputs take their memory for the whole call. Where that is much
+ * more than is ever in use, each gets its memory only for its own tasks, as in an eager call. */
 #ifndef DT_IR_SCHEDULE_H
 #define DT_IR_SCHEDULE_H
 
@@ -16,6 +17,7 @@ typedef struct dt_task {
     uint64_t draw;         /* the offset, counted from the stream's start */
     int32_t span;          /* how many tasks from this one on could be one graph, or 0 */
     dt_graph *graph;
+    struct dt_slot *ending; /* the temporaries whose last task it is */
 } dt_task;
 
 /* One life of a buffer, from its being written as a whole to its last use. */
@@ -25,12 +27,15 @@ typedef struct dt_slot {
     int64_t first;
     int64_t last;
     size_t place;
+    bool on_demand; /* as its arena is, if it is a temporary or an output */
+    struct dt_slot *next_ending;
 } dt_slot;
 
 typedef struct dt_arena {
     size_t bytes;
     dt_storage storage;
-    bool lasting; /* between calls, because graphs hold its addresses */
+    bool on_demand; /* there is no block, and `bytes` is the most that is in use at once */
+    bool lasting;   /* between calls, because graphs hold its addresses */
 } dt_arena;
 
 /* A hash of the identities of a call's arguments, as the ranks of a mesh know them. */
@@ -44,6 +49,7 @@ typedef struct dt_schedule {
     DT_LIST(dt_slot) slots;
     DT_LIST(dt_tensor) tensors;
     dt_arena arenas[DT_DEVICE_COUNT];
+    bool on_demand; /* as any arena is */
     uint64_t calls;
     DT_LIST(dt_arguments_name) names; /* those that the present call has needed */
 } dt_schedule;
