@@ -85,7 +85,7 @@ dt_status dt_replace_grad(dt_handle tensor, dt_handle grad) {
     return dt_set_grad(x, given);
 }
 
-dt_status dt_reduce_gradient(dt_handle tensor, int32_t axis) {
+dt_status dt_reduce_gradient(dt_handle tensor, int32_t axis, dt_dtype dtype) {
     dt_tensor *x;
     DT_TRY(dt_handle_get(tensor, &x));
     if (axis < 0 || axis >= dt_spec_axes(x->spec)) {
@@ -93,6 +93,7 @@ dt_status dt_reduce_gradient(dt_handle tensor, int32_t axis) {
     }
     if (dt_node_of(x)) {
         dt_node_of(x)->reduce_axes |= 1U << axis;
+        dt_node_of(x)->reduce_dtype = dtype;
     }
     return DT_OK;
 }

@@ -32,8 +32,9 @@ DT_API dt_status dt_get_grad(dt_handle tensor, dt_handle *result);
 /* A `grad` of 0 removes it. */
 DT_API dt_status dt_replace_grad(dt_handle tensor, dt_handle grad);
 
-/* Has the tensor's gradient reduced on a mesh axis, once all its uses are summed. */
-DT_API dt_status dt_reduce_gradient(dt_handle tensor, int32_t axis);
+/* Has the tensor's gradient reduced on a mesh axis, once all its uses are summed. Its terms are
+ * sent in `dtype`, if that is a float. */
+DT_API dt_status dt_reduce_gradient(dt_handle tensor, int32_t axis, dt_dtype dtype);
 
 /* ---- Fully sharded parameters: see tensor/unit.h. A unit is named by a tensor on it. ---- */
 

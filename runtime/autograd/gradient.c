@@ -5,6 +5,7 @@
 
 #include "base/context.h"
 #include "dispatch/derivative.h"
+#include "dispatch/redistribute.h"
 
 dt_operand dt_gradient_widen(dt_chain *c, dt_operand grad) {
     if (!grad.tensor || !dt_is_half(grad.tensor->spec->dtype)) {
@@ -69,6 +70,18 @@ static bool passes_terms(const dt_op *op) {
     return op->any_precision || (!op->multiplies && (op->passes || !op->saves[0]));
 }
 
+/* Brings a gradient into a layout, if that ends all of its Partials, by sending terms of a dtype.
+ */
+static dt_operand reduce_in(dt_chain *c, dt_operand grad, dt_spec layout, dt_dtype dtype) {
+    if (!dt_axes_of_kind(grad.tensor->spec, DT_PARTIAL) || dt_axes_of_kind(&layout, DT_PARTIAL)) {
+        return grad;
+    }
+    layout.dtype = dtype;
+    const dt_spec *goal = dt_chain_intern(c, &layout);
+    dt_tensor *sum = NULL;
+    return goal ? dt_chain_adopt(c, dt_reduce_terms(grad.tensor, goal, &sum), &sum) : dt_of(NULL);
+}
+
 /* Work is shared out as it was in forward. On a replicated axis a Partial gradient is left to go
  * on, so that a weight's is reduced at its leaf, in a bucket. But it cannot be multiplied, so
  * before a derivative that does, it is reduced once for all the operands. */
@@ -89,6 +102,9 @@ dt_operand dt_gradient_conform(dt_chain *c, dt_operand grad, const dt_node *node
                    (!(reduced >> axis & 1) || (op && lies.kind != DT_PARTIAL))) {
             goal.placements[axis] = lies;
         }
+    }
+    if (dt_dtype_kind(node->reduce_dtype) == DT_KIND_FLOAT) {
+        grad = reduce_in(c, grad, goal, node->reduce_dtype);
     }
     return dt_chain_move(c, grad, &goal);
 }

@@ -5,6 +5,7 @@
 #include "dispatch/chain.h"
 #include "dispatch/identify.h"
 #include "dispatch/launch.h"
+#include "dispatch/redistribute.h"
 #include "dispatch/strict.h"
 #include "tensor/coherence.h"
 #include "tensor/interop.h"
@@ -80,11 +81,11 @@ static dt_status compute(const dt_call *call, const dt_decision *decision,
     return status;
 }
 
-/* Replaces float32 terms with their sum in a half type. */
+/* Replaces terms with their sum in the result's dtype, which may be a half type. */
 static dt_status reduce_and_round(dt_tensor **terms, const dt_spec *reduced, dt_dtype dtype) {
     dt_tensor *sum;
     dt_tensor *rounded;
-    DT_TRY(dt_tensor_move(*terms, reduced, true, &sum));
+    DT_TRY(dt_reduce_terms(*terms, reduced, &sum));
     dt_status status = dt_cast(sum, dtype, &rounded);
     dt_tensor_release(sum);
     if (status == DT_OK) {

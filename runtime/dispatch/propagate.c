@@ -272,13 +272,17 @@ static dt_status describe_operands(search *s) {
                : dt_invalid("a kernel takes at most %d tensors with its results", DT_WORK_TENSORS);
 }
 
-/* A row with the parameters "scatter_axis" and "scatter_dim" reduces into shards on that axis. */
+/* A row with the parameters "scatter_axis" and "scatter_dim" reduces into shards on that axis.
+ * With "reduce_dtype", its terms are sent in that. */
 static dt_status decide_result(const dt_call *call, dt_spec result, const dt_spec **made,
                                const dt_spec **reduced) {
     unsigned partial = dt_axes_of_kind(&result, DT_PARTIAL);
-    if (partial && dt_is_half(result.dtype) && !call->op->exact) {
-        result.dtype = DT_FLOAT32;
+    const dt_operand *sent = partial ? dt_argument_of(call, "reduce_dtype") : NULL;
+    bool is_chosen = sent && dt_is_given(sent) && dt_dtype_kind(result.dtype) == DT_KIND_FLOAT;
+    if (is_chosen || (partial && dt_is_half(result.dtype) && !call->op->exact)) {
+        result.dtype = dt_math_dtype(result.dtype);
         dt_spec sum = dt_spec_replicated(&result, partial);
+        sum.dtype = is_chosen ? (dt_dtype)sent->scalar.integer : sum.dtype;
         const dt_operand *axis = dt_argument_of(call, "scatter_axis");
         if (axis && dt_is_given(axis) && (partial >> axis->scalar.integer & 1)) {
             sum.placements[axis->scalar.integer] =

@@ -23,6 +23,14 @@ dt_status dt_cast_terms(dt_tensor *tensor, dt_dtype dtype, dt_tensor **result) {
     return dt_tensor_yield(dt_copy_piece(tensor, wide), wide, result);
 }
 
+dt_status dt_reduce_terms(dt_tensor *tensor, const dt_spec *goal, dt_tensor **result) {
+    dt_tensor *terms;
+    DT_TRY(dt_cast_terms(tensor, goal->dtype, &terms));
+    dt_status status = dt_tensor_move(terms, goal, true, result);
+    dt_tensor_release(terms);
+    return status;
+}
+
 /* Reduces the terms in their own dtype, straight into the goal's shards. */
 static dt_status reduce_then_cast(dt_tensor *tensor, const dt_spec *goal, dt_tensor **result) {
     dt_spec draft = dt_spec_replicated(goal, dt_axes_of_kind(goal, DT_PARTIAL));

@@ -234,6 +234,34 @@ describe("fully_shard beside tensor parallelism", function()
   end)
 end)
 
+describe("parallelize's reduce_dtype", function()
+  local function run(dtype, sequence, reduce_dtype)
+    local model, x = build(1):to(dtype), dt.ones({ranks, WIDTH}, {dtype = dtype, mesh = mesh}):cumsum(1):sin()
+    dt.parallelize(model, mesh, {
+      ["blocks.*.up"] = dt.parallel.Colwise(), ["blocks.*.down"] = dt.parallel.Rowwise(),
+      ["blocks.*.norm"] = sequence and dt.parallel.SequenceParallel() or nil,
+    }, {reduce_dtype = reduce_dtype})
+    local y
+    local _, forward = traffic(function() y = model(x) end)
+    local _, backward = traffic(y.backward, y, dt.ones_like(y))
+    assert.equal(dtype, y.dtype)
+    return {forward, backward}, y:full_tensor(), model.blocks:get(0).norm.weight.grad:full_tensor()
+  end
+
+  it("sends two bytes less for each term of a sum, forward and backward", function()
+    for _, dtype in ipairs {"bfloat16", "float32"} do
+      for _, sequence in ipairs {false, true} do
+        local bytes, y, grad = run(dtype, sequence)
+        local fewer, rounded_y, rounded_grad = run(dtype, sequence, "bfloat16")
+        local saved = 2 * (ranks - 1) * WIDTH * (sequence and 1 or 2) -- an all-reduce also gathers
+        assert.same({bytes[1] - saved, bytes[2] - saved}, fewer)
+        assert.near(0, (y - rounded_y):abs():max():item(), 0.03)
+        assert.near(0, (grad - rounded_grad):abs():max():item(), 0.03)
+      end
+    end
+  end)
+end)
+
 describe("fully_shard's option", function()
   local x = rows(mesh, {S(0)})
 

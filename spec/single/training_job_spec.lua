@@ -27,6 +27,36 @@ describe("a fully sharded, deferred model", function()
   end)
 end)
 
+describe("the peak of a fully sharded training step #cpu", function()
+  local function peak(dtype, form)
+    local result = job.run {ranks = 2, args = {dtype, form}, code = [[
+      local dt = require "dtlua"
+      local nn, x = dt.nn, dt.randn({64, 64}, {placements = {dt.Shard(0)}})
+      local model = nn.deferred(function()
+        local layers = nn.Sequential()
+        for _ = 1, 6 do layers:append(nn.Sequential {nn.Linear(64, 64), nn.GELU(), nn.Linear(64, 64)}) end
+        return dt.fully_shard(layers, nil, {compute_dtype = arg[1]})
+      end)
+      local optimizer = dt.optim.SGD(model)
+      local function step()
+        optimizer:zero_grad()
+        model(x):sum():backward()
+        optimizer:step()
+      end
+      local call = arg[2] == "captured" and dt.capture(step) or step
+      for _ = 1, 3 do dt.scope(call) end
+      dt.print(dt.memory_stats().peak)
+    ]]}
+    assert.equal(0, result.status, result.stderr)
+    return tonumber(result.stdout)
+  end
+
+  it("is lower in bfloat16, and no higher when captured", function()
+    local eager, half, captured = peak("float32", "eager"), peak("bfloat16", "eager"), peak("float32", "captured")
+    assert.is_true(half < eager and captured <= eager, table.concat({eager, half, captured}, " "))
+  end)
+end)
+
 describe("ranks that step at different rates", function()
   it("are told when they next exchange the parameter", function()
     local result = job.run {ranks = 2, code = [[

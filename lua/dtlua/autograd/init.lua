@@ -151,8 +151,9 @@ end
 ---Has x's gradient reduced on a mesh axis once all its uses are summed, instead of passing on as a Partial.
 ---@param x dt.Tensor
 ---@param axis integer
-function autograd.reduce_gradient(x, axis)
-  check(C.dt_reduce_gradient(handles.of("reduce_gradient", x), axis), "reduce_gradient")
+---@param dtype_code integer from `reduce_dtype_code`
+function autograd.reduce_gradient(x, axis, dtype_code)
+  check(C.dt_reduce_gradient(handles.of("reduce_gradient", x), axis, dtype_code), "reduce_gradient")
 end
 
 ---The runtime's number for an option `reduce_dtype`, or 0 if none is given.

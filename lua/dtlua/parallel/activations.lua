@@ -93,15 +93,15 @@ local function share_among_siblings(targets)
   return shared_by
 end
 
-local function add_colwise(state, mesh, axis, shared)
+local function add_colwise(state, mesh, axis, shared, reduce_dtype)
+  local code = autograd.reduce_dtype_code("parallelize", reduce_dtype)
   hooks.add(state, "pre_hooks", function(_, list)
     local x = list[1]
     if not is_on(x, mesh) then return end
     if x.placements[axis] ~= REPLICATE then
       list[1] = gather_input(x, axis, shared) -- whose backward reduces the gradient into x's layout
-    elseif x.requires_grad then
-      autograd.reduce_gradient(x, axis - 1)
     end
+    if x.requires_grad then autograd.reduce_gradient(x, axis - 1, code) end
   end, "forward")
 end
 
@@ -109,17 +109,19 @@ local HALF = {float16 = true, bfloat16 = true}
 
 -- A half-precision product reduces its own terms. So it must know if their sum is wanted in shards, and a strict
 -- scope that the style has asked for that.
-local function reducing_linear(mesh, axis, sequence_dim)
+local function reducing_linear(mesh, axis, sequence_dim, reduce_dtype)
   return function(x, weight, bias)
-    if not (is_on(x, mesh) and HALF[x.dtype]) then return dt.linear(x, weight, bias) end
+    if not (is_on(x, mesh) and (HALF[x.dtype] or reduce_dtype)) then return dt.linear(x, weight, bias) end
     local dim = cut_sequence(x, sequence_dim).dim
-    if not dim then return strict.with(false, dt.linear, x, weight, bias) end
-    return strict.with(false, flat.linear, "linear", false, x, weight, bias, axis - 1, dim)
+    if not dim and not reduce_dtype then return strict.with(false, dt.linear, x, weight, bias) end
+    return strict.with(false, flat.linear, "linear", false, x, weight, bias, dim and axis - 1, dim or 0, reduce_dtype)
   end
 end
 
-local function add_rowwise(state, mesh, axis, sequence_dim)
-  if sequence_dim or not state.linear then state.linear = reducing_linear(mesh, axis, sequence_dim) end
+local function add_rowwise(state, mesh, axis, sequence_dim, reduce_dtype)
+  if sequence_dim or reduce_dtype or not state.linear then
+    state.linear = reducing_linear(mesh, axis, sequence_dim, reduce_dtype)
+  end
   hooks.add(state, "hooks", function(_, _, output)
     if is_on(output, mesh) then return place(output, axis, cut_sequence(output, sequence_dim)) end
   end, "forward")
@@ -135,7 +137,8 @@ end
 ---@param targets {state: dtlua.nn.State, parent: dtlua.nn.State?, style: dtlua.parallel.Style}[]
 ---@param mesh dt.Mesh
 ---@param axis integer
-function activations.add_hooks(targets, mesh, axis)
+---@param reduce_dtype dt.Dtype?
+function activations.add_hooks(targets, mesh, axis, reduce_dtype)
   local shared_by, sequence_dim = share_among_siblings(targets), nil
   for _, target in ipairs(targets) do
     sequence_dim = sequence_dim or target.style.sequence_dim
@@ -147,9 +150,9 @@ function activations.add_hooks(targets, mesh, axis)
       state.styled_axes[axis] = true
       activations.replicate_plain_inputs(state, mesh)
       if style.name == "Colwise" then
-        add_colwise(state, mesh, axis, shared_by[target.parent] or {})
+        add_colwise(state, mesh, axis, shared_by[target.parent] or {}, reduce_dtype)
       elseif style.name == "Rowwise" then
-        add_rowwise(state, mesh, axis, sequence_dim)
+        add_rowwise(state, mesh, axis, sequence_dim, reduce_dtype)
       elseif style.name == "SequenceParallel" then
         add_sequence_parallel(state, mesh, axis, style.sequence_dim)
       end

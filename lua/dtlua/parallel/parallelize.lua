@@ -5,6 +5,7 @@
 local TiedReplica = require "dtlua.parallel.tied_replica"
 local Style = require "dtlua.parallel.style"
 local activations = require "dtlua.parallel.activations"
+local autograd = require "dtlua.autograd"
 local axes = require "dtlua.parallel.axes"
 local checks = require "dtlua.base.checks"
 local deferred = require "dtlua.nn.deferred"
@@ -164,12 +165,15 @@ end
 ---@param module dtlua.nn.Module
 ---@param mesh any the default mesh if nil
 ---@param plan table<string, dtlua.parallel.Style> by module name, in which `*` is any one segment
----@param opts {axis: integer|string|nil}? the axis is needed if the mesh has several
+---@param opts {axis: integer|string|nil, reduce_dtype: dt.Dtype?}? the axis is needed if the mesh has several; the
+---terms of the layers' sums are sent in `reduce_dtype`, by default float32 for half types
 ---@return dtlua.nn.Module
 local function parallelize(module, mesh, plan, opts)
   local state = fields.state(OP, module)
   mesh = meshes.resolve(OP, mesh)
-  local axis = axes.find(OP, mesh, checks.options(OP, opts, {"axis"}).axis)
+  local options = checks.options(OP, opts, {"axis", "reduce_dtype"})
+  local axis = axes.find(OP, mesh, options.axis)
+  autograd.reduce_dtype_code(OP, options.reduce_dtype)
   fields.check_tree(OP, module)
   local targets = match_plan(module, plan)
 
@@ -180,7 +184,7 @@ local function parallelize(module, mesh, plan, opts)
   end
   fields.replicate_plain(OP, module, mesh)
   activations.replicate_plain_inputs(state, mesh)
-  activations.add_hooks(targets, mesh, axis)
+  activations.add_hooks(targets, mesh, axis, options.reduce_dtype)
   state.mesh = mesh
   return module
 end
