@@ -12,6 +12,7 @@ local units = {}
 local MOST_LAYERS = 4 -- a longer list of plain layers is a list of blocks, and not one block's MLP
 local LEAST_PARTS = 4 -- of a whole model
 local SMALL = 2 ^ 18 -- elements, which are not worth dividing
+local LONGEST_RUN = 2 ^ 22 -- elements; beyond that, one latency more costs less than the memory
 
 ---@class dtlua.parallel.Unit
 ---@field [integer] dtlua.nn.Slot
@@ -113,7 +114,7 @@ local function divide(node, limit, scope, runs)
       divide(child, node.is_block_list and math.huge or limit, scope, runs)
       run = nil
     else
-      if not run or run.size + child.size > limit then
+      if not run or run.size + child.size > math.min(limit, LONGEST_RUN) then
         run = {scope = scope, siblings = {}, size = 0}
         table.insert(runs, run)
       end
