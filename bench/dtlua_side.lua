@@ -15,6 +15,7 @@ local MODULES = {
   kernel = "dtlua_kernels",
   train = "dtlua_gpt",
   checkpoint = "dtlua_checkpoint",
+  experts = "dtlua_experts",
 }
 
 local function numbers(text)

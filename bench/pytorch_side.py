@@ -30,6 +30,11 @@ def time_work(work, mesh, seconds, task):
         import pytorch_ops
 
         pytorch_ops.time_op(work, seconds)
+    elif kind == "experts":
+        import pytorch_experts
+
+        torch.set_grad_enabled(True)
+        pytorch_experts.time_experts(work, seconds)
     elif kind == "checkpoint":
         import pytorch_checkpoint
 

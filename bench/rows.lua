@@ -119,6 +119,12 @@ for _, kernel in ipairs({
     {"PyTorch", 1}, {"PyTorch, tuned malloc"}, kernel.floor)
 end
 
+section = {name = "experts", full_only = true}
+for _, layer in ipairs({{"8 experts, top 2", "few"}, {"64 experts, top 8", "many"}}) do
+  compare("MoE step, " .. layer[1], "experts:" .. layer[2],
+    {"DTensor", 1.5, label = "PyTorch by hand"}, {TUNED, label = "PyTorch by hand, tuned malloc"})
+end
+
 section = {name = "start", from_outside = true}
 compare("Start of 2 ranks", "start", {"DTensor", 20}, {"Open MPI"})
 compare("Idle memory per rank", "memory", {"DTensor", 10, unit = "bytes"}, {"Open MPI", unit = "bytes"})
