@@ -4,17 +4,10 @@
 local GPT = require "lib.gpt"
 local dt = require "dtlua"
 local files = require "lib.files"
+local noise = require "dtlua_noise"
 local shell = require "shell"
 
 local SYMBOLS = 256
-
--- Values from -1 to 1.
-local function noise(shape, phase)
-  local count = 1
-  for _, size in ipairs(shape) do count = count * size end
-  local positions = dt.arange(0, count, {dtype = "float64"})
-  return (positions * positions + phase):sin():reshape(shape)
-end
 
 local function set_weights(model)
   local phase = 0
@@ -29,7 +22,7 @@ local function stepper(settings, axis, captured)
   local mesh = dt.mesh({-1}, {names = {axis}})
   local model = GPT(setmetatable({dropout = 0}, {__index = settings.model}))
   dt.no_grad(set_weights, model)
-  dt.parallelize(model, mesh, axis == "tp" and GPT.plan() or {})
+  dt.parallelize(model, mesh, axis == "tp" and GPT.plan(settings.model) or {})
   if axis == "fsdp" then dt.fully_shard(model, mesh) end
   local optimizer = dt.optim.AdamW(model)
 

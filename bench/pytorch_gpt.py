@@ -5,12 +5,12 @@ tensor parallelism only the projections see DTensors. Run as a script, it record
 """
 
 import json
-import math
 from pathlib import Path
 
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
+from pytorch_noise import noise
 from pytorch_timing import measure_call
 from torch import nn
 from torch.distributed.fsdp import fully_shard
@@ -51,11 +51,6 @@ class GPT(nn.Module):
     def forward(self, ids, targets):
         x = self.input["bytes"](ids) + self.input["positions"].weight[: ids.size(1)]
         return F.cross_entropy(self.head(self.norm(self.blocks(x))).flatten(0, 1), targets.flatten())
-
-
-def noise(shape, phase):
-    """Values from -1 to 1, the same as those of `noise` in dtlua_gpt.lua."""
-    return (torch.arange(math.prod(shape), dtype=torch.float64) ** 2 + phase).sin().reshape(shape)
 
 
 def start(settings):

@@ -26,8 +26,13 @@ function Block:init(config)
   self.qkv = nn.Linear(width, 3 * width)
   self.out = nn.Linear(width, width)
   self.norm2 = nn.LayerNorm(width)
-  self.up = nn.Linear(width, 4 * width)
-  self.down = nn.Linear(4 * width, width)
+  if config.experts then
+    local options = {experts = config.experts, capacity_factor = config.capacity_factor, balance = "sequence"}
+    self.moe = nn.MoE(width, 2 * width, options)
+  else
+    self.up = nn.Linear(width, 4 * width)
+    self.down = nn.Linear(4 * width, width)
+  end
   self.dropout = nn.Dropout(config.dropout)
 end
 
@@ -38,12 +43,19 @@ function Block:attend(x)
   return self.out(mixed:transpose(1, 2):flatten(2, 3))
 end
 
-function Block:forward(x)
+---With experts, each block also adds its balancing loss to that of the blocks before it.
+function Block:forward(x, balance)
   x = x + self.dropout(self:attend(self.norm1(x)))
-  return x + self.dropout(self.down(self.up(self.norm2(x)):gelu()))
+  if not self.moe then return x + self.dropout(self.down(self.up(self.norm2(x)):gelu())) end
+  local output, own = self.moe(self.norm2(x))
+  return x + self.dropout(output), balance and balance + own or own
 end
 
----`GPT{layers=, width=, heads=, context=, dropout=}`
+local function predict(model, x, ...)
+  return model.head(model.norm(x)):to("float32"), ...
+end
+
+---`GPT{layers=, width=, heads=, context=, dropout= [, experts=, capacity_factor=]}`
 local GPT = nn.Module:extend("GPT")
 
 function GPT:init(config)
@@ -57,17 +69,20 @@ function GPT:init(config)
   self.head = nn.Linear(config.width, SYMBOLS, {bias = false})
 end
 
----The float32 logits [batch, time, 256] of the byte after each of ids [batch, time].
+---The float32 logits [batch, time, 256] of the byte after each of ids [batch, time], and then any balancing loss.
 function GPT:forward(ids)
-  return self.head(self.norm(self.blocks(self.input(ids)))):to("float32")
+  return predict(self, self.blocks(self.input(ids)))
 end
+
+
 
 ---Some blocks of a GPT. The first stage also has its input, and the last its head.
 local Stage = nn.Module:extend("Stage")
 
-function Stage:forward(x)
-  x = self.blocks(self.input and self.input(x) or x)
-  return self.head and self.head(self.norm(x)):to("float32") or x
+function Stage:forward(x, ...)
+  x = self.input and self.input(x) or x
+  if self.head then return predict(self, self.blocks(x, ...)) end
+  return self.blocks(x, ...)
 end
 
 ---For `dt.pipeline`: a list of modules that hold this one's layers, and in turn compute what it does.
@@ -99,20 +114,25 @@ function GPT:sample(prompt, count, temperature, forward)
 end
 
 ---For `dt.parallelize`: attention is sharded by head, the MLP by its hidden units, and the head by symbol.
----With `sequence_parallel`, what lies between them is sharded by position. `headless` is for a stage without the head.
-function GPT.plan(sequence_parallel, headless)
-  local Colwise, Rowwise = dt.parallel.Colwise, dt.parallel.Rowwise
-  local by_position = sequence_parallel and dt.parallel.SequenceParallel() or nil
-  return {
+---With `config.sequence_parallel`, what lies between them is sharded by position. `headless` is for a stage without
+---the head.
+function GPT.plan(config, headless)
+  local Colwise, Rowwise, head = dt.parallel.Colwise, dt.parallel.Rowwise, config.width / config.heads
+  local by_position = config.sequence_parallel and dt.parallel.SequenceParallel() or nil
+  local plan = {
     ["blocks.*.norm1"] = by_position,
-    ["blocks.*.qkv"] = Colwise {fused = 3},
-    ["blocks.*.out"] = Rowwise(),
+    ["blocks.*.qkv"] = Colwise {fused = 3, block = head},
+    ["blocks.*.out"] = Rowwise {block = head},
     ["blocks.*.norm2"] = by_position,
-    ["blocks.*.up"] = Colwise(),
-    ["blocks.*.down"] = Rowwise(),
     ["norm"] = not headless and by_position or nil,
     ["head"] = not headless and Colwise() or nil,
   }
+  if config.experts then
+    plan["blocks.*.moe"] = dt.parallel.ExpertTensorParallel()
+  else
+    plan["blocks.*.up"], plan["blocks.*.down"] = Colwise(), Rowwise()
+  end
+  return plan
 end
 
 return GPT

@@ -180,45 +180,64 @@ dt_status dt_sized_cut(const dt_spec *spec, int axis, dt_placement *result) {
     return status;
 }
 
+static int64_t total_of(const groups *g, int first) {
+    int64_t total = 0;
+    for (int i = first; i < first + g->ranks; i++) {
+        total += g->sizes[i];
+    }
+    return total;
+}
+
 /* Turns the lengths of pieces into those of their shares of one part, if all parts are equal. */
-static bool divide_among_parts(groups *g, int64_t parts, bool *even) {
-    *even = true;
-    for (int64_t *group = g->sizes; group < g->sizes + g->count; group += g->ranks) {
-        int64_t total = 0;
-        for (int i = 0; i < g->ranks; i++) {
-            total += group[i];
-        }
-        if (total % parts != 0) {
+static bool divide_among_parts(groups *g, int64_t parts) {
+    for (int first = 0; first < g->count; first += g->ranks) {
+        if (total_of(g, first) % parts != 0) {
             return false;
         }
-        int64_t left = total / parts;
-        int64_t share = dt_ceil_div(left, g->ranks);
-        for (int i = 0; i < g->ranks; left -= group[i++]) {
-            group[i] /= parts;
-            *even = *even && group[i] == dt_min(share, left);
-        }
+    }
+    for (int i = 0; i < g->count; i++) {
+        g->sizes[i] /= parts;
     }
     return true;
 }
 
-/* A window keeps the sizes of its whole, and a cut of unequal parts keeps its own. */
+static bool are_even(const groups *g) {
+    bool even = true;
+    for (int first = 0; first < g->count; first += g->ranks) {
+        int64_t left = total_of(g, first);
+        int64_t share = dt_ceil_div(left, g->ranks);
+        for (int i = first; i < first + g->ranks; left -= g->sizes[i++]) {
+            even = even && g->sizes[i] == dt_min(share, left);
+        }
+    }
+    return even;
+}
+
+/* A cut of unequal parts keeps the list that it has, unless that was made for other axes. */
+static dt_status resolve(dt_placement *cut, groups *g) {
+    int64_t parts = dt_max(cut->parts, 1);
+    int64_t count = dt_sizes_of(cut->sizes)->count;
+    bool by_part = parts > 1 && count == g->count * parts;
+    bool even = g->ranks == 1 || !(by_part || count == 0 || count == g->ranks || count == g->count);
+    if (!even && !by_part && divide_among_parts(g, parts)) {
+        even = are_even(g);
+        DT_TRY(give_sizes(cut, g));
+    }
+    *cut = even ? dt_cut(cut->dim, parts) : *cut;
+    return DT_OK;
+}
+
+/* A window keeps the sizes of its whole. */
 dt_status dt_resolve_sizes(dt_spec *draft) {
     dt_status status = DT_OK;
     for (int axis = 0; axis < dt_spec_axes(draft) && status == DT_OK; axis++) {
         dt_placement *cut = &draft->placements[axis];
-        if (cut->kind != DT_SIZED_SHARD || dt_has_margin(draft, cut->dim)) {
-            continue;
+        if (cut->kind == DT_SIZED_SHARD && !dt_has_margin(draft, cut->dim)) {
+            groups g;
+            status = measure(draft, axis, &g);
+            status = status == DT_OK ? resolve(cut, &g) : status;
+            free(g.sizes);
         }
-        groups g;
-        bool even;
-        status = measure(draft, axis, &g);
-        bool by_part = cut->parts > 1 && g.ranks > 1 &&
-                       dt_sizes_of(cut->sizes)->count == (int64_t)g.count * cut->parts;
-        if (status == DT_OK && !by_part && divide_among_parts(&g, dt_max(cut->parts, 1), &even)) {
-            status = give_sizes(cut, &g);
-            *cut = even ? dt_cut(cut->dim, cut->parts) : *cut;
-        }
-        free(g.sizes);
     }
     return status;
 }

@@ -43,6 +43,7 @@ local SPREADS = {
   {2, "--mesh tp=2"},
   {3, "--mesh tp=3"},
   {4, "--mesh dp=2,tp=2"},
+  {3, "--mesh cp=3 --fsdp"},
   {4, "--mesh dp=2,tp=2 --fsdp --sequence-parallel"},
 }
 
@@ -113,6 +114,21 @@ describe("train.lua", function()
     assert_near(RECORDED.losses, curve(2, "--mesh pp=2 --microbatches 3 --dropout 0"), 1e-4)
   end)
 
+  it("gives one rank's losses with experts, on any mesh", function()
+    for i, spread in ipairs {
+      {"", 4, "--mesh ep=2,cp=2 --fsdp"},
+      {"--microbatches 2 --capacity-factor 1", 4, "--mesh pp=2,ep=2 --capture"},
+      {"", 4, "--mesh ep=2,tp=2 --sequence-parallel"},
+      {"", 4, "--mesh dp=2,ep=2 --fsdp"},
+      {"", 3, "--mesh ep=3"},
+    } do
+      if i <= 2 or sampling.full then
+        local flags = "--experts 4 " .. spread[1]
+        assert_near(curve(1, flags), curve(spread[2], flags .. " " .. spread[3]), 1e-4)
+      end
+    end
+  end)
+
   it("stays near the float32 losses in bfloat16", function()
     local losses = curve(2, "--mesh tp=2 --dtype bfloat16 --sample 2")
     assert_near(one_rank, losses, 0.05)
@@ -160,7 +176,7 @@ describe("train.lua", function()
     for _, case in ipairs {
       {"--mesh dp=2,tp=2", "needs 4 ranks, but the job has 2; start it with dtlua -n 4", ranks = 2},
       {"--mesh dp=1,dp=1", "each once"},
-      {"--mesh xp=1", "the axes dp, pp, tp"},
+      {"--mesh xp=1", "the axes dp, pp, ep, cp, tp"},
       {"--mesh pp=2 --layers 1", "a layer for each stage", ranks = 2},
       {"--steps 0", "--steps needs a whole number from 1"},
       {"--lr nan", "--lr needs a positive number"},
