@@ -75,7 +75,7 @@ static dt_expression_row rows[] = {
      .gradients = {"where(x > -3 & x < 3, grad * 0.166666671633720, 0)"}},
     {OF_X(hardswish, "x * relu6(x + 3) / 6."),
      .value = "x * clamp(x + 3, 0, 6) / 6",
-     .gradients = {"where(x <= -3, 0, where(x < 3, grad * (x / 3 + 0.5), grad))"}},
+     .gradients = {"where(x <= -3, 0, where(x >= 3, grad, grad * (x / 3 + 0.5)))"}},
     {DT_ROW(threshold, dt_numeric_typing, "x where it is above the threshold, and else the value.",
             DT_OPERAND("x"), DT_REAL("threshold"), DT_REAL("value")), DT_IN_PLACE,
      .value = "where(x <= threshold, value, x)"},

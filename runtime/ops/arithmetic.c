@@ -62,6 +62,12 @@ static dt_status taking_angle(const dt_call *call, dt_typing *typing) {
     return DT_OK;
 }
 
+static dt_status check_decimals(const dt_call *call, const dt_typing *typing) {
+    return dt_dtype_kind(typing->out) < DT_KIND_FLOAT && dt_integer_of(call, "decimals") < 0
+               ? dt_invalid("negative decimals need floats; cast with to(\"float64\") first")
+               : DT_OK;
+}
+
 /* ---- The table ---- */
 
 #define OF_X(row, rule, text) DT_OF_X(row, rule, text), DT_IN_PLACE
@@ -85,7 +91,7 @@ static dt_expression_row rows[] = {
     {DT_ROW(round, dt_numeric_typing,
             "The nearest multiple of 10^-decimals. A tie goes to the even one.",
             DT_OPERAND("x"), DT_INTEGER("decimals", .keyword = true)),
-     DT_IN_PLACE, DT_ALSO("special.round"),
+     DT_IN_PLACE, DT_ALSO("special.round"), .op.check_numbers = check_decimals,
      .value = "decimals < 0 ? round(x / 10^-decimals) * 10^-decimals : !is_float ? clone(x) :"
               "decimals > 0 ? round(x * 10^decimals) / 10^decimals : round_to_even(x)",
      .gradients = {"0"}},
@@ -209,7 +215,7 @@ static dt_expression_row rows[] = {
      DT_ALSO("conj_physical"),
      .value = "is_complex ? complex(real(x), -imag(x)) : clone(x)"},
     {DT_OF_X(angle, taking_angle, "The angle of a complex number; pi for a negative real one."),
-     .value = "is_complex ? atan2(imag(x), real(x)) : atan2(0, where(x == 0, 1, x))",
+     .value = "is_complex ? atan2(imag(x), real(x)) : atan2(0, x)",
      .gradients = {"0"}},
 };
 /* clang-format on */

@@ -35,13 +35,15 @@ static dt_status any_softmax(const dt_call *call, bool logarithm, dt_tensor **re
     int dim;
     DT_TRY(dt_check_float_dtype(dtype));
     DT_TRY(dt_named_dim(spec, call, &dim));
-    bool whole = dt_pieces_along(spec, dim) == 1;
-    dt_chain c = {0};
-    dt_operand x = dt_chain_cast(&c, call->arguments[0], dtype);
-    if (c.status == DT_OK) {
-        x = whole ? DT_DO(&c, "whole_softmax", x, dt_whole(dim), dt_whole(logarithm))
-                  : dt_chain_cast(&c, formula(&c, x, dim, logarithm), dtype);
+    dt_operand x = call->arguments[0];
+    if (dtype == spec->dtype && dt_pieces_along(spec, dim) == 1) {
+        return dt_dispatch_named("whole_softmax",
+                                 (dt_call){DT_ARGUMENTS(x, dt_whole(dim), dt_whole(logarithm))},
+                                 result);
     }
+    dt_chain c = {0};
+    x = dtype == spec->dtype ? dt_chain_cast(&c, formula(&c, x, dim, logarithm), dtype)
+                             : dt_chain_repeat(&c, call, dt_chain_cast(&c, x, dtype));
     return dt_chain_end(&c, x, result);
 }
 
