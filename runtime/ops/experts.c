@@ -134,7 +134,7 @@ static slots find_slots(dt_chain *c, dt_operand ids, int64_t count, int64_t capa
         return s;
     }
     dt_operand ones = dt_chain_full(c, ids.tensor->spec, dt_integer(1));
-    dt_operand counts = DT_DO(c, "scatter", ones, ids,
+    dt_operand counts = DT_DO(c, "scatter_sums", ones, ids,
                               dt_chain_outline(c, ids.tensor->spec, -1, count), dt_whole(1));
     dt_operand firsts = DT_DO(c, "sub", DT_DO(c, "cumsum", counts, dt_whole(1)), counts);
     dt_operand sorted[DT_MAX_RESULTS] = {0};
@@ -180,7 +180,7 @@ static void dispatch_slots(dt_chain *c, const dt_operand *in, int64_t count, int
         return;
     }
     dt_operand ids = DT_DO(c, "expand", by_token(c, s.ids, x.tensor->spec), DT_INTS(-1, -1, width));
-    x = DT_DO_WIDE(c, "scatter", x, ids, dt_chain_outline(c, like, -1, count * capacity),
+    x = DT_DO_WIDE(c, "scatter_sums", x, ids, dt_chain_outline(c, like, -1, count * capacity),
                    dt_whole(1));
     x = DT_DO(c, "reshape", x, DT_INTS(s.sequences, count, capacity, width));
     x = dt_chain_cast(c, send_slots(c, x, in[2].tensor), like->dtype);

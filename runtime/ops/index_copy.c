@@ -4,7 +4,7 @@
 #include <inttypes.h>
 
 #include "dispatch/derivative.h"
-#include "dispatch/steps.h"
+#include "ops/ids.h"
 
 enum {
     X,
@@ -60,33 +60,14 @@ typedef struct writes {
 static writes find_writes(dt_chain *c, const dt_call *call, const dt_spec *source,
                           const int64_t *shape_of_x) {
     writes w = {.dim = (int)((dt_integer_of(call, "dim") + source->ndim) % source->ndim)};
-    int64_t count = source->shape[w.dim];
-    dt_spec vector = {.mesh = source->mesh, .device = source->device, .dtype = DT_INT64, .ndim = 1};
-    vector.shape[0] = shape_of_x[w.dim];
-    w.writers = dt_chain_full(c, &vector, dt_integer(0));
-    vector.shape[0] = count;
+    dt_spec vector = dt_vector_like(source, -1, source->shape[w.dim]);
     w.places = dt_chain_arange(c, &vector, 0, 1, 1);
     w.ids = DT_DO(c, "add", dt_chain_full(c, &vector, dt_integer(0)), call->arguments[IDS]);
     w.ids = dt_chain_move(c, w.ids, &vector);
-    if (count > 0) {
-        dt_operand sorted[2] = {0};
-        DT_DO_ALL(c, sorted, "sort", w.ids);
-        vector.shape[0] = 1;
-        dt_operand next = dt_chain_cat(c, dt_chain_slice(c, sorted[0], 0, 1, count),
-                                       dt_chain_full(c, &vector, dt_integer(-1)), 0);
-        dt_operand last = DT_DO(c, "mul", DT_DO(c, "add", sorted[1], dt_whole(1)),
-                                DT_DO(c, "ne", sorted[0], next));
-        w.writers = DT_DO(c, "scatter_add", w.writers, dt_whole(0), sorted[0], last);
-    }
+    dt_operand outline = dt_chain_outline(c, source, -1, shape_of_x[w.dim]);
+    w.writers = DT_DO(c, "scatter_maxima", w.places, w.ids, outline, dt_whole(0), dt_whole(true));
+    w.writers = DT_DO(c, "maximum", w.writers, dt_whole(0));
     return w;
-}
-
-/* Makes a vector broadcast along the dims after `dim`. */
-static dt_operand along(dt_chain *c, dt_operand vector, int dim, int64_t ndim) {
-    for (int d = dim + 1; d < ndim; d++) {
-        vector = DT_DO(c, "unsqueeze", vector, dt_whole(-1));
-    }
-    return vector;
 }
 
 /* It passes over the whole piece, where a fast kernel touches only the slices that it writes. */
@@ -105,7 +86,7 @@ static void choose_slices(dt_chain *c, const dt_call *call, const dt_launch *lau
         held = dt_chain_cat(c, held, dt_chain_slice(c, w.writers, 0, range.lo, range.hi), 0);
     }
     dt_operand rows = DT_DO(c, "maximum", DT_DO(c, "sub", held, dt_whole(1)), dt_whole(0));
-    dt_operand written = along(c, DT_DO(c, "gt", held, dt_whole(0)), w.dim, piece->ndim);
+    dt_operand written = dt_chain_along(c, DT_DO(c, "gt", held, dt_whole(0)), w.dim, piece->ndim);
     results[0] = DT_DO(c, "where", written,
                        DT_DO(c, "index_select", in[SOURCE], dt_whole(w.dim), rows), in[X]);
 }
@@ -115,12 +96,12 @@ static void derivative(dt_backward *b) {
     const dt_spec *x = b->specs[X];
     writes w = find_writes(c, b->call, b->specs[SOURCE], x->shape);
     if (b->wanted[X]) {
-        dt_operand kept = along(c, DT_DO(c, "eq", w.writers, dt_whole(0)), w.dim, x->ndim);
+        dt_operand kept = dt_chain_along(c, DT_DO(c, "eq", w.writers, dt_whole(0)), w.dim, x->ndim);
         b->grads[X] = DT_DO(c, "where", kept, b->grad, dt_whole(0));
     }
     if (b->wanted[SOURCE]) {
         dt_operand writer = DT_DO(c, "index_select", w.writers, dt_whole(0), w.ids);
-        dt_operand used = along(c, DT_DO(c, "eq", writer, w.places), w.dim, x->ndim);
+        dt_operand used = dt_chain_along(c, DT_DO(c, "eq", writer, w.places), w.dim, x->ndim);
         dt_operand slices = DT_DO(c, "index_select", b->grad, dt_whole(w.dim), w.ids);
         b->grads[SOURCE] = DT_DO(c, "where", used, slices, dt_whole(0));
     }

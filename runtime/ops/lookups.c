@@ -1,61 +1,60 @@
 /* Lookups by id, and their reverses, which add at ids. When the table is sharded, each rank looks
  * up the ids that it holds, and the result is a Partial sum. */
+#include <inttypes.h>
+
+#include "base/context.h"
 #include "dispatch/derivative.h"
-#include "dispatch/steps.h"
+#include "ops/ids.h"
+#include "tensor/border.h"
 
-static dt_status moving(const dt_spec *values, const dt_spec *ids, dt_typing *typing) {
-    *typing = (dt_typing){values->dtype, values->dtype, values->dtype};
-    return dt_check_ids(ids);
+enum {
+    IDS = 2
+};
+
+/* The row `name` adds values at the ids, straight into the table's shards. */
+static dt_operand add_at_ids(dt_backward *b, const char *name, dt_operand values) {
+    int dim = (int)dt_integer_of(b->call, "dim");
+    dt_operand outline = dt_chain_outline(b->chain, b->specs[0], dim, b->specs[0]->shape[dim]);
+    return DT_DO_WIDE(b->chain, name, values, b->call->arguments[IDS], outline, dt_whole(dim));
 }
 
-static dt_status values_then_ids(const dt_call *call, dt_typing *typing) {
-    return moving(dt_input(call, 0), dt_argument_of(call, "ids")->tensor->spec, typing);
-}
+/* ---- The primitives, which take a dim that counts from 0 ---- */
 
-/* The row `name` adds the gradient at the ids, straight into the table's shards. */
-static void add_at_ids(dt_backward *b, const char *name, int table, int64_t dim) {
-    const dt_spec *spec = b->specs[table];
-    dim += dim < 0 ? spec->ndim : 0;
-    dt_operand outline = dt_chain_outline(b->chain, spec, (int)dim, spec->shape[dim]);
-    b->grads[table] = DT_DO_WIDE(b->chain, name, b->grad, *dt_argument_of(b->call, "ids"), outline,
-                                 dt_whole(dim));
-}
-
-/* ---- Slices ---- */
-
-static dt_status embedding_typing(const dt_call *call, dt_typing *typing) {
-    return moving(dt_input(call, 1), dt_input(call, 0), typing);
-}
-
-static dt_status embedding(dt_launch *work) {
-    return work->device->take(work->results, &work->inputs[1], &work->inputs[0], 0,
-                              work->pieces[1]);
-}
-
-static void embedding_derivative(dt_backward *b) {
-    add_at_ids(b, "put", 1, 0);
-}
-
-/* "abc,z->azc" */
-static dt_status index_select_signature(const dt_call *call, dt_text *text) {
-    const dt_spec *table = dt_input(call, 0);
-    int dim;
-    DT_TRY(dt_check_dim(dt_integer_of(call, "dim"), table->ndim, &dim));
-    dt_add_factors(text, 'a', (int)table->ndim);
-    dt_text_add(text, ",z->");
-    dt_add_factors_except(text, table, dim, 'z');
+/* "abc,pq->apqc" */
+static dt_status take_slices_signature(const dt_call *call, dt_text *text) {
+    int ndim = (int)dt_input(call, 0)->ndim;
+    int dim = (int)dt_integer_of(call, "dim");
+    dt_text ids = {""};
+    dt_add_factors(&ids, 'p', (int)dt_input(call, IDS)->ndim);
+    dt_add_factors(text, 'a', ndim);
+    dt_text_add(text, ",%s->", ids.chars);
+    dt_add_factors(text, 'a', dim);
+    dt_text_add(text, "%s", ids.chars);
+    dt_add_factors(text, (char)('a' + dim + 1), ndim - dim - 1);
     return DT_OK;
 }
 
-static dt_status index_select(dt_launch *work) {
-    int dim;
-    DT_TRY(dt_check_dim(dt_integer_of(work->call, "dim"), work->inputs[0].ndim, &dim));
-    return work->device->take(work->results, &work->inputs[0], &work->inputs[2], dim,
-                              work->pieces[0]);
+static dt_status take_slices(dt_launch *work) {
+    return work->device->take(work->results, &work->inputs[0], &work->inputs[IDS],
+                              (int)dt_integer_of(work->call, "dim"), work->pieces[0]);
 }
 
-static void index_select_derivative(dt_backward *b) {
-    add_at_ids(b, "put", 0, dt_integer_of(b->call, "dim"));
+/* The options are those of `embedding`, whose table is a matrix. */
+static void take_slices_derivative(dt_backward *b) {
+    dt_chain *c = b->chain;
+    dt_operand ids = b->call->arguments[IDS];
+    dt_operand padding = *dt_argument_of(b->call, "padding");
+    dt_operand grad = b->grad;
+    if (dt_is_given(&padding)) {
+        grad = DT_EVALUATE(c, "where(unsqueeze(ids == padding, -1), 0, grad)", ids, padding, grad);
+    }
+    if (dt_integer_of(b->call, "by_frequency")) {
+        dt_operand ones = dt_chain_cast(c, DT_EVALUATE(c, "ids == ids", ids), DT_INT64);
+        dt_operand counts = add_at_ids(b, "put_sums", ones);
+        grad =
+            DT_EVALUATE(c, "grad / unsqueeze(take_slices(counts, 0, ids), -1)", grad, counts, ids);
+    }
+    b->grads[0] = add_at_ids(b, "put_sums", grad);
 }
 
 /* Values, ids and an outline: "abcd,bc,vZ->avd". */
@@ -73,12 +72,15 @@ static dt_status put_signature(const dt_call *call, dt_text *text) {
     return DT_OK;
 }
 
-static dt_status put(dt_launch *work) {
+static dt_status put_sums(dt_launch *work) {
     return work->device->put(work->results, &work->inputs[0], &work->inputs[1],
                              (int)dt_integer_of(work->call, "dim"), work->result_piece);
 }
 
-/* ---- Single elements. The primitives take a dim that counts from 0 ---- */
+static void put_derivative(dt_backward *b) {
+    b->grads[0] = DT_DO(b->chain, "take_slices", b->grad, *dt_argument_of(b->call, "dim"),
+                        b->call->arguments[1]);
+}
 
 /* "abc,azc->azc" */
 static dt_status gather_signature(const dt_call *call, dt_text *text) {
@@ -91,182 +93,226 @@ static dt_status gather_signature(const dt_call *call, dt_text *text) {
 }
 
 static dt_status gather_elements(dt_launch *work) {
-    return work->device->gather(work->results, &work->inputs[0], &work->inputs[1],
+    return work->device->gather(work->results, &work->inputs[0], &work->inputs[IDS],
                                 (int)dt_integer_of(work->call, "dim"), work->pieces[0]);
 }
 
 static void gather_derivative(dt_backward *b) {
-    add_at_ids(b, "scatter", 0, dt_integer_of(b->call, "dim"));
+    b->grads[0] = add_at_ids(b, "scatter_sums", b->grad);
 }
 
-/* Values, ids and an outline: "abc,abc,vZ->avc". */
-static dt_status scatter_signature(const dt_call *call, dt_text *text) {
-    const dt_spec *values = dt_input(call, 0);
-    dt_text dims = {""};
-    dt_add_factors(&dims, 'a', (int)values->ndim);
-    dt_text_add(text, "%s,%s,vZ->", dims.chars, dims.chars);
-    dt_add_factors_except(text, values, (int)dt_integer_of(call, "dim"), 'v');
-    return DT_OK;
-}
+/* ---- Slices ---- */
 
-static dt_status scatter(dt_launch *work) {
-    return work->device->scatter(work->results, &work->inputs[0], &work->inputs[1],
-                                 (int)dt_integer_of(work->call, "dim"), work->result_piece);
-}
-
-static void scatter_derivative(dt_backward *b) {
-    b->grads[0] = DT_DO(b->chain, "gather_elements", b->grad, b->call->arguments[1],
-                        *dt_argument_of(b->call, "dim"));
-}
-
-/* As in PyTorch, the ids may be smaller than x, except along `free_dim`, where any size will do. */
-static dt_status check_covers(const dt_spec *x, const dt_spec *ids, int free_dim) {
-    bool fits = dt_max(x->ndim, 1) == dt_max(ids->ndim, 1);
-    for (int d = 0; fits && d < dt_max(x->ndim, 1); d++) {
-        fits = d == free_dim || (ids->ndim ? ids->shape[d] : 1) <= (x->ndim ? x->shape[d] : 1);
+static dt_status index_select(const dt_call *call, dt_tensor **result) {
+    const dt_spec *x = dt_input(call, 0);
+    const dt_spec *ids = dt_input(call, IDS);
+    int dim;
+    DT_TRY(dt_named_dim(x, call, &dim));
+    if (ids->ndim > 1 || (x->ndim == 0 && dt_facts(ids)->numel != 1)) {
+        return dt_invalid("ids must be 1-D%s, but their shape is %s; x[ids] takes any shape",
+                          x->ndim ? "" : ", with one id for a 0-d tensor",
+                          dt_shape_text((int)ids->ndim, ids->shape).chars);
     }
-    if (!fits) {
-        return dt_invalid(
-            "ids of shape %s do not fit a tensor of shape %s: they need as many dims, "
-            "and no larger ones%s",
-            dt_shape_text((int)ids->ndim, ids->shape).chars,
-            dt_shape_text((int)x->ndim, x->shape).chars,
-            free_dim < 0 ? "" : " except the one that they index");
+    dt_chain c = {0};
+    dt_operand found = DT_DO(&c, "take_slices", dt_chain_with_a_dim(&c, call->arguments[0]),
+                             dt_whole(dim), dt_chain_with_a_dim(&c, call->arguments[IDS]));
+    return dt_chain_end(&c, x->ndim ? found : DT_DO(&c, "squeeze", found), result);
+}
+
+/* Scales down the rows that the ids name, in the table itself, where no gradient sees it. */
+static dt_status limit_norms(const dt_call *call) {
+    dt_chain c = {0};
+    dt_operand weight = dt_chain_detach(&c, call->arguments[1]);
+    dt_operand ids = DT_DO(&c, "flatten", call->arguments[0]);
+    dt_operand most = *dt_argument_of(call, "max_norm");
+    dt_operand rows =
+        dt_chain_reduce_partials(&c, DT_DO(&c, "take_slices", weight, dt_whole(0), ids));
+    dt_operand norms = DT_DO(&c, "norm", dt_chain_widen(&c, rows), DT_INTS(1), dt_whole(true),
+                             *dt_argument_of(call, "norm_type"));
+    rows =
+        DT_EVALUATE(&c, "rows * where(norms > most, most / (norms + 1e-7), 1)", rows, norms, most);
+    rows = dt_chain_cast(&c, rows, dt_input(call, 1)->dtype);
+    if (c.status == DT_OK) {
+        c.status = dt_dispatch_in_place(
+            &(dt_call){dt_op_find("index_copy"), DT_ARGUMENTS(weight, dt_whole(0), ids, rows)});
     }
-    return DT_OK;
+    return dt_chain_end(&c, rows, NULL);
 }
 
-static dt_operand with_a_dim(dt_chain *c, dt_operand x) {
-    int64_t one = 1;
-    return x.tensor && x.tensor->spec->ndim == 0 ? dt_chain_reshape(c, x, 1, &one) : x;
-}
-
-/* The part of x that the ids cover. */
-static dt_operand covered(dt_chain *c, dt_operand x, const dt_spec *ids, int free_dim) {
-    x = with_a_dim(c, x);
-    for (int d = 0; x.tensor && d < x.tensor->spec->ndim; d++) {
-        int64_t size = ids->ndim ? ids->shape[d] : 1;
-        if (d != free_dim && size < x.tensor->spec->shape[d]) {
-            x = dt_chain_slice(c, x, d, 0, size);
+static dt_status embedding(const dt_call *call, dt_tensor **result) {
+    const dt_spec *weight = dt_input(call, 1);
+    dt_operand padding = *dt_argument_of(call, "padding_idx");
+    if (weight->ndim != 2) {
+        return dt_invalid("the weight must be [count, width], but its shape is %s",
+                          dt_shape_text((int)weight->ndim, weight->shape).chars);
+    }
+    if (dt_is_given(&padding)) {
+        int64_t id = padding.scalar.integer;
+        if (id < -weight->shape[0] || id >= weight->shape[0]) {
+            return dt_invalid("padding_idx is %" PRId64 ", but the weight has %" PRId64 " rows", id,
+                              weight->shape[0]);
         }
+        padding = dt_whole(id < 0 ? id + weight->shape[0] : id);
     }
-    return x;
+    DT_TRY(dt_is_given(dt_argument_of(call, "max_norm")) ? limit_norms(call) : DT_OK);
+    dt_call lookup = {DT_ARGUMENTS(call->arguments[1], dt_whole(0), call->arguments[0], padding,
+                                   *dt_argument_of(call, "scale_grad_by_freq"))};
+    return dt_dispatch_named("take_slices", lookup, result);
 }
 
-/* The reverse: zeros at the ends of the dims where x is smaller than `shape`. */
-static dt_operand padded(dt_chain *c, dt_operand x, const int64_t *shape) {
-    for (int d = 0; x.tensor && d < x.tensor->spec->ndim; d++) {
-        dt_spec draft = dt_spec_replicated(x.tensor->spec, dt_axes_cutting(x.tensor->spec, d));
-        draft.shape[d] = shape[d] - draft.shape[d];
-        if (draft.shape[d] > 0) {
-            x = dt_chain_cat(c, x, dt_chain_full(c, &draft, dt_integer(0)), d);
-        }
-    }
-    return x;
-}
-
-enum {
-    IDS = 2,
-    SOURCE
-};
+/* ---- Single elements ---- */
 
 static dt_status gather(const dt_call *call, dt_tensor **result) {
     const dt_spec *ids = dt_input(call, IDS);
     int dim;
     DT_TRY(dt_named_dim(dt_input(call, 0), call, &dim));
-    DT_TRY(check_covers(dt_input(call, 0), ids, dim));
     dt_chain c = {0};
-    dt_operand table = covered(&c, call->arguments[0], ids, dim);
+    if (dt_facts(ids)->numel == 0 &&
+        ids->ndim != dt_input(call, 0)->ndim) { /* these fit any tensor */
+        return dt_chain_end(&c, DT_DO(&c, "take", call->arguments[0], call->arguments[IDS]),
+                            result);
+    }
+    DT_TRY(dt_check_covers(dt_input(call, 0), ids, dim));
     dt_operand found =
-        DT_DO(&c, "gather_elements", table, with_a_dim(&c, call->arguments[IDS]), dt_whole(dim));
+        DT_DO(&c, "gather_elements", dt_chain_covered(&c, call->arguments[0], ids, dim),
+              dt_whole(dim), dt_chain_with_a_dim(&c, call->arguments[IDS]));
     return dt_chain_end(&c, dt_chain_reshape(&c, found, ids->ndim, ids->shape), result);
 }
 
-static dt_status check_scatter(const dt_call *call, int *dim) {
-    const dt_spec *x = dt_input(call, 0);
-    const dt_spec *source = dt_input(call, SOURCE);
-    const dt_mesh *mesh;
-    DT_TRY(dt_common_mesh(call, &mesh));
-    DT_TRY(dt_named_dim(x, call, dim));
-    if (x->dtype != source->dtype) {
-        return dt_invalid("the source must have the tensor's dtype, %s, not %s; cast with to()",
-                          dt_dtype_name(x->dtype), dt_dtype_name(source->dtype));
-    }
-    if (x->dtype == DT_BOOL || x->dtype == DT_COMPLEX64) {
-        return dt_invalid("does not take %s", dt_dtype_name(x->dtype));
-    }
-    DT_TRY(check_covers(x, dt_input(call, IDS), *dim));
-    return check_covers(source, dt_input(call, IDS), -1);
+static dt_status take(const dt_call *call, dt_tensor **result) {
+    dt_chain c = {0};
+    dt_operand x = call->arguments[0];
+    dt_operand ids = dt_chain_wrap_ids(&c, call->arguments[1], dt_facts(x.tensor->spec)->numel);
+    return dt_chain_end(&c, DT_EVALUATE(&c, "take_slices(flatten(x), 0, ids)", x, ids), result);
 }
 
-static dt_status scatter_add(const dt_call *call, dt_tensor **result) {
-    const dt_spec *spec = dt_input(call, 0);
-    int dim;
-    DT_TRY(check_scatter(call, &dim));
+static dt_status take_along_dim(const dt_call *call, dt_tensor **result) {
     dt_chain c = {0};
-    dt_operand source =
-        dt_chain_widen(&c, covered(&c, call->arguments[SOURCE], dt_input(call, IDS), -1));
-    dt_operand ids = with_a_dim(&c, call->arguments[IDS]);
-    dt_operand outline = dt_chain_outline(&c, spec, dim, spec->ndim ? spec->shape[dim] : 1);
-    dt_operand sums = DT_DO(&c, "scatter", source, ids, outline, dt_whole(dim));
-    sums = dt_chain_reshape(&c, padded(&c, sums, spec->shape), spec->ndim, spec->shape);
-    dt_operand total = DT_DO(&c, "add", dt_chain_widen(&c, call->arguments[0]), sums);
-    return dt_chain_end(&c, dt_chain_cast(&c, total, spec->dtype), result);
+    dt_operand x = call->arguments[0];
+    dt_operand ids = call->arguments[1];
+    if (!dt_is_given(dt_argument_of(call, "dim"))) {
+        return dt_chain_end(&c, DT_EVALUATE(&c, "take(x, flatten(ids))", x, ids), result);
+    }
+    dt_spec table = *x.tensor->spec;
+    dt_spec places = *ids.tensor->spec;
+    int dim;
+    DT_TRY(dt_named_dim(&table, call, &dim));
+    bool fits = table.ndim == places.ndim;
+    for (int d = 0; fits && d < table.ndim; d++) {
+        if (d != dim) {
+            fits = table.shape[d] == 1 || places.shape[d] == 1 || table.shape[d] == places.shape[d];
+            table.shape[d] = places.shape[d] =
+                table.shape[d] == 1 ? places.shape[d] : table.shape[d];
+        }
+    }
+    if (!fits) {
+        return dt_invalid(
+            "ids of shape %s do not fit a tensor of shape %s: they need as many dims, "
+            "which broadcast except along dim %d",
+            dt_shape_text((int)places.ndim, ids.tensor->spec->shape).chars,
+            dt_shape_text((int)table.ndim, x.tensor->spec->shape).chars, dim);
+    }
+    ids = dt_chain_wrap_ids(&c, ids, table.ndim ? table.shape[dim] : 1);
+    x = DT_DO(&c, "expand", x, dt_list(table.ndim, table.shape));
+    ids = DT_DO(&c, "expand", ids, dt_list(places.ndim, places.shape));
+    return dt_chain_end(&c, DT_DO(&c, "gather", x, dt_whole(dim), ids), result);
+}
+
+static dt_status count_classes(dt_operand ids, int64_t *count) {
+    if (dt_facts(ids.tensor->spec)->numel == 0 || dt_context.capturing) {
+        return dt_invalid("cannot tell the number of classes from ids that are %s; give it",
+                          dt_context.capturing ? "inside dt.capture" : "empty");
+    }
+    dt_chain c = {0};
+    dt_operand largest = dt_chain_cast(&c, DT_DO(&c, "max", ids), DT_INT64);
+    c.status = c.status == DT_OK ? dt_tensor_download(largest.tensor, count) : c.status;
+    *count = dt_min(dt_max(*count, 0), INT64_MAX - 1) + 1;
+    return dt_chain_end(&c, largest, NULL);
+}
+
+static dt_status one_hot(const dt_call *call, dt_tensor **result) {
+    int64_t count = dt_integer_of(call, "num_classes");
+    DT_TRY(dt_check_ids(dt_input(call, 0)));
+    DT_TRY(count == -1 ? count_classes(call->arguments[0], &count) : DT_OK);
+    if (count < 1) {
+        return dt_invalid("num_classes must be positive, or -1, but is %" PRId64, count);
+    }
+    dt_chain c = {0};
+    dt_spec vector = dt_vector_like(dt_input(call, 0), -1, count);
+    dt_operand classes = dt_chain_arange(&c, &vector, 0, 0, 1);
+    dt_operand ids = dt_chain_check_ids(&c, call->arguments[0], count);
+    dt_operand hot = DT_EVALUATE(&c, "unsqueeze(ids, -1) == classes", ids, classes);
+    return dt_chain_end(&c, dt_chain_cast(&c, hot, DT_INT64), result);
 }
 
 #define X_DIM_IDS(text) DT_TENSOR("x"), DT_INTEGER("dim"), DT_TENSOR("ids", .doc = (text))
-#define LOOKUP(table) .passes = DT_ANY_REDUCTION, .scales = 1 << (table), .exact = true
-#define REVERSE                                                                              \
-    .parameters = DT_PARAMETERS(DT_TENSOR("values"), DT_TENSOR("ids"), DT_TENSOR("outline"), \
-                                DT_INTEGER("dim")),                                          \
-    .typing = values_then_ids, .passes = DT_LINEAR, .scales = 1
+#define LOOKUP \
+    .typing = dt_moving_typing, .passes = DT_ANY_REDUCTION, .scales = 1, .exact = true, .saves = {4}
+#define SETTING .optional = true, .keyword = true
 
 static dt_op rows[] = {
     {.name = "embedding",
      .doc = "The rows of `weight` that the ids name.",
-     .parameters = DT_PARAMETERS(DT_TENSOR("ids"), DT_TENSOR("weight", .doc = "[count, width]")),
+     .parameters = DT_PARAMETERS(
+         DT_TENSOR("ids"), DT_TENSOR("weight", .doc = "[count, width]"),
+         DT_INTEGER("padding_idx", SETTING, .initial = NAN, .doc = "a row that gets no gradient"),
+         DT_REAL("max_norm", .keyword = true, .initial = NAN,
+                 .doc = "rows that are looked up are first scaled down to this norm, in place"),
+         DT_REAL("norm_type", .keyword = true, .initial = 2, .doc = "the p of that norm"),
+         DT_BOOLEAN("scale_grad_by_freq", .keyword = true,
+                    .doc = "whether a row's gradient is divided by the number of its ids"),
+         DT_BOOLEAN("sparse", .keyword = true, .doc = "changes nothing: gradients are dense")),
      .domain = "ids",
-     .signature = "...,vd->...d",
-     .typing = embedding_typing,
-     .kernel = embedding,
-     LOOKUP(1),
-     .derivative = embedding_derivative,
-     .saves = {0, 1}},
+     .compose = embedding},
     {.name = "index_select",
      .doc = "The slices of a dim that the ids name, in their order.",
      .parameters = DT_PARAMETERS(X_DIM_IDS("1-D")),
      .domain = "ids",
-     .write_signature = index_select_signature,
-     .typing = values_then_ids,
-     .kernel = index_select,
-     LOOKUP(0),
-     .derivative = index_select_derivative,
-     .saves = {1 << IDS}},
+     .compose = index_select},
     {.name = "gather",
      .doc = "For a matrix and dim 1, result[i][j] is x[i][ids[i][j]].",
      .parameters = DT_PARAMETERS(X_DIM_IDS("with as many dims as x")),
      .domain = "ids",
      .compose = gather},
-    {.name = "scatter_add",
-     .doc = "For a matrix and dim 1, a copy of x with each source[i][j] added to its element "
-            "[i][ids[i][j]].",
-     .parameters = DT_PARAMETERS(X_DIM_IDS("with as many dims as x"), DT_TENSOR("source")),
-     .domain = "ids",
-     .compose = scatter_add},
+    {.name = "take",
+     .doc = "The elements that the ids name by their row-major index, in the shape of the ids.",
+     .parameters = DT_PARAMETERS(DT_TENSOR("x"), DT_TENSOR("ids")),
+     .compose = take},
+    {.name = "take_along_dim",
+     .doc = "Like gather, but x and the ids broadcast in the other dims. With no dim, both are "
+            "flattened.",
+     .parameters = DT_PARAMETERS(DT_TENSOR("x"), DT_TENSOR("ids"),
+                                 DT_INTEGER("dim", SETTING, .initial = NAN)),
+     .compose = take_along_dim},
+    {.name = "one_hot",
+     .doc = "Adds a last dim that has 1 at each id and 0 elsewhere, as int64.",
+     .parameters =
+         DT_PARAMETERS(DT_TENSOR("ids"), DT_INTEGER("num_classes", SETTING, .initial = -1,
+                                                    .doc = "-1 stands for the largest id + 1")),
+     .compose = one_hot},
+    {.name = "take_slices",
+     .parameters =
+         DT_PARAMETERS(X_DIM_IDS(NULL), DT_INTEGER("padding", .hidden = true, .initial = NAN),
+                       DT_BOOLEAN("by_frequency", .hidden = true)),
+     .write_signature = take_slices_signature,
+     .kernel = take_slices,
+     LOOKUP,
+     .derivative = take_slices_derivative},
     {.name = "gather_elements",
-     .parameters = DT_PARAMETERS(DT_TENSOR("x"), DT_TENSOR("ids"), DT_INTEGER("dim")),
+     .parameters = DT_PARAMETERS(X_DIM_IDS(NULL)),
      .write_signature = gather_signature,
-     .typing = values_then_ids,
      .kernel = gather_elements,
-     LOOKUP(0),
-     .derivative = gather_derivative,
-     .saves = {2}},
-    {.name = "put", REVERSE, .write_signature = put_signature, .kernel = put},
-    {.name = "scatter",
-     REVERSE,
-     .write_signature = scatter_signature,
-     .kernel = scatter,
-     .derivative = scatter_derivative,
+     LOOKUP,
+     .derivative = gather_derivative},
+    {.name = "put_sums",
+     .parameters = DT_PARAMETERS(DT_TENSOR("values"), DT_TENSOR("ids"), DT_TENSOR("outline"),
+                                 DT_INTEGER("dim")),
+     .write_signature = put_signature,
+     .typing = dt_moving_typing,
+     .kernel = put_sums,
+     .passes = DT_LINEAR,
+     .scales = 1,
+     .derivative = put_derivative,
      .saves = {2}},
 };
 

@@ -39,14 +39,18 @@ static dt_operand block_starts(dt_chain *c, const dt_spec *spec, int dim) {
     return dt_chain_arange(c, &draft, dim, 0, dt_block_length(spec, dim));
 }
 
-/* Each block nominates `count` elements, and only those travel. The padding sorts last. */
+/* A padding that sorts last. */
+static dt_scalar last_of(dt_dtype dtype, bool descending) {
+    return !descending && dt_dtype_kind(dtype) == DT_KIND_FLOAT
+               ? dt_real(NAN)
+               : dt_identity(descending ? DT_MAX : DT_MIN, dtype);
+}
+
+/* Each block nominates `count` elements, and only those travel. */
 static dt_operand first_of_blocks(dt_chain *c, dt_operand x, int dim, int64_t count,
                                   bool descending) {
     const dt_spec *spec = x.tensor->spec;
-    dt_scalar last = dt_identity(descending ? DT_MAX : DT_MIN, spec->dtype);
-    if (!descending && dt_dtype_kind(spec->dtype) == DT_KIND_FLOAT) {
-        last = dt_real(NAN);
-    }
+    dt_scalar last = last_of(spec->dtype, descending);
     dt_operand blocks = dt_chain_into_blocks(c, dt_chain_reduce_partials(c, x), dim, last);
     dt_operand places = first_along(c, blocks, dim + 1, count, descending);
     dt_operand nominees = DT_DO(c, "gather", blocks, dt_whole(dim + 1), places);
@@ -57,29 +61,37 @@ static dt_operand first_of_blocks(dt_chain *c, dt_operand x, int dim, int64_t co
     return DT_DO(c, "gather", indices, dt_whole(dim), winners);
 }
 
-/* `k` is how many to take, or NULL for all. */
-static dt_status sorted(const dt_call *call, const dt_operand *k, bool descending,
-                        dt_tensor **results) {
+/* The indices of the first `k` elements in order, or of all if that is NULL. */
+static dt_operand ranking(dt_chain *c, const dt_call *call, const dt_operand *k, bool descending) {
     const dt_spec *spec = dt_input(call, 0);
-    int dim;
-    DT_TRY(dt_named_dim(spec, call, &dim));
+    int dim = 0;
+    c->status = dt_named_dim(spec, call, &dim);
     int64_t size = spec->ndim ? spec->shape[dim] : 1;
     int64_t count = k ? k->scalar.integer : size;
-    if (spec->dtype == DT_COMPLEX64) {
-        return dt_invalid("complex64 values have no order");
+    if (c->status == DT_OK && spec->dtype == DT_COMPLEX64) {
+        c->status = dt_invalid("complex64 values have no order");
     }
-    if (count < 0 || count > size) {
-        return dt_invalid("cannot take %" PRId64 " of the %" PRId64 " elements along dim %d", count,
-                          size, dim);
+    if (c->status == DT_OK && (count < 0 || count > size)) {
+        c->status = dt_invalid("cannot take %" PRId64 " of the %" PRId64 " elements along dim %d",
+                               count, size, dim);
     }
-    dt_chain c = {0};
-    dt_operand x = dt_chain_detach(&c, call->arguments[0]);
-    x = spec->ndim ? x : dt_chain_reshape(&c, x, 1, &size);
+    dt_operand x = dt_chain_detach(c, call->arguments[0]);
+    x = spec->ndim ? x : dt_chain_reshape(c, x, 1, &size);
     dt_operand indices = x.tensor && count > 0 && count < dt_block_length(spec, dim)
-                             ? first_of_blocks(&c, x, dim, count, descending)
-                             : first_along(&c, x, dim, count, descending);
-    indices = spec->ndim ? indices : DT_DO(&c, "squeeze", indices);
-    dt_operand both[] = {DT_DO(&c, "gather", call->arguments[0], dt_whole(dim), indices), indices};
+                             ? first_of_blocks(c, x, dim, count, descending)
+                             : first_along(c, x, dim, count, descending);
+    return spec->ndim ? indices : DT_DO(c, "squeeze", indices);
+}
+
+static dt_operand values_at(dt_chain *c, const dt_call *call, dt_operand indices) {
+    return DT_DO(c, "gather", call->arguments[0], *dt_argument_of(call, "dim"), indices);
+}
+
+static dt_status sorted(const dt_call *call, const dt_operand *k, bool descending,
+                        dt_tensor **results) {
+    dt_chain c = {0};
+    dt_operand indices = ranking(&c, call, k, descending);
+    dt_operand both[] = {values_at(&c, call, indices), indices};
     return dt_chain_end_all(&c, both, DT_COUNT(both), results);
 }
 
@@ -91,22 +103,83 @@ static dt_status topk(const dt_call *call, dt_tensor **results) {
     return sorted(call, dt_argument_of(call, "k"), dt_integer_of(call, "largest"), results);
 }
 
-#define LAST_DIM DT_INTEGER("dim", .optional = true, .initial = -1)
+static dt_status argsort(const dt_call *call, dt_tensor **result) {
+    dt_chain c = {0};
+    return dt_chain_end(&c, ranking(&c, call, NULL, dt_integer_of(call, "descending")), result);
+}
+
+static dt_status msort(const dt_call *call, dt_tensor **result) {
+    dt_chain c = {0};
+    return dt_chain_end(&c, DT_DO(&c, "sort", call->arguments[0], dt_whole(0)), result);
+}
+
+static dt_status kthvalue(const dt_call *call, dt_tensor **results) {
+    const dt_operand *k = dt_argument_of(call, "k");
+    dt_operand dim = *dt_argument_of(call, "dim");
+    if (k->scalar.integer < 1) {
+        return dt_invalid("k counts from 1, so it cannot be %" PRId64, k->scalar.integer);
+    }
+    dt_chain c = {0};
+    dt_operand index = ranking(&c, call, k, false);
+    if (dt_input(call, 0)->ndim > 0) {
+        index = DT_DO(&c, "clone", DT_DO(&c, "slice", index, dim, dt_whole(-1)));
+    }
+    dt_operand both[] = {values_at(&c, call, index), index};
+    for (int i = 0; i < DT_COUNT(both) && !dt_integer_of(call, "keepdim"); i++) {
+        both[i] = DT_DO(&c, "squeeze", both[i], dim);
+    }
+    return dt_chain_end_all(&c, both, DT_COUNT(both), results);
+}
+
+/* Sorts each rank's block of a vector by itself. */
+static dt_status sort_blocks(const dt_call *call, dt_tensor **result) {
+    const dt_spec *spec = dt_input(call, 0);
+    dt_chain c = {0};
+    if (!dt_block_length(spec, 0)) {
+        return dt_chain_end(&c, DT_DO(&c, "sort", call->arguments[0]), result);
+    }
+    dt_operand x = dt_chain_reduce_partials(&c, call->arguments[0]);
+    x = DT_DO(&c, "sort", dt_chain_into_blocks(&c, x, 0, last_of(spec->dtype, false)));
+    x = dt_chain_slice(&c, dt_chain_out_of_blocks(&c, x, 0), 0, 0, spec->shape[0]);
+    return dt_chain_end(&c, x, result);
+}
+
+#define SETTING .optional = true, .keyword = true
+#define LAST_DIM DT_INTEGER("dim", SETTING, .initial = -1)
+#define SORTING                                                                \
+    DT_PARAMETERS(DT_TENSOR("x"), LAST_DIM, DT_BOOLEAN("descending", SETTING), \
+                  DT_BOOLEAN("stable", .keyword = true, .doc = "changes nothing: it always is"))
+#define VALUES_AND_INDICES .results = {{.name = "values"}, {.name = "indices"}}
 
 static dt_op rows[] = {
     {.name = "sort",
      .doc = "Sorts along a dim. NaN counts as the largest, and equal elements keep their order.",
-     .parameters =
-         DT_PARAMETERS(DT_TENSOR("x"), LAST_DIM, DT_BOOLEAN("descending", .keyword = true)),
-     .results = {{.name = "values"}, {.name = "indices"}},
+     .parameters = SORTING,
+     VALUES_AND_INDICES,
      .compose = sort},
+    {.name = "argsort",
+     .doc = "The indices that sort x along a dim, as those of `sort`.",
+     .parameters = SORTING,
+     .compose = argsort},
+    {.name = "msort",
+     .doc = "The values of x, sorted along dim 0.",
+     .parameters = DT_PARAMETERS(DT_TENSOR("x")),
+     .compose = msort},
     {.name = "topk",
      .doc = "The k largest or smallest elements, in order. NaN counts as the largest, and ties go "
             "to the lowest index.",
-     .parameters = DT_PARAMETERS(DT_TENSOR("x"), DT_INTEGER("k"), LAST_DIM,
-                                 DT_BOOLEAN("largest", .keyword = true, .initial = true)),
-     .results = {{.name = "values"}, {.name = "indices"}},
+     .parameters = DT_PARAMETERS(
+         DT_TENSOR("x"), DT_INTEGER("k"), LAST_DIM, DT_BOOLEAN("largest", SETTING, .initial = true),
+         DT_BOOLEAN("sorted", SETTING, .initial = true, .doc = "changes nothing: they always are")),
+     VALUES_AND_INDICES,
      .compose = topk},
+    {.name = "kthvalue",
+     .doc = "The k-th smallest element along a dim, counting from 1, as `sort` orders them.",
+     .parameters =
+         DT_PARAMETERS(DT_TENSOR("x"), DT_INTEGER("k"), LAST_DIM, DT_BOOLEAN("keepdim", SETTING)),
+     VALUES_AND_INDICES,
+     .compose = kthvalue},
+    {.name = "sort_blocks", .parameters = DT_PARAMETERS(DT_TENSOR("x")), .compose = sort_blocks},
     {.name = "order",
      .parameters = DT_PARAMETERS(DT_TENSOR("x"), DT_TENSOR("outline"), DT_INTEGER("dim"),
                                  DT_BOOLEAN("descending")),

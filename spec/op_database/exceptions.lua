@@ -4,6 +4,12 @@ return {
   -- These move data along a dim that they keep or reduce.
   moves = {
     ["nn.functional.instance_norm"] = "running statistics are means over the batch",
+    masked_scatter = "an element's place in the source depends on the counts of the ranks before it",
+    index_put = "a mask that is sharded gives sharded ids, and every rank that may hold their slices needs those",
+    unique = "it sorts the distinct values, or all the slices",
+    unique_consecutive = "a run may cross from one rank to the next",
+    median = "it sorts the dim", nanmedian = "it sorts the dim",
+    quantile = "it sorts the dim", nanquantile = "it sorts the dim",
   },
 
   -- Several answers are right, so only the types of the results are compared. Another spec checks the values.

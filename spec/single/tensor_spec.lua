@@ -56,7 +56,7 @@ describe("bad input", function()
     { function() x[2] = 1 end, "out of range" },
     { function() x[{ 0, 0, 0 }] = 1 end, "too many" },
     { function() x[0] = dt.zeros { 2 } end, "does not broadcast" },
-    { function() x[x] = 1 end, "index_select" },
+    { function() x[x] = 1 end, "ids must be integers" },
     { function() x.shape = { 6 } end, "cannot set" },
     { function() print(x.shape[0]) end, "x:size(0)" },
     { function() print(x.shap) end, 'did you mean "shape"' },

@@ -32,6 +32,11 @@ local CALLS = {
     return dt.conv2d(x, y[{0, {0, 4}, {0, 2}}]:reshape(4, 2, 2, 3), y[{0, {0, 4}, 5, 5}], {padding = 1, groups = 2})
   end,
   rescale = function(x, y) return dt.batch_norm(x, nil, nil, y[{0, {0, 4}, 0, 0}], y[{0, {0, 4}, 0, 1}], true) end,
+  scatter = function(x, y)
+    local ids = (y:detach():gt(0) * 3 + x:detach():gt(0.5)):to("int32")
+    local extremes = x:scatter_reduce(2, ids, y, "amax") + x:scatter_reduce(1, ids % 4, y, "amin")
+    return extremes + x:scatter(2, ids, y) + x:scatter_reduce(3, ids, y:tanh(), "prod")
+  end,
   index_copy = function(x, y)
     local ids = dt.tensor({4, 0, 4}, {dtype = "int32", placements = {R}})
     return x:index_copy(2, ids, y:slice(2, 0, 3)):index_copy_(-1, whole(5), y:slice(3, 0, 1))

@@ -66,6 +66,7 @@ function building.add_parameter(layer, name, shape, opts, method, ...)
   slot:fill(method, ...)
   if not deferred.is_active() then slot:get() end
   fields.register(fields.state("init", layer), name, "parameter", slot)
+  return slot
 end
 
 return building

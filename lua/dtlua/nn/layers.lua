@@ -36,16 +36,22 @@ local Embedding = Module:extend("Embedding")
 
 ---@param count integer
 ---@param width integer
----@param opts? {dtype?: dt.Dtype, device?: string}
+---@param opts? {padding_idx?: integer, dtype?: dt.Dtype, device?: string} that row starts as 0, and gets no gradient
 function Embedding:init(count, width, opts)
   self.num_embeddings = check_size("Embedding", "the count", count)
   self.embedding_dim = check_size("Embedding", "the width", width)
-  opts = check_options("Embedding", opts, {"dtype", "device"})
-  add_parameter(self, "weight", {count, width}, opts, "normal_", 0, 1)
+  opts = check_options("Embedding", opts, {"padding_idx", "dtype", "device"})
+  local padding = opts.padding_idx ~= nil and checks.integer("Embedding", "padding_idx", opts.padding_idx)
+  if padding and (padding < -count or padding >= count) then
+    errors.raise("Embedding", "padding_idx is %d, but the weight has %d rows", padding, count)
+  end
+  self.padding_idx = padding and padding % count or nil
+  local slot = add_parameter(self, "weight", {count, width}, opts, "normal_", 0, 1)
+  if padding then slot:zero_row(self.padding_idx) end
 end
 
 function Embedding:forward(ids)
-  return dt.embedding(ids, self.weight)
+  return dt.embedding(ids, self.weight, self.padding_idx)
 end
 
 ---A layer that applies `dt.layer_norm` over the last dim.

@@ -15,7 +15,7 @@ local tracing = require "dtlua.capture.tracing"
 ---@field requires_grad boolean
 ---@field mesh any
 ---@field placements table?
----@field fill {method: string, arguments: table, dtype: string, random_state: table?}? none: left unset
+---@field fill {method: string, arguments: table, dtype: string, random_state: table?, zero_row: integer?}? or unset
 ---@field conversions string[] the dtypes that the filled tensor is cast to, in turn
 
 ---@class dtlua.nn.Slot
@@ -150,6 +150,16 @@ function Slot:fill(method, ...)
   recipe.conversions = {}
 end
 
+local function zero_row(tensor, row)
+  tensor[row] = 0
+end
+
+---Sets one row of what `fill` has given to zeros.
+---@param row integer
+function Slot:zero_row(row)
+  if self.recipe then self.recipe.fill.zero_row = row else dt.no_grad(zero_row, self.tensor, row) end
+end
+
 ---@param recipe dtlua.nn.Recipe
 local function make(recipe)
   local fill = recipe.fill
@@ -167,6 +177,7 @@ local function make(recipe)
   else
     tensor[fill.method](tensor, fill.arguments[1])
   end
+  if fill.zero_row then zero_row(tensor, fill.zero_row) end
   for _, dtype in ipairs(recipe.conversions) do
     tensor = tensor:to(dtype)
   end

@@ -16,7 +16,9 @@ local unordered = require "dtlua.base.unordered"
 local values = require "dtlua.tensor.values"
 local C = require("dtlua.base.native").C
 
----@class dt.Ops: dt.TableOps, dt.OverloadedOps, dt.ComparisonOps, dt.WriteOps, dt.SplitOps, dt.EinsumOps
+---@class dt.Ops: dt.TableOps, dt.OverloadedOps, dt.ComparisonOps, dt.WriteOps, dt.SplitOps, dt.EinsumOps, dt.IndexingOps
+
+---@class dt.IndexingOps: dt.LookupOps, dt.CountingOps, dt.QuantileOps, dt.SamplingOps
 
 ---@class dtlua.OtherMethods
 ---@field free fun(x: dt.Tensor)
@@ -34,7 +36,7 @@ local C = require("dtlua.base.native").C
 ---@field requires_grad boolean
 ---@field is_leaf boolean whether it was not computed from a tensor that requires a gradient
 ---@field grad? dt.Tensor of a leaf, after backward
----@field [integer|table] dt.Tensor
+---@field [integer|table|dt.Tensor] dt.Tensor
 ---@operator add(dt.Operand): dt.Tensor
 ---@operator sub(dt.Operand): dt.Tensor
 ---@operator mul(dt.Operand): dt.Tensor
@@ -55,6 +57,10 @@ for _, family in ipairs {
   require "dtlua.ops.splits",
   require "dtlua.ops.einsum",
   require "dtlua.ops.interpolate",
+  require "dtlua.ops.lookups",
+  require "dtlua.ops.counting",
+  require "dtlua.ops.quantiles",
+  require "dtlua.ops.sampling",
   require "dtlua.layout.layouts",
   require("dtlua.tensor.interop").methods,
   values,

@@ -81,6 +81,9 @@ static void take_slices(const void *context, int thread, int64_t begin, int64_t 
         char *to = job->out + slice * job->inner.numel * dt_dtype_size(dtype);
         if (job->places[id] < 0) {
             dt_cpu_move(to, dtype, 1, &job->identity, dtype, 0, job->inner.numel);
+        } else if (job->inner.numel == 1) {
+            memcpy(to, dt_walker_address(&outer, job->table) + job->places[id] * job->step,
+                   (size_t)dt_dtype_size(dtype));
         } else {
             take_slice(job, to,
                        dt_walker_address(&outer, job->table) + job->places[id] * job->step);
@@ -259,6 +262,7 @@ typedef struct add_job {
     const char *values;
     const int64_t *places;
     dt_dtype math;
+    dt_reduction reduction; /* a scatter may also multiply, or keep the largest or smallest */
     int64_t outer, size, count, inner;
 } add_job;
 
@@ -282,21 +286,28 @@ static void put_slices(const void *context, int thread, int64_t begin, int64_t e
 /* Adds `count` neighbouring values, each to its own line of the sums. */
 static void scatter_run(const add_job *job, int64_t first_sum, int64_t first_value, int64_t count) {
     const int64_t *places = job->places + first_value;
-#define SCATTER(unused, name, T, dtype)                                                          \
-    case dtype:                                                                                  \
-        for (int64_t i = 0; i < count; i++) {                                                    \
-            int64_t at = first_sum + places[i] * job->inner + i;                                 \
-            if (places[i] >= 0) {                                                                \
-                ((T *)job->sums)[at] = dt_add_##name(((T *)job->sums)[at],                       \
-                                                     ((const T *)job->values)[first_value + i]); \
-            }                                                                                    \
-        }                                                                                        \
+#define SCATTER(formula, name, T, dtype)                                                       \
+    case dtype:                                                                                \
+        for (int64_t i = 0; i < count; i++) {                                                  \
+            if (places[i] >= 0) {                                                              \
+                T *sum = (T *)job->sums + first_sum + places[i] * job->inner + i;              \
+                *sum = dt_##formula##_##name(*sum, ((const T *)job->values)[first_value + i]); \
+            }                                                                                  \
+        }                                                                                      \
         break;
-    switch (job->math) {
-        DT_EACH_REAL(SCATTER, )
-    default:
-        break;
+#define REDUCE(how, formula)               \
+    if (job->reduction == (how)) {         \
+        switch (job->math) {               \
+            DT_EACH_REAL(SCATTER, formula) \
+        default:                           \
+            break;                         \
+        }                                  \
     }
+    REDUCE(DT_SUM, add)
+    REDUCE(DT_PRODUCT, mul)
+    REDUCE(DT_MAX, maximum)
+    REDUCE(DT_MIN, minimum)
+#undef REDUCE
 #undef SCATTER
 }
 
@@ -331,12 +342,18 @@ static void scatter_lines(const void *context, int thread, int64_t begin, int64_
     }
 }
 
+/* A sum of nothing is +0. */
+static dt_status fill_with_identity(const dt_array *out, dt_reduction reduction) {
+    dt_scalar identity = reduction == DT_SUM ? dt_integer(0) : dt_identity(reduction, out->dtype);
+    return dt_cpu_fill(out, dt_scalar_pack(identity, out->dtype));
+}
+
 typedef struct add_buffers {
     scratch places, values, sums;
 } add_buffers;
 
 static dt_status add_with(add_buffers *buffers, const dt_array *out, const dt_array *values,
-                          int dim, bool slices) {
+                          int dim, bool slices, dt_reduction reduction) {
     dt_dtype math = dt_math_dtype(out->dtype);
     if (values->dtype != math || dt_dense_count(values) < 0) {
         DT_TRY(new_scratch(&buffers->values, values, math));
@@ -348,11 +365,12 @@ static dt_status add_with(add_buffers *buffers, const dt_array *out, const dt_ar
         DT_TRY(new_scratch(&buffers->sums, out, math));
         sums = &buffers->sums.array;
     }
-    DT_TRY(dt_cpu_fill(sums, (dt_element){0}));
+    DT_TRY(fill_with_identity(sums, reduction));
     add_job job = {.sums = sums->data,
                    .values = values->data,
                    .places = buffers->places.array.data,
                    .math = math,
+                   .reduction = reduction,
                    .outer = dt_product(dim, out->shape),
                    .size = out->shape[dim],
                    .inner = dt_product(out->ndim - dim - 1, out->shape + dim + 1)};
@@ -369,14 +387,14 @@ static dt_status add_with(add_buffers *buffers, const dt_array *out, const dt_ar
 }
 
 static dt_status add_at(const dt_array *out, const dt_array *values, const dt_array *ids, int dim,
-                        const dt_piece *piece, bool slices) {
+                        const dt_piece *piece, bool slices, dt_reduction reduction) {
     if (dt_product(ids->ndim, ids->shape) == 0) {
-        return dt_cpu_fill(out, (dt_element){0});
+        return fill_with_identity(out, reduction);
     }
     add_buffers buffers = {0};
     dt_status status = find_places(&buffers.places, ids, dim, piece);
     if (status == DT_OK) {
-        status = add_with(&buffers, out, values, dim, slices);
+        status = add_with(&buffers, out, values, dim, slices, reduction);
     }
     release_scratch(&buffers.places);
     release_scratch(&buffers.values);
@@ -386,10 +404,28 @@ static dt_status add_at(const dt_array *out, const dt_array *values, const dt_ar
 
 dt_status dt_cpu_put(const dt_array *out, const dt_array *values, const dt_array *ids, int dim,
                      const dt_piece *piece) {
-    return add_at(out, values, ids, dim, piece, true);
+    return add_at(out, values, ids, dim, piece, true, DT_SUM);
 }
 
 dt_status dt_cpu_scatter(const dt_array *out, const dt_array *values, const dt_array *ids, int dim,
                          const dt_piece *piece) {
-    return add_at(out, values, ids, dim, piece, false);
+    return add_at(out, values, ids, dim, piece, false, DT_SUM);
 }
+
+/* values, ids, outline, dim */
+#define SCATTER_KERNEL(op, reduction)                                                           \
+    static dt_status op(dt_launch *launch) {                                                    \
+        return add_at(launch->results, &launch->inputs[0], &launch->inputs[1],                  \
+                      (int)launch->numbers[3].integer, launch->result_piece, false, reduction); \
+    }
+SCATTER_KERNEL(scatter_products, DT_PRODUCT)
+SCATTER_KERNEL(scatter_maxima, DT_MAX)
+SCATTER_KERNEL(scatter_minima, DT_MIN)
+
+static bool is_not_bool(const dt_launch *launch) {
+    return launch->results->dtype != DT_BOOL;
+}
+
+DT_FAST_KERNEL(cpu, scatter_products, scatter_products, is_not_bool, 0)
+DT_FAST_KERNEL(cpu, scatter_maxima, scatter_maxima, is_not_bool, 0)
+DT_FAST_KERNEL(cpu, scatter_minima, scatter_minima, is_not_bool, 0)

@@ -169,7 +169,7 @@ end
 -- Ids that are shorter than the other operands pick their first entries, and are not broadcast.
 function RULES.scatter_add(op, i, d)
   for _, shape in ipairs(op.shapes) do
-    if shape[d + 1] ~= op.shapes[i][d + 1] then return nil end
+    if #shape > 0 and shape[d + 1] ~= op.shapes[i][d + 1] then return nil end
   end
   return along(op, i, d)
 end
@@ -205,6 +205,43 @@ function RULES.moe_combine(op, i, d)
   if i > 2 then return d == 0 and #op.shapes[i] > 1 and 0 or nil end
   if d == #op.shapes[1] - 2 then return 0, d == 0 and 1 / ROUTED or 1 end
 end
+
+add_rules(RULES.scatter_add, "scatter scatter_reduce")
+add_rules(RULES.index_copy, "index_add index_reduce index_fill")
+add_rules(broadcast, "wrap_ids require bernoulli exponential cauchy log_normal geometric")
+add_rules(leading(0), "one_hot bucketize isin")
+RULES.argsort, RULES.multinomial = along, leading(1)
+
+function RULES.take_slices(op, i, d)
+  local dim = named(op, "dim")
+  if i == 2 then return dim + d end
+  return d ~= dim and (d < dim and d or d + #op.shapes[2] - 1) or nil
+end
+
+function RULES.take_along_dim(op, i, d)
+  return op.attributes.dim and (i == 2 and d or along(op, i, d))
+end
+
+function RULES.kthvalue(op, i, d)
+  return along(op, i, d) and (op.attributes.keepdim and d or RULES.select(op, i, d))
+end
+
+function RULES.searchsorted(op, i, d)
+  return (i == 2 or d < #op.shapes[i] - 1) and d or nil
+end
+
+-- One count for all the rows leaves each row's repeats together.
+function RULES.repeat_interleave(op, i, d)
+  return i == 1 and op.attributes.dim and op.shapes[2] and (#op.shapes[2] == 0 and d or along(op, i, d)) or nil
+end
+
+function RULES.flip(op, _, d)
+  for _, dim in ipairs(op.attributes.dims) do
+    if from_zero(op, dim) == d then return nil end
+  end
+  return #op.attributes.dims > 0 and d or nil
+end
+RULES.roll = RULES.flip
 
 function RULES.transpose(op, _, d)
   local a, b = named(op, "a"), named(op, "b")

@@ -1,0 +1,250 @@
+/* Shaping and checking ids, and lookups that stay on each rank. */
+#include "ops/ids.h"
+
+#include "dispatch/derivative.h"
+#include "dispatch/identify.h"
+#include "tensor/work.h"
+
+dt_status dt_moving_typing(const dt_call *call, dt_typing *typing) {
+    dt_dtype dtype = dt_input(call, 0)->dtype;
+    *typing = (dt_typing){dtype, dtype, dtype};
+    return dt_check_ids(dt_argument_of(call, "ids")->tensor->spec);
+}
+
+/* ---- Shapes ---- */
+
+dt_status dt_check_covers(const dt_spec *x, const dt_spec *ids, int free_dim) {
+    bool fits = dt_max(x->ndim, 1) == dt_max(ids->ndim, 1);
+    for (int d = 0; fits && d < dt_max(x->ndim, 1); d++) {
+        fits = d == free_dim || (ids->ndim ? ids->shape[d] : 1) <= (x->ndim ? x->shape[d] : 1);
+    }
+    if (!fits) {
+        return dt_invalid(
+            "ids of shape %s do not fit a tensor of shape %s: they need as many dims, "
+            "and no larger ones%s",
+            dt_shape_text((int)ids->ndim, ids->shape).chars,
+            dt_shape_text((int)x->ndim, x->shape).chars,
+            free_dim < 0 ? "" : " except the one that they index");
+    }
+    return DT_OK;
+}
+
+dt_operand dt_chain_covered(dt_chain *c, dt_operand x, const dt_spec *ids, int free_dim) {
+    x = dt_chain_with_a_dim(c, x);
+    for (int d = 0; x.tensor && d < x.tensor->spec->ndim; d++) {
+        int64_t size = ids->ndim ? ids->shape[d] : 1;
+        if (d != free_dim && size < x.tensor->spec->shape[d]) {
+            x = dt_chain_slice(c, x, d, 0, size);
+        }
+    }
+    return x;
+}
+
+dt_operand dt_chain_with_a_dim(dt_chain *c, dt_operand x) {
+    int64_t one = 1;
+    return x.tensor && x.tensor->spec->ndim == 0 ? dt_chain_reshape(c, x, 1, &one) : x;
+}
+
+dt_operand dt_chain_along(dt_chain *c, dt_operand vector, int dim, int64_t ndim) {
+    for (int d = dim + 1; d < ndim; d++) {
+        vector = DT_DO(c, "unsqueeze", vector, dt_whole(-1));
+    }
+    return vector;
+}
+
+dt_spec dt_vector_like(const dt_spec *like, int dim, int64_t size) {
+    dt_spec draft = {
+        .mesh = like->mesh, .device = like->device, .dtype = DT_INT64, .ndim = 1, .shape = {size}};
+    for (unsigned axes = dim < 0 ? 0 : dt_axes_cutting(like, dim); axes; axes &= axes - 1) {
+        dt_placement cut = like->placements[__builtin_ctz(axes)];
+        draft.placements[__builtin_ctz(axes)] = dt_cut_like(cut, 0, cut.parts);
+    }
+    return draft;
+}
+
+dt_operand dt_chain_scalar(dt_chain *c, dt_operand value, const dt_spec *like, dt_dtype dtype) {
+    dt_spec draft = {.mesh = like->mesh, .device = like->device, .dtype = dtype};
+    dt_operand zero = dt_chain_full(c, &draft, dt_integer(0));
+    return DT_EVALUATE(c, "masked_fill(zero, !zero, value)", zero, value);
+}
+
+/* ---- Checks. Only the lookup kernels can report bad data, so these look up zeros ---- */
+
+static dt_operand look_up_zeros(dt_chain *c, dt_operand ids, int64_t size) {
+    if (!ids.tensor) {
+        return ids;
+    }
+    dt_spec one = dt_vector_like(ids.tensor->spec, -1, 1);
+    dt_operand zeros = DT_DO(c, "expand", dt_chain_full(c, &one, dt_integer(0)), DT_INTS(size));
+    return DT_DO(c, "take_slices", zeros, dt_whole(0), ids);
+}
+
+dt_operand dt_chain_check_ids(dt_chain *c, dt_operand ids, int64_t size) {
+    ids = dt_chain_reduce_partials(c, ids);
+    return DT_DO(c, "add", look_up_zeros(c, ids, size), ids);
+}
+
+dt_operand dt_chain_wrap_ids(dt_chain *c, dt_operand ids, int64_t size) {
+    if (c->status == DT_OK) {
+        c->status = dt_check_ids(ids.tensor->spec);
+    }
+    ids = dt_chain_cast(c, dt_chain_reduce_partials(c, ids), DT_INT64);
+    dt_operand n = dt_whole(size);
+    return DT_EVALUATE(c, "where(ids < 0 & ids >= -n, ids + n, ids)", ids, n);
+}
+
+static dt_status wrap_ids(const dt_call *call, dt_tensor **result) {
+    dt_chain c = {0};
+    int64_t size = dt_integer_of(call, "size");
+    dt_operand ids = dt_chain_wrap_ids(&c, call->arguments[0], size);
+    return dt_chain_end(&c, dt_chain_check_ids(&c, ids, size), result);
+}
+
+static const char *const requirements[] = {
+    [DT_REQUIRE_PROBABILITY] = "a probability must be from 0 to 1, but one is",
+    [DT_REQUIRE_WEIGHTS] =
+        "the weights of a row must be finite, not negative and not all 0; take "
+        "the softmax of logits first. The largest, or NaN if one is negative, is",
+    [DT_REQUIRE_CHOICES] = "without replacement, a row needs a positive weight for each sample, "
+                           "but the number of those in one row is",
+    [DT_REQUIRE_DEVIATION] = "a standard deviation must be 0 or more, but one is",
+    [DT_REQUIRE_SORTED] = "the sequence must ascend, so sort it first; it falls after",
+    [DT_REQUIRE_ENOUGH_VALUES] = "the source has too few values: those that the mask needs number",
+    [DT_REQUIRE_ALL_VALUES] = "there must be one value, or one for each true element of the mask, "
+                              "and those number",
+    [DT_REQUIRE_OUTPUT_SIZE] = "output_size must be the sum of the repeats, which is",
+    [DT_REQUIRE_REPEATS] = "repeats must be 0 or more, but one is",
+    [DT_REQUIRE_FINITE_RANGE] = "the range must be finite, so give min and max; its width is",
+    [DT_REQUIRE_QUANTILE] = "q must be from 0 to 1, but it has",
+    [DT_REQUIRE_OFFSETS] = "offsets must ascend from 0 and stay within the ids, but one is",
+};
+
+static dt_status require_typing(const dt_call *call, dt_typing *typing) {
+    dt_dtype dtype = dt_input(call, 0)->dtype;
+    *typing = (dt_typing){dtype, dtype, dtype};
+    return DT_OK;
+}
+
+/* Only the CPU reports a bad id at once, so only there does this come to read a value. */
+static void require(dt_chain *c, const dt_call *call, const dt_launch *launch,
+                    dt_operand *results) {
+    dt_operand ok = call->arguments[1];
+    dt_chain lookup = {0};
+    look_up_zeros(&lookup, dt_chain_cast(c, DT_EVALUATE(c, "!all(ok)", ok), DT_INT64), 1);
+    dt_status status = dt_chain_end(&lookup, dt_none(), NULL);
+    results[0] = call->arguments[0];
+    if (c->status == DT_OK && status == DT_ERROR_ARGUMENT) {
+        dt_operand found = dt_chain_cast(c, call->arguments[2], DT_FLOAT64);
+        found = DT_EVALUATE(c, "max(where(ok, -inf, found))", ok, found);
+        double value = 0;
+        if (found.tensor &&
+            launch->device->download(&value, found.tensor->storage->data, sizeof value) == DT_OK) {
+            status = dt_invalid("%s %.9g", requirements[dt_integer_of(call, "requirement")], value);
+        }
+    }
+    c->status = c->status == DT_OK ? status : c->status;
+}
+
+dt_operand dt_chain_require(dt_chain *c, dt_operand x, dt_operand ok, dt_operand found,
+                            dt_requirement requirement) {
+    return DT_DO(c, "require", dt_chain_detach(c, x), ok, dt_chain_detach(c, found),
+                 dt_whole(requirement));
+}
+
+/* ---- Lookups on each rank. No signature can say that two dims are cut alike ---- */
+
+typedef struct held {
+    int32_t dim;
+    int32_t adds;
+} held;
+
+static dt_status run_held(const dt_work *work) {
+    const held *how = work->details;
+    const dt_device *device = work->tensors[0]->storage->device;
+    dt_array arrays[3];
+    for (int i = 0; i < 3; i++) {
+        dt_tensor_array(work->tensors[i], &arrays[i]);
+    }
+    if (dt_tensor_piece(work->tensors[0])->numel == 0) {
+        return DT_OK;
+    }
+    return (how->adds ? device->put : device->take)(&arrays[0], &arrays[1], &arrays[2], how->dim,
+                                                    dt_tensor_piece(work->tensors[!how->adds]));
+}
+
+static dt_status perform_held(dt_operand values, dt_operand ids, const dt_spec *draft, held how,
+                              dt_tensor **result) {
+    const dt_spec *spec;
+    DT_TRY(dt_spec_intern(draft, &spec));
+    DT_TRY(dt_tensor_read(values.tensor));
+    DT_TRY(dt_tensor_read(ids.tensor));
+    uint64_t identity = dt_mix(dt_facts(spec)->entry.hash, 2 * (uint64_t)how.dim + how.adds);
+    DT_TRY(dt_mix_operand(&values, spec->mesh, &identity));
+    DT_TRY(dt_mix_operand(&ids, spec->mesh, &identity));
+    dt_work work = {DT_WORK_KERNEL,  how.adds ? "put_held" : "take_held",
+                    run_held,        {NULL, values.tensor, ids.tensor},
+                    .reads = 6,      .writes = 1,
+                    .details = &how, .detail_bytes = sizeof how};
+    DT_TRY(dt_tensor_new(spec, work.tensors));
+    dt_tensor_set_identity(work.tensors[0], identity);
+    return dt_tensor_yield(dt_perform(&work), work.tensors[0], result);
+}
+
+dt_spec dt_held_layout(const dt_spec *x, int dim, const dt_spec *ids) {
+    dt_spec draft = *x;
+    draft.shape[dim] = ids->shape[0];
+    for (unsigned axes = dt_axes_cutting(ids, 0); axes; axes &= axes - 1) {
+        dt_placement cut = ids->placements[__builtin_ctz(axes)];
+        draft.placements[__builtin_ctz(axes)] = dt_cut_like(cut, dim, cut.parts);
+    }
+    return draft;
+}
+
+static dt_status take_held(const dt_call *call, dt_tensor **result) {
+    int dim = (int)dt_integer_of(call, "dim");
+    dt_spec draft = dt_held_layout(dt_input(call, 0), dim, dt_input(call, 2));
+    return perform_held(call->arguments[0], call->arguments[2], &draft, (held){dim, false}, result);
+}
+
+static void take_held_derivative(dt_backward *b) {
+    int dim = (int)dt_integer_of(b->call, "dim");
+    dt_spec goal = dt_spec_replicated(b->specs[0], dt_axes_of_kind(b->specs[0], DT_PARTIAL));
+    goal.dtype = b->grad.tensor->spec->dtype;
+    dt_spec layout = dt_held_layout(&goal, dim, b->specs[2]);
+    dt_operand grad = dt_chain_move(b->chain, b->grad, &layout);
+    b->grads[0] = dt_chain_put_held(b->chain, grad, dim, b->call->arguments[2], &goal);
+}
+
+dt_operand dt_chain_take_held(dt_chain *c, dt_operand x, int dim, dt_operand ids) {
+    return DT_DO(c, "take_held", x, dt_whole(dim), ids);
+}
+
+dt_operand dt_chain_put_held(dt_chain *c, dt_operand values, int dim, dt_operand ids,
+                             const dt_spec *goal) {
+    dt_tensor *made = NULL;
+    dt_status status =
+        c->status == DT_OK ? perform_held(values, ids, goal, (held){dim, true}, &made) : c->status;
+    return dt_chain_adopt(c, status, &made);
+}
+
+static dt_op rows[] = {
+    {.name = "wrap_ids",
+     .parameters = DT_PARAMETERS(DT_TENSOR("ids"), DT_INTEGER("size")),
+     .compose = wrap_ids},
+    {.name = "require",
+     .parameters = DT_PARAMETERS(
+         DT_TENSOR("x"), DT_TENSOR("ok"), DT_TENSOR("found"),
+         DT_CHOICE("requirement",
+                   .choices = "probability|weights|choices|deviation|sorted|enough values|all "
+                              "values|output size|repeats|finite range|quantile|offsets")),
+     .signature = "...,...,...->...",
+     .typing = require_typing,
+     .fallback = require},
+    {.name = "take_held",
+     .parameters = DT_PARAMETERS(DT_TENSOR("x"), DT_INTEGER("dim"), DT_TENSOR("ids")),
+     .compose = take_held,
+     .derivative = take_held_derivative,
+     .saves = {4}},
+};
+
+DT_OPS("lookup", rows)

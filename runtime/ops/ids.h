@@ -1,0 +1,69 @@
+/* Steps that the ops on ids and masks share. */
+#ifndef DT_OPS_IDS_H
+#define DT_OPS_IDS_H
+
+#include "dispatch/expression.h"
+#include "dispatch/steps.h"
+
+/* The typing of a primitive that moves its first operand's values by its operand "ids". */
+dt_status dt_moving_typing(const dt_call *call, dt_typing *typing);
+
+/* As in PyTorch, ids for single elements may be smaller than x, except along `free_dim` (or -1),
+ * where any size will do. */
+dt_status dt_check_covers(const dt_spec *x, const dt_spec *ids, int free_dim);
+
+/* The part of x that such ids cover, with at least one dim. */
+dt_operand dt_chain_covered(dt_chain *c, dt_operand x, const dt_spec *ids, int free_dim);
+
+/* Gives a 0-d tensor the shape [1]. */
+dt_operand dt_chain_with_a_dim(dt_chain *c, dt_operand x);
+
+/* Makes a vector broadcast along the dims after `dim`, of `ndim` in all. */
+dt_operand dt_chain_along(dt_chain *c, dt_operand vector, int dim, int64_t ndim);
+
+/* An int64 vector beside `like`, which is cut as that is along `dim`. A dim of -1 leaves it whole.
+ */
+dt_spec dt_vector_like(const dt_spec *like, int dim, int64_t size);
+
+/* A number or a 0-d tensor, as a 0-d tensor of a dtype beside `like`. */
+dt_operand dt_chain_scalar(dt_chain *c, dt_operand value, const dt_spec *like, dt_dtype dtype);
+
+/* The ids as int64, once they are seen to be from 0 to size - 1. */
+dt_operand dt_chain_check_ids(dt_chain *c, dt_operand ids, int64_t size);
+
+/* Counts negative ids from the end. Those that are out of range stay as they are. */
+dt_operand dt_chain_wrap_ids(dt_chain *c, dt_operand ids, int64_t size);
+
+typedef enum dt_requirement {
+    DT_REQUIRE_PROBABILITY,
+    DT_REQUIRE_WEIGHTS,
+    DT_REQUIRE_CHOICES,
+    DT_REQUIRE_DEVIATION,
+    DT_REQUIRE_SORTED,
+    DT_REQUIRE_ENOUGH_VALUES,
+    DT_REQUIRE_ALL_VALUES,
+    DT_REQUIRE_OUTPUT_SIZE,
+    DT_REQUIRE_REPEATS,
+    DT_REQUIRE_FINITE_RANGE,
+    DT_REQUIRE_QUANTILE,
+    DT_REQUIRE_OFFSETS
+} dt_requirement;
+
+/* Gives x, through which no gradient passes, or an error that shows `found` where `ok` is false.
+ * Both broadcast to x. The host does not wait for the answer, so it also works in a replay. */
+dt_operand dt_chain_require(dt_chain *c, dt_operand x, dt_operand ok, dt_operand found,
+                            dt_requirement requirement);
+
+/* Like index_select, for a vector of ids that is cut on the same axes as that dim of x, with any
+ * sizes, and whole on the others. Each rank takes what it holds of its own ids, so nothing moves.
+ */
+dt_operand dt_chain_take_held(dt_chain *c, dt_operand x, int dim, dt_operand ids);
+
+/* Its reverse, which adds the values into zeros of the layout `goal`. No gradient passes. */
+dt_operand dt_chain_put_held(dt_chain *c, dt_operand values, int dim, dt_operand ids,
+                             const dt_spec *goal);
+
+/* The layout of the result of dt_chain_take_held. */
+dt_spec dt_held_layout(const dt_spec *x, int dim, const dt_spec *ids);
+
+#endif
