@@ -64,4 +64,4 @@ dt.print(("  a step on the link at full speed    %.3f s"):format(computing))
 dt.print(("  its transfers alone, at %4d Mbit/s %.3f s"):format(slow, transferring))
 dt.print(("  a step at that rate                 %.3f s"):format(both))
 dt.print(("Prefetching hides %.0f%% of the transfer time; the target is %.0f%%."):format(100 * hidden, 100 * TARGET))
-if transferring > computing then dt.print("The transfers are longer than the computing here, so give a higher RATE.") end
+if transferring > computing then dt.print("The transfers outlast the computing here, so give a higher RATE.") end

@@ -29,6 +29,9 @@ static dt_status add_members(dt_unit *unit, const dt_unit_member *members, int c
 }
 
 dt_status dt_unit_create(const dt_unit_member *members, int count, dt_tensor **result) {
+    if (count < 1) {
+        return dt_invalid("a unit needs a parameter");
+    }
     dt_unit *unit = calloc(1, sizeof *unit + (size_t)count * sizeof(dt_tensor *));
     if (!unit) {
         return dt_no_memory();

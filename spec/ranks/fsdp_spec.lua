@@ -70,7 +70,7 @@ local function assert_same_grads(reference, model, tolerance)
   end
 end
 
-describe("a fully sharded block", function()
+describe("a fully sharded block #transport", function()
   local x = rows(mesh, {S(0)})
   local WAYS = {
     ["one call on the model"] = function(model) return dt.fully_shard(model) end,

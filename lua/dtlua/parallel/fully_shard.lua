@@ -77,9 +77,10 @@ end
 local function check_no_style(module, settings)
   fields.walk(OP, module, function(name, _, state)
     local weight = state.styled_axes and is_layer(state.class) and state.by_name.weight
-    local metadata = weight and weight.slot and weight.slot:metadata()
+    local slot = weight and weight.slot
+    local metadata = slot and not settings.ignored[slot] and slot:metadata()
     for _, axis in ipairs(metadata and metadata.mesh == settings.mesh and settings.axes or {}) do
-      if state.styled_axes[axis] and metadata.placements[axis] ~= REPLICATE and not settings.ignored[weight.slot] then
+      if state.styled_axes[axis] and metadata.placements[axis] ~= REPLICATE then
         errors.raise(OP, "%q is %s on this axis already; fully_shard needs an axis of its own",
           name == "" and "weight" or name .. ".weight", tostring(metadata.placements[axis]))
       end

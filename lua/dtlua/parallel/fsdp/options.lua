@@ -40,11 +40,12 @@ local function read_ignored(given)
   local ignored = {}
   for i = 1, given == nil and 0 or checks.list(OP, "ignored_params", given) do
     local slot = Slot.following(given[i])
-    if not (slot and slot.is_parameter) then
+    if slot and slot.is_parameter then
+      ignored[slot] = true
+    else
       errors.raise(OP, "ignored_params must list a module's parameters, as in {model.weight} or "
         .. "model.head:parameters(), but entry %d is %s", i, checks.describe(given[i]))
     end
-    ignored[slot] = true
   end
   return ignored
 end
