@@ -422,10 +422,10 @@ for name, arguments in pairs {
   LocalResponseNorm = function(r) return 2, {k = 1 + r} end,
   Upsample = function(r) return {size = 5, mode = pick(r, "nearest", "bilinear")} end,
   Unfold = function(r) return 2, {padding = r, stride = 1 + 2 * r} end,
-  Flatten = function(r) return 1 + r end,
 } do
   calls["dt.nn." .. name] = {function(r) return spread(nn[name](arguments(r)))(dt.randn({2, 4, 3, 3}, CUT)) end}
 end
+calls["dt.nn.Flatten"] = {function(r) return nn.Flatten(1 + r)(dt.randn({2, 4, 3}, CUT)):sum(-1) end}
 calls["dt.nn.Fold"] = {function(r) return nn.Fold(3, 2, {padding = r, stride = 1 + r})(dt.randn({2, 4, 4}, CUT)) end}
 
 -- These give no distributed value, or their arguments reach one only through a function above. The specs of files
