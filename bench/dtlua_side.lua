@@ -14,6 +14,7 @@ local MODULES = {
   op = "dtlua_ops", product = "dtlua_ops",
   kernel = "dtlua_kernels",
   train = "dtlua_gpt",
+  resnet = "dtlua_resnet",
   checkpoint = "dtlua_checkpoint",
   experts = "dtlua_experts",
 }

@@ -1,4 +1,4 @@
--- The language models that the benchmark runs: where their weights are, and what they must answer.
+-- The models that the benchmark runs: where their weights are, and what they must answer.
 
 local shell = require "shell"
 
@@ -72,11 +72,17 @@ function TASKS.prefill(given)
   return given.model or download(GPT2), table.concat(ids, ",", 1, PREFILL_TOKENS), ids[#ids]
 end
 
+-- Its works name the number of images too.
+function TASKS.resnet()
+  return download {name = "microsoft/resnet-50"}, "0", "0"
+end
+
 ---The MODEL_FOLDER, PROMPT_IDS and EXPECTED_IDS of the jobs for these rows, which use at most one model.
 function models.arguments(rows, given)
   for _, row in ipairs(rows) do
-    if TASKS[row.work] then
-      local folder, prompt, expected = TASKS[row.work](given)
+    local task = TASKS[row.work:match "^%w+"]
+    if task then
+      local folder, prompt, expected = task(given)
       return table.concat({shell.quote(folder), prompt, expected}, " ")
     end
   end

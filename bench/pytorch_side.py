@@ -26,6 +26,10 @@ def time_work(work, mesh, seconds, task):
         import pytorch_gpt
 
         pytorch_gpt.time_training(work, mesh, seconds)
+    elif kind == "resnet":
+        import pytorch_resnet
+
+        pytorch_resnet.time_forward(work, task[0], seconds)
     elif kind in ("op", "product"):
         import pytorch_ops
 
