@@ -68,19 +68,11 @@ static dt_operand cubic_weight(const sampling *s, dt_operand past, int place) {
     return DO("add", DO("mul", slope, x), dt_whole(3));
 }
 
-/* Halves go to the even neighbour. */
-static dt_operand rounded(const sampling *s, dt_operand x) {
-    dt_operand up = DO("floor", DO("add", x, dt_number(0.5)));
-    dt_operand goes_down = DO("eq", DO("remainder", x, dt_whole(2)), dt_number(0.5));
-    return DO("where", goes_down, DO("floor", x), up);
-}
-
 static void find_taps(sampling *s, int d, dt_operand at, int64_t size, int64_t step) {
     at = affine(s, DO("add", at, dt_whole(1)), (double)(size - s->align_corners) / 2,
                 s->align_corners ? 0 : -0.5);
     at = s->how == BICUBIC ? at : confined(s, at, size);
-    dt_operand below = dt_chain_detach(s->chain, at);
-    below = s->how == NEAREST ? rounded(s, below) : DO("floor", below);
+    dt_operand below = DO(s->how == NEAREST ? "round" : "floor", dt_chain_detach(s->chain, at));
     dt_operand past = DO("sub", at, below);
     for (int i = 0; i < s->taps; i++) {
         tap *t = &s->along[d][i];

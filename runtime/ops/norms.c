@@ -1,4 +1,4 @@
-/* Layer norm and RMS norm, over the last dim. */
+/* Layer norm and RMS norm, over the last dim or the last few. */
 #include "device/conventions.h"
 #include "dispatch/derivative.h"
 #include "dispatch/steps.h"
@@ -18,6 +18,35 @@ static dt_status check_eps(const dt_call *call, const dt_typing *typing) {
 
 static bool centers(const dt_call *call) {
     return dt_argument_of(call, "bias") != NULL;
+}
+
+static int normalized_dims(const dt_call *call) {
+    const int64_t *shape;
+    return (int)dt_max(dt_list_of(call, "normalized_shape", &shape), 1);
+}
+
+/* "...AB,AB,AB->...AB" */
+static dt_status signature(const dt_call *call, dt_text *text) {
+    const dt_spec *x = dt_input(call, X);
+    const int64_t *shape;
+    int count = dt_list_of(call, "normalized_shape", &shape);
+    if (count > x->ndim || (count > 0 && memcmp(shape, x->shape + x->ndim - count,
+                                                (size_t)count * sizeof *shape) != 0)) {
+        return dt_invalid("the normalized_shape %s must be the end of the input's shape, %s",
+                          dt_shape_text(count, shape).chars,
+                          dt_shape_text((int)x->ndim, x->shape).chars);
+    }
+    dt_text row = {""};
+    dt_add_factors(&row, 'A', normalized_dims(call));
+    dt_text_add(text, "...%s,%s%s%s->...%s", row.chars, row.chars, centers(call) ? "," : "",
+                centers(call) ? row.chars : "", row.chars);
+    return DT_OK;
+}
+
+/* Merges the normalized dims into one. */
+static dt_operand as_rows(dt_chain *c, const dt_call *call, dt_operand x) {
+    int dims = normalized_dims(call);
+    return x.tensor && dims > 1 ? DT_DO(c, "flatten", x, dt_whole(-dims)) : x;
 }
 
 static dt_operand eps_of(const dt_call *call, dt_dtype dtype) {
@@ -42,7 +71,9 @@ static void normalize(dt_chain *c, const dt_call *call, const dt_launch *launch,
                       dt_operand *results) {
     const dt_operand *in = call->arguments;
     dt_operand factor;
-    dt_operand y = normalized(c, in[X], eps_of(call, launch->math), centers(call), &factor);
+    dt_operand y =
+        normalized(c, as_rows(c, call, in[X]), eps_of(call, launch->math), centers(call), &factor);
+    y = dt_chain_reshape(c, y, dt_input(call, X)->ndim, dt_input(call, X)->shape);
     y = in[WEIGHT].tensor ? DT_DO(c, "mul", y, in[WEIGHT]) : y;
     results[0] = centers(call) && in[BIAS].tensor ? DT_DO(c, "add", y, in[BIAS]) : y;
 }
@@ -67,7 +98,8 @@ static void derivative(dt_backward *b) {
     const dt_operand *given = b->call->arguments;
     dt_operand eps = eps_of(b->call, b->specs[X]->dtype);
     bool center = centers(b->call);
-    dt_operand in[] = {b->grad, given[X], given[WEIGHT], eps, dt_whole(center)};
+    dt_operand in[] = {as_rows(c, b->call, b->grad), as_rows(c, b->call, given[X]),
+                       as_rows(c, b->call, given[WEIGHT]), eps, dt_whole(center)};
     if (b->wanted[X]) {
         dt_chain_align(c, "norm_backward", in);
         b->grads[X] = DT_DO(c, "norm_backward", in[0], in[1], in[2], eps, in[4]);
@@ -81,29 +113,36 @@ static void derivative(dt_backward *b) {
     if (center && b->wanted[BIAS]) {
         b->grads[BIAS] = in[0];
     }
+    for (int i = X; i <= WEIGHT + center; i++) {
+        b->grads[i] = dt_chain_reshape(c, b->grads[i], b->specs[X]->ndim, b->specs[X]->shape);
+    }
 }
 
 #define X_AND_WEIGHT DT_TENSOR("x"), DT_TENSOR("weight", .optional = true)
-#define NORM(terms, eps)                                                         \
-    .signature = (terms), .typing = dt_float_typing, .check_numbers = check_eps, \
-    .fallback = normalize, .derivative = derivative,                             \
+#define NORMALIZED_SHAPE                             \
+    DT_INTEGERS("normalized_shape", .keyword = true, \
+                .doc = "the last few sizes, to take those dims together")
+#define NORM(eps)                                                                        \
+    .write_signature = signature, .typing = dt_float_typing, .check_numbers = check_eps, \
+    .fallback = normalize, .derivative = derivative,                                     \
     .saves = {1 << X | 1 << WEIGHT | 1 << (eps), 1 << X | 1 << (eps)}
 
 static dt_op rows[] = {
     {.name = "layer_norm",
      .doc =
          "Gives the last dim mean 0 and variance 1, then multiplies by `weight` and adds `bias`.",
-     .parameters =
-         DT_PARAMETERS(X_AND_WEIGHT, DT_TENSOR("bias", .optional = true),
-                       DT_REAL("eps", .keyword = true, .run_time = true, .initial = 1e-5)),
-     NORM("...D,D,D->...D", 3)},
+     .parameters = DT_PARAMETERS(X_AND_WEIGHT, DT_TENSOR("bias", .optional = true),
+                                 DT_REAL("eps", .keyword = true, .run_time = true, .initial = 1e-5),
+                                 NORMALIZED_SHAPE),
+     NORM(3)},
     {.name = "rms_norm",
      .doc = "Divides the last dim by its root mean square, then multiplies by `weight`.",
      .parameters = DT_PARAMETERS(
          X_AND_WEIGHT,
          DT_REAL("eps", .keyword = true, .run_time = true, .initial = NAN,
-                 .doc = "by default the machine epsilon of float32, or of float64 for that dtype")),
-     NORM("...D,D->...D", 2)},
+                 .doc = "by default the machine epsilon of float32, or of float64 for that dtype"),
+         NORMALIZED_SHAPE),
+     NORM(2)},
     {.name = "norm_backward",
      .parameters = DT_PARAMETERS(DT_TENSOR("grad"), X_AND_WEIGHT, DT_REAL("eps", .run_time = true),
                                  DT_BOOLEAN("center")),

@@ -23,17 +23,20 @@ local function with_classes_last(loss)
   end
 end
 
-local function rows_of(given)
-  need(#given.normalized_shape == 1, "only the last dim is normalized")
-  return given.input
+local function with_shape_as_option(norm)
+  return function(given)
+    local options = {eps = given.eps, normalized_shape = given.normalized_shape}
+    if norm == dt.rms_norm then return norm(given.input, given.weight, options) end
+    return norm(given.input, given.weight, given.bias, options)
+  end
 end
 
 -- The ops whose documented arguments differ from PyTorch's. These get the arguments by their names in PyTorch.
 local BY_NAME = {
   cross_entropy = with_classes_last(dt.cross_entropy),
   nll_loss = with_classes_last(dt.nll_loss),
-  layer_norm = function(given) return dt.layer_norm(rows_of(given), given.weight, given.bias, {eps = given.eps}) end,
-  rms_norm = function(given) return dt.rms_norm(rows_of(given), given.weight, {eps = given.eps}) end,
+  layer_norm = with_shape_as_option(dt.layer_norm),
+  rms_norm = with_shape_as_option(dt.rms_norm),
   norm = function(given)
     local x, dim = given.input, given.dim
     given.input, given.dim = nil, nil

@@ -54,37 +54,46 @@ function Embedding:forward(ids)
   return dt.embedding(ids, self.weight, self.padding_idx)
 end
 
----A layer that applies `dt.layer_norm` over the last dim.
+-- Gives the shape, or false if the layer has no parameters.
+local function read_norm(layer, name, width, opts)
+  local shape = type(width) == "table" and building.per_dim(name, "the shape", width, math.max(#width, 1), 0)
+    or {check_size(name, "the width", width)}
+  local affine = checks.typed(name, "elementwise_affine", opts.elementwise_affine, "boolean", true)
+  layer.normalized_shape = (#shape > 1 or not affine) and shape or nil -- otherwise the weight checks the input
+  if not affine then return false end
+  add_parameter(layer, "weight", shape, opts, "fill_", 1)
+  return shape
+end
+
+---A layer that applies `dt.layer_norm` over the last dim, or the last few.
 local LayerNorm = Module:extend("LayerNorm")
 
----@param width integer
----@param opts? {eps?: number, bias?: boolean, dtype?: dt.Dtype, device?: string}
+---@param width integer|integer[]
+---@param opts? {eps?: number, elementwise_affine?: boolean, bias?: boolean, dtype?: dt.Dtype, device?: string}
 function LayerNorm:init(width, opts)
-  check_size("LayerNorm", "the width", width)
-  opts = check_options("LayerNorm", opts, {"eps", "bias", "dtype", "device"})
+  opts = check_options("LayerNorm", opts, {"eps", "elementwise_affine", "bias", "dtype", "device"})
   self.eps = opts.eps or 1e-5
-  add_parameter(self, "weight", {width}, opts, "fill_", 1)
-  if opts.bias ~= false then add_parameter(self, "bias", {width}, opts, "fill_", 0) end
+  local shape = read_norm(self, "LayerNorm", width, opts)
+  if shape and opts.bias ~= false then add_parameter(self, "bias", shape, opts, "fill_", 0) end
 end
 
 function LayerNorm:forward(x)
-  return dt.layer_norm(x, self.weight, self.bias, {eps = self.eps})
+  return dt.layer_norm(x, self.weight, self.bias, {eps = self.eps, normalized_shape = self.normalized_shape})
 end
 
----A layer that applies `dt.rms_norm` over the last dim.
+---A layer that applies `dt.rms_norm` over the last dim, or the last few.
 local RMSNorm = Module:extend("RMSNorm")
 
----@param width integer
----@param opts? {eps?: number, dtype?: dt.Dtype, device?: string}
+---@param width integer|integer[]
+---@param opts? {eps?: number, elementwise_affine?: boolean, dtype?: dt.Dtype, device?: string}
 function RMSNorm:init(width, opts)
-  check_size("RMSNorm", "the width", width)
-  opts = check_options("RMSNorm", opts, {"eps", "dtype", "device"})
+  opts = check_options("RMSNorm", opts, {"eps", "elementwise_affine", "dtype", "device"})
   self.eps = opts.eps
-  add_parameter(self, "weight", {width}, opts, "fill_", 1)
+  read_norm(self, "RMSNorm", width, opts)
 end
 
 function RMSNorm:forward(x)
-  return dt.rms_norm(x, self.weight, {eps = self.eps})
+  return dt.rms_norm(x, self.weight, {eps = self.eps, normalized_shape = self.normalized_shape})
 end
 
 ---A layer that applies `dt.dropout`, and does nothing after `eval()`.

@@ -131,6 +131,15 @@ static dt_status normalize(dt_launch *launch, bool center) {
     return run(&job);
 }
 
+/* The normalized shape comes after eps. */
+static bool has_layer_rows(const dt_launch *launch) {
+    return launch->inputs[4].shape[0] <= 1;
+}
+
+static bool has_rms_rows(const dt_launch *launch) {
+    return launch->inputs[3].shape[0] <= 1;
+}
+
 static dt_status layer_norm(dt_launch *launch) {
     return normalize(launch, true);
 }
@@ -239,8 +248,8 @@ static dt_status rope(dt_launch *launch) {
 }
 
 DT_FAST_KERNEL(cpu, whole_softmax, softmax, NULL, 0)
-DT_FAST_KERNEL(cpu, layer_norm, layer_norm, NULL, 0)
-DT_FAST_KERNEL(cpu, rms_norm, rms_norm, NULL, 0)
+DT_FAST_KERNEL(cpu, layer_norm, layer_norm, has_layer_rows, 0)
+DT_FAST_KERNEL(cpu, rms_norm, rms_norm, has_rms_rows, 0)
 DT_FAST_KERNEL(cpu, norm_backward, norm_backward, NULL, 0)
 DT_FAST_KERNEL(cpu, rope, rope, NULL, 0)
 

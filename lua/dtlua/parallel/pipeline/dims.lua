@@ -82,7 +82,7 @@ end
 local RULES = {
   elementwise = broadcast, clone = broadcast, contiguous = broadcast, reduction = reduce,
   softmax = along, log_softmax = along, cumsum = along, sort = along, topk = along, cat = along,
-  linear = leading(1), layer_norm = leading(1), rms_norm = leading(1),
+  linear = leading(1),
   tril = leading(2), triu = leading(2), embedding = leading(0),
 }
 
@@ -143,6 +143,11 @@ function RULES.convolution(op, i, d)
   local apart = ndim - image - (op.name:find "pool" and 0 or 1)
   return (i == 1 or op.name:find "^grid_sample") and d < apart and d or nil
 end
+
+function RULES.layer_norm(op, i, d)
+  return i == 1 and d < #op.shapes[1] - math.max(#op.attributes.normalized_shape, 1) and d or nil
+end
+RULES.rms_norm = RULES.layer_norm
 
 local function samples(_, i, d)
   return i == 1 and d == 0 and d or nil

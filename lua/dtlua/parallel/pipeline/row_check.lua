@@ -19,6 +19,7 @@ local SIZED_ALIKE, SIZED_BY_POSITION = {kind = "sized"}, {kind = "sized"}
 local BY_POSITION = {arange = true, linspace = true, logspace = true, eye = true, tensor = true}
 local KEEPS_SHAPE = {
   softmax = true, log_softmax = true, softmin = true, normalize = true, cumsum = true, cumprod = true, sort = true,
+  batch_norm = true, instance_norm = true,
 }
 local READS = {item = true, tolist = true}
 local WITHOUT_SIZES = {ndim = true, dtype = true, device = true, mesh = true, placements = true, to = true}

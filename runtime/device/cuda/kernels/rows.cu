@@ -275,6 +275,11 @@ template <bool CENTER> dt_status run_norm(dt_launch *launch) {
                          CENTER ? dt_launch_input(launch, 2) : nullptr, launch, 2 + CENTER, CENTER);
 }
 
+/* The normalized shape comes after eps. */
+template <bool CENTER> bool has_one_dim(const dt_launch *launch) {
+    return launch->inputs[3 + CENTER].shape[0] <= 1;
+}
+
 /* grad, x, weight, eps, center */
 dt_status run_norm_backward(dt_launch *launch) {
     const dt_array *arrays[] = {&launch->inputs[1], launch->results, &launch->inputs[0]};
@@ -285,6 +290,6 @@ dt_status run_norm_backward(dt_launch *launch) {
 } // namespace
 
 DT_FAST_KERNEL(cuda, whole_softmax, run_softmax, NULL, 0)
-DT_FAST_KERNEL(cuda, layer_norm, run_norm<true>, dt_accept_any, 0)
-DT_FAST_KERNEL(cuda, rms_norm, run_norm<false>, dt_accept_any, 0)
+DT_FAST_KERNEL(cuda, layer_norm, run_norm<true>, has_one_dim<true>, 0)
+DT_FAST_KERNEL(cuda, rms_norm, run_norm<false>, has_one_dim<false>, 0)
 DT_FAST_KERNEL(cuda, norm_backward, run_norm_backward, dt_accept_any, 0)
