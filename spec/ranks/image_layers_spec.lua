@@ -145,6 +145,14 @@ describe("a pipeline", function()
     expect.failure(function() run(nn.InstanceNorm2d(4, {track_running_stats = true}), 2) end, "instance_norm")
     run(nn.BatchNorm2d(4), 1)
   end)
+
+  it("takes them, and updates once for each, if mix_rows asks for that", function()
+    local norm = dt.distribute_module(nn.BatchNorm1d(1, {eps = 0}))
+    local function loss(y) return (y * dt.tensor({{1}, {2}, {4}, {8}}, {mesh = y.mesh})):sum() end
+    local pipeline = dt.pipeline({{norm, mesh = dt.mesh()}}, {loss = loss, microbatches = 2, mix_rows = true})
+    assert.near(5, pipeline:step(dt.tensor {{1}, {3}, {10}, {30}}):item(), 1e-5)
+    assert.equal(2, norm.num_batches_tracked:item())
+  end)
 end)
 
 describe("a tiny ResNet gives transformers' logits and training step", function()

@@ -202,8 +202,13 @@ describe("by hand,", function()
     assert.same({{{{-1}}}}, x:lp_pool3d(1, {1, 2, 4}):tolist())
   end)
 
-  it("a size comes with or without interpolate's options", function()
-    assert.same({{{{1, 1, 2, 2}}}}, image({{1, 2}}):resize_image({1, 4}):tolist())
+  it("antialiasing stretches each filter, with the values that PyTorch gives", function()
+    for _, case in ipairs {
+      {"bilinear", 12 / 7, 26 / 7}, {"bicubic", 1.549587, 3.871901}, {"lanczos", 1.468832, 3.926065},
+    } do
+      local y = image({{1}, {2}, {3}, {5}}):resize_image({2, 1}, case[1], {antialias = true})
+      assert_close(dt.tensor {{{{case[2]}, {case[3]}}}}, y, 1e-6, case[1])
+    end
   end)
 
   it("a batch norm keeps a small variance beside a large mean", function()
