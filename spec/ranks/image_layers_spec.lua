@@ -37,6 +37,7 @@ describe("a layer for images", function()
     for _, case in ipairs {
       {circular, {3, 5, 8, 6}}, {nn.MaxPool1d(3, {ceil_mode = true}), {3, 5}}, {nn.LPPool1d(1, 2), {3, 8}},
       {nn.AvgPool1d(2, {padding = 1, count_include_pad = false}), {1, 2.5, 5}}, {nn.AdaptiveAvgPool1d(2), {1.5, 4}},
+      {nn.MaxPool1d(3, 2, 1), {2, 5}}, {nn.Identity(), {1, 2, 3, 5}},
       {nn.AdaptiveMaxPool1d(1), {5}}, {nn.ConstantPad1d({1, -2}, 9), {9, 1, 2}}, {nn.ZeroPad1d(-1), {2, 3}},
       {nn.ReflectionPad1d {1, -3}, {2, 1}}, {nn.Upsample {scale_factor = 0.5, mode = "linear"}, {1.5, 4}},
       {nn.LocalResponseNorm(1, {alpha = 1, beta = 0.5, k = 0}), {1, 1, 1, 1}},
@@ -58,7 +59,7 @@ describe("a layer for images", function()
   it("refuses bad arguments under its own name", function()
     expect.failure(function() nn.Conv2d(3, 4, 3, {groups = 2}) end, "Conv2d: groups must be positive and divide")
     expect.failure(function() nn.Conv2d(3, 4, {3}) end, "Conv2d: kernel_size needs one number or a list of 2")
-    expect.failure(function() nn.MaxPool2d(3, 2) end, "MaxPool2d", "options go in a trailing table")
+    expect.failure(function() nn.ZeroPad2d {1, 2} end, "ZeroPad2d: padding needs one number or a list of 4")
     expect.failure(function() nn.BatchNorm2d(3)(dt.ones {2, 3, 4}) end, "BatchNorm2d: needs a tensor of 4 dims")
   end)
 end)

@@ -1,4 +1,4 @@
--- The layers that only apply an op: activations, dropouts and losses.
+-- The layers that only apply an op: activations, dropouts, pools and losses.
 --
 -- The op's settings become fields of the layer, and its tensors buffers. So `dt.nn.LeakyReLU(0.2)` and
 -- `dt.nn.LeakyReLU{negative_slope = 0.2}` both apply `dt.leaky_relu(x, self.negative_slope)`. An op's `training` is the
@@ -23,6 +23,7 @@ local OPS = {
   AlphaDropout = "alpha_dropout", Dropout1d = "dropout1d", Dropout2d = "dropout2d", Dropout3d = "dropout3d",
 
   CosineSimilarity = "cosine_similarity", PairwiseDistance = "pairwise_distance",
+  LocalResponseNorm = "local_response_norm", Unfold = "im2col", Fold = "fold",
 
   BCELoss = "binary_cross_entropy", BCEWithLogitsLoss = "binary_cross_entropy_with_logits", CTCLoss = "ctc_loss",
   CosineEmbeddingLoss = "cosine_embedding_loss", CrossEntropyLoss = "cross_entropy",
@@ -31,6 +32,15 @@ local OPS = {
   NLLLoss = "nll_loss", PoissonNLLLoss = "poisson_nll_loss", SmoothL1Loss = "smooth_l1_loss",
   SoftMarginLoss = "soft_margin_loss", TripletMarginLoss = "triplet_margin_loss",
 }
+
+for name, op in unordered {
+  MaxPool = "max_pool", AvgPool = "avg_pool", LPPool = "lp_pool", AdaptiveMaxPool = "adaptive_max_pool",
+  AdaptiveAvgPool = "adaptive_avg_pool",
+} do
+  for dims = 1, 3 do
+    OPS[name .. dims .. "d"] = op .. dims .. "d"
+  end
+end
 
 local function is_input(parameter)
   return parameter.is_operand and not parameter.optional
