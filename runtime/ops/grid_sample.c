@@ -127,6 +127,8 @@ static dt_status grid_sample(const dt_call *call, dt_tensor **result) {
     if ((uint64_t)in[2].scalar.integer > BICUBIC || (uint64_t)in[3].scalar.integer > REFLECTION) {
         return dt_invalid("the two modes must be 0, 1 or 2");
     }
+    const dt_mesh *mesh;
+    DT_TRY(dt_common_mesh(call, &mesh));
     DT_TRY(check(x, dt_input(call, 1)));
     s->taps = taps_of_mode[s->how];
     s->image = DO("flatten", dt_chain_widen(&c, in[0]), dt_whole(2));

@@ -130,7 +130,7 @@ static dt_tensor *view_parts(exchange *e, const dt_tensor *tensor, dt_ranges par
     dt_tensor *made = NULL;
     dt_tensor *view =
         dt_chain_adopt(c, spec ? dt_tensor_alias(tensor, spec, &made) : c->status, &made).tensor;
-    if (view && dt_tensor_piece(view)->numel > 0) {
+    if (spec && view && dt_tensor_piece(view)->numel > 0) {
         int own = spec->mesh ? piece_at(spec, e->dim, spec->mesh->home) : 0;
         view->offset += parts.of[own].lo * view->stride[e->dim];
     }

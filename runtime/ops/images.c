@@ -24,7 +24,7 @@ dt_status dt_per_dim(const dt_call *call, const char *name, int dims, const int6
         return dt_invalid("%s needs one number, or one for each of the %d image dims, but has %d",
                           name, dims, count);
     }
-    for (int d = 0; d < dims; d++) {
+    for (int d = 0; d < dims && d < DT_IMAGE_DIMS; d++) {
         values[d] = count == 0 ? fallback[d] : listed[count > 1 ? d : 0];
         if (values[d] < least || values[d] > INT32_MAX) { /* so that no product of two overflows */
             return dt_invalid("%s must be from %" PRId64 " to %d, not %" PRId64, name, least,
