@@ -209,6 +209,10 @@ bool dt_work_is_positional(const dt_work *work) {
     return work->run == run && ((const packed_call *)work->details)->op->positional;
 }
 
+bool dt_work_is_on_host(const dt_work *work) {
+    return work->run == run && ((const packed_call *)work->details)->op->on_host;
+}
+
 uint64_t dt_work_hash_attributes(const dt_work *work) {
     if (work->run != run) {
         return 0;

@@ -16,6 +16,9 @@ double dt_work_flops(const dt_work *work, const dt_piece *pieces);
 /* Whether those may differ between ranks whose pieces have the same shapes. */
 bool dt_work_is_positional(const dt_work *work);
 
+/* Whether it is a primitive whose row says `on_host`. */
+bool dt_work_is_on_host(const dt_work *work);
+
 /* A hash of the numbers and lists that a primitive's work was given; 0 for other work. */
 uint64_t dt_work_hash_attributes(const dt_work *work);
 

@@ -152,6 +152,7 @@ typedef struct dt_op {
     dt_status (*kernel)(dt_launch *launch);
     void (*fallback)(struct dt_chain *c, const dt_call *call, const dt_launch *launch,
                      dt_operand *results);
+    bool on_host; /* its kernel copies the pieces to the host, so no CUDA graph can hold it */
     dt_formula formula;
     dt_reduction reduction; /* of the reduced factors */
 

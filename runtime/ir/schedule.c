@@ -3,6 +3,7 @@
 
 #include "comm/comm.h"
 #include "dispatch/factory.h"
+#include "dispatch/launch.h"
 #include "ir/first_fit.h"
 #include "tensor/bucket.h"
 
@@ -283,7 +284,7 @@ static dt_status place_slots(dt_program *program, dt_device_kind device) {
 
 /* Its kernels and addresses are the same at every call. */
 static bool is_steady(const dt_program *program, const dt_task *task, const dt_device *device) {
-    bool steady = task->work.kind <= DT_WORK_COPY;
+    bool steady = task->work.kind <= DT_WORK_COPY && !dt_work_is_on_host(&task->work);
     for (int i = 0; steady && i < DT_WORK_TENSORS; i++) {
         const dt_slot *slot =
             task->work.tensors[i] ? (dt_slot *)task->work.tensors[i]->storage : NULL;

@@ -10,9 +10,18 @@ return {
     unique_consecutive = "a run may cross from one rank to the next",
     median = "it sorts the dim", nanmedian = "it sorts the dim",
     quantile = "it sorts the dim", nanquantile = "it sorts the dim",
+    ["linalg.cond"] = "an SVD needs the whole matrix",
+    ["linalg.norm"] = "an SVD needs the whole matrix",
+    ["linalg.norm.subgradients_at_zero"] = "an SVD needs the whole matrix",
+    ["linalg.matrix_norm"] = "an SVD needs the whole matrix",
+    ["linalg.matrix_rank"] = "an SVD needs the whole matrix",
+    ["linalg.pinv"] = "an SVD needs the whole matrix",
   },
 
   -- Several answers are right, so only the types of the results are compared. Another spec checks the values.
   not_unique = {
+    ["linalg.eigh"] = "the sign of each vector is free",
+    ["linalg.svd"] = "the sign of each pair of vectors is free",
+    svd = "the sign of each pair of vectors is free",
   },
 }

@@ -6,6 +6,7 @@ local unordered = require "dtlua.base.unordered"
 local arity = {}
 
 local originals = setmetatable({}, { __mode = "k" })
+local finders = setmetatable({}, { __mode = "k" })
 local no_more, select = checks.no_more, select
 
 -- One form for each number of parameters, since LuaJIT cannot compile a call that unpacks them.
@@ -39,6 +40,15 @@ function arity.wraps(wrapper, fn)
   return wrapper
 end
 
+---The same for a function that is loaded only when it is needed.
+---@param wrapper function
+---@param find fun(): function
+---@return function wrapper
+function arity.defers(wrapper, find)
+  finders[wrapper] = find
+  return wrapper
+end
+
 ---Makes the functions of a table refuse arguments past their last. Those that take `...` are left as they are.
 ---@generic T
 ---@param functions T
@@ -57,7 +67,7 @@ end
 ---@param fn function
 ---@return function original as it was before `enforce`
 function arity.original(fn)
-  return originals[fn] or fn
+  return originals[fn] or finders[fn] and finders[fn]() or fn
 end
 
 return arity

@@ -16,7 +16,9 @@ local unordered = require "dtlua.base.unordered"
 local values = require "dtlua.tensor.values"
 local C = require("dtlua.base.native").C
 
----@class dt.Ops: dt.TableOps, dt.OverloadedOps, dt.ComparisonOps, dt.WriteOps, dt.SplitOps, dt.EinsumOps, dt.IndexingOps
+---@class dt.Ops: dt.TableOps, dt.OverloadedOps, dt.ComparisonOps, dt.WriteOps, dt.SplitOps, dt.MatrixOps, dt.IndexingOps
+
+---@class dt.MatrixOps: dt.EinsumOps, dt.LinalgOps
 
 ---@class dt.IndexingOps: dt.LookupOps, dt.CountingOps, dt.QuantileOps, dt.SamplingOps
 
@@ -61,6 +63,7 @@ for _, family in ipairs {
   require "dtlua.ops.counting",
   require "dtlua.ops.quantiles",
   require "dtlua.ops.sampling",
+  require "dtlua.ops.linalg",
   require "dtlua.layout.layouts",
   require("dtlua.tensor.interop").methods,
   values,

@@ -163,6 +163,13 @@ function RULES.instance_norm(op, i, d)
   return not (op.attributes.use_input_stats and op.positions.running_mean) and samples(op, i, d) or nil
 end
 
+-- The matrices of a batch are apart, and so are the columns of a right side.
+function RULES.linalg(op, i, d)
+  local ndim = #op.shapes[i]
+  local is_apart = d < ndim - 2 or op.name == "check_matrices" or op.name == "substitute" and i == 1 and d == ndim - 1
+  return is_apart and broadcast(op, i, d) or nil
+end
+
 function RULES.matmul(op, i, d)
   local own, other = #op.shapes[i], #op.shapes[3 - i]
   local inner = i == 1 and own - 1 or math.max(own - 2, 0)
