@@ -11,6 +11,7 @@
 #include "autograd/leaves.h"
 #include "base/context.h"
 #include "base/hash.h"
+#include "comm/comm.h"
 #include "ir/program.h"
 #include "tensor/coherence.h"
 #include "tensor/identity.h"
@@ -143,16 +144,16 @@ static dt_status run_kernel(const dt_work *work) {
 }
 
 static dt_update read_rule(const dt_optimizer_step *step) {
-    return corrected(
-        (dt_update){step->rate, step->decay, step->beta1, step->beta2, .epsilon = step->epsilon},
-        step->count);
+    return corrected((dt_update){step->rate, step->decay, step->beta1, step->beta2,
+                                 .epsilon = step->epsilon, .penalty = step->penalty},
+                     step->count);
 }
 
 /* Ranks that step differently, say at different rates, or from different state, are told when they
  * next compare identities. It is 0 if nothing is known about a plain operand. */
 static uint64_t digest(const dt_optimizer_step *step, dt_tensor *const *given) {
-    const double numbers[] = {step->rate,  step->decay,   step->beta1,
-                              step->beta2, step->epsilon, step->count};
+    const double numbers[] = {step->rate,    step->decay,   step->beta1, step->beta2,
+                              step->epsilon, step->penalty, step->count};
     uint64_t hash = 1;
     for (int role = MASTER; role < ROLES; role++) {
         uint64_t identity = given[role] ? dt_tensor_identity(given[role]) : 1;
@@ -223,16 +224,38 @@ void dt_set_program_step(dt_program *program, int32_t index, const dt_optimizer_
     details->count = step->count;
 }
 
+dt_status dt_check_settings(const dt_mesh *mesh, const double *numbers, int32_t count) {
+    if (mesh->size == 1 || mesh->home < 0) {
+        return DT_OK;
+    }
+    uint64_t mine = dt_hash(numbers, (size_t)count * sizeof *numbers, 0);
+    uint64_t *all = malloc((size_t)mesh->size * sizeof *all);
+    if (!all) {
+        return dt_no_memory();
+    }
+    dt_status status = dt_comm_all_gather(mesh, "an optimizer's settings", &mine, sizeof mine, all);
+    for (int i = 0; status == DT_OK && i < mesh->size; i++) {
+        if (all[i] != mine) {
+            status =
+                dt_invalid("ranks disagree about the settings of an optimizer, such as its "
+                           "rate, or about its count of steps; give every rank the same numbers");
+        }
+    }
+    free(all);
+    return status;
+}
+
 /* ---- Clipping ---- */
 
 dt_status dt_check_clipping(const dt_mesh *group, const dt_handle *parameters, int32_t count,
-                            double max_norm) {
+                            double max_norm, double norm_type) {
     dt_tensor **leaves = (dt_tensor **)calloc((size_t)count + 1, sizeof(dt_tensor *));
     dt_status status = leaves ? DT_OK : dt_no_memory();
     for (int i = 0; leaves && status == DT_OK && i < count; i++) {
         status = dt_handle_get(parameters[i], &leaves[i]);
     }
-    status = status == DT_OK ? dt_compare_gradients(group, leaves, count, max_norm) : status;
+    status =
+        status == DT_OK ? dt_compare_gradients(group, leaves, count, max_norm, norm_type) : status;
     free((void *)leaves);
     return status;
 }

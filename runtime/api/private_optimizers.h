@@ -5,9 +5,9 @@
 #include "dtlua.h"
 
 /* One parameter's step. The numbers are those of dt_update. A handle of 0 stands for no tensor:
- * AdamW has both moments, SGD at most the first, and only a half type has a master. */
+ * Adam has both moments, SGD at most the first, and only a half type has a master. */
 typedef struct dt_optimizer_step {
-    double rate, decay, beta1, beta2, epsilon;
+    double rate, decay, beta1, beta2, epsilon, penalty;
     double count; /* of the parameter's updates, with this one, for Adam's corrections */
     dt_handle parameter, grad, first, second, master;
 
@@ -27,7 +27,10 @@ DT_API dt_status dt_optimize(const dt_optimizer_step *step);
 
 /* Fails unless the ranks agree on what they clip: see autograd/compare.h. */
 DT_API dt_status dt_check_clipping(const dt_mesh *group, const dt_handle *parameters, int32_t count,
-                                   double max_norm);
+                                   double max_norm, double norm_type);
+
+/* Fails unless the ranks of a mesh give the same numbers, which a replay is about to step with. */
+DT_API dt_status dt_check_settings(const dt_mesh *mesh, const double *numbers, int32_t count);
 
 /* Whether a tensor is a leaf whose gradients come from float16; or, for the handle 0, whether any
  * has ever been one. */

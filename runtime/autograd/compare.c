@@ -33,7 +33,8 @@ static dt_status add_leaf(row *mine, const dt_mesh *group, const dt_tensor *leaf
 
 static dt_status disagree(const row *mine, int column, int32_t a, int32_t b) {
     const char *how =
-        column == 0 ? "they gave different largest norms; give all ranks the same number"
+        column == 0
+            ? "they gave different largest norms or norm types; give all ranks the same numbers"
         : mine->meshes[column]
             ? "they have different gradients; every rank must make the same calls of backward and "
               "zero_grad, and assign the same tensors to grad"
@@ -74,7 +75,7 @@ static dt_status meet(const row *mine, const dt_mesh *group) {
 }
 
 dt_status dt_compare_gradients(const dt_mesh *group, dt_tensor *const *leaves, int count,
-                               double max_norm) {
+                               double max_norm, double norm_type) {
     if (group->size == 1 || group->home < 0) {
         return DT_OK;
     }
@@ -82,7 +83,7 @@ dt_status dt_compare_gradients(const dt_mesh *group, dt_tensor *const *leaves, i
                 (const dt_mesh **)calloc((size_t)count + 1, sizeof(dt_mesh *))};
     dt_status status = mine.words && mine.meshes ? DT_OK : dt_no_memory();
     if (mine.words && mine.meshes) {
-        mine.words[0] = dt_mix_scalar(0, dt_real(max_norm));
+        mine.words[0] = dt_mix_scalar(dt_mix_scalar(0, dt_real(max_norm)), dt_real(norm_type));
         for (int i = 0; status == DT_OK && i < count; i++) {
             status = add_leaf(&mine, group, leaves[i]);
         }

@@ -5,9 +5,9 @@
 
 #include "tensor/tensor.h"
 
-/* The ranks of `group` meet once. They fail unless all give the same `max_norm`, the ranks of each
+/* The ranks of `group` meet once. They fail unless all give the same two numbers, the ranks of each
  * leaf's mesh have the same gradient for it, and all have the same plain gradients. */
 dt_status dt_compare_gradients(const dt_mesh *group, dt_tensor *const *leaves, int count,
-                               double max_norm);
+                               double max_norm, double norm_type);
 
 #endif

@@ -67,7 +67,7 @@ typedef struct dt_pattern {
 
 /* One step of an optimizer, with g for the gradient and w for the weights.
  *   SGD:    g += decay * w;  with momentum, g = first = beta1 * first + g;  w -= rate * g
- *   AdamW:  w *= 1 - rate * decay;  first += (1 - beta1) * (g - first);
+ *   Adam:   g += penalty * w;  w *= 1 - rate * decay;  first += (1 - beta1) * (g - first);
  *           second += (1 - beta2) * (g * g - second);
  *           w -= rate * (first / correction1) / (sqrt(second / correction2) + epsilon) */
 typedef struct dt_update {
@@ -78,6 +78,7 @@ typedef struct dt_update {
     double epsilon;
     double correction1;
     double correction2;
+    double penalty;
 } dt_update;
 
 typedef struct dt_device {
@@ -177,7 +178,7 @@ typedef struct dt_device {
     dt_status (*generate)(const dt_array *out, const dt_piece *piece, const dt_pattern *pattern);
 
     /* Updates `weights` (float32 or float64) and the moments, which share its dtype, in place. It
-     * is AdamW if there is a `second`, and SGD has momentum if there is a `first`. `grad` is any
+     * is Adam if there is a `second`, and SGD has momentum if there is a `first`. `grad` is any
      * float. `rounded` is NULL, or a half type that gets the new weights. All are 1-D with a stride
      * of 1. */
     dt_status (*update)(const dt_update *rule, const dt_array *weights, const dt_array *grad,

@@ -7,7 +7,7 @@
 
 /* The numbers that are the same for every element. */
 typedef struct dt_update_factors {
-    double rate, decay, beta1, beta2, epsilon;
+    double rate, decay, beta1, beta2, epsilon, penalty;
     double shrink, gain1, gain2, corrected_rate, unbias;
 } dt_update_factors;
 
@@ -18,6 +18,7 @@ static inline dt_update_factors dt_update_factors_of(const dt_update *rule) {
     factors.beta1 = rule->beta1;
     factors.beta2 = rule->beta2;
     factors.epsilon = rule->epsilon;
+    factors.penalty = rule->penalty;
     factors.shrink = 1 - rule->rate * rule->decay;
     factors.gain1 = 1 - rule->beta1;
     factors.gain2 = 1 - rule->beta2;
@@ -26,8 +27,8 @@ static inline dt_update_factors dt_update_factors_of(const dt_update *rule) {
     return factors;
 }
 
-/* Each returns the new weight. T is the scalar type S, or a vector of it. SGD skips a decay of 0,
- * or else an infinite weight would become NaN. */
+/* Each returns the new weight. T is the scalar type S, or a vector of it. A decay or penalty of 0
+ * is skipped, or else an infinite weight would become NaN. */
 #define DT_UPDATE_FORMULAS(name, T, S)                                                             \
     DT_FORMULA T dt_sgd_##name(const dt_update_factors *f, T w, T g, T *velocity, bool momentum) { \
         if ((S)f->decay != 0) {                                                                    \
@@ -39,6 +40,9 @@ static inline dt_update_factors dt_update_factors_of(const dt_update *rule) {
         return w - (S)f->rate * g;                                                                 \
     }                                                                                              \
     DT_FORMULA T dt_adamw_##name(const dt_update_factors *f, T w, T g, T *first, T *second) {      \
+        if ((S)f->penalty != 0) {                                                                  \
+            g += (S)f->penalty * w;                                                                \
+        }                                                                                          \
         *first += (S)f->gain1 * (g - *first);                                                      \
         *second = (S)f->beta2 * *second + (S)f->gain2 * g * g;                                     \
         T size = dt_sqrt_##name(*second) * (S)f->unbias + (S)f->epsilon;                           \

@@ -224,7 +224,8 @@ static dt_scalar positive_value(dt_dtype dtype) {
 
 static void test_update(void) {
     for (int trial = 0; trial < trials(16); trial++) {
-        dt_update rule = {0.01, trial % 2 ? 0.1 : 0, 0.9, 0.95, 1e-8, 0.19, 0.0975};
+        dt_update rule = {0.01,   trial % 2 ? 0.1 : 0,     0.9, 0.95, 1e-8, 0.19,
+                          0.0975, trial % 4 == 1 ? 0.2 : 0};
         dt_dtype dtype = random_below(3) ? DT_FLOAT32 : DT_FLOAT64;
         shape of = {1, {1 + random_below(1500)}};
         dt_array weights = filled_array(dtype, of, DENSE, awkward_value);

@@ -2,6 +2,7 @@
 
 local dt = require "dtlua"
 local expect = require "spec.support.expect"
+local own_optimizers = require "spec.support.own_optimizers"
 local nn, SGD, AdamW, schedules = dt.nn, dt.optim.SGD, dt.optim.AdamW, dt.optim.schedules
 
 local file = assert(io.open("spec/fixtures/optimizers/recorded.json"))
@@ -56,7 +57,7 @@ local function start(case, dtype, lay_out)
       groups[g].params[i] = params[position]
     end
   end
-  return params, dt.optim[case.algorithm](groups or params, case.options)
+  return params, (own_optimizers[case.algorithm] or dt.optim[case.algorithm])(groups or params, case.options)
 end
 
 local function train(case, params, optimizer, lay_out, first, last)
@@ -65,7 +66,8 @@ local function train(case, params, optimizer, lay_out, first, last)
     for i, values in ipairs(recorded.grads[step]) do
       if values then params[i].grad = lay_out(dt.tensor(values, {dtype = params[i].dtype}), i) end
     end
-    if case.clip then assert.near(case.norms[step], dt.clip_grad_norm(params, case.clip):item(), 1e-5) end
+    local options = {norm_type = case.norm_type == "inf" and math.huge or case.norm_type}
+    if case.clip then assert.near(case.norms[step], dt.clip_grad_norm(params, case.clip, options):item(), 1e-5) end
     dt.scope(optimizer.step, optimizer)
   end
 end
@@ -86,7 +88,7 @@ describe("an optimizer", function()
   end)
 
   it("trains a half type through float32 master weights", function()
-    for _, case in ipairs {recorded.cases[2], recorded.cases[3]} do
+    for _, case in ipairs {recorded.cases[2], recorded.cases[3], recorded.cases[12]} do
       for _, lay_out in ipairs(LAYOUTS) do
         for _, dtype in ipairs {"bfloat16", "float16"} do
           local params, optimizer = start(case, dtype, lay_out)

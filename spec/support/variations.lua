@@ -53,6 +53,7 @@ local function trained(make_optimizer, between)
 end
 
 local function with_adam(options) return trained(function(model) return optim.AdamW(model, options) end) end
+local function with_muon(options) return trained(function(model) return optim.Muon({model.weight}, options) end) end
 local function with_sgd(options, between)
   return trained(function(model) return optim.SGD(model, options) end, between)
 end
@@ -345,6 +346,26 @@ local calls = {
     function(r) return with_adam {eps = 1 + r} end,
     function(r) return with_adam {weight_decay = r} end,
   },
+  ["dt.optim.Adam"] = {
+    function(r) return trained(function(model) return optim.Adam(model, {weight_decay = r}) end) end,
+  },
+  ["dt.optim.Muon"] = {
+    function(r) return with_muon {lr = 0.01 + r / 100} end,
+    function(r) return with_muon {momentum = r / 2} end,
+    function(r) return with_muon {nesterov = r == 1} end,
+    function(r) return with_muon {ns_steps = 1 + r} end,
+    function(r) return with_muon {ns_coefficients = {2 + r, -1.5, 0.5}} end,
+  },
+  ["dt.optim.define"] = {function(r)
+    return trained(optim.define {name = "Own", defaults = {lr = 1}, update = function(weight) weight:add_(r) end})
+  end},
+  ["optimizer:add_param_group"] = {function(r)
+    return trained(function(model)
+      local optimizer = optim.SGD({model.bias})
+      optimizer:add_param_group {params = {model.weight}, lr = 0.01 + r / 100}
+      return optimizer
+    end)
+  end},
   ["dt.optim.schedules.constant"] = {function(r)
     return with_sgd {lr = optim.schedules.constant(0.01, {warmup = 2 + r})}
   end},
@@ -362,7 +383,10 @@ local calls = {
       optimizer:load_state_dict(saved)
     end)
   end},
-  ["dt.clip_grad_norm"] = {function(r) return with_sgd({}, function(model) dt.clip_grad_norm(model, 1 + r) end) end},
+  ["dt.clip_grad_norm"] = {
+    function(r) return with_sgd({}, function(model) dt.clip_grad_norm(model, 1 + r) end) end,
+    function(r) return with_sgd({}, function(model) dt.clip_grad_norm(model, 1, {norm_type = 1 + r}) end) end,
+  },
 
   ["dt.data.loader"] = {
     function(r) return first_batch(dt.arange(r, r + 16), {}) end,

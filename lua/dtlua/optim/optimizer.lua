@@ -13,7 +13,7 @@ local state_dict = require "dtlua.optim.state_dict"
 local tracing = require "dtlua.capture.tracing"
 local C = require("dtlua.base.native").C
 
----Updates parameters from their gradients. `dt.optim.SGD` and `dt.optim.AdamW` make one.
+---Updates parameters from their gradients. The functions of `dt.optim` make one.
 ---@class dtlua.optim.Optimizer
 ---@field lr number|dtlua.optim.Schedule reads as the first group's next rate; assigning it sets every group's
 ---@field param_groups dtlua.optim.Settings[] each group's settings, which may be changed between steps
@@ -22,8 +22,10 @@ local Optimizer = {}
 
 ---@class dtlua.optim.Private
 ---@field algorithm dtlua.optim.Algorithm
+---@field defaults dtlua.optim.Settings of a group
 ---@field groups dtlua.optim.Settings[]
 ---@field members dtlua.optim.State[][] for each group
+---@field group_of table<dtlua.optim.Source, integer>
 ---@field step integer how many steps were taken, with those that were skipped
 ---@field skipped integer
 ---@field skipped_in_a_row integer
@@ -45,7 +47,8 @@ local request = ffi.new("dt_optimizer_step") --[[@as any]]
 local function check_settings(own, step)
   local rates = {}
   if #own.groups ~= #own.members then
-    errors.raise("step", "groups cannot be added to param_groups or removed from it; make a new optimizer")
+    errors.raise("step", "groups cannot be added to param_groups or removed from it; use add_param_group, or make a "
+      .. "new optimizer")
   end
   for g, group in ipairs(own.groups) do
     settings.check("step", own.algorithm, group)
@@ -54,9 +57,11 @@ local function check_settings(own, step)
   return rates
 end
 
-local function request_for(group, rate)
-  local betas = group.betas
-  request.rate, request.decay, request.epsilon = rate, group.weight_decay, group.eps or 0
+local function request_for(own, g, rates)
+  local group, is_penalty = own.groups[g], own.algorithm == settings.Adam
+  local betas, decay = group.betas, group.weight_decay
+  request.rate, request.epsilon = rates[g], group.eps or 0
+  request.decay, request.penalty = is_penalty and 0 or decay, is_penalty and decay or 0
   request.beta1, request.beta2 = betas and betas[1] or group.momentum, betas and betas[2] or 0
 end
 
@@ -64,40 +69,51 @@ end
 ---@param state dtlua.optim.State
 local function guard_state(own, g, state)
   local parameter, moments, tensors = state.fitted, own.algorithm.moments(own.groups[g]), {}
-  for _, name in ipairs(State.TENSORS) do
+  for _, name in ipairs(own.algorithm.tensors) do
     tensors[name] = state.tensors[name]
   end
   return function()
     local same = rawequal(state:parameter(), parameter) and own.algorithm.moments(own.groups[g]) == moments
-    for _, name in ipairs(State.TENSORS) do
+    for _, name in ipairs(own.algorithm.tensors) do
       same = same and rawequal(tensors[name], state.tensors[name])
     end
     return same
   end
 end
 
+---A program that steps or clears the parameters does not know those that are added later.
+local function guard_groups(own)
+  local count = #own.members
+  table.insert(tracing.notes.guards, function() return #own.members == count end)
+end
+
+local function set_fused_steps(own, updated, rates, ahead, program, first)
+  for i, entry in ipairs(updated) do
+    request_for(own, entry.g, rates)
+    request.count = entry.state.step + 1 + ahead[i]
+    C.dt_set_program_step(program, first + i - 1, request)
+  end
+end
+
 ---Has each replay of the program being captured read this step's numbers anew, and count the step.
 ---@param own dtlua.optim.Private
 ---@param notes dtlua.Notes
----@param updated {g: integer, state: dtlua.optim.State}[]
+---@param updated dtlua.optim.Update[]
 ---@param overflowed any from overflow.check
 local function repeat_in_replays(own, notes, updated, overflowed)
-  local first, steps_ahead, ahead = notes.updates, notes.steps[own] or 0, {}
-  notes.updates, notes.steps[own] = first + #updated, steps_ahead + 1
+  local first, steps_ahead, ahead, rule = notes.updates, notes.steps[own] or 0, {}, own.algorithm.rule
+  local set_numbers = rule and rule.set_inputs or set_fused_steps
+  notes.updates, notes.steps[own] = first + (rule and 0 or #updated), steps_ahead + 1
   for i, entry in ipairs(updated) do
     ahead[i] = notes.steps[entry.state] or 0
     notes.steps[entry.state] = ahead[i] + 1
     table.insert(notes.guards, guard_state(own, entry.g, entry.state))
   end
+  guard_groups(own)
   table.insert(notes.guards, function() return overflow.is_possible(own) == (overflowed ~= nil) end)
   table.insert(notes.before, function(program)
     overflow.check_progress(own)
-    local rates = check_settings(own, own.step + steps_ahead)
-    for i, entry in ipairs(updated) do
-      request_for(own.groups[entry.g], rates[entry.g])
-      request.count = entry.state.step + 1 + ahead[i]
-      C.dt_set_program_step(program, first + i - 1, request)
-    end
+    set_numbers(own, updated, check_settings(own, own.step + steps_ahead), ahead, program, first)
   end)
   table.insert(notes.after, function()
     local skipped = overflow.count(own, overflowed)
@@ -108,19 +124,26 @@ local function repeat_in_replays(own, notes, updated, overflowed)
   end)
 end
 
----Updates the parameters that have a gradient. If float16 has overflowed, all ranks skip the step.
-function Optimizer:step()
-  local own, notes, updated = private("step", self), tracing.notes, {}
-  local rates = check_settings(own, own.step)
-  local overflowed = overflow.check(own)
+---@return dtlua.optim.Update[] updated only for a program
+local function fused_step(own, rates, overflowed)
+  local updated = {}
   for g, group in ipairs(own.groups) do
-    request_for(group, rates[g])
+    request_for(own, g, rates)
     for _, state in ipairs(own.members[g]) do
-      if state:update("step", request, own.algorithm.moments(group), overflowed) and notes then
+      if state:update("step", request, own.algorithm.moments(group), overflowed) and tracing.notes then
         table.insert(updated, {g = g, state = state})
       end
     end
   end
+  return updated
+end
+
+---Updates the parameters that have a gradient. If float16 has overflowed, all ranks skip the step.
+function Optimizer:step()
+  local own, notes = private("step", self), tracing.notes
+  local rates = check_settings(own, own.step)
+  local overflowed, total = overflow.check(own)
+  local updated = (own.algorithm.rule and own.algorithm.rule.step or fused_step)(own, rates, overflowed, total)
   own.step = own.step + 1
   overflow.count(own, overflowed)
   if notes then return repeat_in_replays(own, notes, updated, overflowed) end
@@ -130,12 +153,51 @@ end
 ---Sets each parameter's gradient to nil.
 function Optimizer:zero_grad()
   local own = private("zero_grad", self)
+  if tracing.notes then guard_groups(own) end
   for _, states in ipairs(own.members) do
     for _, state in ipairs(states) do
       local parameter = state:parameter()
       if parameter then parameter.grad = nil end
     end
   end
+end
+
+local function check_group(op, own, given)
+  if not (checks.is_plain_table(given) and given.params) then
+    errors.raise(op, "group %d must be a table such as {params = list, lr = 0.1}", #own.members + 1)
+  end
+  return checks.options(op, given, {"params", unpack(own.algorithm.names)})
+end
+
+---Checks everything before it adds anything.
+---@param own dtlua.optim.Private
+local function add_group(op, own, given)
+  local g, group_of, members = #own.members + 1, own.group_of, {}
+  local group, sources = settings.merge(op, own.algorithm, own.defaults, given), parameters.read(op, given.params)
+  for _, source in ipairs(sources) do
+    if group_of[source] then
+      errors.raise(op, "groups %d and %d share a parameter; a tied one goes in only one", group_of[source], g)
+    end
+  end
+  for i, source in ipairs(sources) do
+    group_of[source], members[i] = g, State.new(source, own.algorithm)
+  end
+  own.groups[g], own.members[g] = group, members
+end
+
+---Adds parameters, which start without state. Settings that the group leaves out are those that the optimizer was
+---made with.
+---@param group {params: any, [string]: any}
+function Optimizer:add_param_group(group)
+  local own = private("add_param_group", self)
+  tracing.refuse("add_param_group", "add parameters to an optimizer")
+  for g, states in ipairs(own.members) do
+    for _, state in ipairs(states) do
+      state:parameter() -- a tensor may have joined a module since, and is then known by its slot
+      own.group_of[state.source] = g
+    end
+  end
+  add_group("add_param_group", own, check_group("add_param_group", own, group))
 end
 
 ---The settings, and each parameter's state in order: the tensors themselves, not copies.
@@ -154,7 +216,8 @@ end
 
 arity.enforce(Optimizer)
 
-local FIELDS = {"lr", "param_groups", "skipped_steps", "step", "zero_grad", "state_dict", "load_state_dict"}
+local FIELDS = {"lr", "param_groups", "skipped_steps", "step", "zero_grad", "add_param_group", "state_dict",
+  "load_state_dict"}
 
 ---@param own dtlua.optim.Private
 local function publish(own)
@@ -174,24 +237,12 @@ local function publish(own)
           errors.suggest(key, FIELDS))
       end
       tracing.refuse(name, "set lr")
-      settings.check_one(name, "lr", value)
+      settings.check_one(name, own.algorithm, "lr", value)
       for _, group in ipairs(own.groups) do
         group.lr = value
       end
     end,
   })
-end
-
-local function read_groups(op, algorithm, given)
-  if not (checks.is_plain_table(given) and checks.is_plain_table(given[1])) then return {{params = given}} end
-  local keys = {"params", unpack(algorithm.names)}
-  for g = 1, checks.list(op, "the groups", given) do
-    if not (checks.is_plain_table(given[g]) and given[g].params) then
-      errors.raise(op, "group %d must be a table such as {params = list, lr = 0.1}", g)
-    end
-    checks.options(op, given[g], keys)
-  end
-  return given
 end
 
 ---@param algorithm dtlua.optim.Algorithm
@@ -202,17 +253,14 @@ return function(algorithm, params, opts)
   local op = algorithm.name
   tracing.refuse(op, "make an optimizer")
   local defaults = settings.merge(op, algorithm, algorithm.defaults, checks.options(op, opts, algorithm.names))
-  local own = {algorithm = algorithm, groups = {}, members = {}, step = 0, skipped = 0, skipped_in_a_row = 0}
-  local group_of = {}
-  for g, group in ipairs(read_groups(op, algorithm, params)) do
-    own.groups[g], own.members[g] = settings.merge(op, algorithm, defaults, group), {}
-    for i, source in ipairs(parameters.read(op, group.params)) do
-      if group_of[source] then
-        errors.raise(op, "groups %d and %d share a parameter; a tied one goes in only one", group_of[source], g)
-      end
-      group_of[source], own.members[g][i] = g, State.new(source)
-    end
+  local own = {
+    algorithm = algorithm, defaults = defaults, groups = {}, members = {}, group_of = {}, step = 0, skipped = 0,
+    skipped_in_a_row = 0,
+  }
+  local has_groups = checks.is_plain_table(params) and checks.is_plain_table(params[1])
+  for g = 1, has_groups and checks.list(op, "the groups", params) or 1 do
+    add_group(op, own, has_groups and check_group(op, own, params[g]) or {params = params})
   end
-  if not next(group_of) then errors.raise(op, "got no parameters") end
+  if not next(own.group_of) then errors.raise(op, "got no parameters") end
   return publish(own)
 end

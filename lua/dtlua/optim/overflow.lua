@@ -52,16 +52,17 @@ local function check_gradients(own, overflowed)
   local sum = sum_gradients(ELEMENTS, sources)
   if sum.mesh and not sum.mesh:coordinate() then own.misses_skips = true end
   handles.call(OP, C.dt_check_overflow, handles.of(OP, sum), overflowed)
+  return own.algorithm.rule and sum
 end
 
 ---Takes at most one small collective and one wait for the device, and neither without float16.
 ---@param own dtlua.optim.Private
 ---@return any overflowed an int32_t[1], which each replay sets anew; nil without float16
+---@return dt.Tensor? total the sum that decides it, for a step that is written in ops
 function overflow.check(own)
   if not overflow.is_possible(own) then return nil end
   local overflowed = ffi.new("int32_t[1]")
-  dt.scope(dt.no_grad, check_gradients, own, overflowed)
-  return overflowed
+  return overflowed, dt.scope(dt.no_grad, check_gradients, own, overflowed)
 end
 
 ---Counts a step that has run.

@@ -62,6 +62,17 @@ function parameters.current(source)
   return source.tensor
 end
 
+---Where a tensor lies, but replicated where it is Partial.
+---@param tensor dt.Tensor
+---@return {mesh: dt.Mesh?, placements: dt.Placement[]?, device: string}
+function parameters.whole_layout(tensor)
+  local placements = tensor.placements
+  for axis, placement in ipairs(placements or {}) do
+    placements[axis] = placement.dim and placement or dt.Replicate()
+  end
+  return {mesh = tensor.mesh, placements = placements, device = tensor.device}
+end
+
 local comparison = ffi.new("int32_t[1]")
 
 ---A parameter's gradient under a new handle, which the caller frees. Reading `grad` would instead hold the

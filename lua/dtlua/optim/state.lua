@@ -12,6 +12,7 @@ local C = require("dtlua.base.native").C
 
 ---@class dtlua.optim.State
 ---@field source dtlua.optim.Source
+---@field algorithm dtlua.optim.Algorithm
 ---@field step integer how many updates the parameter has had
 ---@field tensors table<string, dt.Tensor> the moments and the master weights, by their names in a state_dict
 ---@field fitted dt.Tensor? the tensor whose layout and dtype they were made for
@@ -21,16 +22,16 @@ local C = require("dtlua.base.native").C
 local State = {}
 State.__index = State
 
----In a fixed order, since moving them communicates.
-State.TENSORS = {"momentum_buffer", "exp_avg", "exp_avg_sq", "master"}
-
 local HALF = {float16 = true, bfloat16 = true}
 
 ---@param source dtlua.optim.Source
+---@param algorithm dtlua.optim.Algorithm
 ---@return dtlua.optim.State
-function State.new(source)
+function State.new(source, algorithm)
   if dt.is_tensor(source) then dt.keep(source --[[@as dt.Tensor]]) end
-  return setmetatable({source = source, step = 0, tensors = {}, version = -1, uncounted = ffi.new("int32_t[1]")}, State)
+  return setmetatable({
+    source = source, algorithm = algorithm, step = 0, tensors = {}, version = -1, uncounted = ffi.new("int32_t[1]"),
+  }, State)
 end
 
 ---The parameter's tensor now.
@@ -46,18 +47,54 @@ local function state_dtype(parameter)
   return parameter.dtype == "float64" and "float64" or "float32"
 end
 
+local function make_initial(algorithm, name, parameter)
+  local value = algorithm.initial[name](parameter:detach():to(state_dtype(parameter)))
+  if not dt.is_tensor(value) or value.mesh and value.mesh ~= parameter.mesh then
+    errors.raise(algorithm.name, "the function for state.%s must give a tensor, plain or on the weight's mesh", name)
+  end
+  local layout = parameters.whole_layout(value)
+  layout.mesh, layout.device = parameter.mesh, parameter.device
+  return conform.to_layout(value:clone(), layout)
+end
+
+---A new tensor with the first value of one of a parameter's.
+---@param name string
+---@param parameter dt.Tensor
+---@return dt.Tensor
+function State:blank(name, parameter)
+  if (self.algorithm.initial or {})[name] then
+    return dt.scope(dt.no_grad, make_initial, self.algorithm, name, parameter)
+  end
+  return dt.zeros_like(parameter, {dtype = state_dtype(parameter)})
+end
+
+---The shape, layout and dtype that one of a parameter's tensors needs.
+---@param name string
+---@param parameter dt.Tensor
+---@return table like a tensor, or a table with those fields
+function State:needed(name, parameter)
+  if (self.algorithm.initial or {})[name] then
+    return rawequal(self.fitted, parameter) and self.tensors[name] or self:blank(name, parameter)
+  end
+  return {
+    shape = parameter.shape, mesh = parameter.mesh, placements = parameter.placements, device = parameter.device,
+    dtype = state_dtype(parameter),
+  }
+end
+
 ---Follows a parameter that was sharded, cast, moved or replaced.
 ---@param op string
 function State:refit(op, parameter)
   local tensors = self.tensors
   if not HALF[parameter.dtype] then tensors.master = nil end
-  for _, name in ipairs(State.TENSORS) do
+  for _, name in ipairs(self.algorithm.tensors) do
     local tensor = tensors[name]
-    if tensor and not conform.same_shape(tensor, parameter) then
+    local needed = tensor and self:needed(name, parameter)
+    if tensor and not conform.same_shape(tensor, needed) then
       errors.raise(op, "a parameter of shape [%s] was replaced by one of shape [%s]; make a new optimizer",
-        table.concat(tensor.shape, ", "), table.concat(parameter.shape, ", "))
+        table.concat(tensor.shape, ", "), table.concat(needed.shape, ", "))
     end
-    tensors[name] = tensor and dt.keep(conform.to_layout(tensor, parameter):to(state_dtype(parameter)))
+    tensors[name] = tensor and dt.keep(conform.to_layout(tensor, needed):to(needed.dtype))
   end
   self.fitted, self.version = parameter, -1
   self.needs_master = HALF[parameter.dtype]
@@ -69,7 +106,7 @@ end
 function State:get(name)
   if not self.tensors[name] then
     local parameter = self.fitted --[[@as dt.Tensor]]
-    local tensor = dt.keep(dt.zeros_like(parameter, {dtype = state_dtype(parameter)}))
+    local tensor = dt.keep(self:blank(name, parameter))
     if name == "master" then dt.no_grad(tensor.copy_, tensor, parameter) end
     self.tensors[name] = tensor
   end
@@ -99,7 +136,7 @@ function State:advance(skipped)
   if skipped then self.uncounted[0] = 0 end
 end
 
----Updates the parameter, if it has a gradient.
+---Updates the parameter with the fused kernel, if it has a gradient.
 ---@param op string
 ---@param request any a dt_optimizer_step that holds the group's numbers
 ---@param moments string[]

@@ -1,6 +1,5 @@
 -- Reading and loading an optimizer's settings and state.
 
-local State = require "dtlua.optim.state"
 local checks = require "dtlua.base.checks"
 local conform = require "dtlua.nn.conform"
 local dt = require "dtlua.core"
@@ -15,6 +14,10 @@ local OP = "load_state_dict"
 ---The parameter that an entry of `state` was collected for, by which a checkpoint checks their order.
 ---@type table<table, dt.Tensor>
 state_dict.parameter_of = setmetatable({}, {__mode = "kv"})
+
+---The state that an entry was collected from, which knows the tensors that it may have.
+---@type table<table, dtlua.optim.State>
+state_dict.state_of = setmetatable({}, {__mode = "kv"})
 
 ---The dtype that an entry's parameter had when it was saved, if that is known.
 ---@type table<table, dt.Dtype>
@@ -32,13 +35,6 @@ function state_dict.is_half(dtype)
   return dtype == "bfloat16" or dtype == "float16"
 end
 
----A new tensor that can be one of a parameter's entry.
----@param parameter dt.Tensor
----@return dt.Tensor
-function state_dict.blank(parameter)
-  return dt.zeros_like(parameter, {dtype = parameter.dtype == "float64" and "float64" or "float32"})
-end
-
 ---@class dtlua.optim.StateDict
 ---@field algorithm string
 ---@field step integer
@@ -50,10 +46,11 @@ local function collect_one(state, moments)
   -- A fresh optimizer lists every tensor that it will have, so that a checkpoint can fill them in place.
   if parameter.requires_grad or next(state.tensors) then state:prepare("state_dict", parameter, moments) end
   local entry = {step = state.step}
-  for _, name in ipairs(State.TENSORS) do
+  for _, name in ipairs(state.algorithm.tensors) do
     entry[name] = state.tensors[name]
   end
   state_dict.parameter_of[entry], state_dict.dtype_of[entry] = parameter, parameter.dtype
+  state_dict.state_of[entry] = state
   return entry
 end
 
@@ -83,11 +80,9 @@ local function check_step(what, step)
   if checks.integer(OP, what, step) < 0 then errors.raise(OP, "%s cannot be negative, got %d", what, step) end
 end
 
-local ENTRY_KEYS = {"step", unpack(State.TENSORS)}
-
 ---State is float32 unless its parameter is float64.
-local function overflows(value, parameter)
-  if value.dtype ~= "float64" or parameter.dtype == "float64" or value.mesh and not value.mesh:coordinate() then
+local function overflows(value, needed)
+  if value.dtype ~= "float64" or needed.dtype == "float64" or value.mesh and not value.mesh:coordinate() then
     return false
   end
   return dt.scope(dt.no_grad, function()
@@ -97,24 +92,29 @@ end
 
 local function check_entry(position, entry, state, moments)
   local what = ("state[%d]"):format(position)
-  checks.options(OP, checks.typed(OP, what, entry, "table"), ENTRY_KEYS)
+  checks.options(OP, checks.typed(OP, what, entry, "table"), {"step", unpack(state.algorithm.tensors)})
   local parameter = state:parameter(true)
   local outside = parameter.mesh and not parameter.mesh:coordinate()
   if not (outside and entry.step == nil) then check_step(what .. ".step", entry.step) end
-  for _, name in ipairs(State.TENSORS) do
+  for _, name in ipairs(state.algorithm.tensors) do
     local value = entry[name]
     if type(value) ~= "nil" and not dt.is_tensor(value) then
       errors.raise(OP, "%s.%s must be a tensor, got %s", what, name, checks.describe(value))
-    elseif value and not conform.same_shape(value, parameter) then
-      errors.raise(OP, "%s.%s has shape [%s], but its parameter has shape [%s]; parameters are matched by their "
-        .. "order", what, name, table.concat(value.shape, ", "), table.concat(parameter.shape, ", "))
-    elseif value and overflows(value, parameter) then
+    end
+    local needed = value and state:needed(name, parameter)
+    if value and not conform.same_shape(value, needed) then
+      errors.raise(OP, "%s.%s has shape [%s], but its parameter %s shape [%s]; parameters are matched by their "
+        .. "order", what, name, table.concat(value.shape, ", "), dt.is_tensor(needed) and "needs" or "has",
+        table.concat(needed.shape, ", "))
+    elseif value and overflows(value, needed) then
       errors.raise(OP, "%s.%s has a value that does not fit float32; keep its parameter in float64", what, name)
     end
   end
   -- Adam's corrections assume that its moments have seen every step.
-  if #moments == 2 and (entry.step or 0) > 0 and not (entry[moments[1]] and entry[moments[2]]) then
-    errors.raise(OP, "%s has had steps, so it needs %s and %s", what, moments[1], moments[2])
+  for _, name in ipairs((entry.step or 0) > 0 and moments or {}) do
+    if not entry[name] then
+      errors.raise(OP, "%s has had steps, so it needs %s", what, table.concat(moments, " and "))
+    end
   end
 end
 
@@ -136,12 +136,12 @@ local function load_entry(entry, state)
   if entry.master then undo_rounding(entry, parameter) end
   state:refit(OP, parameter)
   state.step = entry.step or state.step
-  for _, name in ipairs(State.TENSORS) do
+  for _, name in ipairs(state.algorithm.tensors) do
     local value = entry[name]
     if not value or (name == "master" and not state.needs_master) then
       state.tensors[name] = nil
     elseif not rawequal(value, state.tensors[name]) then
-      state:get(name):copy_(conform.to_layout(value, parameter))
+      state:get(name):copy_(conform.to_layout(value, state:get(name)))
     end
   end
 end

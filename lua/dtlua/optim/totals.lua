@@ -1,4 +1,4 @@
--- A sum over the elements of gradients in any layouts, on any meshes.
+-- A sum, or a maximum, over the elements of gradients in any layouts, on any meshes.
 --
 -- For each mesh, a rank sums the elements that it answers for. One small collective joins those sums. No value is
 -- read on the host.
@@ -7,7 +7,7 @@ local dt = require "dtlua.core"
 local meshes = require "dtlua.layout.mesh"
 local parameters = require "dtlua.optim.parameters"
 
-local REPLICATE, SUM = dt.Replicate(), dt.Partial("sum")
+local REPLICATE = dt.Replicate()
 local PLAIN = {} -- in place of a mesh
 
 ---The gradients on one mesh.
@@ -64,7 +64,12 @@ local function answers_for(grad, coordinate, summed)
 end
 
 local function add_piece(total, term, grad)
-  term:add_(total.sum(grad:to_local():to(term.dtype)):to(term.device))
+  local piece = grad:to_local():to(term.dtype)
+  if total.reduction == "max" then
+    if piece:numel() > 0 then term:copy_(term:maximum(total.sum(piece):to(term.device))) end
+  else
+    term:add_(total.sum(piece):to(term.device))
+  end
 end
 
 ---This rank's term of a bucket's sum.
@@ -84,7 +89,7 @@ local function sum_on_one_mesh(total, bucket, dtype)
   local term = local_sum(total, bucket, bucket.cut, dtype, mesh and mesh.device or (bucket.grads[1] or {}).device)
   if not mesh then return term end
   for axis = 1, mesh.ndim do
-    placements[axis] = bucket.cut[axis] and SUM or REPLICATE
+    placements[axis] = bucket.cut[axis] and dt.Partial(total.reduction or "sum") or REPLICATE
   end
   return dt.from_local(term, mesh, placements, {shape = {}, run_check = false})
 end
@@ -132,7 +137,7 @@ local function sum_across_meshes(total, buckets, dtype)
     if not total.every_copy then
       all = all:index_select(0, dt.tensor(picks, {dtype = "int64", device = group.device}))
     end
-    sum = all:sum()
+    sum = dt[total.reduction or "sum"](all)
   end
   -- Ranks that count different copies of a sub-mesh must come to the same sum, so from_local compares those.
   local options = {shape = {}}
@@ -143,6 +148,7 @@ end
 ---@class dtlua.optim.Total
 ---@field op string
 ---@field sum fun(piece: dt.Tensor): dt.Tensor what a piece adds
+---@field reduction "max"? in place of adding, for terms that are not negative
 ---@field compare fun(group: dt.Mesh)? is called with the ranks whose sums are about to be joined
 ---@field every_copy boolean? whether all copies of a sub-mesh or a plain gradient count, so that all ranks agree
 

@@ -3,7 +3,6 @@
 -- Which tensors an optimizer keeps depends on what is frozen and on the precision, so the checkpoint's keys need not
 -- be those that the optimizer lists. Each leaf is pointed to the key that it should be filled from, if there is one.
 
-local State = require "dtlua.optim.state"
 local owners = require "dtlua.io.checkpoint.owners"
 local state_dict = require "dtlua.optim.state_dict"
 local text = require "dtlua.io.checkpoint.text"
@@ -45,7 +44,7 @@ end
 ---@param weights dtlua.checkpoint.Entry? the parameter in the checkpoint
 local function find_tensors(fit, entry, saved_key, weights)
   local found, has_any = {}, false
-  for _, name in ipairs(State.TENSORS) do
+  for _, name in ipairs(state_dict.state_of[entry].algorithm.tensors) do
     found[name] = fit.saved[join(saved_key, name)] and join(saved_key, name)
     has_any = has_any or found[name] ~= nil
   end
@@ -56,20 +55,20 @@ end
 
 ---@param fit dtlua.checkpoint.Fit
 local function fit_entry(fit, entry, key, saved_key)
-  local parameter = state_dict.parameter_of[entry]
+  local parameter, state = state_dict.parameter_of[entry], state_dict.state_of[entry]
   local weights = fit.saved[fit.keys[parameter]]
   local found = find_tensors(fit, entry, saved_key, weights)
   fit.sources[join(key, "step")] = join(saved_key, "step")
-  for _, name in ipairs(State.TENSORS) do
+  for _, name in ipairs(state.algorithm.tensors) do
     if entry[name] then
       fit.sources[join(key, name)] = found[name] or false
     elseif found[name] then
-      entry[name] = state_dict.blank(parameter)
+      entry[name] = state:blank(name, parameter)
       table.insert(fit.added, { key = found[name], tensor = entry[name] })
     end
   end
   table.insert(fit.changes, function()
-    for _, name in ipairs(State.TENSORS) do
+    for _, name in ipairs(state.algorithm.tensors) do
       entry[name] = found[name] and entry[name]
     end
     state_dict.dtype_of[entry] = weights and weights.dtype
@@ -83,10 +82,10 @@ local function start_afresh(fit, entry, key)
     fit.sources[join(key, field)] = false
   end
   table.insert(fit.changes, function()
-    entry.step = 0
-    for _, name in ipairs(State.TENSORS) do
-      entry[name] = nil
+    for field in unordered(entry) do
+      entry[field] = nil
     end
+    entry.step = 0
   end)
 end
 
@@ -101,7 +100,7 @@ local function fit_entries(fit, list_key, entries, tensors)
     fit.sources[join(key, "parameter")] = saved_key and join(saved_key, "parameter") or false
     if not saved_key then
       start_afresh(fit, entry, key)
-    elseif fit.saved[join(saved_key, "step")] and state_dict.parameter_of[entry] then
+    elseif fit.saved[join(saved_key, "step")] and state_dict.parameter_of[entry] and state_dict.state_of[entry] then
       fit_entry(fit, entry, key, saved_key)
     end
   end
