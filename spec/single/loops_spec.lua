@@ -1,5 +1,6 @@
 -- That the library's walks over tables miss nothing, though LuaJIT miscompiles the usual ways to write them.
 
+local dt = require "dtlua"
 local flatten = require "dtlua.io.checkpoint.flatten"
 local job = require "spec.support.job"
 
@@ -54,5 +55,15 @@ describe("a walk over a table #cpu", function()
   it("is never written with next or pairs in the library", function()
     local found = job.shell([[grep -rnE ' in (next|pairs)\b' lua/dtlua]], {cwd = job.root})
     assert.same({"", 1}, {found.stdout, found.status})
+  end)
+end)
+
+describe("a compiled loop", function()
+  it("keeps apart the values that two C calls give through one buffer", function()
+    local scalar, matrix, wrong = dt.ones {}, dt.ones {1, 1}, 0
+    for _ = 1, 300 do
+      wrong = wrong + scalar.ndim * matrix.ndim
+    end
+    assert.equal(0, wrong)
   end)
 end)

@@ -5,6 +5,12 @@ local errors = require "dtlua.base.errors"
 
 local VERSION = "0.1.0"
 
+-- On x86, LuaJIT may fuse a read of C memory into the instruction that uses the value, even if a C call between the
+-- two writes to that memory. In `a.ndim * b.ndim`, both factors would then be b's.
+if jit.arch == "x64" or jit.arch == "x86" then
+  require("jit.opt").start "-fuse"
+end
+
 ---@return string
 local function find_library()
   local chosen = os.getenv("DTLUA_LIBRARY")
