@@ -16,7 +16,7 @@ local strict = require "dtlua.base.strict"
 local target = require "dtlua.tensor.target"
 local tracing = require "dtlua.capture.tracing"
 
----@class dt.Core: dt.Factories, dt.Ops, dt.LayoutOps, dt.ValueOps, dt.GradientOps, dt.InteropOps
+---@class dt.Core: dt.Factories, dt.MatrixFactories, dt.Ops, dt.LayoutOps, dt.ValueOps, dt.GradientOps, dt.InteropOps
 ---@field version string such as "0.1.0"
 ---@field [string] any the namespaces of ops, such as `linalg`
 local dt = {
@@ -45,10 +45,16 @@ local dt = {
   print = require("dtlua.tensor.printing").print,
 }
 
-local groups = { require "dtlua.tensor", require "dtlua.tensor.factories", require("dtlua.ops").namespaces }
+local methods_only = require("dtlua.ops.casts").methods
+local groups = {
+  require "dtlua.tensor",
+  require "dtlua.tensor.factories",
+  require("dtlua.ops.creation").factories,
+  require("dtlua.ops").namespaces,
+}
 for _, group in ipairs(groups) do
   for name, fn in unordered(group) do
-    dt[name] = fn
+    dt[name] = not methods_only[name] and fn or nil
   end
 end
 

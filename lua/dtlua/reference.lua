@@ -66,7 +66,7 @@ for family, text in unordered(annotate.files()) do
   local path = ("%sops/annotations/%s.lua"):format(folder, family)
   files[path], annotation_paths[#annotation_paths + 1] = split_lines(text), path
   for number, line in ipairs(files[path]) do
-    local name = line:match "^function ([%w_.]+)"
+    local name = line:match "^function ([%w_.]+)" or line:match '^ops%["(%w+)"%]'
     if name then annotated[name:gsub("^ops%.", "")] = { source = "@" .. path, linedefined = number } end
   end
 end
@@ -330,6 +330,12 @@ local function add_class(entries, name, receiver, file)
     if is_public(field) then
       add_detail(entry.details, { name = receiver .. "." .. field.name, type = field.type, text = field.text }, 1)
     end
+  end
+  for _, field in ipairs(name == "dt.Tensor" and classes["dt.CastMethods"].field or {}) do
+    local block = block_of_field(field)
+    table.remove(block.param, 1)
+    local method = entry_of("x:" .. field.name, block, "")
+    method.section, method.value, entries[#entries + 1] = section, tensor_methods[field.name], method
   end
   entry.members = name == "dt.Tensor" and sorted_keys(tensor_methods)
     or add_methods(entries, section, receiver, folder .. file, class.variable)

@@ -109,7 +109,7 @@ static dt_status place(dt_tensor *input, dt_tensor *out, int dim, int64_t at) {
     return status;
 }
 
-static dt_status cat(const dt_call *call, dt_tensor **result) {
+static dt_status join(const dt_call *call, dt_tensor **result) {
     const dt_mesh *mesh;
     int dim;
     dt_spec draft;
@@ -137,6 +137,39 @@ static dt_status cat(const dt_call *call, dt_tensor **result) {
     return dt_tensor_yield(status, out, result);
 }
 
+static bool is_empty_vector(const dt_spec *spec) {
+    return spec->ndim == 1 && spec->shape[0] == 0;
+}
+
+/* As in PyTorch, a tensor of shape [0] joins those of any shape, so that a cache can start as one.
+ */
+static dt_status cat(const dt_call *call, dt_tensor **result) {
+    const dt_spec *model = NULL;
+    bool has_empty = false;
+    for (int i = FIRST; i < call->count; i++) {
+        has_empty |= is_empty_vector(dt_input(call, i));
+        model = dt_input(call, i)->ndim > 1 ? dt_input(call, i) : model;
+    }
+    if (!has_empty || !model) {
+        return join(call, result);
+    }
+    int dim;
+    DT_TRY(dt_check_dim(dt_integer_of(call, "dim"), model->ndim, &dim));
+    dt_spec empty = *model;
+    empty.shape[dim] = 0;
+    dt_operand *parts = malloc((size_t)call->count * sizeof *parts);
+    dt_chain c = {.status = parts ? DT_OK : dt_no_memory()};
+    for (int i = 0; parts && i < call->count; i++) {
+        bool grows = i >= FIRST && is_empty_vector(dt_input(call, i));
+        parts[i] = grows ? dt_chain_reshape(&c, call->arguments[i], empty.ndim, empty.shape)
+                         : call->arguments[i];
+    }
+    dt_operand joined =
+        dt_chain_run(&c, "cat", (dt_call){.count = call->count, .arguments = parts}, NULL);
+    free(parts);
+    return dt_chain_end(&c, joined, result);
+}
+
 static dt_status stack(const dt_call *call, dt_tensor **result) {
     dt_operand *layers = malloc((size_t)call->count * sizeof *layers);
     if (!layers) {
@@ -155,13 +188,17 @@ static dt_status stack(const dt_call *call, dt_tensor **result) {
 }
 
 static void derive_cat(dt_backward *b) {
-    int64_t ndim = b->specs[FIRST]->ndim;
+    int64_t ndim = b->grad.tensor->spec->ndim;
     int dim = (int)((dt_integer_of(b->call, "dim") + ndim) % ndim);
     int64_t at = 0;
-    for (int i = FIRST; i < b->call->count; at += b->specs[i++]->shape[dim]) {
+    for (int i = FIRST; i < b->call->count; i++) {
+        const dt_spec *spec = b->specs[i];
+        int64_t size = is_empty_vector(spec) ? 0 : spec->shape[dim];
         if (b->wanted[i]) {
-            b->grads[i] = dt_chain_slice(b->chain, b->grad, dim, at, at + b->specs[i]->shape[dim]);
+            dt_operand part = dt_chain_slice(b->chain, b->grad, dim, at, at + size);
+            b->grads[i] = dt_chain_reshape(b->chain, part, spec->ndim, spec->shape);
         }
+        at += size;
     }
 }
 
@@ -174,14 +211,14 @@ static void derive_stack(dt_backward *b) {
     }
 }
 
-#define JOIN(op, text)                                                                        \
+#define JOIN(op, others, text)                                                                \
     {                                                                                         \
-        .name = #op, .doc = (text),                                                           \
+        .name = #op, .aliases = (others), .doc = (text),                                      \
         .parameters = DT_PARAMETERS(DT_TENSORS("list"), DT_INTEGER("dim", .optional = true)), \
         .compose = op, .derivative = derive_##op, .any_precision = true                       \
     }
 
-static dt_op rows[] = {JOIN(cat, "Joins tensors along a dim."),
-                       JOIN(stack, "Joins tensors along a new dim.")};
+static dt_op rows[] = {JOIN(cat, "concat|concatenate", "Joins tensors along a dim."),
+                       JOIN(stack, NULL, "Joins tensors along a new dim.")};
 
 DT_OPS("shape", rows)

@@ -81,8 +81,19 @@ static void transpose(dt_array *matrix) {
     }
 }
 
+/* A vector as the weight gives one feature, with no dim for it. */
+static dt_status linear_signature(const dt_call *call, dt_text *text) {
+    bool is_vector = dt_input(call, 1)->ndim == 1;
+    dt_text_add(text, is_vector ? "...k,k,->..." : "...k,nk,n->...n");
+    return is_vector && bias_of(call)
+               ? dt_invalid("with a bias, the weight must be a matrix, of shape [out, in]")
+               : DT_OK;
+}
+
 static dt_status linear(dt_launch *work) {
-    transpose(&work->inputs[1]);
+    if (work->inputs[1].ndim == 2) {
+        transpose(&work->inputs[1]);
+    }
     return matmul(work);
 }
 
@@ -173,6 +184,10 @@ static void derive_matmul(dt_backward *b) {
 }
 
 static void derive_linear(dt_backward *b) {
+    if (b->specs[1]->ndim == 1) {
+        derive_matmul(b);
+        return;
+    }
     const dt_operand *axis = dt_argument_of(b->call, "scatter_axis");
     if (dt_is_given(axis)) { /* both products need the gradient whole, so gather it once */
         dt_spec whole = dt_spec_replicated(b->grad.tensor->spec, 1U << axis->scalar.integer);
@@ -222,7 +237,7 @@ static dt_op rows[] = {
                        DT_INTEGER("scatter_axis", .hidden = true, .initial = NAN),
                        DT_INTEGER("scatter_dim", .hidden = true),
                        DT_DTYPE("reduce_dtype", .hidden = true, .initial = NAN)),
-     .signature = "...k,nk,n->...n",
+     .write_signature = linear_signature,
      .kernel = linear,
      .joins = 4,
      .derivative = derive_linear,

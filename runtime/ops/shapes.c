@@ -120,27 +120,30 @@ static void derive_permute(dt_backward *b) {
     b->grads[0] = DT_DO(b->chain, "permute", b->grad, dt_list(count, inverse));
 }
 
-#define VIEW(op, derive, text, ...)                                                           \
-    {                                                                                         \
-        .name = #op, .doc = (text), .parameters = DT_PARAMETERS(DT_TENSOR("x"), __VA_ARGS__), \
-        .compose = op, .derivative = (derive), .any_precision = true                          \
+#define VIEW(op, others, derive, text, ...)                                      \
+    {                                                                            \
+        .name = #op, .aliases = (others), .doc = (text),                         \
+        .parameters = DT_PARAMETERS(DT_TENSOR("x"), __VA_ARGS__), .compose = op, \
+        .derivative = (derive), .any_precision = true                            \
     }
 
 static dt_op rows[] = {
-    VIEW(reshape, derive_reshape, "A view with another shape. One size may be -1.",
+    VIEW(reshape, "view", derive_reshape, "A view with another shape. One size may be -1.",
          DT_INTEGERS("shape")),
-    VIEW(expand, dt_pass_gradient, "A view that repeats dims of size 1. -1 keeps a size.",
-         DT_INTEGERS("shape")),
-    VIEW(flatten, derive_reshape, "Merges the dims from `first` to `last`, by default all of them.",
+    VIEW(expand, "broadcast_to", dt_pass_gradient,
+         "A view that repeats dims of size 1. -1 keeps a size.", DT_INTEGERS("shape")),
+    VIEW(flatten, NULL, derive_reshape,
+         "Merges the dims from `first` to `last`, by default all of them.",
          DT_INTEGER("first", .optional = true),
          DT_INTEGER("last", .optional = true, .initial = -1)),
-    VIEW(squeeze, derive_reshape, "Drops a dim if it has size 1, or by default all such dims.",
+    VIEW(squeeze, NULL, derive_reshape,
+         "Drops a dim if it has size 1, or by default all such dims.",
          DT_INTEGER("dim", .optional = true, .initial = NAN)),
-    VIEW(unsqueeze, derive_reshape, "A view with a new dim of size 1 at this position.",
+    VIEW(unsqueeze, NULL, derive_reshape, "A view with a new dim of size 1 at this position.",
          DT_INTEGER("dim")),
-    VIEW(transpose, derive_transpose, "A view with two dims swapped.", DT_INTEGER("a"),
-         DT_INTEGER("b")),
-    VIEW(permute, derive_permute, "A view with the dims in this order.", DT_INTEGERS("dims")),
+    VIEW(transpose, "swapaxes|swapdims", derive_transpose, "A view with two dims swapped.",
+         DT_INTEGER("a"), DT_INTEGER("b")),
+    VIEW(permute, NULL, derive_permute, "A view with the dims in this order.", DT_INTEGERS("dims")),
 };
 
 DT_OPS("shape", rows)

@@ -214,10 +214,18 @@ dt_status dt_tensor_make_coherent(const dt_tensor *tensor) {
     return make_coherent(tensor, !tensor->spec->mesh);
 }
 
+/* Whether a step along one dim can land on an element that the dims with smaller steps reach, as in
+ * an expanded tensor or in overlapping windows. */
 static bool repeats_elements(const dt_tensor *tensor) {
     const dt_piece *piece = dt_tensor_piece(tensor);
+    const int64_t *stride = tensor->global_stride;
     for (int d = 0; d < piece->ndim; d++) {
-        if ((piece->global[d] > 1 && tensor->global_stride[d] == 0) ||
+        int64_t reach = 0;
+        for (int other = 0; other < piece->ndim; other++) {
+            bool smaller = other != d && llabs(stride[other]) <= llabs(stride[d]);
+            reach += smaller ? (piece->global[other] - 1) * llabs(stride[other]) : 0;
+        }
+        if ((piece->global[d] > 1 && llabs(stride[d]) <= reach) ||
             (piece->shape[d] > 1 && tensor->stride[d] == 0)) {
             return dt_facts(tensor->spec)->numel > 0;
         }
@@ -228,7 +236,8 @@ static bool repeats_elements(const dt_tensor *tensor) {
 dt_status dt_tensor_begin_write(const dt_tensor *tensor) {
     for (const dt_tensor *level = tensor;; level = level->storage->mirror->base) {
         if (repeats_elements(level)) {
-            return dt_invalid("cannot write to an expanded tensor or a reshape of one, whose "
+            return dt_invalid("cannot write to an expanded tensor, overlapping windows or a "
+                              "reshape of either, whose "
                               "elements share memory; clone() it first");
         }
         DT_TRY(dt_storage_check_writable(level->storage));

@@ -16,6 +16,7 @@ return {
     ["linalg.matrix_norm"] = "an SVD needs the whole matrix",
     ["linalg.matrix_rank"] = "an SVD needs the whole matrix",
     ["linalg.pinv"] = "an SVD needs the whole matrix",
+    ["nn.functional.scaled_dot_product_attention"] = "a softmax follows the sum over a head's dim",
   },
 
   -- Several answers are right, so only the types of the results are compared. Another spec checks the values.

@@ -89,9 +89,11 @@ class Call:
             parameters = inspect.signature(self.function).parameters.values()
             if not any(p.kind in (p.VAR_POSITIONAL, p.VAR_KEYWORD) for p in parameters):
                 return [(p.name, p.default) for p in parameters if p.kind != p.KEYWORD_ONLY]
+        name = getattr(self.function, "__name__", "")
+        name = name if name.endswith("_" + self.name) else self.name  # as in linalg_norm
         try:
-            overload = torch._C._jit_resolve_packet("aten::" + self.name, *args, **kwargs)
-            schema = getattr(getattr(torch.ops.aten, self.name), overload)._schema
+            overload = torch._C._jit_resolve_packet("aten::" + name, *args, **kwargs)
+            schema = getattr(getattr(torch.ops.aten, name), overload)._schema
         except RuntimeError:
             return [("", EMPTY)] * len(args)
         return [(p.name, p.default_value if p.has_default_value() else EMPTY)

@@ -52,6 +52,7 @@ local SYNTAX = {
   __rdiv__ = function(x, left) return left / x end,
   __rmod__ = function(x, left) return left % x end,
   __rpow__ = function(x, left) return left ^ x end,
+  __rmatmul__ = function(x, left) return left:matmul(x) end,
   __getitem__ = function(x, index)
     for i, entry in ipairs(index) do
       need(type(entry) ~= "table" or entry.range, "a list in an index is a range")

@@ -42,7 +42,7 @@ describe("an argument past the last", function()
     local x = dt.ones {2, 2}
     expect.failure(function() x:reshape({4}, nil, 1) end, "reshape: unexpected argument 1")
     expect.failure(function() x:reshape(4, nil, 1) end, "reshape")
-    expect.failure(function() dt.einsum("ij,jk", x, x, nil, x) end, "two operands")
+    expect.failure(function() dt.einsum("ij,jk", x, x, nil, x) end, "has 2 operands, but the call has 4")
     expect.failure(function() dt.pipeline({dt.neg}, {loss = dt.sum}):step(x, nil, nil, x) end, "as a list")
   end)
 

@@ -6,6 +6,9 @@ local rows = require "dtlua.ops.table"
 
 local annotate = {}
 
+-- The rows whose function is written in Lua, to take more, and is annotated there.
+local WIDENED = { to = true, squeeze = true }
+
 local function add(lines, format, ...)
   lines[#lines + 1] = format:format(...)
 end
@@ -64,7 +67,9 @@ local function add_function(lines, row, name, text)
     local condition = i == #row.results and row.request and " only with " .. row.request or ""
     add(lines, "---@return dt.Tensor%s%s", result == "" and "" or " " .. result, condition)
   end
-  add(lines, "function %s(%s) end", name:find(".", 1, true) and name or "ops." .. name, table.concat(names, ", "))
+  local form = name:find(".", 1, true) and "function %s" or is_variable(name) and "function ops.%s"
+    or 'ops["%s"] = function'
+  add(lines, form .. "(%s) end", name, table.concat(names, ", "))
 end
 
 local function add_row(lines, row)
@@ -98,7 +103,7 @@ function annotate.files()
   local lines, files = {}, {}
   for _, row in ipairs(rows) do
     lines[row.family] = lines[row.family] or {}
-    if row.name ~= "to" then add_row(lines[row.family], row) end -- its Lua function takes devices too
+    if not WIDENED[row.name] then add_row(lines[row.family], row) end
   end
   for _, row in ipairs(rows) do
     if not files[row.family] then

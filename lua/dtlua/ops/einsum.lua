@@ -1,9 +1,10 @@
--- einsum of two operands, as one batched matrix product.
+-- einsum, as one batched matrix product for each pair of operands.
 --
 -- A term is a tensor with a string of labels, one per dim. The dims of "..." are labelled with digits, counted
 -- from the last, which is how they broadcast.
 
 local checks = require "dtlua.base.checks"
+local composite = require "dtlua.ops.composite"
 local errors = require "dtlua.base.errors"
 local handles = require "dtlua.base.handles"
 local flat = require("dtlua.ops").flat
@@ -94,37 +95,43 @@ local function take_diagonals(term)
     if size ~= other then
       refuse('"%s" names dims of sizes %d and %d in one operand', label, size, other)
     end
-    local rest = without(without(term.labels, last), first)
-    arrange(term, rest .. label .. label)
-    term.tensor, term.labels = term.tensor:flatten(-2, -1):slice(-1, 0, size * size, size + 1), rest .. label
+    term.tensor = term.tensor:diagonal(0, first - 1, last - 1)
+    term.labels = without(without(term.labels, last), first) .. label
   end
 end
 
-local function check_sizes(left, right)
-  for label in left.labels:gmatch(".") do
-    local a, b = size_of(left, label), size_of(right, label)
-    if b and a ~= b and a ~= 1 and b ~= 1 then
-      local name = label:find("%a") and label or "..."
-      refuse('"%s" has size %d in the first operand, but %d in the second', name, a, b)
+-- The size of each label. One of 1 broadcasts.
+local function sizes_of(terms)
+  local sizes, owners = {}, {}
+  for number, term in ipairs(terms) do
+    for label in term.labels:gmatch(".") do
+      local size = size_of(term, label)
+      if size ~= 1 and (sizes[label] or 1) ~= 1 and size ~= sizes[label] then
+        refuse('"%s" has size %d in operand %d, but %d in operand %d', label:find("%a") and label or "...",
+          sizes[label], owners[label], size, number)
+      elseif (sizes[label] or 1) == 1 then
+        sizes[label], owners[label] = size, number
+      end
     end
   end
+  return sizes
 end
 
-local function drop_broadcast_dims(term, other)
+local function drop_broadcast_dims(term, sizes)
   for position = #term.labels, 1, -1 do
-    if term.tensor.shape[position] == 1 and (size_of(other, term.labels:sub(position, position)) or 1) ~= 1 then
+    if term.tensor.shape[position] ~= sizes[term.labels:sub(position, position)] then
       term.tensor, term.labels = term.tensor:squeeze(position - 1), without(term.labels, position)
     end
   end
 end
 
-local function sum_unshared(term, other, output)
-  local needed, dims = other.labels .. output, {}
+local function sum_unneeded(term, needed)
+  local dims = {}
   for position, label in term.labels:gmatch("()(.)") do
     dims[#dims + 1] = not has(needed, label) and position - 1 or nil
   end
   if #dims > 0 then
-    term.tensor = term.tensor:sum(dims):to(term.tensor.dtype)
+    term.tensor = term.tensor:sum(dims)
     term.labels = keep(term.labels, function(label) return has(needed, label) end)
   end
 end
@@ -161,13 +168,6 @@ local function with_leading(labels, rows, columns)
 end
 
 local function contract(left, right, output)
-  take_diagonals(left)
-  take_diagonals(right)
-  check_sizes(left, right)
-  drop_broadcast_dims(left, right)
-  drop_broadcast_dims(right, left)
-  sum_unshared(left, right, output)
-  sum_unshared(right, left, output)
   local batch = keep(output, function(label) return has(left.labels, label) and has(right.labels, label) end)
   local rows = keep(output, function(label) return not has(right.labels, label) end)
   local columns = keep(output, function(label) return not has(left.labels, label) end)
@@ -177,29 +177,77 @@ local function contract(left, right, output)
   local a = regroup(left, with_leading(batch .. leading, rows:sub(#leading + 1), inner))
   local b = regroup(right, with_leading(batch, inner, columns))
   local matrices = flat.matmul("einsum", false, a, b)
-  local product = { tensor = matrices:reshape(shape), labels = batch .. rows .. columns }
-  arrange(product, output)
-  return product.tensor
+  return { tensor = matrices:reshape(shape), labels = batch .. rows .. columns }
 end
 
----A sum of products, such as "bij,bjk->bik". "..." stands for dims that broadcast.
+-- The labels of the result, and of the terms other than two.
+local function needed_beside(terms, i, j, output)
+  for number, term in ipairs(terms) do
+    output = output .. (number ~= i and number ~= j and term.labels or "")
+  end
+  return output
+end
+
+-- The two terms whose product is smallest, and that product's labels.
+local function best_pair(terms, sizes, output)
+  local best, least = nil, math.huge
+  for i = 1, #terms do
+    for j = i + 1, #terms do
+      local needed, labels, size = needed_beside(terms, i, j, output), "", 1
+      for label in needed:gmatch(".") do
+        if has(terms[i].labels .. terms[j].labels, label) and not has(labels, label) then
+          labels, size = labels .. label, size * sizes[label]
+        end
+      end
+      if size < least then best, least = { i, j, labels }, size end
+    end
+  end
+  return unpack(best --[[@as table]])
+end
+
+local function evaluate(terms, output)
+  for _, term in ipairs(terms) do
+    take_diagonals(term)
+  end
+  local sizes = sizes_of(terms)
+  for _, term in ipairs(terms) do
+    drop_broadcast_dims(term, sizes)
+  end
+  for number, term in ipairs(terms) do
+    local dtype = term.tensor.dtype
+    sum_unneeded(term, needed_beside(terms, number, nil, output))
+    term.tensor = #terms > 1 and term.tensor:to(dtype) or term.tensor -- a sum widens integers
+  end
+  while #terms > 1 do
+    local i, j, labels = best_pair(terms, sizes, output)
+    terms[i] = contract(terms[i], table.remove(terms, j), labels)
+  end
+  arrange(terms[1], output)
+  return terms[1].tensor
+end
+
+---A sum of products, such as "bij,bjk->bik". "..." stands for dims that broadcast, and a letter that repeats within
+---an operand for a diagonal. Of many operands, the two with the smallest product are multiplied first.
 ---@param equation string
----@param a dt.Tensor
----@param b dt.Tensor
+---@param ... dt.Tensor|dt.Tensor[] the operands, or one list of them
 ---@return dt.Tensor
-function ops.einsum(equation, a, b, ...)
+function ops.einsum(equation, ...)
   local text = checks.typed("einsum", "the equation", equation, "string"):gsub("%s", "")
   local inputs, output = text:match("^(.-)%->(.*)$")
-  local first, second = (inputs or text):match("^([^,]*),([^,]*)$")
-  if not first or table.maxn({ ... }) > 0 then
-    refuse('needs an equation and two operands, as in dt.einsum("ij,jk->ik", a, b)')
+  local operands = select("#", ...) == 1 and type((...)) == "table" and ... or { ... }
+  local count = select(2, (inputs or text):gsub(",", "")) + 1
+  if count ~= table.maxn(operands) then
+    refuse('"%s" has %d operand%s, but the call has %d', equation, count, count == 1 and "" or "s",
+      table.maxn(operands))
   end
-  handles.of("einsum", a)
-  handles.of("einsum", b)
-  local left, left_dots = read_term(first, a, 1)
-  local right, right_dots = read_term(second, b, 2)
-  output = read_output(output, left.labels .. right.labels, math.max(left_dots, right_dots))
-  return (handles.scope(contract, left, right, output))
+  local terms, labels, most_dots = {}, "", 0
+  for letters in ((inputs or text) .. ","):gmatch("([^,]*),") do
+    local number = #terms + 1
+    handles.of("einsum", operands[number])
+    local term, dots = read_term(letters, operands[number], number)
+    terms[number], labels, most_dots = term, labels .. term.labels, math.max(most_dots, dots)
+  end
+  return evaluate(terms, read_output(output, labels, most_dots))
 end
 
-return ops
+return composite(ops)

@@ -43,6 +43,17 @@ local function cut_evenly(x, count, size, dim)
   return pieces
 end
 
+local function cut_as_listed(op, x, sizes, dim)
+  local total, sum = size_of(op, x, dim), 0
+  for i = 1, checks.list(op, "the sizes", sizes) do
+    sum = checks.integer(op, "a size", sizes[i]) < 0 and -math.huge or sum + sizes[i]
+  end
+  if sum ~= total then
+    errors.raise(op, "the sizes [%s] do not cut dim %d, of size %d", table.concat(sizes, ", "), dim, total)
+  end
+  return cut(x, sizes, dim)
+end
+
 ---Cuts a dim into pieces of the listed sizes, or of one size with a shorter last piece.
 ---@param x dt.Tensor
 ---@param sizes integer[]|integer
@@ -50,21 +61,21 @@ end
 ---@return dt.Tensor[]
 function ops.split(x, sizes, dim)
   dim = dim or 0
+  if type(sizes) == "table" then return cut_as_listed("split", x, sizes, dim) end
   local total = size_of("split", x, dim)
-  if type(sizes) ~= "table" then
-    if checks.integer("split", "the size", sizes) < 1 then
-      errors.raise("split", "the size must be positive, not %d", sizes)
-    end
-    return cut_evenly(x, math.max(math.ceil(total / sizes), 1), sizes, dim)
+  if checks.integer("split", "the size", sizes) < 1 then
+    errors.raise("split", "the size must be positive, not %d", sizes)
   end
-  local sum = 0
-  for i = 1, checks.list("split", "the sizes", sizes) do
-    sum = checks.integer("split", "a size", sizes[i]) < 0 and -math.huge or sum + sizes[i]
-  end
-  if sum ~= total then
-    errors.raise("split", "the sizes [%s] do not cut dim %d, of size %d", table.concat(sizes, ", "), dim, total)
-  end
-  return cut(x, sizes, dim)
+  return cut_evenly(x, math.max(math.ceil(total / sizes), 1), sizes, dim)
+end
+
+---Cuts a dim into pieces of the listed sizes.
+---@param x dt.Tensor
+---@param sizes integer[]
+---@param dim? integer default 0
+---@return dt.Tensor[]
+function ops.split_with_sizes(x, sizes, dim)
+  return cut_as_listed("split_with_sizes", x, sizes, dim or 0)
 end
 
 ---Cuts a dim into at most `count` pieces of ceil(size / count).
@@ -80,6 +91,81 @@ function ops.chunk(x, count, dim)
   end
   local size = math.ceil(total / count)
   return cut_evenly(x, total == 0 and count or math.ceil(total / size), size, dim)
+end
+
+local function add_selection(i, pieces, x, dim)
+  pieces[i] = flat.select("unbind", false, x, dim, i - 1)
+end
+
+---A view of each index of a dim, without that dim.
+---@param x dt.Tensor
+---@param dim? integer default 0
+---@return dt.Tensor[]
+function ops.unbind(x, dim)
+  local pieces = {}
+  unrolled.each(size_of("unbind", x, dim or 0), add_selection, pieces, x, dim or 0)
+  return pieces
+end
+
+local function cut_at(op, x, places, dim)
+  local total, pieces = size_of(op, x, dim), {}
+  if handles.is_tensor(places) then places = errors.as_op(op, places.tolist, places) end
+  if type(places) == "table" then
+    for i = 1, checks.list(op, "the indices", places) + 1 do
+      local stop = i <= #places and checks.integer(op, "an index", places[i])
+      pieces[i] = flat.slice(op, false, x, dim, places[i - 1], stop)
+    end
+    return pieces
+  elseif checks.small_integer(op, "the count", places) < 1 then
+    errors.raise(op, "the count must be positive, not %d", places)
+  end
+  for i = 1, places do
+    pieces[i] = math.floor(total / places) + (i <= total % places and 1 or 0)
+  end
+  return cut(x, pieces, dim)
+end
+
+---Cuts a dim at the listed indices, or into a number of pieces whose sizes differ by at most 1.
+---@param x dt.Tensor
+---@param places integer[]|integer|dt.Tensor
+---@param dim? integer default 0
+---@return dt.Tensor[]
+function ops.tensor_split(x, places, dim)
+  return cut_at("tensor_split", x, places, dim or 0)
+end
+
+local function cut_equally(op, x, places, dim, least_ndim)
+  if handles.info(op, x).ndim < least_ndim then
+    errors.raise(op, "needs at least %d dims, not shape [%s]", least_ndim, table.concat(x.shape, ", "))
+  elseif checks.is_whole(places) and places > 0 and x:size(dim) % places ~= 0 then
+    errors.raise(op, "dim %d, of size %d, does not cut into %d equal pieces; tensor_split makes unequal ones", dim,
+      x:size(dim), places)
+  end
+  return cut_at(op, x, places, dim)
+end
+
+---Cuts dim 1, or a vector, at the listed indices or into a number of equal pieces.
+---@param x dt.Tensor
+---@param places integer[]|integer
+---@return dt.Tensor[]
+function ops.hsplit(x, places)
+  return cut_equally("hsplit", x, places, handles.info("hsplit", x).ndim == 1 and 0 or 1, 1)
+end
+
+---The same for dim 0.
+---@param x dt.Tensor
+---@param places integer[]|integer
+---@return dt.Tensor[]
+function ops.vsplit(x, places)
+  return cut_equally("vsplit", x, places, 0, 2)
+end
+
+---The same for dim 2.
+---@param x dt.Tensor
+---@param places integer[]|integer
+---@return dt.Tensor[]
+function ops.dsplit(x, places)
+  return cut_equally("dsplit", x, places, 2, 3)
 end
 
 return ops

@@ -1,26 +1,11 @@
--- The ops that are not simply a row of the op table: casts and moves, and writes of a whole tensor.
+-- Writes of a whole tensor.
 
-local dtypes = require "dtlua.base.dtypes"
 local errors = require "dtlua.base.errors"
 local handles = require "dtlua.base.handles"
 local indexing = require "dtlua.ops.indexing"
-local flat = require("dtlua.ops").flat
-local C = require("dtlua.base.native").C
 
 ---@class dt.WriteOps
 local ops = {}
-
----Casts to a dtype or moves to a device. Gives x itself if nothing would change.
----@param x dt.Tensor
----@param goal dt.Dtype|"cpu"|"cuda"
----@return dt.Tensor
-function ops.to(x, goal)
-  local had = handles.info("to", x).dtype
-  if goal == "cpu" or goal == "cuda" then
-    return x.device == goal and x or handles.make("to", C.dt_to_device, handles.of("to", x), goal)
-  end
-  return dtypes.code("to", goal) == had and x or flat.to("to", false, x, goal)
-end
 
 local overwrite = indexing.overwrite
 

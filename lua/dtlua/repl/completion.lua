@@ -9,7 +9,7 @@ local MOST_PARENTS = 20
 local ANY_TENSOR = {} -- stands for one that might take work to get
 local TENSOR_FIELDS = {
   shape = true, ndim = true, dtype = true, device = true, mesh = true, placements = true, requires_grad = true,
-  is_leaf = true, grad = true,
+  is_leaf = true, grad = true, T = true, mT = true, H = true, mH = true,
 }
 
 local function is_tensor(value)

@@ -3,6 +3,7 @@
 local ffi = require "ffi"
 local arity = require "dtlua.base.arity"
 local autograd = require "dtlua.autograd"
+local casts = require "dtlua.ops.casts"
 local dtypes = require "dtlua.base.dtypes"
 local errors = require "dtlua.base.errors"
 local factories = require "dtlua.tensor.factories"
@@ -11,18 +12,22 @@ local indexing = require "dtlua.ops.indexing"
 local meshes = require "dtlua.layout.mesh"
 local placements = require "dtlua.layout.placements"
 local printing = require "dtlua.tensor.printing"
+local products = require "dtlua.ops.products"
 local tracing = require "dtlua.capture.tracing"
 local unordered = require "dtlua.base.unordered"
 local values = require "dtlua.tensor.values"
+local views = require "dtlua.ops.views"
 local C = require("dtlua.base.native").C
 
----@class dt.Ops: dt.TableOps, dt.OverloadedOps, dt.ComparisonOps, dt.WriteOps, dt.SplitOps, dt.MatrixOps, dt.IndexingOps
-
----@class dt.MatrixOps: dt.EinsumOps, dt.LinalgOps
+---@class dt.Ops: dt.TableOps, dtlua.ShapeOps, dt.OverloadedOps, dt.ComparisonOps, dt.WriteOps, dt.IndexingOps
 
 ---@class dt.IndexingOps: dt.LookupOps, dt.CountingOps, dt.QuantileOps, dt.SamplingOps
 
----@class dtlua.OtherMethods
+---@class dtlua.ShapeOps: dt.CastOps, dt.ViewOps, dt.SplitOps, dt.ListOps, dt.CreationOps, dtlua.ProductOps
+
+---@class dtlua.ProductOps: dt.ProductOps, dt.ContractionOps, dt.EinsumOps, dt.AttentionOps, dt.LinalgOps
+
+---@class dtlua.OtherMethods: dt.CastMethods
 ---@field free fun(x: dt.Tensor)
 ---@field uniform_ fun(x: dt.Tensor, ...: any): dt.Tensor
 ---@field normal_ fun(x: dt.Tensor, ...: any): dt.Tensor
@@ -38,6 +43,10 @@ local C = require("dtlua.base.native").C
 ---@field requires_grad boolean
 ---@field is_leaf boolean whether it was not computed from a tensor that requires a gradient
 ---@field grad? dt.Tensor of a leaf, after backward
+---@field T dt.Tensor a view with the dims in reverse order
+---@field mT dt.Tensor a view with the last two dims swapped
+---@field H dt.Tensor the same as `T`, for a real matrix
+---@field mH dt.Tensor the same as `mT`, for real matrices
 ---@field [integer|table|dt.Tensor] dt.Tensor
 ---@operator add(dt.Operand): dt.Tensor
 ---@operator sub(dt.Operand): dt.Tensor
@@ -55,6 +64,14 @@ for _, family in ipairs {
   require("dtlua.ops").functions,
   require "dtlua.ops.overloads",
   require "dtlua.ops.comparisons",
+  casts.ops,
+  casts.methods,
+  views.ops,
+  products.ops,
+  products.formulas,
+  require("dtlua.ops.creation").ops,
+  require "dtlua.ops.lists",
+  require "dtlua.ops.attention",
   require "dtlua.ops.writes",
   require "dtlua.ops.splits",
   require "dtlua.ops.einsum",
@@ -76,7 +93,7 @@ end
 
 arity.enforce(ops)
 
-local fields = {}
+local fields = { T = views.fields.T, mT = views.fields.mT, H = views.fields.H, mH = views.fields.mH }
 
 function fields.shape(x)
   return values.size(x)
@@ -122,11 +139,7 @@ function setters.requires_grad(x, value)
 end
 
 -- PyTorch's spellings, for which the nearest name would mislead.
-local INSTEAD = {
-  view = "x:reshape(shape)", T = "x:transpose(0, 1)", t = "x:transpose(0, 1)", dim = "x.ndim", data = "x:detach()",
-  float = 'x:to("float32")', double = 'x:to("float64")', half = 'x:to("float16")', long = 'x:to("int64")',
-  cpu = 'x:to("cpu")', cuda = 'x:to("cuda")',
-}
+local INSTEAD = { dim = "x.ndim", data = "x:detach()", repeat_ = "x:tile(counts)" }
 
 local function unknown(key)
   local names = {}

@@ -81,7 +81,7 @@ end
 ---@type table<string, fun(op: dtlua.pipeline.Op, i: integer, d: integer): integer?, integer?>
 local RULES = {
   elementwise = broadcast, clone = broadcast, contiguous = broadcast, reduction = reduce,
-  softmax = along, log_softmax = along, cumsum = along, sort = along, topk = along, cat = along,
+  softmax = along, log_softmax = along, cumsum = along, sort = along, topk = along,
   linear = leading(1),
   tril = leading(2), triu = leading(2), embedding = leading(0),
 }
@@ -274,6 +274,47 @@ RULES.stack = RULES.unsqueeze
 function RULES.squeeze(op, _, d)
   local only = op.attributes.dim and named(op, "dim")
   return without(d, function(dim) return op.shapes[1][dim + 1] == 1 and dim == (only or dim) end)
+end
+
+function RULES.cat(op, _, d)
+  return d ~= named(op, "dim", widest(op)) and d or nil
+end
+
+function RULES.tile(op, _, d)
+  local repeats = op.attributes.repeats
+  local position = d + #repeats - #op.shapes[1]
+  return (repeats[position + 1] or 1) == 1 and math.max(position, d) or nil
+end
+RULES["repeat"] = RULES.tile
+
+function RULES.diagonal(op, _, d)
+  return without(d, function(dim) return dim == named(op, "dim1") or dim == named(op, "dim2") end)
+end
+
+function RULES.diag_embed(op, _, d)
+  local ndim = #op.shapes[1] + 1
+  local first, second = named(op, "dim1", ndim), named(op, "dim2", ndim)
+  if d == ndim - 2 then return nil end
+  d = d + (d >= math.min(first, second) and 1 or 0)
+  return d + (d >= math.max(first, second) and 1 or 0)
+end
+
+function RULES.outer(_, i)
+  return i - 1
+end
+
+-- For x + a b, where x broadcasts to the product.
+local function added_product(op, i, d)
+  local product_op = {shapes = {op.shapes[2], op.shapes[3]}}
+  return i == 1 and d + #op.shapes[3] - #op.shapes[1] or i > 1 and RULES.matmul(product_op, i - 1, d) or nil
+end
+RULES.addmm, RULES.addmv, RULES.baddbmm = added_product, added_product, added_product
+
+RULES.sliding_windows, RULES.slice_scatter = along, along
+RULES.pixel_shuffle, RULES.pixel_unshuffle = leading(3), leading(3)
+
+function RULES.channel_shuffle(_, _, d)
+  return d ~= 1 and d or nil
 end
 
 function RULES.select(op, _, d)
