@@ -125,6 +125,15 @@ describe("the short spellings", function()
   end)
 end)
 
+describe("kron", function()
+  it("puts a multiple of the second matrix in place of each element of the first", function()
+    in_every_layout(function(x)
+      local product = x[{{1, 3}, {0, 2}}]:kron(x[{0, {1, 3}}])
+      assert.same({{4, 8, 5, 10}, {8, 16, 9, 18}}, product:tolist())
+    end)
+  end)
+end)
+
 describe("einsum", function()
   it("takes any number of operands, with diagonals and dots", function()
     local a, b, v = counting({2, 2}, S0), counting({3, 2, 2}, S0), counting {2} + 1
@@ -138,6 +147,46 @@ describe("einsum", function()
     local before = dt.memory_stats().peak
     assert.equal(4000, dt.einsum("ia,aj,jb->ib", column, row, column)[{0, 0}]:item())
     assert(dt.memory_stats().peak - before < 4000 * 4000)
+  end)
+end)
+
+describe("MultiheadAttention", function()
+  local function wave(shape, phase, placement)
+    return (counting(shape, placement):double() * 0.7 + phase):sin()
+  end
+
+  -- `expected` is from torch.nn.MultiheadAttention with the same waves as its parameters and inputs: the first feature
+  -- of the result, the second query's weights for the first key, and the sum of the squared gradients.
+  local function check(options, expected)
+    options.dtype = "float64"
+    local layer, state = dt.distribute_module(dt.nn.MultiheadAttention(4, 2, options), dt.mesh()), {}
+    for name, parameter in pairs(layer:state_dict()) do state[name] = wave(parameter.shape, #name) end
+    layer:load_state_dict(state)
+    local q, k, v = wave({2, 2, 4}, 0, S0), wave({2, 2, options.kdim or 4}, 1, S0), wave({2, 2, 4}, 2, S0)
+    local masks = {
+      key_padding_mask = q:new_tensor {{0, 0}, {0, 1}}:bool(), attn_mask = q:new_tensor {{0, 1}, {0, 0}}:bool(),
+    }
+    local result, weights = layer(q, k, v, masks)
+    result:backward(wave(result.shape, 3))
+    local squares = 0
+    for _, parameter in ipairs(layer:parameters()) do squares = squares + (parameter.grad ^ 2):sum() end
+    masks.need_weights = false
+    local lean, none = layer(q, k, v, masks)
+    assert.is_nil(none)
+    for _, output in ipairs {result, lean} do
+      for i, value in ipairs(dt.hstack {output:select(2, 0):ravel(), weights[{{}, 1, 0}], squares}:tolist()) do
+        assert.near(expected[i], value, 1e-6)
+      end
+    end
+  end
+
+  it("is PyTorch's with the batch first, and extra keys", function()
+    check({batch_first = true, add_bias_kv = true, add_zero_attn = true},
+      {-1.447241, -0.670763, -0.88433, -2.306163, 0.083503, 0.48005, 17.92509})
+  end)
+
+  it("is PyTorch's with keys of another width, and no bias", function()
+    check({kdim = 3, bias = false}, {-0.723271, 0.189015, -0.287199, 0.189015, 0.361485, 1, 60.683132})
   end)
 end)
 

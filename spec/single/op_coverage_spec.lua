@@ -12,11 +12,14 @@ local spelling = require "spec.op_database.spelling"
 
 jit.off(true, true)
 
+-- The specs of these layers check the ops, which only they use.
+local THROUGH_A_LAYER = {moe_combine = "dt.nn.MoE"}
+
 local function checked_by_recordings()
-  local checked = {}
-  for _, group in ipairs(groups) do checked[group.name] = true end
+  local checked = setmetatable({}, {__index = THROUGH_A_LAYER})
+  for _, group in ipairs(groups) do checked[group.name:gsub("_$", "")] = true end
   for _, entry in ipairs(samples.recorded()) do
-    local name = spelling.name_of(entry.op)
+    local name = spelling.name_of(entry.op):gsub("_$", "")
     for _, sample in ipairs(spelling.find(entry.op) and samples.of(entry) or {}) do
       checked[name] = checked[name] or compare.is_right(sample)
     end
@@ -29,7 +32,7 @@ describe("every op", function()
     local checked = checked_by_recordings()
     local calls = files.shell("cd %s && grep -rhoE %s ranks single | sort -u", job.root .. "/spec",
       [=[(dt\.[a-z0-9_.]+|:[a-z0-9_]+) ?[({"]]=])
-    for name in calls:gmatch "[.:]([%w_.]+)" do checked[name] = true end
+    for name in calls:gmatch "[.:]([%w_.]+)" do checked[name:gsub("_$", "")] = true end
     for _, row in ipairs(op_table) do
       local any = false
       for _, name in ipairs(row.names) do any = any or checked[name] end
@@ -39,7 +42,7 @@ describe("every op", function()
     for _, entry in ipairs(reference.entries()) do
       local source = type(entry.value) == "function" and debug.getinfo(arity.original(entry.value), "S").source or ""
       local name = entry.name:match "^%w+[.:](.*)"
-      if source:find "dtlua/ops/" and not (checked[name] or checked[name:gsub("_$", "")]) then
+      if source:find "dtlua/ops/" and not checked[name:gsub("_$", "")] then
         unchecked[#unchecked + 1] = name
       end
     end

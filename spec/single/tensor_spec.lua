@@ -26,7 +26,7 @@ describe("bad input", function()
     { function() dt:zeros { 2 } end, "with a dot, not a colon" },
     { function() dt.zeros({ 2 }, { dtype = dt.float64 }) end, 'dtypes are strings: write "float64"' },
     { function() dt.zeros({ 2 }, { dtype = dt.long }) end, 'write "int64"' },
-    { function() x:float() end, 'use x:to("float32")' },
+    { function() x:data() end, "use x:detach()" },
     { function() x:sum { dim = 0 } end, "write x:sum(dim)" },
     { function() dt.zeros({ 2 }, { placements = { dt.Shard(1) } }) end, "dims count from 0" },
     { function() dt.add(1, 2) end, "needs a tensor" },
@@ -86,7 +86,7 @@ describe("bad input", function()
     assert.same({ { 0, 0, 0 }, { 0, 0, 0 } }, x:tolist())
   end)
 
-  it("never crashes an op, whatever the arguments", function()
+  it("names the op that was called and never crashes it, whatever the arguments", function()
     local freed = dt.ones { 2 }
     freed:free()
     local junk = {
@@ -107,7 +107,8 @@ describe("bad input", function()
           local arguments = { any(#junk + 10) or any(10), any(#junk + 5), any(2 * #junk), any(4 * #junk) }
           fn(unpack(arguments, 1, 4))
         end)
-        assert.is_true(ok or message:find("tensor_spec.lua:%d+: [%w_]+: ") ~= nil, name .. ": " .. tostring(message))
+        local named = not ok and message:find "was freed" and "[%w_]+" or name -- it may be a field that tells
+        assert(ok or message:find("tensor_spec.lua:%d+: " .. named .. ": "), name .. ": " .. tostring(message))
       end
     end
   end)

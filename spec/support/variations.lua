@@ -258,6 +258,12 @@ local calls = {
     end,
   },
 
+  ["dt.nn.MultiheadAttention"] = {
+    function(r) return (spread(nn.MultiheadAttention(4, 1 + r))(rows(), rows(), rows())) end,
+  },
+  ["MultiheadAttention:forward"] = {
+    function(r) return (spread(nn.MultiheadAttention(4, 2))(rows(), rows(), rows() * (1 + r))) end,
+  },
   ["dt.nn.Linear"] = {function(r) return through(nn.Linear(4, 4, {bias = r == 1})) end},
   ["dt.nn.Embedding"] = {function(r) return spread(nn.Embedding(4 + r, 2)).weight end},
   ["dt.nn.LayerNorm"] = {function(r) return through(nn.LayerNorm(4, {eps = 1 + r})) end},

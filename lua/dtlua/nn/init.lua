@@ -13,6 +13,7 @@ local unordered = require "dtlua.base.unordered"
 local nn = {
   Module = require "dtlua.nn.module",
   MoE = require "dtlua.nn.moe",
+  MultiheadAttention = require "dtlua.nn.attention",
   ModuleList = containers.ModuleList,
   Sequential = containers.Sequential,
   Linear = layers.Linear,

@@ -194,7 +194,7 @@ end
 ---@param bias_v dt.Tensor|false its value
 ---@param add_zero_attn boolean whether to add a key and a value of zeros
 ---@param dropout_p number
----@param out_weight dt.Tensor
+---@param out_weight dt.Tensor|false false leaves the last projection out
 ---@param out_bias dt.Tensor|false
 ---@param options? dt.MultiHeadOptions
 ---@return dt.Tensor result
@@ -217,7 +217,8 @@ function ops.multi_head_attention_forward(query, key, value, width, heads, in_we
   local mask = joint_mask(options, q, key:size(0), k:size(0) - key:size(0), query.ndim == 3)
   dropout_p = checks.typed(OP, "dropout_p", dropout_p, "number") * (flag(options, "training", true) and 1 or 0)
   local result, weights = attend(q, by_head(k), by_head(v), mask, dropout_p, options)
-  result = functions.linear(result:permute(2, 0, 1, 3):flatten(2), out_weight, out_bias)
+  result = result:permute(2, 0, 1, 3):flatten(2)
+  if out_weight ~= false or out_bias then result = functions.linear(result, out_weight, out_bias) end
   if query.ndim == 3 then return result, weights end
   return result:squeeze(1), weights and weights:squeeze(0)
 end

@@ -124,7 +124,7 @@ local function indices_of(rows, columns, offset, options, span)
   if options == nil and is_options(offset) then offset, options = nil, offset end
   options = shallow_copy(checks.options(OP, options, target.options_with "offset"))
   offset, options.offset = checks.integer(OP, "the offset", offset or options.offset or 0), nil
-  if checks.small_integer(OP, "the rows", rows) < 0 or checks.integer(OP, "the columns", columns) < 0 then
+  if math.min(checks.small_integer(OP, "the rows", rows), checks.integer(OP, "the columns", columns)) < 0 then
     errors.raise(OP, "the sizes cannot be negative, but are %d and %d", rows, columns)
   end
   -- Both indices are running sums of their steps, which are 0 and 1 except where a row starts.

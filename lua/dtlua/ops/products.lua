@@ -16,7 +16,8 @@ local function shapes_text(a, b)
 end
 
 local function product(op, a, b, left, right)
-  if handles.info(op, a).ndim ~= left or handles.info(op, b).ndim ~= right or left == 3 and a:size(0) ~= b:size(0) then
+  local a_ndim, b_ndim = handles.info(op, a).ndim, handles.info(op, b).ndim
+  if a_ndim ~= left or b_ndim ~= right or left == 3 and a:size(0) ~= b:size(0) then
     errors.raise(op, "needs tensors of %d and %d dims%s, not shapes %s; matmul takes others", left, right,
       left == 3 and " with one batch size" or "", shapes_text(a, b))
   end

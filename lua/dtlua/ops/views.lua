@@ -172,7 +172,9 @@ end
 ---@return dt.Tensor
 ---@overload fun(images: dt.Tensor, kernel_size: integer|integer[], options?: table): dt.Tensor
 function ops.unfold(x, dim, size, step)
-  if type(size) == "number" or type(step) ~= "nil" then return (flat.sliding_windows("unfold", false, x, dim, size, step)) end
+  if type(size) == "number" or type(step) ~= "nil" then
+    return (flat.sliding_windows("unfold", false, x, dim, size, step))
+  end
   return (errors.as_op("unfold", functions.im2col, x, dim, size))
 end
 

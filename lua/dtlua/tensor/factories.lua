@@ -255,7 +255,7 @@ end
 local function make_like(name, allowed)
   return function(x, options)
     local merged = like(name .. "_like", x, options, allowed)
-    return factories[name](x.shape, merged)
+    return errors.as_op(name .. "_like", factories[name], x.shape, merged)
   end
 end
 
