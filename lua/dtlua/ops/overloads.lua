@@ -107,7 +107,7 @@ end
 
 local function lengths(value, like)
   if type(value) ~= "table" or not is_tensor(like) then return value end
-  return factories.tensor(value, { dtype = "int64", mesh = like.mesh, device = like.device })
+  return errors.as_op("ctc_loss", factories.tensor, value, { dtype = "int64", mesh = like.mesh, device = like.device })
 end
 
 ---The connectionist temporal classification loss: -log of the probability of all the alignments that spell each
