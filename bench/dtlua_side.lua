@@ -15,6 +15,7 @@ local MODULES = {
   kernel = "dtlua_kernels",
   train = "dtlua_gpt",
   resnet = "dtlua_resnet",
+  attention = "dtlua_attention", context = "dtlua_attention",
   checkpoint = "dtlua_checkpoint",
   experts = "dtlua_experts",
 }

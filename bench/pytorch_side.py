@@ -39,6 +39,11 @@ def time_work(work, mesh, seconds, task):
 
         torch.set_grad_enabled(True)
         pytorch_experts.time_experts(work, seconds)
+    elif kind in ("attention", "context"):
+        import pytorch_attention
+
+        with torch.enable_grad():
+            pytorch_attention.time_attention(work, seconds)
     elif kind == "checkpoint":
         import pytorch_checkpoint
 

@@ -116,6 +116,23 @@ for _, form in ipairs({{name = "", work = ""}, {name = ", captured", work = ":ca
     {"Floor", peer_work = PRODUCTS, label = "Floor, products"})
 end
 
+-- The sizes are in attention.json. Each is forward and backward.
+section = {name = "masked attention", ranks = 1, full_only = true}
+for _, mask in ipairs({"random", "documents"}) do
+  compare("Attention, mask of " .. (mask == "random" and "random bools" or mask), "attention:" .. mask,
+    {"PyTorch", 1}, {"PyTorch, tuned malloc"})
+end
+
+-- The peers are plain PyTorch with hand-written collectives, timed in DTensor's job.
+section = {name = "long contexts", full_only = true}
+for _, each in ipairs({{name = "by heads", work = "context:2"}, {name = "by a ring", work = "context:1"}}) do
+  compare("Attention, long-context step " .. each.name, each.work,
+    {"DTensor", 1.5, peer_work = each.work .. ":heads", label = "PyTorch, all-to-all"},
+    {"DTensor", 1.5, peer_work = each.work .. ":gathered", label = "PyTorch, gathered keys"},
+    {TUNED, peer_work = each.work .. ":heads", label = "PyTorch, all-to-all, tuned malloc"},
+    {TUNED, peer_work = each.work .. ":gathered", label = "PyTorch, gathered keys, tuned malloc"})
+end
+
 -- Each operand is 64 MiB.
 section = {name = "kernels", ranks = 1}
 for _, kernel in ipairs({
