@@ -9,7 +9,7 @@
  * of -1e9 that some masks give. A kernel that has only the logsumexp may give it with a sum of 1.
  *
  * Backward takes the out and lse of all keys, and gives the launch's terms of the gradients of q, k
- * and v, in the math dtype. */
+ * and v, in the math dtype. Its lse is dense. */
 #ifndef DT_DEVICE_ATTENTION_H
 #define DT_DEVICE_ATTENTION_H
 

@@ -58,6 +58,21 @@ describe("attention", function()
     end
   end)
 
+  expect.on_mesh(it, {4}, "runs a ring in each stage of a pipeline", function()
+    local mesh = dt.mesh({2, 2}, {names = {"pp", "cp"}})
+    local first, second = mesh:select("pp", 0), mesh:select("pp", 1)
+    local function stage(h)
+      h = h.mesh and h:redistribute {S(2)} or h
+      return dt.attention(h, h:slice(1, 0, 1), h:slice(1, 1, 2), {causal = true})
+    end
+    local x, target = dt.randn({4, 3, 9, 4}, {requires_grad = true}), dt.randn {4, 3, 9, 4}
+    dt.mse_loss(stage(stage(x)), target):backward()
+    local cut = dt.distribute_tensor(x:detach(), first, {S(2)}):requires_grad_()
+    dt.pipeline({{stage, mesh = first}, {stage, mesh = second}}, {microbatches = 2, loss = dt.mse_loss})
+      :step(cut, dt.distribute_tensor(target, second, {S(2)}))
+    if first:coordinate() then assert.is_true((cut.grad:full_tensor() - x.grad):abs():max():item() < 1e-6) end
+  end)
+
   it("drops the same weights when it is recomputed", function()
     attention.check(CASES[5], dt.mesh(), {q = {S(2)}}, dt.recompute)
   end)

@@ -17,8 +17,8 @@ enum {
     BACKWARD_BAND = 126, /* with more terms, a transposed product would go to OpenBLAS */
     BACKWARD_SCORES = BACKWARD_BAND * 192,
     SHORTEST_CAUSAL_BAND = 32,
-    FEW_ROWS = 16, /* for these, converting a half type's keys costs more than it saves */
-    PADDING = 16   /* a row of scores is written in whole vectors */
+    FEW_ROWS = 16,  /* for these, converting a half type's keys costs more than it saves */
+    PITCH_STEP = 16 /* rows of scores are an odd number of these apart, to use all of a cache */
 };
 
 typedef struct attention_job {
@@ -27,6 +27,7 @@ typedef struct attention_job {
     const dt_array *grad;  /* these three only in backward */
     const dt_array *grads; /* of q, k and v */
     bool accumulates;
+    int64_t heads_per_group;
     dt_dtype math;
     int64_t depth, value_width;
     int64_t height, width; /* of a tile */
@@ -37,20 +38,23 @@ typedef struct attention_job {
     size_t scratch_bytes; /* per thread */
 } attention_job;
 
-/* A thread at work on a band. Its matrices are in the math dtype. */
+/* A thread's scratch, in the math dtype. The last four are for converting what has another. */
+typedef struct buffers {
+    dt_matrix scores, slopes;
+    dt_matrix q, results, keys, values;
+} buffers;
+
+/* A thread at work on a band. */
 typedef struct worker {
     const attention_job *job;
     const dt_attention_kernels *kernels;
     int thread;
+    buffers room;
     dt_band band;
     dt_tile tile;
-    dt_matrix q;       /* scaled */
+    dt_matrix q, k, v;
     dt_matrix results; /* or in backward, their gradients */
-    dt_matrix scores, slopes;
-    dt_matrix of_q;         /* not yet scaled */
-    dt_matrix keys, values; /* room for converting a tile's */
-    dt_matrix k, v;         /* the head's */
-    dt_matrix lse;
+    void *lse;
     double usual[DT_TALLEST_BAND]; /* each row's result times its gradient */
 } worker;
 
@@ -72,19 +76,23 @@ static bool converts_keys(const attention_job *job) {
 }
 
 /* Gives where the thread's scratch ends. */
-static size_t share_scratch(const attention_job *job, int thread, worker *w) {
+static size_t start_worker(worker *w, const attention_job *job, int thread) {
     size_t used = (size_t)thread * job->scratch_bytes;
-    int64_t pitch = dt_ceil_div(job->width, PADDING) * PADDING + PADDING;
+    int64_t pitch = (dt_ceil_div(job->width, PITCH_STEP) | 1) * PITCH_STEP;
     int64_t converted = converts_keys(job) ? job->width : 0;
     bool hides = job->given.mask || job->given.documents;
-    w->q = take_matrix(job, &used, job->height, job->depth);
-    w->results = take_matrix(job, &used, job->height + 1, job->value_width);
-    w->scores = take_matrix(job, &used, job->height, pitch);
-    w->slopes = take_matrix(job, &used, job->grad ? job->height : 0, pitch);
-    w->of_q = take_matrix(job, &used, job->grad ? job->height : 0, job->depth);
-    w->keys = take_matrix(job, &used, converted, job->depth);
-    w->values = take_matrix(job, &used, converted, job->value_width);
+    w->job = job;
+    w->kernels = &dt_cpu_kernels.attention[job->math];
+    w->thread = thread;
+    w->room.scores = take_matrix(job, &used, job->height, pitch);
+    w->room.slopes = take_matrix(job, &used, job->grad ? job->height : 0, pitch);
+    w->room.q = take_matrix(job, &used, job->height, job->depth);
+    w->room.results = take_matrix(job, &used, job->height + 1, job->value_width);
+    w->room.keys = take_matrix(job, &used, converted, job->depth);
+    w->room.values = take_matrix(job, &used, converted, job->value_width);
     w->band.allowed = (uint8_t *)take_matrix(job, &used, hides * job->height, pitch / 4).data;
+    w->band.job = &job->given;
+    w->band.width = job->width;
     return used;
 }
 
@@ -98,29 +106,30 @@ static void clear(dt_matrix matrix, int64_t count) {
     }
 }
 
+/* The band's rows of an array in the math dtype: where they lie, or else copied to `room`. */
+static dt_matrix stage_rows(const worker *w, const dt_array *array, dt_matrix room) {
+    dt_matrix rows = dt_band_rows(&w->band, array);
+    if (rows.dtype == room.dtype && rows.column_stride == 1) {
+        return rows;
+    }
+    dt_matrix_copy(room, rows, w->band.rows, room.row_stride);
+    return room;
+}
+
 /* `head` counts through all batches. */
-static void start_band(worker *w, const attention_job *job, int thread, int64_t head,
-                       int64_t number) {
+static void start_band(worker *w, int64_t head, int64_t number) {
+    const attention_job *job = w->job;
     const dt_attention *given = &job->given;
-    int64_t heads = given->q->shape[1];
-    int64_t group = head % heads / (heads / given->k->shape[1]);
     dt_band *band = &w->band;
-    w->job = job;
-    w->kernels = &dt_cpu_kernels.attention[job->math];
-    w->thread = thread;
-    share_scratch(job, thread, w);
-    band->job = given;
-    band->batch = head / heads;
-    band->head = head % heads;
+    band->batch = head / given->q->shape[1];
+    band->head = head % given->q->shape[1];
     band->first = number * job->height;
     band->rows = dt_min(job->height, given->q->shape[2] - band->first);
-    band->width = job->width;
     dt_band_start(band);
-    w->k = dt_head_of(given->k, band->batch, group);
-    w->v = dt_head_of(given->v, band->batch, group);
-    w->lse = dt_band_rows(band, job->lse);
-    dt_matrix_copy(w->q, dt_band_rows(band, given->q), band->rows, job->depth);
-    w->kernels->scale(w->q.data, band->rows * job->depth, given->scale);
+    w->q = stage_rows(w, given->q, w->room.q);
+    w->k = dt_head_of(given->k, band->batch, band->head / job->heads_per_group);
+    w->v = dt_head_of(given->v, band->batch, band->head / job->heads_per_group);
+    w->lse = dt_band_rows(band, job->lse).data;
 }
 
 /* ---- A tile ---- */
@@ -133,7 +142,7 @@ static dt_matrix tile_rows(const worker *w, dt_matrix matrix) {
     return dt_matrix_from(matrix, w->tile.rows.lo, 0);
 }
 
-static dt_matrix tile_keys(const worker *w, dt_matrix all, dt_matrix room) {
+static inline dt_matrix tile_keys(const worker *w, dt_matrix all, dt_matrix room) {
     dt_matrix part = dt_matrix_from(all, w->tile.keys.lo, 0);
     if (!converts_keys(w->job)) {
         return part;
@@ -143,14 +152,14 @@ static dt_matrix tile_keys(const worker *w, dt_matrix all, dt_matrix room) {
 }
 
 /* The tile's rows of `to` become its rows of `rows` times the transpose of `keys`. */
-static void multiply_pairs(const worker *w, dt_matrix to, dt_matrix rows, dt_matrix keys) {
+static inline void multiply_pairs(const worker *w, dt_matrix to, dt_matrix rows, dt_matrix keys,
+                                  int64_t columns) {
     dt_cpu_product(tile_rows(w, to), none, tile_rows(w, rows), dt_matrix_transposed(keys),
-                   span(w->tile.rows), span(w->tile.keys), rows.row_stride,
-                   dt_cpu_workspace(w->thread));
+                   span(w->tile.rows), span(w->tile.keys), columns, dt_cpu_workspace(w->thread));
 }
 
-static void add_by_query(const worker *w, dt_matrix sums, dt_matrix weights, dt_matrix keys,
-                         int64_t columns) {
+static inline void add_by_query(const worker *w, dt_matrix sums, dt_matrix weights, dt_matrix keys,
+                                int64_t columns) {
     dt_cpu_product(tile_rows(w, sums), tile_rows(w, sums), tile_rows(w, weights), keys,
                    span(w->tile.rows), columns, span(w->tile.keys), dt_cpu_workspace(w->thread));
 }
@@ -159,39 +168,51 @@ static void *visible_part(const worker *w, dt_matrix scores, int64_t row) {
     return dt_matrix_from(scores, row, w->tile.seen[row].lo - w->tile.keys.lo).data;
 }
 
-static void clear_hidden_ends(const worker *w, dt_matrix scores, int64_t row) {
-    dt_range keys = w->tile.keys;
-    dt_range seen = span(w->tile.seen[row]) ? w->tile.seen[row] : (dt_range){keys.hi, keys.hi};
-    clear(dt_matrix_from(scores, row, 0), seen.lo - keys.lo);
-    clear(dt_matrix_from(scores, row, seen.hi - keys.lo), keys.hi - seen.hi);
-}
-
-/* Gives the row's visible scores, with the mask applied. */
-static void *masked_scores(const worker *w, int64_t row) {
-    const dt_array *mask = w->job->given.mask;
+static void add_mask(const worker *w, int64_t row, void *scores) {
     dt_dtype math = w->job->math;
     dt_range seen = w->tile.seen[row];
-    void *scores = visible_part(w, w->scores, row);
-    if (mask && mask->dtype != DT_BOOL) {
-        dt_buffer buffer;
-        dt_matrix part =
-            dt_matrix_from(dt_band_rows(&w->band, mask), row, seen.lo + w->tile.key_offset);
-        const void *terms =
-            dt_cpu_stage(&buffer, math, part.data, part.dtype, part.column_stride, span(seen));
-        dt_cpu_kernels.map[DT_FORMULA_add][math](scores, scores, terms, NULL, span(seen));
-    }
-    if (w->tile.allowed[row]) {
-        w->kernels->hide(scores, w->tile.allowed[row], span(seen));
-    }
-    return scores;
+    dt_buffer buffer;
+    dt_matrix part = dt_matrix_from(dt_band_rows(&w->band, w->job->given.mask), row,
+                                    seen.lo + w->tile.key_offset);
+    const void *terms =
+        dt_cpu_stage(&buffer, math, part.data, part.dtype, part.column_stride, span(seen));
+    dt_cpu_kernels.map[DT_FORMULA_add][math](scores, scores, terms, NULL, span(seen));
 }
 
-/* Dropout's random word for each visible score of a row, or NULL. */
-static const uint32_t *draw_words(const worker *w, int64_t row, uint32_t room[DT_BLOCK + 8]) {
+/* The tile's scores, with the masks applied. The kernels scale them as they read them, but a float
+ * mask comes after the scale, and a scale that is not positive would spoil -infinity. */
+static dt_scores find_scores(const worker *w, dt_matrix keys) {
     const dt_attention *given = &w->job->given;
-    if (!given->stream) {
-        return NULL;
+    const dt_tile *tile = &w->tile;
+    bool adds = given->mask && given->mask->dtype != DT_BOOL;
+    bool scales = adds || !(given->scale >= FLT_MIN);
+    multiply_pairs(w, w->room.scores, w->q, keys, w->job->depth);
+    for (int64_t row = tile->rows.lo;
+         (scales || given->mask || given->documents) && row < tile->rows.hi; row++) {
+        int64_t count = span(tile->seen[row]);
+        void *scores = count > 0 ? visible_part(w, w->room.scores, row) : NULL;
+        if (scores && scales) {
+            w->kernels->scale(scores, count, given->scale);
+        }
+        if (scores && adds) {
+            add_mask(w, row, scores);
+        }
+        if (scores && tile->allowed[row]) {
+            w->kernels->hide(scores, tile->allowed[row], count);
+        }
     }
+    return (dt_scores){w->room.scores.data,
+                       w->room.scores.row_stride,
+                       tile->rows,
+                       tile->keys,
+                       tile->seen,
+                       w->lse,
+                       scales ? 1 : given->scale};
+}
+
+/* Dropout's random word for each visible score of a row. */
+static const uint32_t *draw_words(const worker *w, int64_t row, uint32_t words[DT_BLOCK + 8]) {
+    const dt_attention *given = &w->job->given;
     const uint64_t *state = given->stream->data;
     const int64_t *sizes = given->queries->global;
     uint64_t index = (uint64_t)(dt_piece_global_index(given->queries, 0, w->band.batch) * sizes[1] +
@@ -199,15 +220,16 @@ static const uint32_t *draw_words(const worker *w, int64_t row, uint32_t room[DT
     index = (index * (uint64_t)sizes[2] + (uint64_t)w->band.query[row]) *
                 (uint64_t)given->keys->global[2] +
             (uint64_t)(w->tile.seen[row].lo + w->tile.key_offset);
-    dt_cpu_kernels.philox(room, state[0], state[1], index / 4,
+    dt_cpu_kernels.philox(words, state[0], state[1], index / 4,
                           dt_ceil_div((int64_t)(index % 4) + span(w->tile.seen[row]), 4));
-    return room + index % 4;
+    return words + index % 4;
 }
 
-static void drop(const worker *w, void *values, const uint32_t *words, int64_t count) {
+static void drop(const worker *w, dt_matrix values, int64_t row, const uint32_t *words) {
     double p = w->job->given.dropout;
-    if (words) {
-        w->kernels->drop(values, words, count, (float)p, dt_dropout_factor(p));
+    if (span(w->tile.seen[row]) > 0) {
+        w->kernels->drop(visible_part(w, values, row), words, span(w->tile.seen[row]), (float)p,
+                         dt_dropout_factor(p));
     }
 }
 
@@ -239,9 +261,10 @@ static attention_job job_of(dt_attention given, dt_array *out, dt_array *lse, in
         height = dt_min(
             height, dt_max(dt_min(keys, given.sight.window) / 4 / 16 * 16, SHORTEST_CAUSAL_BAND));
     }
+    job.heads_per_group = given.q->shape[1] / given.k->shape[1];
     job.height = dt_max(dt_min(height, given.q->shape[2]), 1);
     job.bands = dt_ceil_div(given.q->shape[2], job.height);
-    job.width = dt_min(scores / job.height / PADDING * PADDING, dt_max(keys, 1));
+    job.width = dt_min(scores / job.height / PITCH_STEP * PITCH_STEP, dt_max(keys, 1));
     if (given.mask || given.documents || given.stream || job.height > FEW_ROWS) {
         job.width = dt_min(job.width, DT_BLOCK);
     }
@@ -250,7 +273,7 @@ static attention_job job_of(dt_attention given, dt_array *out, dt_array *lse, in
 
 static dt_status take_scratch(attention_job *job, int threads, size_t more, size_t *bytes) {
     worker sample;
-    job->scratch_bytes = share_scratch(job, 0, &sample);
+    job->scratch_bytes = start_worker(&sample, job, 0);
     *bytes = job->scratch_bytes * (size_t)threads + more;
     return dt_cpu_allocate(*bytes, (void **)&job->scratch);
 }
@@ -259,34 +282,31 @@ static dt_status take_scratch(attention_job *job, int threads, size_t more, size
 
 static void attend_tile(const worker *w) {
     const attention_job *job = w->job;
-    uint32_t room[DT_BLOCK + 8];
-    multiply_pairs(w, w->scores, w->q, tile_keys(w, w->k, w->keys));
-    for (int64_t row = w->tile.rows.lo; row < w->tile.rows.hi; row++) {
-        int64_t count = span(w->tile.seen[row]);
-        if (count > 0) {
-            void *scores = masked_scores(w, row);
-            w->kernels->weigh(scores, count, row_of(w->lse, row), row_of(w->results, row),
-                              job->value_width);
-            drop(w, scores, draw_words(w, row, room), count);
-        }
-        clear_hidden_ends(w, w->scores, row);
+    dt_scores scores = find_scores(w, tile_keys(w, w->k, w->room.keys));
+    w->kernels->weigh(&scores, w->results.data, job->value_width);
+    for (int64_t row = w->tile.rows.lo; job->given.stream && row < w->tile.rows.hi; row++) {
+        uint32_t words[DT_BLOCK + 8];
+        drop(w, w->room.scores, row, draw_words(w, row, words));
     }
-    add_by_query(w, w->results, w->scores, tile_keys(w, w->v, w->values), job->value_width);
+    add_by_query(w, w->results, w->room.scores, tile_keys(w, w->v, w->room.values),
+                 job->value_width);
 }
 
 static void attend_bands(const void *context, int thread, int64_t begin, int64_t end) {
     const attention_job *job = context;
-    const double unseen[] = {dt_lowest_shift(job->math), 0};
+    int64_t width = job->value_width;
     worker w;
+    start_worker(&w, job, thread);
     for (int64_t item = begin; item < end; item++) {
-        start_band(&w, job, thread, item / job->bands, item % job->bands);
-        dt_matrix_copy(w.lse, (dt_matrix){(char *)unseen, DT_FLOAT64, 0, 1}, w.band.rows, 2);
-        clear(w.results, w.band.rows * job->value_width);
+        start_band(&w, item / job->bands, item % job->bands);
+        dt_matrix out = dt_band_rows(&w.band, job->out);
+        w.results = out.dtype == job->math && width > 0 ? out : w.room.results;
+        w.kernels->start(w.results.data, w.band.rows, width, w.lse, dt_lowest_shift(job->math));
         for_each_tile(&w, attend_tile);
-        for (int64_t row = 0; row < w.band.rows; row++) {
-            w.kernels->finish(row_of(w.results, row), job->value_width, row_of(w.lse, row));
+        w.kernels->finish(w.results.data, w.band.rows, width, w.lse);
+        if (w.results.data != out.data) {
+            dt_matrix_copy(out, w.results, w.band.rows, width);
         }
-        dt_matrix_copy(dt_band_rows(&w.band, job->out), w.results, w.band.rows, job->value_width);
     }
 }
 
@@ -325,65 +345,58 @@ static void add_by_key(const worker *w, const dt_array *grads, dt_matrix weights
     int64_t task = w->band.batch * w->job->given.q->shape[1] + w->band.head - w->job->first_head;
     dt_matrix sums = dt_matrix_from(dt_head_of(grads, 0, task), w->tile.keys.lo, 0);
     dt_cpu_product(sums, sums, dt_matrix_transposed(tile_rows(w, weights)), tile_rows(w, rows),
-                   span(w->tile.keys), rows.row_stride, span(w->tile.rows),
+                   span(w->tile.keys), sums.row_stride, span(w->tile.rows),
                    dt_cpu_workspace(w->thread));
 }
 
 static void derive_tile(const worker *w) {
     const attention_job *job = w->job;
-    uint32_t room[DT_BLOCK + 8];
-    dt_matrix keys = tile_keys(w, w->k, w->keys);
-    multiply_pairs(w, w->scores, w->q, keys);
-    multiply_pairs(w, w->slopes, w->results, tile_keys(w, w->v, w->values));
-    for (int64_t row = w->tile.rows.lo; row < w->tile.rows.hi; row++) {
-        int64_t count = span(w->tile.seen[row]);
-        if (count > 0) {
-            const uint32_t *words = draw_words(w, row, room);
-            void *scores = masked_scores(w, row);
-            void *slopes = visible_part(w, w->slopes, row);
-            drop(w, slopes, words, count);
-            w->kernels->derive(scores, slopes, count, row_of(w->lse, row), w->lse.column_stride,
-                               w->usual[row]);
-            drop(w, scores, words, count);
-        }
-        clear_hidden_ends(w, w->scores, row);
-        clear_hidden_ends(w, w->slopes, row);
+    const buffers *room = &w->room;
+    dt_matrix keys = tile_keys(w, w->k, room->keys);
+    dt_scores scores = find_scores(w, keys);
+    multiply_pairs(w, room->slopes, w->results, tile_keys(w, w->v, room->values), job->value_width);
+    if (!job->given.stream) {
+        w->kernels->derive(&scores, room->slopes.data, w->usual, job->given.scale);
     }
-    add_by_key(w, &job->sums[1], w->scores, w->results);
-    add_by_key(w, &job->sums[0], w->slopes, w->q);
-    add_by_query(w, w->of_q, w->slopes, keys, job->depth);
+    for (int64_t row = w->tile.rows.lo; job->given.stream && row < w->tile.rows.hi; row++) {
+        uint32_t block[DT_BLOCK + 8];
+        const uint32_t *words = draw_words(w, row, block);
+        scores.rows = (dt_range){row, row + 1};
+        drop(w, room->slopes, row, words);
+        w->kernels->derive(&scores, room->slopes.data, w->usual, job->given.scale);
+        drop(w, room->scores, row, words);
+    }
+    add_by_key(w, &job->sums[1], room->scores, w->results);
+    add_by_key(w, &job->sums[0], room->slopes, w->q);
+    add_by_query(w, dt_band_rows(&w->band, job->grads), room->slopes, keys, job->depth);
 }
 
 static void derive_band(worker *w) {
     const attention_job *job = w->job;
     const dt_band *band = &w->band;
-    dt_matrix of_q = dt_band_rows(band, job->grads);
     dt_matrix out = dt_band_rows(band, job->out);
-    dt_matrix_copy(w->results, dt_band_rows(band, job->grad), band->rows, job->value_width);
+    void *spare_row = row_of(w->room.results, job->height);
+    w->results = stage_rows(w, job->grad, w->room.results);
     for (int64_t row = 0; row < band->rows; row++) {
-        const void *result =
-            dt_cpu_stage(row_of(w->results, job->height), job->math, row_of(out, row), out.dtype,
-                         out.column_stride, job->value_width);
+        const void *result = dt_cpu_stage(spare_row, job->math, row_of(out, row), out.dtype,
+                                          out.column_stride, job->value_width);
         w->usual[row] = w->kernels->dot(row_of(w->results, row), result, job->value_width);
     }
-    int64_t count = band->rows * job->depth;
-    clear(w->of_q, count);
+    clear(dt_band_rows(band, job->grads), job->accumulates ? 0 : band->rows * job->depth);
     for_each_tile(w, derive_tile);
-    w->kernels->scale(w->of_q.data, count, job->given.scale);
-    clear(of_q, job->accumulates ? 0 : count);
-    dt_cpu_kernels.map[DT_FORMULA_add][job->math](of_q.data, of_q.data, w->of_q.data, NULL, count);
 }
 
 /* All of a head's bands add to the same gradients, so one thread takes them. */
 static void derive_heads(const void *context, int thread, int64_t begin, int64_t end) {
     const attention_job *job = context;
     worker w;
+    start_worker(&w, job, thread);
     for (int64_t task = begin; task < end; task++) {
         for (const dt_array *sums = job->sums; sums < job->sums + 2; sums++) {
             clear(dt_head_of(sums, 0, task), sums->stride[1]);
         }
         for (int64_t number = 0; number < job->bands; number++) {
-            start_band(&w, job, thread, job->first_head + task, number);
+            start_band(&w, job->first_head + task, number);
             derive_band(&w);
         }
     }
@@ -395,12 +408,12 @@ static dt_array heads_like(const dt_array *grad, void *data) {
                       .stride = {0, grad->shape[2] * grad->shape[3], grad->shape[3], 1}};
 }
 
-static void add_to_group(const attention_job *job, int64_t task, int64_t heads_per_group) {
+static void add_to_group(const attention_job *job, int64_t task) {
     int64_t head = job->first_head + task;
     for (int i = 0; i < 2; i++) {
         dt_array groups = heads_like(&job->grads[1 + i], job->grads[1 + i].data);
-        dt_matrix sum = dt_head_of(&groups, 0, head / heads_per_group);
-        clear(sum, head % heads_per_group == 0 ? groups.stride[1] : 0);
+        dt_matrix sum = dt_head_of(&groups, 0, head / job->heads_per_group);
+        clear(sum, head % job->heads_per_group == 0 ? groups.stride[1] : 0);
         dt_cpu_kernels.map[DT_FORMULA_add][job->math](
             sum.data, sum.data, dt_head_of(&job->sums[i], 0, task).data, NULL, groups.stride[1]);
     }
@@ -417,10 +430,9 @@ static dt_status attention_backward(dt_launch *launch) {
     job.accumulates = launch->numbers[DT_ATTENTION_ACCUMULATE].integer;
     const int64_t *k = job.given.k->shape;
     int64_t heads = k[0] * job.given.q->shape[1];
-    int64_t heads_per_group = job.given.q->shape[1] / k[1];
     int64_t cost = 2 * dt_max(job.bands, 1) * cost_of(&job, job.height, k[2]);
     int threads = dt_cpu_threads_for(heads, cost);
-    int64_t apart = heads_per_group > 1 ? threads : 0;
+    int64_t apart = job.heads_per_group > 1 ? threads : 0;
     size_t of_k = room_for(&job, apart * k[2], job.depth);
     size_t of_v = room_for(&job, apart * k[2], job.value_width);
     size_t bytes;
@@ -432,7 +444,7 @@ static dt_status attention_backward(dt_launch *launch) {
         tasks = apart ? dt_min(apart, heads - job.first_head) : heads;
         dt_cpu_parallel(derive_heads, &job, tasks, cost);
         for (int64_t task = 0; apart && task < tasks; task++) {
-            add_to_group(&job, task, heads_per_group);
+            add_to_group(&job, task);
         }
     }
     dt_cpu_release(job.scratch, bytes);

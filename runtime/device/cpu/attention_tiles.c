@@ -6,12 +6,13 @@
 /* With one query, the rows are the heads of a group. */
 void dt_band_start(dt_band *band) {
     const dt_attention *job = band->job;
+    dt_sight sight = job->sight;
     for (int64_t row = 0; row < band->rows; row++) {
         int64_t local = dt_min(band->first + row, job->queries->shape[2] - 1);
         int64_t query = band->query[row] = dt_piece_global_index(job->queries, 2, local);
-        bool has_no_id = job->documents && dt_query_position(job->sight, query) < 0;
+        bool has_no_id = job->documents && dt_query_position(sight, query) < 0;
         band->seen[row] =
-            dt_keys_held(job->keys, has_no_id ? (dt_range){0, 0} : dt_keys_seen(job->sight, query));
+            dt_keys_held(job->keys, has_no_id ? (dt_range){0, 0} : dt_keys_seen(sight, query));
     }
     band->keys = (dt_range){band->seen[0].lo, band->seen[band->rows - 1].hi};
 }

@@ -27,8 +27,17 @@ typedef void dt_stream_kernel(char *to, const char *from, int64_t lines);
 /* `out` may be `in`. */
 typedef void dt_softmax_kernel(void *out, const void *in, int64_t count, bool logarithm);
 
-/* Attention's steps on one row. `weigh` and `derive` write whole vectors, so their rows need room
- * for 15 more elements. An lse is a pair: see device/attention.h. */
+/* Some rows of a tile of attention's scores. The arrays go by row. */
+typedef struct dt_scores {
+    void *scores;
+    int64_t pitch; /* from row to row: a multiple of 16, since rows are used in whole vectors */
+    dt_range rows, keys;
+    const dt_range *seen; /* the keys outside it are hidden */
+    void *lse;            /* pairs: see device/attention.h */
+    double scale;         /* still to be applied; it is positive */
+} dt_scores;
+
+/* Attention's steps between its products. `results` are dense rows of `width`. */
 typedef struct dt_attention_kernels {
     void (*scale)(void *row, int64_t count, double factor);
     double (*dot)(const void *a, const void *b, int64_t count);
@@ -37,17 +46,19 @@ typedef struct dt_attention_kernels {
     /* Zeros the values whose random word gives less than p, and scales the others. */
     void (*drop)(void *row, const uint32_t *words, int64_t count, float p, double factor);
 
-    /* Raises the shift to the largest score, with the sum and the results so far scaled to match.
+    /* Sets the results and the lse of queries that have seen no key. */
+    void (*start)(void *results, int64_t rows, int64_t width, void *lse, double lowest);
+
+    /* Raises each shift to the largest score, with the sum and the results so far scaled to match.
      * Then turns the scores into exp(score - shift), and adds those to the sum. */
-    void (*weigh)(void *scores, int64_t count, void *lse, void *results, int64_t width);
+    void (*weigh)(const dt_scores *tile, void *results, int64_t width);
 
-    /* Divides the results by the sum. */
-    void (*finish)(void *results, int64_t width, const void *lse);
+    /* Divides the results by their sums. */
+    void (*finish)(void *results, int64_t rows, int64_t width, const void *lse);
 
-    /* Turns scores into weights, and the weights' gradients into the scores'. `usual` is the sum of
-     * weights times their gradients over all keys, and `stride` that of the pair. */
-    void (*derive)(void *scores, void *slopes, int64_t count, const void *lse, int64_t stride,
-                   double usual);
+    /* Turns scores into weights, and the weights' gradients into `factor` times the scores'.
+     * `usual` is each row's sum of weights times their gradients, over all keys. */
+    void (*derive)(const dt_scores *tile, void *slopes, const double *usual, double factor);
 } dt_attention_kernels;
 
 typedef void dt_normalize_kernel(void *out, const void *in, const void *weight, const void *bias,
