@@ -89,9 +89,9 @@ compare("Matrix product 2048x2048", "product:2048", {"PyTorch, 2 threads", 0.95}
 -- dtlua's ranks share the batch, or the rows of a single image.
 section = {name = "ResNet-50", full_only = true}
 compare("ResNet-50 forward, 8 images", "resnet:8", {"PyTorch, 2 threads", 0.9},
-  {"PyTorch, 2 threads", peer_work = "resnet:8:channels-last", label = "PyTorch, channels last"})
+  {"PyTorch, 2 threads", 0.9, peer_work = "resnet:8:channels-last", label = "PyTorch, channels last"})
 compare("ResNet-50 forward, 1 image", "resnet:1", {"PyTorch, 2 threads", 0.9},
-  {"PyTorch, 2 threads", peer_work = "resnet:1:channels-last", label = "PyTorch, channels last"})
+  {"PyTorch, 2 threads", 0.9, peer_work = "resnet:1:channels-last", label = "PyTorch, channels last"})
 
 -- The small GPT of small_gpt.json: forward, backward and AdamW. DDP and FSDP2 are timed in DTensor's job.
 local small = files.read_json(shell.root .. "bench/small_gpt.json")
