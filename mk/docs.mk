@@ -3,10 +3,9 @@
 .PHONY: reference pictures
 
 reference: all
-	@rm -rf lua/dtlua/ops/annotations && mkdir lua/dtlua/ops/annotations
+	@rm -rf lua/dtlua/ops/annotations docs/reference && mkdir lua/dtlua/ops/annotations docs/reference
 	@$(DTLUA) --device cpu scripts/write-op-annotations.lua lua/dtlua/ops/annotations
-	@$(DTLUA) --device cpu scripts/write-reference.lua > $(BUILD)/reference.md
-	@cp $(BUILD)/reference.md docs/reference.md
+	@$(DTLUA) --device cpu scripts/write-reference.lua docs
 
 pictures: all
 	@$(DTLUA) -n 4 --device cpu scripts/draw-pictures.lua docs > /dev/null

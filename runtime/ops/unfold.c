@@ -74,7 +74,7 @@ static void derive_windows(dt_backward *b) {
     }
     dt_operand values = DT_DO(c, "permute", b->grad, dt_list(spec->ndim + 1, order));
     dt_operand outline = dt_chain_outline(c, spec, dim, spec->shape[dim]);
-    b->grads[0] = DT_DO(c, "put", values, DT_DO(c, "contiguous", ids), outline, dt_whole(dim));
+    b->grads[0] = DT_DO(c, "put_sums", values, DT_DO(c, "contiguous", ids), outline, dt_whole(dim));
 }
 
 static dt_op rows[] = {

@@ -1,6 +1,19 @@
 -- Where dtlua departs from what the comparison with PyTorch's op database expects, by entry, with the reason.
 
 return {
+  -- Some samples of these are refused.
+  refuses = {
+    ["max.reduction_with_dim"] = "it gives the values only", ["min.reduction_with_dim"] = "it gives the values only",
+    ["nn.functional.layer_norm"] = "eps cannot be negative", ["nn.functional.rms_norm"] = "eps cannot be negative",
+    ["nn.functional.interpolate.inter-area"] = "there is no such mode",
+    ["nn.functional.silu.complex"] = "complex64 has only arithmetic",
+    ["norm.nuc"] = "that is linalg.matrix_norm",
+    ["linalg.lstsq.grad_oriented"] = "the entry calls another function",
+    ["linalg.pinv.singular"] = "the entry calls another function",
+    __getitem__ = "a list in an index is a range",
+    slice = "it needs its dim",
+  },
+
   -- These move data along a dim that they keep or reduce.
   moves = {
     ["nn.functional.instance_norm"] = "running statistics are means over the batch",

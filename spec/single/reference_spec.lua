@@ -35,10 +35,14 @@ describe("the reference", function()
     assert.same({}, reference.find "no_such_name")
   end)
 
-  it("is what docs/reference.md holds", function()
-    local made = job.run {script = job.root .. "/scripts/write-reference.lua"}
-    assert.equal("", made.stderr)
-    assert(made.stdout == job.read_file(job.root .. "/docs/reference.md"), "it is stale: run `make reference`")
+  it("is what its pages in docs/ hold", function()
+    local folder = job.temp_dir()
+    job.shell("mkdir reference", {cwd = folder})
+    assert.equal("", job.run {script = job.root .. "/scripts/write-reference.lua", args = {folder}}.stderr)
+    for _, name in ipairs {"reference.md", "reference"} do
+      local command = ("diff -r %s %s"):format(name, job.quote(job.root .. "/docs/" .. name))
+      assert(job.shell(command, {cwd = folder}).status == 0, "it is stale: run `make reference`")
+    end
   end)
 
   it("gives the type checker the ops as they are", function()

@@ -102,7 +102,7 @@ describe("bad input", function()
     end
     local skipped = { print = true, visualize_sharding = true, scope = true, free = true, manual_seed = true }
     for name, fn in pairs(dt) do
-      for _ = 1, type(fn) == "function" and not skipped[name] and sampling.count(300) or 0 do
+      for _ = 1, type(fn) == "function" and not skipped[name] and sampling.count(80, 300) or 0 do
         local ok, message = pcall(dt.scope, function()
           local arguments = { any(#junk + 10) or any(10), any(#junk + 5), any(2 * #junk), any(4 * #junk) }
           fn(unpack(arguments, 1, 4))

@@ -167,6 +167,7 @@ function factories.arange(start, stop, step, options)
   end
   local whole = checks.is_whole(start) and checks.is_whole(stop) and checks.is_whole(step)
   local goal = aim(op, { math.ceil((stop - start) / step) }, options, COMMON, whole and C.DT_INT64 or C.DT_FLOAT32)
+  if goal.dtype <= C.DT_INT64 and checks.is_whole(step) then start = math.modf(start) end -- so that steps stay equal
   return patterned(op, C.DT_MAKE_ARANGE, start, step, goal)
 end
 

@@ -4,6 +4,9 @@
 ---@class dt.TableOps
 local ops = {}
 
+---@class dt.ops.special
+local special = {}
+
 ---@class dt.ops.AllOptions
 ---@field keepdim? boolean whether the reduced dims stay, with size 1
 
@@ -13,6 +16,18 @@ local ops = {}
 ---@param options? dt.ops.AllOptions
 ---@return dt.Tensor
 function ops.all(x, dim, options) end
+
+---@class dt.ops.AminmaxOptions
+---@field dim? integer|integer[]
+---@field keepdim? boolean
+
+---The smallest and the largest values. NaN wins.
+---@param x dt.Tensor
+---@param dim? integer|integer[]
+---@param options? dt.ops.AminmaxOptions
+---@return dt.Tensor min
+---@return dt.Tensor max
+function ops.aminmax(x, dim, options) end
 
 ---@class dt.ops.AnyOptions
 ---@field keepdim? boolean whether the reduced dims stay, with size 1
@@ -44,6 +59,16 @@ function ops.argmax(x, dim, options) end
 ---@return dt.Tensor
 function ops.argmin(x, dim, options) end
 
+---@class dt.ops.CountNonzeroOptions
+---@field keepdim? boolean whether the reduced dims stay, with size 1
+
+---How many elements are true or not 0.
+---@param x dt.Tensor
+---@param dim? integer|integer[] one, a list, or by default all
+---@param options? dt.ops.CountNonzeroOptions
+---@return dt.Tensor
+function ops.count_nonzero(x, dim, options) end
+
 ---@class dt.ops.LogsumexpOptions
 ---@field keepdim? boolean whether the reduced dims stay, with size 1
 
@@ -54,18 +79,26 @@ function ops.argmin(x, dim, options) end
 ---@return dt.Tensor
 function ops.logsumexp(x, dim, options) end
 
+---Another name for `logsumexp`.
+---@param x dt.Tensor
+---@param dim? integer|integer[] one, a list, or by default all
+---@param options? dt.ops.LogsumexpOptions
+---@return dt.Tensor
+function special.logsumexp(x, dim, options) end
+
 ---@class dt.ops.MaxOptions
 ---@field keepdim? boolean whether the reduced dims stay, with size 1
 
----The largest values, without their indices. NaN wins.
+---Another name for `max`.
 ---@param x dt.Tensor
 ---@param dim? integer|integer[] one, a list, or by default all
 ---@param options? dt.ops.MaxOptions
 ---@return dt.Tensor
-function ops.max(x, dim, options) end
+function ops.amax(x, dim, options) end
 
 ---@class dt.ops.MeanOptions
 ---@field keepdim? boolean whether the reduced dims stay, with size 1
+---@field dtype? dt.Dtype to which x is first cast
 
 ---The mean. Over a sharded dim it does not communicate, and gives a Partial.
 ---@param x dt.Tensor
@@ -77,16 +110,39 @@ function ops.mean(x, dim, options) end
 ---@class dt.ops.MinOptions
 ---@field keepdim? boolean whether the reduced dims stay, with size 1
 
----The smallest values, without their indices. NaN wins.
+---Another name for `min`.
 ---@param x dt.Tensor
 ---@param dim? integer|integer[] one, a list, or by default all
 ---@param options? dt.ops.MinOptions
 ---@return dt.Tensor
-function ops.min(x, dim, options) end
+function ops.amin(x, dim, options) end
+
+---@class dt.ops.NanmeanOptions
+---@field keepdim? boolean whether the reduced dims stay, with size 1
+---@field dtype? dt.Dtype to which x is first cast
+
+---The mean of the elements that are not NaN.
+---@param x dt.Tensor
+---@param dim? integer|integer[] one, a list, or by default all
+---@param options? dt.ops.NanmeanOptions
+---@return dt.Tensor
+function ops.nanmean(x, dim, options) end
+
+---@class dt.ops.NansumOptions
+---@field keepdim? boolean whether the reduced dims stay, with size 1
+---@field dtype? dt.Dtype to which x is first cast
+
+---The sum of the elements that are not NaN.
+---@param x dt.Tensor
+---@param dim? integer|integer[] one, a list, or by default all
+---@param options? dt.ops.NansumOptions
+---@return dt.Tensor
+function ops.nansum(x, dim, options) end
 
 ---@class dt.ops.NormOptions
 ---@field keepdim? boolean whether the reduced dims stay, with size 1
----@field p? number positive, 0 or infinite; default 2
+---@field p? number any number; 0 counts the elements that are not 0; default 2
+---@field dtype? dt.Dtype to which x is first cast
 
 ---The p-norm. `x:norm(1)` is the 2-norm along dim 1, and `x:norm{p = 1}` the 1-norm.
 ---@param x dt.Tensor
@@ -97,6 +153,7 @@ function ops.norm(x, dim, options) end
 
 ---@class dt.ops.ProdOptions
 ---@field keepdim? boolean whether the reduced dims stay, with size 1
+---@field dtype? dt.Dtype to which x is first cast
 
 ---The product of the elements.
 ---@param x dt.Tensor
@@ -108,6 +165,7 @@ function ops.prod(x, dim, options) end
 ---@class dt.ops.StdOptions
 ---@field keepdim? boolean whether the reduced dims stay, with size 1
 ---@field correction? number it divides by the count less this; default 1
+---@field unbiased? boolean false means a correction of 0; default true
 
 ---The standard deviation.
 ---@param x dt.Tensor
@@ -116,8 +174,22 @@ function ops.prod(x, dim, options) end
 ---@return dt.Tensor
 function ops.std(x, dim, options) end
 
+---@class dt.ops.StdMeanOptions
+---@field keepdim? boolean whether the reduced dims stay, with size 1
+---@field correction? number it divides by the count less this; default 1
+---@field unbiased? boolean false means a correction of 0; default true
+
+---The standard deviation and the mean.
+---@param x dt.Tensor
+---@param dim? integer|integer[] one, a list, or by default all
+---@param options? dt.ops.StdMeanOptions
+---@return dt.Tensor std
+---@return dt.Tensor mean
+function ops.std_mean(x, dim, options) end
+
 ---@class dt.ops.SumOptions
 ---@field keepdim? boolean whether the reduced dims stay, with size 1
+---@field dtype? dt.Dtype to which x is first cast
 
 ---The sum. Over a sharded dim it does not communicate, and gives a Partial.
 ---@param x dt.Tensor
@@ -129,6 +201,7 @@ function ops.sum(x, dim, options) end
 ---@class dt.ops.VarOptions
 ---@field keepdim? boolean whether the reduced dims stay, with size 1
 ---@field correction? number it divides by the count less this; default 1
+---@field unbiased? boolean false means a correction of 0; default true
 
 ---The variance.
 ---@param x dt.Tensor
@@ -136,3 +209,16 @@ function ops.sum(x, dim, options) end
 ---@param options? dt.ops.VarOptions
 ---@return dt.Tensor
 function ops.var(x, dim, options) end
+
+---@class dt.ops.VarMeanOptions
+---@field keepdim? boolean whether the reduced dims stay, with size 1
+---@field correction? number it divides by the count less this; default 1
+---@field unbiased? boolean false means a correction of 0; default true
+
+---The variance and the mean.
+---@param x dt.Tensor
+---@param dim? integer|integer[] one, a list, or by default all
+---@param options? dt.ops.VarMeanOptions
+---@return dt.Tensor var
+---@return dt.Tensor mean
+function ops.var_mean(x, dim, options) end
