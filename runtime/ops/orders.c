@@ -61,8 +61,10 @@ static dt_operand first_of_blocks(dt_chain *c, dt_operand x, int dim, int64_t co
     return DT_DO(c, "gather", indices, dt_whole(dim), winners);
 }
 
-/* The indices of the first `k` elements in order, or of all if that is NULL. */
-static dt_operand ranking(dt_chain *c, const dt_call *call, const dt_operand *k, bool descending) {
+/* The indices of the first `k` elements in order, or of all if that is NULL. If *x has to move for
+ * that, it becomes the moved tensor, so that the values need not move again. */
+static dt_operand ranking(dt_chain *c, const dt_call *call, const dt_operand *k, bool descending,
+                          dt_operand *x) {
     const dt_spec *spec = dt_input(call, 0);
     int dim = 0;
     c->status = dt_named_dim(spec, call, &dim);
@@ -75,23 +77,29 @@ static dt_operand ranking(dt_chain *c, const dt_call *call, const dt_operand *k,
         c->status = dt_invalid("cannot take %" PRId64 " of the %" PRId64 " elements along dim %d",
                                count, size, dim);
     }
-    dt_operand x = dt_chain_detach(c, call->arguments[0]);
-    x = spec->ndim ? x : dt_chain_reshape(c, x, 1, &size);
-    dt_operand indices = x.tensor && count > 0 && count < dt_block_length(spec, dim)
-                             ? first_of_blocks(c, x, dim, count, descending)
-                             : first_along(c, x, dim, count, descending);
-    return spec->ndim ? indices : DT_DO(c, "squeeze", indices);
-}
-
-static dt_operand values_at(dt_chain *c, const dt_call *call, dt_operand indices) {
-    return DT_DO(c, "gather", call->arguments[0], *dt_argument_of(call, "dim"), indices);
+    if (c->status != DT_OK || spec->ndim == 0) {
+        return DT_DO(
+            c, "squeeze",
+            first_along(c, DT_DO(c, "flatten", dt_chain_detach(c, *x)), 0, count, descending));
+    }
+    if (count > 0 && count < dt_block_length(spec, dim)) {
+        return first_of_blocks(c, dt_chain_detach(c, *x), dim, count, descending);
+    }
+    if (dt_axes_cutting(spec, dim)) {
+        dt_operand arguments[] = {*x, dt_chain_outline(c, spec, -1, count), dt_whole(dim),
+                                  dt_whole(descending)};
+        dt_chain_align(c, "order", arguments);
+        *x = arguments[0];
+    }
+    return first_along(c, dt_chain_detach(c, *x), dim, count, descending);
 }
 
 static dt_status sorted(const dt_call *call, const dt_operand *k, bool descending,
                         dt_tensor **results) {
     dt_chain c = {0};
-    dt_operand indices = ranking(&c, call, k, descending);
-    dt_operand both[] = {values_at(&c, call, indices), indices};
+    dt_operand x = call->arguments[0];
+    dt_operand indices = ranking(&c, call, k, descending, &x);
+    dt_operand both[] = {DT_DO(&c, "gather", x, *dt_argument_of(call, "dim"), indices), indices};
     return dt_chain_end_all(&c, both, DT_COUNT(both), results);
 }
 
@@ -105,7 +113,8 @@ static dt_status topk(const dt_call *call, dt_tensor **results) {
 
 static dt_status argsort(const dt_call *call, dt_tensor **result) {
     dt_chain c = {0};
-    return dt_chain_end(&c, ranking(&c, call, NULL, dt_integer_of(call, "descending")), result);
+    dt_operand x = dt_chain_detach(&c, call->arguments[0]);
+    return dt_chain_end(&c, ranking(&c, call, NULL, dt_integer_of(call, "descending"), &x), result);
 }
 
 static dt_status msort(const dt_call *call, dt_tensor **result) {
@@ -114,19 +123,25 @@ static dt_status msort(const dt_call *call, dt_tensor **result) {
 }
 
 static dt_status kthvalue(const dt_call *call, dt_tensor **results) {
-    const dt_operand *k = dt_argument_of(call, "k");
-    dt_operand dim = *dt_argument_of(call, "dim");
-    if (k->scalar.integer < 1) {
-        return dt_invalid("k counts from 1, so it cannot be %" PRId64, k->scalar.integer);
+    const dt_spec *spec = dt_input(call, 0);
+    int64_t k = dt_integer_of(call, "k");
+    int dim;
+    DT_TRY(dt_named_dim(spec, call, &dim));
+    int64_t size = spec->ndim ? spec->shape[dim] : 1;
+    if (k < 1 || k > size) {
+        return dt_invalid("k must be from 1 to the %" PRId64 " elements along dim %d, not %" PRId64,
+                          size, dim, k);
     }
+    dt_spec draft =
+        dt_spec_replicated(spec, dt_axes_cutting(spec, dim) | dt_axes_of_kind(spec, DT_PARTIAL));
+    draft.dtype = DT_INT64;
+    draft.shape[dim] = spec->ndim > 0;
     dt_chain c = {0};
-    dt_operand index = ranking(&c, call, k, false);
-    if (dt_input(call, 0)->ndim > 0) {
-        index = DT_DO(&c, "clone", DT_DO(&c, "slice", index, dim, dt_whole(-1)));
-    }
-    dt_operand both[] = {values_at(&c, call, index), index};
+    dt_operand index = dt_chain_full(&c, &draft, dt_integer(k - 1));
+    index = spec->ndim ? DT_DO(&c, "nth_indices", call->arguments[0], dt_whole(dim), index) : index;
+    dt_operand both[] = {DT_DO(&c, "gather", call->arguments[0], dt_whole(dim), index), index};
     for (int i = 0; i < DT_COUNT(both) && !dt_integer_of(call, "keepdim"); i++) {
-        both[i] = DT_DO(&c, "squeeze", both[i], dim);
+        both[i] = DT_DO(&c, "squeeze", both[i], dt_whole(dim));
     }
     return dt_chain_end_all(&c, both, DT_COUNT(both), results);
 }

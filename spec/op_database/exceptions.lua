@@ -21,8 +21,6 @@ return {
     index_put = "a mask that is sharded gives sharded ids, and every rank that may hold their slices needs those",
     unique = "it sorts the distinct values, or all the slices",
     unique_consecutive = "a run may cross from one rank to the next",
-    median = "it sorts the dim", nanmedian = "it sorts the dim",
-    quantile = "it sorts the dim", nanquantile = "it sorts the dim",
     ["linalg.cond"] = "an SVD needs the whole matrix",
     ["linalg.norm"] = "an SVD needs the whole matrix",
     ["linalg.norm.subgradients_at_zero"] = "an SVD needs the whole matrix",
@@ -34,6 +32,9 @@ return {
 
   -- Several answers are right, so only the types of the results are compared. Another spec checks the values.
   not_unique = {
+    kthvalue = "PyTorch gives the index of any of the ties",
+    mode = "PyTorch gives the index of any of the ties",
+    topk = "PyTorch gives the indices of any of the ties",
     ["linalg.eigh"] = "the sign of each vector is free",
     ["linalg.svd"] = "the sign of each pair of vectors is free",
     svd = "the sign of each pair of vectors is free",

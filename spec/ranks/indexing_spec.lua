@@ -68,6 +68,17 @@ describe("indexing by tensors", function()
     assert.same({0, 6, 0}, dt.zeros({3}):scatter(0, ids {1, 1}, dt.tensor {5, 6}):tolist())
   end)
 
+  it("touches only the slices that ids name, even in dims that lie apart", function()
+    local cache, rows, places = dt.zeros {4, 2, 2 ^ 12, 8}, ids {0, 3}, ids {5, -1}
+    local program = dt.capture(function()
+      cache[{rows, {}, places}] = counting {2, 2, 8}
+      return cache[{rows, {}, places}]
+    end)
+    assert.same(counting({2, 2, 8}):tolist(), program():tolist())
+    assert.same(counting({2, 2, 8})[1]:tolist(), cache[{3, {}, -1}]:tolist())
+    assert.is_true(tonumber(program:describe():match "temporaries take (%d+) bytes") < 2 ^ 12)
+  end)
+
   it("passes a gradient only to the values that stay", function()
     local base, values = dt.ones({2, 2}, {requires_grad = true}), dt.ones({3}, {requires_grad = true})
     local y = base * 1
@@ -111,6 +122,25 @@ describe("sorted orders", function()
     assert.same({1, 4, 0, 1, 4, 3}, dt.searchsorted(x:sort(), x):tolist())
     assert.same({true, false, true, true, false, true}, x:isin(x):tolist())
     assert.same({1, 2}, {select(2, x:median(0)):item(), x:nanmedian():item()})
+  end)
+
+  it("are the same where the ranks search for a place, and do not sort", function()
+    for _, case in ipairs {
+      {"float32", {1e-45, NAN, -INF, 0, 3e38, -1e-45, INF, -0.0, 1e-45}}, {"bfloat16", {-2, INF, 0.5}},
+      {"float64", {1 + 2 ^ -52, 1, -1e308, NAN, 5e-324, NAN}}, {"bool", {true, false}}, {"uint8", {255, 0, 128}},
+      {"int64", {2LL ^ 62 + 1, -2LL ^ 63, -1, 2LL ^ 62}},
+    } do
+      local dtype, values = unpack(case)
+      local whole = dt.tensor(values, {dtype = dtype}):expand(32, #values):flatten()
+      local x, order = dt.distribute_tensor(whole, nil, {S(0)}), whole:argsort():tolist()
+      for k = 1, #order, 31 do assert.equal(order[k], select(2, x:kthvalue(k)):item(), dtype) end
+    end
+  end)
+
+  it("give ties to the lowest index in topk, and to the last in mode", function()
+    local x = dt.tensor({3, 1, 3, 1, 2}, {placements = {S(0)}})
+    assert.same({0, 2, 4}, select(2, x:topk(3)):tolist())
+    assert.same({1, 3}, {x:mode():item(), select(2, x:mode()):item()})
   end)
 end)
 
@@ -250,15 +280,16 @@ describe("along a sharded dim", function()
     end
   end)
 
-  it("unique, searchsorted and multinomial gather nothing", function()
+  it("unique, searchsorted, multinomial and median gather nothing", function()
     local long = dt.arange(0, 4096 * RANKS, {dtype = "float32", placements = {S(0)}})
     for _, run in ipairs {
       function() assert.same({0, 1, 2}, (long % 3):unique():tolist()) end,
       function() assert.equal(101, dt.searchsorted(long, 100.5):item()) end,
       function() long:multinomial(4, true) end,
       function() long:multinomial(4) end,
+      function() assert.equal(2048 * RANKS - 1, long:median():item()) end,
     } do
-      assert.is_true(bytes_received(run) < 100 * RANKS)
+      assert.is_true(bytes_received(run) < 400 * RANKS)
     end
   end)
 

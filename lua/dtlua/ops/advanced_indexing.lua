@@ -143,6 +143,26 @@ local function check_broadcast(ids)
   if not fits then errors.raise(OP, "ids of shapes %s do not broadcast together", table.concat(shapes, " and ")) end
 end
 
+local function shards_any(x, dims)
+  for _, placement in ipairs(x.placements or {}) do
+    for _, dim in ipairs(dims) do
+      if placement.dim == dim then return true end
+    end
+  end
+  return false
+end
+
+-- Indexed dims that lie apart can be merged only in a copy of the view. Ids for the `others` between them avoid that.
+local function fill_gaps(view, ids, dims, others)
+  local all, all_dims = {}, {}
+  for i, dim in ipairs(joined(dims, others)) do
+    local own = ids[i] or factories.arange(0, view:size(dim), {mesh = view.mesh, device = view.device})
+    for _ = math.max(i, #dims), #dims + #others - 1 do own = own:unsqueeze(-1) end
+    all[dim + 1], all_dims[dim + 1] = own, dim
+  end
+  return all, all_dims
+end
+
 ---@return dt.Tensor slices the view, with the indexed dims merged into the dim `at`
 ---@return integer at
 ---@return dt.Tensor ids along that dim
@@ -151,6 +171,11 @@ local function as_slices(view, key)
   local ids, dims = list_ids(key)
   check_broadcast(ids)
   local order, at = bring_together(view.ndim, ids, dims)
+  local others = part(order, #dims + 1, dims[#dims] + 1)
+  if at == 0 and #others > 0 and not shards_any(view, others) then
+    ids, dims = fill_gaps(view, ids, dims, others)
+    order = joined(dims, part(order, #dims + 1))
+  end
   local merged, back, moves = nil, {}, false
   for i, dim in ipairs(dims) do
     local own = flat.wrap_ids(OP, false, ids[i], view:size(dim))

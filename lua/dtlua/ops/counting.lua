@@ -66,31 +66,31 @@ function ops.unique_consecutive(x, ...)
     function() return lengths_of_runs(starts) end)
 end
 
+-- Gives a tensor `cut` on the axes that shard x, and replicates it on the others.
+local function laid_out(tensor, x, cut)
+  if not x.mesh then return tensor end
+  local goal = {}
+  for axis, placement in ipairs(x.placements) do
+    goal[axis] = placement.dim and cut or placements.Replicate()
+  end
+  return tensor:redistribute(goal)
+end
+
 -- Sorts the slices by each of their elements in turn, from the last in row-major order.
 local function unique_slices(x, dim, given)
-  local slices = x:transpose(0, dim)
-  local keys, count = x:unsqueeze(0):transpose(0, dim + 1):flatten(1), x:size(dim)
+  local whole = laid_out(x, x, nil)
+  local keys, count = whole:unsqueeze(0):transpose(0, dim + 1):flatten(1), x:size(dim)
   local order = factories.arange(0, count, {mesh = x.mesh, device = x.device})
   for column = keys:size(1) - 1, 0, -1 do
     local previous = order
     order = handles.scope(function() return previous:take(keys:select(1, column):take(previous):argsort()) end)
     previous:free()
   end
-  local sorted = slices:index_select(0, order)
+  local sorted = whole:transpose(0, dim):index_select(0, order)
   local starts = starts_of_runs(sorted)
-  return requested("unique", given, first_of_runs(sorted, starts):transpose(0, dim),
+  return requested("unique", given, laid_out(first_of_runs(sorted, starts), x, placements.Shard(0)):transpose(0, dim),
     function() return zeros_like(x, count, "int64"):index_copy(0, order, starts:cumsum(0) - 1) end,
     function() return lengths_of_runs(starts) end)
-end
-
--- Shards a vector on the axes that shard x.
-local function spread_like(values, x)
-  if not x.mesh then return values end
-  local goal = {}
-  for axis, placement in ipairs(x.placements) do
-    goal[axis] = placement.dim and placements.Shard(0) or placements.Replicate()
-  end
-  return values:redistribute(goal)
 end
 
 ---The distinct elements, or slices of `dim`, in ascending order. No NaN equals another. With `return_inverse` it also
@@ -118,10 +118,11 @@ function ops.unique(x, ...)
     end
     return inverse
   end
-  return requested(op, given, spread_like(values, x), function() return find_inverse():reshape(x.shape) end,
+  return requested(op, given, laid_out(values, x, placements.Shard(0)),
+    function() return find_inverse():reshape(x.shape) end,
     function()
       local ones = factories.ones_like(find_inverse())
-      return spread_like(zeros_like(x, values:size(0), "int64"):index_add(0, inverse, ones), x)
+      return laid_out(zeros_like(x, values:size(0), "int64"):index_add(0, inverse, ones), x, placements.Shard(0))
     end)
 end
 

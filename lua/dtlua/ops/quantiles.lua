@@ -6,7 +6,9 @@ local errors = require "dtlua.base.errors"
 local factories = require "dtlua.tensor.factories"
 local handles = require "dtlua.base.handles"
 local named = require "dtlua.ops.named"
-local flat = require("dtlua.ops").flat
+local table_ops = require "dtlua.ops"
+
+local flat = table_ops.flat
 
 ---@class dt.QuantileOps
 local ops = {}
@@ -37,7 +39,8 @@ local function median(op, x, ...)
   local count = rows:eq(rows):sum(dim, {keepdim = true})
   local place = (count - 1):maximum(0):floor_divide(2)
   if op == "median" then place = flat.where(op, false, count:lt(rows:size(dim)), count, place) end
-  local value, index = values_and_indices(op, x, rows, dim, rows:argsort(dim):gather(dim, place), given.keepdim)
+  local indices = flat.nth_indices(op, false, rows, dim, place)
+  local value, index = values_and_indices(op, x, rows, dim, indices, given.keepdim)
   if given.dim then return value, index end
   if not value.requires_grad then return value end
   -- As in `max`, the elements that tie share the gradient.
@@ -93,14 +96,24 @@ local function checked_fractions(op, q, x)
   return (q.ndim == 0 and factories.zeros({}, where) + q or q:to(where.dtype)) * ok
 end
 
--- `at` gives the sorted values at whole places, and `low` is `places` rounded down.
+-- Each gives a whole place, or two and how far to go from the first to the second.
 local INTERPOLATIONS = {
-  linear = function(at, places, low) return at(low):lerp(at(low + places:gt(low)), places - low) end,
-  midpoint = function(at, places, low) return at(low):lerp(at(low + places:gt(low)), 0.5) end,
-  lower = function(at, _, low) return at(low) end,
-  higher = function(at, places, low) return at(low + places:gt(low)) end,
-  nearest = function(at, places) return at(places:round()) end,
+  linear = function(places) return places:floor(), places:ceil(), places - places:detach():floor() end,
+  midpoint = function(places) return places:floor(), places:ceil(), 0.5 end,
+  lower = function(places) return places:floor() end,
+  higher = function(places) return places:ceil() end,
+  nearest = function(places) return places:round() end,
 }
+
+-- The values at fractional places in the sorted order of the last dim.
+local function values_at(op, rows, places, interpolate)
+  local low, high, weight = interpolate(places)
+  local whole = (high and table_ops.functions.cat({low, high}, -1) or low):detach():to("int64")
+  local values = rows:gather(-1, flat.nth_indices(op, false, rows, rows.ndim - 1, whole)):to(places.dtype)
+  if not high then return values end
+  local count = places:size(-1)
+  return values:slice(-1, 0, count):lerp(values:slice(-1, count), weight)
+end
 
 local function quantile(op, x, q, ...)
   local given = named(op, {"dim", "keepdim", "interpolation"}, ...)
@@ -114,13 +127,12 @@ local function quantile(op, x, q, ...)
     errors.raise(op, 'needs floating-point values, not %s; cast with to("float32")', x.dtype)
   end
   q = checked_fractions(op, q, x)
-  local sorted, size = rows:unsqueeze(-1):transpose(dim, -1):sort(), rows:size(dim)
-  local count = sorted:eq(sorted):sum(-1, {keepdim = true})
+  rows = rows:unsqueeze(-1):transpose(dim, -1)
+  local size, count = rows:size(-1), rows:eq(rows):sum(-1, {keepdim = true})
   -- float32 cannot count beyond 2^24.
   local places = q:flatten():to(size > 2 ^ 24 and "float64" or q.dtype) * (count - 1):maximum(0)
   if op == "quantile" then places = places:masked_fill(count:lt(size), size - 1) end
-  local function at(whole) return sorted:gather(-1, whole:to("int64")):to(places.dtype) end
-  local found = interpolate(at, places, places:detach():floor()):to(x.dtype)
+  local found = values_at(op, rows, places, interpolate):to(x.dtype)
   local shape = q.ndim > 0 and {q:size(0)} or {}
   for d = 0, x.ndim - 1 do
     local reduced = not given.dim or d == dim

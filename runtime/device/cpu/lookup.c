@@ -220,6 +220,16 @@ static dt_array slices_of(dt_array array, int dim, int64_t first, int64_t count)
 static dt_status write_slices(const dt_array *out, const dt_array *source, const int64_t *places,
                               int dim) {
     int64_t count = source->shape[dim];
+    if (dt_product(source->ndim, source->shape) == count) { /* each slice is one element */
+        int64_t size = dt_dtype_size(out->dtype);
+        for (int64_t i = 0; i < count; i++) {
+            if (places[i] >= 0) {
+                memcpy((char *)out->data + places[i] * out->stride[dim] * size,
+                       (char *)source->data + i * source->stride[dim] * size, (size_t)size);
+            }
+        }
+        return DT_OK;
+    }
     for (int64_t first = 0, end = 1; first < count; first = end++) {
         if (places[first] < 0) {
             continue;
