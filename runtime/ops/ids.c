@@ -109,7 +109,8 @@ static const char *const requirements[] = {
                            "but the number of those in one row is",
     [DT_REQUIRE_DEVIATION] = "a standard deviation must be 0 or more, but one is",
     [DT_REQUIRE_SORTED] = "the sequence must ascend, so sort it first; it falls after",
-    [DT_REQUIRE_ENOUGH_VALUES] = "the source has too few values: those that the mask needs number",
+    [DT_REQUIRE_ENOUGH_VALUES] =
+        "the source has too few values for the mask, whose true elements or rows number",
     [DT_REQUIRE_ALL_VALUES] = "there must be one value, or one for each true element of the mask, "
                               "and those number",
     [DT_REQUIRE_OUTPUT_SIZE] = "output_size must be the sum of the repeats, which is",

@@ -121,6 +121,9 @@ static dt_status index_select(const dt_call *call, dt_tensor **result) {
 
 /* Scales down the rows that the ids name, in the table itself, where no gradient sees it. */
 static dt_status limit_norms(const dt_call *call) {
+    if (!(dt_real_of(call, "max_norm") >= 0)) {
+        return dt_invalid("max_norm must be 0 or more, not %g", dt_real_of(call, "max_norm"));
+    }
     dt_chain c = {0};
     dt_operand weight = dt_chain_detach(&c, call->arguments[1]);
     dt_operand ids = DT_DO(&c, "flatten", call->arguments[0]);

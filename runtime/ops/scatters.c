@@ -103,7 +103,7 @@ static dt_operand combine(dt_chain *c, const writes *w, combination how, bool in
     if (how == MEAN || !include_self) {
         counts = dt_chain_reduce_partials(c, at_ids(c, "scatter_sums", ones_like(c, w->ids), w));
     }
-    if (c->status != DT_OK) {
+    if (c->status != DT_OK || !x.tensor) {
         return x;
     }
     dt_dtype dtype = x.tensor->spec->dtype;

@@ -97,6 +97,8 @@ describe("indexing by tensors", function()
       {function() local _ = y[dt.tensor {true, false}] end, "index: a mask of shape [2] does not fit"},
       {function() local _ = y[{ids {0, 1}, ids {0, 1, 2}}] end, "index: ids of shapes [2] and [3] do not broadcast"},
       {function() local _ = y[{0, 0, ids {0}}] end, "index: too many indices: 3"},
+      {function() local _ = y[{ids {0}, nil, 1}] end, "index: entry 2 of the index is nil"},
+      {function() dt.embedding(ids {0}, y, {max_norm = -1}) end, "embedding: max_norm must be 0 or more"},
       {function() local _ = y[ids({0}):to "uint8"] end, "index: uint8 could mean ids or a mask"},
       {function() y:masked_scatter_(y:gt(8), dt.ones {2}) end, "masked_scatter_: the source has too few values"},
       {function() y:index_add_(0, ids {0}, dt.ones {1, 3}) end, "index_add_: the source needs the shape [1, 4]"},

@@ -107,6 +107,12 @@ describe("a pipeline's loss", function()
       local values, positions = z:topk(2, -1)
       return (values * positions):mean()
     end },
+    { "indexes, scatters and reorders within each row", function(z, t)
+      local at = t:unsqueeze(-1)
+      local written = z:flip(1):roll(2, -1):scatter(2, at, 0):repeat_interleave(2, 1)
+      return written:take_along_dim(written:argsort(), 2):select(2, 1):mean() + (z * t:one_hot(6)):mean()
+        + z[{ {}, dt.arange(0, 2, { mesh = z.mesh }) }]:kthvalue(2):mean() + z:median(2):mean()
+    end, ids },
     { "smooths its labels", function(z, t) return dt.cross_entropy(z, t, { label_smoothing = 0.2 }) end, padded },
     { "has probabilities as targets", dt.cross_entropy, y:softmax(-1) },
     { "is a divergence for each row", function(z, t)

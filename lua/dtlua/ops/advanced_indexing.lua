@@ -42,7 +42,9 @@ end
 -- How many dims "..." stands for.
 local function count_skipped(x, key)
   local skipped, ellipses = x.ndim, 0
-  for _, entry in ipairs(key) do
+  for i = 1, #key do
+    local entry = key[i]
+    if entry == nil then errors.raise(OP, "entry %d of the index is nil; write {} for a whole dim", i) end
     ellipses = ellipses + (entry == "..." and 1 or 0)
     skipped = skipped - (entry == "..." and 0 or is_mask(entry) and entry.ndim or 1)
   end

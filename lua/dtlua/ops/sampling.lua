@@ -37,7 +37,10 @@ end
 ---@return dt.Tensor
 function ops.randperm(count, options)
   options = checks.options("randperm", options, OPTIONS)
-  local result = factories.arange(0, checks.integer("randperm", "the count", count), {
+  if checks.integer("randperm", "the count", count) < 0 then
+    errors.raise("randperm", "the count cannot be negative, but is %d", count)
+  end
+  local result = factories.arange(0, count, {
     dtype = options.dtype, device = options.device, mesh = options.mesh, placements = options.placements,
   })
   local beside = {dtype = "int64", mesh = result.mesh, device = result.device, generator = options.generator}
