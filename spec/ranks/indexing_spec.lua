@@ -143,6 +143,11 @@ describe("sorted orders", function()
     local x = dt.tensor({3, 1, 3, 1, 2}, {placements = {S(0)}})
     assert.same({0, 2, 4}, select(2, x:topk(3)):tolist())
     assert.same({1, 3}, {x:mode():item(), select(2, x:mode()):item()})
+    local grid = dt.tensor({{5, 1, 5}, {2, 7, 4}}, {requires_grad = true})
+    local second, common = grid:kthvalue(2, 1, {keepdim = true}), grid:mode(0);
+    (second:sum() + 10 * common:sum()):backward()
+    assert.same({{{5}, {4}}, {2, 1, 4}, {{1, 10, 0}, {10, 0, 11}}},
+      {second:tolist(), common:tolist(), grid.grad:tolist()})
   end)
 end)
 
@@ -380,7 +385,7 @@ describe("sampling", function()
     local z = 0.67449
     assert_frequencies({0.7, 0.3}, dt.full_like(x, 0.3):bernoulli())
     assert_frequencies({0.5, 0.5}, x:bernoulli_())
-    assert_frequencies({0, 0, 0.5, 0.5}, x:randint_like(2, 4))
+    assert_frequencies({0, 0, 0.5, 0.5}, dt.randint_like(x, 2, 4))
     assert_frequencies({0, 0.25, 0.1875, 0.5625}, x:geometric_(0.25):minimum(3))
     assert_quartiles({math.log(4 / 3) / 2, math.log(2) / 2, math.log(4) / 2}, x:exponential_(2))
     assert_quartiles({-1, 1, 3}, x:cauchy_(1, 2))

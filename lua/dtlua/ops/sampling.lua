@@ -6,30 +6,13 @@ local errors = require "dtlua.base.errors"
 local factories = require "dtlua.tensor.factories"
 local handles = require "dtlua.base.handles"
 local named = require "dtlua.ops.named"
-local placements = require "dtlua.layout.placements"
 local target = require "dtlua.tensor.target"
-local unordered = require "dtlua.base.unordered"
 local flat = require("dtlua.ops").flat
 
 ---@class dt.SamplingOps
 local ops = {}
 
 local OPTIONS = target.options_with("generator")
-
--- The options, with x's dtype and layout where they give none. A draw is never a Partial.
-local function like(op, x, options)
-  handles.info(op, x)
-  local merged = {dtype = x.dtype, mesh = x.mesh}
-  for key, value in unordered(checks.options(op, options, OPTIONS)) do merged[key] = value end
-  if x.mesh and merged.mesh == x.mesh and not merged.placements then
-    merged.placements = {}
-    for axis, placement in ipairs(x.placements) do
-      merged.placements[axis] = placement.dim and placement or placements.Replicate()
-    end
-  end
-  merged.device = merged.device or not merged.mesh and x.device or nil
-  return merged
-end
 
 ---The numbers from 0 to count - 1 in a random order, which does not depend on the layout.
 ---@param count integer
@@ -48,19 +31,6 @@ function ops.randperm(count, options)
   if digits and count - 1 > 2 ^ digits then errors.raise("randperm", "%d does not fit %s", count - 1, result.dtype) end
   result:copy_(factories.randint(0, 2 ^ 53, {count}, beside):argsort())
   return options.requires_grad and result:requires_grad_() or result
-end
-
----`randint` with x's shape, dtype and layout, unless the options give others.
----@param x dt.Tensor
----@param lo integer
----@param hi integer
----@param options? dt.FactoryOptions
----@return dt.Tensor
----@overload fun(x: dt.Tensor, hi: integer, options?: dt.FactoryOptions): dt.Tensor
-function ops.randint_like(x, lo, hi, options)
-  if type(hi) ~= "number" and options == nil then lo, hi, options = 0, lo, hi --[[@as any]] end
-  local merged = like("randint_like", x, options)
-  return factories.randint(lo, hi, x.shape, merged)
 end
 
 ---Fills x with 1 with probability p (default 0.5), and else with 0.
@@ -98,8 +68,7 @@ function ops.normal(mean, std, shape, options)
   end
   checks.no_more("normal", options)
   if type(std) ~= "number" then std = flat.require("normal", false, std, std:ge(0), std, "deviation") end
-  local both = mean + std
-  return factories.randn(both.shape, like("normal", both, shape)) * std + mean
+  return factories.randn_like(mean + std, shape) * std + mean
 end
 
 return composite(ops)

@@ -276,6 +276,19 @@ function factories.full_like(x, value, options)
   return filled("full_like", x.shape, value, merged)
 end
 
+---`randint` with x's shape, dtype and layout, unless the options give others.
+---@param x dt.Tensor
+---@param lo integer
+---@param hi integer
+---@param options? dt.FactoryOptions
+---@return dt.Tensor
+---@overload fun(x: dt.Tensor, hi: integer, options?: dt.FactoryOptions): dt.Tensor
+function factories.randint_like(x, lo, hi, options)
+  if type(hi) ~= "number" and options == nil then lo, hi, options = 0, lo, hi --[[@as any]] end
+  local merged = like("randint_like", x, options, RANDOM)
+  return (errors.as_op("randint_like", factories.randint, lo, hi, x.shape, merged))
+end
+
 local GENERATOR = { "generator" }
 
 local function redraw(op, kind, x, a, b, options)
