@@ -21,7 +21,7 @@ end
 ---@param options? dt.ops.IscloseOptions
 ---@return boolean
 function ops.allclose(a, b, options)
-  return functions.isclose(a, b, options):all():item()
+  return functions.isclose(a, b, options --[[@as any]]):all():item()
 end
 
 return composite(ops)

@@ -7,7 +7,8 @@ local factories = require "dtlua.tensor.factories"
 local is_tensor = require("dtlua.base.handles").is_tensor
 local table_ops = require "dtlua.ops"
 
-local flat, functions = table_ops.flat, table_ops.functions
+local flat = table_ops.flat
+local functions = table_ops.functions --[[@as any]] -- the annotations of these ops are the ones below
 
 ---@class dt.OverloadedOps
 local ops = {}

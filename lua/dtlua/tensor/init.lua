@@ -157,7 +157,7 @@ local function refuse_order()
 end
 
 local neg = ops.neg
-local of_rows = require("dtlua.ops").functions -- an operator has no options to look at
+local of_rows = require("dtlua.ops").functions --[[@as any]] -- an operator has no options to look at
 
 ffi.metatype(handles.Box, {
   __index = function(x, key)
