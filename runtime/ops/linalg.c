@@ -186,8 +186,8 @@ static double substitute_flops(const dt_launch *launch) {
 
 static const char *const faults[] = {
     "is singular; for a least-squares answer, use dt.linalg.lstsq or dt.linalg.pinv",
-    "is not positive definite, or is not finite; dt.linalg.cholesky_ex reports that without an "
-    "error",
+    "is not positive definite, or is not finite; if rounding is the cause, add a small multiple of "
+    "the identity",
     "has a NaN or an infinity, or LAPACK did not converge on it",
     "has a pivot that names no row; give the pivots of dt.linalg.lu_factor, which count from 1"};
 

@@ -147,6 +147,13 @@ describe("linear algebra", function()
     assert_close(expected, a.grad)
   end)
 
+  it("runs on micro-batches of matrices, but not of one matrix's rows", function()
+    local function stage(a) return linalg.solve(a, T(a)) + linalg.svdvals(a):unsqueeze(-1) end
+    local batch = dt.randn({4, 3, 3}, DOUBLE)
+    assert_close(stage(batch), dt.pipeline({stage}, {microbatches = 2})(batch))
+    expect.failure(function() dt.pipeline({linalg.pinv}, {microbatches = 2})(dt.randn {8, 3}) end, "combines the rows")
+  end)
+
   it("names the op for a bad argument", function()
     local a, wide = eye(3), dt.ones({2, 3}, DOUBLE)
     for fragment, call in pairs {

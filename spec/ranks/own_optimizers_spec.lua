@@ -148,6 +148,7 @@ describe("a defined optimizer", function()
     w.grad = dt.ones {2}
     expect.failure(function() own.RMSprop({w}, {alpha = "high"}) end, "RMSprop: alpha must be a number")
     expect.failure(function() define {update = update}() {w}:step() end, 'list "sum" in the `state`')
+    expect.failure(function() define {update = update, state = {"sum"}}() {w}:step() end, "did not write to the weight")
     expect.failure(function() optim.Muon {w}:step() end, "Muon: takes only matrices", "[2]")
     expect.failure(function() optim.Muon({w}, {adjust_lr_fn = "rms"}) end, "Muon: adjust_lr_fn must be")
   end)

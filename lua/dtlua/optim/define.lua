@@ -1,5 +1,6 @@
 -- dt.optim.define: reading the definition of an optimizer.
 
+local arity = require "dtlua.base.arity"
 local checks = require "dtlua.base.checks"
 local errors = require "dtlua.base.errors"
 local new_optimizer = require "dtlua.optim.optimizer"
@@ -95,8 +96,6 @@ return function(definition)
   read_settings(algorithm, definition.defaults)
   read_state(algorithm, definition.state)
   read_tensor_settings(algorithm, definition.as_tensors or {})
-  return function(params, opts, ...)
-    checks.no_more(algorithm.name, ...)
-    return new_optimizer(algorithm, params, opts)
-  end
+  local function make(params, opts) return new_optimizer(algorithm, params, opts) end
+  return arity.enforce({make = make}, algorithm.name).make
 end

@@ -141,9 +141,9 @@ end
 ---Updates the parameters that have a gradient. If float16 has overflowed, all ranks skip the step.
 function Optimizer:step()
   local own, notes = private("step", self), tracing.notes
-  local rates = check_settings(own, own.step)
+  local rates, rule = check_settings(own, own.step), own.algorithm.rule
   local overflowed, total = overflow.check(own)
-  local updated = (own.algorithm.rule and own.algorithm.rule.step or fused_step)(own, rates, overflowed, total)
+  local updated = rule and rule.step(own, rates, overflowed, total) or fused_step(own, rates, overflowed)
   own.step = own.step + 1
   overflow.count(own, overflowed)
   if notes then return repeat_in_replays(own, notes, updated, overflowed) end

@@ -113,7 +113,7 @@ local function open(own, update)
 end
 
 ---Takes over what the formula assigned, so that the state stays the tensors that checkpoints and programs know.
-local function close(own, update, entry)
+local function close(own, update, entry, version)
   local tensors = update.state.tensors
   for name in unordered(entry.state) do
     if name ~= "step" and (name == "master" or not tensors[name]) then
@@ -130,6 +130,10 @@ local function close(own, update, entry)
   end
   local weight = tensors.master or update.state.fitted
   if not rawequal(entry.weight, weight) then weight:copy_(entry.weight) end
+  if handles.version(weight) == version then -- as after `weight = weight - ...`, which would never learn
+    errors.raise(own.algorithm.name, "the update did not write to the weight; change it in place, as in "
+      .. "weight:sub_(settings.lr * grad)")
+  end
 end
 
 -- ---- Skipping a step ----
@@ -169,9 +173,10 @@ end
 -- ---- The step ----
 
 local function run(own, updates, total)
-  local entries, undo = {}, {}
+  local entries, undo, versions = {}, {}, {}
   for i, update in ipairs(updates) do
     entries[i] = open(own, update)
+    versions[i] = handles.version(entries[i].weight)
     undo[i] = total and prepare_to_skip(own, update, entries[i], total)
   end
   if own.algorithm.update then
@@ -180,7 +185,7 @@ local function run(own, updates, total)
     own.algorithm.update_all(table.move(entries, 1, #entries, 1, {}))
   end
   for i, update in ipairs(updates) do
-    close(own, update, entries[i])
+    close(own, update, entries[i], versions[i])
     if undo[i] then undo[i]() end
     if update.state.needs_master then update.state.fitted:copy_(update.state.tensors.master) end
   end

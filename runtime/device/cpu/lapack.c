@@ -258,7 +258,7 @@ static int exponential(const decomposition *p) {
     for (int64_t column = 0; column < a.columns; column++) {
         norm = fmax(norm, cblas_dasum(a.rows, (double *)a.data + column * a.rows, 1));
     }
-    int squarings = norm < 1 ? 0 : (int)dt_min(ilogb(norm), 1100) + 1;
+    int squarings = norm < 1 ? 0 : (int)dt_min(ilogb(norm), 1040) + 1;
     add_to_diagonal(p->left, 1);
     for (int term = 18; term > 0; term--) {
         multiply_into(p->left, a, ldexp(1.0 / term, -squarings), spare);

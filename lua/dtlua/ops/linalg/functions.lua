@@ -91,7 +91,7 @@ end
 
 local nearest_orthonormal = custom_op {
   forward = function(ctx, a)
-    local u, s, vh = decompositions.svd(a, false)
+    local u, s, vh = decompositions.svd(a, {full_matrices = false})
     ctx:save(u, s, vh)
     return u:matmul(vh)
   end,

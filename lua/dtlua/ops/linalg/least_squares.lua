@@ -62,7 +62,7 @@ local pinv = custom_op {
     if hermitian then
       s, u = decompositions.eigh(a)
     else
-      u, s, vh = decompositions.svd(a, false)
+      u, s, vh = decompositions.svd(a, {full_matrices = false})
     end
     local nonzero = find_nonzero(a, s:abs(), atol, rtol)
     local x = ((vh and T(vh) or u) * nonzero:where(1 / s, 0):unsqueeze(-2)):matmul(T(u))

@@ -12,6 +12,7 @@ local substitute, swap_rows = matrices.substitute, matrices.swap_rows
 local linalg = {}
 
 -- The gradient of an operand whose batch dims were broadcast.
+---@return dt.Tensor
 local function sum_to(shape, grad)
   local dims, added = {}, grad.ndim - #shape
   for dim = 0, grad.ndim - 3 do
@@ -31,8 +32,9 @@ local solve_triangle = custom_op {
   backward = function(ctx, grad)
     local triangle, x, upper, unit, shape = ctx:saved()
     local of_b = substitute(T(triangle), grad, not upper, unit)
-    local of_all = ctx.needs_input_grad[1] and -sum_to(triangle.shape, of_b:matmul(T(x)))
-    return of_all and (upper and of_all:triu(unit and 1 or 0) or of_all:tril(unit and -1 or 0)), sum_to(shape, of_b)
+    if not ctx.needs_input_grad[1] then return nil, sum_to(shape, of_b) end
+    local of_all = sum_to(triangle.shape, of_b:matmul(T(x))):neg()
+    return upper and of_all:triu(unit and 1 or 0) or of_all:tril(unit and -1 or 0), sum_to(shape, of_b)
   end,
 }
 

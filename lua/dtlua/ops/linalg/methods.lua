@@ -79,7 +79,9 @@ end
 ---@return dt.Tensor? info
 function ops.lu(a, options)
   local pivot, get_infos = optional({"pivot", "get_infos", get_infos = false}, options)
-  return unpack({lu.lu_factor_ex(a, {pivot = pivot})}, 1, get_infos and 3 or 2)
+  local factors, pivots, info = lu.lu_factor_ex(a, {pivot = pivot})
+  if get_infos then return factors, pivots, info end
+  return factors, pivots
 end
 
 ---`linalg.lu_solve` with b first.
@@ -98,7 +100,7 @@ end
 ---@return dt.Tensor s
 ---@return dt.Tensor v
 function ops.svd(a, options)
-  local u, s, vh = decompositions.svd(a, not optional({"some", some = true}, options))
+  local u, s, vh = decompositions.svd(a, {full_matrices = not optional({"some", some = true}, options)})
   return u, s, T(vh)
 end
 
@@ -120,7 +122,7 @@ function ops.cross(x, y, options)
   for d, size in ipairs(matrices.tensor(x).shape) do
     dim = dim or size == 3 and d - 1 or nil
   end
-  return functions.cross(x, y, dim)
+  return functions.cross(x, y, {dim = dim})
 end
 
 return ops
