@@ -67,7 +67,7 @@ static dt_status store_state(const dt_work *work) {
     const uint64_t words[] = {pattern->seed, pattern->offset};
     dt_array pair;
     dt_tensor_array(work->tensors[0], &pair);
-    for (int i = 0; i < pair.shape[0]; i++) {
+    for (int i = 0; pair.data && i < DT_COUNT(words); i++) {
         dt_array word = {.data = (int64_t *)pair.data + i, .dtype = DT_INT64};
         dt_element value = dt_scalar_pack(dt_integer((int64_t)words[i]), DT_INT64);
         DT_TRY(work->tensors[0]->storage->device->fill(&word, value));

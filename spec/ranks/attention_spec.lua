@@ -95,6 +95,16 @@ describe("attention", function()
     local program = dt.capture(step)
     assert.same(three_steps(step), three_steps(program))
     assert.equal(1, program.recordings)
+    -- Backward repeats the hops, since keeping forward's would keep the whole sequence.
+    local q, k, v = heads(3, 10):detach(), heads(1, 10):detach(), heads(1, 10):detach()
+    local function ring(keys)
+      keys = keys:clone():requires_grad_()
+      dt.attention(q, keys, v):backward(q)
+      return keys.grad
+    end
+    program = dt.capture(ring)
+    program(k)
+    assert.equal(received_by(function() ring(k) end), received_by(function() program(k) end))
   end)
 
   it("stripes a long causal sequence, and gives what whole heads give #cpu", function()

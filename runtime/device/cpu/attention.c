@@ -13,9 +13,10 @@
 #include "device/cpu/threads.h"
 
 enum {
-    TILE_SCORES = DT_TALLEST_BAND * 256,
+    /* A tile and what it is made from fit 512 KiB of cache. */
+    TILE_SCORES = DT_TALLEST_BAND * 192,
     BACKWARD_BAND = 126, /* with more terms, a transposed product would go to OpenBLAS */
-    BACKWARD_SCORES = BACKWARD_BAND * 192,
+    BACKWARD_SCORES = BACKWARD_BAND * 96,
     SHORTEST_CAUSAL_BAND = 32,
     FEW_ROWS = 16,  /* for these, converting a half type's keys costs more than it saves */
     PITCH_STEP = 16 /* rows of scores are an odd number of these apart, to use all of a cache */
@@ -96,6 +97,10 @@ static size_t start_worker(worker *w, const attention_job *job, int thread) {
     return used;
 }
 
+static int64_t span(dt_range range) {
+    return dt_max(range.hi - range.lo, 0);
+}
+
 static void *row_of(dt_matrix matrix, int64_t row) {
     return dt_matrix_from(matrix, row, 0).data;
 }
@@ -106,10 +111,13 @@ static void clear(dt_matrix matrix, int64_t count) {
     }
 }
 
-/* The band's rows of an array in the math dtype: where they lie, or else copied to `room`. */
+/* The band's rows of an array in the math dtype: where they lie, or else copied to `room`. Rows
+ * that lie far apart crowd a few sets of the cache, which matters if several tiles use them. */
 static dt_matrix stage_rows(const worker *w, const dt_array *array, dt_matrix room) {
     dt_matrix rows = dt_band_rows(&w->band, array);
-    if (rows.dtype == room.dtype && rows.column_stride == 1) {
+    bool is_worth_packing =
+        rows.row_stride != room.row_stride && span(w->band.keys) > w->job->width;
+    if (rows.dtype == room.dtype && rows.column_stride == 1 && !is_worth_packing) {
         return rows;
     }
     dt_matrix_copy(room, rows, w->band.rows, room.row_stride);
@@ -133,10 +141,6 @@ static void start_band(worker *w, int64_t head, int64_t number) {
 }
 
 /* ---- A tile ---- */
-
-static int64_t span(dt_range range) {
-    return dt_max(range.hi - range.lo, 0);
-}
 
 static dt_matrix tile_rows(const worker *w, dt_matrix matrix) {
     return dt_matrix_from(matrix, w->tile.rows.lo, 0);

@@ -74,7 +74,8 @@ static const uint8_t *find_allowed(const dt_band *band, const dt_tile *tile, int
     int64_t count = seen.hi - seen.lo;
     uint8_t *room = band->allowed + row * band->width;
     const uint8_t *by_mask = NULL;
-    if (job->mask && job->mask->dtype == DT_BOOL) {
+    bool has_mask = job->mask && job->mask->dtype == DT_BOOL;
+    if (has_mask) {
         dt_matrix mask =
             dt_matrix_from(dt_band_rows(band, job->mask), row, seen.lo + tile->key_offset);
         by_mask = dt_cpu_stage(room, DT_BOOL, mask.data, DT_BOOL, mask.column_stride, count);
@@ -84,7 +85,7 @@ static const uint8_t *find_allowed(const dt_band *band, const dt_tile *tile, int
     }
     find_document(band, tile, row, d);
     const uint8_t *by_id = d->has_id + seen.lo - tile->keys.lo;
-    if (!by_mask) {
+    if (!has_mask) {
         return memcpy(room, by_id, (size_t)count);
     }
     for (int64_t i = 0; i < count; i++) {
