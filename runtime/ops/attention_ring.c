@@ -164,7 +164,7 @@ static dt_status launch(const ring *r, const dt_op *op, dt_tensor *const *result
     }
     uint64_t identity;
     DT_TRY(dt_identify(&call, decided, &identity));
-    for (int i = 0; i < op->result_count; i++) {
+    for (int i = 0; i < DT_MAX_RESULTS && results[i]; i++) {
         dt_tensor_set_identity(results[i], dt_mix(dt_mix(identity, r->step), i));
     }
     dt_decision decision = *decided;
