@@ -1,7 +1,7 @@
 -- Times "attention:MASK" and "context:GROUPS", for dtlua_side.lua, on the values of pytorch_attention.py.
 --
--- The first is attention under a bool mask, forward and backward. The second is a training step of one transformer block on
--- a long, sharded sequence. With 2 groups of heads the ranks exchange heads, and with 1 they form a ring.
+-- The first is attention under a bool mask, forward and backward. The second is a training step of one transformer
+-- block on a long, sharded sequence. With 2 groups of heads the ranks exchange heads, and with 1 they form a ring.
 
 local dt = require "dtlua"
 local files = require "lib.files"

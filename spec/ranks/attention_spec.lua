@@ -96,10 +96,10 @@ describe("attention", function()
     assert.same(three_steps(step), three_steps(program))
     assert.equal(1, program.recordings)
     -- Backward repeats the hops, since keeping forward's would keep the whole sequence.
-    local q, k, v = heads(3, 10):detach(), heads(1, 10):detach(), heads(1, 10):detach()
+    local q, k = heads(3, 10):detach(), heads(1, 10):detach()
     local function ring(keys)
       keys = keys:clone():requires_grad_()
-      dt.attention(q, keys, v):backward(q)
+      dt.attention(q, keys, keys * 2):backward(q)
       return keys.grad
     end
     program = dt.capture(ring)
