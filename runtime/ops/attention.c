@@ -136,16 +136,19 @@ static void run_backward(dt_backward *b, dt_operand *in) {
 
 /* A float16 tensor's gradient is float32, so the factors of its products must be too. */
 static void read_saved(const dt_backward *b, dt_operand *in) {
-    static const int factors[] = {Q, K, V, OUT};
+
     memcpy(in, b->call->arguments, BACKWARD_ARGUMENTS * sizeof *in);
-    for (int i = 0; b->specs[Q]->dtype == DT_FLOAT16 && i < DT_COUNT(factors); i++) {
-        in[factors[i]] = dt_chain_widen(b->chain, in[factors[i]]);
+    for (int i = Q; b->specs[Q]->dtype == DT_FLOAT16 && i <= V; i++) {
+        in[i] = dt_chain_widen(b->chain, in[i]);
     }
 }
 
 static void derive_result(dt_backward *b) {
     dt_operand in[BACKWARD_ARGUMENTS];
     read_saved(b, in);
+    if (b->specs[Q]->dtype == DT_FLOAT16) { /* its saved result is too coarse for such a gradient */
+        run_unrecorded(b->chain, in, &in[OUT]);
+    }
     in[GRAD] = b->grad;
     run_backward(b, in);
 }

@@ -31,11 +31,8 @@ describe("the fast kernels", function()
     assert.same(names, fallback:names())
     for _, name in ipairs(names) do
       local slack = name:find "^index_copy" and 0 or 8
-      local expected, actual = fallback:read(name), fast:read(name)
-      if name:find "attention float16" then -- its float32 gradients come from its result, which is rounded
-        expected, actual, slack = expected:to("float16"), actual:to("float16"), 1
-      end
-      local problem = arrays.difference(arrays.from_tensor(expected), arrays.from_tensor(actual), slack)
+      local expected, actual = arrays.from_tensor(fallback:read(name)), arrays.from_tensor(fast:read(name))
+      local problem = arrays.difference(expected, actual, slack)
       problems[#problems + 1] = problem and name .. ": " .. problem
     end
     assert.same({}, problems)
