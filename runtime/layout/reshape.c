@@ -224,87 +224,6 @@ static dt_status lay_out_reshape(const dt_spec *from, dt_spec *kept, dt_spec *to
                                                      : DT_OK;
 }
 
-/* ---- Each proof looks at every rank's piece, so the answers are kept. ---- */
-
-typedef struct answer {
-    dt_entry entry;
-    const dt_spec *a;
-    const dt_spec *b;
-    bool of_reshape; /* or else of ownership */
-    bool same;
-    const dt_spec *source;
-    const dt_spec *reshaped;
-} answer;
-
-static dt_table answers;
-
-static dt_status work_out(answer *asked) {
-    if (!asked->of_reshape) {
-        return compare_pieces(asked->a, asked->b, &asked->same);
-    }
-    dt_spec draft = *asked->b;
-    dt_spec kept;
-    bool moves;
-    DT_TRY(lay_out_reshape(asked->a, &kept, &draft, &moves));
-    asked->source = asked->a;
-    DT_TRY(moves ? dt_spec_intern(&kept, &asked->source) : DT_OK);
-    return dt_spec_intern(&draft, &asked->reshaped);
-}
-
-static dt_status ask(const dt_spec *a, const dt_spec *b, bool of_reshape, const answer **result) {
-    uint64_t hash = dt_mix(dt_facts(a)->entry.hash, dt_facts(b)->entry.hash);
-    hash ^= hash >> 32;
-    for (dt_entry *entry = dt_table_chain(&answers, hash); entry; entry = entry->next) {
-        const answer *known = (const answer *)entry;
-        if (known->a == a && known->b == b && known->of_reshape == of_reshape) {
-            *result = known;
-            return DT_OK;
-        }
-    }
-    answer *made = malloc(sizeof *made);
-    if (!made) {
-        return dt_no_memory();
-    }
-    *made = (answer){.entry.hash = hash, .a = a, .b = b, .of_reshape = of_reshape};
-    dt_status status = work_out(made);
-    if (status == DT_OK) {
-        status = dt_table_insert(&answers, &made->entry);
-    }
-    if (status != DT_OK) {
-        free(made);
-        return status;
-    }
-    dt_caches.bytes += sizeof *made;
-    *result = made;
-    return DT_OK;
-}
-
-dt_status dt_same_ownership(const dt_spec *a, const dt_spec *b, bool *same) {
-    const answer *found;
-    DT_TRY(ask(a, b, false, &found));
-    *same = found->same;
-    return DT_OK;
-}
-
-dt_status dt_reshape_layout(const dt_spec *from, const dt_spec *to, const dt_spec **result,
-                            const dt_spec **source) {
-    const answer *found;
-    DT_TRY(ask(from, to, true, &found));
-    *result = found->reshaped;
-    *source = found->source;
-    return DT_OK;
-}
-
-static bool discard(dt_entry *entry) {
-    dt_caches.bytes -= sizeof(answer);
-    free(entry);
-    return true;
-}
-
-void dt_reshapes_sweep(void) {
-    dt_table_sweep(&answers, discard);
-}
-
 /* Takes `trial` for *spec if no element changes its rank. */
 static dt_status adopt_if_same(dt_spec *spec, const dt_spec *trial, bool *same) {
     const dt_spec *both[2];
@@ -315,7 +234,7 @@ static dt_status adopt_if_same(dt_spec *spec, const dt_spec *trial, bool *same) 
     return DT_OK;
 }
 
-dt_status dt_drop_margins(dt_spec *spec, int dim, bool even) {
+static dt_status drop_margins(dt_spec *spec, int dim, bool even) {
     int64_t whole = spec->margins[dim].before + spec->shape[dim] + spec->margins[dim].after;
     dt_spec fewer_parts = *spec;
     dt_spec sized = *spec;
@@ -345,4 +264,106 @@ dt_status dt_drop_margins(dt_spec *spec, int dim, bool even) {
         spec->margins[dim] = (dt_margins){0, 0};
     }
     return DT_OK;
+}
+
+/* ---- Each proof looks at every rank's piece, so the answers are kept. ---- */
+
+typedef struct question {
+    enum {
+        OWNERSHIP,
+        RESHAPE,
+        MARGINS
+    } kind;
+    const dt_spec *a;
+    const dt_spec *b;
+    int dim; /* this and the next are for MARGINS */
+    bool even;
+} question;
+
+typedef struct answer {
+    dt_entry entry;
+    question asked;
+    bool same;
+    const dt_spec *source;
+    const dt_spec *reshaped;
+} answer;
+
+static dt_table answers;
+
+static dt_status work_out(const question *q, answer *found) {
+    if (q->kind == OWNERSHIP) {
+        return compare_pieces(q->a, q->b, &found->same);
+    }
+    dt_spec draft = *q->b;
+    dt_spec kept;
+    bool moves = false;
+    DT_TRY(q->kind == RESHAPE ? lay_out_reshape(q->a, &kept, &draft, &moves)
+                              : drop_margins(&draft, q->dim, q->even));
+    found->source = q->a;
+    DT_TRY(moves ? dt_spec_intern(&kept, &found->source) : DT_OK);
+    return dt_spec_intern(&draft, &found->reshaped);
+}
+
+static dt_status ask(question q, const answer **result) {
+    uint64_t hash = dt_mix(dt_facts(q.a)->entry.hash, dt_facts(q.b)->entry.hash);
+    hash ^= hash >> 32;
+    for (dt_entry *entry = dt_table_chain(&answers, hash); entry; entry = entry->next) {
+        const question *old = &((const answer *)entry)->asked;
+        if (old->a == q.a && old->b == q.b && old->kind == q.kind && old->dim == q.dim &&
+            old->even == q.even) {
+            *result = (const answer *)entry;
+            return DT_OK;
+        }
+    }
+    answer *made = malloc(sizeof *made);
+    if (!made) {
+        return dt_no_memory();
+    }
+    *made = (answer){.entry.hash = hash, .asked = q};
+    dt_status status = work_out(&q, made);
+    if (status == DT_OK) {
+        status = dt_table_insert(&answers, &made->entry);
+    }
+    if (status != DT_OK) {
+        free(made);
+        return status;
+    }
+    dt_caches.bytes += sizeof *made;
+    *result = made;
+    return DT_OK;
+}
+
+dt_status dt_same_ownership(const dt_spec *a, const dt_spec *b, bool *same) {
+    const answer *found;
+    DT_TRY(ask((question){OWNERSHIP, .a = a, .b = b}, &found));
+    *same = found->same;
+    return DT_OK;
+}
+
+dt_status dt_reshape_layout(const dt_spec *from, const dt_spec *to, const dt_spec **result,
+                            const dt_spec **source) {
+    const answer *found;
+    DT_TRY(ask((question){RESHAPE, .a = from, .b = to}, &found));
+    *result = found->reshaped;
+    *source = found->source;
+    return DT_OK;
+}
+
+dt_status dt_drop_margins(dt_spec *spec, int dim, bool even) {
+    const dt_spec *window;
+    const answer *found;
+    DT_TRY(dt_spec_intern(spec, &window));
+    DT_TRY(ask((question){MARGINS, window, window, dim, even}, &found));
+    *spec = *found->reshaped;
+    return DT_OK;
+}
+
+static bool discard(dt_entry *entry) {
+    dt_caches.bytes -= sizeof(answer);
+    free(entry);
+    return true;
+}
+
+void dt_reshapes_sweep(void) {
+    dt_table_sweep(&answers, discard);
 }

@@ -13,12 +13,12 @@ dt_status dt_same_ownership(const dt_spec *a, const dt_spec *b, bool *same);
 dt_status dt_reshape_layout(const dt_spec *from, const dt_spec *to, const dt_spec **result,
                             const dt_spec **source);
 
-/* The answers of those two are cached. They do not retain their specs, so sweep them with those. */
-void dt_reshapes_sweep(void);
-
 /* Removes the margins of a dim, and cuts it so that ranks keep their pieces where they can: a third
  * of StridedShard(0, 3) is Shard(0), and rows 1 to 7 of 8 have the sizes 3 and 4. If `even`, or if
  * a rank's rows would not lie together, it gets no new sizes. */
 dt_status dt_drop_margins(dt_spec *spec, int dim, bool even);
+
+/* Those three cache their answers, which do not retain their specs. So sweep them with those. */
+void dt_reshapes_sweep(void);
 
 #endif
