@@ -143,8 +143,9 @@ static dt_status check_shapes(const dt_spec *x, const dt_spec *weight, const dt_
 static dt_status find_layout(dt_tensor *ends, const dt_spec *weight, dt_spec *rows) {
     unsigned axes = dt_axes_cutting(weight, 0);
     bool is_cut = dt_pieces_along(weight, 0) > 1;
-    if (is_cut || weight->device != DT_DEVICE_CPU) {
-        DT_TRY(dt_check_not_capturing("read the ends of the groups; give rows [groups, n, k]"));
+    if (dt_context.capturing && (is_cut || weight->device != DT_DEVICE_CPU)) {
+        return dt_invalid("cannot read the ends of the groups inside dt.capture; give groups of "
+                          "one size, as rows [groups, n, k]");
     }
     if (!is_cut || !dt_has_values(weight)) {
         for (axes &= ~dt_axes_cutting(rows, 0); axes; axes &= axes - 1) {

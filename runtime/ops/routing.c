@@ -73,11 +73,14 @@ static int64_t *count_of(const census *s, int64_t run, int64_t expert) {
     return &s->counts[s->runs.items[run].position * s->table + s->lines[run] * s->experts + expert];
 }
 
+/* The choices go to the experts in turn, so a run starts at the expert where the last one ended. */
 static void assume_even_counts(const census *s) {
     for (int64_t run = 0; run < s->runs.count; run++) {
+        int64_t first = s->runs.items[run].start * s->k;
         int64_t pairs = s->runs.items[run].length * s->k;
-        for (int64_t expert = 0; expert < s->experts; expert++) {
-            *count_of(s, run, expert) = pairs / s->experts + (expert < pairs % s->experts);
+        for (int64_t turn = 0; turn < s->experts; turn++) {
+            *count_of(s, run, (first + turn) % s->experts) =
+                pairs / s->experts + (turn < pairs % s->experts);
         }
     }
     if (dt_context.dry_run) {
@@ -172,7 +175,11 @@ static void sort_own(const census *s, int64_t *next, int64_t *tokens, int64_t *c
 
 static dt_status route(dt_chain *c, census *s, dt_routing *routing) {
     const dt_spec *spec = s->ids->spec;
-    DT_TRY(dt_check_not_capturing("route tokens without a capacity, since the sizes would vary"));
+    if (dt_context.capturing) {
+        return dt_invalid("cannot route tokens without a capacity inside dt.capture, since the "
+                          "sizes would depend on the data; give a capacity, or to nn.MoE a "
+                          "capacity_factor");
+    }
     DT_TRY(open_census(s));
     if (dt_has_values(spec)) {
         DT_TRY(exchange_counts(s));
