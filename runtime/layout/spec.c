@@ -125,9 +125,10 @@ static dt_status check_sizes(const dt_spec *spec, int axis) {
     }
     if (count > 0 && count != pieces && count != (int64_t)pieces * cut.parts &&
         count != spec->mesh->grid.shape[axis]) {
-        return dt_invalid("%s has %d sizes, but axis %d of %s makes %d pieces",
-                          dt_placement_text(cut).chars, count, axis, dt_mesh_text(spec->mesh).chars,
-                          pieces);
+        return dt_invalid(
+            "%s has %d sizes, but axis %d of %s makes %d pieces; give that many, or no "
+            "sizes for even pieces",
+            dt_placement_text(cut).chars, count, axis, dt_mesh_text(spec->mesh).chars, pieces);
     }
     return DT_OK;
 }

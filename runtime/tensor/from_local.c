@@ -6,6 +6,7 @@
 #include "base/settings.h"
 #include "comm/comm.h"
 #include "layout/cuts.h"
+#include "layout/sizes.h"
 #include "tensor/border.h"
 #include "tensor/coherence.h"
 #include "tensor/identity.h"
@@ -37,20 +38,16 @@ static dt_status check_alike(const dt_mesh *mesh, const report *all) {
     return DT_OK;
 }
 
-/* The shape that the pieces add up to. Without reports, all are like `mine`. The cuts are even, or
- * follow the pieces if `sized`. */
+/* The shape that the pieces add up to, cut to their sizes. Without reports, all are like `mine`. */
 static dt_status add_up(const dt_mesh *mesh, const dt_placement *placements, const report *mine,
-                        const report *all, bool sized, const dt_spec **result) {
-    dt_placement even[DT_MAX_AXES] = {0};
-    for (int axis = 0; placements && axis < mesh->grid.ndim; axis++) {
-        dt_placement given = placements[axis];
-        even[axis] = given.kind == DT_SIZED_SHARD ? dt_cut(given.dim, given.parts) : given;
-    }
-    DT_TRY(dt_spec_create(mesh, even, 0, (dt_dtype)mine->dtype, mine->ndim, mine->shape, result));
-    dt_spec draft = **result;
+                        const report *all, dt_spec *draft) {
+    const dt_spec *spec;
+    DT_TRY(
+        dt_spec_create(mesh, placements, 0, (dt_dtype)mine->dtype, mine->ndim, mine->shape, &spec));
+    *draft = *spec;
     int64_t *lengths = malloc((size_t)mesh->size * sizeof *lengths);
     dt_status status = lengths ? DT_OK : dt_no_memory();
-    for (int d = 0; status == DT_OK && d < draft.ndim; d++) {
+    for (int d = 0; status == DT_OK && d < draft->ndim; d++) {
         int64_t total = 0;
         for (int position = 0; status == DT_OK && position < mesh->size; position++) {
             lengths[position] = (all ? &all[position] : mine)->shape[d];
@@ -58,14 +55,32 @@ static dt_status add_up(const dt_mesh *mesh, const dt_placement *placements, con
                 status = dt_invalid("the pieces are too large: their total size overflows");
             }
         }
-        draft.shape[d] = status == DT_OK ? lengths[0] : 0;
-        status = status == DT_OK ? dt_cut_to_lengths(&draft, d, lengths) : status;
+        draft->shape[d] = status == DT_OK ? lengths[0] : 0;
+        status = status == DT_OK ? dt_cut_to_lengths(draft, d, lengths) : status;
     }
     free(lengths);
-    if (!sized) {
-        memcpy(draft.placements, (*result)->placements, sizeof draft.placements);
+    return status;
+}
+
+/* Gives each dim the length that its placements list sizes for. False if none lists any. */
+static bool take_listed_lengths(const dt_placement *placements, dt_spec *draft) {
+    bool listed = false;
+    int64_t pieces[DT_MAX_DIMS] = {0}; /* that the axes so far have made of a dim, if any */
+    for (int axis = 0; placements && axis < dt_spec_axes(draft); axis++) {
+        dt_placement cut = placements[axis];
+        if (!dt_is_sharded(cut)) {
+            continue;
+        }
+        int dim = draft->placements[axis].dim;
+        pieces[dim] = dt_max(pieces[dim], 1) * draft->mesh->grid.shape[axis];
+        const dt_size_list *list = cut.kind == DT_SIZED_SHARD ? dt_sizes_of(cut.sizes) : NULL;
+        if (list && list->count > 0) {
+            int64_t repeats = pieces[dim] * dt_max(cut.parts, 1) / list->count;
+            listed |=
+                !__builtin_mul_overflow(list->starts[list->count], repeats, &draft->shape[dim]);
+        }
     }
-    return status == DT_OK ? dt_spec_intern(&draft, result) : status;
+    return listed;
 }
 
 static dt_status misfit(const dt_spec *spec, const report *all, const report *mine) {
@@ -92,7 +107,9 @@ static dt_status misfit(const dt_spec *spec, const report *all, const report *mi
         "%s %s not fit %s on %s, which cuts %s as %s%s", found.chars, all ? "do" : "does",
         dt_placements_text(spec).chars, dt_mesh_text(spec->mesh).chars,
         dt_shape_text(ndim, spec->shape).chars, needed.chars,
-        all || !dt_sharded_axes(spec) ? "" : "; for pieces of other sizes, give no shape");
+        all || !dt_sharded_axes(spec)
+            ? ""
+            : "; for pieces of other sizes, give no shape, or placements with those sizes");
 }
 
 static dt_status check_pieces(const dt_spec *spec, const report *all) {
@@ -117,6 +134,35 @@ static dt_status check_pieces(const dt_spec *spec, const report *all) {
     return DT_OK;
 }
 
+static bool fits_own_piece(const dt_spec *spec, const report *mine) {
+    size_t bytes = (size_t)mine->ndim * sizeof *mine->shape;
+    return spec->mesh->home < 0 || memcmp(dt_facts(spec)->local.shape, mine->shape, bytes) == 0;
+}
+
+static dt_status lay_out(const dt_spec *draft, const dt_placement *placements,
+                         const dt_spec **result) {
+    return dt_spec_create(draft->mesh, placements, 0, draft->dtype, draft->ndim, draft->shape,
+                          result);
+}
+
+/* For a rank that cannot ask the others: the sizes in the placements, or else equal pieces. */
+static dt_status guess(const dt_mesh *mesh, const dt_placement *placements, const report *mine,
+                       const dt_spec **result) {
+    dt_spec equal;
+    DT_TRY(add_up(mesh, placements, mine, NULL, &equal));
+    dt_spec listed = equal;
+    if (take_listed_lengths(placements, &listed) && lay_out(&listed, placements, result) == DT_OK &&
+        fits_own_piece(*result, mine)) {
+        return DT_OK;
+    }
+    if (dt_context.dry_run && dt_sharded_axes(&equal)) {
+        dt_context.observers.assumption("from_local was given no shape, so all ranks' pieces were "
+                                        "taken to equal this one's");
+    }
+    DT_TRY(lay_out(&equal, placements, result));
+    return fits_own_piece(*result, mine) ? DT_OK : dt_spec_intern(&equal, result);
+}
+
 /* Every rank reaches the same result, because each checks all the reports. */
 static dt_status agree(const dt_mesh *mesh, const dt_placement *placements, const int64_t *shape,
                        const report *mine, report *all, const dt_spec **result) {
@@ -127,11 +173,14 @@ static dt_status agree(const dt_mesh *mesh, const dt_placement *placements, cons
         DT_TRY(
             dt_spec_create(mesh, placements, 0, (dt_dtype)mine->dtype, mine->ndim, shape, result));
     } else {
-        DT_TRY(add_up(mesh, placements, mine, all, false, result));
+        /* The placements come first, since lengths do not tell how a piece is made of parts. */
+        dt_spec measured;
+        DT_TRY(add_up(mesh, placements, mine, all, &measured));
+        DT_TRY(lay_out(&measured, placements, result));
         if (check_pieces(*result, all) == DT_OK) {
             return DT_OK;
         }
-        DT_TRY(add_up(mesh, placements, mine, all, true, result));
+        DT_TRY(dt_spec_intern(&measured, result));
     }
     return check_pieces(*result, all);
 }
@@ -151,17 +200,10 @@ static dt_status find_spec(dt_tensor *piece, const dt_mesh *mesh, const dt_place
         return status;
     }
     if (!shape) {
-        DT_TRY(add_up(mesh, placements, &mine, NULL, false, result));
-        if (dt_context.dry_run && dt_sharded_axes(*result)) {
-            dt_context.observers.assumption("from_local was given no shape, so all ranks' pieces "
-                                            "were taken to equal this one's");
-        }
-        return DT_OK;
+        return guess(mesh, placements, &mine, result);
     }
     DT_TRY(dt_spec_create(mesh, placements, 0, piece->spec->dtype, mine.ndim, shape, result));
-    const dt_piece *needed = &dt_facts(*result)->local;
-    bool fits = memcmp(needed->shape, mine.shape, (size_t)mine.ndim * sizeof(int64_t)) == 0;
-    return fits || mesh->home < 0 ? DT_OK : misfit(*result, NULL, &mine);
+    return fits_own_piece(*result, &mine) ? DT_OK : misfit(*result, NULL, &mine);
 }
 
 dt_status dt_tensor_from_local(dt_tensor *piece, const dt_mesh *mesh,

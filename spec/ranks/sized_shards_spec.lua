@@ -115,6 +115,19 @@ describe("from_local with pieces of any sizes", function()
     end
   end)
 
+  it("keeps the parts that the placements list, which the pieces' lengths do not tell", function()
+    local sizes = by_rank(function(rank) return rank + 1 end)
+    for rank = 1, RANKS do sizes[RANKS + rank] = RANKS + 1 - rank end -- so all pieces are equally long
+    local x, whole = counting({RANKS * (RANKS + 1), 2}, {dt.StridedShard(0, 2, {sizes = sizes})})
+    assert.same(whole:tolist(), dt.from_local(x:to_local(), x.mesh, x.placements):tolist())
+  end)
+
+  it("tells a rank outside the mesh the shape by the sizes", function()
+    if RANKS < 3 then return end
+    local x = dt.from_local(dt.ones({RANK == 1 and 7 or 3}), dt.mesh({2}, {ranks = {0, 1}}), {S(0, {sizes = {3, 7}})})
+    assert.equal(10, x:redistribute(dt.mesh(), {R}):sum():item())
+  end)
+
   it("refuses pieces that make no tensor", function()
     if RANKS == 1 then return end
     refuses("do not fit", dt.from_local, dt.zeros({2, RANK + 1}), dt.mesh(), {S(0)})
@@ -154,6 +167,54 @@ describe("a slice", function()
     local size_of = dt.local_map(function(piece) return piece:size(0) end,
       {out_placements = {false}, in_placements = {{S(0)}}})
     assert.equal(4, size_of(x:slice(0, 0, 4 * RANKS)))
+  end)
+end)
+
+describe("a parameter that was made from a slice", function()
+  it("gets the even pieces of its parallel style", function()
+    local layer, fused, whole = dt.nn.Linear(2, 4 * RANKS), counting({12 * RANKS, 2}, {S(0)})
+    layer.weight = dt.nn.Parameter(fused:slice(0, 0, 4 * RANKS):clone())
+    dt.parallelize(layer, dt.mesh(), {[""] = dt.parallel.Colwise()})
+    assert.same(whole:slice(0, 4 * RANK, 4 * RANK + 4):tolist(), layer.weight:to_local():tolist())
+  end)
+end)
+
+describe("local_map on slices", function()
+  local n = 6 * RANKS
+  local function fill(piece) piece:fill_(-1) end
+
+  it("gives the function pieces that go together", function()
+    for _, in_placements in ipairs {false, {false, {S(0)}}} do
+      local x, whole = counting({n}, {S(0)})
+      local multiply = dt.local_map(dt.mul, {out_placements = {{S(0)}}, in_placements = in_placements or nil})
+      local function run(u, product)
+        local y = product(u:requires_grad_():slice(0, 0, n - 5), u:slice(0, 5, n))
+        y:sum():backward()
+        return {y:tolist(), u.grad:tolist()}
+      end
+      assert.same(run(whole, dt.mul), run(x, multiply))
+    end
+  end)
+
+  it("cuts a result as its argument, given out_shapes or outside the mesh", function()
+    local x, whole = counting({n}, {S(0)})
+    local negate = dt.local_map(dt.neg, {out_placements = {{S(0)}}, out_shapes = {{n - 3}}})
+    local expected = whole:slice(0, 3):neg():tolist()
+    assert.same(expected, expect.no_traffic(function() return negate(x:slice(0, 3)) end):tolist())
+    if RANKS < 3 then return end
+    x = counting({n}, {S(0)}, dt.mesh({2}, {ranks = {2, 0}}))
+    local y = dt.local_map(dt.neg, {out_placements = {{S(0)}}})(x:slice(0, 3))
+    assert.same(expected, y:redistribute(dt.mesh(), {R}):tolist())
+  end)
+
+  it("lets a write reach an argument that has not moved, and refuses one that would be lost", function()
+    local blocks = {S(0, {block = 4})}
+    local x = counting({n}, blocks)
+    dt.local_map(fill, {out_placements = {}, in_placements = {blocks}})(x)
+    assert.equal(-n, x:sum():item())
+    if RANKS == 1 then return end
+    local fill_evenly = dt.local_map(fill, {out_placements = {}, in_placements = {{S(0)}}})
+    expect.failure(function() fill_evenly(counting({n}, {S(0)}):slice(0, 4)) end, "wrote to argument 1, but had a copy")
   end)
 end)
 

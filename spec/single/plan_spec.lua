@@ -195,6 +195,25 @@ print((dt.local_map(dt.exp, {out_placements = {{dp = S(0)}}})(x) + x):size(0))
     end
   end)
 
+  it("cuts local_map's results as the slices that it was given", function()
+    local _, printed = plan("-n 4 " .. write_script(PRELUDE .. [[
+local part = dt.ones({40}, {placements = {S(0)}}):slice(0, 2, 30)
+print(dt.local_map(dt.neg, {out_placements = {{S(0)}}})(part).placements)
+]]))
+    assert.matches("[Shard(0, sizes=[8, 10, 10, 0])]", printed, 1, true)
+  end)
+
+  it("spreads the choices of a few tokens over all experts", function()
+    local report = plan("-n 4 " .. write_script(PRELUDE .. [[
+local cut = {placements = {S(0)}}
+local matrices = dt.ones({16, 8, 8}, cut)
+local rows, ends = dt.moe_dispatch(dt.ones({8, 8}, cut), dt.randint(0, 16, {8, 2}, cut), matrices)
+assert(rows.placements[1] == S(0), tostring(rows.placements))
+dt.grouped_matmul(rows, matrices, ends)
+]]))
+    assert.equal(report.ranks[1].flops, report.ranks[4].flops)
+  end)
+
   it("refuses bad options, and reports a script's error", function()
     for words, problem in pairs {
       ["plan -n 4 --rank 4 -e ''"] = "no rank 4",

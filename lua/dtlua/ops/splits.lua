@@ -21,27 +21,30 @@ local function size_of(op, x, dim)
 end
 
 -- Unlike a slice, a piece is spread over all the ranks that cut its dim, since each piece is worked on by itself.
-local function slice(x, dim, lo, hi)
-  return (flat.slice("slice", false, x, dim, lo, hi, 1, true))
+local function slice(op, x, dim, lo, hi)
+  return (flat.slice(op, false, x, dim, lo, hi, 1, true))
 end
 
-local function cut(x, sizes, dim)
+local function cut(op, x, sizes, dim)
   local pieces, at = {}, 0
   for i, size in ipairs(sizes) do
-    pieces[i], at = slice(x, dim, at, at + size), at + size
+    pieces[i], at = slice(op, x, dim, at, at + size), at + size
   end
   return pieces
 end
 
-local function add_piece(i, pieces, x, dim, size)
-  pieces[i] = slice(x, dim, (i - 1) * size, math.min(i * size, END))
+local function even_cutter(op)
+  local function add_piece(i, pieces, x, dim, size)
+    pieces[i] = slice(op, x, dim, (i - 1) * size, math.min(i * size, END))
+  end
+  return function(x, count, size, dim)
+    local pieces = {}
+    unrolled.each(count, add_piece, pieces, x, dim, size)
+    return pieces
+  end
 end
 
-local function cut_evenly(x, count, size, dim)
-  local pieces = {}
-  unrolled.each(count, add_piece, pieces, x, dim, size)
-  return pieces
-end
+local split_evenly, chunk_evenly = even_cutter "split", even_cutter "chunk"
 
 local function cut_as_listed(op, x, sizes, dim)
   local total, sum = size_of(op, x, dim), 0
@@ -51,7 +54,7 @@ local function cut_as_listed(op, x, sizes, dim)
   if sum ~= total then
     errors.raise(op, "the sizes [%s] do not cut dim %d, of size %d", table.concat(sizes, ", "), dim, total)
   end
-  return cut(x, sizes, dim)
+  return cut(op, x, sizes, dim)
 end
 
 ---Cuts a dim into pieces of the listed sizes, or of one size with a shorter last piece.
@@ -66,7 +69,7 @@ function ops.split(x, sizes, dim)
   if checks.integer("split", "the size", sizes) < 1 then
     errors.raise("split", "the size must be positive, not %d", sizes)
   end
-  return cut_evenly(x, math.max(math.ceil(total / sizes), 1), sizes, dim)
+  return split_evenly(x, math.max(math.ceil(total / sizes), 1), sizes, dim)
 end
 
 ---Cuts a dim into pieces of the listed sizes.
@@ -90,7 +93,7 @@ function ops.chunk(x, count, dim)
     errors.raise("chunk", "the count must be positive, not %d", count)
   end
   local size = math.ceil(total / count)
-  return cut_evenly(x, total == 0 and count or math.ceil(total / size), size, dim)
+  return chunk_evenly(x, total == 0 and count or math.ceil(total / size), size, dim)
 end
 
 local function add_selection(i, pieces, x, dim)
@@ -113,7 +116,7 @@ local function cut_at(op, x, places, dim)
   if type(places) == "table" then
     for i = 1, checks.list(op, "the indices", places) + 1 do
       local stop = i <= #places and checks.integer(op, "an index", places[i])
-      pieces[i] = flat.slice(op, false, x, dim, places[i - 1], stop)
+      pieces[i] = slice(op, x, dim, places[i - 1], stop)
     end
     return pieces
   elseif checks.small_integer(op, "the count", places) < 1 then
@@ -122,7 +125,7 @@ local function cut_at(op, x, places, dim)
   for i = 1, places do
     pieces[i] = math.floor(total / places) + (i <= total % places and 1 or 0)
   end
-  return cut(x, pieces, dim)
+  return cut(op, x, pieces, dim)
 end
 
 ---Cuts a dim at the listed indices, or into a number of pieces whose sizes differ by at most 1.

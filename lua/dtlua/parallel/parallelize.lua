@@ -11,6 +11,7 @@ local checks = require "dtlua.base.checks"
 local deferred = require "dtlua.nn.deferred"
 local dt = require "dtlua.core"
 local errors = require "dtlua.base.errors"
+local even = require("dtlua.layout.placements").even
 local fields = require "dtlua.nn.fields"
 local fully_shard = require "dtlua.parallel.fully_shard"
 local meshes = require "dtlua.layout.mesh"
@@ -119,7 +120,7 @@ local function plan_parameter(name, slot, placement, mesh, axis)
   local placements = axes.placements(OP, name, slot, mesh)
   if slot.sharding and slot.sharding.axes[axis] then
     errors.raise(OP, "%q is fully sharded on this axis; tensor parallelism needs an axis of its own", name)
-  elseif placements[axis] ~= REPLICATE and placements[axis] ~= placement then
+  elseif placements[axis] ~= REPLICATE and even(placements[axis]) ~= even(placement) then
     errors.raise(OP, "%q is %s on this axis already, so it cannot be %s", name, tostring(placements[axis]),
       tostring(placement))
   end
