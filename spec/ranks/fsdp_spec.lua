@@ -161,6 +161,25 @@ describe("a fully sharded block #transport", function()
     end
   end)
 
+  it("is gathered once for all its layers when its parent calls those itself", function()
+    local function run(block, input) return input + block.down(block.up(block.norm(input)):tanh()) end
+    local function first_layer(block, input) return block.norm(input) end
+    local model, reference = dt.fully_shard(build(4)), build(4)
+    assert_collectives(4, dt.no_grad, model, x, nil, run)
+    local before = expect.live_bytes()
+    dt.scope(function() dt.no_grad(model, x, nil, first_layer) end)
+    assert.equal(before, expect.live_bytes())
+    step(model, x, nil, run)
+    step(reference, rows())
+    assert_same_grads(reference, model)
+  end)
+
+  it("is cast when it is first called inside nn.deferred", function()
+    local expected = dt.fully_shard(build(2), mesh, {compute_dtype = "bfloat16"})(x)
+    local y = nn.deferred(function() return dt.fully_shard(build(2), mesh, {compute_dtype = "bfloat16"})(x) end)
+    assert.same(expected:tolist(), y:tolist())
+  end)
+
   it("may be cut unevenly, or leave a rank nothing", function()
     for _, width in ipairs {1, 7} do
       local model, reference = dt.fully_shard(build(2, width)), build(2, width)
@@ -197,6 +216,36 @@ describe("one call of fully_shard on a whole model", function()
     step(reference, dt.arange(0, 8))
     step(model, ids)
     assert_same_grads(reference, model)
+  end)
+
+  it("finds blocks that are fields, also in a model that has a parent", function()
+    local Model = nn.Module:extend("Model")
+    function Model:init() for i = 1, 5 do self["block" .. i] = Block() end end
+    function Model:forward(x)
+      for i = 1, 5 do x = self["block" .. i](x) end
+      return x
+    end
+    local x = rows(mesh, {S(0)})
+    assert_collectives(5, dt.fully_shard(Model()), x)
+    assert_collectives(5, dt.fully_shard(nn.Sequential {Model()}), x)
+    assert_collectives(5, nn.Sequential {dt.fully_shard(Model())}, x)
+  end)
+
+  it("frees a part that leaves a parameter unused", function()
+    local Part, Model, most = nn.Module:extend("Part"), nn.Module:extend("Model"), 0
+    function Part:init() self.used, self.unused = nn.Linear(512, 508, {bias = false}), nn.LayerNorm(4) end
+    function Part:forward(x) return self.used(x) end
+    function Model:init() for i = 1, 4 do self["part" .. i] = Part() end end
+    function Model:forward(x)
+      for i = 1, 4 do
+        self["part" .. i](x)
+        most = math.max(most, expect.live_bytes())
+      end
+    end
+    local model = nn.deferred(function() return dt.fully_shard(Model()) end)
+    local before = expect.live_bytes()
+    dt.no_grad(model, rows(mesh, {S(0)}, 512))
+    assert.is_true(most - before < 4 * 512 * 508)
   end)
 
   it("gathers a large one in parts though it has no list of blocks", function()

@@ -24,6 +24,7 @@ local running = {}
 ---@field position integer there, of the latest unit that was expected
 ---@field used dtlua.parallel.Unit[]
 ---@field prefetched dtlua.parallel.Hold?
+---@field unfinished dtlua.parallel.Hold? of a block whose layers are called one by one, between two of those calls
 
 -- The running calls, outermost first: their modules' states, or false for a recomputation. Then the holds that each
 -- releases, and how many of the calls are of sharded modules.
@@ -31,6 +32,11 @@ local states, holds, sharded_calls = {}, {}, 0
 
 ---@type dtlua.parallel.Progress[] of the pass, also by mesh
 local progress = {}
+
+local function release(hold)
+  if hold.unit.in_use == hold then hold.unit.in_use = nil end
+  if hold.members then hold:release() end
+end
 
 -- ---- Prefetching ----
 
@@ -60,6 +66,13 @@ local function predict(on, unit)
   return expected[on.position + 1]
 end
 
+---@param hold dtlua.parallel.Hold?
+local function set_unfinished(on, hold)
+  local earlier = on.unfinished
+  on.unfinished = hold
+  if earlier then release(earlier) end
+end
+
 local function prefetch_after(unit)
   local on = progress_on(unit.mesh)
   table.insert(on.used, unit)
@@ -76,18 +89,23 @@ local function end_pass(root)
   for _, on in ipairs(ended) do
     if root and on.used[1] then root.sharded.orders[on.used[1].mesh] = on.used end
     if on.prefetched then on.prefetched:release() end
+    set_unfinished(on, nil)
   end
 end
 
 -- ---- Calls ----
 
-local function release(hold)
-  if hold.unit.in_use == hold then hold.unit.in_use = nil end
-  if hold.members then hold:release() end
-end
-
 local function enter(state)
   states[#states + 1] = state
+end
+
+-- A layer that is called without its block leaves the unit gathered for the next layer.
+local function let_go(hold, state)
+  if hold.members and hold.unread > 0 and not (state and state.sharded.scope_of[hold.unit]) then
+    set_unfinished(progress_on(hold.unit.mesh), hold)
+  else
+    release(hold)
+  end
 end
 
 local function leave()
@@ -95,7 +113,7 @@ local function leave()
   local state, own = states[depth], holds[depth]
   states[depth], holds[depth] = nil, nil
   for i = 1, own and #own or 0 do
-    release(own[i])
+    let_go(own[i], state)
   end
   local shared = state and state.sharded.part_of and state.sharded.part_of.in_use
   if shared and shared.unread == 0 then release(shared) end
@@ -146,18 +164,28 @@ local function depth_for(unit)
   return #states
 end
 
+local function hold_during_call(hold)
+  local depth = depth_for(hold.unit)
+  holds[depth] = holds[depth] or {}
+  table.insert(holds[depth], hold)
+end
+
 ---What a fully sharded parameter's field reads as, while a sharded module runs.
 ---@param slot dtlua.nn.Slot
 ---@return dt.Tensor?
 function running.read(slot)
-  local unit, parameter = slot.sharding.unit, slot.tensor
-  if sharded_calls == 0 or not parameter or parameter.mesh ~= unit.mesh then return nil end
+  if sharded_calls == 0 then return nil end
+  local unit, parameter = slot.sharding.unit, slot.tensor or slot.recipe and slot:get()
+  if not parameter or parameter.mesh ~= unit.mesh then return nil end
+  local on = progress_on(unit.mesh)
   if not (unit.in_use and unit.in_use:has(slot)) then
-    local depth = depth_for(unit)
-    holds[depth] = holds[depth] or {}
+    set_unfinished(on, nil)
     unit.in_use = Hold.new(unit)
-    table.insert(holds[depth], unit.in_use)
+    hold_during_call(unit.in_use)
     prefetch_after(unit)
+  elseif on.unfinished == unit.in_use then
+    on.unfinished = nil
+    hold_during_call(unit.in_use)
   end
   return unit.in_use:read(slot)
 end

@@ -1,7 +1,7 @@
 -- Dividing the parameters of one call of fully_shard into units, each of which is gathered by one collective.
 --
--- A module is one unit, unless it holds a list of blocks, has no forward, or is much of a whole model. Then each block
--- is a unit, and so is each run of the other children, such as a final norm and the head after it.
+-- A module is one unit, unless it holds blocks, has no forward, or is much of a whole model. Then each block is a unit,
+-- and so is each run of the other children, such as a final norm and the head after it.
 
 local ModuleList = require("dtlua.nn.containers").ModuleList
 local fields = require "dtlua.nn.fields"
@@ -9,7 +9,7 @@ local unordered = require "dtlua.base.unordered"
 
 local units = {}
 
-local MOST_LAYERS = 4 -- a longer list of plain layers is a list of blocks, and not one block's MLP
+local MOST_ALIKE = 4 -- more layers in a list, or modules of one class, are blocks, and not the parts of one
 local LEAST_PARTS = 4 -- of a whole model
 local SMALL = 2 ^ 18 -- elements, which are not worth dividing
 local LONGEST_RUN = 2 ^ 22 -- elements; beyond that, one latency more costs less than the memory
@@ -30,8 +30,8 @@ local LONGEST_RUN = 2 ^ 22 -- elements; beyond that, one latency more costs less
 ---@field children dtlua.parallel.Outline[] those that hold any parameters
 ---@field size integer the elements that the call shards in its tree
 ---@field has_parameters boolean
----@field is_block_list boolean
----@field has_blocks boolean whether its tree has such a list
+---@field is_block boolean? whether it is an entry of a list of blocks, or one of many like it
+---@field has_blocks boolean whether there is a block below it
 
 local made = 0
 
@@ -49,9 +49,20 @@ local function is_block_list(node)
     class = debug.getmetatable(class).__index
   end
   for _, child in ipairs(class and node.children or {}) do
-    if child.children[1] or #node.children > MOST_LAYERS then return true end
+    if child.children[1] or #node.children > MOST_ALIKE then return true end
   end
   return false
+end
+
+local function mark_blocks(node)
+  local is_list, alike = is_block_list(node), {}
+  for _, child in ipairs(node.children) do
+    alike[child.state.class] = (alike[child.state.class] or 0) + (child.children[1] and 1 or 0)
+  end
+  for _, child in ipairs(node.children) do
+    child.is_block = is_list or alike[child.state.class] > MOST_ALIKE
+    node.has_blocks = node.has_blocks or child.has_blocks or child.is_block
+  end
 end
 
 ---@param members table<dtlua.nn.Slot, dtlua.nn.Slot> for each field's slot, what the call has sharded
@@ -64,20 +75,19 @@ local function outline(state, members, seen)
     local child = child_state and not seen[child_state] and outline(child_state, members, seen)
     if child and child.has_parameters then
       table.insert(node.children, child)
-      node.size, node.has_blocks = node.size + child.size, node.has_blocks or child.has_blocks
+      node.size = node.size + child.size
     elseif field.kind == "parameter" and members[field.slot] then
       table.insert(node.slots, members[field.slot])
       node.size = node.size + size_of(field.slot)
     end
     node.has_parameters = node.has_parameters or field.kind == "parameter" or node.children[1] ~= nil
   end
-  node.is_block_list = is_block_list(node)
-  node.has_blocks = node.has_blocks or node.is_block_list
+  mark_blocks(node)
   return node
 end
 
----Modules whose parameters are one unit. It is held until `scope` returns, or until one of the
----`siblings` does after all of it has been read.
+---Modules whose parameters are one unit. It is held until `scope` returns, or until one of the `siblings` does after
+---all of it has been read. A sibling that is alone need not have read it all.
 ---@class dtlua.parallel.Run
 ---@field [integer] dtlua.nn.Slot
 ---@field size integer
@@ -110,8 +120,8 @@ local function divide(node, limit, scope, runs)
   table.insert(runs, add_slots({scope = scope, siblings = {}, is_block = is_block}, node, is_block))
   local run
   for _, child in ipairs(is_block and {} or node.children) do
-    if node.is_block_list or is_divided(child, limit) or child.size == 0 or not scope then
-      divide(child, node.is_block_list and math.huge or limit, scope, runs)
+    if child.is_block or is_divided(child, limit) or child.size == 0 or not scope then
+      divide(child, child.is_block and math.huge or limit, scope, runs)
       run = nil
     else
       if not run or run.size + child.size > math.min(limit, LONGEST_RUN) then
@@ -141,7 +151,7 @@ local function attach(unit, run)
   unit.is_block = run.is_block
   if run.scope then run.scope.sharded.scope_of[unit] = true end
   for _, sibling in ipairs(run.siblings) do
-    sibling.sharded.part_of = unit
+    sibling.sharded.part_of, sibling.sharded.scope_of[unit] = unit, #run.siblings == 1 or nil
   end
 end
 
