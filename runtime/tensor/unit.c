@@ -3,6 +3,7 @@
 
 #include <stdlib.h>
 
+#include "base/context.h"
 #include "tensor/coherence.h"
 
 static void destroy(dt_unit *unit) {
@@ -77,8 +78,18 @@ static bool is_current(const dt_unit *unit) {
     return current;
 }
 
+/* A gather is no use of the parameters, or a dt.recompute would depend on all that it prefetches.
+ */
+static dt_status gather(const dt_unit *unit) {
+    dt_status (*access)(const dt_tensor *, bool) = dt_context.observers.access;
+    dt_context.observers.access = NULL;
+    dt_status status = dt_mirrors_refresh(unit->copies, unit->count);
+    dt_context.observers.access = access;
+    return status;
+}
+
 dt_status dt_unit_hold(dt_unit *unit) {
-    DT_TRY(is_current(unit) ? DT_OK : dt_mirrors_refresh(unit->copies, unit->count));
+    DT_TRY(is_current(unit) ? DT_OK : gather(unit));
     unit->gathered = true;
     unit->holds++;
     return DT_OK;

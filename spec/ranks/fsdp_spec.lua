@@ -144,6 +144,26 @@ describe("a fully sharded block #transport", function()
     assert.same(expected, y:full_tensor():tolist())
   end)
 
+  it("is refused in backward if a bias that a recompute used has changed", function()
+    local model = dt.fully_shard(build(2))
+    local y = model(x, nil, function(block, input) return dt.recompute(function() return block(input) end) end)
+    dt.no_grad(function() model.blocks:get(1).up.bias:add_(1) end)
+    assert.error_matches(function() y:sum():backward() end, "dt.recompute needs for its gradient")
+  end)
+
+  it("may write to itself after the block before it was recomputed", function()
+    local function run(block, input)
+      for _, parameter in ipairs(block:parameters()) do dt.no_grad(parameter.mul_, parameter, 0.5) end
+      return dt.recompute(function() return block(input) end)
+    end
+    local model, reference = dt.fully_shard(build(3)), build(3)
+    for _ = 1, 2 do
+      step(model, x, nil, run)
+      step(reference, rows(), nil, run)
+    end
+    assert_same_grads(reference, model)
+  end)
+
   it("is gathered only twice under recompute and under capture", function()
     local model, reference = dt.fully_shard(build(3)), build(3)
     local function run(input)
