@@ -350,7 +350,7 @@ describe("describe", function()
     local program = dt.capture(function() (w[0] + w[1]):clamp(nil, 0.5):backward() end)
     program()
     local text = program:describe { stage = "traced" }
-    assert.matches("clamp %%%d+, hi=0.5", text)
+    assert.matches("clamp %%%d+, max=0.5", text)
     local made = text:match "(%%%d+) = derivative of index"
     assert.matches(made .. " <- derivative of index", text, 1, true)
   end)
