@@ -65,7 +65,7 @@ static void describe_collective(const dt_spec *from, const dt_spec *to, dt_dry_o
             had.kind != DT_REPLICATE && (shifted || !dt_same_placement(had, to->placements[axis]));
         result->axes |= (uint32_t)moves << axis;
     }
-    memcpy(result->shape, dt_shape_text((int)to->ndim, to->shape).chars, sizeof result->shape);
+    memcpy(result->shape, dt_shape_text_of(to).chars, sizeof result->shape);
     memcpy(result->from, dt_placements_text(from).chars, sizeof result->from);
     memcpy(result->to, dt_placements_text(to).chars, sizeof result->to);
 }

@@ -68,8 +68,7 @@ static dt_status find_operands(const dt_optimizer_step *step, dt_tensor **given)
             spec->ndim != own->ndim || memcmp(spec->shape, own->shape, sizeof own->shape) != 0) {
             return dt_invalid("the %s of a %s parameter of shape %s has another shape, dtype, "
                               "device or mesh",
-                              names[role], dt_dtype_name(own->dtype),
-                              dt_shape_text((int)own->ndim, own->shape).chars);
+                              names[role], dt_dtype_name(own->dtype), dt_shape_text_of(own).chars);
         }
     }
     return DT_OK;

@@ -107,9 +107,8 @@ static dt_status check_gradient(const dt_spec *grad, const dt_spec *spec, const 
     if (grad->ndim != spec->ndim || memcmp(grad->shape, spec->shape, sizeof spec->shape) != 0 ||
         dt_dtype_kind(grad->dtype) != DT_KIND_FLOAT) {
         return dt_invalid("the gradient of %s must be floats of shape %s, not %s %s", whose,
-                          dt_shape_text((int)spec->ndim, spec->shape).chars,
-                          dt_dtype_name(grad->dtype),
-                          dt_shape_text((int)grad->ndim, grad->shape).chars);
+                          dt_shape_text_of(spec).chars, dt_dtype_name(grad->dtype),
+                          dt_shape_text_of(grad).chars);
     }
     if (grad->mesh != spec->mesh || grad->device != spec->device) {
         return dt_invalid("the gradient of %s must be %s%s, like that tensor", whose,
@@ -125,7 +124,7 @@ static dt_status seed(dt_pass *pass, dt_tensor *root, dt_tensor *given) {
     if (!given && dt_facts(spec)->numel != 1) {
         return dt_invalid("a root of shape %s needs its gradient as an argument; or reduce it to "
                           "one element first, as with sum()",
-                          dt_shape_text((int)spec->ndim, spec->shape).chars);
+                          dt_shape_text_of(spec).chars);
     }
     dt_chain c = {0};
     dt_operand grad = dt_chain_detach(&c, dt_of(given));
@@ -499,7 +498,7 @@ dt_status dt_pass_question(dt_pass *pass, int index, dt_tensor **result) {
             return dt_chain_end(&c, DT_DO(&c, "clone", dt_of(f->grad)), result);
         }
     }
-    dt_spec layout = dt_spec_replicated(spec, dt_axes_of_kind(spec, DT_PARTIAL));
+    dt_spec layout = dt_spec_reduced(spec);
     layout.dtype = dt_gradient_dtype(spec->dtype);
     return dt_chain_end(&c, dt_chain_full(&c, &layout, dt_real(0)), result);
 }

@@ -77,8 +77,7 @@ bool dt_leaf_uses_float16(const dt_tensor *tensor) {
 
 static dt_text spec_text(const dt_spec *spec) {
     dt_text text = {""};
-    dt_text_add(&text, "%s %s on %s", dt_dtype_name(spec->dtype),
-                dt_shape_text((int)spec->ndim, spec->shape).chars,
+    dt_text_add(&text, "%s %s on %s", dt_dtype_name(spec->dtype), dt_shape_text_of(spec).chars,
                 spec->mesh ? dt_mesh_text(spec->mesh).chars : dt_device_of(spec->device)->name);
     return text;
 }

@@ -111,7 +111,7 @@ static dt_status ask(const dt_spec *whole, const char *why) {
         "grad_placements to to_local or full_tensor, or in_grad_placements to local_map: Partial() "
         "where the ranks' gradients add up, Replicate() where each has the whole, and the "
         "tensor's own placement where it is cut",
-        dt_placements_text(whole).chars, dt_shape_text((int)whole->ndim, whole->shape).chars, why);
+        dt_placements_text(whole).chars, dt_shape_text_of(whole).chars, why);
 }
 
 /* `partial` as axes of `mesh`. Another mesh says something only if it treats all its ranks alike.
@@ -194,7 +194,7 @@ dt_operand dt_gradient_of_whole(dt_chain *c, const dt_node *to_local, dt_operand
     if (!whole->mesh) {
         return grad;
     }
-    dt_spec layout = dt_spec_replicated(whole, dt_axes_of_kind(whole, DT_PARTIAL));
+    dt_spec layout = dt_spec_reduced(whole);
     if (!grad.tensor) {
         partial = partial_on(whole->mesh, partial.summed | ~dt_axes_of_kind(whole, DT_REPLICATE));
         grad = zero_gradient(c, to_local->spec);

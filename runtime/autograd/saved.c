@@ -146,8 +146,7 @@ void dt_saved_clear(dt_saved *saved) {
 static dt_status changed(const dt_spec *spec, const char *user) {
     return dt_invalid("a %s tensor of shape %s, which %s needs for its gradient, has been changed "
                       "in place since; change a clone() of it, or do so after backward",
-                      dt_dtype_name(spec->dtype), dt_shape_text((int)spec->ndim, spec->shape).chars,
-                      user);
+                      dt_dtype_name(spec->dtype), dt_shape_text_of(spec).chars, user);
 }
 
 dt_status dt_saved_check(const dt_saved *saved, const char *user) {

@@ -60,8 +60,7 @@ dt_status dt_check_target(const dt_spec *target, const dt_spec *out) {
     DT_TRY(check_target_device(target, out));
     if (target->ndim != out->ndim || memcmp(target->shape, out->shape, sizeof out->shape) != 0) {
         return dt_invalid("a result of shape %s does not fit the target's %s",
-                          dt_shape_text((int)out->ndim, out->shape).chars,
-                          dt_shape_text((int)target->ndim, target->shape).chars);
+                          dt_shape_text_of(out).chars, dt_shape_text_of(target).chars);
     }
     if (dt_dtype_kind(out->dtype) > dt_dtype_kind(target->dtype)) {
         return dt_invalid("a %s result does not fit the %s target; cast it with to() first",
@@ -87,7 +86,7 @@ static dt_status align_shape(const dt_spec *value, const dt_spec *window, unsign
     }
     if (!fits || dt_product(rest, value->shape) != 1) {
         return dt_invalid("a value of shape %s does not broadcast to the target's %s",
-                          dt_shape_text((int)value->ndim, value->shape).chars,
+                          dt_shape_text_of(value).chars,
                           dt_shape_text(DT_MAX_DIMS - first, visible + first).chars);
     }
     return DT_OK;

@@ -129,7 +129,7 @@ dt_status dt_common_mesh(const dt_call *call, const dt_mesh **mesh) {
         return dt_invalid("cannot mix a distributed tensor with a plain one (of shape %s); spread "
                           "a whole value with dt.distribute_tensor, or wrap each rank's own part "
                           "with dt.from_local",
-                          dt_shape_text((int)plain->ndim, plain->shape).chars);
+                          dt_shape_text_of(plain).chars);
     }
     return DT_OK;
 }

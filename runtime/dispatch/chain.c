@@ -81,7 +81,7 @@ dt_operand dt_chain_reduce_partials(dt_chain *chain, dt_operand x) {
         return x;
     }
     const dt_spec *spec = x.tensor->spec;
-    dt_spec draft = dt_spec_replicated(spec, dt_axes_of_kind(spec, DT_PARTIAL));
+    dt_spec draft = dt_spec_reduced(spec);
     return dt_chain_move(chain, x, &draft);
 }
 
@@ -93,15 +93,23 @@ dt_operand dt_chain_detach(dt_chain *chain, dt_operand x) {
     return dt_chain_adopt(chain, dt_tensor_alias(x.tensor, x.tensor->spec, &alias), &alias);
 }
 
-dt_operand dt_chain_full(dt_chain *chain, const dt_spec *draft, dt_scalar value) {
+dt_operand dt_chain_new(dt_chain *chain, const dt_spec *draft) {
     const dt_spec *spec = dt_chain_intern(chain, draft);
-    if (!spec) {
-        return nothing;
-    }
     dt_tensor *made = NULL;
-    dt_operand full = dt_chain_adopt(chain, dt_tensor_new(spec, &made), &made);
+    return spec ? dt_chain_adopt(chain, dt_tensor_new(spec, &made), &made) : nothing;
+}
+
+dt_operand dt_chain_alias(dt_chain *chain, const dt_tensor *x, const dt_spec *draft) {
+    const dt_spec *spec = dt_chain_intern(chain, draft);
+    dt_tensor *made = NULL;
+    return spec ? dt_chain_adopt(chain, dt_tensor_alias(x, spec, &made), &made) : nothing;
+}
+
+dt_operand dt_chain_full(dt_chain *chain, const dt_spec *draft, dt_scalar value) {
+    dt_operand full = dt_chain_new(chain, draft);
     if (full.tensor) {
-        dt_tensor_set_identity(full.tensor, dt_mix_scalar(dt_facts(spec)->entry.hash, value));
+        uint64_t hash = dt_facts(full.tensor->spec)->entry.hash;
+        dt_tensor_set_identity(full.tensor, dt_mix_scalar(hash, value));
         chain->status = dt_fill(full.tensor, value);
     }
     return full;

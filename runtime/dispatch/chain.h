@@ -53,6 +53,12 @@ dt_operand dt_chain_reduce_partials(dt_chain *chain, dt_operand x);
 /* The same value, through which no gradient passes. */
 dt_operand dt_chain_detach(dt_chain *chain, dt_operand x);
 
+/* A tensor with no values and no identity yet. */
+dt_operand dt_chain_new(dt_chain *chain, const dt_spec *draft);
+
+/* A view of x's memory with another spec, through which no gradient passes. */
+dt_operand dt_chain_alias(dt_chain *chain, const dt_tensor *x, const dt_spec *draft);
+
 /* A tensor of one value. */
 dt_operand dt_chain_full(dt_chain *chain, const dt_spec *draft, dt_scalar value);
 

@@ -34,7 +34,7 @@ static dt_text shapes_text(const dt_call *call) {
                         place == 1     ? ""
                         : place < last ? ", "
                                        : " and ",
-                        dt_shape_text((int)spec->ndim, spec->shape).chars);
+                        dt_shape_text_of(spec).chars);
         }
     }
     return text;
@@ -101,7 +101,7 @@ static dt_status check_attribute(const dt_call *call, int index) {
     if (spec->ndim > 0 || (kind != DT_KIND_INTEGER && !(is_real && kind == DT_KIND_FLOAT))) {
         return dt_invalid("%s must be a %snumber, or a 0-d tensor of one, not %s %s",
                           parameter->name, is_real ? "" : "whole ", dt_dtype_name(spec->dtype),
-                          dt_shape_text((int)spec->ndim, spec->shape).chars);
+                          dt_shape_text_of(spec).chars);
     }
     return DT_OK;
 }

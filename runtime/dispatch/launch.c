@@ -128,9 +128,7 @@ static dt_operand plain_piece(dt_chain *c, const dt_tensor *tensor, dt_storage *
     dt_tensor piece = {.storage = storage, .offset = tensor->offset};
     memcpy(piece.stride, tensor->stride, sizeof piece.stride);
     memcpy(piece.global_stride, tensor->stride, sizeof piece.stride);
-    const dt_spec *plain = dt_chain_intern(c, &draft);
-    dt_tensor *made = NULL;
-    return dt_chain_adopt(c, plain ? dt_tensor_alias(&piece, plain, &made) : c->status, &made);
+    return dt_chain_alias(c, &piece, &draft);
 }
 
 static dt_status run_fallback(const dt_work *work, unpacked_call *u) {

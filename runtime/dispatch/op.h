@@ -111,6 +111,11 @@ static inline const dt_spec *dt_input(const dt_call *call, int position) {
         }                    \
     }
 
+/* Lua may give such a parameter by position or in the options, or leave it out. */
+#define DT_EITHER .optional = true, .keyword = true
+#define DT_SETTING(name, number) DT_REAL(name, DT_EITHER, .initial = (number))
+#define DT_LAST_DIM DT_INTEGER("dim", DT_EITHER, .initial = -1)
+
 typedef struct dt_typing {
     dt_dtype common; /* what the operands promote to */
     dt_dtype math;
@@ -269,5 +274,11 @@ dt_status dt_common_device(const dt_call *call, dt_device_kind *device);
 
 /* The mesh that the tensors share, or NULL if all are plain. It checks their devices too. */
 dt_status dt_common_mesh(const dt_call *call, const dt_mesh **mesh);
+
+/* For a composite whose steps would not see all its tensors together. */
+static inline dt_status dt_check_mesh(const dt_call *call) {
+    const dt_mesh *mesh;
+    return dt_common_mesh(call, &mesh);
+}
 
 #endif

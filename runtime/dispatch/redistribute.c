@@ -33,7 +33,7 @@ dt_status dt_reduce_terms(dt_tensor *tensor, const dt_spec *goal, dt_tensor **re
 
 /* Reduces the terms in their own dtype, straight into the goal's shards. */
 static dt_status reduce_then_cast(dt_tensor *tensor, const dt_spec *goal, dt_tensor **result) {
-    dt_spec draft = dt_spec_replicated(goal, dt_axes_of_kind(goal, DT_PARTIAL));
+    dt_spec draft = dt_spec_reduced(goal);
     draft.dtype = tensor->spec->dtype;
     const dt_spec *spec;
     dt_tensor *reduced;

@@ -2,7 +2,6 @@
 #include "dispatch/steps.h"
 
 #include "dispatch/decide.h"
-#include "dispatch/factory.h"
 
 dt_status dt_check_floats(const dt_spec *spec) {
     if (dt_dtype_kind(spec->dtype) != DT_KIND_FLOAT) {
@@ -28,6 +27,12 @@ dt_status dt_float_typing(const dt_call *call, dt_typing *typing) {
         }
     }
     *typing = (dt_typing){dtype, dt_math_dtype(dtype), dtype};
+    return DT_OK;
+}
+
+dt_status dt_moving_typing(const dt_call *call, dt_typing *typing) {
+    dt_dtype dtype = dt_input(call, 0)->dtype;
+    *typing = (dt_typing){dtype, dtype, dtype};
     return DT_OK;
 }
 
@@ -76,6 +81,13 @@ int64_t dt_pieces_along(const dt_spec *spec, int dim) {
     return pieces;
 }
 
+void dt_copy_cuts(dt_spec *draft, int dim, const dt_spec *like, int like_dim) {
+    for (unsigned axes = dt_axes_cutting(like, like_dim); axes; axes &= axes - 1) {
+        dt_placement cut = like->placements[__builtin_ctz(axes)];
+        draft->placements[__builtin_ctz(axes)] = dt_cut_like(cut, dim, cut.parts);
+    }
+}
+
 void dt_add_factors(dt_text *text, char first, int count) {
     for (int i = 0; i < count; i++) {
         dt_text_add(text, "%c", first + i);
@@ -115,6 +127,37 @@ dt_operand dt_chain_arange(dt_chain *chain, const dt_spec *like, int dim, int64_
     const dt_spec *spec = dt_chain_intern(chain, &draft);
     dt_tensor *made = NULL;
     return dt_chain_adopt(chain, spec ? dt_generate(spec, &steps, &made) : chain->status, &made);
+}
+
+dt_operand dt_chain_draw(dt_chain *chain, const dt_call *call, const dt_spec *draft,
+                         dt_pattern_kind kind) {
+    dt_pattern pattern = {.kind = kind, .a = dt_real(0), .b = dt_real(1)};
+    dt_generator *generator = dt_argument_of(call, "generator")->data;
+    const dt_spec *spec = dt_chain_intern(chain, draft);
+    dt_tensor *made = NULL;
+    return dt_chain_adopt(chain, spec ? dt_draw(spec, pattern, generator, &made) : chain->status,
+                          &made);
+}
+
+dt_operand dt_chain_tile(dt_chain *chain, dt_operand x, int dim, int64_t times, bool each_slice) {
+    x = DT_DO(chain, "unsqueeze", x, dt_whole(dim + each_slice));
+    if (!x.tensor) {
+        return x;
+    }
+    dt_spec draft = *x.tensor->spec;
+    draft.shape[dim + each_slice] = times;
+    x = DT_DO(chain, "clone", DT_DO(chain, "expand", x, dt_list(draft.ndim, draft.shape)));
+    return DT_DO(chain, "flatten", x, dt_whole(dim), dt_whole(dim + 1));
+}
+
+dt_operand dt_chain_cut_like(dt_chain *chain, dt_operand x, int dim, const dt_spec *like,
+                             int like_dim) {
+    if (!x.tensor) {
+        return x;
+    }
+    dt_spec draft = dt_spec_gathered(x.tensor->spec, dim);
+    dt_copy_cuts(&draft, dim, like, like_dim);
+    return dt_chain_move(chain, x, &draft);
 }
 
 dt_operand dt_chain_replicate(dt_chain *chain, dt_operand x, unsigned axes) {
@@ -167,11 +210,7 @@ dt_operand dt_chain_share_among_ties(dt_chain *chain, dt_operand x, dt_operand e
 dt_operand dt_chain_outline(dt_chain *chain, const dt_spec *like, int dim, int64_t size) {
     dt_spec draft = {
         .mesh = like->mesh, .device = like->device, .dtype = DT_BOOL, .ndim = 2, .shape = {size}};
-    for (int axis = 0; axis < dt_spec_axes(like); axis++) {
-        dt_placement had = like->placements[axis];
-        bool cuts = dt_is_sharded(had) && had.dim == dim;
-        draft.placements[axis] = cuts ? dt_cut_like(had, 0, had.parts) : dt_replicate();
-    }
+    dt_copy_cuts(&draft, 0, like, dim);
     return dt_chain_full(chain, &draft, dt_integer(0));
 }
 

@@ -3,12 +3,16 @@
 #define DT_DISPATCH_STEPS_H
 
 #include "dispatch/chain.h"
+#include "dispatch/factory.h"
 
 dt_status dt_check_floats(const dt_spec *spec);
 dt_status dt_check_ids(const dt_spec *spec);
 
 /* All operands are floats, and the result has the first one's dtype. */
 dt_status dt_float_typing(const dt_call *call, dt_typing *typing);
+
+/* For a primitive that only moves the values of its first operand, which may have any dtype. */
+dt_status dt_moving_typing(const dt_call *call, dt_typing *typing);
 
 /* The dims of `spec` in the call's parameter "dim", or all of them if that list is empty. A 0-d
  * tensor takes the dims 0 and -1. */
@@ -32,6 +36,9 @@ int64_t dt_count_along(const dt_spec *spec, unsigned dims);
 /* Into how many pieces a dim is cut. It is 1 for a tensor with no elements. */
 int64_t dt_pieces_along(const dt_spec *spec, int dim);
 
+/* Cuts a dim of `draft` as one of `like` is cut, on the axes that cut that. */
+void dt_copy_cuts(dt_spec *draft, int dim, const dt_spec *like, int like_dim);
+
 /* Appends `count` consecutive letters. */
 void dt_add_factors(dt_text *text, char first, int count);
 
@@ -50,6 +57,17 @@ dt_operand dt_chain_cat(dt_chain *chain, dt_operand a, dt_operand b, int64_t dim
  * dims have size 1. */
 dt_operand dt_chain_arange(dt_chain *chain, const dt_spec *like, int dim, int64_t first,
                            int64_t step);
+
+/* Uniform values in [0, 1) or standard normal ones, from the call's "generator". */
+dt_operand dt_chain_draw(dt_chain *chain, const dt_call *call, const dt_spec *draft,
+                         dt_pattern_kind kind);
+
+/* Repeats a dim as a whole, as in 1 2 1 2, or else each of its slices, as in 1 1 2 2. */
+dt_operand dt_chain_tile(dt_chain *chain, dt_operand x, int dim, int64_t times, bool each_slice);
+
+/* Moves x so that a dim is cut as one of `like` is. */
+dt_operand dt_chain_cut_like(dt_chain *chain, dt_operand x, int dim, const dt_spec *like,
+                             int like_dim);
 
 /* Replicates x on the mesh axes in a bit mask. */
 dt_operand dt_chain_replicate(dt_chain *chain, dt_operand x, unsigned axes);

@@ -149,10 +149,10 @@ static dt_status refuse(const dt_spec *from, const dt_spec *to, const char *caus
     return dt_invalid("would communicate inside dt.strict (%s of %s %s, %s to %s), since %s. "
                       "%s%s%s the op inside dt.lenient",
                       dt_route_name(from, to), dt_dtype_name(from->dtype),
-                      dt_shape_text((int)from->ndim, from->shape).chars,
-                      dt_placements_text(from).chars, dt_placements_text(to).chars,
-                      cause ? cause : operands_text().chars, advice.chars[0] ? "Pass it " : "",
-                      advice.chars, advice.chars[0] ? ", or call" : "Call");
+                      dt_shape_text_of(from).chars, dt_placements_text(from).chars,
+                      dt_placements_text(to).chars, cause ? cause : operands_text().chars,
+                      advice.chars[0] ? "Pass it " : "", advice.chars,
+                      advice.chars[0] ? ", or call" : "Call");
 }
 
 /* ---- The check ---- */

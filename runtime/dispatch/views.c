@@ -99,8 +99,7 @@ dt_status dt_view_expand(dt_tensor *base, int ndim, const int64_t *shape, dt_ten
     }
     if (!fits) {
         return dt_invalid("cannot expand shape %s to %s: only dims of size 1 can grow",
-                          dt_shape_text((int)spec->ndim, spec->shape).chars,
-                          dt_shape_text(ndim, shape).chars);
+                          dt_shape_text_of(spec).chars, dt_shape_text(ndim, shape).chars);
     }
     dt_spec draft = dt_spec_replicated(spec, gathered);
     return relay_and_rearrange(base, &draft, ndim, sizes, sources, result);
@@ -310,8 +309,7 @@ static dt_status resolve_shape(const dt_spec *from, int ndim, const int64_t *sha
     }
     if (!fits || (open < 0 ? known != numel : known == 0 || numel % known != 0)) {
         return dt_invalid("cannot reshape %s, which has %" PRId64 " elements, to %s",
-                          dt_shape_text((int)from->ndim, from->shape).chars, numel,
-                          dt_shape_text(ndim, shape).chars);
+                          dt_shape_text_of(from).chars, numel, dt_shape_text(ndim, shape).chars);
     }
     if (open >= 0) {
         to->shape[open] = numel / known;

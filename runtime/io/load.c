@@ -197,7 +197,7 @@ dt_status dt_load(const dt_input_file *input, const dt_stored *stored,
     const dt_spec *spec;
     DT_TRY(dt_load_spec(stored, options, &spec));
     /* A file holds values, not terms, so Partial axes are made from replicated ones. */
-    dt_spec draft = dt_spec_replicated(spec, dt_axes_of_kind(spec, DT_PARTIAL));
+    dt_spec draft = dt_spec_reduced(spec);
     const dt_spec *value_spec;
     DT_TRY(dt_spec_intern(&draft, &value_spec));
     dt_tensor *value;

@@ -166,8 +166,8 @@ static dt_status save_tensor(saver *save, const dt_named_tensor *named) {
         save->status = new_on_rank(spec, save->writer, &gathered);
     }
     dt_text step = {""};
-    dt_text_add(&step, "%s %s \"%s\"", dt_dtype_name(spec->dtype),
-                dt_shape_text((int)spec->ndim, spec->shape).chars, named->name);
+    dt_text_add(&step, "%s %s \"%s\"", dt_dtype_name(spec->dtype), dt_shape_text_of(spec).chars,
+                named->name);
     dt_status status = agree(save, step.chars);
     if (status == DT_OK) {
         status = dt_tensor_read(tensor);

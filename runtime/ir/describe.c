@@ -63,8 +63,7 @@ static dt_status remember(printer *p, const dt_view *view, int64_t number) {
 }
 
 static void print_type(printer *p, const dt_spec *spec) {
-    fprintf(p->out, " %s%s", dt_dtype_name(spec->dtype),
-            dt_shape_text((int)spec->ndim, spec->shape).chars);
+    fprintf(p->out, " %s%s", dt_dtype_name(spec->dtype), dt_shape_text_of(spec).chars);
     if (!spec->mesh) {
         fputs(" local", p->out);
         return;

@@ -88,7 +88,7 @@ static dt_status check_placement(dt_placement given, const dt_spec *spec, dt_pla
         int dim;
         if (dt_check_dim(given.dim, spec->ndim, &dim) != DT_OK) {
             return dt_invalid("cannot shard dim %d of a tensor of shape %s; dims count from 0",
-                              given.dim, dt_shape_text((int)spec->ndim, spec->shape).chars);
+                              given.dim, dt_shape_text_of(spec).chars);
         }
         bool sized = given.kind == DT_SIZED_SHARD;
         bool strided = given.kind == DT_STRIDED_SHARD || (sized && given.parts > 1);

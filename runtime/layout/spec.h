@@ -89,6 +89,16 @@ bool dt_spec_varies(const dt_spec *spec);
 /* The same value, replicated on the axes in a bit mask. */
 dt_spec dt_spec_replicated(const dt_spec *spec, unsigned axes);
 
+/* The same value, with no Partial axes. */
+static inline dt_spec dt_spec_reduced(const dt_spec *spec) {
+    return dt_spec_replicated(spec, dt_axes_of_kind(spec, DT_PARTIAL));
+}
+
+/* The same value, with one dim whole on every rank. */
+static inline dt_spec dt_spec_gathered(const dt_spec *spec, int dim) {
+    return dt_spec_replicated(spec, dt_axes_cutting(spec, dim));
+}
+
 /* Whether the Partial axes can be reduced in any order: only sum and avg mix. */
 bool dt_partials_commute(const dt_spec *spec);
 
@@ -121,6 +131,10 @@ void dt_specs_sweep(void);
 /* "Shard(0, sizes=[1, 3])", and "[Shard(0), Partial(sum)]" */
 dt_text dt_placement_text(dt_placement placement);
 dt_text dt_placements_text(const dt_spec *spec);
+
+static inline dt_text dt_shape_text_of(const dt_spec *spec) {
+    return dt_shape_text((int)spec->ndim, spec->shape);
+}
 
 static inline bool dt_has_margin(const dt_spec *spec, int dim) {
     return (spec->margins[dim].before | spec->margins[dim].after) != 0;

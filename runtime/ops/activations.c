@@ -101,7 +101,7 @@ static dt_status glu(const dt_call *call, dt_tensor **result) {
     int64_t half = spec->shape[dim] / 2;
     if (spec->shape[dim] % 2 != 0) {
         return dt_invalid("dim %d of shape %s has no halves; it needs an even size", dim,
-                          dt_shape_text((int)spec->ndim, spec->shape).chars);
+                          dt_shape_text_of(spec).chars);
     }
     dt_chain c = {0};
     dt_operand x = dt_chain_reduce_partials(&c, call->arguments[0]);
@@ -119,8 +119,7 @@ static dt_status prelu(const dt_call *call, dt_tensor **result) {
     if (weight->ndim > 1 || (count != 1 && (x->ndim < 2 || count != x->shape[1]))) {
         return dt_invalid("a weight of shape %s does not fit x of shape %s; it needs one slope, or "
                           "one for each channel, which is dim 1",
-                          dt_shape_text((int)weight->ndim, weight->shape).chars,
-                          dt_shape_text((int)x->ndim, x->shape).chars);
+                          dt_shape_text_of(weight).chars, dt_shape_text_of(x).chars);
     }
     const int64_t shape[DT_MAX_DIMS] = {count, 1, 1, 1, 1, 1, 1};
     dt_chain c = {0};
@@ -131,8 +130,7 @@ static dt_status prelu(const dt_call *call, dt_tensor **result) {
 static dt_op along_dims[] = {
     {.name = "glu",
      .doc = "The first half of a dim, times the sigmoid of its second half.",
-     .parameters = DT_PARAMETERS(
-         DT_TENSOR("x"), DT_INTEGER("dim", .optional = true, .keyword = true, .initial = -1)),
+     .parameters = DT_PARAMETERS(DT_TENSOR("x"), DT_LAST_DIM),
      .compose = glu},
     {.name = "prelu",
      .doc = "`leaky_relu` with slopes that can be learned.",

@@ -7,8 +7,7 @@ static dt_status check_ndims(const dt_call *call, int first, int64_t left, int64
     if (a->ndim != left || b->ndim != right || (left == 3 && a->shape[0] != b->shape[0])) {
         return dt_invalid("multiplies tensors of %d and %d dims%s, not shapes %s and %s", (int)left,
                           (int)right, left == 3 ? " with one batch size" : "",
-                          dt_shape_text((int)a->ndim, a->shape).chars,
-                          dt_shape_text((int)b->ndim, b->shape).chars);
+                          dt_shape_text_of(a).chars, dt_shape_text_of(b).chars);
     }
     return DT_OK;
 }
@@ -38,8 +37,7 @@ static dt_status add_to(dt_chain *c, const dt_call *call, dt_operand product, dt
         int64_t size = x->shape[x->ndim - d];
         if (d > spec->ndim || (size != 1 && size != spec->shape[spec->ndim - d])) {
             c->status = dt_invalid("shape %s does not broadcast to the product's %s",
-                                   dt_shape_text((int)x->ndim, x->shape).chars,
-                                   dt_shape_text((int)spec->ndim, spec->shape).chars);
+                                   dt_shape_text_of(x).chars, dt_shape_text_of(spec).chars);
         }
     }
     if (beta != 0) {

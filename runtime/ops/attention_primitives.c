@@ -20,7 +20,7 @@ static dt_status check_shapes(const dt_call *call) {
                 (ids->shape[0] != 1 && ids->shape[0] != q->shape[0]))) {
         return dt_invalid("documents needs an id for each key, in the shape %s, not %s",
                           dt_shape_text(2, (int64_t[]){q->shape[0], k->shape[2]}).chars,
-                          dt_shape_text((int)ids->ndim, ids->shape).chars);
+                          dt_shape_text_of(ids).chars);
     }
     if (ids && q->shape[2] > k->shape[2]) {
         return dt_invalid("with documents, each query must be one of the keys, but there are "

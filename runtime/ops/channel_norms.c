@@ -109,12 +109,11 @@ static dt_operand normalized(dt_chain *c, const dt_call *call, dt_operand x, mom
 /* Every tensor after x is a vector, with an entry for each channel. */
 static dt_status check_vectors(const dt_call *call, int least_dims) {
     const dt_spec *x = dt_input(call, 0);
-    const dt_mesh *mesh;
-    DT_TRY(dt_common_mesh(call, &mesh));
+    DT_TRY(dt_check_mesh(call));
     DT_TRY(dt_check_floats(x));
     if (x->ndim < least_dims) {
         return dt_invalid("needs [batch, channels%s], not %s", least_dims > 2 ? ", image" : ", ...",
-                          dt_shape_text((int)x->ndim, x->shape).chars);
+                          dt_shape_text_of(x).chars);
     }
     for (int i = 1; i < call->count; i++) {
         const dt_parameter *parameter = &call->op->parameters[i];
@@ -123,8 +122,7 @@ static dt_status check_vectors(const dt_call *call, int least_dims) {
         if (given && (given->ndim != ndim || (ndim && given->shape[0] != x->shape[1]))) {
             return dt_invalid("%s must have the shape %s for an input of %s, not %s",
                               parameter->name, dt_shape_text(ndim, x->shape + 1).chars,
-                              dt_shape_text((int)x->ndim, x->shape).chars,
-                              dt_shape_text((int)given->ndim, given->shape).chars);
+                              dt_shape_text_of(x).chars, dt_shape_text_of(given).chars);
         }
         DT_TRY(given ? dt_check_floats(given) : DT_OK);
     }
@@ -154,7 +152,7 @@ static dt_status check_running(const dt_call *call, unsigned dims) {
     if (dims && dt_count_along(x, dims) == 1) {
         return dt_invalid("an input of shape %s has only one value to take each variance from; "
                           "give it more, or use the running statistics, as a layer does in eval()",
-                          dt_shape_text((int)x->ndim, x->shape).chars);
+                          dt_shape_text_of(x).chars);
     }
     return DT_OK;
 }

@@ -28,15 +28,13 @@ static dt_status check_weight(const dt_call *call) {
     int64_t classes = scores->ndim ? scores->shape[scores->ndim - 1] : 1;
     if (given && (given->spec->ndim != 1 || given->spec->shape[0] != classes)) {
         return dt_invalid("the weight must have one entry per class, so shape %s, not %s",
-                          dt_shape_text(1, &classes).chars,
-                          dt_shape_text((int)given->spec->ndim, given->spec->shape).chars);
+                          dt_shape_text(1, &classes).chars, dt_shape_text_of(given->spec).chars);
     }
     return given ? dt_check_floats(given->spec) : DT_OK;
 }
 
 static dt_status check_scores(const dt_call *call) {
-    const dt_mesh *mesh;
-    DT_TRY(dt_common_mesh(call, &mesh));
+    DT_TRY(dt_check_mesh(call));
     return dt_check_floats(dt_input(call, SCORES));
 }
 
@@ -55,8 +53,7 @@ static dt_status check_classes(const dt_call *call) {
          memcmp(scores->shape, ids->shape, (size_t)ids->ndim * sizeof *ids->shape) != 0)) {
         return dt_invalid("scores of shape %s do not fit ids of shape %s; the scores need the ids' "
                           "dims, and then one for the classes",
-                          dt_shape_text((int)scores->ndim, scores->shape).chars,
-                          dt_shape_text((int)ids->ndim, ids->shape).chars);
+                          dt_shape_text_of(scores).chars, dt_shape_text_of(ids).chars);
     }
     return check_weight(call);
 }
@@ -239,8 +236,7 @@ static dt_status multilabel_margin_loss(const dt_call *call, dt_tensor **result)
         !(dt_facts(scores)->numel == 1 && is_one_sample(scores, target))) {
         return dt_invalid(
             "scores of shape %s need ids of that shape, not %s; end each list with -1",
-            dt_shape_text((int)scores->ndim, scores->shape).chars,
-            dt_shape_text((int)target->ndim, target->shape).chars);
+            dt_shape_text_of(scores).chars, dt_shape_text_of(target).chars);
     }
     dt_chain c = {0};
     dt_operand shape = scores->ndim ? dt_list(scores->ndim, scores->shape) : DT_INTS(1);

@@ -4,25 +4,10 @@
 #include "dispatch/steps.h"
 #include "tensor/coherence.h"
 
-static dt_text shape_of(const dt_spec *spec) {
-    return dt_shape_text((int)spec->ndim, spec->shape);
-}
-
 /* ---- Repeating ---- */
 
-/* The copies of a sharded dim stay where they are, as the parts of a StridedShard. */
-static dt_operand repeat_dim(dt_chain *c, dt_operand x, int dim, int64_t times) {
-    int64_t shape[DT_MAX_DIMS + 1];
-    int64_t ndim = x.tensor->spec->ndim + 1;
-    for (int d = 0; d < ndim; d++) {
-        shape[d] = d == dim ? times : -1;
-    }
-    dt_operand copies = DT_DO(c, "unsqueeze", x, dt_whole(dim));
-    copies = DT_DO(c, "clone", DT_DO(c, "expand", copies, dt_list(ndim, shape)));
-    return DT_DO(c, "flatten", copies, dt_whole(dim), dt_whole(dim + 1));
-}
-
-/* The counts apply to the last dims. */
+/* The counts apply to the last dims. The copies of a sharded dim stay where they are, as the parts
+ * of a StridedShard. */
 static dt_status tile(const dt_call *call, dt_tensor **result) {
     const int64_t *times = call->arguments[1].data;
     int count = (int)call->arguments[1].scalar.integer;
@@ -33,7 +18,7 @@ static dt_status tile(const dt_call *call, dt_tensor **result) {
         if (times[count - i] < 0) {
             c.status = dt_invalid("cannot repeat a dim %" PRId64 " times", times[count - i]);
         } else if (times[count - i] != 1 && x.tensor) {
-            x = repeat_dim(&c, x, (int)x.tensor->spec->ndim - i, times[count - i]);
+            x = dt_chain_tile(&c, x, (int)x.tensor->spec->ndim - i, times[count - i], false);
         }
     }
     bool is_new = x.tensor && dt_tensor_origin(x.tensor)->storage !=
@@ -44,7 +29,7 @@ static dt_status tile(const dt_call *call, dt_tensor **result) {
 static dt_status repeat(const dt_call *call, dt_tensor **result) {
     if (call->arguments[1].scalar.integer < dt_input(call, 0)->ndim) {
         return dt_invalid("needs a count for each dim of shape %s, but got %d; tile takes fewer",
-                          shape_of(dt_input(call, 0)).chars,
+                          dt_shape_text_of(dt_input(call, 0)).chars,
                           (int)call->arguments[1].scalar.integer);
     }
     return tile(call, result);
@@ -79,7 +64,7 @@ static dt_status shuffle(const dt_call *call, int first, dt_operand parts, dt_op
     int ndim = first + (int)parts.scalar.integer;
     if (ndim > DT_MAX_DIMS) {
         return dt_invalid("shape %s has too many dims; flatten the first ones",
-                          shape_of(dt_input(call, 0)).chars);
+                          dt_shape_text_of(dt_input(call, 0)).chars);
     }
     int64_t split[DT_MAX_DIMS];
     int64_t dims[DT_MAX_DIMS];
@@ -102,7 +87,7 @@ static dt_status read_image(const dt_call *call, int64_t *factor, int *first) {
     *first = (int)dt_input(call, 0)->ndim - 3;
     if (*first < 0) {
         return dt_invalid("needs [..., channels, height, width], not shape %s",
-                          shape_of(dt_input(call, 0)).chars);
+                          dt_shape_text_of(dt_input(call, 0)).chars);
     }
     return *factor > 0 && *factor <= INT16_MAX
                ? DT_OK
@@ -144,7 +129,7 @@ static dt_status channel_shuffle(const dt_call *call, dt_tensor **result) {
     if (spec->ndim < 3 || groups < 1) {
         return dt_invalid("needs [batch, channels, ...] with 3 dims or more, and 1 group or more, "
                           "not shape %s and %" PRId64,
-                          shape_of(spec).chars, groups);
+                          dt_shape_text_of(spec).chars, groups);
     }
     DT_TRY(check_multiple("number of channels", spec->shape[1], groups));
     int64_t parts[DT_MAX_DIMS] = {groups, spec->shape[1] / groups};
@@ -161,7 +146,7 @@ static dt_status check_source(const dt_spec *source, const dt_spec *part) {
                 memcmp(source->shape, part->shape, (size_t)part->ndim * sizeof *part->shape) == 0;
     return fits ? DT_OK
                 : dt_invalid("the source has shape %s, but the part that it replaces has %s",
-                             shape_of(source).chars, shape_of(part).chars);
+                             dt_shape_text_of(source).chars, dt_shape_text_of(part).chars);
 }
 
 /* The ids to write at are that slice, or that selection, of all the ids. */
@@ -192,7 +177,6 @@ static dt_status select_scatter(const dt_call *call, dt_tensor **result) {
     return replace_part(call, false, result);
 }
 
-#define EITHER_WAY .optional = true, .keyword = true
 #define ROW(op, text, ...)                                                                    \
     {                                                                                         \
         .name = #op, .doc = (text), .parameters = DT_PARAMETERS(DT_TENSOR("x"), __VA_ARGS__), \
@@ -216,9 +200,9 @@ static dt_op rows[] = {
     ROW(channel_shuffle, "Interleaves the groups of channels of [batch, channels, ...].",
         DT_INTEGER("groups")),
     ROW(slice_scatter, "A copy of x with `source` in place of a `slice`.", DT_TENSOR("source"),
-        DT_INTEGER("dim", EITHER_WAY), DT_INTEGER("start", EITHER_WAY),
-        DT_INTEGER("end", EITHER_WAY, .initial = 0x1p53),
-        DT_INTEGER("step", EITHER_WAY, .initial = 1)),
+        DT_INTEGER("dim", DT_EITHER), DT_INTEGER("start", DT_EITHER),
+        DT_INTEGER("end", DT_EITHER, .initial = 0x1p53),
+        DT_INTEGER("step", DT_EITHER, .initial = 1)),
     ROW(select_scatter, "A copy of x with `source` in place of one index of a dim.",
         DT_TENSOR("source"), DT_INTEGER("dim"), DT_INTEGER("index")),
 };

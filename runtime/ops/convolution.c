@@ -40,7 +40,7 @@ static dt_status check_dtypes(const dt_call *call) {
 static dt_status check_channels(const dt_call *call, bool transposed, convolution *v) {
     const dt_spec *x = dt_input(call, X);
     const dt_spec *weight = dt_input(call, WEIGHT);
-    dt_text shape = dt_shape_text((int)weight->ndim, weight->shape);
+    dt_text shape = dt_shape_text_of(weight);
     int dims = v->s.dims;
     if (weight->ndim != dims + 2 || dt_product(dims, weight->shape + 2) == 0) {
         return dt_invalid("the weight must be [%s / groups] and then a kernel of %d dim%s, not %s",
@@ -58,21 +58,19 @@ static dt_status check_channels(const dt_call *call, bool transposed, convolutio
         return dt_invalid("the weight %s in %" PRId64 " group%s takes %" PRId64
                           " channels, but the input %s has %" PRId64,
                           shape.chars, v->groups, v->groups == 1 ? "" : "s", channels[!transposed],
-                          dt_shape_text((int)x->ndim, x->shape).chars,
-                          x->shape[x->ndim - dims - 1]);
+                          dt_shape_text_of(x).chars, x->shape[x->ndim - dims - 1]);
     }
     const dt_spec *bias = call->arguments[BIAS].tensor ? dt_input(call, BIAS) : NULL;
     if (bias && (bias->ndim != 1 || bias->shape[0] != v->channels)) {
         return dt_invalid("the bias must be [%" PRId64 "], one for each output channel, not %s",
-                          v->channels, dt_shape_text((int)bias->ndim, bias->shape).chars);
+                          v->channels, dt_shape_text_of(bias).chars);
     }
     return DT_OK;
 }
 
 static dt_status check(const dt_call *call, bool transposed, convolution *v) {
-    const dt_mesh *mesh;
     *v = (convolution){.s.dims = dt_image_dims(call), .groups = dt_integer_of(call, "groups")};
-    DT_TRY(dt_common_mesh(call, &mesh));
+    DT_TRY(dt_check_mesh(call));
     DT_TRY(dt_check_image(dt_input(call, X), v->s.dims));
     DT_TRY(check_dtypes(call));
     DT_TRY(check_channels(call, transposed, v));

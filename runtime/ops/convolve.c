@@ -61,10 +61,7 @@ dt_operand dt_chain_image_outline(dt_chain *c, const dt_spec *like) {
     dt_spec draft = {like->mesh, like->device, DT_BOOL, .ndim = like->ndim - IMAGE + 1};
     for (int d = IMAGE; d < like->ndim; d++) {
         draft.shape[d - IMAGE + 1] = like->shape[d];
-        for (unsigned axes = dt_axes_cutting(like, d); axes; axes &= axes - 1) {
-            int axis = __builtin_ctz(axes);
-            draft.placements[axis] = dt_cut_like(like->placements[axis], d - IMAGE + 1, 1);
-        }
+        dt_copy_cuts(&draft, d - IMAGE + 1, like, d);
     }
     return dt_chain_full(c, &draft, dt_integer(0));
 }

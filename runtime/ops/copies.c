@@ -18,7 +18,7 @@ static void derive_redistribute(dt_backward *b) {
     const dt_spec *source = b->specs[0];
     const dt_spec *grad = b->grad.tensor->spec;
     const dt_operand *dtype = dt_argument_of(b->call, "backward_dtype");
-    dt_spec layout = dt_spec_replicated(source, dt_axes_of_kind(source, DT_PARTIAL));
+    dt_spec layout = dt_spec_reduced(source);
     layout.dtype = dt_is_given(dtype) ? (dt_dtype)dtype->scalar.integer : grad->dtype;
     bool may_wait = !dt_is_given(dtype) && grad->mesh == source->mesh;
     b->grads[0] = may_wait && dt_axes_of_kind(grad, DT_PARTIAL)

@@ -6,8 +6,7 @@ static dt_status check_weights(const dt_spec *x, const dt_operand *weights, cons
     int64_t count = x->ndim ? x->shape[x->ndim - 1] : 1;
     if (spec && (spec->ndim > 1 || dt_facts(spec)->numel != count)) {
         return dt_invalid("%s needs an entry for each observation, so shape %s, not %s", name,
-                          dt_shape_text(1, &count).chars,
-                          dt_shape_text((int)spec->ndim, spec->shape).chars);
+                          dt_shape_text(1, &count).chars, dt_shape_text_of(spec).chars);
     }
     return DT_OK;
 }
@@ -16,7 +15,7 @@ static dt_status of_observations(const dt_call *call, dt_typing *typing) {
     const dt_spec *x = dt_input(call, 0);
     if (x->ndim > 2) {
         return dt_invalid("needs [variables, observations] or fewer dims, not shape %s",
-                          dt_shape_text((int)x->ndim, x->shape).chars);
+                          dt_shape_text_of(x).chars);
     }
     for (int i = 1; i < call->count; i++) {
         DT_TRY(check_weights(x, &call->arguments[i], call->op->parameters[i].name));

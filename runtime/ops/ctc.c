@@ -26,8 +26,7 @@ typedef struct batch {
 static dt_status check(const dt_call *call) {
     const dt_spec *logs = dt_input(call, LOG_PROBABILITIES);
     const dt_spec *targets = dt_input(call, TARGETS);
-    const dt_mesh *mesh;
-    DT_TRY(dt_common_mesh(call, &mesh));
+    DT_TRY(dt_check_mesh(call));
     DT_TRY(dt_check_floats(logs));
     int64_t samples = logs->ndim == 3 ? logs->shape[1] : 1;
     if (logs->ndim < 2 || logs->ndim > 3 || targets->ndim < 1 || targets->ndim > 2 ||
@@ -35,8 +34,7 @@ static dt_status check(const dt_call *call) {
         return dt_invalid(
             "shapes %s and %s do not fit; they need to be [time, batch, classes], and "
             "[batch, labels] or all the labels in a row",
-            dt_shape_text((int)logs->ndim, logs->shape).chars,
-            dt_shape_text((int)targets->ndim, targets->shape).chars);
+            dt_shape_text_of(logs).chars, dt_shape_text_of(targets).chars);
     }
     for (int i = TARGETS; i <= TARGET_LENGTHS; i++) {
         const dt_spec *spec = dt_input(call, i);
@@ -44,7 +42,7 @@ static dt_status check(const dt_call *call) {
         if (i > TARGETS && (spec->ndim > 1 || dt_facts(spec)->numel != samples)) {
             return dt_invalid("%s needs an entry for each sample, so shape %s, not %s",
                               call->op->parameters[i].name, dt_shape_text(1, &samples).chars,
-                              dt_shape_text((int)spec->ndim, spec->shape).chars);
+                              dt_shape_text_of(spec).chars);
         }
     }
     int64_t blank = dt_integer_of(call, "blank");

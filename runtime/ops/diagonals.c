@@ -103,7 +103,7 @@ static const dt_operand zero = {.scalar.kind = DT_KIND_BOOL}; /* which changes n
 static dt_operand pad_last_dim(dt_chain *c, dt_operand x, int64_t size) {
     const dt_spec *spec = x.tensor->spec;
     int last = (int)spec->ndim - 1;
-    dt_spec draft = dt_spec_replicated(spec, dt_axes_cutting(spec, last));
+    dt_spec draft = dt_spec_gathered(spec, last);
     draft.shape[last] = size - spec->shape[last];
     return draft.shape[last] ? dt_chain_cat(c, x, dt_chain_full(c, &draft, dt_real(0)), last) : x;
 }
@@ -125,7 +125,7 @@ static dt_operand put_diagonal(dt_chain *c, dt_operand values, diagonal line, in
         return column;
     }
     const dt_spec *spec = column.tensor->spec;
-    dt_spec whole = dt_spec_replicated(spec, dt_axes_cutting(spec, line.across));
+    dt_spec whole = dt_spec_gathered(spec, line.across);
     whole.shape[line.across] = across;
     dt_operand chosen = DT_DO(c, "eq", dt_chain_arange(c, &whole, line.along, line.offset, 1),
                               dt_chain_arange(c, &whole, line.across, 0, 1));
@@ -166,8 +166,7 @@ static dt_status diagonal_scatter(const dt_call *call, dt_tensor **result) {
     }
     if (source->ndim != ndim - 1 || memcmp(source->shape, shape, (ndim - 1) * sizeof *shape) != 0) {
         return dt_invalid("the source has shape %s, but the diagonal has %s",
-                          dt_shape_text((int)source->ndim, source->shape).chars,
-                          dt_shape_text(ndim - 1, shape).chars);
+                          dt_shape_text_of(source).chars, dt_shape_text(ndim - 1, shape).chars);
     }
     dt_chain c = {0};
     dt_operand values = dt_chain_cast(&c, call->arguments[1], spec->dtype);
@@ -182,8 +181,7 @@ static dt_status diagonal_scatter(const dt_call *call, dt_tensor **result) {
 static dt_status diag(const dt_call *call, dt_tensor **result) {
     const dt_spec *spec = dt_input(call, 0);
     if (spec->ndim != 1 && spec->ndim != 2) {
-        return dt_invalid("needs a vector or a matrix, not shape %s",
-                          dt_shape_text((int)spec->ndim, spec->shape).chars);
+        return dt_invalid("needs a vector or a matrix, not shape %s", dt_shape_text_of(spec).chars);
     }
     dt_chain c = {0};
     const dt_operand *given = call->arguments;
@@ -202,19 +200,17 @@ static dt_status diagflat(const dt_call *call, dt_tensor **result) {
 static dt_status trace(const dt_call *call, dt_tensor **result) {
     const dt_spec *spec = dt_input(call, 0);
     if (spec->ndim != 2) {
-        return dt_invalid("needs a matrix, not shape %s",
-                          dt_shape_text((int)spec->ndim, spec->shape).chars);
+        return dt_invalid("needs a matrix, not shape %s", dt_shape_text_of(spec).chars);
     }
     dt_chain c = {0};
     return dt_chain_end(&c, DT_DO(&c, "sum", DT_DO(&c, "diagonal", call->arguments[0])), result);
 }
 
-#define EITHER_WAY .optional = true, .keyword = true
 #define OFFSET(name) \
-    DT_INTEGER(name, EITHER_WAY, .doc = "above the main diagonal, or below it if negative")
-#define DIAGONAL(first, second)                                           \
-    OFFSET("offset"), DT_INTEGER("dim1", EITHER_WAY, .initial = (first)), \
-        DT_INTEGER("dim2", EITHER_WAY, .initial = (second))
+    DT_INTEGER(name, DT_EITHER, .doc = "above the main diagonal, or below it if negative")
+#define DIAGONAL(first, second)                                          \
+    OFFSET("offset"), DT_INTEGER("dim1", DT_EITHER, .initial = (first)), \
+        DT_INTEGER("dim2", DT_EITHER, .initial = (second))
 
 static dt_op views[] = {
     {.name = "diagonal",

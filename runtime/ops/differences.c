@@ -54,8 +54,7 @@ static dt_status integrate(const dt_call *call, bool running, dt_tensor **result
     int64_t own = !points || points->ndim == 1 ? 0 : points->ndim + dim - spec->ndim;
     if (points && (points->ndim == 0 || own < 0 || points->shape[own] != spec->shape[dim])) {
         return dt_invalid("x of shape %s needs a point for each entry along dim %d of shape %s",
-                          dt_shape_text((int)points->ndim, points->shape).chars, dim,
-                          dt_shape_text((int)spec->ndim, spec->shape).chars);
+                          dt_shape_text_of(points).chars, dim, dt_shape_text_of(spec).chars);
     }
     dt_chain c = {0};
     dt_operand y = dt_chain_cast(&c, dt_chain_reduce_partials(&c, call->arguments[0]), typing.math);
@@ -78,18 +77,16 @@ static dt_status cumulative_trapezoid(const dt_call *call, dt_tensor **result) {
     return integrate(call, true, result);
 }
 
-#define LAST_DIM DT_INTEGER("dim", .optional = true, .keyword = true, .initial = -1)
-#define SAMPLES                                                                                    \
-    DT_PARAMETERS(DT_TENSOR("y"),                                                                  \
-                  DT_TENSOR("x", .optional = true, .keyword = true, .doc = "where y was sampled"), \
-                  DT_REAL("dx", .keyword = true, .initial = 1, .doc = "the spacing, without x"),   \
+#define SAMPLES                                                                                  \
+    DT_PARAMETERS(DT_TENSOR("y"), DT_TENSOR("x", DT_EITHER, .doc = "where y was sampled"),       \
+                  DT_REAL("dx", .keyword = true, .initial = 1, .doc = "the spacing, without x"), \
                   DT_INTEGER("dim", .keyword = true, .initial = -1))
 
 static dt_op rows[] = {
     {.name = "diff",
      .doc = "Each element less the one before it along a dim, n times over.",
      .parameters = DT_PARAMETERS(
-         DT_TENSOR("x"), DT_INTEGER("n", .optional = true, .keyword = true, .initial = 1), LAST_DIM,
+         DT_TENSOR("x"), DT_INTEGER("n", DT_EITHER, .initial = 1), DT_LAST_DIM,
          DT_TENSOR("prepend", .keyword = true, .doc = "is first joined to the start of x"),
          DT_TENSOR("append", .keyword = true, .doc = "is first joined to its end")),
      .compose = diff},

@@ -12,14 +12,13 @@ static dt_status of_point_sets(const dt_call *call, dt_typing *typing) {
     if (a->ndim < 2 || b->ndim < 2 || a->shape[a->ndim - 1] != b->shape[b->ndim - 1]) {
         return dt_invalid(
             "shapes %s and %s do not fit; they need to be [..., m, d] and [..., n, d]",
-            dt_shape_text((int)a->ndim, a->shape).chars,
-            dt_shape_text((int)b->ndim, b->shape).chars);
+            dt_shape_text_of(a).chars, dt_shape_text_of(b).chars);
     }
     DT_TRY(check_p(call));
     return dt_floating_typing(call, typing);
 }
 
-#define DIM(number) DT_INTEGER("dim", .optional = true, .keyword = true, .initial = (number))
+#define DIM(number) DT_INTEGER("dim", DT_EITHER, .initial = (number))
 #define A_AND_B DT_TENSOR("a"), DT_TENSOR("b")
 
 /* clang-format off */
@@ -88,8 +87,7 @@ static dt_status pdist(const dt_call *call, dt_tensor **result) {
     DT_TRY(dt_check_floats(spec));
     DT_TRY(check_p(call));
     if (spec->ndim != 2) {
-        return dt_invalid("needs a matrix, not shape %s",
-                          dt_shape_text((int)spec->ndim, spec->shape).chars);
+        return dt_invalid("needs a matrix, not shape %s", dt_shape_text_of(spec).chars);
     }
     int64_t count = spec->shape[0] * (spec->shape[0] - 1) / 2;
     dt_spec pairs = {.mesh = spec->mesh, .device = spec->device, .ndim = 1, .shape = {count}};

@@ -1,5 +1,4 @@
 /* Dropout, and other noise for training. */
-#include "dispatch/factory.h"
 #include "ops/expression_rows.h"
 
 /* Uniform values, one for each index of the first `ndim` dims of x. The draw is float32 for every
@@ -15,11 +14,7 @@ static dt_operand draw(dt_chain *c, const dt_call *call, int64_t ndim) {
     for (int64_t d = ndim; d < like->ndim; d++) {
         draft.shape[d] = 1;
     }
-    dt_pattern uniform = {.kind = DT_PATTERN_UNIFORM, .a = dt_real(0), .b = dt_real(1)};
-    dt_generator *generator = dt_argument_of(call, "generator")->data;
-    const dt_spec *spec = dt_chain_intern(c, &draft);
-    dt_tensor *made = NULL;
-    return dt_chain_adopt(c, spec ? dt_draw(spec, uniform, generator, &made) : c->status, &made);
+    return dt_chain_draw(c, call, &draft, DT_PATTERN_UNIFORM);
 }
 
 /* Gets which elements are kept. */
@@ -77,7 +72,7 @@ static dt_status drop_channels(const dt_call *call, int64_t unbatched, dt_tensor
     const dt_spec *spec = dt_input(call, 0);
     if (spec->ndim < 2) {
         return dt_invalid("needs channels and more dims, but the shape is %s",
-                          dt_shape_text((int)spec->ndim, spec->shape).chars);
+                          dt_shape_text_of(spec).chars);
     }
     return drop(call, with_zeros, spec->ndim == unbatched ? 1 : 2, result);
 }
@@ -112,8 +107,7 @@ static dt_status rrelu(const dt_call *call, dt_tensor **result) {
     return dt_chain_end(&c, dt_chain_cast(&c, y, x.tensor->spec->dtype), result);
 }
 
-#define TRAINING(by_default) \
-    DT_BOOLEAN("training", .optional = true, .keyword = true, .initial = (by_default))
+#define TRAINING(by_default) DT_BOOLEAN("training", DT_EITHER, .initial = (by_default))
 #define GENERATOR DT_GENERATOR("generator", .keyword = true)
 #define DROPOUT(op, by_default, text)                                                            \
     {                                                                                            \

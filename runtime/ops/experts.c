@@ -12,12 +12,6 @@ enum {
 
 /* ---- Lookups in which every id lies on the rank that has its row ---- */
 
-static dt_status keep_dtype(const dt_call *call, dt_typing *typing) {
-    dt_dtype dtype = dt_input(call, 0)->dtype;
-    *typing = (dt_typing){dtype, dtype, dtype};
-    return DT_OK;
-}
-
 static dt_status take(dt_launch *work) {
     return work->device->take(work->results, work->inputs, &work->inputs[1], 0, work->pieces[0]);
 }
@@ -30,7 +24,7 @@ static dt_operand put_own(dt_chain *c, dt_operand rows, dt_operand ids, const dt
     if (!ids.tensor) {
         return ids;
     }
-    return DT_DO(c, "put_own", dt_chain_cut_rows_like(c, rows, ids.tensor->spec), ids,
+    return DT_DO(c, "put_own", dt_chain_cut_like(c, rows, 0, ids.tensor->spec, 0), ids,
                  dt_chain_outline(c, like, 0, like->shape[0]));
 }
 
@@ -39,7 +33,7 @@ static void derive_take(dt_backward *b) {
 }
 
 static void derive_put(dt_backward *b) {
-    dt_operand grad = dt_chain_cut_rows_like(b->chain, b->grad, b->specs[2]);
+    dt_operand grad = dt_chain_cut_like(b->chain, b->grad, 0, b->specs[2], 0);
     b->grads[0] = DT_DO(b->chain, "take_own", grad, b->call->arguments[1]);
 }
 
@@ -223,8 +217,7 @@ static dt_status check_choices(const dt_spec *x, const char *name, const dt_spec
         memcmp(x->shape, ids->shape, (size_t)dims * sizeof *x->shape) != 0) {
         return dt_invalid("ids of shape %s do not fit %s of shape %s: each token has k ids, in the "
                           "last dim",
-                          dt_shape_text((int)ids->ndim, ids->shape).chars, name,
-                          dt_shape_text((int)x->ndim, x->shape).chars);
+                          dt_shape_text_of(ids).chars, name, dt_shape_text_of(x).chars);
     }
     return DT_OK;
 }
@@ -238,8 +231,7 @@ static dt_status check_count(const char *what, int64_t count, int64_t most) {
 static dt_status moe_dispatch(const dt_call *call, dt_tensor **results) {
     const dt_operand *in = call->arguments;
     const dt_tensor *experts = in[2].tensor;
-    const dt_mesh *mesh;
-    DT_TRY(dt_common_mesh(call, &mesh));
+    DT_TRY(dt_check_mesh(call));
     DT_TRY(check_choices(dt_input(call, 0), "tokens", dt_input(call, 1),
                          (int)dt_input(call, 0)->ndim - 1));
     if (experts ? experts->spec->ndim == 0 : in[2].scalar.kind != DT_KIND_INTEGER) {
@@ -267,9 +259,8 @@ static dt_status check_rows(const dt_spec *rows, const dt_spec *ends, const dt_s
     if (!fits || ends->ndim != 1) {
         return dt_invalid("rows of shape %s and ends of shape %s are not what ids of shape %s "
                           "dispatch",
-                          dt_shape_text((int)rows->ndim, rows->shape).chars,
-                          dt_shape_text((int)ends->ndim, ends->shape).chars,
-                          dt_shape_text((int)ids->ndim, ids->shape).chars);
+                          dt_shape_text_of(rows).chars, dt_shape_text_of(ends).chars,
+                          dt_shape_text_of(ids).chars);
     }
     return check_count("the number of experts", ends->shape[0], MOST_EXPERTS);
 }
@@ -278,8 +269,7 @@ static dt_status moe_combine(const dt_call *call, dt_tensor **result) {
     const dt_operand *in = call->arguments;
     const dt_spec *rows = dt_input(call, 0);
     dt_spec out = *dt_input(call, 3);
-    const dt_mesh *mesh;
-    DT_TRY(dt_common_mesh(call, &mesh));
+    DT_TRY(dt_check_mesh(call));
     DT_TRY(check_choices(dt_input(call, 3), "weights", dt_input(call, 2), (int)out.ndim));
     DT_TRY(check_rows(rows, dt_input(call, 1), dt_input(call, 2)));
     dt_chain c = {0};
@@ -317,14 +307,14 @@ static dt_op rows[] = {
     {.name = "take_own",
      .parameters = DT_PARAMETERS(DT_TENSOR("table"), DT_TENSOR("ids")),
      .signature = "@d,@->@d",
-     .typing = keep_dtype,
+     .typing = dt_moving_typing,
      .kernel = take,
      .derivative = derive_take,
      .saves = {2}},
     {.name = "put_own",
      .parameters = DT_PARAMETERS(DT_TENSOR("rows"), DT_TENSOR("ids"), DT_TENSOR("outline")),
      .signature = "@d,@,@Z->@d",
-     .typing = keep_dtype,
+     .typing = dt_moving_typing,
      .kernel = put,
      .derivative = derive_put,
      .saves = {2}},

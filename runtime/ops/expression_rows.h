@@ -32,10 +32,6 @@ typedef struct dt_expression_row {
 #define DT_IN_PLACE .op.in_place = true
 #define DT_ALSO(names) .op.aliases = (names)
 
-/* A number that Lua gives by position or by name. */
-#define DT_SETTING(name, number) \
-    DT_REAL(name, .optional = true, .keyword = true, .initial = (number))
-
 /* The operands of an element-wise row broadcast, and are first moved to one layout. */
 void dt_add_expression_rows(const char *family, dt_expression_row *rows, int count,
                             bool elementwise);

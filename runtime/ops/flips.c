@@ -188,7 +188,6 @@ static dt_status rot90(const dt_call *call, dt_tensor **result) {
 
 #define REORDER(op, text, ...) \
     .name = #op, .doc = (text), .parameters = DT_PARAMETERS(__VA_ARGS__), .compose = (op)
-#define SETTING .optional = true, .keyword = true
 
 static dt_op rows[] = {
     {REORDER(flip, "A copy with these dims reversed.", DT_TENSOR("x"), DT_INTEGERS("dims")),
@@ -196,14 +195,15 @@ static dt_op rows[] = {
     {REORDER(flipud, "A copy with dim 0 reversed.", DT_TENSOR("x"))},
     {REORDER(fliplr, "A copy with dim 1 reversed.", DT_TENSOR("x"))},
     {REORDER(rot90, "A copy turned k times by 90 degrees, from the first dim towards the second.",
-             DT_TENSOR("x"), DT_INTEGER("k", SETTING, .initial = 1),
-             DT_INTEGERS("dims", SETTING, .doc = "by default {0, 1}"))},
+             DT_TENSOR("x"), DT_INTEGER("k", DT_EITHER, .initial = 1),
+             DT_INTEGERS("dims", DT_EITHER, .doc = "by default {0, 1}"))},
     {REORDER(
          roll,
          "A copy with the elements shifted along dims. Those that leave at one end enter at the "
          "other.",
-         DT_TENSOR("x"), DT_INTEGERS("shifts", SETTING, .doc = "one, or a list"),
-         DT_INTEGERS("dims", SETTING, .doc = "one, or a list; with none, x rolls as if flattened")),
+         DT_TENSOR("x"), DT_INTEGERS("shifts", DT_EITHER, .doc = "one, or a list"),
+         DT_INTEGERS("dims", DT_EITHER,
+                     .doc = "one, or a list; with none, x rolls as if flattened")),
      .derivative = roll_derivative, .any_precision = true},
 };
 

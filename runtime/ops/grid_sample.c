@@ -109,8 +109,7 @@ static dt_status check(const dt_spec *x, const dt_spec *grid) {
         grid->shape[dims + 1] != dims) {
         return dt_invalid("needs the shapes [n, c, h, w] and [n, h2, w2, 2], or "
                           "[n, c, d, h, w] and [n, d2, h2, w2, 3], not %s and %s",
-                          dt_shape_text((int)x->ndim, x->shape).chars,
-                          dt_shape_text((int)grid->ndim, grid->shape).chars);
+                          dt_shape_text_of(x).chars, dt_shape_text_of(grid).chars);
     }
     DT_TRY(dt_check_floats(x));
     DT_TRY(dt_check_floats(grid));
@@ -127,8 +126,7 @@ static dt_status grid_sample(const dt_call *call, dt_tensor **result) {
     if ((uint64_t)in[2].scalar.integer > BICUBIC || (uint64_t)in[3].scalar.integer > REFLECTION) {
         return dt_invalid("the two modes must be 0, 1 or 2");
     }
-    const dt_mesh *mesh;
-    DT_TRY(dt_common_mesh(call, &mesh));
+    DT_TRY(dt_check_mesh(call));
     DT_TRY(check(x, dt_input(call, 1)));
     s->taps = taps_of_mode[s->how];
     s->image = DO("flatten", dt_chain_widen(&c, in[0]), dt_whole(2));

@@ -103,7 +103,7 @@ static double flops(const dt_launch *launch) {
 static void derivative(dt_backward *b) {
     dt_chain *c = b->chain;
     const dt_operand *in = b->call->arguments;
-    dt_operand grad = dt_chain_cut_rows_like(c, b->grad, b->specs[ROWS]);
+    dt_operand grad = dt_chain_cut_like(c, b->grad, 0, b->specs[ROWS], 0);
     if (b->wanted[ROWS]) {
         b->grads[ROWS] =
             DT_DO_WIDE(c, "grouped_product", dt_chain_transpose(c, in[0]), in[ENDS], grad);
@@ -126,8 +126,7 @@ static dt_status check_shapes(const dt_spec *x, const dt_spec *weight, const dt_
         (is_batched && x->shape[0] != weight->shape[0])) {
         return dt_invalid("needs rows [n, k] or [groups, n, k], and matrices [groups, k, m], but "
                           "got %s and %s",
-                          dt_shape_text((int)x->ndim, x->shape).chars,
-                          dt_shape_text((int)weight->ndim, weight->shape).chars);
+                          dt_shape_text_of(x).chars, dt_shape_text_of(weight).chars);
     }
     if (!is_batched &&
         (!ends || ends->spec->ndim != 1 || ends->spec->shape[0] != weight->shape[0] ||
@@ -163,9 +162,8 @@ static dt_status find_layout(dt_tensor *ends, const dt_spec *weight, dt_spec *ro
 
 static dt_status grouped_matmul(const dt_call *call, dt_tensor **result) {
     const dt_operand *in = call->arguments;
-    const dt_mesh *mesh;
     DT_TRY(check_shapes(dt_input(call, 0), dt_input(call, 1), in[2].tensor));
-    DT_TRY(dt_common_mesh(call, &mesh));
+    DT_TRY(dt_check_mesh(call));
     dt_chain c = {0};
     dt_spec rows = *dt_input(call, 0);
     if (rows.ndim == 3) {

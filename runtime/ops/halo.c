@@ -80,7 +80,7 @@ dt_operand dt_chain_recut(dt_chain *c, dt_operand x, int dim, const dt_spec *lik
     if (!x.tensor) {
         return x;
     }
-    dt_spec draft = dt_spec_replicated(x.tensor->spec, dt_axes_cutting(x.tensor->spec, dim));
+    dt_spec draft = dt_spec_gathered(x.tensor->spec, dim);
     for (unsigned axes = dt_axes_cutting(like, like_dim); axes; axes &= axes - 1) {
         dt_placement cut = like->placements[__builtin_ctz(axes)];
         draft.placements[__builtin_ctz(axes)] =
@@ -126,12 +126,9 @@ static dt_ranges as_ranges(const dt_operand *list) {
 static dt_tensor *view_parts(exchange *e, const dt_tensor *tensor, dt_ranges parts) {
     dt_chain *c = &e->chain;
     dt_spec draft = dt_chain_cut_to(c, tensor->spec, e->dim, parts);
-    const dt_spec *spec = dt_chain_intern(c, &draft);
-    dt_tensor *made = NULL;
-    dt_tensor *view =
-        dt_chain_adopt(c, spec ? dt_tensor_alias(tensor, spec, &made) : c->status, &made).tensor;
-    if (spec && view && dt_tensor_piece(view)->numel > 0) {
-        int own = spec->mesh ? piece_at(spec, e->dim, spec->mesh->home) : 0;
+    dt_tensor *view = dt_chain_alias(c, tensor, &draft).tensor;
+    if (view && dt_tensor_piece(view)->numel > 0) {
+        int own = draft.mesh ? piece_at(&draft, e->dim, draft.mesh->home) : 0;
         view->offset += parts.of[own].lo * view->stride[e->dim];
     }
     return view;
@@ -209,9 +206,7 @@ static dt_status run_exchange(const dt_call *call, bool sums, dt_tensor **result
     e.of_whole = new_ranges(c, e.owned.count);
     e.of_halo = new_ranges(c, e.owned.count);
     dt_spec draft = dt_chain_cut_to(c, dt_input(call, X), e.dim, sums ? e.owned : e.needed);
-    const dt_spec *spec = dt_chain_intern(c, &draft);
-    dt_tensor *made = NULL;
-    dt_tensor *out = dt_chain_adopt(c, spec ? dt_tensor_new(spec, &made) : c->status, &made).tensor;
+    dt_tensor *out = dt_chain_new(c, &draft).tensor;
     if (out && e.of_whole.of && e.of_halo.of) {
         int turns = in[WRAPS].scalar.integer != 0;
         dt_tensor_set_identity(out, identify(call));

@@ -5,9 +5,8 @@
 #include "dispatch/identify.h"
 #include "tensor/work.h"
 
-dt_status dt_moving_typing(const dt_call *call, dt_typing *typing) {
-    dt_dtype dtype = dt_input(call, 0)->dtype;
-    *typing = (dt_typing){dtype, dtype, dtype};
+dt_status dt_lookup_typing(const dt_call *call, dt_typing *typing) {
+    DT_TRY(dt_moving_typing(call, typing));
     return dt_check_ids(dt_argument_of(call, "ids")->tensor->spec);
 }
 
@@ -22,8 +21,7 @@ dt_status dt_check_covers(const dt_spec *x, const dt_spec *ids, int free_dim) {
         return dt_invalid(
             "ids of shape %s do not fit a tensor of shape %s: they need as many dims, "
             "and no larger ones%s",
-            dt_shape_text((int)ids->ndim, ids->shape).chars,
-            dt_shape_text((int)x->ndim, x->shape).chars,
+            dt_shape_text_of(ids).chars, dt_shape_text_of(x).chars,
             free_dim < 0 ? "" : " except the one that they index");
     }
     return DT_OK;
@@ -55,10 +53,7 @@ dt_operand dt_chain_along(dt_chain *c, dt_operand vector, int dim, int64_t ndim)
 dt_spec dt_vector_like(const dt_spec *like, int dim, int64_t size) {
     dt_spec draft = {
         .mesh = like->mesh, .device = like->device, .dtype = DT_INT64, .ndim = 1, .shape = {size}};
-    for (unsigned axes = dim < 0 ? 0 : dt_axes_cutting(like, dim); axes; axes &= axes - 1) {
-        dt_placement cut = like->placements[__builtin_ctz(axes)];
-        draft.placements[__builtin_ctz(axes)] = dt_cut_like(cut, 0, cut.parts);
-    }
+    dt_copy_cuts(&draft, 0, like, dim);
     return draft;
 }
 
@@ -119,12 +114,6 @@ static const char *const requirements[] = {
     [DT_REQUIRE_QUANTILE] = "q must be from 0 to 1, but it has",
     [DT_REQUIRE_OFFSETS] = "offsets must ascend from 0 and stay within the ids, but one is",
 };
-
-static dt_status require_typing(const dt_call *call, dt_typing *typing) {
-    dt_dtype dtype = dt_input(call, 0)->dtype;
-    *typing = (dt_typing){dtype, dtype, dtype};
-    return DT_OK;
-}
 
 /* Only the CPU reports a bad id at once, so only there does this come to read a value. */
 static void require(dt_chain *c, const dt_call *call, const dt_launch *launch,
@@ -194,10 +183,7 @@ static dt_status perform_held(dt_operand values, dt_operand ids, const dt_spec *
 dt_spec dt_held_layout(const dt_spec *x, int dim, const dt_spec *ids) {
     dt_spec draft = *x;
     draft.shape[dim] = ids->shape[0];
-    for (unsigned axes = dt_axes_cutting(ids, 0); axes; axes &= axes - 1) {
-        dt_placement cut = ids->placements[__builtin_ctz(axes)];
-        draft.placements[__builtin_ctz(axes)] = dt_cut_like(cut, dim, cut.parts);
-    }
+    dt_copy_cuts(&draft, dim, ids, 0);
     return draft;
 }
 
@@ -209,7 +195,7 @@ static dt_status take_held(const dt_call *call, dt_tensor **result) {
 
 static void take_held_derivative(dt_backward *b) {
     int dim = (int)dt_integer_of(b->call, "dim");
-    dt_spec goal = dt_spec_replicated(b->specs[0], dt_axes_of_kind(b->specs[0], DT_PARTIAL));
+    dt_spec goal = dt_spec_reduced(b->specs[0]);
     goal.dtype = b->grad.tensor->spec->dtype;
     dt_spec layout = dt_held_layout(&goal, dim, b->specs[2]);
     dt_operand grad = dt_chain_move(b->chain, b->grad, &layout);
@@ -239,7 +225,7 @@ static dt_op rows[] = {
                    .choices = "probability|weights|choices|deviation|sorted|enough values|all "
                               "values|output size|repeats|finite range|quantile|offsets")),
      .signature = "...,...,...->...",
-     .typing = require_typing,
+     .typing = dt_moving_typing,
      .fallback = require},
     {.name = "take_held",
      .parameters = DT_PARAMETERS(DT_TENSOR("x"), DT_INTEGER("dim"), DT_TENSOR("ids")),

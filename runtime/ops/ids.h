@@ -6,7 +6,7 @@
 #include "dispatch/steps.h"
 
 /* The typing of a primitive that moves its first operand's values by its operand "ids". */
-dt_status dt_moving_typing(const dt_call *call, dt_typing *typing);
+dt_status dt_lookup_typing(const dt_call *call, dt_typing *typing);
 
 /* As in PyTorch, ids for single elements may be smaller than x, except along `free_dim` (or -1),
  * where any size will do. */

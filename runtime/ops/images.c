@@ -4,7 +4,7 @@
 #include <inttypes.h>
 
 dt_status dt_check_image(const dt_spec *x, int dims) {
-    dt_text shape = dt_shape_text((int)x->ndim, x->shape);
+    dt_text shape = dt_shape_text_of(x);
     if (x->ndim != dims + 1 && x->ndim != dims + 2) {
         return dt_invalid("needs [batch, channels] or [channels] and then %d image dim%s, not the "
                           "shape %s",

@@ -8,8 +8,7 @@ enum {
     DT_IMAGE_DIMS = 3
 };
 
-/* These may be given by position or as options. A list has one entry, or one for each image dim. */
-#define DT_EITHER .optional = true, .keyword = true
+/* A list has one entry, or one for each image dim. */
 #define DT_PER_DIM(name, text) DT_INTEGERS(name, DT_EITHER, .doc = (text))
 
 /* The number in the op's name, as in conv2d. */

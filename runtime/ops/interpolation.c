@@ -138,7 +138,7 @@ static dt_status check(const dt_call *call, mode how) {
             "needs [batch, channels] and then an image, of 1 dim for \"linear\", 2 for "
             "\"bilinear\", \"bicubic\" and \"lanczos\", 3 for \"trilinear\", and "
             "otherwise 1 to 3, but the shape is %s",
-            dt_shape_text((int)x->ndim, x->shape).chars);
+            dt_shape_text_of(x).chars);
     }
     if (dt_integer_of(call, "align_corners") && (how <= AREA || how == LANCZOS)) {
         return dt_invalid("align_corners is only for the linear modes and \"bicubic\"");

@@ -26,8 +26,7 @@ static dt_status joined_spec(const dt_call *call, int dim, dt_spec *out) {
         }
         if (!fits) {
             return dt_invalid("shapes %s and %s do not fit together along dim %d",
-                              dt_shape_text((int)first->ndim, first->shape).chars,
-                              dt_shape_text((int)next->ndim, next->shape).chars, dim);
+                              dt_shape_text_of(first).chars, dt_shape_text_of(next).chars, dim);
         }
         if (__builtin_add_overflow(out->shape[dim], next->shape[dim], &out->shape[dim])) {
             return dt_invalid("the result is too large: its size overflows");

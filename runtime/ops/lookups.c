@@ -111,7 +111,7 @@ static dt_status index_select(const dt_call *call, dt_tensor **result) {
     if (ids->ndim > 1 || (x->ndim == 0 && dt_facts(ids)->numel != 1)) {
         return dt_invalid("ids must be 1-D%s, but their shape is %s; x[ids] takes any shape",
                           x->ndim ? "" : ", with one id for a 0-d tensor",
-                          dt_shape_text((int)ids->ndim, ids->shape).chars);
+                          dt_shape_text_of(ids).chars);
     }
     dt_chain c = {0};
     dt_operand found = DT_DO(&c, "take_slices", dt_chain_with_a_dim(&c, call->arguments[0]),
@@ -147,7 +147,7 @@ static dt_status embedding(const dt_call *call, dt_tensor **result) {
     dt_operand padding = *dt_argument_of(call, "padding_idx");
     if (weight->ndim != 2) {
         return dt_invalid("the weight must be [count, width], but its shape is %s",
-                          dt_shape_text((int)weight->ndim, weight->shape).chars);
+                          dt_shape_text_of(weight).chars);
     }
     if (dt_is_given(&padding)) {
         int64_t id = padding.scalar.integer;
@@ -250,15 +250,14 @@ static dt_status one_hot(const dt_call *call, dt_tensor **result) {
 
 #define X_DIM_IDS(text) DT_TENSOR("x"), DT_INTEGER("dim"), DT_TENSOR("ids", .doc = (text))
 #define LOOKUP \
-    .typing = dt_moving_typing, .passes = DT_ANY_REDUCTION, .scales = 1, .exact = true, .saves = {4}
-#define SETTING .optional = true, .keyword = true
+    .typing = dt_lookup_typing, .passes = DT_ANY_REDUCTION, .scales = 1, .exact = true, .saves = {4}
 
 static dt_op rows[] = {
     {.name = "embedding",
      .doc = "The rows of `weight` that the ids name.",
      .parameters = DT_PARAMETERS(
          DT_TENSOR("ids"), DT_TENSOR("weight", .doc = "[count, width]"),
-         DT_INTEGER("padding_idx", SETTING, .initial = NAN, .doc = "a row that gets no gradient"),
+         DT_INTEGER("padding_idx", DT_EITHER, .initial = NAN, .doc = "a row that gets no gradient"),
          DT_REAL("max_norm", .keyword = true, .initial = NAN,
                  .doc = "rows that are looked up are first scaled down to this norm, in place"),
          DT_REAL("norm_type", .keyword = true, .initial = 2, .doc = "the p of that norm"),
@@ -285,12 +284,12 @@ static dt_op rows[] = {
      .doc = "Like gather, but x and the ids broadcast in the other dims. With no dim, both are "
             "flattened.",
      .parameters = DT_PARAMETERS(DT_TENSOR("x"), DT_TENSOR("ids"),
-                                 DT_INTEGER("dim", SETTING, .initial = NAN)),
+                                 DT_INTEGER("dim", DT_EITHER, .initial = NAN)),
      .compose = take_along_dim},
     {.name = "one_hot",
      .doc = "Adds a last dim that has 1 at each id and 0 elsewhere, as int64.",
      .parameters =
-         DT_PARAMETERS(DT_TENSOR("ids"), DT_INTEGER("num_classes", SETTING, .initial = -1,
+         DT_PARAMETERS(DT_TENSOR("ids"), DT_INTEGER("num_classes", DT_EITHER, .initial = -1,
                                                     .doc = "-1 stands for the largest id + 1")),
      .compose = one_hot},
     {.name = "take_slices",
@@ -311,7 +310,7 @@ static dt_op rows[] = {
      .parameters = DT_PARAMETERS(DT_TENSOR("values"), DT_TENSOR("ids"), DT_TENSOR("outline"),
                                  DT_INTEGER("dim")),
      .write_signature = put_signature,
-     .typing = dt_moving_typing,
+     .typing = dt_lookup_typing,
      .kernel = put_sums,
      .passes = DT_LINEAR,
      .scales = 1,

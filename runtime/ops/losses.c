@@ -13,8 +13,7 @@ static bool broadcasts_to(const dt_spec *from, const dt_spec *to) {
 
 static dt_status differ(const dt_spec *a, const dt_spec *b) {
     return dt_invalid("shapes %s and %s differ; reshape one to match the other",
-                      dt_shape_text((int)a->ndim, a->shape).chars,
-                      dt_shape_text((int)b->ndim, b->shape).chars);
+                      dt_shape_text_of(a).chars, dt_shape_text_of(b).chars);
 }
 
 /* All dtypes count, also those of 0-d tensors. */

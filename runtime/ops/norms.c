@@ -33,8 +33,7 @@ static dt_status signature(const dt_call *call, dt_text *text) {
     if (count > x->ndim || (count > 0 && memcmp(shape, x->shape + x->ndim - count,
                                                 (size_t)count * sizeof *shape) != 0)) {
         return dt_invalid("the normalized_shape %s must be the end of the input's shape, %s",
-                          dt_shape_text(count, shape).chars,
-                          dt_shape_text((int)x->ndim, x->shape).chars);
+                          dt_shape_text(count, shape).chars, dt_shape_text_of(x).chars);
     }
     dt_text row = {""};
     dt_add_factors(&row, 'A', normalized_dims(call));

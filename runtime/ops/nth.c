@@ -22,10 +22,7 @@ static dt_operand value_of(dt_chain *c, dt_operand key, dt_dtype dtype) {
     }
     dt_spec draft = *bits.tensor->spec;
     draft.dtype = dt_math_dtype(dtype);
-    const dt_spec *spec = dt_chain_intern(c, &draft);
-    dt_tensor *made = NULL;
-    dt_operand size =
-        dt_chain_adopt(c, spec ? dt_tensor_alias(bits.tensor, spec, &made) : c->status, &made);
+    dt_operand size = dt_chain_alias(c, bits.tensor, &draft);
     return DT_EVALUATE(c, "where(key < 0, -size, size)", key, size);
 }
 
@@ -80,7 +77,7 @@ static dt_status nth_indices(const dt_call *call, dt_tensor **result) {
             &c, DT_EVALUATE(&c, "gather(argsort(x, along), along, places)", x, along, places),
             result);
     }
-    dt_spec draft = dt_spec_replicated(x.tensor->spec, dt_axes_cutting(x.tensor->spec, dim));
+    dt_spec draft = dt_spec_gathered(x.tensor->spec, dim);
     draft.dtype = DT_INT64;
     draft.shape[dim] = searches;
     places = dt_chain_move(&c, places, &draft);

@@ -159,10 +159,8 @@ static dt_status sort_blocks(const dt_call *call, dt_tensor **result) {
     return dt_chain_end(&c, x, result);
 }
 
-#define SETTING .optional = true, .keyword = true
-#define LAST_DIM DT_INTEGER("dim", SETTING, .initial = -1)
-#define SORTING                                                                \
-    DT_PARAMETERS(DT_TENSOR("x"), LAST_DIM, DT_BOOLEAN("descending", SETTING), \
+#define SORTING                                                                     \
+    DT_PARAMETERS(DT_TENSOR("x"), DT_LAST_DIM, DT_BOOLEAN("descending", DT_EITHER), \
                   DT_BOOLEAN("stable", .keyword = true, .doc = "changes nothing: it always is"))
 #define VALUES_AND_INDICES .results = {{.name = "values"}, {.name = "indices"}}
 
@@ -183,15 +181,16 @@ static dt_op rows[] = {
     {.name = "topk",
      .doc = "The k largest or smallest elements, in order. NaN counts as the largest, and ties go "
             "to the lowest index.",
-     .parameters = DT_PARAMETERS(
-         DT_TENSOR("x"), DT_INTEGER("k"), LAST_DIM, DT_BOOLEAN("largest", SETTING, .initial = true),
-         DT_BOOLEAN("sorted", SETTING, .initial = true, .doc = "changes nothing: they always are")),
+     .parameters = DT_PARAMETERS(DT_TENSOR("x"), DT_INTEGER("k"), DT_LAST_DIM,
+                                 DT_BOOLEAN("largest", DT_EITHER, .initial = true),
+                                 DT_BOOLEAN("sorted", DT_EITHER, .initial = true,
+                                            .doc = "changes nothing: they always are")),
      VALUES_AND_INDICES,
      .compose = topk},
     {.name = "kthvalue",
      .doc = "The k-th smallest element along a dim, counting from 1, as `sort` orders them.",
-     .parameters =
-         DT_PARAMETERS(DT_TENSOR("x"), DT_INTEGER("k"), LAST_DIM, DT_BOOLEAN("keepdim", SETTING)),
+     .parameters = DT_PARAMETERS(DT_TENSOR("x"), DT_INTEGER("k"), DT_LAST_DIM,
+                                 DT_BOOLEAN("keepdim", DT_EITHER)),
      VALUES_AND_INDICES,
      .compose = kthvalue},
     {.name = "sort_blocks", .parameters = DT_PARAMETERS(DT_TENSOR("x")), .compose = sort_blocks},

@@ -68,7 +68,7 @@ static dt_status check_ends(const dt_spec *x, int dim, const int64_t *ends, mode
     if (widest > most[how]) {
         return dt_invalid("this mode can pad dim %d of %s by at most %" PRId64 ", not %" PRId64
                           "; pad in several steps, or with a constant",
-                          dim, dt_shape_text((int)x->ndim, x->shape).chars, most[how], widest);
+                          dim, dt_shape_text_of(x).chars, most[how], widest);
     }
     return DT_OK;
 }

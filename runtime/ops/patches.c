@@ -40,8 +40,7 @@ static dt_status fold(const dt_call *call, dt_tensor **result) {
         (double)spec->shape[first] != (double)s.counts[0] * (double)s.counts[1]) {
         return dt_invalid("needs [batch, channels * %" PRId64 " taps, %" PRId64 " * %" PRId64
                           " windows], or that without the batch, not %s",
-                          taps, s.counts[0], s.counts[1],
-                          dt_shape_text((int)spec->ndim, spec->shape).chars);
+                          taps, s.counts[0], s.counts[1], dt_shape_text_of(spec).chars);
     }
     int64_t shape[] = {spec->shape[0], spec->shape[first - 1] / taps,
                        s.kernel[0],    s.kernel[1],

@@ -89,7 +89,7 @@ static dt_status ordered(const dt_call *call, dt_typing *typing) {
     for (int d = 0; dims >> d; d++) {
         if ((dims >> d & 1) && spec->shape[d] == 0) {
             return dt_invalid("there is no extreme of nothing: dim %d of shape %s is empty", d,
-                              dt_shape_text((int)spec->ndim, spec->shape).chars);
+                              dt_shape_text_of(spec).chars);
         }
     }
     return giving(spec->dtype, typing);
@@ -204,9 +204,8 @@ static dt_op rows[] = {
      REDUCE(truth, reduce, DT_MIN, 1U << DT_MIN)},
     {.name = "aminmax",
      .doc = "The smallest and the largest values. NaN wins.",
-     .parameters =
-         DT_PARAMETERS(DT_TENSOR("x"), DT_INTEGERS("dim", .optional = true, .keyword = true),
-                       DT_BOOLEAN("keepdim", .keyword = true)),
+     .parameters = DT_PARAMETERS(DT_TENSOR("x"), DT_INTEGERS("dim", DT_EITHER),
+                                 DT_BOOLEAN("keepdim", .keyword = true)),
      .results = {{.name = "min"}, {.name = "max"}},
      .compose = aminmax},
     {OVER_DIMS(argmax, "The index of the largest element, from 0. Ties go to the lowest."),

@@ -34,8 +34,7 @@ static dt_status check_ids(const dt_spec *x, const dt_spec *ids) {
                ? DT_OK
                : dt_invalid("position_ids must be [time] or [batch, time] for x of [batch, ..., "
                             "time, dim], but their shapes are %s and %s",
-                            dt_shape_text((int)ids->ndim, ids->shape).chars,
-                            dt_shape_text((int)x->ndim, x->shape).chars);
+                            dt_shape_text_of(ids).chars, dt_shape_text_of(x).chars);
 }
 
 /* "abtD,at,F->abtD", where x has heads and both of the others are given. */
@@ -62,8 +61,7 @@ static dt_status check_frequencies(const dt_call *call) {
     if (2 * given->shape[0] != x->shape[x->ndim - 1]) {
         return dt_invalid("needs a frequency for each pair in the last dim of %s, but the "
                           "frequencies have the shape %s",
-                          dt_shape_text((int)x->ndim, x->shape).chars,
-                          dt_shape_text(1, given->shape).chars);
+                          dt_shape_text_of(x).chars, dt_shape_text(1, given->shape).chars);
     }
     return call->arguments[THETA].tensor || dt_real_of(call, "theta") != DEFAULT_THETA
                ? dt_invalid("the frequencies take the place of theta, so give only one of them")
@@ -77,7 +75,7 @@ static dt_status check(const dt_call *call, const dt_typing *typing) {
     (void)typing;
     if (x->shape[x->ndim - 1] % 2 != 0) {
         return dt_invalid("turns pairs of elements, so the last dim of shape %s must be even",
-                          dt_shape_text((int)x->ndim, x->shape).chars);
+                          dt_shape_text_of(x).chars);
     }
     DT_TRY(in[FREQUENCIES].tensor ? check_frequencies(call) : DT_OK);
     if (!(theta > 0 && isfinite(theta))) {

@@ -16,14 +16,12 @@ bool dt_has_values(const dt_spec *spec) {
 
 dt_operand dt_chain_upload(dt_chain *c, const dt_spec *draft, const void *piece,
                            uint64_t identity) {
-    const dt_spec *spec = dt_chain_intern(c, draft);
-    dt_tensor *made = NULL;
-    dt_operand x = dt_chain_adopt(c, spec ? dt_tensor_new(spec, &made) : c->status, &made);
+    dt_operand x = dt_chain_new(c, draft);
     if (x.tensor) {
-        dt_tensor_set_identity(made, identity);
-        if (made->storage->bytes > 0 && dt_has_values(spec)) {
-            c->status =
-                made->storage->device->upload(made->storage->data, piece, made->storage->bytes);
+        const dt_storage *storage = x.tensor->storage;
+        dt_tensor_set_identity(x.tensor, identity);
+        if (storage->bytes > 0 && dt_has_values(draft)) {
+            c->status = storage->device->upload(storage->data, piece, storage->bytes);
         }
     }
     return x;
@@ -270,15 +268,4 @@ dt_status dt_lay_with_experts(dt_spec *rows, const dt_spec *experts, const int64
     free(owners.items);
     free(wanted.items);
     return status;
-}
-
-dt_operand dt_chain_cut_rows_like(dt_chain *c, dt_operand x, const dt_spec *like) {
-    if (!x.tensor) {
-        return x;
-    }
-    dt_spec draft = dt_spec_replicated(x.tensor->spec, dt_axes_cutting(x.tensor->spec, 0));
-    for (unsigned axes = dt_axes_cutting(like, 0); axes; axes &= axes - 1) {
-        draft.placements[__builtin_ctz(axes)] = like->placements[__builtin_ctz(axes)];
-    }
-    return dt_chain_move(c, x, &draft);
 }

@@ -30,7 +30,4 @@ dt_operand dt_chain_upload(dt_chain *c, const dt_spec *draft, const void *piece,
  * `experts`. On the others it stays where it is. */
 dt_status dt_lay_with_experts(dt_spec *rows, const dt_spec *experts, const int64_t *ends);
 
-/* Moves x so that its dim 0 is cut as that of `like`. */
-dt_operand dt_chain_cut_rows_like(dt_chain *c, dt_operand x, const dt_spec *like);
-
 #endif

@@ -3,19 +3,14 @@
 #include <inttypes.h>
 
 #include "dispatch/derivative.h"
-#include "dispatch/factory.h"
 #include "ops/ids.h"
 
 /* Uniform values in [0, 1) or standard normal ones, which lie as `like` does. */
 static dt_operand draw(dt_chain *c, const dt_call *call, const dt_spec *like,
                        dt_pattern_kind kind) {
-    dt_spec draft = dt_spec_replicated(like, dt_axes_of_kind(like, DT_PARTIAL));
+    dt_spec draft = dt_spec_reduced(like);
     draft.dtype = DT_FLOAT64;
-    dt_pattern pattern = {.kind = kind, .a = dt_real(0), .b = dt_real(1)};
-    dt_generator *generator = dt_argument_of(call, "generator")->data;
-    const dt_spec *spec = dt_chain_intern(c, &draft);
-    dt_tensor *made = NULL;
-    return dt_chain_adopt(c, spec ? dt_draw(spec, pattern, generator, &made) : c->status, &made);
+    return dt_chain_draw(c, call, &draft, kind);
 }
 
 static dt_operand in_float64(dt_chain *c, dt_operand x) {
@@ -25,8 +20,7 @@ static dt_operand in_float64(dt_chain *c, dt_operand x) {
 static dt_status bernoulli(const dt_call *call, dt_tensor **result) {
     const dt_spec *spec = dt_input(call, 0);
     dt_operand p = call->arguments[dt_is_given(&call->arguments[1])];
-    const dt_mesh *mesh;
-    DT_TRY(dt_common_mesh(call, &mesh));
+    DT_TRY(dt_check_mesh(call));
     DT_TRY(p.tensor ? dt_check_floats(p.tensor->spec) : DT_OK);
     if (!p.tensor && !(dt_scalar_real(p.scalar) >= 0 && dt_scalar_real(p.scalar) <= 1)) {
         return dt_invalid("the probability must be from 0 to 1, not %g", dt_scalar_real(p.scalar));
@@ -55,7 +49,7 @@ static dt_operand with_replacement(dt_chain *c, const dt_call *call, dt_operand 
     double scale = ldexp(1, __builtin_clzll(spec->shape[last]) - 2); /* the total is below 2^62 */
     weights = dt_chain_cast(c, DT_DO(c, "mul", weights, dt_number(scale)), DT_INT64);
     dt_operand total = dt_chain_reduce(c, "sum", weights, 1U << last);
-    dt_spec samples = dt_spec_replicated(spec, dt_axes_cutting(spec, last));
+    dt_spec samples = dt_spec_gathered(spec, last);
     samples.shape[last] = count;
     dt_operand points = DT_DO(c, "mul", draw(c, call, &samples, DT_PATTERN_UNIFORM), total);
     points = dt_chain_cast(c, points, DT_INT64);
@@ -161,22 +155,21 @@ static void zero_derivative(dt_backward *b) {
     .name = #op, .doc = (text), .compose = (op), .derivative = zero_derivative, \
     .parameters =                                                               \
         DT_PARAMETERS(DT_TENSOR("x"), __VA_ARGS__, DT_GENERATOR("generator", .keyword = true))
-#define SETTING(name, value) DT_REAL(name, .optional = true, .keyword = true, .initial = (value))
 
 static dt_op rows[] = {
     {DRAW(bernoulli, "Draws 1 with probability p, and else 0, in x's shape and dtype.",
-          DT_OPERAND("p", .optional = true, .keyword = true, .doc = "by default x"))},
+          DT_OPERAND("p", DT_EITHER, .doc = "by default x"))},
     {DRAW(multinomial,
           "Draws indices along the last dim, in proportion to x, which need not add up to 1.",
-          DT_INTEGER("num_samples"), DT_BOOLEAN("replacement", .optional = true, .keyword = true))},
+          DT_INTEGER("num_samples"), DT_BOOLEAN("replacement", DT_EITHER))},
     {DRAW(exponential, "Exponential draws with the rate lambd, in x's shape and dtype.",
-          SETTING("lambd", 1)),
+          DT_SETTING("lambd", 1)),
      .in_place = true},
-    {DRAW(cauchy, "Cauchy draws in x's shape and dtype.", SETTING("median", 0),
-          SETTING("sigma", 1)),
+    {DRAW(cauchy, "Cauchy draws in x's shape and dtype.", DT_SETTING("median", 0),
+          DT_SETTING("sigma", 1)),
      .in_place = true},
-    {DRAW(log_normal, "e to the power of normal draws, in x's shape and dtype.", SETTING("mean", 1),
-          SETTING("std", 2)),
+    {DRAW(log_normal, "e to the power of normal draws, in x's shape and dtype.",
+          DT_SETTING("mean", 1), DT_SETTING("std", 2)),
      .in_place = true},
     {DRAW(geometric, "The number of trials up to the first success, in x's shape and dtype.",
           DT_REAL("p")),

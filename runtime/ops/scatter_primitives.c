@@ -123,7 +123,7 @@ static void products_derivative(dt_backward *b) {
 
 /* With `ascending`, the values are known to grow along the dim, so the last is the largest. */
 #define AT_IDS(op, how)                                                                        \
-    .name = #op, .reduction = (how), .write_signature = signature, .typing = dt_moving_typing, \
+    .name = #op, .reduction = (how), .write_signature = signature, .typing = dt_lookup_typing, \
     .parameters = DT_PARAMETERS(DT_TENSOR("values"), DT_TENSOR("ids"), DT_TENSOR("outline"),   \
                                 DT_INTEGER("dim"), DT_BOOLEAN("ascending", .hidden = true))
 

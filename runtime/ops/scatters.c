@@ -33,8 +33,7 @@ typedef struct writes {
 
 static dt_status check_source(const dt_call *call, int position) {
     const dt_spec *x = dt_input(call, X);
-    const dt_mesh *mesh;
-    DT_TRY(dt_common_mesh(call, &mesh));
+    DT_TRY(dt_check_mesh(call));
     if (x->dtype != dt_input(call, position)->dtype) {
         return dt_invalid("the source must have the tensor's dtype, %s, not %s; cast with to()",
                           dt_dtype_name(x->dtype), dt_dtype_name(dt_input(call, position)->dtype));
@@ -55,8 +54,7 @@ static dt_operand ones_like(dt_chain *c, dt_operand ids) {
     if (!ids.tensor) {
         return ids;
     }
-    dt_spec draft =
-        dt_spec_replicated(ids.tensor->spec, dt_axes_of_kind(ids.tensor->spec, DT_PARTIAL));
+    dt_spec draft = dt_spec_reduced(ids.tensor->spec);
     draft.dtype = DT_INT64;
     return dt_chain_full(c, &draft, dt_integer(1));
 }
@@ -251,8 +249,7 @@ static dt_status check_slices(const dt_call *call, bool has_source, int *dim) {
     DT_TRY(dt_named_dim(x, call, dim));
     DT_TRY(dt_check_ids(ids));
     if (ids->ndim > 1) {
-        return dt_invalid("ids must be 1-D, but their shape is %s",
-                          dt_shape_text((int)ids->ndim, ids->shape).chars);
+        return dt_invalid("ids must be 1-D, but their shape is %s", dt_shape_text_of(ids).chars);
     }
     if (!has_source) {
         return DT_OK;
@@ -267,7 +264,7 @@ static dt_status check_slices(const dt_call *call, bool has_source, int *dim) {
     if (!fits) {
         return dt_invalid("the source needs the shape %s, with a slice for each id, but has %s",
                           dt_shape_text((int)dt_max(x->ndim, 1), needed.shape).chars,
-                          dt_shape_text((int)source->ndim, source->shape).chars);
+                          dt_shape_text_of(source).chars);
     }
     return check_source(call, SOURCE);
 }
@@ -371,7 +368,7 @@ static dt_op rows[] = {
           DT_OPERAND("value")),
     WRITE(put, "A copy of x with the source at the row-major indices `ids`. The last one wins.",
           DT_TENSOR("ids"), DT_TENSOR("source"),
-          DT_BOOLEAN("accumulate", .optional = true, .keyword = true, .doc = "whether to add")),
+          DT_BOOLEAN("accumulate", DT_EITHER, .doc = "whether to add")),
     {.name = "scatter_extremes",
      .parameters =
          DT_PARAMETERS(DT_TENSOR("x"), ELEMENTS, DT_TENSOR("source"), DT_BOOLEAN("largest")),

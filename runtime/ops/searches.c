@@ -90,20 +90,18 @@ static dt_status find_places(const dt_call *call, dt_operand sequence, dt_operan
     const dt_spec *rows = sequence.tensor->spec;
     const dt_spec *sought = values.tensor ? values.tensor->spec : &(const dt_spec){0};
     const dt_operand *sorter = dt_argument_of(call, "sorter");
-    const dt_mesh *mesh;
-    DT_TRY(dt_common_mesh(call, &mesh));
+    DT_TRY(dt_check_mesh(call));
     if (rows->ndim != 1 &&
         (rows->ndim == 0 || rows->ndim != sought->ndim ||
          memcmp(rows->shape, sought->shape, (size_t)(rows->ndim - 1) * sizeof(int64_t)) != 0)) {
         return dt_invalid("the sequence must be 1-D, or have the shape of the values but for its "
                           "last dim; they have %s and %s",
-                          dt_shape_text((int)rows->ndim, rows->shape).chars,
-                          dt_shape_text((int)sought->ndim, sought->shape).chars);
+                          dt_shape_text_of(rows).chars, dt_shape_text_of(sought).chars);
     }
     if (sorter && sorter->tensor &&
         memcmp(sorter->tensor->spec->shape, rows->shape, sizeof rows->shape) != 0) {
         return dt_invalid("the sorter must have the sequence's shape, %s",
-                          dt_shape_text((int)rows->ndim, rows->shape).chars);
+                          dt_shape_text_of(rows).chars);
     }
     dt_chain c = {0};
     promote(&c, &sequence, &values);
@@ -134,8 +132,7 @@ static dt_status bucketize(const dt_call *call, dt_tensor **result) {
 }
 
 static dt_status isin(const dt_call *call, dt_tensor **result) {
-    const dt_mesh *mesh;
-    DT_TRY(dt_common_mesh(call, &mesh));
+    DT_TRY(dt_check_mesh(call));
     dt_chain c = {0};
     dt_operand x = call->arguments[0];
     dt_operand set = call->arguments[1];

@@ -120,7 +120,7 @@ static void cut_in_order(dt_chain *c, dt_operand *x, int dim, dt_operand *vector
     }
     const dt_spec *spec = x->tensor->spec;
     const dt_spec *guide = vector->tensor->spec;
-    dt_spec draft = dt_spec_replicated(spec, dt_axes_of_kind(spec, DT_PARTIAL));
+    dt_spec draft = dt_spec_reduced(spec);
     if (!dt_axes_cutting(spec, dim) && !(dt_sharded_axes(guide) & dt_sharded_axes(spec))) {
         draft = dt_held_layout(&draft, dim, guide);
     }
@@ -150,8 +150,7 @@ static dt_operand indices_of(dt_chain *c, dt_operand counts) {
 }
 
 static dt_status compress(const dt_call *call, dt_tensor **result) {
-    const dt_mesh *mesh;
-    DT_TRY(dt_common_mesh(call, &mesh));
+    DT_TRY(dt_check_mesh(call));
     dt_chain c = {0};
     int dim = (int)dt_integer_of(call, "dim");
     return dt_chain_end(&c, repeat_slices(&c, call->arguments[0], dim, call->arguments[2]), result);
@@ -192,17 +191,6 @@ static dt_operand known_repeats(dt_chain *c, dt_operand counts, int64_t total) {
     return DT_EVALUATE(c, "count_below(cumsum(counts, 0), places, 1)", counts, places);
 }
 
-static dt_operand repeat_each(dt_chain *c, dt_operand x, int dim, int64_t count) {
-    x = DT_DO(c, "unsqueeze", x, dt_whole(dim + 1));
-    if (!x.tensor) {
-        return x;
-    }
-    dt_spec draft = *x.tensor->spec;
-    draft.shape[dim + 1] = count;
-    x = DT_DO(c, "clone", DT_DO(c, "expand", x, dt_list(draft.ndim, draft.shape)));
-    return DT_DO(c, "flatten", x, dt_whole(dim), dt_whole(dim + 1));
-}
-
 static dt_status check_repeats(const dt_operand *repeats, int64_t size) {
     const dt_spec *spec = repeats->tensor ? repeats->tensor->spec : NULL;
     if (spec ? dt_dtype_kind(spec->dtype) != DT_KIND_INTEGER
@@ -211,7 +199,7 @@ static dt_status check_repeats(const dt_operand *repeats, int64_t size) {
     }
     if (spec && (spec->ndim > 1 || (dt_facts(spec)->numel != size && dt_facts(spec)->numel != 1))) {
         return dt_invalid("repeats must have the shape [%" PRId64 "] or one element, not %s", size,
-                          dt_shape_text((int)spec->ndim, spec->shape).chars);
+                          dt_shape_text_of(spec).chars);
     }
     return DT_OK;
 }
@@ -223,9 +211,8 @@ static dt_status repeat_interleave(const dt_call *call, dt_tensor **result) {
     bool has_dim = dt_is_given(dt_argument_of(call, "dim")) && spec->ndim > 0;
     bool has_values = dt_is_given(&call->arguments[1]);
     dt_operand repeats = call->arguments[has_values];
-    const dt_mesh *mesh;
     int dim = 0;
-    DT_TRY(dt_common_mesh(call, &mesh));
+    DT_TRY(dt_check_mesh(call));
     DT_TRY(has_dim ? dt_named_dim(spec, call, &dim) : DT_OK);
     int64_t size = has_dim ? spec->shape[dim] : dt_facts(spec)->numel;
     DT_TRY(check_repeats(&repeats, size));
@@ -236,7 +223,7 @@ static dt_status repeat_interleave(const dt_call *call, dt_tensor **result) {
     }
     dt_operand counts = repeats.tensor ? DT_DO(&c, "expand", repeats, DT_INTS(size)) : repeats;
     if (!repeats.tensor) {
-        x = repeat_each(&c, x, dim, repeats.scalar.integer);
+        x = dt_chain_tile(&c, x, dim, repeats.scalar.integer, true);
     } else if (dt_is_given(total) && !(values_are_known() && dt_sharded_axes(spec))) {
         dt_operand indices = known_repeats(&c, counts, total->scalar.integer);
         x = has_values ? DT_DO(&c, "take_slices", x, dt_whole(dim), indices) : indices;
@@ -308,8 +295,7 @@ static dt_status spread(const dt_call *call, dt_tensor **result) {
 static dt_status masked_shape(const dt_call *call, dt_spec *both) {
     const dt_spec *x = dt_input(call, 0);
     const dt_spec *mask = dt_input(call, 1);
-    const dt_mesh *mesh;
-    DT_TRY(dt_common_mesh(call, &mesh));
+    DT_TRY(dt_check_mesh(call));
     if (mask->dtype != DT_BOOL) {
         return dt_invalid("the mask must be bool, not %s; make one with x:ne(0)",
                           dt_dtype_name(mask->dtype));
@@ -320,8 +306,7 @@ static dt_status masked_shape(const dt_call *call, dt_spec *both) {
         int64_t b = back <= mask->ndim ? mask->shape[mask->ndim - back] : 1;
         if (a != b && a != 1 && b != 1) {
             return dt_invalid("a mask of shape %s does not broadcast with a tensor of shape %s",
-                              dt_shape_text((int)mask->ndim, mask->shape).chars,
-                              dt_shape_text((int)x->ndim, x->shape).chars);
+                              dt_shape_text_of(mask).chars, dt_shape_text_of(x).chars);
         }
         both->shape[both->ndim - back] = a == 1 ? b : a;
     }
@@ -391,7 +376,7 @@ static dt_op rows[] = {
      .parameters =
          DT_PARAMETERS(DT_TENSOR("x"),
                        DT_OPERAND("repeats", .optional = true, .doc = "one count, or one for each"),
-                       DT_INTEGER("dim", .optional = true, .keyword = true, .initial = NAN),
+                       DT_INTEGER("dim", DT_EITHER, .initial = NAN),
                        DT_INTEGER("output_size", .keyword = true, .initial = NAN,
                                   .doc = "their sum, with which it can be captured")),
      .compose = repeat_interleave},

@@ -89,7 +89,7 @@ static void norm_derivative(dt_backward *b) {
     dt_chain *c = b->chain;
     double p = dt_real_of(b->call, "p");
     if (p == 0) {
-        dt_spec draft = dt_spec_replicated(b->specs[0], dt_axes_of_kind(b->specs[0], DT_PARTIAL));
+        dt_spec draft = dt_spec_reduced(b->specs[0]);
         b->grads[0] = dt_chain_full(c, &draft, dt_integer(0));
         return;
     }

@@ -45,7 +45,7 @@ static dt_status windows(const dt_call *call, dt_tensor **result) {
     dt_tensor *made = NULL;
     dt_operand whole = call->arguments[0];
     if (dt_axes_cutting(spec, dim)) {
-        dt_spec draft = dt_spec_replicated(spec, dt_axes_cutting(spec, dim));
+        dt_spec draft = dt_spec_gathered(spec, dim);
         DT_TRY(dt_spec_intern(&draft, &spec));
         whole = dt_chain_adopt(&c, dt_tensor_mirror(whole.tensor, spec, &made), &made);
     }

@@ -18,12 +18,6 @@ enum {
     OUTLINE
 };
 
-static dt_status keeping_dtype(const dt_call *call, dt_typing *typing) {
-    dt_dtype dtype = dt_input(call, VALUES)->dtype;
-    *typing = (dt_typing){dtype, dtype, dtype};
-    return DT_OK;
-}
-
 /* "ab@d,K@->abK@d", and for the reverse "abK@d,K@,@Z->ab@d". */
 static dt_status signature(const dt_call *call, dt_text *text) {
     bool reverse = call->count > OUTLINE;
@@ -93,9 +87,7 @@ static dt_status upload(const dt_work *work) {
 static dt_operand new_table(dt_chain *c, const dt_spec *like, dt_dtype dtype, const dt_windows *w,
                             void **host) {
     dt_spec draft = {like->mesh, like->device, dtype, .ndim = 2, .shape = {w->taps, w->count}};
-    const dt_spec *spec = dt_chain_intern(c, &draft);
-    dt_tensor *made = NULL;
-    dt_operand table = dt_chain_adopt(c, spec ? dt_tensor_new(spec, &made) : c->status, &made);
+    dt_operand table = dt_chain_new(c, &draft);
     *host = table.tensor ? calloc((size_t)(w->taps * w->count) + 1, sizeof(dt_element)) : NULL;
     c->status = *host || c->status != DT_OK ? c->status : dt_no_memory();
     return table;
@@ -212,10 +204,7 @@ dt_operand dt_chain_sum_at_taps(dt_chain *c, dt_operand values, const dt_windows
     const dt_spec *given = values.tensor->spec;
     dt_spec like = {given->mesh, given->device, .ndim = dim + 1};
     like.shape[dim] = windows->count;
-    for (unsigned axes = dt_axes_cutting(given, dim + 1); axes; axes &= axes - 1) {
-        int axis = __builtin_ctz(axes);
-        like.placements[axis] = dt_cut_like(given->placements[axis], dim, 1);
-    }
+    dt_copy_cuts(&like, dim, given, dim + 1);
     dt_spec whole = dt_resized(&like, dim, windows->size);
     dt_ranges ranges;
     dt_operand ids = make_ids(c, windows, &whole, &like, &ranges);
@@ -271,7 +260,7 @@ static dt_op rows[] = {
     {.name = "take_taps",
      .parameters = DT_PARAMETERS(AT_TAPS),
      .write_signature = signature,
-     .typing = keeping_dtype,
+     .typing = dt_moving_typing,
      .kernel = take_taps,
      .exact = true,
      .derivative = derive_take,
@@ -279,7 +268,7 @@ static dt_op rows[] = {
     {.name = "put_taps",
      .parameters = DT_PARAMETERS(AT_TAPS, DT_TENSOR("outline")),
      .write_signature = signature,
-     .typing = keeping_dtype,
+     .typing = dt_moving_typing,
      .kernel = put_taps,
      .derivative = derive_put,
      .saves = {1 << IDS}},

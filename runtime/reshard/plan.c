@@ -231,7 +231,7 @@ static void count_bytes(dt_plan *plan) {
 static dt_text describe(const dt_spec *from, const dt_spec *to) {
     dt_text text = {""};
     dt_text_add(&text, "%s of %s %s, %s", dt_route_name(from, to), dt_dtype_name(from->dtype),
-                dt_shape_text((int)from->ndim, from->shape).chars, dt_placements_text(from).chars);
+                dt_shape_text_of(from).chars, dt_placements_text(from).chars);
     if (from->mesh != to->mesh) {
         dt_text_add(&text, " on %s", dt_mesh_text(from->mesh).chars);
     }

@@ -134,7 +134,7 @@ static dt_status replicas_differ(const dt_spec *spec, int odd, const char *role,
     return dt_invalid("ranks %d and %d are replicas of %s, %s %s under %s, but their values "
                       "differ. %s",
                       ranks[dt_first_replica(spec, odd)], ranks[odd], role,
-                      dt_dtype_name(spec->dtype), dt_shape_text((int)spec->ndim, spec->shape).chars,
+                      dt_dtype_name(spec->dtype), dt_shape_text_of(spec).chars,
                       dt_placements_text(spec).chars, cure);
 }
 

@@ -57,7 +57,7 @@ dt_status dt_restore_add(dt_restore *restore, const dt_manifest_entry *entry, dt
         memcmp(spec->shape, stored->shape, (size_t)stored->ndim * sizeof *spec->shape) != 0) {
         return dt_invalid("%.200s was saved with shape %s, but the state's has shape %s",
                           entry->key, dt_shape_text(stored->ndim, stored->shape).chars,
-                          dt_shape_text((int)spec->ndim, spec->shape).chars);
+                          dt_shape_text_of(spec).chars);
     }
     if (!converts(stored->dtype, spec->dtype)) {
         return dt_invalid("%.200s was saved as %s, but the state's is %s; load it as %s, then cast",

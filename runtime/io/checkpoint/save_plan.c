@@ -298,7 +298,7 @@ static dt_status take_values(save_plan *all) {
             continue;
         }
         const dt_spec *spec = item->tensor->spec;
-        dt_spec draft = dt_spec_replicated(spec, dt_axes_of_kind(spec, DT_PARTIAL));
+        dt_spec draft = dt_spec_reduced(spec);
         dt_status status = dt_spec_intern(&draft, &spec);
         if (status == DT_OK) {
             status = dt_tensor_as(item->tensor, spec, &item->value);
