@@ -1,41 +1,14 @@
 /* moe_dispatch and moe_combine: sending tokens to the experts that they chose, and back. */
 #include <inttypes.h>
 
-#include "dispatch/derivative.h"
 #include "dispatch/steps.h"
+#include "ops/local_lookups.h"
 #include "ops/routing.h"
 #include "tensor/identity.h"
 
 enum {
     MOST_EXPERTS = 1 << 16
 };
-
-/* ---- Lookups in which every id lies on the rank that has its row ---- */
-
-static dt_status take(dt_launch *work) {
-    return work->device->take(work->results, work->inputs, &work->inputs[1], 0, work->pieces[0]);
-}
-
-static dt_status put(dt_launch *work) {
-    return work->device->put(work->results, work->inputs, &work->inputs[1], 0, work->result_piece);
-}
-
-static dt_operand put_own(dt_chain *c, dt_operand rows, dt_operand ids, const dt_spec *like) {
-    if (!ids.tensor) {
-        return ids;
-    }
-    return DT_DO(c, "put_own", dt_chain_cut_like(c, rows, 0, ids.tensor->spec, 0), ids,
-                 dt_chain_outline(c, like, 0, like->shape[0]));
-}
-
-static void derive_take(dt_backward *b) {
-    b->grads[0] = put_own(b->chain, b->grad, b->call->arguments[1], b->specs[0]);
-}
-
-static void derive_put(dt_backward *b) {
-    dt_operand grad = dt_chain_cut_like(b->chain, b->grad, 0, b->specs[2], 0);
-    b->grads[0] = DT_DO(b->chain, "take_own", grad, b->call->arguments[1]);
-}
 
 /* ---- Steps that both ways share ---- */
 
@@ -71,7 +44,7 @@ static void dispatch_all(dt_chain *c, const dt_operand *in, int64_t count, dt_op
     dt_operand x = list_tokens(c, in[0], like);
     dt_operand ids = list_tokens(c, in[1], like);
     dt_routing routing = dt_route_tokens(c, x.tensor ? by_token(c, ids, x.tensor->spec) : x, count);
-    dt_operand rows = DT_DO(c, "take_own", x, routing.tokens);
+    dt_operand rows = dt_chain_take_held(c, x, 0, routing.tokens);
     if (c->status == DT_OK) {
         dt_spec layout = dt_spec_replicated(rows.tensor->spec, axes_within(in[2].tensor));
         c->status =
@@ -96,13 +69,13 @@ static dt_operand combine_all(dt_chain *c, dt_operand rows, dt_operand ids, dt_o
     const dt_spec *tokens = weights.tensor->spec;
     dt_routing routing = dt_route_tokens(c, by_token(c, ids, tokens), count);
     free(routing.ends);
-    dt_operand chosen = DT_DO(c, "gather", DT_DO(c, "take_own", weights, routing.tokens),
+    dt_operand chosen = DT_DO(c, "gather", dt_chain_take_held(c, weights, 0, routing.tokens),
                               dt_whole(1), DT_DO(c, "unsqueeze", routing.choices, dt_whole(1)));
     if (c->status != DT_OK) {
         return dt_none();
     }
     rows = by_token(c, rows, chosen.tensor->spec);
-    return put_own(c, DT_DO(c, "mul", rows, chosen), routing.tokens, tokens);
+    return dt_chain_put_held(c, DT_DO(c, "mul", rows, chosen), 0, routing.tokens, tokens);
 }
 
 /* ---- With one. Each sequence has `capacity` slots at each expert, so no size depends on data ----
@@ -304,20 +277,6 @@ static dt_op rows[] = {
          DT_PARAMETERS(DT_TENSOR("rows"), DT_TENSOR("ends"), IDS,
                        DT_TENSOR("weights", .doc = "[..., k]; the result lies as they do")),
      .compose = moe_combine},
-    {.name = "take_own",
-     .parameters = DT_PARAMETERS(DT_TENSOR("table"), DT_TENSOR("ids")),
-     .signature = "@d,@->@d",
-     .typing = dt_moving_typing,
-     .kernel = take,
-     .derivative = derive_take,
-     .saves = {2}},
-    {.name = "put_own",
-     .parameters = DT_PARAMETERS(DT_TENSOR("rows"), DT_TENSOR("ids"), DT_TENSOR("outline")),
-     .signature = "@d,@,@Z->@d",
-     .typing = dt_moving_typing,
-     .kernel = put,
-     .derivative = derive_put,
-     .saves = {2}},
 };
 
 DT_OPS("network", rows)

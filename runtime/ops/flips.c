@@ -6,6 +6,7 @@
 #include "dispatch/derivative.h"
 #include "dispatch/views.h"
 #include "ops/ids.h"
+#include "ops/local_lookups.h"
 #include "tensor/identity.h"
 
 typedef struct rearrangement {

@@ -1,5 +1,6 @@
 /* Sampling an image at positions that a tensor gives. Those may lie anywhere, so this is a formula
  * of lookups, and has no halo. */
+#include "dispatch/expression.h"
 #include "dispatch/steps.h"
 #include "ops/images.h"
 
@@ -39,53 +40,47 @@ typedef struct sampling {
 
 #define DO(name, ...) DT_DO(s->chain, name, __VA_ARGS__)
 
-static dt_operand affine(const sampling *s, dt_operand x, double scale, double shift) {
-    return DO("add", DO("mul", x, dt_number(scale)), dt_number(shift));
-}
-
 /* Brings a position into the image, unless the border is zeros. On an edge it has no gradient. */
 static dt_operand confined(const sampling *s, dt_operand at, int64_t size) {
-    double span = (double)(size - s->align_corners);
-    double edge = s->align_corners ? 0 : -0.5;
-    if (s->outside == REFLECTION && span > 0) {
-        at = DO("remainder", DO("abs", DO("sub", at, dt_number(edge))), dt_number(2 * span));
-        at = DO("sub", dt_number(span + edge), DO("abs", DO("sub", at, dt_number(span))));
+    dt_operand span = dt_number((double)(size - s->align_corners));
+    dt_operand edge = dt_number(s->align_corners ? 0 : -0.5);
+    dt_operand last = dt_whole(size - 1);
+    if (s->outside == REFLECTION && size > s->align_corners) {
+        at = DT_EVALUATE(s->chain, "span + edge - abs(remainder(abs(at - edge), 2 * span) - span)",
+                         at, span, edge);
     }
-    if (s->outside != ZEROS) {
-        at = DO("where", DO("gt", at, dt_whole(0)), at, dt_whole(0));
-        at = DO("where", DO("lt", at, dt_whole(size - 1)), at, dt_whole(size - 1));
-    }
-    return at;
+    return s->outside == ZEROS
+               ? at
+               : DT_EVALUATE(s->chain, "up = where(at > 0, at, 0); where(up < last, up, last)", at,
+                             last);
 }
 
-/* Keys' cubic, for the tap at `place` - 1 from the one below the position. */
-static dt_operand cubic_weight(const sampling *s, dt_operand past, int place) {
-    dt_operand x = place < 2 ? affine(s, past, 1, 1 - place) : affine(s, past, -1, place - 1);
-    if (place == 1 || place == 2) {
-        return DO("add", DO("mul", DO("mul", affine(s, x, 1.25, -2.25), x), x), dt_whole(1));
-    }
-    dt_operand slope = DO("add", DO("mul", affine(s, x, -0.75, 3.75), x), dt_whole(-6));
-    return DO("add", DO("mul", slope, x), dt_whole(3));
-}
+/* By mode, the weight of tap i, for a position that is `past` the pixel below it. */
+static const char *const weights[] = {
+    [BILINEAR] = "past * (2 * i - 1) + (1 - i)",
+    [NEAREST] = "past * 0 + 1",
+    [BICUBIC] = "x = i < 2 ? past + (1 - i) : (i - 1) - past;" /* Keys' cubic */
+                "i == 1 | i == 2 ? (x * 1.25 - 2.25) * x * x + 1"
+                "                : ((x * -0.75 + 3.75) * x - 6) * x + 3"};
 
 static void find_taps(sampling *s, int d, dt_operand at, int64_t size, int64_t step) {
-    at = affine(s, DO("add", at, dt_whole(1)), (double)(size - s->align_corners) / 2,
-                s->align_corners ? 0 : -0.5);
+    dt_chain *c = s->chain;
+    dt_operand half = dt_number((double)(size - s->align_corners) / 2);
+    dt_operand edge = dt_number(s->align_corners ? 0 : -0.5);
+    dt_operand end = dt_whole(size);
+    at = DT_EVALUATE(c, "(at + 1) * half + edge", at, half, edge);
     at = s->how == BICUBIC ? at : confined(s, at, size);
-    dt_operand below = DO(s->how == NEAREST ? "round" : "floor", dt_chain_detach(s->chain, at));
+    dt_operand below = DO(s->how == NEAREST ? "round" : "floor", dt_chain_detach(c, at));
     dt_operand past = DO("sub", at, below);
-    for (int i = 0; i < s->taps; i++) {
-        tap *t = &s->along[d][i];
-        dt_operand index = DO("add", below, dt_whole(i - (s->how == BICUBIC)));
+    for (int place = 0; place < s->taps; place++) {
+        dt_operand i = dt_whole(place);
+        dt_operand index = DO("add", below, dt_whole(place - (s->how == BICUBIC)));
         index = s->how == BICUBIC ? confined(s, index, size) : index;
-        t->inside =
-            DO("logical_and", DO("ge", index, dt_whole(0)), DO("lt", index, dt_whole(size)));
-        index = dt_chain_cast(s->chain, DO("where", t->inside, index, dt_whole(0)), DT_INT64);
-        t->offset = DO("mul", index, dt_whole(step));
-        t->weight = s->how == BICUBIC   ? cubic_weight(s, past, i)
-                    : s->how == NEAREST ? affine(s, past, 0, 1)
-                                        : affine(s, past, 2 * i - 1, 1 - i);
-        t->weight = DO("where", t->inside, t->weight, dt_whole(0));
+        dt_operand inside = DT_EVALUATE(c, "index >= 0 & index < end", index, end);
+        dt_operand weight = DT_EVALUATE(c, weights[s->how], past, i);
+        index = dt_chain_cast(c, DO("where", inside, index, dt_whole(0)), DT_INT64);
+        s->along[d][place] = (tap){DO("mul", index, dt_whole(step)), inside,
+                                   DO("where", inside, weight, dt_whole(0))};
     }
 }
 

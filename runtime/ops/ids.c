@@ -1,9 +1,5 @@
-/* Shaping and checking ids, and lookups that stay on each rank. */
+/* Shaping ids, and checking them and other values without waiting for the device. */
 #include "ops/ids.h"
-
-#include "dispatch/derivative.h"
-#include "dispatch/identify.h"
-#include "tensor/work.h"
 
 dt_status dt_lookup_typing(const dt_call *call, dt_typing *typing) {
     DT_TRY(dt_moving_typing(call, typing));
@@ -141,79 +137,6 @@ dt_operand dt_chain_require(dt_chain *c, dt_operand x, dt_operand ok, dt_operand
                  dt_whole(requirement));
 }
 
-/* ---- Lookups on each rank. No signature can say that two dims are cut alike ---- */
-
-typedef struct held {
-    int32_t dim;
-    int32_t adds;
-} held;
-
-static dt_status run_held(const dt_work *work) {
-    const held *how = work->details;
-    const dt_device *device = work->tensors[0]->storage->device;
-    dt_array arrays[3];
-    for (int i = 0; i < 3; i++) {
-        dt_tensor_array(work->tensors[i], &arrays[i]);
-    }
-    if (dt_tensor_piece(work->tensors[0])->numel == 0) {
-        return DT_OK;
-    }
-    return (how->adds ? device->put : device->take)(&arrays[0], &arrays[1], &arrays[2], how->dim,
-                                                    dt_tensor_piece(work->tensors[!how->adds]));
-}
-
-static dt_status perform_held(dt_operand values, dt_operand ids, const dt_spec *draft, held how,
-                              dt_tensor **result) {
-    const dt_spec *spec;
-    DT_TRY(dt_spec_intern(draft, &spec));
-    DT_TRY(dt_tensor_read(values.tensor));
-    DT_TRY(dt_tensor_read(ids.tensor));
-    uint64_t identity = dt_mix(dt_facts(spec)->entry.hash, 2 * (uint64_t)how.dim + how.adds);
-    DT_TRY(dt_mix_operand(&values, spec->mesh, &identity));
-    DT_TRY(dt_mix_operand(&ids, spec->mesh, &identity));
-    dt_work work = {DT_WORK_KERNEL,  how.adds ? "put_held" : "take_held",
-                    run_held,        {NULL, values.tensor, ids.tensor},
-                    .reads = 6,      .writes = 1,
-                    .details = &how, .detail_bytes = sizeof how};
-    DT_TRY(dt_tensor_new(spec, work.tensors));
-    dt_tensor_set_identity(work.tensors[0], identity);
-    return dt_tensor_yield(dt_perform(&work), work.tensors[0], result);
-}
-
-dt_spec dt_held_layout(const dt_spec *x, int dim, const dt_spec *ids) {
-    dt_spec draft = *x;
-    draft.shape[dim] = ids->shape[0];
-    dt_copy_cuts(&draft, dim, ids, 0);
-    return draft;
-}
-
-static dt_status take_held(const dt_call *call, dt_tensor **result) {
-    int dim = (int)dt_integer_of(call, "dim");
-    dt_spec draft = dt_held_layout(dt_input(call, 0), dim, dt_input(call, 2));
-    return perform_held(call->arguments[0], call->arguments[2], &draft, (held){dim, false}, result);
-}
-
-static void take_held_derivative(dt_backward *b) {
-    int dim = (int)dt_integer_of(b->call, "dim");
-    dt_spec goal = dt_spec_reduced(b->specs[0]);
-    goal.dtype = b->grad.tensor->spec->dtype;
-    dt_spec layout = dt_held_layout(&goal, dim, b->specs[2]);
-    dt_operand grad = dt_chain_move(b->chain, b->grad, &layout);
-    b->grads[0] = dt_chain_put_held(b->chain, grad, dim, b->call->arguments[2], &goal);
-}
-
-dt_operand dt_chain_take_held(dt_chain *c, dt_operand x, int dim, dt_operand ids) {
-    return DT_DO(c, "take_held", x, dt_whole(dim), ids);
-}
-
-dt_operand dt_chain_put_held(dt_chain *c, dt_operand values, int dim, dt_operand ids,
-                             const dt_spec *goal) {
-    dt_tensor *made = NULL;
-    dt_status status =
-        c->status == DT_OK ? perform_held(values, ids, goal, (held){dim, true}, &made) : c->status;
-    return dt_chain_adopt(c, status, &made);
-}
-
 static dt_op rows[] = {
     {.name = "wrap_ids",
      .parameters = DT_PARAMETERS(DT_TENSOR("ids"), DT_INTEGER("size")),
@@ -227,11 +150,6 @@ static dt_op rows[] = {
      .signature = "...,...,...->...",
      .typing = dt_moving_typing,
      .fallback = require},
-    {.name = "take_held",
-     .parameters = DT_PARAMETERS(DT_TENSOR("x"), DT_INTEGER("dim"), DT_TENSOR("ids")),
-     .compose = take_held,
-     .derivative = take_held_derivative,
-     .saves = {4}},
 };
 
 DT_OPS("lookup", rows)

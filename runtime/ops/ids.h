@@ -54,16 +54,4 @@ typedef enum dt_requirement {
 dt_operand dt_chain_require(dt_chain *c, dt_operand x, dt_operand ok, dt_operand found,
                             dt_requirement requirement);
 
-/* Like index_select, for a vector of ids that is cut on the same axes as that dim of x, with any
- * sizes, and whole on the others. Each rank takes what it holds of its own ids, so nothing moves.
- */
-dt_operand dt_chain_take_held(dt_chain *c, dt_operand x, int dim, dt_operand ids);
-
-/* Its reverse, which adds the values into zeros of the layout `goal`. No gradient passes. */
-dt_operand dt_chain_put_held(dt_chain *c, dt_operand values, int dim, dt_operand ids,
-                             const dt_spec *goal);
-
-/* The layout of the result of dt_chain_take_held. */
-dt_spec dt_held_layout(const dt_spec *x, int dim, const dt_spec *ids);
-
 #endif

@@ -2,6 +2,7 @@
  * that of equal maxima the first in row-major order wins. */
 #include <inttypes.h>
 
+#include "dispatch/expression.h"
 #include "dispatch/steps.h"
 #include "ops/images.h"
 #include "ops/pooling.h"
@@ -216,15 +217,14 @@ static dt_status adaptive_avg_pool(const dt_call *call, dt_tensor **result) {
 }
 
 /* The root has an infinite slope at 0, so a window whose sum is 0 gets no gradient. */
-static dt_operand roots_of_sums(dt_chain *c, dt_operand x, const pool *p, double power) {
-    int64_t taps = 1;
+static dt_operand roots_of_sums(dt_chain *c, dt_operand x, const pool *p, dt_operand power) {
+    dt_operand taps = dt_whole(1);
     for (int d = 0; d < p->dims; d++) {
-        taps *= p->windows[d].taps;
+        taps.scalar.integer *= p->windows[d].taps;
     }
-    dt_operand mean = means(c, DT_DO(c, "pow", x, dt_number(power)), p, dt_none());
-    dt_operand sum = DT_DO(c, "mul", mean, dt_whole(taps));
-    sum = DT_DO(c, "masked_fill", sum, DT_DO(c, "eq", sum, dt_whole(0)), dt_whole(0));
-    return DT_DO(c, "pow", sum, dt_number(1 / power));
+    dt_operand mean = means(c, DT_DO(c, "pow", x, power), p, dt_none());
+    return DT_EVALUATE(c, "total = mean * taps; masked_fill(total, total == 0, 0)^(1 / power)",
+                       mean, taps, power);
 }
 
 static dt_status lp_pool(const dt_call *call, dt_tensor **result) {
@@ -242,7 +242,7 @@ static dt_status lp_pool(const dt_call *call, dt_tensor **result) {
         x = DT_DO(&c, "mul", maxima(&c, DT_DO(&c, "mul", DT_DO(&c, "abs", x), sign), &p, NULL),
                   sign);
     } else {
-        x = roots_of_sums(&c, x, &p, power);
+        x = roots_of_sums(&c, x, &p, dt_number(power));
     }
     return dt_chain_end(&c, dt_chain_cast(&c, x, dt_input(call, 0)->dtype), result);
 }

@@ -31,7 +31,7 @@ dt_operand dt_chain_upload(dt_chain *c, const dt_spec *draft, const void *piece,
 
 /* Each rank has a table of counts, with a line for each of its runs of tokens and a column for each
  * expert. A last line tells the others of a bad id. */
-typedef struct census {
+typedef struct counting {
     const dt_tensor *ids;
     int64_t experts;
     int64_t k;
@@ -42,14 +42,14 @@ typedef struct census {
     int64_t *counts;
     int64_t *chosen; /* this rank's ids */
     int64_t pairs;   /* how many those are */
-} census;
+} counting;
 
 enum {
     BAD_FLAG = -2, /* from the end of a table */
     BAD_ID = -1
 };
 
-static dt_status open_census(census *s) {
+static dt_status allocate_counts(counting *s) {
     DT_TRY(dt_runs_of(s->ids->spec, 0, &s->runs));
     s->lines = calloc((size_t)(s->runs.count + s->positions), sizeof *s->lines);
     if (!s->lines) {
@@ -67,12 +67,12 @@ static dt_status open_census(census *s) {
     return s->counts && s->chosen ? DT_OK : dt_no_memory();
 }
 
-static int64_t *count_of(const census *s, int64_t run, int64_t expert) {
+static int64_t *count_of(const counting *s, int64_t run, int64_t expert) {
     return &s->counts[s->runs.items[run].position * s->table + s->lines[run] * s->experts + expert];
 }
 
 /* The choices go to the experts in turn, so a run starts at the expert where the last one ended. */
-static void assume_even_counts(const census *s) {
+static void assume_even_counts(const counting *s) {
     for (int64_t run = 0; run < s->runs.count; run++) {
         int64_t first = s->runs.items[run].start * s->k;
         int64_t pairs = s->runs.items[run].length * s->k;
@@ -88,7 +88,7 @@ static void assume_even_counts(const census *s) {
     }
 }
 
-static void count_own(const census *s, int64_t *table) {
+static void count_own(const counting *s, int64_t *table) {
     const dt_piece *piece = dt_tensor_piece(s->ids);
     const int64_t *id = s->chosen;
     for (int64_t line = 0; line < piece->count[0]; line++) {
@@ -104,7 +104,7 @@ static void count_own(const census *s, int64_t *table) {
     }
 }
 
-static dt_status exchange_counts(const census *s) {
+static dt_status exchange_counts(const counting *s) {
     const dt_mesh *mesh = s->ids->spec->mesh;
     dt_array ids;
     DT_TRY(dt_tensor_read(s->ids));
@@ -135,7 +135,7 @@ static dt_status exchange_counts(const census *s) {
 /* ---- Sorting ---- */
 
 /* The layout in which each row lies with its token. */
-static dt_status lay_with_tokens(const census *s, dt_spec *rows, int64_t *ends) {
+static dt_status lay_with_tokens(const counting *s, dt_spec *rows, int64_t *ends) {
     dt_runs runs = {0};
     dt_status status = DT_LIST_RESERVE(&runs, s->experts * s->runs.count);
     int64_t total = 0;
@@ -156,7 +156,7 @@ static dt_status lay_with_tokens(const census *s, dt_spec *rows, int64_t *ends) 
 }
 
 /* A counting sort of this rank's choices. `next` has a 0 for each expert, and one more. */
-static void sort_own(const census *s, int64_t *next, int64_t *tokens, int64_t *choices) {
+static void sort_own(const counting *s, int64_t *next, int64_t *tokens, int64_t *choices) {
     const dt_piece *piece = dt_tensor_piece(s->ids);
     for (int64_t i = 0; i < s->pairs; i++) {
         next[s->chosen[i] + 1]++;
@@ -171,14 +171,14 @@ static void sort_own(const census *s, int64_t *next, int64_t *tokens, int64_t *c
     }
 }
 
-static dt_status route(dt_chain *c, census *s, dt_routing *routing) {
+static dt_status route(dt_chain *c, counting *s, dt_routing *routing) {
     const dt_spec *spec = s->ids->spec;
     if (dt_context.capturing) {
         return dt_invalid("cannot route tokens without a capacity inside dt.capture, since the "
                           "sizes would depend on the data; give a capacity, or to nn.MoE a "
                           "capacity_factor");
     }
-    DT_TRY(open_census(s));
+    DT_TRY(allocate_counts(s));
     if (dt_has_values(spec)) {
         DT_TRY(exchange_counts(s));
     } else {
@@ -205,11 +205,11 @@ dt_routing dt_route_tokens(dt_chain *c, dt_operand ids, int64_t experts) {
         return routing;
     }
     const dt_spec *spec = ids.tensor->spec;
-    census s = {.ids = ids.tensor,
-                .experts = experts,
-                .k = spec->shape[1],
-                .positions = spec->mesh ? spec->mesh->size : 1,
-                .pairs = dt_has_values(spec) ? dt_tensor_piece(ids.tensor)->numel : 0};
+    counting s = {.ids = ids.tensor,
+                  .experts = experts,
+                  .k = spec->shape[1],
+                  .positions = spec->mesh ? spec->mesh->size : 1,
+                  .pairs = dt_has_values(spec) ? dt_tensor_piece(ids.tensor)->numel : 0};
     c->status = route(c, &s, &routing);
     free(s.runs.items);
     free(s.lines);

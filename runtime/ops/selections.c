@@ -7,6 +7,7 @@
 #include "comm/comm.h"
 #include "layout/cuts.h"
 #include "ops/ids.h"
+#include "ops/local_lookups.h"
 #include "tensor/border.h"
 #include "tensor/identity.h"
 #include "tensor/transfer.h"
@@ -18,13 +19,13 @@ static bool values_are_known(void) {
 /* ---- Results whose size depends on the data ---- */
 
 /* What a rank tells the others about its counts. */
-typedef struct tally {
+typedef struct summary {
     int64_t total;
     int64_t negative; /* how many are */
     uint64_t identity;
-} tally;
+} summary;
 
-static dt_status check_tally(const dt_mesh *mesh, const tally *all, int position) {
+static dt_status check_summary(const dt_mesh *mesh, const summary *all, int position) {
     if (all[position].identity != all->identity) {
         return dt_invalid("ranks %d and %d computed the mask or the counts in different ways; "
                           "values that differ by rank enter through dt.from_local",
@@ -36,13 +37,13 @@ static dt_status check_tally(const dt_mesh *mesh, const tally *all, int position
 }
 
 /* Gives `draft`, which lies as the counts do, the lengths that they add up to on each rank. */
-static dt_status exchange_totals(const tally *mine, dt_spec *draft) {
+static dt_status exchange_totals(const summary *mine, dt_spec *draft) {
     const dt_mesh *mesh = draft->mesh;
     draft->shape[0] = mine->total;
     if (!dt_axes_cutting(draft, 0)) {
-        return check_tally(mesh, mine, 0);
+        return check_summary(mesh, mine, 0);
     }
-    tally *all = malloc((size_t)mesh->size * (sizeof *all + sizeof(int64_t)));
+    summary *all = malloc((size_t)mesh->size * (sizeof *all + sizeof(int64_t)));
     if (!all) {
         return dt_no_memory();
     }
@@ -50,7 +51,7 @@ static dt_status exchange_totals(const tally *mine, dt_spec *draft) {
     dt_status status = dt_comm_all_gather(mesh, "the size of a selection", mine, sizeof *mine, all);
     dt_context.effects++;
     for (int position = 0; status == DT_OK && position < mesh->size; position++) {
-        status = check_tally(mesh, all, position);
+        status = check_summary(mesh, all, position);
         lengths[position] = all[position].total;
     }
     status = status == DT_OK ? dt_cut_to_lengths(draft, 0, lengths) : status;
@@ -74,7 +75,7 @@ static dt_status find_repeated_indices(dt_tensor *counts, dt_tensor **result) {
     dt_tensor *made = NULL;
     dt_operand own = dt_chain_adopt(&c, dt_tensor_to_local(counts, &made), &made);
     dt_operand sums = DT_EVALUATE(&c, "stack(none, 0, sum(own), sum(own < 0))", own);
-    tally mine = {.identity = dt_tensor_identity(counts)};
+    summary mine = {.identity = dt_tensor_identity(counts)};
     dt_spec draft = dt_vector_like(counts->spec, 0, 0);
     c.status = c.status == DT_OK ? dt_tensor_download(sums.tensor, &mine) : c.status;
     c.status = c.status == DT_OK ? exchange_totals(&mine, &draft) : c.status;
@@ -122,7 +123,8 @@ static void cut_in_order(dt_chain *c, dt_operand *x, int dim, dt_operand *vector
     const dt_spec *guide = vector->tensor->spec;
     dt_spec draft = dt_spec_reduced(spec);
     if (!dt_axes_cutting(spec, dim) && !(dt_sharded_axes(guide) & dt_sharded_axes(spec))) {
-        draft = dt_held_layout(&draft, dim, guide);
+        draft.shape[dim] = guide->shape[0];
+        dt_copy_cuts(&draft, dim, guide, 0);
     }
     bool strided = false;
     for (unsigned axes = dt_axes_cutting(&draft, dim); axes; axes &= axes - 1) {
@@ -249,11 +251,13 @@ static dt_operand place_held(dt_chain *c, dt_operand x, int dim, dt_operand mask
     if (count == 0 || count > length || (exact && count < length)) {
         return dt_none();
     }
-    dt_spec layout = dt_held_layout(x.tensor->spec, dim, indices.tensor->spec);
-    dt_spec vector = dt_vector_like(mask.tensor->spec, 0, mask.tensor->spec->shape[0]);
+    dt_spec layout = *x.tensor->spec;
+    layout.shape[dim] = count;
+    dt_copy_cuts(&layout, dim, indices.tensor->spec, 0);
     source = dt_chain_move(c, dt_chain_slice(c, source, dim, 0, count), &layout);
     dt_operand places = dt_chain_arange(c, indices.tensor->spec, 0, 0, 1);
-    return dt_chain_take_held(c, source, dim, dt_chain_put_held(c, places, 0, indices, &vector));
+    return dt_chain_take_held(c, source, dim,
+                              dt_chain_put_held(c, places, 0, indices, mask.tensor->spec));
 }
 
 /* The same with no need to read a value. */
