@@ -5,22 +5,15 @@
 
 local dt = require "dtlua"
 local files = require "lib.files"
+local noise = require "dtlua_noise"
 local shell = require "shell"
 
 local settings = files.read_json(shell.root .. "bench/attention.json")
 local HEADS, HEAD_WIDTH = settings.heads, settings.head_width
 local WIDTH = HEADS * HEAD_WIDTH
 
--- Values from -1 to 1.
-local function noise(shape, phase)
-  local count = 1
-  for _, size in ipairs(shape) do count = count * size end
-  local positions = dt.arange(0, count, {dtype = "float64"})
-  return (positions * positions + phase):sin():reshape(shape):to("float32")
-end
-
 local MASKS = {
-  random = function(time) return noise({time, time}, 0):gt(-0.5) end,
+  random = function(time) return noise({time, time}, 0):float():gt(-0.5) end,
   documents = function(time)
     local ids = (dt.arange(0, time) / settings.document_length):floor()
     return ids:unsqueeze(1):eq(ids):tril()
@@ -30,8 +23,8 @@ local MASKS = {
 ---Gives a function that runs once, and returns a number to check.
 local function masked(kind)
   local shape, mask, inputs = {1, HEADS, settings.masked_time, HEAD_WIDTH}, MASKS[kind](settings.masked_time), {}
-  for i = 1, 3 do inputs[i] = noise(shape, i):requires_grad_() end
-  local grad = noise(shape, 4)
+  for i = 1, 3 do inputs[i] = noise(shape, i):float():requires_grad_() end
+  local grad = noise(shape, 4):float()
   return function()
     for _, input in ipairs(inputs) do input.grad = nil end
     dt.attention(inputs[1], inputs[2], inputs[3], {mask = mask}):backward(grad)
@@ -43,9 +36,9 @@ local function long_context(groups)
   local mesh, time, weights = dt.mesh(), settings.long_time, {}
   local shapes = {{(HEADS + 2 * groups) * HEAD_WIDTH, WIDTH}, {WIDTH, WIDTH}, {4 * WIDTH, WIDTH}, {WIDTH, 4 * WIDTH}}
   for i, shape in ipairs(shapes) do
-    weights[i] = dt.distribute_tensor(noise(shape, i) / math.sqrt(shape[2]), mesh):requires_grad_()
+    weights[i] = dt.distribute_tensor(noise(shape, i):float() / math.sqrt(shape[2]), mesh):requires_grad_()
   end
-  local tokens = dt.distribute_tensor(noise({1, time, WIDTH}, 0), mesh, {dt.Shard(1)})
+  local tokens = dt.distribute_tensor(noise({1, time, WIDTH}, 0):float(), mesh, {dt.Shard(1)})
   local optimizer = dt.optim.AdamW(weights)
   return function()
     optimizer:zero_grad()

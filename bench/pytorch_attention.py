@@ -11,6 +11,7 @@ from pathlib import Path
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
+from pytorch_noise import noise
 from pytorch_timing import measure_call
 
 PATH = Path(__file__).with_name("attention.json")
@@ -19,15 +20,11 @@ HEADS, HEAD_WIDTH = SETTINGS["heads"], SETTINGS["head_width"]
 WIDTH = HEADS * HEAD_WIDTH
 
 
-def noise(shape, phase):
-    return (torch.arange(math.prod(shape), dtype=torch.float64) ** 2 + phase).sin().reshape(shape).float()
-
-
 def masked(kind):
     time = SETTINGS["masked_time"]
     ids = torch.arange(time) // SETTINGS["document_length"]
-    mask = noise((time, time), 0) > -0.5 if kind == "random" else (ids[:, None] == ids).tril()
-    q, k, v, grad = (noise((1, HEADS, time, HEAD_WIDTH), i).requires_grad_(i < 4) for i in (1, 2, 3, 4))
+    mask = noise((time, time), 0).float() > -0.5 if kind == "random" else (ids[:, None] == ids).tril()
+    q, k, v, grad = (noise((1, HEADS, time, HEAD_WIDTH), i).float().requires_grad_(i < 4) for i in (1, 2, 3, 4))
 
     def step():
         q.grad = k.grad = v.grad = None
@@ -111,8 +108,8 @@ def gathered(q, k, v):
 
 def long_context(groups, method=None):
     shapes = [((HEADS + 2 * groups) * HEAD_WIDTH, WIDTH), (WIDTH, WIDTH), (4 * WIDTH, WIDTH), (WIDTH, 4 * WIDTH)]
-    weights = [(noise(shape, i + 1) / math.sqrt(shape[1])).requires_grad_() for i, shape in enumerate(shapes)]
-    tokens = noise((SETTINGS["long_time"], WIDTH), 0)
+    weights = [(noise(shape, i + 1).float() / math.sqrt(shape[1])).requires_grad_() for i, shape in enumerate(shapes)]
+    tokens = noise((SETTINGS["long_time"], WIDTH), 0).float()
     rank, ranks = (dist.get_rank(), dist.get_world_size()) if method else (0, 1)
     numbers = zigzag(rank, ranks) if method == "gathered" else (2 * rank, 2 * rank + 1)
     tokens = torch.cat([tokens.chunk(2 * ranks)[number] for number in numbers])
