@@ -133,6 +133,7 @@ local calls = {
   ["dt.empty_like"] = {function(r) return dt.empty_like(rows()):fill_(r) end},
   ["dt.rand_like"] = {function(r) return dt.rand_like(rows(), {generator = dt.generator(r)}) end},
   ["dt.randn_like"] = {function(r) return dt.randn_like(rows(), {generator = dt.generator(r)}) end},
+  ["dt.randint_like"] = {function(r) return dt.randint_like(rows(), r, 100) end},
   ["dt.uniform_"] = {function(r) return rows():uniform_(-r, 1) end, function(r) return rows():uniform_(0, 1 + r) end},
   ["dt.normal_"] = {function(r) return rows():normal_(r, 1) end, function(r) return rows():normal_(0, 1 + r) end},
   ["dt.generator"] = {function(r) return dt.dropout(rows(), 0.5, {generator = dt.generator(r)}) end},
@@ -208,6 +209,8 @@ local calls = {
   end},
   ["dt.no_grad"] = {function(r) return dt.no_grad(dt.mul, rows(), r) end},
   ["dt.scope"] = {function(r) return dt.scope(dt.mul, rows(), r) end},
+  ["dt.strict"] = {function(r) return dt.strict(dt.mul, rows(), r) end},
+  ["dt.lenient"] = {function(r) return dt.lenient(dt.mul, rows(), r) end},
   ["mesh:use"] = {function(r) return dt.mesh():use(dt.full, {4}, r, CUT) end},
   ["dt.recompute"] = {function(r)
     return gradient_of(function(x) dt.recompute(dt.pow, x, 2 + r):sum():backward() end)
@@ -458,6 +461,67 @@ end
 calls["dt.nn.Flatten"] = {function(r) return nn.Flatten(1 + r)(dt.randn({2, 4, 3}, CUT)):sum(-1) end}
 calls["dt.nn.Fold"] = {function(r) return nn.Fold(3, 2, {padding = r, stride = 1 + r})(dt.randn({2, 4, 4}, CUT)) end}
 
+-- The layers that apply an op, by a setting. Those that have none get inputs that differ.
+for name, setting in pairs {
+  CELU = "alpha", ELU = "alpha", Hardshrink = "lambd", Hardtanh = "max_val", LeakyReLU = "negative_slope",
+  PReLU = "init", RReLU = "lower", Softplus = "beta", Softshrink = "lambd",
+  AlphaDropout = "p", Dropout1d = "p", Dropout2d = "p", Dropout3d = "p",
+} do
+  calls["dt.nn." .. name] = {function(r)
+    local options = {[setting] = 0.3 - r / 4}
+    return spread(name == "PReLU" and nn.PReLU(1, options) or nn[name](options))(dt.randn({8, 8, 2}, CUT))
+  end}
+end
+for name in ("GLU LogSoftmax Softmax Softmin"):gmatch "%S+" do
+  calls["dt.nn." .. name] = {function(r) return nn[name](1 + r)(dt.randn({2, 4, 4}, CUT)) end}
+end
+for name in ("Hardsigmoid Hardswish LogSigmoid Mish ReLU6 SELU SiLU Sigmoid Softsign Tanh Tanhshrink"):gmatch "%S+" do
+  calls["dt.nn." .. name] = {function(r) return nn[name]()(either(r)) end}
+end
+calls["dt.nn.Threshold"] = {function(r) return nn.Threshold(0, r)(rows()) end}
+calls["dt.nn.CosineSimilarity"] = {function(r) return nn.CosineSimilarity(1, 1 + 9 * r)(rows(), rows()) end}
+calls["dt.nn.PairwiseDistance"] = {function(r) return nn.PairwiseDistance(1 + r)(rows(), rows()) end}
+
+-- The losses, by their reduction.
+local function shares() return rows():sigmoid() end
+local function signs(shape) return dt.randn(shape, CUT):sign() end
+local function classes(shape) return dt.randint(1, 4, shape, CUT) end
+for name, inputs in pairs {
+  BCELoss = function() return shares(), shares() end,
+  BCEWithLogitsLoss = function() return rows(), shares() end,
+  CTCLoss = function()
+    local lengths = dt.full({4}, 1, cut {dtype = "int64"})
+    return dt.randn({4, 4, 4}, {placements = {S1}}):log_softmax(2), classes {4, 1}, lengths * 4, lengths
+  end,
+  CosineEmbeddingLoss = function() return rows(), rows(), signs({4}):abs() end,
+  CrossEntropyLoss = function() return rows(), classes {4} end,
+  GaussianNLLLoss = function() return rows(), rows(), shares() end,
+  HingeEmbeddingLoss = function() return rows(), signs {4, 4} end,
+  HuberLoss = function() return rows(), rows() end,
+  KLDivLoss = function() return rows(), shares() end,
+  L1Loss = function() return rows(), rows() end,
+  MSELoss = function() return rows(), rows() end,
+  MarginRankingLoss = function() return rows(), rows(), signs {4, 4} end,
+  NLLLoss = function() return rows(), classes {4} end,
+  PoissonNLLLoss = function() return rows(), shares() end,
+  SmoothL1Loss = function() return rows(), rows() end,
+  SoftMarginLoss = function() return rows(), signs {4, 4} end,
+  TripletMarginLoss = function() return rows(), rows(), rows() end,
+} do
+  calls["dt.nn." .. name] = {function(r) return nn[name]({reduction = pick(r, "mean", "sum")})(inputs()) end}
+end
+
+local function with_experts(options)
+  options.experts = 4
+  return dt.parallelize(nn.MoE(4, 2, options), dt.mesh(), {[""] = parallel.ExpertParallel()})
+end
+calls["dt.nn.MoE"] = {
+  function(r) return (with_experts {top_k = 1 + r}(rows())) end,
+  function(r) return (with_experts {normalize = r == 1}(rows())) end,
+  function(r) return (with_experts {capacity = 1 + r}(rows())) end,
+}
+calls["MoE:forward"] = {function(r) return (with_experts {}(either(r))) end}
+
 -- These give no distributed value, or their arguments reach one only through a function above. The specs of files
 -- and checkpoints have the ranks that disagree in a save or a load.
 local exempt = {}
@@ -467,6 +531,7 @@ for name in ([[
   dt.tolist dt.visualize_sharding dt.wait
   dt.checkpoint.exists dt.checkpoint.load dt.checkpoint.save dt.npy.save dt.safetensors.save file:info
   dt.parallel.Colwise dt.parallel.Rowwise dt.parallel.SequenceParallel dt.parallel.per_row dt.parallel.shared
+  dt.parallel.ExpertParallel dt.parallel.ExpertTensorParallel
   mesh:flatten mesh:select mesh:size mesh:sub module:extend ctx:save program:describe
 ]]):gmatch "%S+" do
   exempt[name] = true
