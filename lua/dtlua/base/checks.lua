@@ -28,6 +28,13 @@ function checks.describe(value)
   return "a " .. kind
 end
 
+---As in "[2, 3]". A tensor's own `shape` prints so by itself.
+---@param sizes integer[]
+---@return string
+function checks.shape_text(sizes)
+  return "[" .. table.concat(sizes, ", ") .. "]"
+end
+
 ---@param value any
 ---@return boolean whole whether it is a number that counts as an integer
 function checks.is_whole(value)

@@ -34,6 +34,11 @@ local function check_capacity(opts)
   return opts.capacity ~= nil and check_count("capacity", opts.capacity) or nil, factor
 end
 
+local function add_matrices(layer, name, rows, columns, opts)
+  local bound = 1 / math.sqrt(columns)
+  building.add_parameter(layer, name, {layer.experts, rows, columns}, opts, "uniform_", -bound, bound)
+end
+
 ---@class dt.MoEOptions
 ---@field experts integer
 ---@field top_k? integer default 2, or 1 for one expert
@@ -60,11 +65,9 @@ function MoE:init(width, hidden, opts)
     errors.raise(OP, 'balance must be "batch" or "sequence", got %s', checks.describe(opts.balance))
   end
   self.router = layers.Linear(width, self.experts, {bias = false, dtype = opts.dtype, device = opts.device})
-  for _, matrix in ipairs {{"gate", hidden, width}, {"up", hidden, width}, {"down", width, hidden}} do
-    local name, rows, columns = unpack(matrix)
-    local bound = 1 / math.sqrt(columns)
-    building.add_parameter(self, name, {self.experts, rows, columns}, opts, "uniform_", -bound, bound)
-  end
+  add_matrices(self, "gate", hidden, width, opts)
+  add_matrices(self, "up", hidden, width, opts)
+  add_matrices(self, "down", width, hidden, opts)
 end
 
 ---The Switch Transformer's: the experts' shares of the choices, times their mean probabilities.

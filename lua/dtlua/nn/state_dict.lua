@@ -27,10 +27,6 @@ function state_dict.collect(module)
   return tensors
 end
 
-local function format_shape(shape)
-  return "[" .. table.concat(shape, ", ") .. "]"
-end
-
 local function format_names(names)
   local text = '"' .. table.concat(names, '", "', 1, math.min(#names, 5)) .. '"'
   return #names > 5 and ("%s and %d more"):format(text, #names - 5) or text
@@ -40,7 +36,7 @@ local function check_value(name, value, slot)
   if not dt.is_tensor(value) then
     errors.raise("load_state_dict", "%q must be a tensor, got %s", name, checks.describe(value))
   end
-  local found, needed = format_shape(value.shape), format_shape(slot:metadata().shape)
+  local found, needed = checks.shape_text(value.shape), checks.shape_text(slot:metadata().shape)
   if found ~= needed then
     errors.raise("load_state_dict", "%q has shape %s, but the module's has shape %s", name, found, needed)
   end

@@ -8,6 +8,7 @@ local composite = require "dtlua.ops.composite"
 local errors = require "dtlua.base.errors"
 local factories = require "dtlua.tensor.factories"
 local handles = require "dtlua.base.handles"
+local shape_text = require("dtlua.base.checks").shape_text
 local flat = require("dtlua.ops").flat
 
 local OP, ALL = "index", {}
@@ -33,24 +34,20 @@ local function joined(...)
   return all
 end
 
-local function text(shape)
-  return "[" .. table.concat(shape, ", ") .. "]"
-end
-
 -- ---- Keys ----
 
 -- How many dims "..." stands for.
 local function count_skipped(x, key)
   local skipped, ellipses = x.ndim, 0
   for i = 1, #key do
-    local entry = key[i]
-    if entry == nil then errors.raise(OP, "entry %d of the index is nil; write {} for a whole dim", i) end
+    if key[i] == nil then errors.raise(OP, "entry %d of the index is nil; write {} for a whole dim", i) end
+    local entry = key[i] --[[@as any]]
     ellipses = ellipses + (entry == "..." and 1 or 0)
     skipped = skipped - (entry == "..." and 0 or is_mask(entry) and entry.ndim or 1)
   end
   if ellipses > 1 then errors.raise(OP, 'an index may have only one "..."') end
   if skipped < 0 then
-    errors.raise(OP, "too many indices: %d for a tensor of shape %s", x.ndim - skipped, text(x.shape))
+    errors.raise(OP, "too many indices: %d for a tensor of shape %s", x.ndim - skipped, x.shape)
   end
   return skipped
 end
@@ -60,10 +57,10 @@ local function checked_tensor(x, entry, dim)
   if entry.dtype == "uint8" then
     errors.raise(OP, 'uint8 could mean ids or a mask; cast it with to("int64") or to("bool")')
   end
-  local needed = is_mask(entry) and text(part(x.shape, dim + 1, dim + entry.ndim))
-  if needed and needed ~= text(entry.shape) then
+  local needed = is_mask(entry) and shape_text(part(x.shape, dim + 1, dim + entry.ndim))
+  if needed and needed ~= shape_text(entry.shape) then
     errors.raise(OP, "a mask of shape %s does not fit the dims that it indexes, which have %s",
-      text(entry.shape), needed)
+      shape_text(entry.shape), needed)
   end
   local is_number = entry.ndim == 0 and not entry.mesh and (x.mesh or x.device ~= entry.device)
   return is_number and factories.full({}, entry, {mesh = x.mesh, device = x.device}) or entry
@@ -135,7 +132,7 @@ end
 local function check_broadcast(ids)
   local sizes, shapes, fits = {}, {}, true
   for i, tensor in ipairs(ids) do
-    shapes[i] = text(tensor.shape)
+    shapes[i] = shape_text(tensor.shape)
     for back = 1, tensor.ndim do
       local size = tensor:size(-back)
       sizes[back] = size ~= 1 and sizes[back] == nil and size or sizes[back]
@@ -206,8 +203,8 @@ local function conform(value, x, shape)
     if back <= #shape then table.insert(sizes, 1, size) end
   end
   if not fits then
-    errors.raise(OP, "a value of shape %s does not broadcast to the target's %s", text(value.shape),
-      (text(shape):gsub("%-1", "count")))
+    errors.raise(OP, "a value of shape %s does not broadcast to the target's %s", value.shape,
+      (shape_text(shape):gsub("%-1", "count")))
   end
   return value:to(x.dtype):reshape(sizes)
 end

@@ -13,10 +13,6 @@ local ops = {}
 -- `composite` puts the op's name in its place.
 local OP = "op"
 
-local function shape_text(x)
-  return "[" .. table.concat(x.shape, ", ") .. "]"
-end
-
 local function flag(options, name, default)
   return checks.typed(OP, name, options[name], "boolean", default)
 end
@@ -66,8 +62,8 @@ function ops.scaled_dot_product_attention(q, k, v, options)
   options = checks.options(OP, options, SCALED_OPTIONS)
   if math.min(handles.info(OP, q).ndim, handles.info(OP, k).ndim, handles.info(OP, v).ndim) < 2
     or k:size(-2) ~= v:size(-2) then
-    errors.raise(OP, "needs [..., time, dim], with a value for each key, not shapes %s, %s and %s", shape_text(q),
-      shape_text(k), shape_text(v))
+    errors.raise(OP, "needs [..., time, dim], with a value for each key, not shapes %s, %s and %s", q.shape,
+      k.shape, v.shape)
   end
   local mask, causal = options.attn_mask, flag(options, "is_causal", false)
   if mask and handles.of(OP, mask) and causal then errors.raise(OP, "takes attn_mask or is_causal, but not both") end
@@ -110,10 +106,10 @@ local function check_shape(what, x, ...)
   handles.of(OP, x)
   local allowed = {}
   for i, shape in ipairs { ... } do
-    allowed[i] = "[" .. table.concat(shape, ", ") .. "]"
-    if allowed[i] == shape_text(x) then return x end
+    allowed[i] = checks.shape_text(shape)
+    if allowed[i] == tostring(x.shape) then return x end
   end
-  errors.raise(OP, "%s must have shape %s, not %s", what, table.concat(allowed, " or "), shape_text(x))
+  errors.raise(OP, "%s must have shape %s, not %s", what, table.concat(allowed, " or "), x.shape)
 end
 
 local function as_floats(mask, dtype)
@@ -172,13 +168,13 @@ end
 local function check_inputs(query, key, value, width, heads)
   local ndim = handles.info(OP, query).ndim
   if ndim < 2 or ndim > 3 or query:size(-1) ~= checks.integer(OP, "the width", width) then
-    errors.raise(OP, "the query must be [time, batch, %s] or [time, %s], not %s", width, width, shape_text(query))
+    errors.raise(OP, "the query must be [time, batch, %s] or [time, %s], not %s", width, width, query.shape)
   elseif checks.integer(OP, "the number of heads", heads) < 1 or width % heads ~= 0 then
     errors.raise(OP, "a width of %d does not cut into %d heads", width, heads)
   elseif handles.info(OP, key).ndim ~= ndim or handles.info(OP, value).ndim ~= ndim or key:size(0) ~= value:size(0)
     or ndim == 3 and (key:size(1) ~= query:size(1) or value:size(1) ~= query:size(1)) then
     errors.raise(OP, "the query, key and value must have one batch size, and there must be a value for each key, "
-      .. "but the shapes are %s, %s and %s", shape_text(query), shape_text(key), shape_text(value))
+      .. "but the shapes are %s, %s and %s", query.shape, key.shape, value.shape)
   end
 end
 
@@ -217,8 +213,10 @@ function ops.multi_head_attention_forward(query, key, value, width, heads, in_we
   local mask = joint_mask(options, q, key:size(0), k:size(0) - key:size(0), query.ndim == 3)
   dropout_p = checks.typed(OP, "dropout_p", dropout_p, "number") * (flag(options, "training", true) and 1 or 0)
   local result, weights = attend(q, by_head(k), by_head(v), mask, dropout_p, options)
-  result = result:permute(2, 0, 1, 3):flatten(2)
-  if out_weight ~= false or out_bias then result = functions.linear(result, out_weight, out_bias) end
+  result = result:permute({ 2, 0, 1, 3 }):flatten(2)
+  if out_weight ~= false or out_bias then
+    result = functions.linear(result, out_weight --[[@as dt.Tensor]], out_bias)
+  end
   if query.ndim == 3 then return result, weights end
   return result:squeeze(1), weights and weights:squeeze(0)
 end

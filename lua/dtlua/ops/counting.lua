@@ -137,10 +137,10 @@ function ops.bincount(ids, ...)
   local weights, length = given.weights, checks.integer(op, "minlength", given.minlength or 0)
   if handles.info(op, ids).ndim ~= 1 or not ids.dtype:find "int" or length < 0 then
     errors.raise(op, "needs a vector of integers and a minlength of 0 or more, but got %s %s and %d", ids.dtype,
-      tostring(ids.shape), length)
+      ids.shape, length)
   end
   if weights and handles.info(op, weights) and tostring(weights.shape) ~= tostring(ids.shape) then
-    errors.raise(op, "the weights need the shape of the ids, %s, not %s", tostring(ids.shape), tostring(weights.shape))
+    errors.raise(op, "the weights need the shape of the ids, %s, not %s", ids.shape, weights.shape)
   end
   if ids:size(0) == 0 then return zeros_like(ids, length, "int64") end
   length = math.max(length, tonumber(ids:max():item()) + 1)

@@ -140,7 +140,7 @@ local function indices_of(rows, columns, offset, options, span)
   options.dtype = options.dtype or "int64"
   local result = factories.empty({ 2, count }, options)
   local as_ids = { dtype = "int64" }
-  local steps = ops.new_tensor(result, { { 0 }, { 1 } }, as_ids):expand(2, count)
+  local steps = ops.new_tensor(result, { { 0 }, { 1 } }, as_ids):expand({ 2, count })
   steps = steps:index_copy(1, ops.new_tensor(result, starts, as_ids), ops.new_tensor(result, jumps, as_ids))
   return result:copy_(steps:cumsum(1))
 end

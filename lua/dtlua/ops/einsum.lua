@@ -46,7 +46,7 @@ end
 local function read_term(text, x, number)
   local labels, dots = read_labels(text, function(letters) return x.ndim - letters end)
   if #labels ~= x.ndim then
-    refuse('"%s" does not fit operand %d, of shape [%s]', text, number, table.concat(x.shape, ", "))
+    refuse('"%s" does not fit operand %d, of shape %s', text, number, x.shape)
   end
   return { tensor = x, labels = labels }, dots
 end

@@ -88,7 +88,7 @@ end
 -- ---- The public function ----
 
 local function write_options(lines, row)
-  local usage = false
+  local usage = "false"
   for _, parameter in ipairs(list(row, "positional", itself)) do
     if parameter.name == "dim" and not parameter.keyword then
       usage = ("%q"):format(table.concat(list(row, "positional", function(other) return other.name end), ", ", 2))

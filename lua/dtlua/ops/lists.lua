@@ -9,6 +9,7 @@ local is_options = require("dtlua.ops.call").is_options
 local functions = require("dtlua.ops").functions
 
 ---@class dt.ListOps
+local shape_text = checks.shape_text
 local ops = {}
 
 -- `composite` puts the op's name in its place.
@@ -30,10 +31,6 @@ local function map(list, fn, argument)
     results[i] = fn(x, argument)
   end
   return results
-end
-
-local function shape_text(shape)
-  return "[" .. table.concat(shape, ", ") .. "]"
 end
 
 -- ---- Broadcasting ----
@@ -96,7 +93,7 @@ local function grids_of(vectors, swapped)
   local function dim_of(i) return swapped and #vectors > 1 and i <= 2 and 3 - i or i end
   for i, x in ipairs(vectors) do
     if x.ndim > 1 or x.dtype ~= vectors[1].dtype then
-      errors.raise(OP, "needs vectors of one dtype, but tensor %d is %s of shape %s", i, x.dtype, shape_text(x.shape))
+      errors.raise(OP, "needs vectors of one dtype, but tensor %d is %s of shape %s", i, x.dtype, x.shape)
     end
     shape[dim_of(i)] = x:numel()
   end
@@ -149,12 +146,12 @@ function ops.combinations(x, options)
   options = checks.options(OP, options, { "r", "with_replacement" })
   local count, ids = checks.integer(OP, "r", options.r or 2), {}
   if handles.info(OP, x).ndim ~= 1 or count < 0 or count > 1000 then
-    errors.raise(OP, "needs a vector and an r from 0 to 1000, not shape %s and %d", shape_text(x.shape), count)
+    errors.raise(OP, "needs a vector and an r from 0 to 1000, not shape %s and %d", x.shape, count)
   end
   local gap = checks.typed(OP, "with_replacement", options.with_replacement, "boolean", false) and 0 or 1
   add_combinations(ids, {}, x:size(0), count, gap)
   local chosen = x:index_select(0, x:new_tensor(ids, { dtype = "int64" }):flatten())
-  return count == 0 and chosen or chosen:reshape(#ids, count)
+  return count == 0 and chosen or chosen:reshape({ #ids, count })
 end
 
 -- ---- Adding dims ----
@@ -229,7 +226,7 @@ end
 function ops.block_diag(...)
   local blocks, width, before = map(tensors_of(...), with_dims, 2), 0, 0
   for i, block in ipairs(blocks) do
-    if block.ndim > 2 then errors.raise(OP, "tensor %d has shape %s, and is no matrix", i, shape_text(block.shape)) end
+    if block.ndim > 2 then errors.raise(OP, "tensor %d has shape %s, and is no matrix", i, block.shape) end
     width = width + block:size(1)
   end
   for i, block in ipairs(blocks) do

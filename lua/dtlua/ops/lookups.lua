@@ -159,10 +159,10 @@ function ops.embedding_bag(ids, weight, ...)
     errors.raise(BAG, 'mode must be "mean", "sum" or "max", not %s', checks.describe(mode))
   end
   if handles.info(BAG, ids).ndim ~= (given.offsets and 1 or 2) then
-    errors.raise(BAG, "needs 1-D ids with offsets, or 2-D ids without, but their shape is %s", tostring(ids.shape))
+    errors.raise(BAG, "needs 1-D ids with offsets, or 2-D ids without, but their shape is %s", ids.shape)
   end
   if scales and (mode ~= "sum" or handles.info(BAG, scales) and tostring(scales.shape) ~= tostring(ids.shape)) then
-    errors.raise(BAG, 'per_sample_weights needs the mode "sum", and the shape of the ids, %s', tostring(ids.shape))
+    errors.raise(BAG, 'per_sample_weights needs the mode "sum", and the shape of the ids, %s', ids.shape)
   end
   local rows = flat.embedding(BAG, false, ids, weight, padding, given.max_norm, given.norm_type,
     given.scale_grad_by_freq, given.sparse)

@@ -12,7 +12,7 @@ local flat = require("dtlua.ops").flat
 local ops = {}
 
 local function shapes_text(a, b)
-  return ("[%s] and [%s]"):format(table.concat(a.shape, ", "), table.concat(b.shape, ", "))
+  return ("%s and %s"):format(a.shape, b.shape)
 end
 
 local function product(op, a, b, left, right)
@@ -132,12 +132,12 @@ function formulas.bilinear(a, b, weight, bias)
   local ndim = math.min(handles.info(op, a).ndim, handles.info(op, b).ndim)
   local has_dims = handles.info(op, weight).ndim == 3 and ndim > 0
   if not has_dims or weight:size(1) ~= a:size(-1) or weight:size(2) ~= b:size(-1) then
-    errors.raise(op, "shapes %s need a weight of shape [out, m, n], where m and n are their last sizes, not [%s]",
-      shapes_text(a, b), table.concat(weight.shape, ", "))
+    errors.raise(op, "shapes %s need a weight of shape [out, m, n], where m and n are their last sizes, not %s",
+      shapes_text(a, b), weight.shape)
   elseif table.concat(a.shape, " ", 1, a.ndim - 1) ~= table.concat(b.shape, " ", 1, b.ndim - 1) then
     errors.raise(op, "shapes %s may differ only in the last dim", shapes_text(a, b))
   elseif bias and (handles.info(op, bias).ndim ~= 1 or bias:size(0) ~= weight:size(0)) then
-    errors.raise(op, "the bias must have shape [%d], not [%s]", weight:size(0), table.concat(bias.shape, ", "))
+    errors.raise(op, "the bias must have shape [%d], not %s", weight:size(0), bias.shape)
   end
   local result = einsum("...m,omn,...n->...o", a, weight, b)
   return bias and result + bias or result

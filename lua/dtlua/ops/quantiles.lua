@@ -20,7 +20,7 @@ local function along(op, x, dim)
   local checked = checks.dim(op, dim or 0, math.max(ndim, 1))
   local rows = (not dim or ndim == 0) and x:flatten() or x
   if rows:size(checked) == 0 then
-    errors.raise(op, "needs at least one element along dim %d, but the shape is %s", checked, tostring(rows.shape))
+    errors.raise(op, "needs at least one element along dim %d, but the shape is %s", checked, rows.shape)
   end
   return rows, checked
 end
@@ -90,7 +90,7 @@ local function checked_fractions(op, q, x)
     end
     return factories.full({}, q, where)
   end
-  if q.ndim > 1 then errors.raise(op, "q must be a number or a vector, but has the shape %s", tostring(q.shape)) end
+  if q.ndim > 1 then errors.raise(op, "q must be a number or a vector, but has the shape %s", q.shape) end
   local values = q:detach()
   local ok = flat.require(op, false, values, values:ge(0):logical_and(values:le(1)), values, "quantile"):eq(values)
   return (q.ndim == 0 and factories.zeros({}, where) + q or q:to(where.dtype)) * ok

@@ -139,7 +139,7 @@ end
 
 local function cut_equally(op, x, places, dim, least_ndim)
   if handles.info(op, x).ndim < least_ndim then
-    errors.raise(op, "needs at least %d dims, not shape [%s]", least_ndim, table.concat(x.shape, ", "))
+    errors.raise(op, "needs at least %d dims, not shape %s", least_ndim, x.shape)
   elseif checks.is_whole(places) and places > 0 and x:size(dim) % places ~= 0 then
     errors.raise(op, "dim %d, of size %d, does not cut into %d equal pieces; tensor_split makes unequal ones", dim,
       x:size(dim), places)

@@ -193,7 +193,7 @@ end
 local function swap_last_two(op, x, conjugates)
   local ndim = ndim_of(op, x)
   if ndim == 1 or op == "H" and ndim > 2 then
-    errors.raise(op, "needs %s, not shape [%s]", op == "H" and "a matrix" or "matrices", table.concat(x.shape, ", "))
+    errors.raise(op, "needs %s, not shape %s", op == "H" and "a matrix" or "matrices", x.shape)
   elseif conjugates and x.dtype == "complex64" then
     errors.raise(op, "the conjugate of complex64 cannot be a view; for a copy, write x:conj().mT")
   end

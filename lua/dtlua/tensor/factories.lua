@@ -126,7 +126,9 @@ end
 ---@overload fun(hi: integer, shape: integer[], options?: dt.FactoryOptions): dt.Tensor
 function factories.randint(lo, hi, shape, options)
   local op = "randint"
-  if type(hi) == "table" and options == nil then lo, hi, shape, options = 0, lo, hi, shape --[[@as any]] end
+  if type(hi) == "table" and options == nil then
+    lo, hi, shape, options = 0, lo, hi --[[@as any]], shape --[[@as any]]
+  end
   checks.integer(op, "the lower bound", lo)
   checks.integer(op, "the upper bound", hi)
   return patterned(op, C.DT_MAKE_INTEGERS, lo, hi, aim(op, shape, options, RANDOM, C.DT_INT64), options)

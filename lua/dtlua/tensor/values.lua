@@ -18,7 +18,7 @@ local sizes_metatable = {
       errors.raise("shape", "this is a Lua list, which counts from 1; for dim %d use x:size(%d)", key, key)
     end
   end,
-  __tostring = function(sizes) return "[" .. table.concat(sizes, ", ") .. "]" end,
+  __tostring = checks.shape_text,
 }
 
 local function copy_size(d, sizes, list)

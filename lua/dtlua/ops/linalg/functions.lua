@@ -9,7 +9,7 @@ local matrices = require "dtlua.ops.linalg.matrices"
 local ops = require("dtlua.ops").functions
 
 local T, optional, product, refuse = matrices.transposed, matrices.optional, matrices.product, matrices.refuse
-local shape_text, tensor = matrices.shape_text, matrices.tensor
+local tensor = matrices.tensor
 
 ---@class dt.linalg.Functions
 local linalg = {}
@@ -110,7 +110,7 @@ local nearest_orthonormal = custom_op {
 ---@return dt.Tensor h
 function linalg.polar(a)
   local m, n = matrices.floats(a)
-  if m < n then refuse("needs at least as many rows as columns, not shape %s; transpose it", shape_text(a)) end
+  if m < n then refuse("needs at least as many rows as columns, not shape %s; transpose it", a.shape) end
   local u = nearest_orthonormal(a)
   local h = T(u):matmul(a)
   return u, (h + T(h)) / 2
@@ -125,7 +125,7 @@ local function as_square(a, count)
     rows, columns = rows * (d <= count and size or 1), columns * (d > count and size or 1)
   end
   if count > a.ndim or rows ~= columns then
-    refuse("the first %d dims of shape %s must have as many elements as the others", count, shape_text(a))
+    refuse("the first %d dims of shape %s must have as many elements as the others", count, a.shape)
   end
   return a:reshape {rows, columns}
 end
@@ -153,8 +153,8 @@ function linalg.tensorsolve(a, b, options)
   a = matrices.move_to_end(tensor(a), optional({"dims"}, options) or {})
   local square = as_square(a, tensor(b).ndim)
   if square:size(0) ~= b:numel() then
-    refuse("the first dims of shape %s must have as many elements as the right side's, %s", shape_text(a),
-      shape_text(b))
+    refuse("the first dims of shape %s must have as many elements as the right side's, %s", a.shape,
+      b.shape)
   end
   return lu.solve(square, b:reshape {b:numel()}):reshape {unpack(a.shape, b.ndim + 1)}
 end
@@ -170,7 +170,7 @@ function linalg.multi_dot(tensors)
   for i = 1, count do
     local x = tensor(tensors[i])
     list[i] = x.ndim == 1 and (i == 1 and x:unsqueeze(0) or i == count and x:unsqueeze(1)) or x
-    if list[i].ndim ~= 2 then refuse("tensor %d must be a matrix, not of shape %s", i, shape_text(x)) end
+    if list[i].ndim ~= 2 then refuse("tensor %d must be a matrix, not of shape %s", i, x.shape) end
   end
   local result = product(list)
   result = tensors[count].ndim == 1 and result:squeeze(1) or result
@@ -195,7 +195,7 @@ end
 function linalg.cross(x, y, options)
   local dim = checks.dim("linalg", optional({"dim", dim = -1}, options), tensor(x).ndim)
   if tensor(y).ndim ~= x.ndim or x:size(dim) ~= 3 or y:size(dim) ~= 3 then
-    refuse("shapes %s and %s need equally many dims, and size 3 in dim %d", shape_text(x), shape_text(y), dim)
+    refuse("shapes %s and %s need equally many dims, and size 3 in dim %d", x.shape, y.shape, dim)
   end
   local function rolled(v, by) return ops.cat({v:slice(dim, by, 3), v:slice(dim, 0, by)}, dim) end
   return rolled(x, 1) * rolled(y, 2) - rolled(x, 2) * rolled(y, 1)

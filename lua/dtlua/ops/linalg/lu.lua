@@ -110,7 +110,7 @@ local function check_pivots(lu, pivots)
   table.insert(shape, math.min(m, n))
   if not matrices.tensor(pivots).dtype:find "int" or table.concat(pivots.shape, " ") ~= table.concat(shape, " ") then
     matrices.refuse("the pivots must be integers of shape [%s], not %s of shape %s", table.concat(shape, ", "),
-      pivots.dtype, matrices.shape_text(pivots))
+      pivots.dtype, pivots.shape)
   end
   matrices.check(pivots:lt(1):logical_or(pivots:gt(m)):any(-1), "pivots")
 end

@@ -19,12 +19,6 @@ end
 
 local refuse = matrices.refuse
 
----@param x dt.Tensor
----@return string
-function matrices.shape_text(x)
-  return "[" .. table.concat(x.shape, ", ") .. "]"
-end
-
 ---@return dt.Tensor
 function matrices.tensor(x)
   if not handles.is_tensor(x) then refuse("needs a tensor, not %s", checks.describe(x)) end
@@ -36,7 +30,7 @@ end
 ---@return integer columns
 function matrices.sizes(x)
   if matrices.tensor(x).ndim < 2 then
-    refuse("needs a matrix or a batch of them, not shape %s", matrices.shape_text(x))
+    refuse("needs a matrix or a batch of them, not shape %s", x.shape)
   end
   return x:size(-2), x:size(-1)
 end
@@ -56,7 +50,7 @@ end
 ---@return integer size
 function matrices.square(x, sizes)
   local rows, columns = (sizes or matrices.floats)(x)
-  if rows ~= columns then refuse("needs square matrices, not shape %s", matrices.shape_text(x)) end
+  if rows ~= columns then refuse("needs square matrices, not shape %s", x.shape) end
   return rows
 end
 
@@ -72,7 +66,7 @@ function matrices.check_sides(a, b, on_left)
     refuse("the operands must have one dtype, not %s and %s; cast with to()", a.dtype, b.dtype)
   elseif a:size(dim) ~= b:size(dim) or not fits then
     refuse("shapes %s and %s do not fit: they need equally many %s, and batch dims that broadcast",
-      matrices.shape_text(a), matrices.shape_text(b), dim == -1 and "columns" or "rows")
+      a.shape, b.shape, dim == -1 and "columns" or "rows")
   end
 end
 
