@@ -14,6 +14,7 @@ enum {
 typedef struct cause {
     int32_t gather; /* its operation */
     unsigned axes;  /* none if it has no such cause */
+    bool reduced;   /* from terms. Small kernels follow any all-reduce, so only products count. */
     bool asked;     /* the script has had it gathered, so filling it again is no news */
 } cause;
 
@@ -31,7 +32,7 @@ unsigned dt_gathered_axes(const dt_spec *from, const dt_spec *to) {
     unsigned axes = 0;
     for (int axis = 0; from->mesh == to->mesh && axis < dt_spec_axes(to); axis++) {
         axes |=
-            (unsigned)(dt_is_sharded(from->placements[axis]) &&
+            (unsigned)(from->placements[axis].kind != DT_REPLICATE &&
                        to->placements[axis].kind == DT_REPLICATE && to->mesh->grid.shape[axis] > 1)
             << axis;
     }
@@ -46,11 +47,13 @@ static void follow_transfer(search *s, const dt_ir_operation *operation, const d
     unsigned gathered = dt_gathered_axes(views[1].spec, views[0].spec);
     bool asked = to->asked || !outer || dt_op_asks_to_move(outer);
     if (gathered && !asked) {
-        *to = (cause){operation->number, gathered, false};
+        *to = (cause){operation->number, gathered, !(gathered & dt_sharded_axes(views[1].spec)),
+                      false};
     } else {
         unsigned whole = dt_axes_of_kind(views[0].spec, DT_REPLICATE);
         bool stays = views[0].spec->mesh == views[1].spec->mesh;
-        *to = (cause){from->gather, stays ? from->axes & whole : 0, asked && gathered};
+        *to =
+            (cause){from->gather, stays ? from->axes & whole : 0, from->reduced, asked && gathered};
     }
 }
 
@@ -70,7 +73,7 @@ static cause cause_of_kernel(const search *s, const dt_ir_operation *operation,
         const cause *own = views[i].spec ? &s->causes[views[i].buffer] : NULL;
         if (own && (operation->work.reads >> i & 1) && (own->axes & whole) &&
             dt_facts(views[i].spec)->numel >= least) {
-            return (cause){own->gather, own->axes & whole, false};
+            return (cause){own->gather, own->axes & whole, own->reduced, false};
         }
     }
     return (cause){0};
@@ -89,6 +92,9 @@ static dt_status follow_kernel(search *s, const dt_ir_operation *operation, cons
     dt_work_cost *cost = &s->costs[operation->number];
     if (cost->bytes == 0) {
         DT_TRY(dt_estimate_work(operation, s->rates, views[0].spec->mesh->ranks[0], cost));
+    }
+    if (found.reduced && cost->flops == 0) {
+        return DT_OK;
     }
     s->flops[found.gather] += cost->flops;
     s->bytes[found.gather] += cost->bytes;

@@ -11,7 +11,7 @@
 dt_status dt_find_replication(const dt_ir *graph, const dt_rates *rates, double *flops,
                               double *bytes, double *seconds);
 
-/* The mesh axes of several ranks on which a move makes a sharded tensor whole. */
+/* The mesh axes of several ranks on which a move makes a sharded or Partial tensor whole. */
 unsigned dt_gathered_axes(const dt_spec *from, const dt_spec *to);
 
 #endif

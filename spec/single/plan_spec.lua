@@ -121,12 +121,15 @@ cut({4096, 256}, 1):sum(1):exp()
 dt.layer_norm(dt.ones({4096, 256}, {mesh = mesh}), cut({256}, 0)):exp()
 local layer = dt.fully_shard(dt.nn.Linear(1024, 1024), mesh, {axis = "dp", compute_dtype = "bfloat16"})
 layer(dt.ones({64, 1024}, {mesh = mesh, placements = {dp = S(0)}, requires_grad = true})):sum():backward()
+cut({4096, 8}, 1):matmul(cut({8, 256}, 0)):relu():matmul(w)
+cut({4096, 8}, 1):matmul(cut({8, 256}, 0)):relu():matmul(cut({256, 256}, 1))
 ]]))
     local replicated, found = plan("-n 4 " .. script).replicated, {}
     for i, each in ipairs(replicated) do
       found[i] = { each.line:match "%d+$", each.op, each.axis, each.ranks, each.count }
     end
-    assert.same({ { "7", "reshape", "tp", 2, 2 }, { "10", "sort", "tp", 2, 1 } }, found)
+    assert.same({ { "7", "reshape", "tp", 2, 2 }, { "10", "sort", "tp", 2, 1 }, { "17", "relu", "tp", 2, 1 } },
+      found)
     assert.equal(2 * 2 * 512 * 3 * 256 * 64, replicated[1].flops)
     assert.matches("Replicated work.*script.lua:7 +reshape +tp +2 +2 ", dtlua("plan -n 4 " .. script).stdout)
   end)

@@ -104,8 +104,8 @@ local function add_replicated(lines, list)
     local text = table.concat(cells, "|")
     rows[#rows + 1], shown[text] = not shown[text] and cells or nil, true
   end
-  lines[#lines + 1] = "\nReplicated work. These ops gather a sharded tensor, so every rank of the axis runs the same "
-    .. "kernels."
+  lines[#lines + 1] = "\nReplicated work. These ops gather or all-reduce a tensor, so every rank of the axis runs the "
+    .. "same kernels."
   add_table(lines, rows)
 end
 
