@@ -73,19 +73,31 @@ static void add_placement_code(dt_text *text, dt_placement placement) {
     dt_text_add(text, "}})");
 }
 
+/* Sizes make a long list that suits one number of ranks, so an operand that has them is named. */
+static void add_placements_code(dt_text *text, const dt_spec *goal) {
+    for (int i = 0; dt_axes_of_kind(goal, DT_SIZED_SHARD) && i < running->count; i++) {
+        const dt_spec *model = distributed_at(i);
+        if (model && memcmp(model->placements, goal->placements, sizeof goal->placements) == 0) {
+            dt_text_add(text, "(%s.placements)", name_at(i).chars);
+            return;
+        }
+    }
+    for (int axis = 0; axis < dt_spec_axes(goal); axis++) {
+        dt_text_add(text, "%s", axis ? ", " : " {");
+        add_placement_code(text, goal->placements[axis]);
+    }
+    dt_text_add(text, "}");
+}
+
 /* Adds the Lua code that moves an operand, unless that would move nothing. */
 static void advise(dt_text *advice, int position, const dt_spec *goal) {
     double seconds = 0;
     if (dt_cost_reshard(distributed_at(position), goal, &seconds) != DT_OK || seconds == 0) {
         return;
     }
-    dt_text_add(advice, "%s%s:redistribute {", advice->chars[0] ? " and " : "",
+    dt_text_add(advice, "%s%s:redistribute", advice->chars[0] ? " and " : "",
                 name_at(position).chars);
-    for (int axis = 0; axis < dt_spec_axes(goal); axis++) {
-        dt_text_add(advice, "%s", axis ? ", " : "");
-        add_placement_code(advice, goal->placements[axis]);
-    }
-    dt_text_add(advice, "}");
+    add_placements_code(advice, goal);
 }
 
 /* A primitive has decided where all its operands go. */

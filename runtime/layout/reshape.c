@@ -119,7 +119,7 @@ static dt_status shape_at(const dt_spec *spec, int position, int64_t *shape) {
 
 /* The first position that holds something, or else 0. */
 static dt_status first_holder(const dt_spec *spec, int *holder) {
-    int64_t shape[DT_MAX_DIMS];
+    int64_t shape[DT_MAX_DIMS] = {0};
     for (*holder = 0; *holder < spec->mesh->size; ++*holder) {
         DT_TRY(shape_at(spec, *holder, shape));
         if (dt_product((int)spec->ndim, shape) > 0) {

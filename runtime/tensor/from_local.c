@@ -45,7 +45,7 @@ static dt_status add_up(const dt_mesh *mesh, const dt_placement *placements, con
     DT_TRY(
         dt_spec_create(mesh, placements, 0, (dt_dtype)mine->dtype, mine->ndim, mine->shape, &spec));
     *draft = *spec;
-    int64_t *lengths = malloc((size_t)mesh->size * sizeof *lengths);
+    int64_t *lengths = calloc((size_t)mesh->size, sizeof *lengths);
     dt_status status = lengths ? DT_OK : dt_no_memory();
     for (int d = 0; status == DT_OK && d < draft->ndim; d++) {
         int64_t total = 0;

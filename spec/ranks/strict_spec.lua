@@ -61,8 +61,9 @@ describe("dt.strict", function()
       for i = 2, #case do given[i - 1] = case[i].tensor end
       local message = assert(select(2, pcall(dt.strict, case[1], unpack(given))):match "Pass it (.*)")
       for i, x in ipairs(given) do
-        local _, last = message:find(case[i + 1].name .. ":redistribute ", 1, true)
-        moved[i] = last and x:redistribute(load("local dt = ...; return " .. message:match("%b{}", last))(dt)) or x
+        local _, last = message:find(case[i + 1].name .. ":redistribute", 1, true)
+        local code = last and (message:match("^ (%b{})", last + 1) or message:match("^%b()", last + 1))
+        moved[i] = code and x:redistribute(load("local dt, x, y = ...; return " .. code)(dt, unpack(given))) or x
       end
       local result = dt.strict(case[1], unpack(moved)):full_tensor():to("float32")
       assert.near(0, (result - case[1](unpack(given)):full_tensor()):abs():max():item(), 0.05)
@@ -73,6 +74,12 @@ describe("dt.strict", function()
     local pair = dt.mesh({2}, {ranks = {0, 1}})
     local x = dt.ones({4}, {mesh = pair, placements = {P}})
     refused(function() x:exp() end)
+  end)
+
+  it("names the operand whose sizes another needs, and the function that cuts a tensor", function()
+    local u = draw({6 * size}, S(0))
+    refused(function() u:slice(0, 1):sub_(u:slice(0, 0, -1)) end, "Pass it y:redistribute(x.placements), or")
+    refused(function() u:chunk(2) end, "chunk: would communicate")
   end)
 
   it("refuses a write before it has changed anything", function()
