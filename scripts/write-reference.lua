@@ -15,7 +15,7 @@ local TOPICS = {
   { "elementwise", "Element-wise ops", "elementwise ops/overloads ops/comparisons dt.special" },
   { "reductions", "Reductions, sorting and counting", "reduction order ops/counting ops/quantiles" },
   { "shapes", "Views, shapes and copies", "shape construction ops/views ops/splits ops/lists" },
-  { "indexing", "Indexing", "lookup ops/lookups" },
+  { "indexing", "Indexing", "lookup ops/lookups ops/embedding_bag" },
   { "random", "Random numbers", "random ops/sampling tensor/random Generator" },
   { "products", "Products", "product ops/products ops/einsum" },
   { "linalg", "Linear algebra", "linalg ops/linalg dt.linalg" },

@@ -164,7 +164,7 @@ describe("linear algebra", function()
       ["linalg.solve: the operands must have one dtype"] = function() linalg.solve(a, a:to("float32")) end,
       ["linalg.solve_triangular: say which triangle"] = function() linalg.solve_triangular(a, a) end,
       ['linalg.svd: unknown option "full"'] = function() linalg.svd(a, {full = true}) end,
-      ['linalg.qr: mode must be one of "reduced", "complete", "r"'] = function() linalg.qr(a, "thin") end,
+      ['linalg.qr: mode must be "reduced", "complete" or "r"'] = function() linalg.qr(a, "thin") end,
       ["linalg.lu_solve: the matrix has a pivot that names no row"] = function()
         linalg.lu_solve(a, dt.tensor({0, 1, 2}, {dtype = "int32"}), a)
       end,

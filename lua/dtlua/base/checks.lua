@@ -116,6 +116,20 @@ end
 ---@param op string
 ---@param what string
 ---@param value any
+---@param choices string[] two or more
+---@return string
+function checks.choice(op, what, value, choices)
+  for _, choice in ipairs(choices) do
+    if rawequal(value, choice) then return value end
+  end
+  raise(op, '%s must be "%s" or "%s", not %s', what, table.concat(choices, '", "', 1, #choices - 1), choices[#choices],
+    checks.describe(value))
+  return value
+end
+
+---@param op string
+---@param what string
+---@param value any
 ---@return integer length
 function checks.list(op, what, value)
   if type(value) ~= "table" then

@@ -9,7 +9,7 @@ local errors = require "dtlua.base.errors"
 
 local per_dim = building.per_dim
 
-local PADDING_MODES = {zeros = true, reflect = true, replicate = true, circular = true}
+local PADDING_MODES = {"zeros", "reflect", "replicate", "circular"}
 
 ---@class dtlua.nn.ConvolutionOptions
 ---@field stride? integer|integer[]
@@ -90,11 +90,8 @@ local function convolution(dims)
     opts = building.check_options(name, opts,
       {"stride", "padding", "dilation", "groups", "bias", "padding_mode", "dtype", "device"})
     read_arguments(self, name, dims, in_channels, out_channels, kernel_size, opts)
-    self.padding, self.padding_mode = read_padding(self, name, opts.padding), opts.padding_mode or "zeros"
-    if not PADDING_MODES[self.padding_mode] then
-      errors.raise(name, 'padding_mode must be "zeros", "reflect", "replicate" or "circular", got %s',
-        checks.describe(self.padding_mode))
-    end
+    self.padding = read_padding(self, name, opts.padding)
+    self.padding_mode = checks.choice(name, "padding_mode", opts.padding_mode or "zeros", PADDING_MODES)
     add_parameters(self, out_channels, in_channels, opts)
   end
 

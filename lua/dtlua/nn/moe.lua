@@ -60,10 +60,7 @@ function MoE:init(width, hidden, opts)
   self.top_k = check_count("top_k", opts.top_k or math.min(2, self.experts), self.experts)
   self.normalize = checks.typed(OP, "normalize", opts.normalize, "boolean", self.top_k > 1)
   self.capacity, self.capacity_factor = check_capacity(opts)
-  self.balance = opts.balance or "batch"
-  if self.balance ~= "batch" and self.balance ~= "sequence" then
-    errors.raise(OP, 'balance must be "batch" or "sequence", got %s', checks.describe(opts.balance))
-  end
+  self.balance = checks.choice(OP, "balance", opts.balance or "batch", {"batch", "sequence"})
   self.router = layers.Linear(width, self.experts, {bias = false, dtype = opts.dtype, device = opts.device})
   add_matrices(self, "gate", hidden, width, opts)
   add_matrices(self, "up", hidden, width, opts)

@@ -8,6 +8,7 @@ local composite = require "dtlua.ops.composite"
 local errors = require "dtlua.base.errors"
 local factories = require "dtlua.tensor.factories"
 local handles = require "dtlua.base.handles"
+local target = require "dtlua.tensor.target"
 local shape_text = require("dtlua.base.checks").shape_text
 local flat = require("dtlua.ops").flat
 
@@ -155,7 +156,7 @@ end
 local function fill_gaps(view, ids, dims, others)
   local all, all_dims = {}, {}
   for i, dim in ipairs(joined(dims, others)) do
-    local own = ids[i] or factories.arange(0, view:size(dim), {mesh = view.mesh, device = view.device})
+    local own = ids[i] or factories.arange(0, view:size(dim), target.beside(view, "int64"))
     for _ = math.max(i, #dims), #dims + #others - 1 do own = own:unsqueeze(-1) end
     all[dim + 1], all_dims[dim + 1] = own, dim
   end
@@ -193,7 +194,7 @@ end
 -- A tensor of x's dtype beside x, with a dim for each of `shape`, to which it broadcasts. A size of -1 takes any.
 local function conform(value, x, shape)
   if not handles.is_tensor(value) or value.ndim == 0 and (value.mesh ~= x.mesh or value.device ~= x.device) then
-    local scalar = factories.zeros({}, {dtype = x.dtype, mesh = x.mesh, device = x.device})
+    local scalar = factories.zeros({}, target.beside(x))
     value = scalar:copy_(value)
   end
   local sizes, fits = {}, true

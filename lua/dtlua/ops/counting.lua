@@ -8,6 +8,7 @@ local factories = require "dtlua.tensor.factories"
 local handles = require "dtlua.base.handles"
 local named = require "dtlua.ops.named"
 local placements = require "dtlua.layout.placements"
+local target = require "dtlua.tensor.target"
 local flat = require("dtlua.ops").flat
 
 ---@class dt.CountingOps
@@ -19,7 +20,7 @@ local function detached(op, x)
 end
 
 local function zeros_like(x, count, dtype)
-  return factories.zeros({count}, {dtype = dtype, mesh = x.mesh, device = x.device})
+  return factories.zeros({count}, target.beside(x, dtype))
 end
 
 -- Which slices of dim 0 differ from the one before them.
@@ -80,7 +81,7 @@ end
 local function unique_slices(x, dim, given)
   local whole = laid_out(x, x, nil)
   local keys, count = whole:unsqueeze(0):transpose(0, dim + 1):flatten(1), x:size(dim)
-  local order = factories.arange(0, count, {mesh = x.mesh, device = x.device})
+  local order = factories.arange(0, count, target.beside(x, "int64"))
   for column = keys:size(1) - 1, 0, -1 do
     local previous = order
     order = handles.scope(function() return previous:take(keys:select(1, column):take(previous):argsort()) end)

@@ -8,8 +8,9 @@ local new_zeros = require("dtlua.ops.creation").ops.new_zeros
 local is_options = require("dtlua.ops.call").is_options
 local functions = require("dtlua.ops").functions
 
----@class dt.ListOps
 local shape_text = checks.shape_text
+
+---@class dt.ListOps
 local ops = {}
 
 -- `composite` puts the op's name in its place.
@@ -112,9 +113,7 @@ function ops.meshgrid(...)
   local given, count = { ... }, select("#", ...)
   local has_options = count > 1 and is_options(given[count])
   local indexing = checks.options(OP, has_options and given[count] or nil, { "indexing" }).indexing or "ij"
-  if indexing ~= "ij" and indexing ~= "xy" then
-    errors.raise(OP, 'indexing must be "ij" or "xy", not %s', checks.describe(indexing))
-  end
+  checks.choice(OP, "indexing", indexing, { "ij", "xy" })
   return grids_of(tensors_of(unpack(given, 1, count - (has_options and 1 or 0))), indexing == "xy")
 end
 

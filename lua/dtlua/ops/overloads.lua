@@ -6,6 +6,7 @@ local errors = require "dtlua.base.errors"
 local factories = require "dtlua.tensor.factories"
 local is_tensor = require("dtlua.base.handles").is_tensor
 local table_ops = require "dtlua.ops"
+local target = require "dtlua.tensor.target"
 
 local flat = table_ops.flat
 local functions = table_ops.functions --[[@as any]] -- the annotations of these ops are the ones below
@@ -108,7 +109,7 @@ end
 
 local function lengths(value, like)
   if type(value) ~= "table" or not is_tensor(like) then return value end
-  return errors.as_op("ctc_loss", factories.tensor, value, { dtype = "int64", mesh = like.mesh, device = like.device })
+  return errors.as_op("ctc_loss", factories.tensor, value, target.beside(like, "int64"))
 end
 
 ---The connectionist temporal classification loss: -log of the probability of all the alignments that spell each

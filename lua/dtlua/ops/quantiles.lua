@@ -7,6 +7,7 @@ local factories = require "dtlua.tensor.factories"
 local handles = require "dtlua.base.handles"
 local named = require "dtlua.ops.named"
 local table_ops = require "dtlua.ops"
+local target = require "dtlua.tensor.target"
 
 local flat = table_ops.flat
 
@@ -83,7 +84,7 @@ function ops.mode(x, ...)
 end
 
 local function checked_fractions(op, q, x)
-  local where = {dtype = x.dtype == "float64" and "float64" or "float32", mesh = x.mesh, device = x.device}
+  local where = target.beside(x, x.dtype == "float64" and "float64" or "float32")
   if not handles.is_tensor(q) then
     if not (checks.typed(op, "q", q, "number") >= 0 and q <= 1) then
       errors.raise(op, "q must be from 0 to 1, not %g", q)
@@ -118,11 +119,8 @@ end
 local function quantile(op, x, q, ...)
   local given = named(op, {"dim", "keepdim", "interpolation"}, ...)
   local rows, dim = along(op, x, given.dim)
-  local interpolate = INTERPOLATIONS[given.interpolation or "linear"]
-  if not interpolate then
-    errors.raise(op, 'interpolation must be "linear", "lower", "higher", "midpoint" or "nearest", not %s',
-      checks.describe(given.interpolation))
-  end
+  local interpolate = INTERPOLATIONS[checks.choice(op, "interpolation", given.interpolation or "linear",
+    {"linear", "lower", "higher", "midpoint", "nearest"})]
   if not x.dtype:find "float" then
     errors.raise(op, 'needs floating-point values, not %s; cast with to("float32")', x.dtype)
   end

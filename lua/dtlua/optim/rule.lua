@@ -7,6 +7,7 @@ local ffi = require "ffi"
 local handles = require "dtlua.base.handles"
 local meshes = require "dtlua.layout.mesh"
 local parameters = require "dtlua.optim.parameters"
+local target = require "dtlua.tensor.target"
 local tracing = require "dtlua.capture.tracing"
 local unordered = require "dtlua.base.unordered"
 local C = require("dtlua.base.native").C
@@ -38,7 +39,7 @@ end
 local function make_inputs(own, update, rates)
   local parameter, numbers, inputs = update.state.fitted, read_inputs(own, update, rates, 0), {}
   for _, name in ipairs(own.algorithm.as_tensors) do
-    inputs[name] = dt.full({}, numbers[name], {dtype = "float64", mesh = parameter.mesh, device = parameter.device})
+    inputs[name] = dt.full({}, numbers[name], target.beside(parameter, "float64"))
     if update.is_recorded then dt.keep(inputs[name]) end
   end
   return inputs

@@ -21,7 +21,7 @@ local C = require("dtlua.base.native").C
 
 ---@class dt.Ops: dt.TableOps, dtlua.ShapeOps, dt.OverloadedOps, dt.ComparisonOps, dt.WriteOps, dt.IndexingOps
 
----@class dt.IndexingOps: dt.LookupOps, dt.CountingOps, dt.QuantileOps, dt.SamplingOps
+---@class dt.IndexingOps: dt.LookupOps, dt.BagOps, dt.CountingOps, dt.QuantileOps, dt.SamplingOps
 
 ---@class dtlua.ShapeOps: dt.CastOps, dt.ViewOps, dt.SplitOps, dt.ListOps, dt.CreationOps, dtlua.ProductOps
 
@@ -77,6 +77,7 @@ for _, family in ipairs {
   require "dtlua.ops.einsum",
   require "dtlua.ops.interpolate",
   require "dtlua.ops.lookups",
+  require "dtlua.ops.embedding_bag",
   require "dtlua.ops.counting",
   require "dtlua.ops.quantiles",
   require "dtlua.ops.sampling",

@@ -59,4 +59,12 @@ function target.parse(op, options, allowed)
   return dtype, meshes.pointer(mesh), placements.to_c(op, mesh, options.placements), device
 end
 
+---The options for a tensor that can meet x: replicated on its mesh, or plain on its device.
+---@param x dt.Tensor
+---@param dtype? dt.Dtype by default x's
+---@return dt.FactoryOptions
+function target.beside(x, dtype)
+  return { dtype = dtype or x.dtype, mesh = x.mesh, device = x.device }
+end
+
 return target

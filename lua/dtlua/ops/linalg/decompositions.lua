@@ -1,8 +1,10 @@
 -- The Cholesky, QR, eigenvalue and singular value decompositions, and their derivatives.
 
+local checks = require "dtlua.base.checks"
 local custom_op = require "dtlua.autograd.custom_op"
 local factories = require "dtlua.tensor.factories"
 local matrices = require "dtlua.ops.linalg.matrices"
+local target = require "dtlua.tensor.target"
 local ops = require("dtlua.ops").functions
 
 local T, optional, product, substitute = matrices.transposed, matrices.optional, matrices.product, matrices.substitute
@@ -88,10 +90,10 @@ local qr = custom_op {
 ---@return dt.Tensor r
 function linalg.qr(a, options)
   local mode = optional({"mode", mode = "reduced"}, options)
-  matrices.check_choice("mode", mode, "reduced|complete|r")
+  checks.choice("linalg", "mode", mode, {"reduced", "complete", "r"})
   matrices.floats(a)
   local q, r = qr(a, mode == "complete" and "complete_qr" or "qr")
-  return mode == "r" and factories.zeros({0}, matrices.beside(a)) or q, r
+  return mode == "r" and factories.zeros({0}, target.beside(a)) or q, r
 end
 
 -- ---- Eigenvalues and singular values ----
@@ -127,7 +129,7 @@ local eigh = custom_op {
 
 local function reads_upper(a, options)
   local triangle = optional({"UPLO", UPLO = "L"}, options)
-  matrices.check_choice("UPLO", triangle, "L|U")
+  checks.choice("linalg", "UPLO", triangle, {"L", "U"})
   matrices.square(a)
   return triangle == "U"
 end

@@ -6,6 +6,7 @@ local decompositions = require "dtlua.ops.linalg.decompositions"
 local factories = require "dtlua.tensor.factories"
 local lu = require "dtlua.ops.linalg.lu"
 local matrices = require "dtlua.ops.linalg.matrices"
+local target = require "dtlua.tensor.target"
 local ops = require("dtlua.ops").functions
 
 local T, optional, product, refuse = matrices.transposed, matrices.optional, matrices.product, matrices.refuse
@@ -209,7 +210,7 @@ function linalg.vander(x, options)
   x = tensor(x).ndim == 0 and x:unsqueeze(0) or x
   local count = checks.integer("linalg", "N", optional({"N", N = x:size(-1)}, options))
   if count < 0 then refuse("N cannot be negative, got %d", count) end
-  return x:unsqueeze(-1):pow(factories.arange(0, count, matrices.beside(x, "int64")))
+  return x:unsqueeze(-1):pow(factories.arange(0, count, target.beside(x, "int64")))
 end
 
 return linalg

@@ -96,7 +96,7 @@ end
 ---@return dt.Tensor singular_values only with "gelsd" and "gelss"
 function linalg.lstsq(a, b, rcond, options)
   local rtol, driver = optional({"rcond", "driver", driver = "gelsy"}, rcond, options)
-  matrices.check_choice("driver", driver, "gelsy|gels|gelsd|gelss")
+  checks.choice("linalg", "driver", driver, {"gelsy", "gels", "gelsd", "gelss"})
   local m, n = matrices.floats(a)
   local is_vector = matrices.is_vector(a, b)
   b = is_vector and b:unsqueeze(-1) or b

@@ -3,6 +3,7 @@
 local custom_op = require "dtlua.autograd.custom_op"
 local factories = require "dtlua.tensor.factories"
 local matrices = require "dtlua.ops.linalg.matrices"
+local target = require "dtlua.tensor.target"
 local ops = require("dtlua.ops").functions
 
 local T, optional, per_matrix = matrices.transposed, matrices.optional, matrices.per_matrix
@@ -257,7 +258,7 @@ end
 -- Gives the factors, their diagonal, and the determinant of P.
 local function decompose_with_sign(a)
   local lu, pivots = decompose(a)
-  local swaps = pivots:ne(factories.arange(1, a:size(-1) + 1, matrices.beside(a, "int32"))):sum(-1)
+  local swaps = pivots:ne(factories.arange(1, a:size(-1) + 1, target.beside(a, "int32"))):sum(-1)
   return lu, pivots, matrices.diagonal(lu), (1 - 2 * (swaps % 2)):to(a.dtype)
 end
 

@@ -4,6 +4,8 @@ local checks = require "dtlua.base.checks"
 local errors = require "dtlua.base.errors"
 local factories = require "dtlua.tensor.factories"
 local handles = require "dtlua.base.handles"
+local named = require "dtlua.ops.named"
+local target = require "dtlua.tensor.target"
 local flat = require("dtlua.ops").flat
 
 local matrices = {}
@@ -80,30 +82,12 @@ end
 ---@param names table their names in order, and by name the defaults, whose types the values must have
 ---@return any ...
 function matrices.optional(names, ...)
-  local values, count, options = {...}, select("#", ...), nil
-  for i = 1, count do
-    if options and type(values[i]) ~= "nil" then
-      refuse("unexpected argument %s after the options", checks.describe(values[i]))
-    elseif checks.is_plain_table(values[i]) and #values[i] == 0 or i > #names and type(values[i]) ~= "nil" then
-      options, values[i] = checks.options(OP, values[i], names), nil
-    end
-  end
+  local given, values = named(OP, names, ...), {}
   for i, name in ipairs(names) do
-    if options and type(options[name]) ~= "nil" then
-      if type(values[i]) ~= "nil" then refuse("%s is given twice", name) end
-      values[i] = options[name]
-    end
+    values[i] = given[name]
     if names[name] ~= nil then values[i] = checks.typed(OP, name, values[i], type(names[name]), names[name]) end
   end
   return unpack(values, 1, #names)
-end
-
----@param name string
----@param choices string as in "L|U"
-function matrices.check_choice(name, value, choices)
-  if type(value) ~= "string" or value:find "|" or not ("|" .. choices .. "|"):find("|" .. value .. "|", 1, true) then
-    refuse('%s must be one of "%s", not %s', name, choices:gsub("|", '", "'), checks.describe(value))
-  end
 end
 
 -- ---- Steps ----
@@ -114,18 +98,10 @@ function matrices.transposed(x)
   return x:transpose(-2, -1)
 end
 
----The options for a tensor that can meet x: replicated on its mesh, or plain on its device.
----@param x dt.Tensor
----@param dtype? dt.Dtype by default x's
----@return dt.FactoryOptions
-function matrices.beside(x, dtype)
-  return {dtype = dtype or x.dtype, mesh = x.mesh, device = x.device}
-end
-
 ---@param x dt.Tensor what it is to meet
 ---@return dt.Tensor
 function matrices.identity(x, rows, columns)
-  return factories.ones({rows, columns or rows}, matrices.beside(x)):tril():triu()
+  return factories.ones({rows, columns or rows}, target.beside(x)):tril():triu()
 end
 
 ---The diagonals of square matrices.
