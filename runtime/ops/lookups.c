@@ -5,6 +5,7 @@
 #include "base/context.h"
 #include "dispatch/derivative.h"
 #include "ops/ids.h"
+#include "ops/value_checks.h"
 #include "tensor/border.h"
 
 enum {

@@ -4,6 +4,7 @@
 
 #include "dispatch/derivative.h"
 #include "ops/ids.h"
+#include "ops/value_checks.h"
 
 /* Uniform values in [0, 1) or standard normal ones, which lie as `like` does. */
 static dt_operand draw(dt_chain *c, const dt_call *call, const dt_spec *like,

@@ -1,6 +1,7 @@
 /* Finding values in a sorted sequence. Where that is sharded, each rank counts its own elements
  * below a value, and the place is a Partial sum of those counts. */
 #include "ops/ids.h"
+#include "ops/value_checks.h"
 
 enum {
     SEQUENCE,

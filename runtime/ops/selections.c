@@ -8,6 +8,7 @@
 #include "layout/cuts.h"
 #include "ops/ids.h"
 #include "ops/local_lookups.h"
+#include "ops/value_checks.h"
 #include "tensor/border.h"
 #include "tensor/identity.h"
 #include "tensor/transfer.h"
