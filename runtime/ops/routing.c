@@ -62,7 +62,7 @@ static dt_status allocate_counts(counting *s) {
         most = dt_max(most, s->lines[i] + 1);
     }
     s->table = most * s->experts - BAD_FLAG;
-    s->counts = calloc((size_t)(s->positions + 1), (size_t)s->table * sizeof *s->counts);
+    s->counts = calloc((size_t)s->positions + 1, (size_t)s->table * sizeof *s->counts);
     s->chosen = calloc((size_t)s->pairs + 1, sizeof *s->chosen);
     return s->counts && s->chosen ? DT_OK : dt_no_memory();
 }
@@ -137,12 +137,12 @@ static dt_status exchange_counts(const counting *s) {
 /* The layout in which each row lies with its token. */
 static dt_status lay_with_tokens(const counting *s, dt_spec *rows, int64_t *ends) {
     dt_runs runs = {0};
-    dt_status status = DT_LIST_RESERVE(&runs, s->experts * s->runs.count);
+    dt_status status = DT_OK;
     int64_t total = 0;
     for (int64_t expert = 0; status == DT_OK && expert < s->experts; expert++) {
-        for (int64_t run = 0; run < s->runs.count; run++) {
+        for (int64_t run = 0; status == DT_OK && run < s->runs.count; run++) {
             int64_t count = *count_of(s, run, expert);
-            runs.items[runs.count++] = (dt_run){total, count, s->runs.items[run].position};
+            status = DT_LIST_ADD(&runs, ((dt_run){total, count, s->runs.items[run].position}));
             total += count;
         }
         ends[expert] = total;
