@@ -144,6 +144,29 @@ local function check_captured(sample)
   return ok and problem and ("%s, captured: %s"):format(sample.name, problem) or nil
 end
 
+-- Runs a sample as a pipeline's stage, one row at a time. The batch is the first input, and then all those with as many
+-- rows. The pipeline may refuse an op that it cannot follow, but it may not change the result.
+local function check_pipelined(sample)
+  local rows = sample.inputs[1] and sample.inputs[1].shape[1] or 0
+  if rows < 2 or rows > 8 or sample.random or sample.unset or type(sample.results[1]) ~= "table" then return nil end
+  for _, takes_all in ipairs {false, sample.inputs[2] and true} do
+    local tensors, batch, positions = {}, {}, {}
+    for i, input in ipairs(sample.inputs) do
+      tensors[i] = layouts.place(input, dt.mesh(), {{placement = dt.Replicate()}}, "")
+      if input.shape[1] == rows and (i == 1 or takes_all) then
+        batch[#batch + 1], positions[#positions + 1] = tensors[i], i
+      end
+    end
+    local pipeline = dt.pipeline({function(...)
+      for i, position in ipairs(positions) do tensors[position] = select(i, ...) end
+      return unpack(spelling.call(sample, tensors))
+    end}, {microbatches = rows})
+    local staged = variant(sample, {leaves = {}, call = function() return {pipeline:forward(unpack(batch))} end})
+    local ok, problem = pcall(check_values, staged, {})
+    if ok and problem then return ("%s, in a pipeline: %s"):format(sample.name, problem) end
+  end
+end
+
 ---- Bytes ----
 
 -- The most that any rank receives during a call, and that call's result.
@@ -210,7 +233,11 @@ function compare.judge(entry_name, sample, count)
   sample.leaves = sample.unset and {} or sample.leaves
   local verdict, reason = judge_values(sample, count)
   if verdict ~= "right" then return verdict, reason end
-  reason = check_in_place(sample, math.ceil(count / 4)) or dt.world_size() == 1 and dt.scope(check_captured, sample)
+  reason = check_in_place(sample, math.ceil(count / 4))
+  if dt.world_size() == 1 then
+    reason = reason or dt.scope(check_captured, sample)
+      or not exceptions.reads_sizes[entry_name] and dt.scope(check_pipelined, sample)
+  end
   if reason then return "wrong", reason end
   reason = not exceptions.moves[entry_name] and check_bytes(sample)
   return reason and "gathers" or "right", reason or nil

@@ -30,6 +30,12 @@ return {
     ["nn.functional.scaled_dot_product_attention"] = "a softmax follows the sum over a head's dim",
   },
 
+  -- These choose their ops by the size of dim 0, which in a pipeline's stage is that of a micro-batch.
+  reads_sizes = {
+    chunk = "one row is one chunk", sum_to_size = "one row needs no sum",
+    ["linalg.vander"] = "it has as many columns as rows",
+  },
+
   -- Several answers are right, so only the types of the results are compared. Another spec checks the values.
   not_unique = {
     kthvalue = "PyTorch gives the index of any of the ties",

@@ -114,7 +114,7 @@ end
 -- Cut `position` of `count`, where each cut but the last few has ceil(#list / count) items.
 local function cut(list, count, position)
   local size = math.ceil(#list / count)
-  return {unpack(list, position * size + 1, math.min((position + 1) * size, #list))}
+  return table.move(list, position * size + 1, math.min((position + 1) * size, #list), 1, {})
 end
 
 -- Per dim, the indices that this rank holds.

@@ -334,8 +334,9 @@ function RULES.expand(op, _, d)
   return (size == -1 or size == op.shapes[1][d + 1]) and position or nil
 end
 
+-- Any other end past a micro-batch may still lie within the whole batch.
 local function takes_all(size, lo, hi, step)
-  return lo == 0 and hi >= size and step == 1
+  return lo == 0 and (hi == size or hi >= 2 ^ 53) and step == 1
 end
 
 function RULES.slice(op, _, d)
