@@ -166,6 +166,8 @@ def array(x, digits, noise=0):
             raise OverflowError("a Lua number cannot hold it")
         return str(int(value))
 
+    if x.ndim > 7:
+        raise OverflowError("the replay adds a dim to space the elements, and a tensor has at most 8")
     values = " ".join(map(number, x.detach().resolve_conj().flatten().tolist()))
     return Text(f'Array("{DTYPES[x.dtype]}",{lua(list(x.shape))},"{values}"{f",{noise:.2g}" if noise else ""})')
 

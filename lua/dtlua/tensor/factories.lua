@@ -169,13 +169,17 @@ function factories.arange(start, stop, step, options)
   end
   local whole = checks.is_whole(start) and checks.is_whole(stop) and checks.is_whole(step)
   local goal = aim(op, { math.ceil((stop - start) / step) }, options, COMMON, whole and C.DT_INT64 or C.DT_FLOAT32)
-  if goal.dtype <= C.DT_INT64 and checks.is_whole(step) then start = math.modf(start) end -- so that steps stay equal
+  if goal.dtype <= C.DT_INT64 and step % 1 ~= 0 then
+    raise(op, "integers need a whole step, not %s; make floats, and cast them with to()", step)
+  end
+  start = goal.dtype <= C.DT_INT64 and math.modf(start) or start
   return patterned(op, C.DT_MAKE_ARANGE, start, step, goal)
 end
 
 local function spaced(op, kind, a, b, steps, options, allowed)
   a, b = bound(op, "the start", a), bound(op, "the end", b)
   local goal = aim(op, { checks.integer(op, "steps", steps) }, options, allowed, C.DT_FLOAT32)
+  if goal.dtype <= C.DT_INT64 then a, b = math.modf(a), math.modf(b) end -- as in PyTorch
   return patterned(op, kind, a, b, goal, options)
 end
 
