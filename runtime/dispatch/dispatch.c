@@ -220,7 +220,7 @@ static dt_status compose_in_place(const dt_call *call) {
     dt_operand value = dt_chain_run(&c, call->op->name,
                                     (dt_call){.count = call->count, .arguments = operands}, NULL);
     free(operands);
-    if (c.status == DT_OK) {
+    if (value.tensor) {
         c.status = dt_check_target(target.tensor->spec, value.tensor->spec);
     }
     if (c.status == DT_OK) {

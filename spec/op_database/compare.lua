@@ -97,6 +97,15 @@ local function without_place(message)
   return (tostring(message):gsub("^%S+%.lua:%d+: ", ""))
 end
 
+-- Terms would lose the sign of a zero, or turn a complex infinity into NaN.
+local function splits_into_terms(input)
+  for _, value in ipairs(input.values) do
+    if type(value) == "cdata" and (value.re + value.im) * 0 ~= 0 then return false end
+    if type(value) == "number" and 1 / value == -math.huge then return false end
+  end
+  return true
+end
+
 -- Gives "right", "refused" or "wrong", and the reason. It tries plain tensors, and then about `count` layouts.
 -- A layout never changes the answer, so it is wrong to refuse one.
 local function judge_values(sample, count)
@@ -104,6 +113,9 @@ local function judge_values(sample, count)
   if problem then return ok and "wrong" or "refused", sample.name .. ": " .. without_place(problem) end
   local failures = {}
   op_sweep.run(sample, #sample.inputs > 0 and count or 0, failures, function(trial)
+    for i, layout in ipairs(trial.layouts) do
+      if layouts.has_terms(layout) and not splits_into_terms(sample.inputs[i]) then return nil end
+    end
     local _, failure = pcall(check_values, sample, (op_sweep.place_inputs(trial)))
     return failure and without_place(failure)
   end)

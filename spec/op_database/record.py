@@ -137,6 +137,8 @@ def roles(call, results):
     found = []
     if not call.inputs or not results or any(x.numel() == 0 or x.is_complex() for x in call.inputs + results):
         return found
+    if any(x.numel() > 1 and x.unique().numel() == 1 for x in call.inputs + results):
+        return found  # equal values would give a dim a role by chance
     for dim, size in enumerate(call.inputs[0].shape):
         choices = [[d for d in range(x.ndim) if x.size(d) == size] + [None] for x in call.inputs[1:]]
         for others in itertools.islice(itertools.product(*choices), 32 if 1 < size <= 32 else 0):

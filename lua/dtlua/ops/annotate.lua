@@ -1,8 +1,10 @@
 -- Writes the LuaLS annotations of the ops from their rows. Editors, `help` and the reference read them.
 
-local list = require("dtlua.ops.generate").list
+local generate = require "dtlua.ops.generate"
 local overloads = require "dtlua.ops.overloads"
 local rows = require "dtlua.ops.table"
+
+local list = generate.list
 
 local annotate = {}
 
@@ -66,6 +68,9 @@ local function add_function(lines, row, name, text)
   for i, result in ipairs(row.results) do
     local condition = i == #row.results and row.request and " only with " .. row.request or ""
     add(lines, "---@return dt.Tensor%s%s", result == "" and "" or " " .. result, condition)
+  end
+  if generate.spreads_last_list(row) and #names == 2 then
+    add(lines, "---@overload fun(%s: dt.Tensor, ...: integer): dt.Tensor", names[1])
   end
   local form = name:find(".", 1, true) and "function %s" or is_variable(name) and "function ops.%s"
     or 'ops["%s"] = function'

@@ -196,7 +196,7 @@ end
 ---@return dt.Tensor result
 ---@return dt.Tensor? weights [batch, queries, keys]
 function ops.multi_head_attention_forward(query, key, value, width, heads, in_weight, in_bias, bias_k, bias_v,
-  add_zero_attn, dropout_p, out_weight, out_bias, options, ...) ---@diagnostic disable-line: incomplete-signature-doc
+  add_zero_attn, dropout_p, out_weight, out_bias, options, ...)
   checks.no_more(OP, ...)
   options = checks.options(OP, options, MULTI_HEAD_OPTIONS)
   check_inputs(query, key, value, width, heads)

@@ -100,6 +100,14 @@ local function write_options(lines, row)
   add(lines, "  options = check_options(op, options, allowed, %s)", usage)
 end
 
+---Whether the entries of a row's last list may be arguments, as in x:reshape(2, 3).
+---@param row dtlua.ops.Row
+---@return boolean
+function generate.spreads_last_list(row)
+  local last = table.remove(list(row, "positional", itself))
+  return last.type == "integers" and not last.optional and #list(row, "keyword", itself) == 0
+end
+
 local function value_of(parameter)
   if not parameter.keyword then return parameter.hidden and "nil" or variable(parameter) end
   local option = ("options[%q]"):format(parameter.name)
@@ -120,7 +128,7 @@ local no_more, type, select = checks.no_more, type, select]] }
   add(lines, "local op, allowed = %q, {%s}", name, joined(keywords))
   add(lines, "return function(%s, %s...)", joined(list(row, "positional", variable)), keywords[1] and "options, " or "")
   local last, surplus = table.remove(list(row, "positional", itself)), 'select("#", ...) > 0 then no_more(op, ...) end'
-  if not keywords[1] and last.type == "integers" and not last.optional then -- as in x:reshape(2, 3)
+  if generate.spreads_last_list(row) then
     add(lines, (('  if type(X) == "number" then X = {X, ...} elseif %s'):gsub("X", variable(last))), surplus)
   else
     add(lines, "  if %s", surplus)
