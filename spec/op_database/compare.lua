@@ -222,11 +222,13 @@ function CHECKS.kept(sample, dims)
   return bytes > 0 and ("moves %d bytes in backward, though the result keeps that dim"):format(bytes) or nil
 end
 
--- What a reduction moves depends on the size of its result, and not on how many elements it reduces.
+-- What a reduction moves depends on the size of its result, and not on how many elements it reduces. A search, as for
+-- a median, takes one more round for twice as many, but only a gather moves twice the bytes.
 function CHECKS.reduced(sample, dims)
   local short = bytes_of(spelling.call, sample, sharded_inputs(sample, dims, 120))
   local long = bytes_of(spelling.call, sample, sharded_inputs(sample, dims, 240))
-  return long > short and ("moves %d bytes, and %d once that reduced dim is twice as long"):format(short, long) or nil
+  if long <= 1.5 * short then return nil end
+  return ("moves %d bytes, and %d once that reduced dim is twice as long"):format(short, long)
 end
 
 -- Says what a sample that is right moves without need, or gives nil.

@@ -16,6 +16,9 @@ return {
 
   -- These move data along a dim that they keep or reduce.
   moves = {
+    ["nn.functional.conv3d"] = "a kernel that is as large as the image is still needed whole",
+    ["nn.functional.one_hot"] = "without a number of classes, it needs the largest id",
+    nonzero_static = "it finds all the ids before it keeps the first",
     ["nn.functional.instance_norm"] = "running statistics are means over the batch",
     masked_scatter = "an element's place in the source depends on the counts of the ranks before it",
     index_put = "a mask that is sharded gives sharded ids, and every rank that may hold their slices needs those",

@@ -137,11 +137,13 @@ def roles(call, results):
     found = []
     if not call.inputs or not results or any(x.numel() == 0 or x.is_complex() for x in call.inputs + results):
         return found
+    if call.name == "ldl_solve":
+        return found  # PyTorch crashes on pivots that do not suit their matrix
     if any(x.numel() > 1 and x.unique().numel() == 1 for x in call.inputs + results):
         return found  # equal values would give a dim a role by chance
     for dim, size in enumerate(call.inputs[0].shape):
-        choices = [[d for d in range(x.ndim) if x.size(d) == size] + [None] for x in call.inputs[1:]]
-        for others in itertools.islice(itertools.product(*choices), 32 if 1 < size <= 32 else 0):
+        choices = [[None] + [d for d in range(x.ndim) if x.size(d) == size] for x in call.inputs[1:]]
+        for others in itertools.islice(itertools.product(*choices), 64 if 1 < size <= 32 else 0):
             try:
                 role = role_of(call, results, (dim, *others))
             except (RuntimeError, IndexError, ValueError, AssertionError):
