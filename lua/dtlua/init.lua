@@ -4,8 +4,20 @@ if not rawget(_G, "jit") then
   error("dtlua needs LuaJIT, but this is " .. _VERSION .. "; run the script with dtlua or luajit", 0)
 end
 
+-- Nearly all that loading allocates stays in use, so the collector rests until the end.
+local was_collecting = collectgarbage "isrunning"
+local function resume_collector()
+  if was_collecting then collectgarbage "restart" end
+end
+collectgarbage "stop"
+
+local started, core = pcall(require, "dtlua.core")
+if not started then
+  resume_collector()
+  error(core, 0)
+end
+
 local arity = require "dtlua.base.arity"
-local core = require "dtlua.core"
 local dtypes = require "dtlua.base.dtypes"
 local errors = require "dtlua.base.errors"
 local unordered = require "dtlua.base.unordered"
@@ -54,4 +66,5 @@ setmetatable(dt, {
   end,
 })
 
+resume_collector()
 return dt
