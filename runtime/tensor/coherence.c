@@ -235,12 +235,12 @@ static bool repeats_elements(const dt_tensor *tensor) {
 
 dt_status dt_tensor_begin_write(const dt_tensor *tensor) {
     for (const dt_tensor *level = tensor;; level = level->storage->mirror->base) {
+        DT_TRY(dt_storage_check_writable(level->storage));
         if (repeats_elements(level)) {
             return dt_invalid("cannot write to an expanded tensor, overlapping windows or a "
                               "reshape of either, whose "
                               "elements share memory; clone() it first");
         }
-        DT_TRY(dt_storage_check_writable(level->storage));
         DT_TRY(dt_transfers_finish(level->storage, true));
         if (!level->storage->mirror) {
             DT_TRY(dt_context.observers.access ? dt_context.observers.access(tensor, true) : DT_OK);
