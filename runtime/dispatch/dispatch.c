@@ -204,6 +204,7 @@ dt_status dt_execute_in_place(const dt_call *call) {
  * formula gets a copy. */
 static dt_status compose_in_place(const dt_call *call) {
     dt_operand target = call->arguments[0];
+    const dt_spec *goal = target.tensor->spec;
     dt_operand *operands = malloc((size_t)call->count * sizeof *operands);
     dt_chain c = {.status = operands ? DT_OK : dt_no_memory()};
     bool recorded = false;
@@ -221,7 +222,7 @@ static dt_status compose_in_place(const dt_call *call) {
                                     (dt_call){.count = call->count, .arguments = operands}, NULL);
     free(operands);
     if (value.tensor) {
-        c.status = dt_check_target(target.tensor->spec, value.tensor->spec);
+        c.status = dt_check_target(goal, value.tensor->spec);
     }
     if (c.status == DT_OK) {
         c.status = dt_dispatch_in_place(

@@ -54,7 +54,7 @@ describe("the REPL", function()
       {"help(dt.local_map)", {"dt.local_map(fn, options)\nWraps a function", "reshard_inputs: boolean"}},
       {"help 'Linear'", {"dt.nn.Linear(in_features, out_features [, opts])"}},
       {":help dt.mesh().sub", {"mesh:sub(...)"}},
-      {":help softmax", {"dt.softmax(x, dim)"}},
+      {":help softmax", {"dt.softmax(x, dim [, options])"}},
       {"help 'matmull'", {'did you mean "matmul"'}},
       {":help", {":sharding x"}},
       {":peice x", {'did you mean "piece"'}},
