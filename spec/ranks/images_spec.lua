@@ -170,6 +170,28 @@ describe("a convolution", function()
     end
   end)
 
+  it("that is depthwise has in float32 the values and gradients of float64", function()
+    for _, case in ipairs {
+      {{2, 3, 9, 11}, {3, 1, 3, 3}, {padding = 1}},
+      {{2, 3, 9, 23}, {6, 1, 2, 5}, {stride = {3, 2}, padding = {4, 1}}},
+      {{1, 2, 2, 3}, {2, 1, 3, 3}, {padding = 4, dilation = {4, 3}}}, -- some taps meet only padding
+      {{3, 2, 301}, {4, 1, 4}, {padding = 3}},
+    } do
+      local found = {}
+      for i, dtype in ipairs {"float64", "float32"} do
+        local function leaf(shape) return waves(shape, {dtype = dtype}):requires_grad_() end
+        local x, weight, bias = leaf(case[1]), leaf(case[2]), leaf {case[2][1]}
+        case[3].groups = x:size(1)
+        local y = (x.ndim == 3 and dt.conv1d or dt.conv2d)(x, weight, bias, case[3])
+        backward(y)
+        found[i] = {y, x.grad, weight.grad}
+      end
+      for i, what in ipairs {"the result", "the input's gradient", "the weight's"} do
+        assert_close(found[1][i], found[2][i], 1e-4, what)
+      end
+    end
+  end)
+
   it("unfolds a part of a large image at a time", function()
     local x = dt.ones({2, 1, 2 ^ 15}, {dtype = "float64", requires_grad = true})
     local weight = dt.ones({1, 1, 257}, {dtype = "float64", requires_grad = true})

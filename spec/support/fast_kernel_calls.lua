@@ -31,6 +31,9 @@ local CALLS = {
   convolve = function(x, y)
     return dt.conv2d(x, y[{0, {0, 4}, {0, 2}}]:reshape(4, 2, 2, 3), y[{0, {0, 4}, 5, 5}], {padding = 1, groups = 2})
   end,
+  depthwise = function(x, y)
+    return dt.conv2d(x, y[{0, {0, 4}, {0, 3}, {0, 3}}]:unsqueeze(1), {stride = {2, 1}, padding = 1, groups = 4})
+  end,
   rescale = function(x, y) return dt.batch_norm(x, nil, nil, y[{0, {0, 4}, 0, 0}], y[{0, {0, 4}, 0, 1}], true) end,
   scatter = function(x, y)
     local ids = (y:detach():gt(0) * 3 + x:detach():gt(0.5)):to("int32")
