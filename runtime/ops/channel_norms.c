@@ -38,29 +38,52 @@ static dt_status standardize(const dt_call *call, dt_tensor **result) {
     return dt_chain_end(&c, y, result);
 }
 
+/* Sums those of `dims` along which the weight and the bias are constant. Every gradient needs these
+ * sums, so the rest of each one works on small tensors. */
+static dt_operand channel_sums(dt_backward *b, dt_operand x, unsigned dims) {
+    const dt_spec *vector = b->specs[WEIGHT] ? b->specs[WEIGHT] : b->specs[BIAS];
+    for (int d = 0; vector && d < vector->ndim; d++) {
+        dims &= ~((unsigned)(vector->shape[d] != 1) << (d + 1));
+    }
+    int64_t room[DT_MAX_DIMS];
+    return dims ? DT_DO(b->chain, "sum", x, dt_dims_list(dims, room), dt_whole(true)) : x;
+}
+
+/* The mean over `dims` of terms whose channel sums are given, each times its weight. */
+static dt_operand weighted_mean(dt_backward *b, dt_operand sums, unsigned dims) {
+    dt_chain *c = b->chain;
+    sums = dt_chain_reduce(c, "sum", weighted(c, sums, b->call->arguments[WEIGHT]), dims);
+    return DT_DO(c, "div", sums, dt_whole(dt_count_along(b->specs[X], dims)));
+}
+
 /* The mean and the factor are those of x over `dims`, or constants if there are no dims. The
- * gradients of the weight and the bias are left with x's shape, to be summed. */
+ * gradients of the weight and the bias are left to be summed further. */
 static void derivative(dt_backward *b) {
     dt_chain *c = b->chain;
     const dt_operand *in = b->call->arguments;
     unsigned dims = (unsigned)in[DIMS].scalar.integer;
+    bool through_moments = b->wanted[X] && dims;
     dt_operand grad = dt_chain_widen(c, b->grad);
+    dt_operand zero = dt_number(0);
     dt_operand y = {0};
-    if (b->wanted[WEIGHT] || (b->wanted[X] && dims)) {
-        y = DT_DO(c, "rescale", dt_chain_widen(c, in[X]), in[MEAN], in[FACTOR], dt_number(0));
+    dt_operand along_y = {0};
+    if (b->wanted[WEIGHT] || through_moments) {
+        y = DT_DO(c, "rescale", dt_chain_widen(c, in[X]), in[MEAN], in[FACTOR], zero);
+        dt_operand products = DT_DO(c, "mul", grad, y);
+        along_y = channel_sums(b, products, dims);
+        dt_chain_drop(c, along_y.tensor == products.tensor ? dt_none() : products);
     }
-    b->grads[BIAS] = b->wanted[BIAS] ? grad : dt_of(NULL);
-    b->grads[WEIGHT] = b->wanted[WEIGHT] ? DT_DO(c, "mul", grad, y) : dt_of(NULL);
-    if (!b->wanted[X]) {
-        return;
+    dt_operand sums = b->wanted[BIAS] || through_moments ? channel_sums(b, grad, dims) : dt_none();
+    b->grads[BIAS] = b->wanted[BIAS] ? sums : dt_of(NULL);
+    b->grads[WEIGHT] = b->wanted[WEIGHT] ? along_y : dt_of(NULL);
+    if (b->wanted[X]) {
+        b->grads[X] = DT_DO(c, "mul", grad, weighted(c, in[FACTOR], in[WEIGHT]));
     }
-    grad = weighted(c, grad, in[WEIGHT]);
-    if (dims) {
-        dt_operand along_y = dt_chain_reduce(c, "mean", DT_DO(c, "mul", grad, y), dims);
-        dt_operand mean = dt_chain_reduce(c, "mean", grad, dims);
-        grad = DT_DO(c, "sub", grad, DT_DO(c, "rescale", y, dt_number(0), along_y, mean));
+    if (through_moments) {
+        dt_operand shift = DT_DO(c, "mul", weighted_mean(b, sums, dims), in[FACTOR]);
+        dt_operand slope = DT_DO(c, "mul", weighted_mean(b, along_y, dims), in[FACTOR]);
+        b->grads[X] = DT_DO(c, "sub", b->grads[X], DT_DO(c, "rescale", y, zero, slope, shift));
     }
-    b->grads[X] = DT_DO(c, "mul", grad, in[FACTOR]);
 }
 
 typedef struct moments {
