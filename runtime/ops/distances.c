@@ -130,7 +130,8 @@ static dt_status renorm(const dt_call *call, dt_tensor **result) {
 
 static dt_op rows[] = {
     {.name = "cdist",
-     .doc = "The distance from each row of a, [..., m, d], to each row of b, [..., n, d].",
+     .doc = "The distance from each row of a, [..., m, d], to each row of b, [..., n, d]. "
+            "Unless p is 2, it holds all m * n * d differences at once.",
      .parameters = DT_PARAMETERS(
          A_AND_B, DT_SETTING("p", 2),
          DT_CHOICE("compute_mode", .keyword = true,

@@ -29,7 +29,7 @@ static dt_status triu(const dt_call *call, dt_tensor **result) {
     {                                                                                          \
         .name = #op, .doc = (text),                                                            \
         .parameters = DT_PARAMETERS(DT_TENSOR("x"), DT_INTEGER("diagonal", .optional = true)), \
-        .compose = op                                                                          \
+        .compose = op, .in_place = true                                                        \
     }
 
 static dt_op rows[] = {TRIANGLE(tril, "Zeros above a diagonal of the last two dims."),

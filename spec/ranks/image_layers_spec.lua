@@ -20,6 +20,7 @@ describe("a layer for images", function()
     for _, case in ipairs {
       {nn.Conv2d(8, 200, {5, 3}, {groups = 2}), {200, 4, 5, 3}, 60},
       {nn.ConvTranspose1d(30, 200, 2), {30, 200, 2}, 400},
+      {nn.Conv1d(6, 200, {kernel_size = 5, stride = 2}), {200, 6, 5}, 30},
     } do
       assert.same({case[2], {200}}, {case[1].weight.shape, case[1].bias.shape})
       for _, parameter in ipairs(case[1]:parameters()) do
@@ -38,6 +39,7 @@ describe("a layer for images", function()
       {circular, {3, 5, 8, 6}}, {nn.MaxPool1d(3, {ceil_mode = true}), {3, 5}}, {nn.LPPool1d(1, 2), {3, 8}},
       {nn.AvgPool1d(2, {padding = 1, count_include_pad = false}), {1, 2.5, 5}}, {nn.AdaptiveAvgPool1d(2), {1.5, 4}},
       {nn.MaxPool1d(3, 2, 1), {2, 5}}, {nn.Identity(), {1, 2, 3, 5}},
+      {nn.Sequential {nn.PixelShuffle(1), nn.PixelUnshuffle {downscale_factor = 1}}, {1, 2, 3, 5}},
       {nn.AdaptiveMaxPool1d(1), {5}}, {nn.ConstantPad1d({1, -2}, 9), {9, 1, 2}}, {nn.ZeroPad1d(-1), {2, 3}},
       {nn.ReflectionPad1d {1, -3}, {2, 1}}, {nn.Upsample {scale_factor = 0.5, mode = "linear"}, {1.5, 4}},
       {nn.LocalResponseNorm(1, {alpha = 1, beta = 0.5, k = 0}), {1, 1, 1, 1}},

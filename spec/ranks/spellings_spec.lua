@@ -28,6 +28,36 @@ local function bytes_of(fn)
   return dt.comm_stats().bytes_received - before
 end
 
+describe("a dim that comes last", function()
+  local x = counting({2, 3}, S1)
+
+  it("may be given by name", function()
+    assert.same({{3}, {12}}, x:sum {dim = 1, keepdim = true}:tolist())
+    assert.same({{0, 1, 3}, {3, 7, 12}}, x:cumsum {dim = -1, dtype = "int32"}:tolist())
+    assert.same({3, 4, 5}, x:max {dim = 0}:tolist())
+    assert.same({2, 6}, dt.cat({x, x}, {dim = 1}).shape)
+    assert.same({2, 3, 1}, x:unsqueeze {dim = 0}:unsqueeze {dim = 3}:squeeze {dim = 0}.shape)
+    assert.same({2, 5}, x:unbind {dim = 1}[3]:tolist())
+    assert.same({{2}, {5}}, x:chunk(2, {dim = -1})[2]:tolist())
+    assert.same({{1, 2}, {4, 5}}, x:split({1, 2}, {dim = 1})[2]:tolist())
+  end)
+
+  it("must be given once, and with no unknown option", function()
+    expect.failure(function() x:softmax(0, {dim = 1}) end, "softmax", "dim is given twice")
+    expect.failure(function() x:softmax {dtype = "float32"} end, "softmax", "dim must be a whole number")
+    expect.failure(function() x:chunk(2, {dim = 1, step = 2}) end, "chunk", 'unknown option "step"')
+  end)
+end)
+
+describe("a triangle", function()
+  it("is taken in place, also through a view", function()
+    in_every_layout(function(x)
+      x:triu_(1).T:tril_(-2)
+      assert.same({{0, 0, 2, 3}, {0, 0, 0, 7}, {0, 0, 0, 0}}, x:tolist())
+    end)
+  end)
+end)
+
 describe("a view", function()
   it("of a diagonal passes writes to its base, and shows those of its base", function()
     in_every_layout(function(x)

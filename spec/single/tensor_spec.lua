@@ -27,7 +27,7 @@ describe("bad input", function()
     { function() dt.zeros({ 2 }, { dtype = dt.float64 }) end, 'dtypes are strings: write "float64"' },
     { function() dt.zeros({ 2 }, { dtype = dt.long }) end, 'write "int64"' },
     { function() x:data() end, "use x:detach()" },
-    { function() x:sum { dim = 0 } end, "write x:sum(dim)" },
+    { function() x:index_add(0, x, x, { dim = 0 }) end, "write x:index_add(dim, ids, source)" },
     { function() dt.zeros({ 2 }, { placements = { dt.Shard(1) } }) end, "dims count from 0" },
     { function() dt.add(1, 2) end, "needs a tensor" },
     { function() x:matmul { 1 } end, "dt.tensor" },

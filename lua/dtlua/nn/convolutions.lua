@@ -3,6 +3,7 @@
 local Module = require "dtlua.nn.module"
 local arity = require "dtlua.base.arity"
 local building = require "dtlua.nn.building"
+local call = require "dtlua.ops.call"
 local checks = require "dtlua.base.checks"
 local dt = require "dtlua.core"
 local errors = require "dtlua.base.errors"
@@ -12,6 +13,7 @@ local per_dim = building.per_dim
 local PADDING_MODES = {"zeros", "reflect", "replicate", "circular"}
 
 ---@class dtlua.nn.ConvolutionOptions
+---@field kernel_size? integer|integer[]
 ---@field stride? integer|integer[]
 ---@field padding? integer|integer[]|"same"|"valid"
 ---@field dilation? integer|integer[]
@@ -22,6 +24,7 @@ local PADDING_MODES = {"zeros", "reflect", "replicate", "circular"}
 ---@field device? string
 
 ---@class dtlua.nn.TransposedOptions
+---@field kernel_size? integer|integer[]
 ---@field stride? integer|integer[]
 ---@field padding? integer|integer[]
 ---@field output_padding? integer|integer[]
@@ -30,6 +33,13 @@ local PADDING_MODES = {"zeros", "reflect", "replicate", "circular"}
 ---@field bias? boolean
 ---@field dtype? dt.Dtype
 ---@field device? string
+
+-- The kernel's size may be given by position or among the options.
+local function read_options(name, kernel_size, opts, allowed)
+  if opts == nil and call.is_options(kernel_size) then kernel_size, opts = nil, kernel_size end
+  opts = building.check_options(name, opts, allowed)
+  return call.either(name, "kernel_size", kernel_size, opts.kernel_size), opts
+end
 
 local function read_arguments(layer, name, dims, in_channels, out_channels, kernel_size, opts)
   layer.in_channels = building.check_size(name, "in_channels", in_channels)
@@ -87,8 +97,8 @@ local function convolution(dims)
   ---@param kernel_size integer|integer[]
   ---@param opts? dtlua.nn.ConvolutionOptions
   function Layer:init(in_channels, out_channels, kernel_size, opts)
-    opts = building.check_options(name, opts,
-      {"stride", "padding", "dilation", "groups", "bias", "padding_mode", "dtype", "device"})
+    kernel_size, opts = read_options(name, kernel_size, opts,
+      {"kernel_size", "stride", "padding", "dilation", "groups", "bias", "padding_mode", "dtype", "device"})
     read_arguments(self, name, dims, in_channels, out_channels, kernel_size, opts)
     self.padding = read_padding(self, name, opts.padding)
     self.padding_mode = checks.choice(name, "padding_mode", opts.padding_mode or "zeros", PADDING_MODES)
@@ -113,8 +123,8 @@ local function transposed(dims)
   ---@param kernel_size integer|integer[]
   ---@param opts? dtlua.nn.TransposedOptions
   function Layer:init(in_channels, out_channels, kernel_size, opts)
-    opts = building.check_options(name, opts,
-      {"stride", "padding", "output_padding", "dilation", "groups", "bias", "dtype", "device"})
+    kernel_size, opts = read_options(name, kernel_size, opts,
+      {"kernel_size", "stride", "padding", "output_padding", "dilation", "groups", "bias", "dtype", "device"})
     read_arguments(self, name, dims, in_channels, out_channels, kernel_size, opts)
     self.padding = per_dim(name, "padding", opts.padding or 0, dims, 0)
     self.output_padding = per_dim(name, "output_padding", opts.output_padding or 0, dims, 0)

@@ -24,6 +24,7 @@ local OPS = {
 
   CosineSimilarity = "cosine_similarity", PairwiseDistance = "pairwise_distance",
   LocalResponseNorm = "local_response_norm", Unfold = "im2col", Fold = "fold",
+  PixelShuffle = "pixel_shuffle", PixelUnshuffle = "pixel_unshuffle",
 
   BCELoss = "binary_cross_entropy", BCEWithLogitsLoss = "binary_cross_entropy_with_logits", CTCLoss = "ctc_loss",
   CosineEmbeddingLoss = "cosine_embedding_loss", CrossEntropyLoss = "cross_entropy",

@@ -137,6 +137,17 @@ function call.either(op, name, positional, option)
   return option
 end
 
+local DIM = { "dim" }
+
+---The last argument of an op that is written in Lua, if that is a dim. It may be given as `{dim = d}`.
+---@param op string
+---@param dim any
+---@return any
+function call.last_dim(op, dim)
+  if call.is_options(dim) and rawget(dim, "dim") then return checks.options(op, dim, DIM).dim end
+  return dim
+end
+
 ---@param op string
 ---@param row ffi.cdata*
 ---@param array ffi.cdata* the arguments

@@ -87,13 +87,18 @@ end
 
 -- ---- The public function ----
 
+-- A dim that comes last may be named too, as in x:softmax{dim = -1}.
+local function is_option(row, parameter)
+  return parameter.keyword or parameter.name == "dim" and parameter == table.remove(list(row, "positional", itself))
+end
+
 local function write_options(lines, row)
   local usage = "false"
   for _, parameter in ipairs(list(row, "positional", itself)) do
-    if parameter.name == "dim" and not parameter.keyword then
+    if parameter.name == "dim" and not is_option(row, parameter) then
       usage = ("%q"):format(table.concat(list(row, "positional", function(other) return other.name end), ", ", 2))
     end
-    if parameter.optional then
+    if parameter.optional or is_option(row, parameter) then
       add(lines, ("  if options == nil and is_options(X) then X, options = nil, X end"):gsub("X", variable(parameter)))
     end
   end
@@ -108,8 +113,8 @@ function generate.spreads_last_list(row)
   return last.type == "integers" and not last.optional and #list(row, "keyword", itself) == 0
 end
 
-local function value_of(parameter)
-  if not parameter.keyword then return parameter.hidden and "nil" or variable(parameter) end
+local function value_of(row, parameter)
+  if not is_option(row, parameter) then return parameter.hidden and "nil" or variable(parameter) end
   local option = ("options[%q]"):format(parameter.name)
   return parameter.positional and ("either(op, %q, %s, %s)"):format(parameter.name, variable(parameter), option)
     or option
@@ -120,7 +125,9 @@ end
 ---@param in_place boolean
 ---@return string
 function generate.public(row, name, in_place)
-  local keywords = list(row, "keyword", function(parameter) return ("%q"):format(parameter.name) end)
+  local keywords = list(row, "name", function(parameter)
+    return is_option(row, parameter) and ("%q"):format(parameter.name) or nil
+  end)
   local lines = { [[
 local call, _, _, checks, flat = ...
 local is_options, check_options, either = call.is_options, call.options, call.either
@@ -134,7 +141,8 @@ local no_more, type, select = checks.no_more, type, select]] }
     add(lines, "  if %s", surplus)
   end
   if keywords[1] then write_options(lines, row) end
-  add(lines, "  return flat(op, %s, %s)\nend", in_place, joined(list(row, "name", value_of)))
+  local values = list(row, "name", function(parameter) return value_of(row, parameter) end)
+  add(lines, "  return flat(op, %s, %s)\nend", in_place, joined(values))
   return table.concat(lines, "\n")
 end
 

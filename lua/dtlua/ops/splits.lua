@@ -3,6 +3,7 @@
 local checks = require "dtlua.base.checks"
 local errors = require "dtlua.base.errors"
 local handles = require "dtlua.base.handles"
+local last_dim = require("dtlua.ops.call").last_dim
 local unrolled = require "dtlua.base.unrolled"
 local flat = require("dtlua.ops").flat
 
@@ -60,10 +61,10 @@ end
 ---Cuts a dim into pieces of the listed sizes, or of one size with a shorter last piece.
 ---@param x dt.Tensor
 ---@param sizes integer[]|integer
----@param dim? integer default 0
+---@param dim? integer|{dim: integer} default 0
 ---@return dt.Tensor[]
 function ops.split(x, sizes, dim)
-  dim = dim or 0
+  dim = last_dim("split", dim) or 0
   if type(sizes) == "table" then return cut_as_listed("split", x, sizes, dim) end
   local total = size_of("split", x, dim)
   if checks.integer("split", "the size", sizes) < 1 then
@@ -75,19 +76,19 @@ end
 ---Cuts a dim into pieces of the listed sizes.
 ---@param x dt.Tensor
 ---@param sizes integer[]
----@param dim? integer default 0
+---@param dim? integer|{dim: integer} default 0
 ---@return dt.Tensor[]
 function ops.split_with_sizes(x, sizes, dim)
-  return cut_as_listed("split_with_sizes", x, sizes, dim or 0)
+  return cut_as_listed("split_with_sizes", x, sizes, last_dim("split_with_sizes", dim) or 0)
 end
 
 ---Cuts a dim into at most `count` pieces of ceil(size / count).
 ---@param x dt.Tensor
 ---@param count integer
----@param dim? integer default 0
+---@param dim? integer|{dim: integer} default 0
 ---@return dt.Tensor[]
 function ops.chunk(x, count, dim)
-  dim = dim or 0
+  dim = last_dim("chunk", dim) or 0
   local total = size_of("chunk", x, dim)
   if checks.small_integer("chunk", "the count", count) < 1 then
     errors.raise("chunk", "the count must be positive, not %d", count)
@@ -102,11 +103,11 @@ end
 
 ---A view of each index of a dim, without that dim.
 ---@param x dt.Tensor
----@param dim? integer default 0
+---@param dim? integer|{dim: integer} default 0
 ---@return dt.Tensor[]
 function ops.unbind(x, dim)
-  local pieces = {}
-  unrolled.each(size_of("unbind", x, dim or 0), add_selection, pieces, x, dim or 0)
+  local pieces, along = {}, last_dim("unbind", dim) or 0
+  unrolled.each(size_of("unbind", x, along), add_selection, pieces, x, along)
   return pieces
 end
 
@@ -131,10 +132,10 @@ end
 ---Cuts a dim at the listed indices, or into a number of pieces whose sizes differ by at most 1.
 ---@param x dt.Tensor
 ---@param places integer[]|integer|dt.Tensor
----@param dim? integer default 0
+---@param dim? integer|{dim: integer} default 0
 ---@return dt.Tensor[]
 function ops.tensor_split(x, places, dim)
-  return cut_at("tensor_split", x, places, dim or 0)
+  return cut_at("tensor_split", x, places, last_dim("tensor_split", dim) or 0)
 end
 
 local function cut_equally(op, x, places, dim, least_ndim)

@@ -3,6 +3,7 @@
 local checks = require "dtlua.base.checks"
 local errors = require "dtlua.base.errors"
 local handles = require "dtlua.base.handles"
+local last_dim = require("dtlua.ops.call").last_dim
 local functions = require("dtlua.ops").functions
 local flat = require("dtlua.ops").flat
 
@@ -122,9 +123,10 @@ end
 
 ---Drops a dim, or each of a list of dims, if it has size 1. By default it drops all such dims.
 ---@param x dt.Tensor
----@param dim? integer|integer[]
+---@param dim? integer|integer[]|{dim: integer|integer[]}
 ---@return dt.Tensor
 function ops.squeeze(x, dim)
+  dim = last_dim("squeeze", dim)
   if type(dim) == "table" then return (handles.scope(squeeze_listed, x, dim)) end
   return (flat.squeeze("squeeze", false, x, dim))
 end
