@@ -100,6 +100,17 @@ void dt_add_factors_except(dt_text *text, const dt_spec *spec, int dim, char let
     }
 }
 
+void dt_chain_update(dt_chain *chain, const char *name, dt_call call) {
+    const dt_op *op = dt_op_find(name);
+    dt_operand arguments[DT_MAX_PARAMETERS];
+    memcpy(arguments, call.arguments, (size_t)call.count * sizeof *arguments);
+    dt_fill_defaults(op, arguments, call.count);
+    if (chain->status == DT_OK) {
+        chain->status =
+            dt_dispatch_in_place(&(dt_call){op, op->parameter_count, .arguments = arguments});
+    }
+}
+
 dt_operand dt_chain_widen(dt_chain *chain, dt_operand x) {
     return x.tensor ? dt_chain_cast(chain, x, dt_math_dtype(x.tensor->spec->dtype)) : x;
 }

@@ -45,6 +45,12 @@ void dt_add_factors(dt_text *text, char first, int count);
 /* Appends a letter for each dim: "abc", but with `letter` at `dim`. */
 void dt_add_factors_except(dt_text *text, const dt_spec *spec, int dim, char letter);
 
+/* Like DT_DO, but the op writes to its first argument. */
+#define DT_DO_IN_PLACE(chain, name, ...) \
+    dt_chain_update(chain, name, (dt_call){DT_ARGUMENTS(__VA_ARGS__)})
+
+void dt_chain_update(dt_chain *chain, const char *name, dt_call call);
+
 /* Casts a half type to float32. */
 dt_operand dt_chain_widen(dt_chain *chain, dt_operand x);
 

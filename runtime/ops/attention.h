@@ -43,15 +43,6 @@ static inline dt_sight dt_sight_of(const dt_operand *in, int64_t queries, int64_
                       in[WINDOW].scalar.integer};
 }
 
-/* Runs a binary op in place. */
-static inline void dt_chain_update(dt_chain *c, const char *name, dt_operand x, dt_operand y) {
-    dt_operand arguments[DT_MAX_PARAMETERS] = {x, y};
-    dt_call call = {dt_op_find(name), .arguments = arguments};
-    call.count = call.op->parameter_count;
-    dt_fill_defaults(call.op, arguments, 2);
-    c->status = c->status == DT_OK ? dt_dispatch_in_place(&call) : c->status;
-}
-
 /* The two parts of an lse, as [b, h, t, 1]. */
 static inline dt_operand dt_lse_shift(dt_chain *c, dt_operand lse) {
     return dt_chain_slice(c, lse, 3, 0, 1);

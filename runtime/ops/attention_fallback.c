@@ -1,5 +1,6 @@
 /* Attention and its derivatives as formulas on one rank's pieces, in the math dtype. They take a
  * band of queries at a time, so that only that band's scores exist. */
+#include "dispatch/expression.h"
 #include "ops/attention.h"
 
 enum {
@@ -151,35 +152,28 @@ static dt_operand scaled_queries(const band *b) {
     return DT_DO(b->c, "mul", dt_chain_widen(b->c, rows_of(b, b->f->in[Q])), b->f->scale);
 }
 
-static dt_operand both(dt_chain *c, dt_operand a, dt_operand b) {
-    return DT_DO(c, "logical_and", a, b);
-}
-
 /* Which keys the positions and the documents allow. It broadcasts to the scores. */
 static dt_operand find_allowed(const band *b, dt_operand keys) {
     dt_chain *c = b->c;
     const formula *f = b->f;
     dt_spec column = plain(f, DT_INT64, 2, (int64_t[]){b->rows.hi - b->rows.lo, 1});
     dt_operand own = dt_chain_arange(c, &column, 0, b->first_query - f->sight.queries, 1);
-    own = DT_DO(c, "add", own, f->length);
-    dt_operand allowed = DT_DO(c, "lt", keys, f->length);
-    if (f->sight.window) {
-        dt_operand before = DT_DO(c, "sub", own, dt_whole(f->sight.window));
-        allowed = both(c, DT_DO(c, "le", keys, own), DT_DO(c, "gt", keys, before));
+    dt_operand length = f->length;
+    dt_operand window = dt_whole(f->sight.window);
+    own = DT_DO(c, "add", own, length);
+    dt_operand allowed = DT_EVALUATE(
+        c, "window ? keys <= own & keys > own - window : keys < length", keys, own, window, length);
+    dt_operand ids = f->in[DOCUMENTS];
+    if (!ids.tensor) {
+        return allowed;
     }
-    if (f->in[DOCUMENTS].tensor) {
-        dt_operand index = DT_DO(c, "minimum", DT_DO(c, "maximum", own, dt_whole(0)),
-                                 dt_whole(f->keys->global[2] - 1));
-        index = DT_DO(c, "squeeze", index, dt_whole(1));
-        dt_operand ids = f->in[DOCUMENTS];
-        dt_operand of_queries = DT_DO(c, "index_select", ids, dt_whole(1), index);
-        dt_operand of_keys = DT_DO(c, "index_select", ids, dt_whole(1), keys);
-        dt_operand same = DT_DO(c, "eq", DT_DO(c, "unsqueeze", of_queries, dt_whole(2)),
-                                DT_DO(c, "unsqueeze", of_keys, dt_whole(1)));
-        allowed = both(c, both(c, allowed, DT_DO(c, "ge", own, dt_whole(0))),
-                       DT_DO(c, "unsqueeze", same, dt_whole(1)));
-    }
-    return allowed;
+    dt_operand last = dt_whole(f->keys->global[2] - 1);
+    return DT_EVALUATE(
+        c,
+        "of_queries = index_select(ids, 1, squeeze(minimum(maximum(own, 0), last), 1));"
+        "same = unsqueeze(of_queries, 2) == unsqueeze(index_select(ids, 1, keys), 1);"
+        "allowed & own >= 0 & unsqueeze(same, 1)",
+        ids, keys, own, last, allowed);
 }
 
 static dt_operand find_scores(const band *b, dt_operand q) {
@@ -192,7 +186,7 @@ static dt_operand find_scores(const band *b, dt_operand q) {
         mask = DT_DO(c, "index_select", mask, dt_whole(3), keys);
     }
     if (mask.tensor && mask.tensor->spec->dtype == DT_BOOL) {
-        allowed = both(c, allowed, mask);
+        allowed = DT_DO(c, "logical_and", allowed, mask);
     } else if (mask.tensor) {
         scores = DT_DO(c, "add", scores, dt_chain_cast(c, mask, b->f->launch->math));
     }
@@ -236,19 +230,18 @@ static void attend_band(const band *b) {
     dt_operand scores = find_scores(b, scaled_queries(b));
     dt_operand lse = rows_of(b, f->results[1]);
     dt_operand shift = dt_lse_shift(c, lse);
-    dt_chain_update(c, "maximum", shift, DT_DO(c, "max", scores, DT_INTS(3), dt_whole(true)));
+    DT_DO_IN_PLACE(c, "maximum", shift, DT_DO(c, "max", scores, DT_INTS(3), dt_whole(true)));
     dt_operand terms = DT_DO(c, "exp", DT_DO(c, "sub", scores, shift));
     dt_operand sum = DT_DO(c, "sum", terms, DT_INTS(3), dt_whole(true));
     dt_operand values = times_groups(b, drop(b, terms, find_kept(b)), keys_of(b, f->v, 2));
-    dt_chain_update(c, "add", dt_lse_sum(c, lse), sum);
-    dt_chain_update(c, "add", rows_of(b, f->results[0]), dt_divide_by_sum(c, values, sum));
+    DT_DO_IN_PLACE(c, "add", dt_lse_sum(c, lse), sum);
+    DT_DO_IN_PLACE(c, "add", rows_of(b, f->results[0]), dt_divide_by_sum(c, values, sum));
 }
 
 void dt_attention_fallback(dt_chain *c, const dt_call *call, const dt_launch *launch,
                            dt_operand *results) {
     formula f = prepare(c, call, launch, results);
-    dt_chain_update(c, "add", dt_lse_shift(c, results[1]),
-                    dt_number(dt_lowest_shift(launch->math)));
+    DT_DO_IN_PLACE(c, "add", dt_lse_shift(c, results[1]), dt_number(dt_lowest_shift(launch->math)));
     for_each_band(c, &f, attend_band);
 }
 
@@ -283,14 +276,14 @@ static void add_by_key(const band *b, dt_operand sums, dt_operand weights, dt_op
     dt_operand terms =
         DT_DO(b->c, "matmul", dt_chain_transpose(b->c, with_heads(b, weights, groups)),
               with_heads(b, rows, groups));
-    dt_chain_update(b->c, "add", keys_of(b, sums, 2), terms);
+    DT_DO_IN_PLACE(b->c, "add", keys_of(b, sums, 2), terms);
 }
 
 static void derive_band(const band *b) {
     const formula *f = b->f;
     slopes s = find_slopes(b);
     dt_operand of_q = times_groups(b, s.of_scores, keys_of(b, f->k, 2));
-    dt_chain_update(b->c, "add", rows_of(b, f->results[Q]), DT_DO(b->c, "mul", of_q, f->scale));
+    DT_DO_IN_PLACE(b->c, "add", rows_of(b, f->results[Q]), DT_DO(b->c, "mul", of_q, f->scale));
     add_by_key(b, f->results[K], s.of_scores, s.q);
     add_by_key(b, f->results[V], s.weights, s.grad);
 }
@@ -305,7 +298,7 @@ static void derive_mask_band(const band *b) {
         }
     }
     if (c->status != DT_OK || sums.tensor->spec->shape[3] == 1) {
-        dt_chain_update(c, "add", sums, terms);
+        DT_DO_IN_PLACE(c, "add", sums, terms);
         return;
     }
     const dt_piece *keys = b->f->keys;
@@ -314,9 +307,9 @@ static void derive_mask_band(const band *b) {
         int64_t lo = dt_max(start, 0);
         int64_t hi = dt_min(start + held->hi - held->lo, b->keys.hi - b->keys.lo);
         if (lo < hi) {
-            dt_chain_update(
-                c, "add", dt_chain_slice(c, sums, 3, held->lo + lo - start, held->lo + hi - start),
-                dt_chain_slice(c, terms, 3, lo, hi));
+            DT_DO_IN_PLACE(c, "add",
+                           dt_chain_slice(c, sums, 3, held->lo + lo - start, held->lo + hi - start),
+                           dt_chain_slice(c, terms, 3, lo, hi));
         }
         start += held->hi - held->lo;
     }

@@ -181,8 +181,8 @@ static void run_step(const ring *r, const char *name, const dt_spec *drafts, dt_
     for (int i = in_place; i < op->result_count; i++) {
         dt_spec draft = drafts[i];
         draft.dtype = dt_math_dtype(r->given[Q].tensor->spec->dtype);
-        const dt_spec *spec = dt_chain_intern(c, &draft);
-        results[i] = dt_chain_adopt(c, spec ? dt_tensor_new(spec, &made[i]) : c->status, &made[i]);
+        results[i] = dt_chain_new(c, &draft);
+        made[i] = results[i].tensor;
     }
     c->status = c->status == DT_OK ? launch(r, op, made, in_place) : c->status;
 }
@@ -202,9 +202,9 @@ static dt_status merge(const dt_operand *whole, const dt_operand *part) {
     }
     dt_operand sum = DT_DO(&c, "add", sums[0], sums[1]);
     for (int i = 0; i < 2; i++) {
-        dt_chain_update(&c, "mul", sides[i][0], dt_divide_by_sum(&c, sums[i], sum));
+        DT_DO_IN_PLACE(&c, "mul", sides[i][0], dt_divide_by_sum(&c, sums[i], sum));
     }
-    dt_chain_update(&c, "add", whole[0], part[0]);
+    DT_DO_IN_PLACE(&c, "add", whole[0], part[0]);
     dt_operand lse = dt_chain_cat(&c, shift, sum, 3);
     c.status = c.status == DT_OK ? dt_assign(whole[1].tensor, NULL, 0, &lse) : c.status;
     return dt_chain_end(&c, dt_none(), NULL);
@@ -237,7 +237,7 @@ static void absorb(dt_chain *c, dt_operand *sum, dt_operand term) {
     if (!sum->tensor) {
         *sum = term;
     } else if (term.tensor) {
-        dt_chain_update(c, "add", *sum, term);
+        DT_DO_IN_PLACE(c, "add", *sum, term);
         dt_chain_drop(c, term);
     }
 }

@@ -195,10 +195,8 @@ static dt_operand updated(dt_chain *c, const dt_call *call, int position, dt_ope
 static void update_running(dt_chain *c, const dt_call *call, moments m, double count) {
     dt_operand values[] = {updated(c, call, RUNNING_MEAN, m.mean, 1),
                            updated(c, call, RUNNING_VAR, m.variance, count / (count - 1))};
-    for (int i = 0; i < 2 && c->status == DT_OK; i++) {
-        c->status = dt_dispatch_in_place(
-            &(dt_call){dt_op_find("assign"),
-                       DT_ARGUMENTS(call->arguments[RUNNING_MEAN + i], values[i], dt_none())});
+    for (int i = 0; i < 2; i++) {
+        DT_DO_IN_PLACE(c, "assign", call->arguments[RUNNING_MEAN + i], values[i]);
     }
 }
 

@@ -131,30 +131,25 @@ static dt_operand side_by_side(dt_chain *c, dt_operand x) {
     return DT_DO(c, "flatten", DT_DO(c, "permute", x, DT_INTS(1, 2, 0, 3)), dt_whole(2));
 }
 
-static void add_to(dt_chain *c, dt_operand sum, dt_operand term) {
-    if (c->status == DT_OK) {
-        c->status = dt_execute_in_place(&(dt_call){dt_op_find("add"), DT_ARGUMENTS(sum, term)});
-    }
-}
-
 static void add_part(const unfolding *u, dt_operand ids) {
     dt_chain *c = u->chain;
     dt_operand weight = u->values[WEIGHT];
     if (u->made == Y) {
-        add_to(c, part_of(u, Y), DT_DO(c, "matmul", weight, patches(u, ids)));
+        DT_DO_IN_PLACE(c, "add", part_of(u, Y), DT_DO(c, "matmul", weight, patches(u, ids)));
         return;
     }
     dt_operand y = dt_chain_cast(c, part_of(u, Y), u->specs[u->made].dtype);
     if (u->made == WEIGHT) {
         dt_operand columns = dt_chain_transpose(c, side_by_side(c, patches(u, ids)));
-        add_to(c, weight, DT_DO(c, "matmul", side_by_side(c, y), columns));
+        DT_DO_IN_PLACE(c, "add", weight, DT_DO(c, "matmul", side_by_side(c, y), columns));
         return;
     }
     const int64_t *x = u->specs[X].shape;
     dt_operand terms = DT_DO(c, "reshape", DT_DO(c, "matmul", dt_chain_transpose(c, weight), y),
                              DT_INTS(u->samples.hi - u->samples.lo, x[1], x[2], u->taps, -1));
     dt_operand outline = dt_chain_outline(c, &u->specs[X], -1, u->image);
-    add_to(c, part_of(u, X), DT_DO(c, "put_taps", terms, ids, dt_whole(IMAGE), outline));
+    DT_DO_IN_PLACE(c, "add", part_of(u, X),
+                   DT_DO(c, "put_taps", terms, ids, dt_whole(IMAGE), outline));
 }
 
 /* A part may be as large as a sample, since the transposed primitive passes over that for each. */
@@ -204,7 +199,8 @@ static void unfold(dt_chain *c, const dt_call *call, const dt_launch *launch, dt
         add_parts(u);
     }
     if (u.made == Y && call->arguments[BIAS].tensor) {
-        add_to(c, u.values[Y], DT_DO(c, "unsqueeze", call->arguments[BIAS], dt_whole(-1)));
+        DT_DO_IN_PLACE(c, "add", u.values[Y],
+                       DT_DO(c, "unsqueeze", call->arguments[BIAS], dt_whole(-1)));
     }
 }
 

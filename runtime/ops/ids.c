@@ -1,9 +1,17 @@
-/* Shaping ids. */
+/* Checking and shaping the operands of the ops on ids. */
 #include "ops/ids.h"
 
 dt_status dt_lookup_typing(const dt_call *call, dt_typing *typing) {
     DT_TRY(dt_moving_typing(call, typing));
     return dt_check_ids(dt_argument_of(call, "ids")->tensor->spec);
+}
+
+dt_status dt_check_source_dtype(const dt_spec *x, const dt_spec *source) {
+    if (source->dtype != x->dtype) {
+        return dt_invalid("the source must have the tensor's dtype, %s, not %s; cast with to()",
+                          dt_dtype_name(x->dtype), dt_dtype_name(source->dtype));
+    }
+    return DT_OK;
 }
 
 dt_status dt_check_covers(const dt_spec *x, const dt_spec *ids, int free_dim) {

@@ -8,6 +8,9 @@
 /* The typing of a primitive that moves its first operand's values by its operand "ids". */
 dt_status dt_lookup_typing(const dt_call *call, dt_typing *typing);
 
+/* A source that is written into x must have x's dtype. */
+dt_status dt_check_source_dtype(const dt_spec *x, const dt_spec *source);
+
 /* As in PyTorch, ids for single elements may be smaller than x, except along `free_dim` (or -1),
  * where any size will do. */
 dt_status dt_check_covers(const dt_spec *x, const dt_spec *ids, int free_dim);

@@ -16,10 +16,7 @@ enum {
 static dt_status typing(const dt_call *call, dt_typing *result) {
     const dt_operand *ids = &call->arguments[IDS];
     dt_dtype dtype = dt_input(call, X)->dtype;
-    if (dt_input(call, SOURCE)->dtype != dtype) {
-        return dt_invalid("the source must have the tensor's dtype, %s, not %s; cast with to()",
-                          dt_dtype_name(dtype), dt_dtype_name(dt_input(call, SOURCE)->dtype));
-    }
+    DT_TRY(dt_check_source_dtype(dt_input(call, X), dt_input(call, SOURCE)));
     if (!ids->tensor && ids->scalar.kind != DT_KIND_INTEGER) {
         return dt_invalid("ids must be a whole number, or a tensor of integers");
     }

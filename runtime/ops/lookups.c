@@ -136,10 +136,7 @@ static dt_status limit_norms(const dt_call *call) {
     rows =
         DT_EVALUATE(&c, "rows * where(norms > most, most / (norms + 1e-7), 1)", rows, norms, most);
     rows = dt_chain_cast(&c, rows, dt_input(call, 1)->dtype);
-    if (c.status == DT_OK) {
-        c.status = dt_dispatch_in_place(
-            &(dt_call){dt_op_find("index_copy"), DT_ARGUMENTS(weight, dt_whole(0), ids, rows)});
-    }
+    DT_DO_IN_PLACE(&c, "index_copy", weight, dt_whole(0), ids, rows);
     return dt_chain_end(&c, rows, NULL);
 }
 

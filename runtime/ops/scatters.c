@@ -31,14 +31,9 @@ typedef struct writes {
     dt_operand outline; /* of x's dim */
 } writes;
 
-static dt_status check_source(const dt_call *call, int position) {
-    const dt_spec *x = dt_input(call, X);
+static dt_status check_source(const dt_call *call) {
     DT_TRY(dt_check_mesh(call));
-    if (x->dtype != dt_input(call, position)->dtype) {
-        return dt_invalid("the source must have the tensor's dtype, %s, not %s; cast with to()",
-                          dt_dtype_name(x->dtype), dt_dtype_name(dt_input(call, position)->dtype));
-    }
-    return DT_OK;
+    return dt_check_source_dtype(dt_input(call, X), dt_input(call, SOURCE));
 }
 
 /* A dtype in which the kernels add, and lose no digits. */
@@ -173,10 +168,7 @@ static dt_operand pasted(dt_chain *c, dt_operand x, dt_operand part) {
     }
     dt_operand copy = DT_DO(c, "clone", x);
     dt_operand window = dt_list(3 * spec->ndim, (const int64_t *)selectors);
-    if (c->status == DT_OK) {
-        c->status = dt_dispatch_in_place(
-            &(dt_call){dt_op_find("assign"), DT_ARGUMENTS(copy, part, window)});
-    }
+    DT_DO_IN_PLACE(c, "assign", copy, part, window);
     return copy;
 }
 
@@ -212,7 +204,7 @@ static dt_status scatter_as(const dt_call *call, combination how, bool include_s
     int dim;
     DT_TRY(dt_named_dim(x, call, &dim));
     DT_TRY(dt_check_ids(ids));
-    DT_TRY(is_value ? DT_OK : check_source(call, SOURCE));
+    DT_TRY(is_value ? DT_OK : check_source(call));
     dt_chain c = {0};
     if (dt_facts(ids)->numel == 0 && ids->ndim != x->ndim) { /* these fit any tensor */
         return dt_chain_end(&c, DT_DO(&c, "clone", call->arguments[X]), result);
@@ -266,7 +258,7 @@ static dt_status check_slices(const dt_call *call, bool has_source, int *dim) {
                           dt_shape_text((int)dt_max(x->ndim, 1), needed.shape).chars,
                           dt_shape_text_of(source).chars);
     }
-    return check_source(call, SOURCE);
+    return check_source(call);
 }
 
 static dt_status index_add(const dt_call *call, dt_tensor **result) {

@@ -333,10 +333,7 @@ static dt_status masked_scatter(const dt_call *call, dt_tensor **result) {
     const dt_spec *values = dt_input(call, 2);
     dt_spec both;
     DT_TRY(masked_shape(call, &both));
-    if (values->dtype != dt_input(call, 0)->dtype) {
-        return dt_invalid("the source must have the tensor's dtype, %s, not %s; cast with to()",
-                          dt_dtype_name(dt_input(call, 0)->dtype), dt_dtype_name(values->dtype));
-    }
+    DT_TRY(dt_check_source_dtype(dt_input(call, 0), values));
     dt_chain c = {0};
     dt_operand shape = dt_list(both.ndim, both.shape);
     dt_operand mask = DT_DO(&c, "expand", call->arguments[1], shape);

@@ -79,6 +79,7 @@ end
 ---@return dt.Tensor
 function ops.sum_to_size(x, ...)
   local shape, dims = type((...)) == "table" and select("#", ...) == 1 and ... or { ... }, {}
+  ---@cast shape integer[]
   local own = tensors_of(x, x)[1].shape
   if shape_text(ops.broadcast_shapes(own, shape)) ~= shape_text(own) then
     errors.raise(OP, "shape %s does not broadcast to %s", shape_text(shape), shape_text(own))
