@@ -187,10 +187,13 @@ static void derive_pow(dt_backward *b) {
         b->grads[0] = TIMES(DO("where", DO("eq", power, zero), zero, slope));
     }
     if (b->wanted[1]) {
-        dt_operand base = dt_chain_cast(b->chain, X, dtype);
+        /* A broadcast exponent sums terms that may be far larger than their sum. */
+        bool wide = dtype == DT_FLOAT32 && X.tensor &&
+                    dt_facts(b->specs[1])->numel < dt_facts(b->grad.tensor->spec)->numel;
+        dt_operand base = dt_chain_cast(b->chain, X, wide ? DT_FLOAT64 : dtype);
         double number = dt_scalar_real(X.scalar);
-        dt_operand slope =
-            DO("mul", b->result, X.tensor ? DO("log", base) : dt_number(log(number)));
+        dt_operand slope = DO("mul", wide ? DO("pow", base, Y) : b->result,
+                              X.tensor ? DO("log", base) : dt_number(log(number)));
         dt_operand flat = DO("logical_and", X.tensor ? DO("eq", X, zero) : dt_whole(number == 0),
                              DO("ge", Y, zero));
         b->grads[1] = TIMES(DO("where", flat, zero, slope));

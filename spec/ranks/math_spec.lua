@@ -93,6 +93,15 @@ describe("a function", function()
     end
   end)
 
+  it("sums the gradient of a broadcast exponent without losing what is left when its terms cancel", function()
+    local bases = dt.tensor({7.25, 7.25 + 2 ^ -16}, {placements = {dt.Shard(0)}})
+    local exponent = dt.tensor({3.5}, {placements = {dt.Replicate()}, requires_grad = true})
+    local powers = bases ^ exponent
+    powers:backward(dt.tensor({-1, 1}, {placements = {dt.Shard(0)}}))
+    local function slope(base) return base ^ 3.5 * math.log(base) end
+    assert.near(slope(7.25 + 2 ^ -16) - slope(7.25), exponent.grad:item(), 1e-8)
+  end)
+
   it("keeps only what its gradient reads", function()
     local x = dt.rand({1e5}, {requires_grad = true})
     local before = expect.live_bytes()
