@@ -5,7 +5,7 @@ if not rawget(_G, "jit") then
 end
 
 -- Nearly all that loading allocates stays in use, so the collector rests until the end.
-local was_collecting = collectgarbage "isrunning"
+local was_collecting = collectgarbage "isrunning" ---@diagnostic disable-line: param-type-mismatch
 local function resume_collector()
   if was_collecting then collectgarbage "restart" end
 end

@@ -158,8 +158,8 @@ static void add_parts(unfolding u) {
     const int64_t *x = u.specs[X].shape;
     const int64_t *y = u.specs[Y].shape;
     int64_t per_row = x[1] * dt_max(x[2] * u.taps, y[2]) * u.row;
-    int64_t rows = dt_max(dt_max(FEWEST_ELEMENTS, x[1] * x[2] * u.image) / per_row, 1);
-    int64_t samples = dt_max(rows / y[IMAGE], 1);
+    int64_t rows = dt_max(dt_max(FEWEST_ELEMENTS, x[1] * x[2] * u.image) / dt_max(per_row, 1), 1);
+    int64_t samples = dt_max(rows / dt_max(y[IMAGE], 1), 1);
     for (int64_t row = 0; row < y[IMAGE] && outer->status == DT_OK; row += rows) {
         dt_chain of_rows = {0};
         u.chain = &of_rows;

@@ -1,6 +1,7 @@
 /* moe_dispatch and moe_combine: sending tokens to the experts that they chose, and back. */
 #include <inttypes.h>
 
+#include "dispatch/expression.h"
 #include "dispatch/steps.h"
 #include "ops/local_lookups.h"
 #include "ops/routing.h"
@@ -97,20 +98,20 @@ static slots find_slots(dt_chain *c, dt_operand ids, int64_t count, int64_t capa
                spec->shape[last], dt_none(), dt_none()};
     ids = DT_DO(c, "reshape", dt_chain_cast(c, ids, DT_INT64), DT_INTS(s.sequences, s.time * s.k));
     ids = ids.tensor ? by_token(c, ids, ids.tensor->spec) : ids;
-    if (c->status != DT_OK) {
+    if (!ids.tensor) {
         return s;
     }
     dt_operand ones = dt_chain_full(c, ids.tensor->spec, dt_integer(1));
-    dt_operand counts = DT_DO(c, "scatter_sums", ones, ids,
-                              dt_chain_outline(c, ids.tensor->spec, -1, count), dt_whole(1));
-    dt_operand firsts = DT_DO(c, "sub", DT_DO(c, "cumsum", counts, dt_whole(1)), counts);
-    dt_operand sorted[DT_MAX_RESULTS] = {0};
-    DT_DO_ALL(c, sorted, "sort", ids, dt_whole(1));
-    DT_DO_ALL(c, sorted, "sort", sorted[1], dt_whole(1));
-    dt_operand place = DT_DO(c, "sub", sorted[1], DT_DO(c, "gather", firsts, dt_whole(1), ids));
-    dt_operand kept = DT_DO(c, "lt", place, dt_whole(capacity));
-    dt_operand slot = DT_DO(c, "add", DT_DO(c, "mul", ids, dt_whole(capacity)), place);
-    s.ids = DT_DO(c, "unsqueeze", DT_DO(c, "where", kept, slot, dt_whole(0)), dt_whole(-1));
+    dt_operand outline = dt_chain_outline(c, ids.tensor->spec, -1, count);
+    dt_operand most = dt_whole(capacity);
+    dt_operand place =
+        DT_EVALUATE(c,
+                    "counts = scatter_sums(ones, ids, outline, 1);"
+                    "argsort(argsort(ids, 1), 1) - gather(cumsum(counts, 1) - counts, 1, ids)",
+                    ones, ids, outline);
+    dt_operand kept = DT_DO(c, "lt", place, most);
+    s.ids =
+        DT_EVALUATE(c, "unsqueeze(where(kept, ids * most + place, 0), -1)", kept, ids, most, place);
     s.kept = DT_DO(c, "unsqueeze", kept, dt_whole(-1));
     return s;
 }

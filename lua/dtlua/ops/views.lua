@@ -84,7 +84,8 @@ end
 function ops.narrow(x, dim, start, length)
   local op = "narrow"
   local size = shape_of(op, x)[checks.dim(op, dim, ndim_of(op, x)) + 1]
-  start = checks.integer(op, "the start", handles.is_tensor(start) and errors.as_op(op, start.item, start) or start)
+  if handles.is_tensor(start) then start = errors.as_op(op, (start --[[@as dt.Tensor]]).item, start) end
+  start = checks.integer(op, "the start", start)
   local first = start < 0 and start + size or start
   if checks.integer(op, "the length", length) < 0 or first < 0 or first + length > size then
     errors.raise(op, "%d indices from %d on do not lie within dim %d, of size %d", length, start, dim, size)
