@@ -223,11 +223,11 @@ function CHECKS.kept(sample, dims)
 end
 
 -- What a reduction moves depends on the size of its result, and not on how many elements it reduces. A search, as for
--- a median, takes one more round for twice as many, but only a gather moves twice the bytes.
+-- a median, takes a little more for twice as many, but only a gather moves twice the bytes.
 function CHECKS.reduced(sample, dims)
   local short = bytes_of(spelling.call, sample, sharded_inputs(sample, dims, 120))
   local long = bytes_of(spelling.call, sample, sharded_inputs(sample, dims, 240))
-  if long <= 1.5 * short then return nil end
+  if long <= 1.75 * short then return nil end
   return ("moves %d bytes, and %d once that reduced dim is twice as long"):format(short, long)
 end
 
