@@ -73,7 +73,7 @@ static void test_results(void) {
     CHECK(APPLY("topk", y, 2, TENSOR(NULL, x), INTEGER("k", 2), BOOLEAN("largest", 0)) == DT_OK);
     CHECK(HOLDS(y[0], float, 1, 2, 4, 5) && HOLDS(y[1], int64_t, 1, 2, 0, 2));
 
-    CHECK(APPLY("clamp_", NULL, 0, TENSOR(NULL, x), INTEGER("hi", 4)) == DT_OK);
+    CHECK(APPLY("clamp_", NULL, 0, TENSOR(NULL, x), INTEGER("max", 4)) == DT_OK);
     CHECK(APPLY("index", y, 1, TENSOR(NULL, x), INTEGERS(NULL, 1, 2, 1)) == DT_OK);
     CHECK(APPLY("assign_", NULL, 0, TENSOR(NULL, x), REAL(NULL, 9),
                 INTEGERS(NULL, 1, 0, 0, 0, 1, 1)) == DT_OK);
