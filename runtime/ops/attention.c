@@ -94,7 +94,7 @@ static dt_status attention(const dt_call *call, dt_tensor **results) {
             dt_chain_adopt(&c, dt_draw_state(dt_input(call, Q), generator, &state), &state);
     }
     if (is_cut) {
-        dt_attention_spread(&c, in);
+        dt_attention_lay_out(&c, in);
     }
     run_unrecorded(&c, in, &in[OUT]);
     int count = dt_result_count(call);

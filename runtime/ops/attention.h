@@ -73,7 +73,7 @@ void dt_attention_backward_fallback(dt_chain *c, const dt_call *call, const dt_l
 bool dt_attention_is_cut(const dt_operand *in);
 
 /* Moves such arguments to where the work is best shared: by heads, and for the rest by a ring. */
-void dt_attention_spread(dt_chain *c, dt_operand *in);
+void dt_attention_lay_out(dt_chain *c, dt_operand *in);
 
 /* Run the primitives on arguments that have been spread, and whose sequences are still cut. The
  * second gives `grads` of q, k and v, and of the mask if `of_mask`; it needs

@@ -153,7 +153,7 @@ static dt_operand place(dt_chain *c, const layout *l, const dt_operand *in, int 
                         (dt_call){.goal = goal, DT_ARGUMENTS(in[operand], rounding)}, NULL);
 }
 
-void dt_attention_spread(dt_chain *c, dt_operand *in) {
+void dt_attention_lay_out(dt_chain *c, dt_operand *in) {
     const dt_mesh *mesh = in[Q].tensor->spec->mesh;
     layout l = split_axes(in[Q].tensor->spec, in[K].tensor->spec);
     balance(&l, in);

@@ -46,18 +46,18 @@ static dt_scalar last_of(dt_dtype dtype, bool descending) {
                : dt_identity(descending ? DT_MAX : DT_MIN, dtype);
 }
 
-/* Each block nominates `count` elements, and only those travel. */
+/* Each block has `count` candidates, and only those travel. */
 static dt_operand first_of_blocks(dt_chain *c, dt_operand x, int dim, int64_t count,
                                   bool descending) {
     const dt_spec *spec = x.tensor->spec;
     dt_scalar last = last_of(spec->dtype, descending);
     dt_operand blocks = dt_chain_into_blocks(c, dt_chain_reduce_partials(c, x), dim, last);
     dt_operand places = first_along(c, blocks, dim + 1, count, descending);
-    dt_operand nominees = DT_DO(c, "gather", blocks, dt_whole(dim + 1), places);
-    nominees = dt_chain_out_of_blocks(c, dt_chain_every_block(c, nominees, dim), dim);
+    dt_operand candidates = DT_DO(c, "gather", blocks, dt_whole(dim + 1), places);
+    candidates = dt_chain_out_of_blocks(c, dt_chain_every_block(c, candidates, dim), dim);
     dt_operand indices = DT_DO(c, "add", places, block_starts(c, spec, dim));
     indices = dt_chain_out_of_blocks(c, dt_chain_every_block(c, indices, dim), dim);
-    dt_operand winners = first_along(c, nominees, dim, count, descending);
+    dt_operand winners = first_along(c, candidates, dim, count, descending);
     return DT_DO(c, "gather", indices, dt_whole(dim), winners);
 }
 

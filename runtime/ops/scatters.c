@@ -62,7 +62,7 @@ static dt_operand at_ids(dt_chain *c, const char *name, dt_operand values, const
 
 /* Left to itself, dispatch would move nothing at first, and make a Partial as large as all of x.
  * Ids that are no more than x's elements go to its pieces instead. */
-static dt_operand beside(dt_chain *c, dt_operand ids, const dt_spec *x, int dim) {
+static dt_operand move_to_pieces(dt_chain *c, dt_operand ids, const dt_spec *x, int dim) {
     if (!ids.tensor || !dt_sharded_axes(x) || ids.tensor->spec->shape[dim] > x->shape[dim]) {
         return ids;
     }
@@ -184,8 +184,8 @@ static dt_operand scattered(dt_chain *c, writes w, combination how, bool include
     w.ids = dt_chain_with_a_dim(c, w.ids);
     w.outline = outline_of(c, whole.tensor->spec, dim);
     if (w.x.tensor && (how != SUM || !include_self)) {
-        w.ids = beside(c, w.ids, w.x.tensor->spec, dim);
-        w.source = beside(c, w.source, w.x.tensor->spec, dim);
+        w.ids = move_to_pieces(c, w.ids, w.x.tensor->spec, dim);
+        w.source = move_to_pieces(c, w.source, w.x.tensor->spec, dim);
     }
     if (c->status != DT_OK) {
         return w.x;

@@ -277,7 +277,7 @@ static dt_operand place(dt_chain *c, int dim, dt_operand mask, dt_operand source
 }
 
 /* x with the source's slices, in their order, where a vector is true. */
-static dt_status spread(const dt_call *call, dt_tensor **result) {
+static dt_status decompress(const dt_call *call, dt_tensor **result) {
     const dt_mesh *mesh;
     DT_TRY(dt_common_mesh(call, &mesh));
     dt_chain c = {0};
@@ -348,7 +348,7 @@ static dt_status masked_scatter(const dt_call *call, dt_tensor **result) {
     int64_t rows[] = {dt_product((int)both.ndim, both.shape) / width, width};
     dt_operand x = dt_chain_reshape(&c, DT_DO(&c, "expand", call->arguments[0], shape), 2, rows);
     rows[0] = dt_facts(values)->numel / width;
-    x = DT_DO(&c, "spread", x, dt_whole(0), DT_DO(&c, "flatten", mask),
+    x = DT_DO(&c, "decompress", x, dt_whole(0), DT_DO(&c, "flatten", mask),
               dt_chain_reshape(&c, call->arguments[2], 2, rows));
     return dt_chain_end(&c, dt_chain_reshape(&c, x, both.ndim, both.shape), result);
 }
@@ -383,10 +383,10 @@ static dt_op rows[] = {
                                   .doc = "their sum, with which it can be captured")),
      .compose = repeat_interleave},
     {.name = "compress", .parameters = DT_PARAMETERS(X_DIM_MASK), .compose = compress},
-    {.name = "spread",
+    {.name = "decompress",
      .parameters =
          DT_PARAMETERS(X_DIM_MASK, DT_TENSOR("source"), DT_BOOLEAN("exact", .hidden = true)),
-     .compose = spread},
+     .compose = decompress},
 };
 
 DT_OPS("lookup", rows)

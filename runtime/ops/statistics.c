@@ -133,7 +133,7 @@ static dt_operand deviation_of(dt_chain *c, dt_operand x, unsigned dims, double 
     return DT_DO(c, "div", length, dt_number(sqrt(degrees_of_freedom(x, dims, correction))));
 }
 
-static dt_status spread(statistic *formula, const dt_call *call, dt_tensor **result) {
+static dt_status dispersion(statistic *formula, const dt_call *call, dt_tensor **result) {
     double correction = dt_real_of(call, "correction");
     if (!isfinite(correction)) {
         return dt_invalid("the correction must be finite, not %g", correction);
@@ -146,18 +146,18 @@ static dt_status spread(statistic *formula, const dt_call *call, dt_tensor **res
 }
 
 static dt_status variance(const dt_call *call, dt_tensor **result) {
-    return spread(variance_of, call, result);
+    return dispersion(variance_of, call, result);
 }
 
 static dt_status deviation(const dt_call *call, dt_tensor **result) {
-    return spread(deviation_of, call, result);
+    return dispersion(deviation_of, call, result);
 }
 
 static dt_status with_mean(statistic *formula, const dt_call *call, dt_tensor **results) {
     const dt_operand *in = call->arguments;
     dt_chain c = {0};
     dt_tensor *made = NULL;
-    dt_operand first = dt_chain_adopt(&c, spread(formula, call, &made), &made);
+    dt_operand first = dt_chain_adopt(&c, dispersion(formula, call, &made), &made);
     return dt_chain_end_all(&c, (dt_operand[]){first, DT_DO(&c, "mean", in[0], in[1], in[2])}, 2,
                             results);
 }

@@ -217,7 +217,7 @@ local function with_mask_written(view, mask, dim, value)
   value = conform(value, view, shape)
   if value:size(dim) ~= 1 then
     local slices = merge(view, dim, mask.ndim)
-    return flat.spread(OP, false, slices, dim, mask:flatten(), value:expand(shape), true):reshape(view.shape)
+    return flat.decompress(OP, false, slices, dim, mask:flatten(), value:expand(shape), true):reshape(view.shape)
   end
   value = value:squeeze(dim)
   for _ = 1, mask.ndim do value = value:unsqueeze(dim) end

@@ -23,7 +23,7 @@ local COMMON = target.options_with()
 local OP = "op"
 
 ---x's dtype, device and mesh, unless the options give others. A dim that has its size in x is cut as it is there.
-local function beside(x, shape, options)
+local function options_like(x, shape, options)
   handles.of(OP, x)
   options = shallow_copy(checks.options(OP, options, COMMON))
   options.dtype, options.mesh = options.dtype or x.dtype, options.mesh or x.mesh
@@ -44,7 +44,7 @@ end
 ---@param options? dt.FactoryOptions
 ---@return dt.Tensor
 function ops.new_zeros(x, shape, options)
-  return factories.zeros(shape, beside(x, shape, options))
+  return factories.zeros(shape, options_like(x, shape, options))
 end
 
 ---`ones`, made as `new_zeros` makes zeros.
@@ -53,7 +53,7 @@ end
 ---@param options? dt.FactoryOptions
 ---@return dt.Tensor
 function ops.new_ones(x, shape, options)
-  return factories.ones(shape, beside(x, shape, options))
+  return factories.ones(shape, options_like(x, shape, options))
 end
 
 ---`empty`, made as `new_zeros` makes zeros.
@@ -62,7 +62,7 @@ end
 ---@param options? dt.FactoryOptions
 ---@return dt.Tensor
 function ops.new_empty(x, shape, options)
-  return factories.empty(shape, beside(x, shape, options))
+  return factories.empty(shape, options_like(x, shape, options))
 end
 
 ---`full`, made as `new_zeros` makes zeros.
@@ -72,7 +72,7 @@ end
 ---@param options? dt.FactoryOptions
 ---@return dt.Tensor
 function ops.new_full(x, shape, value, options)
-  return factories.full(shape, value, beside(x, shape, options))
+  return factories.full(shape, value, options_like(x, shape, options))
 end
 
 ---`dt.tensor` with x's dtype, device and mesh. It is replicated.
@@ -81,7 +81,7 @@ end
 ---@param options? dt.FactoryOptions
 ---@return dt.Tensor
 function ops.new_tensor(x, data, options)
-  return factories.tensor(data, beside(x, nil, options))
+  return factories.tensor(data, options_like(x, nil, options))
 end
 
 ---A copy of x with every element set to a value.
