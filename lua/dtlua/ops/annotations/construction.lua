@@ -82,6 +82,7 @@ function ops.pixel_unshuffle(x, downscale_factor) end
 ---@param x dt.Tensor
 ---@param repeats integer|integer[]
 ---@return dt.Tensor
+---@overload fun(x: dt.Tensor, ...: integer): dt.Tensor
 ops["repeat"] = function(x, repeats) end
 
 ---A copy of x with `source` in place of one index of a dim.
@@ -113,6 +114,7 @@ function ops.slice_scatter(x, source, dim, start, end_, step, options) end
 ---@param x dt.Tensor
 ---@param repeats integer|integer[]
 ---@return dt.Tensor
+---@overload fun(x: dt.Tensor, ...: integer): dt.Tensor
 function ops.tile(x, repeats) end
 
 ---The sum of a matrix's diagonal.

@@ -70,7 +70,8 @@ function ops.batch_norm(x, running_mean, running_var, weight, bias, training, mo
 ---whether p = 2 uses a matrix product, which is less accurate but does not hold m * n * d differences. It is necessary
 ---above 25 rows; default "use_mm_for_euclid_dist_if_necessary"
 
----The distance from each row of a, [..., m, d], to each row of b, [..., n, d].
+---The distance from each row of a, [..., m, d], to each row of b, [..., n, d]. Unless p is 2, it holds all m * n * d
+---differences at once.
 ---@param a dt.Tensor
 ---@param b dt.Tensor
 ---@param p? number default 2

@@ -50,12 +50,14 @@ function ops.diagonal(x, offset, dim1, dim2, options) end
 ---@param x dt.Tensor
 ---@param shape integer|integer[]
 ---@return dt.Tensor
+---@overload fun(x: dt.Tensor, ...: integer): dt.Tensor
 function ops.expand(x, shape) end
 
 ---Another name for `expand`.
 ---@param x dt.Tensor
 ---@param shape integer|integer[]
 ---@return dt.Tensor
+---@overload fun(x: dt.Tensor, ...: integer): dt.Tensor
 function ops.broadcast_to(x, shape) end
 
 ---Merges the dims from `first` to `last`, by default all of them.
@@ -69,6 +71,7 @@ function ops.flatten(x, first, last) end
 ---@param x dt.Tensor
 ---@param dims integer|integer[]
 ---@return dt.Tensor
+---@overload fun(x: dt.Tensor, ...: integer): dt.Tensor
 function ops.flip(x, dims) end
 
 ---A copy with dim 1 reversed.
@@ -85,18 +88,21 @@ function ops.flipud(x) end
 ---@param x dt.Tensor
 ---@param dims integer|integer[]
 ---@return dt.Tensor
+---@overload fun(x: dt.Tensor, ...: integer): dt.Tensor
 function ops.permute(x, dims) end
 
 ---A view with another shape. One size may be -1.
 ---@param x dt.Tensor
 ---@param shape integer|integer[]
 ---@return dt.Tensor
+---@overload fun(x: dt.Tensor, ...: integer): dt.Tensor
 function ops.reshape(x, shape) end
 
 ---Another name for `reshape`.
 ---@param x dt.Tensor
 ---@param shape integer|integer[]
 ---@return dt.Tensor
+---@overload fun(x: dt.Tensor, ...: integer): dt.Tensor
 function ops.view(x, shape) end
 
 ---@class dt.ops.RollOptions
@@ -172,11 +178,21 @@ function ops.swapdims(x, a, b) end
 ---@return dt.Tensor
 function ops.tril(x, diagonal) end
 
+---@param x dt.Tensor
+---@param diagonal? integer default 0
+---@return dt.Tensor
+function ops.tril_(x, diagonal) end
+
 ---Zeros below a diagonal of the last two dims.
 ---@param x dt.Tensor
 ---@param diagonal? integer default 0
 ---@return dt.Tensor
 function ops.triu(x, diagonal) end
+
+---@param x dt.Tensor
+---@param diagonal? integer default 0
+---@return dt.Tensor
+function ops.triu_(x, diagonal) end
 
 ---A view with a new dim of size 1 at this position.
 ---@param x dt.Tensor
