@@ -27,7 +27,15 @@ describe("selective recomputation", function()
     dt.manual_seed(4)
     local x = dt.randn({ROWS, 8}, {placements = {S(0)}, requires_grad = true})
     local w = dt.randn({8, 8}, {mesh = dt.mesh(), requires_grad = true})
+    if call == plainly then -- the reference, whose memory is of no interest
+      for _ = 1, backwards or 1 do
+        dt.manual_seed(5)
+        fn(x, w):sum():backward()
+      end
+      return gradients_of {x, w}
+    end
     local before = expect.live_bytes()
+    dt.manual_seed(5)
     local loss = dt.scope(function() return call(fn, x, w):sum() end)
     local held = math.floor((expect.live_bytes() - before) / UNIT)
     for i = backwards or 1, 1, -1 do loss:backward({retain_graph = i > 1}) end

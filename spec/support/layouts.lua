@@ -82,13 +82,14 @@ local function list_layouts(mesh, array)
   return found
 end
 
-local lists = {}
+local lists = setmetatable({}, {__mode = "v"}) -- a large heap would slow the specs that collect garbage
 
 -- Every layout of an array on a mesh. The first is all Replicate.
 function layouts.all(mesh, array)
   local key = table.concat({table.concat(mesh.shape, "x"), table.concat(array.shape, "x"), array.dtype}, " ")
-  lists[key] = lists[key] or list_layouts(mesh, array)
-  return lists[key]
+  local list = lists[key] or list_layouts(mesh, array)
+  lists[key] = list
+  return list
 end
 
 function layouts.placements(layout)
