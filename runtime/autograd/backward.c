@@ -10,7 +10,7 @@
 #include "autograd/prefetch.h"
 #include "autograd/record.h"
 #include "base/context.h"
-#include "ops/scaled_product.h"
+#include "ops/products/scaled_product.h"
 #include "tensor/coherence.h"
 #include "tensor/identity.h"
 

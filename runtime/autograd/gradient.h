@@ -6,7 +6,8 @@
 #include "dispatch/chain.h"
 
 /* Float16 ends at 6e-8, and the gradient of a mean over a large batch is smaller than that. So a
- * float16 tensor's gradient is float32, and only products round it: see ops/scaled_product.h. */
+ * float16 tensor's gradient is float32, and only products round it: see
+ * ops/products/scaled_product.h. */
 static inline dt_dtype dt_gradient_dtype(dt_dtype dtype) {
     return dtype == DT_FLOAT16 ? DT_FLOAT32 : dtype;
 }
