@@ -142,6 +142,13 @@ local function check_in_place(sample, count)
   end
 end
 
+-- A pcall for a check whose arguments may be refused. A GPU reports bad ids only at its next wait.
+local function attempt(fn, ...)
+  local ok, problem = pcall(fn, ...)
+  local waited, late = pcall(dt.synchronize)
+  return ok and waited, ok and not waited and late or problem
+end
+
 -- Records a sample on other floats, and replays it on its own. An op whose result has a size that depends on the
 -- values may refuse that, but none may give the values of the recording.
 local function check_captured(sample)
@@ -152,7 +159,7 @@ local function check_captured(sample)
     if gradient_case.is_float(x.dtype) then others[i] = x * 0.5 end
   end
   local replayed = variant(sample, {leaves = {}, call = function(_, tensors) return program(tensors) end})
-  local ok, problem = pcall(function() return program(others) and check_values(replayed, plain_inputs(sample)) end)
+  local ok, problem = attempt(function() return program(others) and check_values(replayed, plain_inputs(sample)) end)
   return ok and problem and ("%s, captured: %s"):format(sample.name, problem) or nil
 end
 
@@ -174,7 +181,7 @@ local function check_pipelined(sample)
       return unpack(spelling.call(sample, tensors))
     end}, {microbatches = rows})
     local staged = variant(sample, {leaves = {}, call = function() return {pipeline:forward(unpack(batch))} end})
-    local ok, problem = pcall(check_values, staged, {})
+    local ok, problem = attempt(check_values, staged, {})
     if ok and problem then return ("%s, in a pipeline: %s"):format(sample.name, problem) end
   end
 end
@@ -222,19 +229,18 @@ function CHECKS.kept(sample, dims)
   return bytes > 0 and ("moves %d bytes in backward, though the result keeps that dim"):format(bytes) or nil
 end
 
--- What a reduction moves depends on the size of its result, and not on how many elements it reduces. A search, as for
--- a median, takes a little more for twice as many, but only a gather moves twice the bytes.
+-- What a reduction moves depends on the size of its result, and not on how many elements it reduces.
 function CHECKS.reduced(sample, dims)
   local short = bytes_of(spelling.call, sample, sharded_inputs(sample, dims, 120))
   local long = bytes_of(spelling.call, sample, sharded_inputs(sample, dims, 240))
-  if long <= 1.75 * short then return nil end
+  if long <= 1.5 * short then return nil end
   return ("moves %d bytes, and %d once that reduced dim is twice as long"):format(short, long)
 end
 
 -- Says what a sample that is right moves without need, or gives nil.
 local function check_bytes(sample)
   for _, claim in ipairs(dt.world_size() > 1 and sample.roles or {}) do
-    local ok, problem = pcall(dt.scope, CHECKS[claim.role], sample, claim.dims)
+    local ok, problem = attempt(dt.scope, CHECKS[claim.role], sample, claim.dims)
     if problem and (ok or claim.role == "kept") then -- the other arguments may not suit a longer dim
       return ("%s, cut along dim %d: %s"):format(sample.name, claim.dims[1], without_place(problem))
     end

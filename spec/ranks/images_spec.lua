@@ -192,7 +192,7 @@ describe("a convolution", function()
     end
   end)
 
-  it("unfolds a part of a large image at a time", function()
+  it("unfolds a part of a large image at a time #cpu", function()
     local x = dt.ones({2, 1, 2 ^ 15}, {dtype = "float64", requires_grad = true})
     local weight = dt.ones({1, 1, 257}, {dtype = "float64", requires_grad = true})
     local y = dt.conv1d(x, weight, {padding = 128})

@@ -87,7 +87,7 @@ describe("indexing by tensors", function()
     assert.same({{{1, 0}, {3, 0}}, {0, 4, 2}}, {base.grad:tolist(), values.grad:tolist()})
   end)
 
-  it("refuses what does not fit, and writes nothing then", function()
+  it("refuses what does not fit, and writes nothing then #cpu", function()
     local y = counting {3, 4}
     for _, case in ipairs {
       {function() local _ = y[{ids {0}, ids {4}}] end, "index: index 4 is out of range for a dim of size 4"},
@@ -405,7 +405,14 @@ describe("sampling", function()
     assert.same(gradient(function(fn, x) return fn(x) end), gradient(dt.recompute))
   end)
 
-  it("refuses what is no distribution", function()
+  it("refuses a bad weight by the next wait, on any device", function()
+    expect.failure(function()
+      dt.tensor({1, -1}):multinomial(1)
+      dt.synchronize()
+    end, dt.default_device() == "cpu" and "the weights of a row" or "out of range")
+  end)
+
+  it("refuses what is no distribution #cpu", function()
     expect.failure(function() dt.tensor({1, -1}):multinomial(1) end, "multinomial: the weights of a row must be")
     expect.failure(function() dt.zeros({2}):multinomial(1) end, "multinomial: the weights of a row must be")
     expect.failure(function() dt.tensor({1, 0, 0}):multinomial(2) end, "multinomial: without replacement", "is 1")

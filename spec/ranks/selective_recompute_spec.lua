@@ -30,9 +30,11 @@ describe("selective recomputation", function()
     if call == plainly then -- the reference, whose memory is of no interest
       for _ = 1, backwards or 1 do
         dt.manual_seed(5)
-        fn(x, w):sum():backward()
+        dt.scope(function() fn(x, w):sum():backward() end)
       end
-      return gradients_of {x, w}
+      local gradients = gradients_of {x, w}
+      x.grad, w.grad = nil, nil
+      return gradients
     end
     local before = expect.live_bytes()
     dt.manual_seed(5)

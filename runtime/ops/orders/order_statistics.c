@@ -48,19 +48,26 @@ static dt_operand search_value(dt_chain *c, dt_operand x, int dim, dt_operand pl
     return value_of(c, key, dtype);
 }
 
-/* Equal elements keep their order, and NaN comes last. */
+/* Equal elements keep their order, and NaN comes last. The index is found bit by bit too, since a
+ * running count of the ties would move those of a strided dim. */
 static dt_status search_index(dt_operand x, int dim, dt_operand place, dt_tensor **result) {
     dt_chain c = {0};
     dt_operand value = search_value(&c, x, dim, place);
     dt_operand numbers = count(&c, DT_DO(&c, "eq", x, x), dim);
     dt_operand below = count(&c, DT_DO(&c, "lt", x, value), dim);
-    dt_operand along = dt_whole(dim);
-    dt_operand index =
-        DT_EVALUATE(&c,
-                    "past = place >= numbers; ties = where(past, x != x, x == value);"
-                    "sum(cumsum(ties, along) <= place - where(past, numbers, below), [along], 1)",
-                    place, numbers, x, value, along, below);
-    return dt_chain_end(&c, dt_chain_reduce_partials(&c, index), result);
+    dt_operand past = DT_DO(&c, "ge", place, numbers);
+    dt_operand earlier =
+        DT_EVALUATE(&c, "place - where(past, numbers, below)", place, past, numbers, below);
+    dt_operand ties = DT_EVALUATE(&c, "where(past, x != x, x == value)", past, x, value);
+    dt_operand at = dt_chain_arange(&c, x.tensor->spec, dim, 0, 1);
+    dt_operand index = DT_EVALUATE(&c, "place * 0", place);
+    for (int bit = 63 - __builtin_clzll((uint64_t)x.tensor->spec->shape[dim]); bit >= 0; bit--) {
+        dt_operand trial = DT_DO(&c, "add", index, dt_whole(1LL << bit));
+        dt_operand before = count(&c, DT_EVALUATE(&c, "ties & at < trial", ties, at, trial), dim);
+        index = DT_EVALUATE(&c, "where(before <= earlier, trial, index)", before, earlier, trial,
+                            index);
+    }
+    return dt_chain_end(&c, index, result);
 }
 
 /* gather(argsort(x, dim), dim, places), for a dim that counts from 0. */
