@@ -7,12 +7,15 @@ local deferred = require "dtlua.nn.deferred"
 local dt = require "dtlua.core"
 local errors = require "dtlua.base.errors"
 local fields = require "dtlua.nn.fields"
-local passes = require "dtlua.parallel.pipeline.run"
 local schedule = require "dtlua.parallel.pipeline.schedule"
 local stages = require "dtlua.parallel.pipeline.stages"
 local strict = require "dtlua.base.strict"
 
 local OP = "pipeline"
+
+-- The first pipeline loads these, since they and the check of rows would add a tenth to every start.
+---@module "dtlua.parallel.pipeline.run"
+local passes
 
 ---@class dtlua.pipeline.Settings
 ---@field stages dtlua.pipeline.Stage[]
@@ -78,6 +81,7 @@ return function(list, opts)
   elseif type(options.loss) ~= "nil" then
     checks.callable(OP .. ": loss", options.loss)
   end
+  passes = require "dtlua.parallel.pipeline.run"
   local own, pipeline = stages.read(list), Pipeline()
   local chunks, workers = stages.chunks(own, name == "interleaved")
   fields.state(OP, pipeline).pipeline = {
