@@ -45,7 +45,7 @@ static dt_status rearrange(const dt_tensor *base, int ndim, const int64_t *shape
         int from = sources[d];
         (*result)->stride[d] = from < 0 ? 0 : base->stride[from];
         (*result)->global_stride[d] = from < 0 ? 0 : base->global_stride[from];
-        order = dt_mix(order, (uint64_t)(DT_MAX_DIMS + from));
+        order = dt_mix(order, (uint64_t)from + DT_MAX_DIMS);
     }
     dt_tensor_mix_identity(*result, order);
     return DT_OK;

@@ -115,7 +115,7 @@ typedef struct dt_program {
     int64_t draws;
     int64_t unsynced; /* how many leaves were, at the start */
     bool recorded_gradients;
-    bool strict; /* its ops have passed the check of a strict scope */
+    bool strict;          /* its ops have passed the check of a strict scope */
     const dt_mesh *group; /* the ranks that call it together; NULL if it is only this one */
     uint64_t name;        /* the same on all of them */
     bool optimizes;       /* any of them has an optimizer step */

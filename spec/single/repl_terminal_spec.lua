@@ -56,7 +56,8 @@ describe("on a terminal", function()
     session:enter "opt = dt.optim.SGD(model, {lr = 0.5}) opt:zero_g\t()"
     assert.equal("0.5\n", session:enter "opt.param_g\t[1].lr")
     session:type "dt.ran\t"
-    assert.matches("rand +randint +randn +randperm\nrand_like +randint_like +randn_like +rank\n", session:expect "rank\n")
+    assert.matches("rand +randint +randn +randperm\nrand_like +randint_like +randn_like +rank\n",
+      session:expect "rank\n")
     session:expect "dt> dt.ran"
     session:type(CTRL_C)
     session:expect "^C\n"
