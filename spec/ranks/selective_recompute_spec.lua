@@ -23,18 +23,16 @@ describe("selective recomputation", function()
   local UNIT = 16 * 8 * 4 -- a rank's bytes of one activation
 
   --- The gradients, and how many activations were held between forward and backward.
-  local function run(call, fn, backwards)
+  local function measure(call, fn, backwards)
     dt.manual_seed(4)
     local x = dt.randn({ROWS, 8}, {placements = {S(0)}, requires_grad = true})
     local w = dt.randn({8, 8}, {mesh = dt.mesh(), requires_grad = true})
     if call == plainly then -- the reference, whose memory is of no interest
       for _ = 1, backwards or 1 do
         dt.manual_seed(5)
-        dt.scope(function() fn(x, w):sum():backward() end)
+        fn(x, w):sum():backward()
       end
-      local gradients = gradients_of {x, w}
-      x.grad, w.grad = nil, nil
-      return gradients
+      return gradients_of {x, w}
     end
     local before = expect.live_bytes()
     dt.manual_seed(5)
@@ -46,6 +44,9 @@ describe("selective recomputation", function()
     assert.is_true(expect.live_bytes() - before < UNIT)
     return gradients, held
   end
+
+  -- The scope leaves nothing of one run to be collected during the next.
+  local function run(...) return dt.scope(measure, ...) end
 
   local function layers(x, w) return x:matmul(w):sin():dropout(0.3):matmul(w):exp():softmax(1):tanh() end
 
