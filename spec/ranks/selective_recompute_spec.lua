@@ -23,19 +23,11 @@ describe("selective recomputation", function()
   local UNIT = 16 * 8 * 4 -- a rank's bytes of one activation
 
   --- The gradients, and how many activations were held between forward and backward.
-  local function measure(call, fn, backwards)
+  local function run(call, fn, backwards)
     dt.manual_seed(4)
     local x = dt.randn({ROWS, 8}, {placements = {S(0)}, requires_grad = true})
     local w = dt.randn({8, 8}, {mesh = dt.mesh(), requires_grad = true})
-    if call == plainly then -- the reference, whose memory is of no interest
-      for _ = 1, backwards or 1 do
-        dt.manual_seed(5)
-        fn(x, w):sum():backward()
-      end
-      return gradients_of {x, w}
-    end
     local before = expect.live_bytes()
-    dt.manual_seed(5)
     local loss = dt.scope(function() return call(fn, x, w):sum() end)
     local held = math.floor((expect.live_bytes() - before) / UNIT)
     for i = backwards or 1, 1, -1 do loss:backward({retain_graph = i > 1}) end
@@ -44,9 +36,6 @@ describe("selective recomputation", function()
     assert.is_true(expect.live_bytes() - before < UNIT)
     return gradients, held
   end
-
-  -- The scope leaves nothing of one run to be collected during the next.
-  local function run(...) return dt.scope(measure, ...) end
 
   local function layers(x, w) return x:matmul(w):sin():dropout(0.3):matmul(w):exp():softmax(1):tanh() end
 
