@@ -83,7 +83,7 @@ typedef struct dt_placement {
     dt_placement_kind kind;
     int32_t dim;   /* the three kinds of shard: the dim that is cut */
     int32_t parts; /* StridedShard, and SizedShard if above 1: the dim is first cut into parts */
-    union {
+    __extension__ union {       /* which C99 lacks */
         dt_reduction reduction; /* Partial: how the ranks' terms give the value */
         dt_sizes sizes;         /* SizedShard: how much of the dim, or of a part, each rank has */
     };
