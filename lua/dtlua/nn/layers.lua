@@ -59,7 +59,7 @@ local function read_norm(layer, name, width, opts)
   local shape = type(width) == "table" and building.per_dim(name, "the shape", width, math.max(#width, 1), 0)
     or {check_size(name, "the width", width)}
   local affine = checks.typed(name, "elementwise_affine", opts.elementwise_affine, "boolean", true)
-  layer.normalized_shape = (#shape > 1 or not affine) and shape or nil -- otherwise the weight checks the input
+  layer.normalized_shape = (#shape > 1 or not affine) and shape -- otherwise the weight checks the input
   if not affine then return false end
   add_parameter(layer, "weight", shape, opts, "fill_", 1)
   return shape
@@ -78,7 +78,7 @@ function LayerNorm:init(width, opts)
 end
 
 function LayerNorm:forward(x)
-  return dt.layer_norm(x, self.weight, self.bias, {eps = self.eps, normalized_shape = self.normalized_shape})
+  return dt.layer_norm(x, self.weight, self.bias, {eps = self.eps, normalized_shape = self.normalized_shape or nil})
 end
 
 ---A layer that applies `dt.rms_norm` over the last dim, or the last few.
@@ -93,7 +93,7 @@ function RMSNorm:init(width, opts)
 end
 
 function RMSNorm:forward(x)
-  return dt.rms_norm(x, self.weight, {eps = self.eps, normalized_shape = self.normalized_shape})
+  return dt.rms_norm(x, self.weight, {eps = self.eps, normalized_shape = self.normalized_shape or nil})
 end
 
 ---A layer that applies `dt.dropout`, and does nothing after `eval()`.

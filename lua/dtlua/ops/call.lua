@@ -13,7 +13,7 @@ local C = require("dtlua.base.native").C
 
 local slots = arguments.array(C.DT_MAX_PARAMETERS)
 local lists = ffi.new("int64_t[?][8]", C.DT_MAX_PARAMETERS + 1) -- by position, the entries of a list of integers
-local NONE, INTEGER = C.DT_ARGUMENT_NONE, C.DT_ARGUMENT_INTEGER
+local INTEGER = C.DT_ARGUMENT_INTEGER
 local op_call, op_call_in_place = C.dt_op_call, C.dt_op_call_in_place
 local END = 2 ^ 53 -- of any dim
 
@@ -98,11 +98,6 @@ end
 function set.generator(op, slot, value)
   set_whole(slot, 0)
   slot.data = random.stream(op, value)
-end
-
----@param slot any a dt_argument
-function call.leave_out(slot)
-  slot.kind = NONE
 end
 
 ---Whether the value of an optional argument is the table of options, which may come early.

@@ -10,6 +10,8 @@
 
 jit.off(true, true) -- it runs once for each op
 
+local C = require("dtlua.base.native").C
+
 local generate = {}
 
 local function add(lines, format, ...)
@@ -47,7 +49,7 @@ local function write_slot(lines, parameter)
     add(lines, "  %s", set)
   else -- false stands for a missing tensor, as in dt.linear(x, weight, has_bias and bias)
     local given = (parameter.is_operand or parameter.type == "integer") and name or ('type(%s) ~= "nil"'):format(name)
-    add(lines, "  if %s then %s else leave_out(%s) end", given, set, slot)
+    add(lines, "  if %s then %s else %s.kind = %d end", given, set, slot, C.DT_ARGUMENT_NONE)
   end
 end
 
@@ -56,7 +58,7 @@ end
 function generate.flat(row)
   local lines = { [[
 local call, row, handles = ...
-local set, leave_out, run, run_in_place = call.set, call.leave_out, call.run, call.run_in_place
+local set, run, run_in_place = call.set, call.run, call.run_in_place
 local next_result, pointer, slots, type = handles.next_result, row.pointer, call.slots, type]] }
   local names, count, tensors = joined(list(row, "name", variable)), #row.parameters, nil
   for i, parameter in ipairs(row.parameters) do
@@ -93,7 +95,7 @@ local function is_option(row, parameter)
 end
 
 local function write_options(lines, row)
-  local usage = "false"
+  local usage
   for _, parameter in ipairs(list(row, "positional", itself)) do
     if parameter.name == "dim" and not is_option(row, parameter) then
       usage = ("%q"):format(table.concat(list(row, "positional", function(other) return other.name end), ", ", 2))
@@ -102,7 +104,11 @@ local function write_options(lines, row)
       add(lines, ("  if options == nil and is_options(X) then X, options = nil, X end"):gsub("X", variable(parameter)))
     end
   end
-  add(lines, "  options = check_options(op, options, allowed, %s)", usage)
+  if usage then
+    add(lines, "  options = check_options_and_dim(op, options, allowed, %s)", usage)
+  else
+    add(lines, "  options = check_options(op, options, allowed)")
+  end
 end
 
 ---Whether the entries of a row's last list may be arguments, as in x:reshape(2, 3).
@@ -130,7 +136,8 @@ function generate.public(row, name, in_place)
   end)
   local lines = { [[
 local call, _, _, checks, flat = ...
-local is_options, check_options, either = call.is_options, call.options, call.either
+local is_options, either = call.is_options, call.either
+local check_options, check_options_and_dim = checks.options, call.options
 local no_more, type, select = checks.no_more, type, select]] }
   add(lines, "local op, allowed = %q, {%s}", name, joined(keywords))
   add(lines, "return function(%s, %s...)", joined(list(row, "positional", variable)), keywords[1] and "options, " or "")
