@@ -2,6 +2,7 @@
 
 local dt = require "dtlua"
 local expect = require "spec.support.expect"
+local sampling = require "spec.support.sampling"
 local transformer = require "spec.support.transformer"
 
 local S, size = dt.Shard, dt.world_size()
@@ -39,7 +40,10 @@ describe("selective recomputation", function()
 
   local function layers(x, w) return x:matmul(w):sin():dropout(0.3):matmul(w):exp():softmax(1):tanh() end
 
-  it("holds only what it is asked to keep", function()
+  -- These collect garbage so often that the usual sample has them on few ranks only.
+  local it_on_few_ranks = (size <= 2 or sampling.full) and it or function() end
+
+  it_on_few_ranks("holds only what it is asked to keep", function()
     local expected = run(plainly, layers)
     for _, case in ipairs {
       {false, 0}, {{}, 0}, {"collectives", 0}, {true, 2}, {"products", 2}, {{"sin"}, 1}, {{"softmax", "matmul"}, 3},
@@ -68,7 +72,7 @@ describe("selective recomputation", function()
       (run(scaling_afterwards(keeping(true)), ends_in_product)))
   end)
 
-  it("nests, and leaves an inner call to its own options", function()
+  it_on_few_ranks("nests, and leaves an inner call to its own options", function()
     for _, case in ipairs {{true, false, 1}, {false, true, 2}, {true, true, 3}} do
       local function nested(inner)
         return function(x, w) return inner(layers, x:cos(), w):matmul(w):sin() end
