@@ -192,17 +192,16 @@ static bool lies_in_order(const dt_spec *spec, int dim) {
 
 /* Of a dim that lies in order, each rank keeps the multiples of `step` that it has. */
 static dt_status keep_multiples(dt_spec *draft, int dim, int64_t step) {
-    dt_spec cut = dt_spec_replicated(draft, ~dt_axes_cutting(draft, dim));
+    dt_runs runs = {0};
     int64_t *lengths = calloc((size_t)draft->mesh->size, sizeof *lengths);
-    dt_status status = lengths ? DT_OK : dt_no_memory();
-    for (int position = 0; status == DT_OK && position < draft->mesh->size; position++) {
-        dt_piece piece;
-        status = dt_piece_init(&piece, &cut, position);
-        dt_range held = piece.count[dim] ? piece.ranges[dim][0] : (dt_range){0, 0};
-        lengths[position] = dt_ceil_div(held.hi, step) - dt_ceil_div(held.lo, step);
-        dt_piece_destroy(&piece);
+    dt_status status = lengths ? dt_runs_of(draft, dim, &runs) : dt_no_memory();
+    for (int64_t i = 0; status == DT_OK && i < runs.count; i++) {
+        dt_run run = runs.items[i];
+        lengths[run.position] =
+            dt_ceil_div(run.start + run.length, step) - dt_ceil_div(run.start, step);
     }
     status = status == DT_OK ? dt_cut_to_lengths(draft, dim, lengths) : status;
+    free(runs.items);
     free(lengths);
     return status;
 }
@@ -255,13 +254,15 @@ dt_status dt_view_select(dt_tensor *base, const dt_selector *selectors, int coun
     DT_TRY(dt_view_window(base, selectors, count, &window));
     dt_status status = close_window(window, selectors, count, even, result);
     dt_tensor_release(window);
-    for (int d = 0, dim = 0; status == DT_OK && d<count; dim += selectors[d++].step> 0) {
+    int dim = 0; /* of the result, which lacks those that an index drops */
+    for (int d = 0; status == DT_OK && d < count; d++) {
         if (selectors[d].step > 1 && (*result)->spec->shape[dim] > 1) {
             dt_tensor *dense = *result;
             status =
                 thin_out(dense, dim, dt_min(selectors[d].step, dense->spec->shape[dim]), result);
             dt_tensor_release(dense);
         }
+        dim += selectors[d].step > 0;
     }
     return status;
 }
