@@ -64,6 +64,19 @@ dt_status dt_comm_all_gather_signed(const dt_mesh *mesh, const dt_signature *sig
     return all_gather(mesh, signature, (gathering){mine, all, bytes, NULL});
 }
 
+/* Wording a signature takes as long as the exchange, so the latest one is kept. */
+static dt_signature sign(const dt_mesh *mesh, const char *what, size_t bytes) {
+    static dt_signature latest;
+    static dt_text text;
+    uint64_t digest = dt_hash(what, strlen(what), dt_mix(mesh->entry.hash, bytes));
+    if (digest != latest.digest || !latest.text) {
+        text = (dt_text){""};
+        dt_text_add(&text, "%s on %s", what, dt_mesh_text(mesh).chars);
+        latest = (dt_signature){.digest = digest, .text = text.chars};
+    }
+    return latest;
+}
+
 static dt_status all_gather_named(const dt_mesh *mesh, const char *what, gathering gathered) {
     if (!mesh) {
         DT_TRY(dt_mesh_intern(dt_world, 1, &dt_world.size, NULL, 0, NULL, DT_DEVICE_CPU, &mesh));
@@ -77,11 +90,7 @@ static dt_status all_gather_named(const dt_mesh *mesh, const char *what, gatheri
         }
         return DT_OK;
     }
-    dt_text text = {""};
-    dt_text_add(&text, "%s on %s", what, dt_mesh_text(mesh).chars);
-    dt_signature signature = {
-        .digest = dt_hash(what, strlen(what), dt_mix(mesh->entry.hash, gathered.bytes)),
-        .text = text.chars};
+    dt_signature signature = sign(mesh, what, gathered.bytes);
     return all_gather(mesh, &signature, gathered);
 }
 
