@@ -16,14 +16,13 @@ DT_API dt_status dt_capture_pause(void);
 DT_API void dt_capture_resume(void);
 DT_API dt_status dt_capture_stream(dt_generator *generator, int32_t seeding);
 
-/* Looks at the programs of one function, newest first, of which those in the mask `eligible` suit
- * the script. Gives the index of the one that all ranks will replay, or -1. */
+/* dt_program_choose, among the programs that a strict scope allows. */
 DT_API dt_status dt_capture_choose(struct dt_program *const *programs, int32_t program_count,
                                    uint32_t eligible, const dt_handle *arguments, int32_t count,
                                    int32_t *chosen);
 
-DT_API dt_status dt_capture_replay(struct dt_program *program, const dt_handle *arguments,
-                                   dt_handle *results);
+/* Replaces the handles of the arguments with those of the results, for which there must be room. */
+DT_API dt_status dt_capture_replay(struct dt_program *program, dt_handle *handles);
 
 /* Says where the script is, for the graph that a capture or a dry run is recording, if any. */
 DT_API dt_status dt_graph_locate(const char *call, const char *line);

@@ -70,25 +70,17 @@ dt_status dt_capture_stream(dt_generator *generator, int32_t seeding) {
 dt_status dt_capture_choose(dt_program *const *programs, int32_t program_count, uint32_t eligible,
                             const dt_handle *arguments, int32_t count, int32_t *chosen) {
     DT_TRY(get_tensors(arguments, count, 0));
-    const dt_program *latest = NULL; /* the newest one that had these distributed arguments */
-    uint32_t fitting = 0;
-    for (int32_t i = 0; i < program_count; i++) {
-        dt_fit fit;
-        bool suits = (eligible >> i & 1) && (programs[i]->strict || !dt_is_strict());
-        DT_TRY(dt_program_fit(programs[i], scratch.items, count, suits, &fit));
-        latest = latest || fit == DT_FIT_NONE ? latest : programs[i];
-        fitting |= (uint32_t)(fit == DT_FIT_WHOLE) << i;
+    for (int32_t i = 0; dt_is_strict() && i < program_count; i++) {
+        eligible &= ~((uint32_t)!programs[i]->strict << i);
     }
-    DT_TRY(latest ? dt_program_agree(latest, programs, scratch.items, count, &fitting) : DT_OK);
-    *chosen = fitting ? __builtin_ctz(fitting) : -1;
-    return DT_OK;
+    return dt_program_choose(programs, program_count, eligible, scratch.items, count, chosen);
 }
 
-dt_status dt_capture_replay(dt_program *program, const dt_handle *arguments, dt_handle *results) {
+dt_status dt_capture_replay(dt_program *program, dt_handle *handles) {
     int64_t count = program->arguments.count;
-    DT_TRY(get_tensors(arguments, count, program->results.count));
+    DT_TRY(get_tensors(handles, count, program->results.count));
     DT_TRY(dt_program_replay(program, scratch.items, scratch.items + count));
-    return publish_all(scratch.items + count, program->results.count, results);
+    return publish_all(scratch.items + count, program->results.count, handles);
 }
 
 dt_status dt_graph_locate(const char *call, const char *line) {

@@ -112,17 +112,13 @@ static bool has_same_distributed(const dt_program *program, dt_tensor *const *ar
     }
 }
 
-dt_status dt_program_fit(dt_program *program, dt_tensor *const *arguments, int count, bool eligible,
-                         dt_fit *fit) {
-    *fit = DT_FIT_NONE;
-    if (!has_same_distributed(program, arguments, count)) {
-        return DT_OK;
-    }
-    bool fits = eligible && count == program->arguments.count;
-    dt_status status = fits ? bind_all(program, arguments, &fits) : DT_OK;
-    *fit = status == DT_OK && fits && dt_find_twins(program, false) ? DT_FIT_WHOLE : DT_FIT_GLOBAL;
-    dt_unbind(program);
-    return status;
+/* Leaves the program bound, so that its inputs can be compared. */
+static dt_status try_program(dt_program *program, dt_tensor *const *arguments, int count,
+                             bool *fits) {
+    *fits = count == program->arguments.count;
+    DT_TRY(*fits ? bind_all(program, arguments, fits) : DT_OK);
+    *fits = *fits && dt_find_twins(program, false);
+    return DT_OK;
 }
 
 /* Of the arguments that all the ranks of a mesh hold. */
@@ -148,43 +144,34 @@ typedef struct proposal {
     uint64_t balance; /* of the inputs of the first that fits */
 } proposal;
 
-static dt_status balance_inputs(dt_program *program, dt_tensor *const *arguments, bool reading,
-                                uint64_t *balance) {
-    bool fits;
-    dt_status status = bind_all(program, arguments, &fits);
-    status = status == DT_OK ? dt_balance_inputs(program, reading, balance) : status;
-    dt_unbind(program);
-    return status;
-}
-
 /* Leaves in `mine` the programs that fit on all ranks, and the sum of the balances. That sum counts
  * only if `unanimous`: if all ranks had the same program first. */
 static dt_status compare_proposals(const dt_mesh *group, proposal *mine, bool *unanimous) {
-    proposal *all = malloc((size_t)group->size * sizeof *all);
-    if (!all) {
-        return dt_no_memory();
-    }
-    dt_status status = dt_comm_all_gather(group, "a captured program", mine, sizeof *mine, all);
+    static DT_LIST(proposal) received;
+    DT_TRY(DT_LIST_RESERVE(&received, group->size));
+    proposal *all = received.items;
+    DT_TRY(dt_comm_all_gather(group, "a captured program", mine, sizeof *mine, all));
     uint64_t first = mine->fitting & -mine->fitting;
     mine->balance = 0;
     *unanimous = true;
-    for (int i = 0; status == DT_OK && i < group->size; i++) {
+    for (int i = 0; i < group->size; i++) {
         *unanimous = *unanimous && (all[i].fitting & -all[i].fitting) == first;
         mine->fitting &= all[i].fitting;
         mine->balance += all[i].balance;
         if (all[i].name != all->name) {
-            status = dt_fail(DT_ERROR_MISMATCH,
-                             "ranks %d and %d disagree: they called different captured programs, "
-                             "or gave one different tensors",
-                             group->ranks[0], group->ranks[i]);
+            return dt_fail(DT_ERROR_MISMATCH,
+                           "ranks %d and %d disagree: they called different captured programs, "
+                           "or gave one different tensors",
+                           group->ranks[0], group->ranks[i]);
         }
     }
-    free(all);
-    return status;
+    return DT_OK;
 }
 
-dt_status dt_program_agree(const dt_program *latest, dt_program *const *programs,
-                           dt_tensor *const *arguments, int count, uint32_t *fitting) {
+/* Each rank of `latest`'s group gives the mask of its programs that fit, and gets that of those
+ * which fit on all. It is 0 if their inputs differ. */
+static dt_status agree(const dt_program *latest, dt_program *const *programs,
+                       dt_tensor *const *arguments, int count, uint32_t *fitting) {
     const dt_mesh *group = latest->group;
     if (!group) {
         return DT_OK;
@@ -194,8 +181,8 @@ dt_status dt_program_agree(const dt_program *latest, dt_program *const *programs
     bool reading = false;
     for (;;) {
         if (mine.fitting) {
-            DT_TRY(balance_inputs(programs[__builtin_ctzll(mine.fitting)], arguments, reading,
-                                  &mine.balance));
+            DT_TRY(
+                dt_balance_inputs(programs[__builtin_ctzll(mine.fitting)], reading, &mine.balance));
         }
         DT_TRY(compare_proposals(group, &mine, &unanimous));
         if (!mine.fitting || (unanimous && (reading || mine.balance == 0))) {
@@ -206,6 +193,34 @@ dt_status dt_program_agree(const dt_program *latest, dt_program *const *programs
     /* With inputs that differ, the function runs again, and an eager call says which and where. */
     *fitting = mine.balance == 0 ? (uint32_t)mine.fitting : 0;
     return DT_OK;
+}
+
+dt_status dt_program_choose(dt_program *const *programs, int program_count, uint32_t eligible,
+                            dt_tensor *const *arguments, int count, int32_t *chosen) {
+    const dt_program *latest = NULL; /* with these distributed arguments, so on all ranks alike */
+    uint32_t tried = 0;
+    uint32_t fitting = 0;
+    dt_status status = DT_OK;
+    for (int i = 0; status == DT_OK && i < program_count; i++) {
+        if (!has_same_distributed(programs[i], arguments, count)) {
+            continue;
+        }
+        latest = latest ? latest : programs[i];
+        if (eligible >> i & 1) {
+            bool fits;
+            status = try_program(programs[i], arguments, count, &fits);
+            tried |= 1U << i;
+            fitting |= (uint32_t)fits << i;
+        }
+    }
+    if (status == DT_OK && latest) {
+        status = agree(latest, programs, arguments, count, &fitting);
+    }
+    for (; tried; tried &= tried - 1) {
+        dt_unbind(programs[__builtin_ctz(tried)]);
+    }
+    *chosen = fitting ? __builtin_ctz(fitting) : -1;
+    return status;
 }
 
 /* The settings are read after the program is chosen, so they are compared apart. */

@@ -4,20 +4,11 @@
 
 #include "ir/program.h"
 
-typedef enum dt_fit {
-    DT_FIT_NONE,   /* its distributed arguments were different, which all ranks can tell */
-    DT_FIT_GLOBAL, /* they were alike, but something differs on this rank */
-    DT_FIT_WHOLE
-} dt_fit;
-
-dt_status dt_program_fit(dt_program *program, dt_tensor *const *arguments, int count, bool eligible,
-                         dt_fit *fit);
-
-/* Each rank of `latest`'s group gives the mask of its programs that fit, and gets that of
- * those which fit on all. If none does, or if their inputs differ, it is 0, and all record another.
+/* Looks at the programs of one function, newest first, of which those in the mask `eligible` suit
+ * the script. Gives the index of the one that all ranks will replay, or -1 if all record another.
  */
-dt_status dt_program_agree(const dt_program *latest, dt_program *const *programs,
-                           dt_tensor *const *arguments, int count, uint32_t *fitting);
+dt_status dt_program_choose(dt_program *const *programs, int program_count, uint32_t eligible,
+                            dt_tensor *const *arguments, int count, int32_t *chosen);
 
 /* The arguments must fit. `results` has room for all. */
 dt_status dt_program_replay(dt_program *program, dt_tensor *const *arguments, dt_tensor **results);

@@ -3,6 +3,7 @@
 local dt = require "dtlua"
 local expect = require "spec.support.expect"
 local ffi = require "ffi"
+local places = require "dtlua.capture.places"
 local warnings = require "spec.support.warnings"
 
 local nn = dt.nn
@@ -228,6 +229,27 @@ describe("a program records once for each value of", function()
     end
   end)
 
+  for name, change in pairs {
+    ["a field"] = function(own) own.gain.gain = 3 end,
+    ["the mode"] = function(own) own.eval(own.model) end,
+    ["a hook that is removed"] = function(own) own.hook:remove() end,
+    ["a parameter that is cast"] = function(own) own.model:to("float64"):to("float32") end,
+    ["a field that another program assigns"] = function(own) own.assign(5) end,
+  } do
+    records(2, name .. ", in a model that is not touched otherwise", function()
+      local Gain = nn.Module:extend "Gain"
+      function Gain:forward(x) return x * self.gain * (self.training and 1 or 7) end
+      local gain = Gain()
+      local model = spread(nn.Sequential { nn.Linear(2, 2), gain })
+      local own = { model = model, gain = gain, eval = model.eval, assign = dt.capture(function(k) gain.gain = k end) }
+      own.hook = gain:register_forward_hook(function(_, _, y) return y + 1 end)
+      gain.gain = 2
+      own.assign(5) -- so that the next such call is a replay
+      gain.gain = 2
+      return model, function(i) if i == 5 then change(own) end end
+    end)
+  end
+
   records(2, "a variable that changes on one rank", function()
     local own = 1
     return function(x) return dt.from_local(x:to_local() * own, nil, { dt.Partial() }):redistribute {} end,
@@ -291,6 +313,23 @@ describe("a program", function()
       assert.is_true(own == given and reached == config and rawequal(given.x, x))
     end
     assert.equal(1, program.recordings)
+  end)
+
+  it("does not compare a model again until that is touched", function()
+    local model, read, reads = spread(nn.Sequential { nn.Linear(2, 2), nn.ReLU() }), places.structure.read, 0
+    local program = dt.capture(model)
+    program(input(1))
+    program(input(2))
+    finally(function() places.structure.read = read end)
+    function places.structure.read(state)
+      reads = reads + 1
+      return read(state)
+    end
+    program(input(3))
+    assert.equal(0, reads)
+    model:train()
+    program(input(4))
+    assert.same({ 3, 1 }, { reads, program.recordings })
   end)
 
   it("returns a new object from each call", function()

@@ -2,7 +2,6 @@
 
 local arity = require "dtlua.base.arity"
 local Snapshot = require "dtlua.capture.snapshot"
-local bit = require "bit"
 local ffi = require "ffi"
 local checks = require "dtlua.base.checks"
 local dry_run = require "dtlua.base.dry_run"
@@ -11,6 +10,7 @@ local guard = require "dtlua.capture.guard"
 local handles = require "dtlua.base.handles"
 local meshes = require "dtlua.layout.mesh"
 local native = require "dtlua.base.native"
+local new_table = require "table.new"
 local objects = require "dtlua.capture.objects"
 local places = require "dtlua.capture.places"
 local tracing = require "dtlua.capture.tracing"
@@ -18,7 +18,7 @@ local trees = require "dtlua.capture.trees"
 local unrolled = require "dtlua.base.unrolled"
 local warn = require "dtlua.capture.warning"
 
-local C, check, each = native.C, native.check, unrolled.each
+local C, check, each, fold = native.C, native.check, unrolled.each, unrolled.fold
 local OP = "capture"
 local MOST_VARIANTS = 16
 local MOST_GUARDED = 250000 -- values in the snapshots of all variants, which bounds their memory
@@ -57,12 +57,23 @@ local Handles = ffi.typeof("dt_handle[?]")
 ---@overload fun(...: any): ...: any
 local Program = {}
 
-local function store_handle(i, array, tensors)
-  array[i - 1] = handles.of(OP, tensors[i])
+-- Handles on their way to and from C. No script runs while they are here.
+local scratch, scratch_size = Handles(16), 16
+
+local function make_room(count)
+  if count > scratch_size then
+    scratch, scratch_size = Handles(2 * count), 2 * count
+  end
+  return scratch
 end
 
-local function to_handles(tensors)
-  local array = Handles(#tensors + 1)
+local function store_handle(i, array, tensors)
+  array[i - 1] = tensors[i].__handle
+end
+
+---@param spare integer how many more the array must have room for
+local function to_handles(tensors, spare)
+  local array = make_room(#tensors + spare)
   each(#tensors, store_handle, array, tensors)
   return array
 end
@@ -73,7 +84,7 @@ end
 
 ---@return table tensors
 local function adopt_all(array, count)
-  local tensors = {}
+  local tensors = new_table(count, 0)
   each(count, adopt_entry, array, tensors)
   return tensors
 end
@@ -174,10 +185,11 @@ end
 ---@param given dtlua.Given
 ---@return dtlua.Variant
 ---@return table results
-local function record(own, arguments, given, array, count)
-  local notes = { guards = {}, before = {}, after = {}, updates = 0, steps = {}, seen = {} }
+local function record(own, arguments, given)
+  local notes = { guards = {}, before = {}, after = {}, updates = 0, steps = {}, streams = {} }
   local variant = { arguments = arguments, notes = notes, mesh = meshes.resolve(OP, nil) }
   warn_of_streak(own, arguments)
+  local array, count = to_handles(given.tensors, 0), #given.tensors
   check(C.dt_capture_begin(array, count), OP)
   tracing.notes = notes
   handles.locate_calls(true)
@@ -188,7 +200,7 @@ local function record(own, arguments, given, array, count)
     C.dt_capture_abandon()
     errors.rethrow(ok, tensors)
   end
-  local made, program = to_handles(tensors), ffi.new("struct dt_program *[1]")
+  local made, program = to_handles(tensors, 0), ffi.new("struct dt_program *[1]")
   check(C.dt_capture_end(made, #tensors, own.fold, own.merge, program), OP)
   variant.program = ffi.gc(program[0], C.dt_capture_free)
   own.recordings, own.streak = own.recordings + 1, own.streak + 1
@@ -201,13 +213,15 @@ local function call_entry(i, list, argument)
 end
 
 ---@param variant dtlua.Variant
-local function replay(variant, array)
-  local notes, made = variant.notes, Handles(variant.result_count + 1)
+local function replay(variant, tensors)
+  local notes = variant.notes
   each(#notes.before, call_entry, notes.before, variant.program)
-  handles.call(OP, C.dt_capture_replay, variant.program, array, made)
+  local array = to_handles(tensors, variant.result_count)
+  handles.call(OP, C.dt_capture_replay, variant.program, array)
+  local made = adopt_all(array, variant.result_count)
   each(#notes.after, call_entry, notes.after)
   Snapshot.apply(variant.guard.effects)
-  return adopt_all(made, variant.result_count)
+  return made
 end
 
 local function differs(i, recorded, arguments)
@@ -234,7 +248,7 @@ local function try_variant(i, eligible, variants, arguments, list)
   elseif suits then -- of tensors that have become one, C sees that they share memory
     suits = not each(#list, is_met, list, variant.guard.met)
   end
-  return suits and bit.bor(eligible, bit.lshift(1, i - 1)) or eligible
+  return suits and eligible + 2 ^ (i - 1) or eligible
 end
 
 local chosen = ffi.new("int32_t[1]")
@@ -244,20 +258,19 @@ local function call(own, ...)
   if tracing.notes or tracing.eager > 0 or native.is_dry then
     return own.fn(...)
   end
-  local tensors = {}
+  local tensors = new_table(select("#", ...), 0)
   local arguments = trees.outline_all(tensors, ...)
   local list = tensors.has_tables and objects.list(arguments, { ... }, {}) or tensors
-  local eligible = unrolled.fold(#own.variants, try_variant, 0, own.variants, arguments, list)
-  local array = to_handles(tensors)
-  check(C.dt_capture_choose(own.programs, #own.variants, eligible, array, #tensors, chosen), OP)
+  local eligible = fold(#own.variants, try_variant, 0, own.variants, arguments, list)
+  check(C.dt_capture_choose(own.programs, #own.variants, eligible, to_handles(tensors, 0), #tensors, chosen), OP)
   local variant = own.variants[chosen[0] + 1]
   local made
   if variant then
     own.latest, own.in_use, own.streak = variant, tensors, 0
-    made = replay(variant, array)
+    made = replay(variant, tensors)
     own.in_use = nil
   else
-    variant, made = record(own, arguments, { values = { ... }, tensors = tensors, list = list }, array, #tensors)
+    variant, made = record(own, arguments, { values = { ... }, tensors = tensors, list = list })
   end
   if list ~= tensors then made.objects = list end
   if variant.assignments[1] then

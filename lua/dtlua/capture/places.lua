@@ -9,6 +9,7 @@ local handles = require "dtlua.base.handles"
 ---@field write fun(owner: any, key: any, value: any)
 ---@field name fun(key: any, owner_name: string?): string
 ---@field same? fun(a: any, b: any): boolean for values that are alike without being one
+---@field in_module? boolean whether it changes only when edits.count does
 
 ---@type table<string, dtlua.Place>
 local places = {}
@@ -26,6 +27,9 @@ places.field = {
     return ("%s[%s]"):format(owner_name or "", type(key) == "number" and key or type(key))
   end,
 }
+
+---A module's ordinary value. The owner is the `values` of its state.
+places.attribute = { read = rawget, write = rawset, name = places.field.name, in_module = true }
 
 ---The owner is a function that returns its only upvalue, which is the variable. The key is its name.
 places.upvalue = {
@@ -68,6 +72,7 @@ places.slot = {
   read = function(slot) return slot.tensor end,
   write = function(slot, _, tensor) slot:set(tensor) end,
   name = places.field.name,
+  in_module = true,
 }
 
 ---Of a list. It is only compared: code that changes a list has its entries noted.
@@ -155,6 +160,7 @@ places.structure = {
     return true
   end,
   name = function(_, owner_name) return ("the children or hooks of %s"):format(owner_name) end,
+  in_module = true,
 }
 
 return places

@@ -340,7 +340,7 @@ function Reach:search_module(state)
   local snapshot, name = self.snapshot, state.class_name
   self.seen[state] = true
   snapshot:note(places.structure, state, true, name)
-  snapshot:note(FIELD, state.values, "training", name)
+  snapshot:note(places.attribute, state.values, "training", name)
   for _, field in ipairs(state.fields) do
     if field.slot and field.slot.tensor then -- a deferred one is made once, and watched from then on
       self:add(snapshot:note(places.slot, field.slot, field.name, name).value, WHOLE)
@@ -367,7 +367,7 @@ function Reach:use_module(state, name)
     self:search_module(state)
   end
   if type(name) == "string" and not state.by_name[name] then
-    local own = self.seen[state] and self.snapshot:note(FIELD, state.values, name, state.class_name)
+    local own = self.seen[state] and self.snapshot:note(places.attribute, state.values, name, state.class_name)
     if own and type(own.value) ~= "nil" then
       self:add(own.value, WHOLE, own)
     else
@@ -376,6 +376,16 @@ function Reach:use_module(state, name)
   end
   self:search_pending()
   return self.outer and self.outer:use_module(state, name)
+end
+
+---Called when a slot's tensor is used, which an optimizer does without any module.
+---@param slot dtlua.nn.Slot
+function Reach:use_slot(slot)
+  self.met[slot.tensor] = self.met[slot.tensor] or true
+  if not self.runs_twice then
+    self.snapshot:note(places.slot, slot, "a parameter or buffer")
+  end
+  return self.outer and self.outer:use_slot(slot)
 end
 
 ---What the call makes is no input of it.

@@ -1,11 +1,12 @@
 -- The values that some places had, as one flat list: to compare with the present, and to put back.
 
+local edits = require "dtlua.capture.edits"
 local next = require "dtlua.base.next"
 local places = require "dtlua.capture.places"
 local unordered = require "dtlua.base.unordered"
 local unrolled = require "dtlua.base.unrolled"
 
-local each = unrolled.each
+local each, ceil, min = unrolled.each, math.ceil, math.min
 
 ---@class dtlua.Entry
 ---@field place dtlua.Place
@@ -20,6 +21,9 @@ local each = unrolled.each
 
 ---@class dtlua.Snapshot
 ---@field entries dtlua.Entry[]
+---@field in_modules dtlua.Entry[] those of them that change only when edits.count does
+---@field elsewhere dtlua.Entry[] the others
+---@field edits? integer that count, when all of `in_modules` last had their values
 ---@field index table<dtlua.Place, table<any, table<any, dtlua.Entry>>> by kind, owner and key
 ---@field tables {owner: table, size: integer, parent: any}[] those to which no key may be added either
 local Snapshot = {}
@@ -27,7 +31,7 @@ Snapshot.__index = Snapshot
 
 ---@return dtlua.Snapshot
 function Snapshot.new()
-  return setmetatable({ entries = {}, index = {}, tables = {} }, Snapshot)
+  return setmetatable({ entries = {}, in_modules = {}, elsewhere = {}, index = {}, tables = {} }, Snapshot)
 end
 
 local function inner(outer, key)
@@ -49,6 +53,7 @@ function Snapshot:note(place, owner, key, parent)
   if not entry then
     entry = { place = place, owner = owner, key = key, value = place.read(owner, key), parent = parent }
     by_key[key], self.entries[#self.entries + 1] = entry, entry
+    table.insert(place.in_module and self.in_modules or self.elsewhere, entry)
   end
   return entry
 end
@@ -93,7 +98,12 @@ local function has_changed(i, entries, skipped)
 end
 
 local function has_changed_among_four(i, entries)
-  return each(math.min(#entries - 4 * (i - 1), 4), has_changed, entries, 4 * (i - 1))
+  return each(min(#entries - 4 * (i - 1), 4), has_changed, entries, 4 * (i - 1))
+end
+
+---For up to 16 entries this is straight code.
+local function has_any_changed(entries)
+  return each(ceil(#entries / 4), has_changed_among_four, entries)
 end
 
 local function next_key(_, key, owner)
@@ -105,11 +115,14 @@ local function has_grown(i, tables)
   return type(unrolled.fold(whole.size + 1, next_key, nil, whole.owner)) ~= "nil"
 end
 
----Whether every place has its value. For up to 16 this is straight code.
+---Whether every place has its value.
 ---@return boolean
 function Snapshot:holds()
-  return not (each(math.ceil(#self.entries / 4), has_changed_among_four, self.entries)
-    or each(#self.tables, has_grown, self.tables))
+  if self.edits ~= edits.count and has_any_changed(self.in_modules) then
+    return false
+  end
+  self.edits = edits.count
+  return not (has_any_changed(self.elsewhere) or each(#self.tables, has_grown, self.tables))
 end
 
 ---The places that have other values, with those.
@@ -133,9 +146,14 @@ function Snapshot:changes()
   return changes
 end
 
+---@param entry dtlua.Entry
+local function write(entry, value)
+  if entry.place.in_module then edits.note() end
+  entry.place.write(entry.owner, entry.key, value)
+end
+
 local function apply_one(i, changes)
-  local entry = changes[i].entry
-  entry.place.write(entry.owner, entry.key, changes[i].value)
+  write(changes[i].entry, changes[i].value)
 end
 
 ---Gives places the values that `changes` found.
@@ -149,8 +167,7 @@ end
 function Snapshot:restore()
   local changes = self:changes()
   for i = #changes, 1, -1 do
-    local entry = changes[i].entry
-    entry.place.write(entry.owner, entry.key, entry.value)
+    write(changes[i].entry, changes[i].entry.value)
   end
   return changes
 end

@@ -12,7 +12,7 @@ local C = native.C
 ---@field after fun()[]
 ---@field updates integer how many optimizer steps of parameters it has so far
 ---@field steps table<any, integer> the same by optimizer, and by parameter
----@field seen table<any, boolean> what it has noted, and must keep alive
+---@field streams table<any, true> the random streams that it must keep alive
 
 local tracing = {
   ---@type dtlua.Notes? of the program being recorded
@@ -60,34 +60,11 @@ function tracing.use_hidden_state(what)
   end
 end
 
----Whether this is the first time that the program being recorded meets an object.
----@param object any
----@return boolean
-function tracing.meets(object)
-  local notes = tracing.notes
-  if not notes or notes.seen[object] then
-    return false
-  end
-  notes.seen[object] = true
-  return true
-end
-
--- Apart from `watch`, since a function that holds a closure is never compiled.
-local function add_guard(owner, key)
-  local value = owner[key]
-  table.insert(tracing.notes.guards, function() return rawequal(owner[key], value) end)
-end
-
----Makes the program being recorded depend on the tensor in a field of a table.
----@param owner table
----@param key any
-function tracing.watch(owner, key)
-  local reach = tracing.reach
-  while reach and owner[key] do
-    reach.met[owner[key]], reach = reach.met[owner[key]] or true, reach.outer
-  end
-  if tracing.meets(owner) then
-    add_guard(owner, key)
+---Makes the program being recorded depend on the tensor that a slot holds.
+---@param slot dtlua.nn.Slot
+function tracing.watch(slot)
+  if tracing.reach and slot.tensor then
+    tracing.reach:use_slot(slot)
   end
 end
 
@@ -96,7 +73,7 @@ end
 ---@param seeding boolean
 function tracing.use_stream(stream, seeding)
   if tracing.notes then
-    tracing.meets(stream)
+    tracing.notes.streams[stream] = true
     native.check(C.dt_capture_stream(stream, seeding), "capture")
   end
 end

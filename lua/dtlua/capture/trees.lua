@@ -3,6 +3,7 @@
 local checks = require "dtlua.base.checks"
 local errors = require "dtlua.base.errors"
 local handles = require "dtlua.base.handles"
+local new_table = require "table.new"
 local unordered = require "dtlua.base.unordered"
 local unrolled = require "dtlua.base.unrolled"
 
@@ -18,6 +19,12 @@ local MAX_DEPTH = 32
 ---@field value? any
 ---@field keys? any[]
 ---@field children? dtlua.Outline[]
+
+-- By position. They are shared, so that a call whose arguments are tensors makes no outlines.
+local tensor_outlines = setmetatable({}, { __index = function(outlines, position)
+  outlines[position] = { tensor = position }
+  return outlines[position]
+end })
 
 ---Numbers before strings, so that every rank lists the tensors in one order.
 local function comes_first(a, b)
@@ -51,8 +58,9 @@ end
 ---@return dtlua.Outline
 function trees.outline(value, tensors, depth)
   if is_tensor(value) then
-    tensors[#tensors + 1] = value
-    return { tensor = #tensors - 1 }
+    local position = #tensors
+    tensors[position + 1] = value
+    return tensor_outlines[position]
   elseif not checks.is_plain_table(value) then
     return { value = value }
   elseif tensors.known and tensors.known[value] then
@@ -82,8 +90,10 @@ trees.same_leaf = same_leaf
 ---@param b dtlua.Outline
 ---@return boolean
 function trees.same(a, b)
-  if not (a.keys and b.keys) then
-    return a.tensor == b.tensor and a.keys == b.keys and same_leaf(a.value, b.value)
+  if a.tensor or b.tensor then
+    return a == b
+  elseif not (a.keys and b.keys) then
+    return a.keys == b.keys and same_leaf(a.value, b.value)
   end
   for i = 1, math.max(#a.keys, #b.keys) do
     if not (rawequal(a.keys[i], b.keys[i]) and trees.same(a.children[i], b.children[i])) then
@@ -131,7 +141,7 @@ end
 ---@param tensors dt.Tensor[]
 ---@return any ...
 function trees.fill_all(outlines, tensors)
-  local values = {}
+  local values = new_table(#outlines, 0)
   unrolled.each(#outlines, fill_entry, values, outlines, tensors)
   return unrolled.unpack(values, #outlines)
 end

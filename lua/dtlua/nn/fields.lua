@@ -5,6 +5,7 @@ local checks = require "dtlua.base.checks"
 local conform = require "dtlua.nn.conform"
 local deferred = require "dtlua.nn.deferred"
 local dt = require "dtlua.core"
+local edits = require "dtlua.capture.edits"
 local errors = require "dtlua.base.errors"
 local tracing = require "dtlua.capture.tracing"
 local strays = require "dtlua.nn.strays"
@@ -63,7 +64,10 @@ local EVERY_STEP = {zero_grad = true, clip_grad_norm = true, step = true}
 function fields.find_state(value)
   local metatable = type(value) == "userdata" and debug.getmetatable(value)
   local state = metatable and metatable.module_state or nil
-  if state then tracing.use_module(state) end
+  if state then
+    tracing.use_module(state)
+    edits.note()
+  end
   return state
 end
 

@@ -5,6 +5,7 @@ local checks = require "dtlua.base.checks"
 local deferred = require "dtlua.nn.deferred"
 local dry_run = require "dtlua.base.dry_run"
 local dt = require "dtlua.core"
+local edits = require "dtlua.capture.edits"
 local errors = require "dtlua.base.errors"
 local native = require "dtlua.base.native"
 local next = require "dtlua.base.next"
@@ -50,6 +51,7 @@ end
 
 ---@return dtlua.nn.HookList
 local function editable(state, name)
+  edits.note()
   if state[name].used then
     local copy = {}
     for i, hook in ipairs(use(state[name])) do copy[i] = hook end

@@ -5,6 +5,7 @@ local Slot = require "dtlua.nn.slot"
 local checks = require "dtlua.base.checks"
 local deferred = require "dtlua.nn.deferred"
 local dt = require "dtlua.core"
+local edits = require "dtlua.capture.edits"
 local errors = require "dtlua.base.errors"
 local fields = require "dtlua.nn.fields"
 local hooks = require "dtlua.nn.hooks"
@@ -65,7 +66,7 @@ local function instantiate(class, ...)
     local field = by_name[name]
     local slot = field and field.slot
     if slot then
-      if slot.tensor then tracing.watch(slot, "tensor") end
+      if slot.tensor then tracing.watch(slot) end
       return slot.reader and slot:reader() or slot.tensor or deferred.read(slot)
     end
     if type(name) == "number" then
@@ -77,6 +78,7 @@ local function instantiate(class, ...)
   end
   function metatable.__newindex(_, name, value)
     tracing.use_module(state, name)
+    edits.note()
     fields.assign(state, name, value)
   end
   function metatable.__call(self, ...)

@@ -6,6 +6,7 @@
 
 local conform = require "dtlua.nn.conform"
 local dt = require "dtlua.core"
+local edits = require "dtlua.capture.edits"
 local tracing = require "dtlua.capture.tracing"
 
 ---@class dtlua.nn.Recipe
@@ -85,6 +86,7 @@ end
 ---Makes this very tensor the slot's.
 function Slot:set(tensor)
   dt.keep(tensor)
+  edits.note()
   if self.tensor and slot_of[self.tensor] == self then slot_of[self.tensor] = nil end
   self.tensor, self.recipe = tensor, nil
   slot_of[tensor] = self
@@ -187,7 +189,7 @@ end
 ---The tensor, which a deferred slot makes now: on each rank, only that rank's piece.
 function Slot:get()
   if self.recipe then self:replace(tracing.once(dt.scope, make, self.recipe)) end
-  tracing.watch(self, "tensor")
+  tracing.watch(self)
   return self.tensor
 end
 
