@@ -5,14 +5,15 @@
 
 #include "comm/world_mpi.h"
 
-/* What a rank believes that it is doing. The text is in a message's first frame only. */
+/* What a rank believes that it is doing. The text is in a message's first frame only. It is read
+ * only in a dispute, so it comes first, where it keeps off the cache line that the reader polls. */
 typedef struct dt_frame {
+    char text[DT_MAX_CALL_TEXT];
     uint64_t transport; /* the link's own word */
     uint64_t sequence;  /* of the message, between these two ranks */
     uint64_t digest;
     uint64_t identity;
     uint64_t site;
-    char text[DT_MAX_CALL_TEXT];
     char data[]; /* aligned to a cache line */
 } dt_frame;
 

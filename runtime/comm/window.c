@@ -8,22 +8,26 @@
 #include "comm/link.h"
 #include "comm/stores.h"
 #include "device/cpu/cpu.h"
+#include "device/cpu/move.h"
 
 enum {
     RING_HEADER = 128,        /* the receiver's count, away from lines that the sender writes */
     SMALLEST_USEFUL = 4096,   /* below this capacity, messages are faster */
     WINDOW_LIMIT = 256 << 20, /* per host */
-    LARGE_FRAME = 32 << 10,   /* from here it matters how a frame is written */
+    SMALL_FRAME = 8 << 10,
+    LARGE_FRAME = 32 << 10, /* from here it matters how a frame is written */
     PAGE = 4096
 };
 
-/* A frame is ready when its `transport` word holds its number, counted from 1. */
+/* A frame is ready when the low half of its `transport` word holds its number, counted from 1. The
+ * high half tells how many frames its sender has consumed, which spares the receiver a look at the
+ * other ring's count. All counts wrap around. */
 typedef struct window_link {
     char *out;
     char *in;
-    uint64_t sent;
-    uint64_t known_consumed; /* by the peer; read again only when the ring looks full */
-    uint64_t consumed;
+    uint32_t sent;
+    uint32_t known_consumed; /* by the peer */
+    uint32_t consumed;
     dt_stores stores;
 } window_link;
 
@@ -36,7 +40,7 @@ static size_t ring_bytes(size_t capacity) {
     return RING_HEADER + DT_LINK_DEPTH * dt_frame_stride(capacity);
 }
 
-static dt_frame *frame_at(char *ring, uint64_t number) {
+static dt_frame *frame_at(char *ring, uint32_t number) {
     return (dt_frame *)(ring + RING_HEADER + number % DT_LINK_DEPTH * frame_stride);
 }
 
@@ -44,12 +48,18 @@ static _Atomic uint64_t *shared(void *word) {
     return word;
 }
 
+static uint32_t count_unread(window_link *link) {
+    link->known_consumed = (uint32_t)atomic_load_explicit(shared(link->out), memory_order_acquire);
+    return link->sent - link->known_consumed;
+}
+
+static bool has_room(const window_link *link) {
+    return link->sent - link->known_consumed < DT_LINK_DEPTH;
+}
+
 static dt_status reserve(int peer, size_t data_bytes, dt_frame **frame) {
     window_link *link = &links[peer];
-    if (link->sent - link->known_consumed == DT_LINK_DEPTH) {
-        link->known_consumed = atomic_load_explicit(shared(link->out), memory_order_acquire);
-    }
-    bool room = link->sent - link->known_consumed < DT_LINK_DEPTH;
+    bool room = has_room(link) || count_unread(link) < DT_LINK_DEPTH;
     *frame = room ? frame_at(link->out, link->sent) : NULL;
     if (room && data_bytes >= LARGE_FRAME) {
         dt_cpu_write_past_caches((*frame)->data,
@@ -59,10 +69,16 @@ static dt_status reserve(int peer, size_t data_bytes, dt_frame **frame) {
     return DT_OK;
 }
 
+/* The reader's cache still has the lines of the next frame. After a small one, as many of those are
+ * taken back while this rank waits for the answer. */
 static dt_status send_frame(int peer, size_t data_bytes) {
     window_link *link = &links[peer];
     dt_frame *frame = frame_at(link->out, link->sent++);
-    atomic_store_explicit(shared(&frame->transport), link->sent, memory_order_release);
+    atomic_store_explicit(shared(&frame->transport), (uint64_t)link->consumed << 32 | link->sent,
+                          memory_order_release);
+    if (data_bytes <= SMALL_FRAME && has_room(link)) {
+        dt_cpu_prefetch_to_write(frame_at(link->out, link->sent)->data, data_bytes);
+    }
     if (data_bytes >= LARGE_FRAME) {
         dt_stores_note(&link->stores, (dt_seconds() - reserved_at) / (double)data_bytes);
     }
@@ -78,8 +94,11 @@ static dt_status flush(int peer, bool *done) {
 static dt_status peek(int peer, const dt_frame **frame) {
     window_link *link = &links[peer];
     dt_frame *next = frame_at(link->in, link->consumed);
-    uint64_t number = atomic_load_explicit(shared(&next->transport), memory_order_acquire);
-    *frame = number == link->consumed + 1 ? next : NULL;
+    uint64_t word = atomic_load_explicit(shared(&next->transport), memory_order_acquire);
+    *frame = (uint32_t)word == link->consumed + 1 ? next : NULL;
+    if (*frame && (int32_t)((uint32_t)(word >> 32) - link->known_consumed) > 0) {
+        link->known_consumed = (uint32_t)(word >> 32);
+    }
     return DT_OK;
 }
 
@@ -130,7 +149,7 @@ static dt_status connect_links(MPI_Comm host, int size, int32_t *ranks) {
         DT_TRY(ring_of(other, me, &link->out));
         DT_TRY(ring_of(me, other, &link->in));
         atomic_store(shared(link->in), 0);
-        for (uint64_t number = 0; number < DT_LINK_DEPTH; number++) {
+        for (uint32_t number = 0; number < DT_LINK_DEPTH; number++) {
             atomic_store(shared(&frame_at(link->in, number)->transport), 0);
         }
     }

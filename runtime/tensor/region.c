@@ -2,7 +2,8 @@
 #include "tensor/region.h"
 
 typedef struct dt_block {
-    dt_cursor from;
+    int ndim;
+    int64_t box[DT_MAX_DIMS];   /* as in a cursor */
     int64_t index[DT_MAX_DIMS]; /* of its first element within the box */
     int64_t shape[DT_MAX_DIMS];
     int64_t numel;
@@ -11,22 +12,26 @@ typedef struct dt_block {
 /* Takes the largest block of at most `limit` elements that starts at the cursor. */
 static void next_block(const dt_region *region, int ndim, dt_cursor *cursor, int64_t limit,
                        dt_block *block) {
-    block->from = *cursor;
-    block->numel = 1;
+    int64_t numel = 1;
     int64_t box_numel = 1;
     int64_t rest = cursor->at;
     bool whole = true; /* the block spans the box on all later dims */
     for (int d = ndim - 1; d >= 0; d--) {
         int64_t length = region->segments[d][cursor->box[d]].length;
-        block->index[d] = rest ? rest % length : 0;
+        int64_t index = rest ? rest % length : 0;
         rest = rest ? rest / length : 0;
-        int64_t wanted = whole ? length - block->index[d] : 1;
-        block->shape[d] = wanted * block->numel <= limit ? wanted : limit / block->numel;
-        block->numel *= block->shape[d];
-        whole = whole && block->shape[d] == length;
+        int64_t wanted = whole ? length - index : 1;
+        int64_t size = wanted * numel <= limit ? wanted : limit / numel;
+        block->box[d] = cursor->box[d];
+        block->index[d] = index;
+        block->shape[d] = size;
+        numel *= size;
+        whole = whole && size == length;
         box_numel *= length;
     }
-    cursor->at += block->numel;
+    block->ndim = ndim;
+    block->numel = numel;
+    cursor->at += numel;
     if (cursor->at == box_numel) {
         cursor->at = 0;
         for (int d = ndim - 1; d >= 0 && ++cursor->box[d] == region->count[d]; d--) {
@@ -35,23 +40,34 @@ static void next_block(const dt_region *region, int ndim, dt_cursor *cursor, int
     }
 }
 
+/* These two set only the dims that exist: copying whole arrays would be much of a small transfer.
+ */
 static void block_in_tensor(const dt_block *block, const dt_region *region, const dt_tensor *tensor,
                             dt_array *array) {
-    dt_tensor_array(tensor, array);
-    int64_t offset = 0;
-    for (int d = 0; d < array->ndim; d++) {
-        offset +=
-            (region->segments[d][block->from.box[d]].start + block->index[d]) * array->stride[d];
+    int64_t offset = tensor->offset;
+    for (int d = 0; d < block->ndim; d++) {
+        offset += (region->segments[d][block->box[d]].start + block->index[d]) * tensor->stride[d];
         array->shape[d] = block->shape[d];
+        array->stride[d] = tensor->stride[d];
     }
-    array->data = (char *)array->data + offset * dt_dtype_size(array->dtype);
+    array->dtype = tensor->spec->dtype;
+    array->data = tensor->storage->data + offset * dt_dtype_size(array->dtype);
+    array->ndim = (int16_t)block->ndim;
+    array->immediate = false;
 }
 
-/* The same shape, dense, at `data`. */
-static void block_in_buffer(const dt_array *like, const void *data, dt_array *array) {
-    *array = *like;
+static void block_in_buffer(const dt_block *block, dt_dtype dtype, const void *data,
+                            dt_array *array) {
+    int64_t stride = 1;
+    for (int d = block->ndim - 1; d >= 0; d--) {
+        array->shape[d] = block->shape[d];
+        array->stride[d] = stride;
+        stride *= block->shape[d];
+    }
+    array->dtype = dtype;
     array->data = (void *)data;
-    dt_dense_strides(array->ndim, array->shape, array->stride);
+    array->ndim = (int16_t)block->ndim;
+    array->immediate = false;
 }
 
 char *dt_region_address(const dt_region *region, const dt_tensor *tensor) {
@@ -107,7 +123,7 @@ static dt_status copy_blocks(const dt_region *region, const dt_tensor *tensor, d
         dt_array packed;
         next_block(region, (int)tensor->spec->ndim, cursor, count, &block);
         block_in_tensor(&block, region, tensor, &strided);
-        block_in_buffer(&strided, buffer, &packed);
+        block_in_buffer(&block, strided.dtype, buffer, &packed);
         DT_TRY(copy_block(&c, packing ? &packed : &strided, packing ? &strided : &packed,
                           block.numel));
         buffer += block.numel * dt_dtype_size(strided.dtype);
@@ -141,7 +157,7 @@ dt_status dt_step_unpack(const dt_step *step, const dt_receive *receive, const d
         block_in_tensor(&block, &receive->region, to, &out);
         for (int i = 0; i < step->terms; i++) {
             if (chunks[i]) {
-                block_in_buffer(&out, (const char *)chunks[i] + done, &terms[i]);
+                block_in_buffer(&block, out.dtype, (const char *)chunks[i] + done, &terms[i]);
             } else {
                 block_in_tensor(&block, &receive->own, from, &terms[i]);
             }

@@ -49,7 +49,11 @@ struct dt_link_transfer {
     route *routes;
     stage stages[2];
     dt_text text;
+    size_t bytes; /* of the allocation */
 };
+
+/* The allocation of a transfer that is over, for the next one: malloc is slow at this size. */
+static dt_link_transfer *spare;
 
 /* Takes at most `bytes` from the message's first unfinished part. */
 static const part *take(message *m, size_t *bytes) {
@@ -174,7 +178,8 @@ void dt_links_destroy(dt_link_transfer *transfer) {
         }
         r->plan->references--;
     }
-    free(transfer);
+    free(spare);
+    spare = transfer;
 }
 
 /* The lengths of a transfer's lists. */
@@ -228,13 +233,24 @@ static dt_status describe(dt_link_transfer *t, const dt_member *members, int cou
     return DT_OK;
 }
 
+static dt_link_transfer *allocate_transfer(size_t bytes) {
+    dt_link_transfer *t = spare;
+    if (t && t->bytes >= bytes) {
+        spare = NULL;
+    } else if ((t = malloc(bytes))) {
+        t->bytes = bytes;
+    }
+    return t;
+}
+
 /* Does everything that can run out of memory, before any rank is told anything. */
 dt_status dt_links_start(const dt_member *members, int count, dt_link_transfer **result) {
     sizes size = measure(members, count);
     places = places ? places : calloc(2 * (size_t)dt_world.size, sizeof *places);
-    dt_link_transfer *t = malloc(sizeof *t + (size_t)count * sizeof(route) +
-                                 size.parts * sizeof(part) + size.messages * sizeof(message) +
-                                 (size_t)size.terms[0] * (sizeof(dt_array) + sizeof(void *)));
+    dt_link_transfer *t =
+        allocate_transfer(sizeof *t + (size_t)count * sizeof(route) + size.parts * sizeof(part) +
+                          size.messages * sizeof(message) +
+                          (size_t)size.terms[0] * (sizeof(dt_array) + sizeof(void *)));
     if (!t || !places) {
         free(t);
         return dt_no_memory();

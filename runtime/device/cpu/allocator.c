@@ -146,6 +146,7 @@ static void to_system(void *block, size_t size) {
 static inline void *pop(int index) {
     cached_block *block = classes[index].first;
     classes[index].first = block->next;
+    __builtin_prefetch(block->next); /* a collection leaves cold blocks */
     cached -= class_size(index);
     return block;
 }

@@ -23,6 +23,17 @@ void dt_cpu_move(void *to, dt_dtype to_dtype, int64_t to_stride, const void *fro
 void dt_cpu_stream(void *to, const void *from, int64_t bytes);
 void dt_cpu_end_stream(void);
 
+/* Starts to fetch lines that will soon be written, from memory or from another core's cache. */
+static inline void dt_cpu_prefetch_to_write(const void *start, size_t bytes) {
+    for (const char *line = start; line < (const char *)start + bytes; line += DT_CACHE_LINE) {
+#ifdef __x86_64__
+        __asm__("prefetchw %0" : : "m"(*line)); /* the builtin needs -mprfchw */
+#else
+        __builtin_prefetch(line, 1);
+#endif
+    }
+}
+
 /* Gives elements densely in `dtype`: where they lie if they are so already, else in `buffer`. */
 static inline const void *dt_cpu_stage(void *buffer, dt_dtype dtype, const void *from,
                                        dt_dtype from_dtype, int64_t stride, int64_t count) {
