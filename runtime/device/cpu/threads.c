@@ -1,7 +1,10 @@
 /* The pool of threads that share large work.
  *
- * The caller opens a job and works on it too. It waits only for threads that have joined, so one
- * that is asleep or has no core delays nothing. */
+ * The caller opens a job and works on it too. It waits only for items that a thread has claimed, so
+ * one that is asleep or has no core delays nothing.
+ *
+ * A job of decoding takes a few microseconds, and a cache line up to a quarter of one to pass
+ * between cores. So a job is one line, and what is done of it another. */
 #include "device/cpu/threads.h"
 
 #include <pthread.h>
@@ -15,23 +18,24 @@
 #include "base/numbers.h"
 
 enum {
-    MOST_THREADS = 64,        /* OpenBLAS is commonly built with buffers for this many callers */
-    POLL_WORK = 2 << 20,      /* between two polls: a few tenths of a millisecond */
-    MOST_POLLS = 64,          /* after one long item */
-    SPIN_NANOSECONDS = 200000 /* bridges the gaps between a model's kernels; then threads sleep */
+    MOST_THREADS = 64,   /* OpenBLAS is commonly built with buffers for this many callers */
+    POLL_WORK = 2 << 20, /* between two polls: a few tenths of a millisecond */
+    MOST_POLLS = 64,     /* after one long item */
+    YIELD_AFTER = 20000, /* nanoseconds of waiting; sooner, a yield would delay the next job */
+    SLEEP_AFTER = 200000 /* bridges the gaps between a model's kernels */
 };
 
+/* Items are numbered on from job to job. So `next` never repeats, and a thread that moves it on
+ * from below the `end` that it read knows that all else it read is of that same job. */
 static struct {
+    _Alignas(64) _Atomic int64_t next;
+    _Atomic int64_t end; /* raising it opens a job */
+    _Atomic int64_t smallest_share;
+    _Atomic int64_t threads;
+    int64_t first;
     dt_cpu_task *task;
     const void *context;
-    int64_t count;
-    int64_t cost;
-    int64_t smallest_share;
-    int threads;
-    _Alignas(64) _Atomic int64_t next;
-    _Alignas(64) atomic_int joined;
-    atomic_bool open;
-    _Alignas(64) atomic_uint generation;
+    _Alignas(64) _Atomic int64_t helped; /* items that the other threads have done, in all jobs */
 } job;
 
 static int thread_count = 1;
@@ -87,42 +91,50 @@ static int64_t nanoseconds(void) {
     return (int64_t)now.tv_sec * 1000000000 + now.tv_nsec;
 }
 
-static void relax(unsigned spins) {
-    if (spins % 64 == 0) {
-        sched_yield();
-    }
+typedef struct spinner {
+    unsigned spins;
+    int64_t start;
+} spinner;
+
+/* Waits for a moment. Gives true if the wait has become long enough to sleep. */
+static bool spin(spinner *s) {
 #ifdef __x86_64__
     __builtin_ia32_pause();
 #endif
+    if (++s->spins % 64 != 0) {
+        return false;
+    }
+    int64_t now = nanoseconds();
+    s->start = s->start ? s->start : now;
+    if (now - s->start > YIELD_AFTER) {
+        sched_yield();
+    }
+    return now - s->start > SLEEP_AFTER;
 }
 
 /* Shares start long, which suits streaming, and shrink so that the threads finish together. */
-static void work(int thread) {
-    int64_t begin = atomic_load(&job.next);
-    while (begin < job.count) {
-        int64_t share =
-            dt_max((job.count - begin) / (2 * (int64_t)job.threads), job.smallest_share);
-        int64_t end = dt_min(begin + share, job.count);
-        if (!atomic_compare_exchange_weak(&job.next, &begin, end)) {
-            continue;
-        }
-        if (thread == 0) {
-            run_and_poll(job.task, job.context, begin, end, job.cost);
-        } else {
-            job.task(job.context, thread, begin, end);
-        }
-        begin = atomic_load(&job.next);
-    }
+static int64_t share_of(int64_t left) {
+    return dt_min(dt_max(left / (2 * job.threads), job.smallest_share), left);
 }
 
-static void wait_for_job(unsigned seen) {
-    int64_t deadline = nanoseconds() + SPIN_NANOSECONDS;
-    for (unsigned spins = 1; atomic_load(&job.generation) == seen; spins++) {
-        relax(spins);
-        if (spins % 64 == 0 && nanoseconds() > deadline) {
+/* Claims a share of the job that has this end. Gives its size, which is 0 if none is left. */
+static int64_t claim(int thread, int64_t end, int64_t *begin) {
+    for (*begin = job.next; *begin < end && thread < job.threads;) {
+        int64_t share = share_of(end - *begin);
+        if (atomic_compare_exchange_weak(&job.next, begin, *begin + share)) {
+            *begin -= job.first;
+            return share;
+        }
+    }
+    return 0;
+}
+
+static void wait_for_job(int64_t last_end) {
+    for (spinner s = {0}; job.end == last_end;) {
+        if (spin(&s)) {
             pthread_mutex_lock(&lock);
             sleepers++;
-            while (atomic_load(&job.generation) == seen) {
+            while (job.end == last_end) {
                 pthread_cond_wait(&new_job, &lock);
             }
             sleepers--;
@@ -133,15 +145,16 @@ static void wait_for_job(unsigned seen) {
 
 static void *serve(void *workspace) {
     int thread = (int)(((char *)workspace - workspaces) / DT_WORKSPACE_BYTES);
-    for (unsigned seen = 0;;) {
-        wait_for_job(seen);
-        seen = atomic_load(&job.generation);
-        /* Join first and look second: the caller closes first and counts second. */
-        job.joined++;
-        if (atomic_load(&job.open) && thread < job.threads) {
-            work(thread);
+    for (int64_t end = 0;;) {
+        wait_for_job(end);
+        end = job.end;
+        int64_t done = 0;
+        for (int64_t begin, share; (share = claim(thread, end, &begin)) > 0; done += share) {
+            job.task(job.context, thread, begin, begin + share);
         }
-        job.joined--;
+        if (done > 0) {
+            job.helped += done;
+        }
     }
     return NULL;
 }
@@ -183,6 +196,25 @@ int dt_cpu_threads_for(int64_t count, int64_t cost) {
     return (int)dt_max(dt_min(threads, count), 1);
 }
 
+/* Gives the size of the first share, which the caller has then claimed. */
+static int64_t open_job(dt_cpu_task *task, const void *context, int64_t count, int64_t cost) {
+    job.task = task;
+    job.context = context;
+    job.first = job.end;
+    atomic_store_explicit(&job.threads, dt_cpu_threads_for(count, cost), memory_order_relaxed);
+    atomic_store_explicit(&job.smallest_share, dt_ceil_div(DT_PARALLEL_WORK / 8, cost),
+                          memory_order_relaxed);
+    int64_t share = share_of(count);
+    atomic_store_explicit(&job.next, job.first + share, memory_order_relaxed);
+    job.end = job.first + count;
+    if (sleepers > 0) {
+        pthread_mutex_lock(&lock);
+        pthread_cond_broadcast(&new_job);
+        pthread_mutex_unlock(&lock);
+    }
+    return share;
+}
+
 void dt_cpu_parallel(dt_cpu_task *task, const void *context, int64_t count, int64_t cost) {
     int threads = dt_cpu_threads_for(count, cost);
     if (polling.running || (threads == 1 && !polling.poll)) {
@@ -193,23 +225,13 @@ void dt_cpu_parallel(dt_cpu_task *task, const void *context, int64_t count, int6
         run_and_poll(task, context, 0, count, cost);
         return;
     }
-    job.task = task;
-    job.context = context;
-    job.count = count;
-    job.cost = cost;
-    job.smallest_share = dt_ceil_div(DT_PARALLEL_WORK / 8, cost);
-    job.threads = threads;
-    atomic_store(&job.next, 0);
-    atomic_store(&job.open, true);
-    job.generation++;
-    if (atomic_load(&sleepers) > 0) {
-        pthread_mutex_lock(&lock);
-        pthread_cond_broadcast(&new_job);
-        pthread_mutex_unlock(&lock);
+    int64_t awaited = job.helped + count;
+    int64_t share = open_job(task, context, count, cost);
+    for (int64_t begin = 0; share > 0; share = claim(0, job.end, &begin)) {
+        run_and_poll(task, context, begin, begin + share, cost);
+        awaited -= share;
     }
-    work(0);
-    atomic_store(&job.open, false);
-    for (unsigned spins = 1; atomic_load(&job.joined) > 0; spins++) {
-        relax(spins);
+    for (spinner s = {0}; job.helped != awaited;) {
+        spin(&s);
     }
 }
