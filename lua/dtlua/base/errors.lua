@@ -4,6 +4,9 @@ local errors = {
   ---What the user called, while that runs other ops.
   ---@type string|false
   outer_op = false,
+  ---The user's line, while the library records a function of its own. That saves a search at each of its ops.
+  ---@type string|false
+  outer_line = false,
 }
 
 local library = debug.getinfo(1, "S").source:match("^(.*)base/errors%.lua$")

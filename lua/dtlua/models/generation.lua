@@ -208,12 +208,15 @@ local function decode(state, rows, rules)
   local first = crop_to_shared_start(cache, rows)
   make_room()
   dt.scope(dt.no_grad, read_prompt, state, rows, first)
+  local line = errors.user_line() or false
   while deliver(rows, state.tokens:tolist(), rules) do
     if not step or #text > cache.room then
       make_room()
       step = make_step(state)
     end
+    errors.outer_line = line
     dt.scope(dt.no_grad, step)
+    errors.outer_line = false
   end
   cache.unchanged = #text - 1
 end
@@ -252,7 +255,7 @@ function generation.generate(model, given, options)
     dt.scope(sampling.start, sampler, prompts, model.settings.vocab_size, state.where)
     cache.decoding = true
     local ok, problem = in_eval_mode(model, decode, state, rows, rules)
-    cache.decoding = nil
+    cache.decoding, errors.outer_line = nil, false
     if not options.cache then cache:reset() end
     if not ok then error(problem, 0) end
   end
