@@ -110,6 +110,8 @@ static void products(void) {
     check_matmul(DT_FLOAT64, (product){1, 2, 700, 1, 50}, DENSE, DENSE);
     check_matmul(DT_BFLOAT16, (product){1, 1, 20, 280, 530}, DENSE, TRANSPOSED);
     check_matmul(DT_FLOAT16, (product){1, 1, 32, 150, 259}, DENSE, TRANSPOSED);
+    check_matmul(DT_BFLOAT16, (product){1, 1, 41, 150, 1601}, PADDED, TRANSPOSED);
+    check_matmul(DT_FLOAT16, (product){1, 1, 130, 450, 70}, DENSE, PADDED);
     check_matmul(DT_FLOAT32, (product){1, 1, 16, 203, 259}, TRANSPOSED, PADDED);
     check_matmul(DT_BFLOAT16, (product){1, 1, 8, 33000, 2}, DENSE, DENSE);
     check_matmul(DT_INT32, (product){1, 1, 10, 17, 530}, TRANSPOSED, DENSE);

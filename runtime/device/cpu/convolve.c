@@ -70,14 +70,14 @@ static void multiply_tile(const convolve_job *job, int64_t group, int64_t row, i
     bool direct = column % job->windows + n <= job->windows;
     dt_matrix out = direct ? result_at(job, channel, column)
                            : (dt_matrix){workspace + DT_PANEL_BYTES, DT_FLOAT32, job->width, 1};
-    dt_float_product product = {(float *)out.data, out.row_stride, .m = m, .n = n,
-                                .k = dt_product(weight->ndim - 2, weight->shape + 2)};
-    product.a = (dt_floats){(const float *)weight->data + channel * product.k, product.k, 1};
+    int64_t k = dt_product(weight->ndim - 2, weight->shape + 2);
+    dt_matrix filters = dt_matrix_from((dt_matrix){weight->data, DT_FLOAT32, k, 1}, channel, 0);
+    dt_float_product product = {out, .a = filters, .m = m, .n = n, .k = k};
     if (job->bias) {
         dt_matrix bias = {job->bias->data, DT_FLOAT32, job->bias->stride[1], 0};
         bias.data += group * job->bias->stride[0] * (int64_t)sizeof(float);
         dt_matrix_copy(out, dt_matrix_from(bias, row, 0), m, n);
-        product.addend = (dt_floats){product.out, product.out_step, 1};
+        product.addend = out;
     }
     dt_patches patches = job->patches;
     patches.data += group * job->x->stride[1];

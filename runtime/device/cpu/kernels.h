@@ -3,6 +3,7 @@
 #ifndef DT_DEVICE_CPU_KERNELS_H
 #define DT_DEVICE_CPU_KERNELS_H
 
+#include "device/cpu/move.h"
 #include "device/device.h"
 
 /* Inputs that the formula does not have are ignored. `out` may be exactly one of the inputs. */
@@ -92,17 +93,11 @@ typedef struct dt_few_rows {
 
 typedef void dt_few_rows_kernel(const dt_few_rows *product);
 
-typedef struct dt_floats {
-    const float *data;
-    int64_t row_stride, column_stride;
-} dt_floats;
-
 /* out [m, n] = addend + a [m, k] times b [k, n], for k > 0. `b` has dense rows or dense columns.
- * `out` and `addend` have dense rows, but `addend` may have no data. */
+ * `out` and `addend` have dense rows of float32, but `addend` may have no data. The factors may be
+ * of a half type, and `a` then has dense rows. */
 typedef struct dt_float_product {
-    float *out;
-    int64_t out_step;
-    dt_floats addend, a, b;
+    dt_matrix out, addend, a, b;
     int64_t m, n, k;
 } dt_float_product;
 

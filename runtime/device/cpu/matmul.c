@@ -8,6 +8,11 @@
 
 _Static_assert(3 * DT_PANEL_BYTES <= DT_WORKSPACE_BYTES, "a panel each for a, b and out");
 
+enum {
+    LONGEST_STREAM = 8 * DT_PARALLEL_WORK,
+    NARROWEST_TILE = 64 /* for many rows, since each tile reads all of them */
+};
+
 typedef struct matmul_job {
     dt_array operands[2];
     dt_walk batches;
@@ -88,27 +93,42 @@ static void turn_column_into_row(matmul_job *job) {
     job->bias = dt_matrix_transposed(job->bias);
 }
 
-/* Reading a column of b, and then about four multiplications in the time that a byte takes. */
+/* Reading a column of b, and then about four multiplications in the time that a byte takes. With
+ * few rows b is a weight that comes from main memory, where a byte takes three times as long. */
 static int64_t column_cost(const matmul_job *job, int64_t rows) {
-    return (job->k + 1) * (dt_dtype_size(job->b.dtype) + rows / 4);
+    int64_t reading = dt_dtype_size(job->b.dtype) * (dt_has_few_rows(job->b, rows, job->k) ? 3 : 1);
+    return (job->k + 1) * (reading + rows / 4);
 }
 
-/* Few rows stream best in tiles as wide as the threads allow. Dense columns lose little by being
- * cut finer, which evens out the threads' speeds. */
+/* Few rows stream best in tiles as wide as the threads allow. Many megabytes of dense columns lose
+ * little by being cut finer, which evens out the threads' speeds. */
 static int64_t few_rows_width(const matmul_job *job) {
-    int64_t threads = dt_cpu_threads_for(job->n, column_cost(job, job->m));
-    int64_t parts = threads > 1 && job->b.row_stride == 1 ? 4 * threads : threads;
+    int64_t cost = column_cost(job, job->m);
+    int64_t parts = dt_cpu_threads_for(job->n, cost);
+    if (parts > 1 && job->b.row_stride == 1) {
+        parts *= dt_ceil_div(job->n * cost, parts * LONGEST_STREAM);
+    }
     return dt_min(dt_ceil_div(job->n, 16 * parts) * 16, DT_PANEL * DT_PANEL / job->m / 16 * 16);
 }
 
+/* Narrows the tiles until each thread gets equally many. */
+static int64_t fair_width(const matmul_job *job, int64_t most_width) {
+    int64_t bands = job->batches.numel * job->down;
+    int64_t threads = dt_cpu_threads_for(bands * job->n, column_cost(job, job->height));
+    int64_t tiles = dt_ceil_div(bands * dt_ceil_div(job->n, most_width), threads) * threads;
+    return dt_max(dt_ceil_div(job->n, 16 * (tiles / bands)) * 16, NARROWEST_TILE);
+}
+
 static void choose_tiles(matmul_job *job) {
+    job->height = dt_min(dt_even_cut(job->m, DT_PANEL, 16), job->m);
+    job->down = dt_ceil_div(job->m, job->height);
     int64_t most_width = job->m <= DT_PANEL / 4 ? DT_PANEL / 2 : DT_PANEL;
     if (dt_has_few_rows(job->b, job->m, job->k)) {
         most_width = few_rows_width(job);
+    } else if (dt_suits_float_kernel(job->a, job->b, job->m, job->k)) {
+        most_width = fair_width(job, most_width);
     }
-    job->height = dt_min(dt_even_cut(job->m, DT_PANEL, 16), job->m);
     job->width = dt_min(dt_even_cut(job->n, most_width, 16), job->n);
-    job->down = dt_ceil_div(job->m, job->height);
     job->across = dt_ceil_div(job->n, job->width);
 }
 

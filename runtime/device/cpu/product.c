@@ -128,31 +128,35 @@ static void add_blocks(dt_matrix out, dt_matrix a, dt_matrix b, int64_t m, int64
     }
 }
 
-static dt_floats as_floats(dt_matrix matrix) {
-    return (dt_floats){(const float *)matrix.data, matrix.row_stride, matrix.column_stride};
+static bool widens_to_float(dt_matrix matrix) {
+    return dt_math_dtype(matrix.dtype) == DT_FLOAT32;
 }
 
-static bool suits_float_kernel(dt_matrix addend, dt_matrix a, dt_matrix b, int64_t m, int64_t k) {
-    return dt_cpu_kernels.float_product && a.dtype == DT_FLOAT32 && b.dtype == DT_FLOAT32 &&
-           (b.column_stride == 1 || b.row_stride == 1) &&
-           (!addend.data || (addend.dtype == DT_FLOAT32 && addend.column_stride == 1)) && k > 0 &&
-           k <= (a.column_stride == 1 ? FLOAT_KERNEL_DEPTH : STRIDED_DEPTH) &&
+/* OpenBLAS would need a half type copied once more, so it has no depth at which it wins. */
+bool dt_suits_float_kernel(dt_matrix a, dt_matrix b, int64_t m, int64_t k) {
+    int64_t most_depth = a.dtype == DT_FLOAT32 ? STRIDED_DEPTH : 0;
+    if (a.column_stride == 1) {
+        most_depth = b.dtype == DT_FLOAT32 ? FLOAT_KERNEL_DEPTH : INT64_MAX;
+    }
+    return dt_cpu_kernels.float_product && widens_to_float(a) && widens_to_float(b) &&
+           (b.column_stride == 1 || b.row_stride == 1) && k > 0 && k <= most_depth &&
            !dt_has_few_rows(b, m, k);
 }
 
 void dt_cpu_product(dt_matrix out, dt_matrix addend, dt_matrix a, dt_matrix b, int64_t m, int64_t n,
                     int64_t k, char *workspace) {
-    if (suits_float_kernel(addend, a, b, m, k)) {
-        dt_cpu_kernels.float_product(&(dt_float_product){(float *)out.data, out.row_stride,
-                                                         as_floats(addend), as_floats(a),
-                                                         as_floats(b), m, n, k},
-                                     workspace);
+    bool by_float_kernel = dt_suits_float_kernel(a, b, m, k);
+    bool reads_addend = by_float_kernel && addend.dtype == DT_FLOAT32 && addend.column_stride == 1;
+    if (addend.data && addend.data != out.data && !reads_addend) {
+        dt_matrix_copy(out, addend, m, n);
+        addend = out;
+    }
+    if (by_float_kernel) {
+        dt_cpu_kernels.float_product(&(dt_float_product){out, addend, a, b, m, n, k}, workspace);
         return;
     }
-    dt_element zero = {0};
-    if (addend.data != out.data) {
-        dt_matrix_copy(out, addend.data ? addend : (dt_matrix){(char *)&zero, out.dtype, 0, 0}, m,
-                       n);
+    if (!addend.data) {
+        dt_matrix_copy(out, (dt_matrix){(char *)&(dt_element){0}, out.dtype, 0, 0}, m, n);
     }
     if (k == 0) {
         return;

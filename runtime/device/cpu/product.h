@@ -26,6 +26,9 @@ static inline bool dt_has_few_rows(dt_matrix b, int64_t m, int64_t k) {
            (b.row_stride == 1 || b.column_stride == 1);
 }
 
+/* Whether our kernel for more rows does. Its results are the same wherever n is cut. */
+bool dt_suits_float_kernel(dt_matrix a, dt_matrix b, int64_t m, int64_t k);
+
 /* out [m, n] = addend + a [m, k] times b [k, n], for m <= DT_PANEL. `out` has dense rows of b's
  * accumulator dtype. An addend with no data is zero, and it may be `out` itself. `workspace` has
  * room for two panels. */

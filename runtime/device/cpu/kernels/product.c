@@ -1,8 +1,8 @@
-/* float32 products under AVX2 and AVX-512. OpenBLAS copies both factors and adds to a result that
- * has to be filled first, which costs a tenth of the time at the sizes of a small model, and up to
- * a quarter at those of an attention head. Here only b is copied, a block at a time that stays in
- * the second-level cache, and `out` is written once for each block. A few rows of a stay in the
- * first level while they sweep across that block.
+/* Products in float32 under AVX2 and AVX-512. OpenBLAS copies both factors and adds to a result
+ * that has to be filled first, which costs a tenth of the time at the sizes of a small model, and
+ * up to a quarter at those of an attention head. Here only b is copied, a block at a time that
+ * stays in the second-level cache, and `out` is written once for each block. A few rows of a stay
+ * in the first level while they sweep across that block. Half types are widened on their way there.
  *
  * An element's value depends only on its own row and column, wherever the product is cut. */
 #include "device/cpu/kernels/vector.h"
@@ -13,20 +13,37 @@ enum {
     ROWS = 6, /* by two vectors, which with two of b and one of a fill AVX2's registers */
     STRIP = 2 * LANES_floats,
     DEPTH = 256,
+    MOST_DEPTH = DEPTH + DEPTH / 4,
     BLOCK_FLOATS = 1 << 16
 };
 
+INLINE float *floats_at(dt_matrix matrix, int64_t row, int64_t column) {
+    return (float *)matrix.data + row * matrix.row_stride + column;
+}
+
+/* Some dense rows in float32: where they lie, or else in `room`, which has a row of MOST_DEPTH for
+ * each. They are too short for the processor to foresee the next ones, so those are prefetched. */
+INLINE dt_matrix widen(float *room, dt_matrix from, int64_t rows, int64_t columns) {
+    if (from.dtype == DT_FLOAT32) {
+        return from;
+    }
+    for (int64_t row = 0; row < rows; row++) {
+        const uint16_t *line = (const uint16_t *)from.data + row * from.row_stride;
+        dt_cpu_kernels.convert[DT_FLOAT32][from.dtype](room + row * MOST_DEPTH, line, columns);
+        for (int64_t i = 0; i < columns; i += DT_CACHE_LINE / sizeof *line) {
+            __builtin_prefetch(line + rows * from.row_stride + i, 0, 2);
+        }
+    }
+    return (dt_matrix){(char *)room, DT_FLOAT32, MOST_DEPTH, 1};
+}
+
 /* ---- Copying b into strips of STRIP columns, each dense and padded with zeros ---- */
 
-static void pack_row_by_row(float *block, const float *b, int64_t step, int64_t k, int64_t n) {
-    for (int64_t i = 0; i < k; i++) {
-        for (int64_t j = 0; j < n; j += STRIP) {
-            const float *from = b + i * step + j;
-            float *to = block + j * k + i * STRIP;
-            store_floats(to, load_some_floats(from, n - j, 0));
-            store_floats(to + LANES_floats,
-                         load_some_floats(from + LANES_floats, n - j - LANES_floats, 0));
-        }
+static void pack_row(float *to, const float *row, int64_t k, int64_t n) {
+    for (int64_t j = 0; j < n; j += STRIP) {
+        store_floats(to + j * k, load_some_floats(row + j, n - j, 0));
+        store_floats(to + j * k + LANES_floats,
+                     load_some_floats(row + j + LANES_floats, n - j - LANES_floats, 0));
     }
 }
 
@@ -50,14 +67,20 @@ static void pack_four_columns(float *to, const float *b, int64_t step, int64_t k
     }
 }
 
-static void pack_block(float *block, dt_floats b, int64_t k, int64_t n) {
-    if (b.column_stride == 1) {
-        pack_row_by_row(block, b.data, b.row_stride, k, n);
-        return;
+static void pack_block(float *block, dt_matrix b, int64_t k, int64_t n) {
+    _Alignas(VECTOR_BYTES) float room[4 * MOST_DEPTH];
+    for (int64_t i = 0; b.column_stride == 1 && i < k; i++) {
+        for (int64_t j = 0; j < n; j += MOST_DEPTH) {
+            int64_t count = dt_min(MOST_DEPTH, n - j);
+            dt_matrix row = widen(room, dt_matrix_from(b, i, j), 1, count);
+            pack_row(block + j * k + i * STRIP, floats_at(row, 0, 0), k, count);
+        }
     }
-    for (int64_t j = 0; j < dt_ceil_div(n, STRIP) * STRIP; j += 4) {
-        pack_four_columns(block + (j - j % STRIP) * k + j % STRIP,
-                          b.data + dt_min(j, n - 1) * b.column_stride, b.column_stride, k, n - j);
+    for (int64_t j = 0; b.column_stride != 1 && j < dt_ceil_div(n, STRIP) * STRIP; j += 4) {
+        dt_matrix columns = dt_matrix_transposed(dt_matrix_from(b, 0, dt_min(j, n - 1)));
+        columns = widen(room, columns, dt_min(4, n - j), k);
+        pack_four_columns(block + (j - j % STRIP) * k + j % STRIP, floats_at(columns, 0, 0),
+                          columns.row_stride, k, n - j);
     }
 }
 
@@ -129,19 +152,18 @@ INLINE void store_tile(dt_float_product p, int rows, floats sums[ROWS][2], int64
         UNROLL for (int64_t j = 0; j < STRIP; j += LANES_floats) {
             floats sum = sums[r][j / LANES_floats];
             if (p.addend.data) {
-                sum += load_some_floats(p.addend.data + r * p.addend.row_stride + column + j,
-                                        width - j, 0);
+                sum += load_some_floats(floats_at(p.addend, r, column + j), width - j, 0);
             }
-            store_some_floats(p.out + r * p.out_step + column + j, width - j, sum);
+            store_some_floats(floats_at(p.out, r, column + j), width - j, sum);
         }
     }
 }
 
 INLINE void multiply_tile(const dt_float_product *p, int rows, const float *strip, int64_t column) {
     floats sums[ROWS][2] = {0};
-    const float *a = p->a.data;
+    const float *a = floats_at(p->a, 0, 0);
     UNROLL for (int r = 0; r < rows; r++) { /* since the last block, `out` has left the caches */
-        __builtin_prefetch(p->out + r * p->out_step + column + STRIP - 1);
+        __builtin_prefetch(floats_at(p->out, r, column + STRIP - 1));
     }
     UNROLL_BY(4) for (int64_t i = p->k; i > 0; i--, a += p->a.column_stride, strip += STRIP) {
         floats left = load_floats(strip);
@@ -169,34 +191,33 @@ TILE(6)
 TILE(4)
 TILE(1)
 
-static dt_floats from(dt_floats matrix, int64_t row, int64_t column) {
-    if (matrix.data) {
-        matrix.data += row * matrix.row_stride + column * matrix.column_stride;
-    }
-    return matrix;
+static dt_matrix from(dt_matrix matrix, int64_t row, int64_t column) {
+    return matrix.data ? dt_matrix_from(matrix, row, column) : matrix;
 }
 
 static void multiply_block(dt_float_product p, const float *block) {
-    while (p.m > 0) {
+    _Alignas(VECTOR_BYTES) float room[ROWS * MOST_DEPTH];
+    for (dt_matrix a = p.a; p.m > 0;) {
         /* Eight rows go as two fours, since fewer sums than eight wait for each other. */
         int rows = p.m >= ROWS && p.m != 8 ? ROWS : p.m >= 4 ? 4 : 1;
+        p.a = widen(room, a, rows, p.k);
         for (int64_t j = 0; j < p.n; j += STRIP) {
             (rows == ROWS ? tile_6 : rows == 4 ? tile_4 : tile_1)(&p, block + j * p.k, j);
         }
         p.m -= rows;
-        p.out += rows * p.out_step;
-        p.a = from(p.a, rows, 0);
+        a = from(a, rows, 0);
+        p.out = from(p.out, rows, 0);
         p.addend = from(p.addend, rows, 0);
     }
 }
 
 /* The blocks are about equal, since a thin last one would cost a whole pass over `out` or a. */
 static void multiply(const dt_float_product *whole, void *workspace) {
-    int64_t depth = dt_even_cut(whole->k, DEPTH + DEPTH / 4, 4);
+    int64_t depth = dt_even_cut(whole->k, MOST_DEPTH, 16);
     int64_t width = dt_even_cut(whole->n, BLOCK_FLOATS / depth / STRIP * STRIP, STRIP);
     for (int64_t j = 0; j < whole->n; j += width) {
         dt_float_product part = *whole;
-        part.out += j;
+        part.out = from(whole->out, 0, j);
         part.addend = from(whole->addend, 0, j);
         part.n = dt_min(width, whole->n - j);
         for (int64_t i = 0; i < whole->k; i += depth) {
@@ -204,7 +225,7 @@ static void multiply(const dt_float_product *whole, void *workspace) {
             part.k = dt_min(depth, whole->k - i);
             pack_block(workspace, from(whole->b, i, j), part.k, part.n);
             multiply_block(part, workspace);
-            part.addend = (dt_floats){part.out, part.out_step, 1};
+            part.addend = part.out;
         }
     }
 }
@@ -223,7 +244,7 @@ static void multiply_patches(const dt_float_product *whole, const dt_patches *pa
         part.k = dt_min(DEPTH, whole->k - i);
         pack_patches(workspace, patches, i, part.k, vectors, dense);
         multiply_block(part, workspace);
-        part.addend = (dt_floats){part.out, part.out_step, 1};
+        part.addend = part.out;
     }
 }
 
