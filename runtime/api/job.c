@@ -179,7 +179,7 @@ void dt_allow_growth(double bytes) {
     dt_tensor_memory.limit =
         dt_tensor_memory.live + dt_tensor_memory.unseen + dt_max((int64_t)bytes, least);
     dt_tensor_memory.pressure = 0;
-    dt_handles_allow_growth();
+    dt_handles_allow_growth((int64_t)bytes);
 }
 
 void dt_get_statistics(dt_statistics *statistics) {

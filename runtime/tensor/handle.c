@@ -139,9 +139,14 @@ void dt_handle_abandon(int32_t index) {
     }
 }
 
-/* Even tensors with no data cost memory that the collector cannot see. */
-void dt_handles_allow_growth(void) {
-    most_adopted = 2 * adopted + (1 << 18);
+/* Even tensors with no data cost memory that the collector cannot see, and the longer dead ones
+ * wait, the colder that is when it is used again. */
+void dt_handles_allow_growth(int64_t bytes) {
+    enum {
+        BYTES_EACH = 1024,
+        MOST_MORE = 1 << 18
+    };
+    most_adopted = 2 * adopted + dt_min(bytes / BYTES_EACH, MOST_MORE);
 }
 
 dt_status dt_handle_keep(dt_handle handle) {

@@ -14,7 +14,8 @@ dt_status dt_handle_get(dt_handle handle, dt_tensor **result);
 /* The live handle after `handle`, or 0 at the end. The first comes after 0. */
 dt_handle dt_handle_next(dt_handle handle);
 
-/* From now, the pressure flag is also raised when many more handles have been adopted. */
-void dt_handles_allow_growth(void);
+/* From now, the pressure flag is also raised when the handles that are adopted take about that many
+ * more bytes. */
+void dt_handles_allow_growth(int64_t bytes);
 
 #endif
