@@ -25,28 +25,35 @@ static char *place_of(const dt_schedule *schedule, const dt_slot *slot) {
     return block ? block->data + slot->place : NULL;
 }
 
-/* They have no memory yet. */
-static dt_status new_bytes(dt_device_kind device, size_t count, dt_tensor **result) {
-    const dt_spec *spec;
-    DT_TRY(dt_spec_create(NULL, NULL, device, DT_UINT8, 1, (int64_t[]){(int64_t)count}, &spec));
-    return dt_tensor_new_vacant(spec, result);
+static dt_status find_bytes_spec(dt_device_kind device, size_t count, const dt_spec **spec) {
+    return dt_spec_create(NULL, NULL, device, DT_UINT8, 1, (int64_t[]){(int64_t)count}, spec);
 }
 
 static dt_status provide_arenas(dt_schedule *schedule) {
     for (dt_device_kind device = 0; device < DT_DEVICE_COUNT; device++) {
         dt_arena *arena = &schedule->arenas[device];
         if (arena->bytes && !arena->on_demand) {
-            DT_TRY(arena->block ? DT_OK : new_bytes(device, arena->bytes, &arena->block));
+            if (!arena->block) {
+                const dt_spec *spec;
+                DT_TRY(find_bytes_spec(device, arena->bytes, &spec));
+                DT_TRY(dt_tensor_new_vacant(spec, &arena->block));
+            }
             DT_TRY(dt_storage_allocate(arena->block->storage));
         }
     }
     return DT_OK;
 }
 
-static dt_status make_output(const dt_schedule *schedule, dt_buffer *buffer) {
+static dt_status make_output(dt_program *program, dt_buffer *buffer) {
     dt_device_kind device = kind_of(buffer->device);
-    const dt_arena *arena = &schedule->arenas[device];
-    DT_TRY(new_bytes(device, buffer->bytes, &buffer->anchor));
+    const dt_arena *arena = &program->schedule->arenas[device];
+    if (!buffer->spec) {
+        const dt_spec *spec;
+        DT_TRY(find_bytes_spec(device, buffer->bytes, &spec));
+        DT_TRY(dt_program_hold_spec(program, spec));
+        buffer->spec = spec;
+    }
+    DT_TRY(dt_tensor_new_vacant(buffer->spec, &buffer->anchor));
     if (buffer->resident && buffer->holds_gradient) {
         dt_storage_borrow(buffer->anchor->storage, arena->block, buffer->place);
         buffer->borrower = dt_tensor_retain(buffer->anchor);
@@ -116,7 +123,7 @@ dt_status dt_provide_memory(dt_program *program) {
     DT_TRY(provide_arenas(program->schedule));
     for (dt_buffer *buffer = buffers; buffer < buffers + program->buffers.count; buffer++) {
         if (buffer->role == DT_OUTPUT) {
-            DT_TRY(make_output(program->schedule, buffer));
+            DT_TRY(make_output(program, buffer));
         } else if (buffer->role != DT_TEMPORARY) {
             DT_TRY(buffer->written ? dt_storage_check_writable(buffer->anchor->storage) : DT_OK);
             DT_TRY(dt_transfers_finish(buffer->anchor->storage, buffer->written));

@@ -40,6 +40,7 @@ typedef struct dt_buffer {
     bool resident;       /* it is no temporary, but lies in the arena for a CUDA graph's sake */
     size_t place;        /* of a temporary or a resident one, in its device's arena */
     dt_tensor *borrower; /* the storage that the last call gave a resident gradient */
+    const dt_spec *spec; /* of an output's anchor, from the first replay on */
 } dt_buffer;
 
 typedef struct dt_instruction {

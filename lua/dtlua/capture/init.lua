@@ -10,7 +10,6 @@ local guard = require "dtlua.capture.guard"
 local handles = require "dtlua.base.handles"
 local meshes = require "dtlua.layout.mesh"
 local native = require "dtlua.base.native"
-local new_table = require "table.new"
 local objects = require "dtlua.capture.objects"
 local places = require "dtlua.capture.places"
 local tracing = require "dtlua.capture.tracing"
@@ -49,7 +48,6 @@ local Handles = ffi.typeof("dt_handle[?]")
 ---@field recordings integer
 ---@field streak integer how many of the latest calls have recorded
 ---@field warned? boolean
----@field in_use? dt.Tensor[] anchors the arguments of a replay, of which C holds only handles
 
 ---Call it as the function that it was made from.
 ---@class dt.Program
@@ -71,9 +69,9 @@ local function store_handle(i, array, tensors)
   array[i - 1] = tensors[i].__handle
 end
 
----@param spare integer how many more the array must have room for
-local function to_handles(tensors, spare)
-  local array = make_room(#tensors + spare)
+---@param more integer how many more the array must have room for
+local function to_handles(tensors, more)
+  local array = make_room(#tensors + more)
   each(#tensors, store_handle, array, tensors)
   return array
 end
@@ -83,8 +81,7 @@ local function adopt_entry(i, array, tensors)
 end
 
 ---@return table tensors
-local function adopt_all(array, count)
-  local tensors = new_table(count, 0)
+local function adopt_all(array, count, tensors)
   each(count, adopt_entry, array, tensors)
   return tensors
 end
@@ -193,7 +190,7 @@ local function record(own, arguments, given)
   check(C.dt_capture_begin(array, count), OP)
   tracing.notes = notes
   handles.locate_calls(true)
-  local ok, tensors = errors.attempt(run_traced, variant, own.fn, given, adopt_all(array, count))
+  local ok, tensors = errors.attempt(run_traced, variant, own.fn, given, adopt_all(array, count, {}))
   tracing.notes = nil
   handles.locate_calls(false)
   if not ok then
@@ -205,7 +202,7 @@ local function record(own, arguments, given)
   variant.program = ffi.gc(program[0], C.dt_capture_free)
   own.recordings, own.streak = own.recordings + 1, own.streak + 1
   add_variant(own, variant)
-  return variant, adopt_all(made, #tensors)
+  return variant, adopt_all(made, #tensors, {})
 end
 
 local function call_entry(i, list, argument)
@@ -213,15 +210,14 @@ local function call_entry(i, list, argument)
 end
 
 ---@param variant dtlua.Variant
-local function replay(variant, tensors)
+local function replay(variant, tensors, made)
   local notes = variant.notes
   each(#notes.before, call_entry, notes.before, variant.program)
   local array = to_handles(tensors, variant.result_count)
   handles.call(OP, C.dt_capture_replay, variant.program, array)
-  local made = adopt_all(array, variant.result_count)
+  adopt_all(array, variant.result_count, made)
   each(#notes.after, call_entry, notes.after)
   Snapshot.apply(variant.guard.effects)
-  return made
 end
 
 local function differs(i, recorded, arguments)
@@ -251,6 +247,33 @@ local function try_variant(i, eligible, variants, arguments, list)
   return suits and eligible + 2 ^ (i - 1) or eligible
 end
 
+---@param variant dtlua.Variant
+---@param made table its tensors
+---@param list? any[] the objects among the arguments, if there are tables
+local function give_results(variant, made, list)
+  if list then made.objects = list end
+  if variant.assignments[1] then
+    objects.assign(variant.assignments, { trees.fill_all(variant.assigned, made) }, list)
+  end
+  return trees.fill_all(variant.results, made)
+end
+
+-- A replay leaves its lists to the next call, since collecting them would take as long as a small program does.
+-- Until then they also anchor the arguments, of which C holds only handles.
+local spare ---@type {arguments: dtlua.Outline[], tensors: table, made: table}?
+
+local function forget_entry(i, list)
+  list[i] = nil
+end
+
+local function leave_lists(lists, ...)
+  each(#lists.arguments, forget_entry, lists.arguments)
+  each(#lists.tensors, forget_entry, lists.tensors)
+  each(#lists.made, forget_entry, lists.made)
+  spare = lists
+  return ...
+end
+
 local chosen = ffi.new("int32_t[1]")
 
 ---@param own dtlua.Captured
@@ -258,25 +281,24 @@ local function call(own, ...)
   if tracing.notes or tracing.eager > 0 or native.is_dry then
     return own.fn(...)
   end
-  local tensors = new_table(select("#", ...), 0)
-  local arguments = trees.outline_all(tensors, ...)
-  local list = tensors.has_tables and objects.list(arguments, { ... }, {}) or tensors
-  local eligible = fold(#own.variants, try_variant, 0, own.variants, arguments, list)
+  local lists = spare or { arguments = {}, tensors = {}, made = {} }
+  spare = nil
+  local tensors = lists.tensors
+  local arguments = trees.outline_into(lists.arguments, tensors, ...)
+  local list = tensors.has_tables and objects.list(arguments, { ... }, {})
+  local eligible = fold(#own.variants, try_variant, 0, own.variants, arguments, list or tensors)
   check(C.dt_capture_choose(own.programs, #own.variants, eligible, to_handles(tensors, 0), #tensors, chosen), OP)
   local variant = own.variants[chosen[0] + 1]
-  local made
-  if variant then
-    own.latest, own.in_use, own.streak = variant, tensors, 0
-    made = replay(variant, tensors)
-    own.in_use = nil
-  else
-    variant, made = record(own, arguments, { values = { ... }, tensors = tensors, list = list })
+  if not variant then
+    local recorded, made = record(own, arguments, { values = { ... }, tensors = tensors, list = list or tensors })
+    return give_results(recorded, made, list)
   end
-  if list ~= tensors then made.objects = list end
-  if variant.assignments[1] then
-    objects.assign(variant.assignments, { trees.fill_all(variant.assigned, made) }, list)
+  own.latest, own.streak = variant, 0
+  replay(variant, tensors, lists.made)
+  if list then -- the lists have more than entries
+    return give_results(variant, lists.made, list)
   end
-  return trees.fill_all(variant.results, made)
+  return leave_lists(lists, give_results(variant, lists.made))
 end
 
 local STAGES = { traced = 0, partitioned = 1, lowered = 2 }

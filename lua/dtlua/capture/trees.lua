@@ -3,7 +3,6 @@
 local checks = require "dtlua.base.checks"
 local errors = require "dtlua.base.errors"
 local handles = require "dtlua.base.handles"
-local new_table = require "table.new"
 local unordered = require "dtlua.base.unordered"
 local unrolled = require "dtlua.base.unrolled"
 
@@ -119,18 +118,25 @@ function trees.fill(outline, tensors)
   return tree
 end
 
-local function outline_entry(i, list, tensors)
-  list[i] = trees.outline(list[i], tensors)
+local function outline_entry(i, outlines, values, tensors)
+  outlines[i] = trees.outline(values[i], tensors)
 end
 
 ---The same for the values of a call, with less work.
+---@param outlines dtlua.Outline[] an empty list, which gets theirs
+---@param tensors dt.Tensor[]
+---@param ... any
+---@return dtlua.Outline[] outlines
+function trees.outline_into(outlines, tensors, ...)
+  unrolled.each(select("#", ...), outline_entry, outlines, { ... }, tensors)
+  return outlines
+end
+
 ---@param tensors dt.Tensor[]
 ---@param ... any
 ---@return dtlua.Outline[]
 function trees.outline_all(tensors, ...)
-  local list = { ... }
-  unrolled.each(select("#", ...), outline_entry, list, tensors)
-  return list
+  return (trees.outline_into({}, tensors, ...))
 end
 
 local function fill_entry(i, values, outlines, tensors)
@@ -141,7 +147,10 @@ end
 ---@param tensors dt.Tensor[]
 ---@return any ...
 function trees.fill_all(outlines, tensors)
-  local values = new_table(#outlines, 0)
+  if #outlines == 1 then
+    return (trees.fill(outlines[1], tensors))
+  end
+  local values = {}
   unrolled.each(#outlines, fill_entry, values, outlines, tensors)
   return unrolled.unpack(values, #outlines)
 end
