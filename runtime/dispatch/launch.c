@@ -109,7 +109,8 @@ static dt_status read_attributes(const dt_work *work, unpacked_call *u, bool *wa
 
 static const dt_fast_kernel *find_fast_kernel(const dt_launch *launch, bool waiting) {
     const dt_fast_kernel *kernel = dt_config.fast_kernels ? *launch->device->fast_kernels : NULL;
-    while (kernel && (strcmp(kernel->op, launch->call->op->name) != 0 ||
+    const char *name = launch->call->op->name;
+    while (kernel && (kernel->op[0] != name[0] || strcmp(kernel->op, name) != 0 ||
                       !(kernel->accepts ? kernel->accepts(launch) : !waiting))) {
         kernel = kernel->next;
     }

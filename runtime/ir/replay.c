@@ -270,6 +270,7 @@ static dt_status run_tasks(dt_program *program) {
     for (int64_t i = 0; i < schedule->tasks.count;) {
         dt_task *task = &schedule->tasks.items[i];
         int64_t launched = 0;
+        dt_prefetch_tasks(schedule, i);
         DT_TRY(schedule->on_demand ? dt_provide_on_demand(program, i, &provided) : DT_OK);
         DT_TRY(task->span && uses_graphs ? dt_launch_span(program, task, &launched) : DT_OK);
         DT_TRY(launched ? DT_OK : run_task(program, task));

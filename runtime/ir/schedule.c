@@ -9,6 +9,7 @@
 
 enum {
     ALIGNMENT = 256,
+    CACHE_LINE = 64,
 
     /* The bytes that one block may cost. It saves allocating, and graphs need fixed addresses. */
     WASTE = 16 << 10,
@@ -375,6 +376,27 @@ dt_status dt_schedule_create(dt_program *program) {
     free(s.reductions.items);
     free(s.comparing.items);
     return status;
+}
+
+/* Each link of the chain from a task to its storages is fetched one task before the next link. */
+void dt_prefetch_tasks(const dt_schedule *schedule, int64_t present) {
+    if (present + 3 >= schedule->tasks.count) {
+        return;
+    }
+    const dt_task *ahead = &schedule->tasks.items[present];
+    for (size_t at = 0; at < sizeof *ahead; at += CACHE_LINE) {
+        __builtin_prefetch((const char *)&ahead[3] + at);
+    }
+    __builtin_prefetch(ahead[2].work.details);
+    for (int i = 0; i < DT_WORK_TENSORS && ahead[2].work.tensors[i]; i++) {
+        for (size_t at = 0; at < sizeof(dt_tensor); at += CACHE_LINE) {
+            __builtin_prefetch((const char *)ahead[2].work.tensors[i] + at);
+        }
+    }
+    for (int i = 0; i < DT_WORK_TENSORS && ahead[1].work.tensors[i]; i++) {
+        __builtin_prefetch(ahead[1].work.tensors[i]->storage);
+        __builtin_prefetch(dt_tensor_piece(ahead[1].work.tensors[i]));
+    }
 }
 
 void dt_schedule_destroy(dt_program *program) {

@@ -64,6 +64,10 @@ typedef struct dt_schedule {
 dt_status dt_schedule_create(dt_program *program);
 void dt_schedule_destroy(dt_program *program);
 
+/* Call before each task. A model's weights push the schedule out of the caches between calls, and
+ * then a small task would take longer to read than to run. */
+void dt_prefetch_tasks(const dt_schedule *schedule, int64_t present);
+
 /* A draw's pattern in the present call, once the ranks are seen to agree on its stream. */
 dt_status dt_next_drawing(const dt_program *program, const dt_task *task, dt_drawing *drawing);
 
