@@ -113,8 +113,9 @@ function dt.memory_stats()
   return { live = statistics.live, peak = statistics.peak, cached = statistics.cached }
 end
 
----The tensor data that this rank has exchanged so far.
----@return {collectives: integer, bytes_sent: integer, bytes_received: integer}
+---The tensor data that this rank has exchanged so far. `messages` counts all that it has sent, also for barriers and
+---checks, but not NCCL's.
+---@return {collectives: integer, bytes_sent: integer, bytes_received: integer, messages: integer}
 function dt.comm_stats()
   tracing.use_hidden_state "dt.comm_stats"
   C.dt_get_statistics(statistics)
@@ -122,6 +123,7 @@ function dt.comm_stats()
     collectives = statistics.collectives,
     bytes_sent = statistics.bytes_sent,
     bytes_received = statistics.bytes_received,
+    messages = statistics.messages,
   }
 end
 

@@ -9,6 +9,7 @@
 #include "base/settings.h"
 #include "comm/comm.h"
 #include "comm/communicators.h"
+#include "comm/exchange.h"
 #include "comm/postmortem.h"
 #include "comm/signing.h"
 #include "comm/watchdog/watchdog.h"
@@ -190,6 +191,7 @@ void dt_get_statistics(dt_statistics *statistics) {
         .collectives = (double)dt_tensor_traffic.collectives,
         .bytes_sent = (double)dt_tensor_traffic.bytes_sent,
         .bytes_received = (double)dt_tensor_traffic.bytes_received,
+        .messages = (double)dt_messages_sent,
     };
 }
 

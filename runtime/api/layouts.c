@@ -5,10 +5,10 @@
 #include "autograd/local.h"
 #include "comm/comm.h"
 #include "dispatch/redistribute.h"
-#include "reshard/plan.h"
 #include "tensor/border.h"
 #include "tensor/coherence.h"
 #include "tensor/replicas.h"
+#include "tensor/transfer.h"
 
 /* The latest text or list that was returned to a caller. */
 static void *returned;
@@ -141,7 +141,7 @@ dt_status dt_explain(dt_handle tensor, const dt_mesh *mesh, const dt_placement *
     const dt_spec *goal;
     char *written;
     DT_TRY(find_goal(tensor, mesh, placements, -1, &source, &goal));
-    DT_TRY(dt_plan_explain(source->spec, goal, &written));
+    DT_TRY(dt_transfer_explain(source->spec, goal, &written));
     keep_returned(written);
     *text = written;
     dt_trim_caches();

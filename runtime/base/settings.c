@@ -28,6 +28,7 @@ dt_status dt_settings_load(void) {
     double warn_after = 30;
     double check = 0;
     double shared_memory = 1;
+    double pretend_hosts = 0;
     double chunk_bytes = 128 << 10;
     double fast_kernels = 1;
     double tf32 = 0;
@@ -38,6 +39,7 @@ dt_status dt_settings_load(void) {
     DT_TRY(read_number("DTLUA_WARN_AFTER", 0.001, 1e9, false, &warn_after));
     DT_TRY(read_number("DTLUA_CHECK", 0, 1, true, &check));
     DT_TRY(read_number("DTLUA_SHARED_MEMORY", 0, 1, true, &shared_memory));
+    DT_TRY(read_number("DTLUA_PRETEND_HOSTS", 1, 1 << 20, true, &pretend_hosts));
     DT_TRY(read_number("DTLUA_CHUNK_BYTES", 8, 1 << 28, true, &chunk_bytes));
     DT_TRY(read_number("DTLUA_FAST_KERNELS", 0, 1, true, &fast_kernels));
     DT_TRY(read_number("DTLUA_TF32", 0, 1, true, &tf32));
@@ -54,6 +56,7 @@ dt_status dt_settings_load(void) {
         .trace = trace && *trace ? trace : NULL,
         .check = check != 0,
         .shared_memory = shared_memory != 0,
+        .pretend_hosts = (int)pretend_hosts,
         .chunk_bytes = (size_t)chunk_bytes / 8 * 8, /* no element straddles two chunks */
         .cuda_module = cuda_module && *cuda_module ? cuda_module : NULL,
         .fast_kernels = fast_kernels != 0,

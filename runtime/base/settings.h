@@ -13,6 +13,7 @@ typedef struct dt_settings {
     double warn_after;       /* and that it waits before a warning */
     bool check;              /* compare replicas and call sites */
     bool shared_memory;      /* between the ranks of a host */
+    int pretend_hosts;       /* how many hosts the ranks take themselves to be on, or 0 */
     size_t chunk_bytes;      /* the most data in one message */
     const char *trace;       /* the file, or NULL */
     const char *cuda_module; /* NULL for the one beside the library */

@@ -4,7 +4,7 @@
 #include "base/context.h"
 #include "base/hash.h"
 #include "comm/comm.h"
-#include "comm/exchange.h"
+#include "comm/hierarchy.h"
 #include "comm/signing.h"
 
 typedef struct gathering {
@@ -22,6 +22,74 @@ static size_t start_of(const gathering *gathered, int position) {
     return start;
 }
 
+static size_t size_of(const gathering *gathered, int position) {
+    return gathered->sizes ? gathered->sizes[position] : gathered->bytes;
+}
+
+/* ---- Through the leaders of hosts ---- */
+
+/* The others' bytes arrive in the team's order. */
+typedef struct team_gathering {
+    const gathering *gathered;
+    const dt_mesh *mesh;
+    const dt_team *team;
+    size_t given;
+    int index; /* of the rank whose bytes come next */
+    size_t taken;
+} team_gathering;
+
+static dt_status give(void *context, size_t bytes, void *chunk) {
+    team_gathering *g = context;
+    memcpy(chunk, g->gathered->mine + g->given, bytes);
+    g->given += bytes;
+    return DT_OK;
+}
+
+static dt_status take(void *context, size_t bytes, const void *chunk) {
+    team_gathering *g = context;
+    for (size_t done = 0; done < bytes;) {
+        int position = g->mesh->positions[g->team->ranks[g->index]];
+        size_t left = position == g->mesh->home ? 0 : size_of(g->gathered, position) - g->taken;
+        size_t length = left < bytes - done ? left : bytes - done;
+        memcpy(g->gathered->all + start_of(g->gathered, position) + g->taken,
+               (const char *)chunk + done, length);
+        done += length;
+        g->index += length == left;
+        g->taken = length == left ? 0 : g->taken + length;
+    }
+    return DT_OK;
+}
+
+static dt_status gather_through_leaders(const dt_teams *teams, const dt_signature *signature,
+                                        const gathering *gathered) {
+    const dt_mesh *mesh = teams->mesh;
+    dt_span *spans = malloc((size_t)mesh->size * sizeof *spans);
+    if (!spans) {
+        return dt_no_memory();
+    }
+    dt_team_call call = {teams->members[mesh->home], .spans = spans};
+    team_gathering progress = {gathered, mesh, .team = call.member.team};
+    for (int i = 0; i < mesh->size; i++) {
+        spans[i] =
+            (dt_span){call.bytes, size_of(gathered, mesh->positions[progress.team->ranks[i]])};
+        call.bytes += spans[i].bytes;
+    }
+    dt_hierarchical *collective;
+    dt_status status =
+        dt_hierarchical_prepare(&call, signature, (dt_stream){give, take, &progress}, &collective);
+    free(spans);
+    DT_TRY(status);
+    if (size_of(gathered, mesh->home) > 0) {
+        memmove(gathered->all + start_of(gathered, mesh->home), gathered->mine,
+                size_of(gathered, mesh->home));
+    }
+    status = dt_exchange_wait(dt_hierarchical_post(collective, dt_signing_unconfirmed()));
+    dt_hierarchical_destroy(collective);
+    return status;
+}
+
+/* ---- With a message for each peer ---- */
+
 static dt_status fill(void *context, int position, size_t offset, size_t bytes, void *chunk) {
     (void)position;
     memcpy(chunk, ((gathering *)context)->mine + offset, bytes);
@@ -38,6 +106,13 @@ static dt_status drain(void *context, int position, size_t offset, size_t bytes,
 
 static dt_status all_gather(const dt_mesh *mesh, const dt_signature *signature,
                             gathering gathered) {
+    if (dt_hosts.count > 1) {
+        const dt_teams *teams;
+        DT_TRY(dt_teams_along(mesh, (1U << mesh->grid.ndim) - 1, &teams));
+        if (dt_teams_need_leaders(teams)) {
+            return gather_through_leaders(teams, signature, &gathered);
+        }
+    }
     dt_exchange exchange;
     DT_TRY(dt_exchange_init(&exchange, 2 * mesh->size));
     exchange.signature = *signature;
@@ -48,10 +123,10 @@ static dt_status all_gather(const dt_mesh *mesh, const dt_signature *signature,
     for (int position = 0; position < mesh->size; position++) {
         if (position != mesh->home) {
             dt_exchange_send(&exchange, position, mesh->ranks[position],
-                             gathered.sizes ? gathered.sizes[mesh->home] : gathered.bytes);
+                             size_of(&gathered, mesh->home));
         }
         dt_exchange_receive(&exchange, position, &mesh->ranks[position], 1,
-                            gathered.sizes ? gathered.sizes[position] : gathered.bytes);
+                            size_of(&gathered, position));
     }
     dt_exchange_post(&exchange);
     dt_status status = dt_exchange_wait(&exchange);

@@ -1,8 +1,8 @@
 /* Joining and leaving the job, and small agreements between its ranks.
  *
- * The files of comm/ call each other in one direction. From the bottom they are: world.c; the links
- * (messages.c, window.c), watchdog/ and postmortem.c; exchange.c; waiting.c; signing.c;
- * all_gather.c; deadline.c; communicators.c; job.c. */
+ * The files of comm/ call each other in one direction. From the bottom they are: world.c; hosts.c;
+ * leaders.c, the links (messages.c, window.c), watchdog/ and postmortem.c; exchange.c; waiting.c;
+ * signing.c; rounds.c; hierarchy.c; all_gather.c; deadline.c; communicators.c; job.c. */
 #ifndef DT_COMM_COMM_H
 #define DT_COMM_COMM_H
 

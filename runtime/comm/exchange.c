@@ -24,6 +24,8 @@ typedef struct peer {
     int lane;           /* in the exchange being advanced */
 } peer;
 
+int64_t dt_messages_sent;
+
 static peer *peers;
 static const void **chunks; /* scratch, one per rank */
 
@@ -180,6 +182,7 @@ void dt_exchange_post(dt_exchange *exchange) {
     }
     exchange->unfinished = exchange->lane_count + exchange->intake_count + 1;
     exchange->site = dt_context.call_site;
+    dt_messages_sent += exchange->lane_count;
     if (failure == DT_OK) {
         dt_exchanges_lock();
         *queue.end = exchange;
@@ -354,7 +357,9 @@ static dt_status advance_queue(bool with_data, bool *moved) {
         for (int i = 0; i < exchange->intake_count; i++) {
             DT_TRY(advance_intake(exchange, &exchange->intakes[i], moved));
         }
-        if (exchange->unfinished > 1) {
+        bool done = true;
+        DT_TRY(exchange->drive ? exchange->drive(exchange->context, moved, &done) : DT_OK);
+        if (exchange->unfinished > 1 || !done) {
             link = &exchange->next;
         } else {
             exchange->unfinished = 0;

@@ -51,6 +51,8 @@ typedef struct dt_exchange {
     dt_status (*fill)(void *context, int send, size_t offset, size_t bytes, void *chunk);
     dt_status (*drain)(void *context, int receive, size_t offset, size_t bytes,
                        const void *const *chunks);
+    /* Optional: one turn of work beside the links. The exchange lasts until that is `done`. */
+    dt_status (*drive)(void *context, bool *moved, bool *done);
     void *context;
     const struct dt_exchange *after; /* must be finished first, or NULL */
     bool only_signs;                 /* it has no data, so any thread may advance it */
@@ -90,6 +92,9 @@ void dt_exchanges_poll(void);
 bool dt_exchanges_can_be_left(void);
 
 bool dt_exchange_is_finished(const dt_exchange *exchange);
+
+/* The messages that this rank has posted. */
+extern int64_t dt_messages_sent;
 
 /* How often this rank has begun to wait for an exchange that was not finished. */
 int64_t dt_exchange_wait_count(void);

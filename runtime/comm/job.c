@@ -10,6 +10,7 @@
 #include "base/settings.h"
 #include "comm/comm.h"
 #include "comm/communicators.h"
+#include "comm/hosts.h"
 #include "comm/link.h"
 #include "comm/postmortem.h"
 #include "comm/progress.h"
@@ -137,6 +138,23 @@ static dt_status open_links(MPI_Comm world, MPI_Comm host) {
     return dt_exchanges_open();
 }
 
+/* Pretended hosts take the ranks in order, as evenly as they can. */
+static dt_status find_hosts(MPI_Comm world, MPI_Comm host) {
+    int32_t label = dt_world.rank;
+    DT_TRY(dt_mpi(MPI_Bcast(&label, 1, MPI_INT32_T, 0, host)));
+    if (dt_config.pretend_hosts) {
+        label = (int32_t)((int64_t)dt_world.rank * dt_config.pretend_hosts / dt_world.size);
+    }
+    int32_t *labels = malloc((size_t)dt_world.size * sizeof *labels);
+    if (!labels) {
+        return dt_no_memory();
+    }
+    dt_status status = dt_mpi(MPI_Allgather(&label, 1, MPI_INT32_T, labels, 1, MPI_INT32_T, world));
+    status = status == DT_OK ? dt_hosts_set(labels) : status;
+    free(labels);
+    return status == DT_OK ? dt_leaders_open(world) : status;
+}
+
 static dt_status is_running(int *running) {
     int ended;
     DT_TRY(dt_mpi(MPI_Initialized(running)));
@@ -178,6 +196,7 @@ dt_status dt_comm_start(const int32_t *communicator, void (*leave)(void)) {
     MPI_Comm host;
     DT_TRY(dt_mpi(MPI_Comm_split_type(world, MPI_COMM_TYPE_SHARED, 0, MPI_INFO_NULL, &host)));
     dt_status status = open_links(world, host);
+    status = status == DT_OK ? find_hosts(world, host) : status;
     MPI_Comm_free(&host);
     return status == DT_OK ? dt_watchdog_start() : status;
 }
@@ -192,6 +211,7 @@ dt_status dt_comm_stop(void) {
     dt_communicators_close();
     dt_watchdog_stop();
     dt_exchanges_close();
+    dt_leaders_close();
     dt_messages_close();
     dt_window_close();
     DT_TRY(dt_world_close());

@@ -9,6 +9,7 @@
 #include "base/context.h"
 #include "base/settings.h"
 #include "comm/comm.h"
+#include "comm/leaders.h"
 #include "comm/link.h"
 #include "comm/progress.h"
 #include "comm/watchdog/watchdog.h"
@@ -254,6 +255,7 @@ dt_status dt_comm_start_epoch(void) {
     dt_exchanges_give_up(dt_fail(DT_ERROR_TRANSPORT, "the ranks could not start again"));
     DT_TRY(empty_links(frames, frames + dt_world.size));
     dt_exchanges_reopen();
+    dt_leaders_retire();
     dt_watchdog_start_epoch();
     interrupted = 0;
     return DT_OK;

@@ -18,4 +18,8 @@ bool dt_world_is_open(void);
  * rank, or if MPI allows no threads. */
 dt_status dt_comm_open_thread_channel(MPI_Comm *channel);
 
+/* Collective, once the hosts are known. See leaders.h. */
+dt_status dt_leaders_open(MPI_Comm world);
+void dt_leaders_close(void);
+
 #endif

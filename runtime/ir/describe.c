@@ -101,12 +101,14 @@ static dt_status name(printer *p, const dt_view *view, int64_t *number) {
 
 static dt_status print_traffic(const printer *p, const dt_spec *from, const dt_spec *to) {
     dt_plan *plan;
+    dt_traffic through_leaders;
+    DT_TRY(dt_count_through_leaders(from, to, p->rank, &through_leaders));
     DT_TRY(dt_spec_on(from, DT_DEVICE_CPU, &from));
     DT_TRY(dt_spec_on(to, DT_DEVICE_CPU, &to));
     DT_TRY(dt_plan_for(from, to, p->rank, &plan));
-    int64_t sent = 0;
-    int64_t received = 0;
-    for (int i = 0; i < plan->step_count; i++) {
+    int64_t sent = through_leaders.bytes_sent;
+    int64_t received = through_leaders.bytes_received;
+    for (int i = 0; !through_leaders.collectives && i < plan->step_count; i++) {
         sent += plan->steps[i].bytes_sent;
         received += plan->steps[i].bytes_received;
     }

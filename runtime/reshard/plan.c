@@ -178,11 +178,11 @@ static void destroy_step(dt_step *step) {
     dt_spec_release(step->to);
 }
 
-static void drop_all_reduce(dt_plan *plan) {
-    if (plan->all_reduce) {
-        destroy_step(plan->all_reduce);
-        free(plan->all_reduce);
-        plan->all_reduce = NULL;
+static void drop_direct_step(dt_plan *plan) {
+    if (plan->direct) {
+        destroy_step(plan->direct);
+        free(plan->direct);
+        plan->direct = NULL;
     }
 }
 
@@ -194,7 +194,7 @@ static bool discard(dt_entry *entry) {
     for (int i = 0; i < plan->step_count; i++) {
         destroy_step(&plan->steps[i]);
     }
-    drop_all_reduce(plan);
+    drop_direct_step(plan);
     dt_caches.bytes -= plan->bytes;
     free(plan);
     return true;
@@ -224,7 +224,7 @@ static size_t step_bytes(const dt_step *step) {
 static void count_bytes(dt_plan *plan) {
     dt_caches.bytes -= plan->bytes;
     plan->bytes = sizeof *plan + step_bytes(&plan->steps[0]) + step_bytes(&plan->steps[1]) +
-                  (plan->all_reduce ? sizeof(dt_step) + step_bytes(plan->all_reduce) : 0);
+                  (plan->direct ? sizeof(dt_step) + step_bytes(plan->direct) : 0);
     dt_caches.bytes += plan->bytes;
 }
 
@@ -278,22 +278,32 @@ dt_status dt_plan_for(const dt_spec *from, const dt_spec *to, int32_t rank, dt_p
     return status;
 }
 
+dt_status dt_plan_direct_step(dt_plan *plan, dt_step **result) {
+    if (plan->step_count == 2 && !plan->direct) {
+        plan->direct = calloc(1, sizeof *plan->direct);
+        if (!plan->direct) {
+            return dt_no_memory();
+        }
+        dt_status status =
+            make_step(plan->direct, plan->steps[0].from, plan->steps[1].to, plan->rank);
+        if (status != DT_OK) {
+            drop_direct_step(plan);
+            return status;
+        }
+        count_bytes(plan);
+    }
+    *result = plan->direct ? plan->direct : plan->steps;
+    return DT_OK;
+}
+
 static dt_status find_all_reduce(dt_plan *plan, const dt_spec *from, const dt_spec *to) {
     dt_collective direct;
     DT_TRY(dt_collective_find(from, to, plan->rank, &direct));
-    if (direct.kind != DT_ALL_REDUCE) {
-        return DT_OK;
+    if (direct.kind == DT_ALL_REDUCE) {
+        DT_TRY(dt_plan_direct_step(plan, &plan->all_reduce));
+        plan->all_reduce->collective = direct;
     }
-    plan->all_reduce = calloc(1, sizeof *plan->all_reduce);
-    if (!plan->all_reduce) {
-        return dt_no_memory();
-    }
-    plan->all_reduce->collective = direct;
-    dt_status status = make_step(plan->all_reduce, from, to, plan->rank);
-    if (status != DT_OK) {
-        drop_all_reduce(plan);
-    }
-    return status;
+    return DT_OK;
 }
 
 dt_status dt_plan_find_collectives(dt_plan *plan) {
@@ -314,7 +324,6 @@ dt_status dt_plan_find_collectives(dt_plan *plan) {
     }
     if (plan->step_count == 2) {
         DT_TRY(find_all_reduce(plan, from, to));
-        count_bytes(plan);
     }
     plan->has_collectives = true;
     return DT_OK;

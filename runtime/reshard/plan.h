@@ -61,25 +61,36 @@ typedef struct dt_plan {
     int32_t rank;
     int step_count;
     dt_step steps[2];
-    dt_text text; /* "all-gather of float32 [4], [Shard(0)] to [Replicate()] on mesh(2)" */
+    dt_text text;    /* "all-gather of float32 [4], [Shard(0)] to [Replicate()] on mesh(2)" */
+    dt_step *direct; /* two steps as one, once that has been asked for */
 
     /* Set by dt_plan_find_collectives. */
     bool has_collectives;
     const dt_mesh
         *group; /* holds the groups of both steps; NULL if no group of the mesh moves data */
-    dt_step *all_reduce; /* two steps as one, if together they are an all-reduce */
+    dt_step *all_reduce; /* `direct`, if that is an all-reduce */
 } dt_plan;
 
 /* The cached plan of one world rank. The interned specs have the same shape and dtype. The plan
  * lasts until the next sweep, unless `references` is raised. */
 dt_status dt_plan_for(const dt_spec *from, const dt_spec *to, int32_t rank, dt_plan **result);
 
+/* The whole move as one step, even if the plan takes two. It lasts as long as the plan. */
+dt_status dt_plan_direct_step(dt_plan *plan, dt_step **result);
+
 /* Adds what a library of collectives needs to know, unless the plan has it already. */
 dt_status dt_plan_find_collectives(dt_plan *plan);
 
 void dt_plans_sweep(void);
 
-/* The steps, with the bytes of each rank. The caller frees the text. */
-dt_status dt_plan_explain(const dt_spec *from, const dt_spec *to, char **text);
+typedef struct dt_rank_bytes {
+    int64_t sent;
+    int64_t received;
+} dt_rank_bytes;
+
+/* The steps, with the bytes of each rank. For a move that goes through the leaders of hosts in
+ * place of those, give its bytes by rank, and otherwise NULL. The caller frees the text. */
+dt_status dt_plan_explain(const dt_spec *from, const dt_spec *to,
+                          const dt_rank_bytes *through_leaders, char **text);
 
 #endif

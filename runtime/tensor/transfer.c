@@ -6,17 +6,20 @@
 #include "base/context.h"
 #include "base/list.h"
 #include "comm/exchange.h"
+#include "comm/hosts.h"
 #include "tensor/coherence.h"
 #include "tensor/identity.h"
 #include "tensor/transfer_paths.h"
 
 dt_traffic dt_tensor_traffic;
 
-/* A transfer that has been started. With neither links nor a batch, it is over already. */
+/* A transfer that has been started. With neither an exchange nor a batch, it is over already. */
 typedef struct started_transfer {
     struct started_transfer *next;
     DT_LIST(dt_member) members;
-    dt_link_transfer *links;
+    dt_link_transfer *links;     /* in a job on one host */
+    dt_hosts_transfer *hosts;    /* in any other */
+    const dt_exchange *exchange; /* the last of either */
     dt_batch batch;
     bool agreed; /* as in dt_work */
 } started_transfer;
@@ -105,6 +108,17 @@ static dt_status use_host(dt_member *m) {
     return dt_copy_across(m->from, m->source);
 }
 
+static dt_status start_on_links(started_transfer *t) {
+    if (dt_hosts.count > 1) {
+        DT_TRY(dt_hosts_start(t->members.items, (int)t->members.count, &t->hosts));
+        t->exchange = dt_hosts_last_exchange(t->hosts);
+    } else {
+        DT_TRY(dt_links_start(t->members.items, (int)t->members.count, &t->links));
+        t->exchange = dt_links_last_exchange(t->links);
+    }
+    return DT_OK;
+}
+
 /* The links carry the move between the same layouts on the CPU. */
 static dt_status start_through_host(started_transfer *t) {
     dt_observer observer = dt_context.observers.work; /* which has seen the transfer as a whole */
@@ -115,7 +129,7 @@ static dt_status start_through_host(started_transfer *t) {
     }
     dt_context.observers.work = observer;
     DT_TRY(status);
-    return dt_links_start(t->members.items, (int)t->members.count, &t->links);
+    return start_on_links(t);
 }
 
 static dt_status start(started_transfer *t) {
@@ -131,7 +145,7 @@ static dt_status start(started_transfer *t) {
         DT_TRY(dt_plan_for(m->from->spec, m->to->spec, dt_world.rank, &m->plan));
     }
     if (to->device == DT_DEVICE_CPU) {
-        return dt_links_start(members, count, &t->links);
+        return start_on_links(t);
     }
     bool blocked;
     DT_TRY(dt_backend_is_blocked(members, count, &blocked));
@@ -146,10 +160,10 @@ static const dt_collective_backend *backend_of(const started_transfer *t) {
 
 /* Whatever is asked of the device after this sees the result. */
 static dt_status wait_for(const started_transfer *t) {
-    if (!t->links) {
+    if (!t->exchange) {
         return t->batch ? backend_of(t)->join(t->batch) : DT_OK;
     }
-    dt_status status = dt_exchange_wait(dt_links_last_exchange(t->links));
+    dt_status status = dt_exchange_wait(t->exchange);
     dt_observer observer = dt_context.observers.work; /* which has seen the transfer as a whole */
     dt_context.observers.work = NULL;
     for (dt_member *m = t->members.items; m < end_of(t); m++) {
@@ -160,13 +174,15 @@ static dt_status wait_for(const started_transfer *t) {
 }
 
 static bool has_arrived(const started_transfer *t) {
-    return t->links ? !dt_links_last_exchange(t->links)->unfinished
-                    : t->batch <= backend_of(t)->last_finished();
+    return t->exchange ? !t->exchange->unfinished : t->batch <= backend_of(t)->last_finished();
 }
 
 static void release_buffers(const started_transfer *t) {
     if (t->links) {
         dt_links_destroy(t->links);
+    }
+    if (t->hosts) {
+        dt_hosts_destroy(t->hosts);
     }
     for (dt_member *m = t->members.items; m < end_of(t); m++) {
         dt_tensor_release(m->source == m->from ? NULL : m->source);
@@ -230,13 +246,13 @@ static dt_status start_filled(void) {
     started_transfer *t = filling;
     filling = NULL;
     dt_status status = start(t);
-    if (status != DT_OK || !(t->links || t->batch)) {
+    if (status != DT_OK || !(t->exchange || t->batch)) {
         destroy_transfer(t);
         return status;
     }
     *in_flight_end = t;
     in_flight_end = &t->next;
-    if (t->links) {
+    if (t->exchange) {
         dt_exchanges_poll_in_kernels();
         dt_transfers_poll();
     }
@@ -378,11 +394,11 @@ void dt_transfers_poll(void) {
     int waiting = 0;
     bool device_is_behind = false; /* batches finish in order, and asking costs a call of CUDA */
     for (started_transfer **link = &in_flight; *link && waiting < MOST_POLLED;) {
-        if (((*link)->links || !device_is_behind) && has_arrived(*link) &&
+        if (((*link)->exchange || !device_is_behind) && has_arrived(*link) &&
             wait_for(*link) == DT_OK) {
             remove_transfer(link);
         } else {
-            device_is_behind |= !(*link)->links;
+            device_is_behind |= !(*link)->exchange;
             link = &(*link)->next;
             waiting++;
         }

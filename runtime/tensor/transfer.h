@@ -13,6 +13,14 @@ typedef struct dt_traffic {
 
 extern dt_traffic dt_tensor_traffic;
 
+/* What a rank would exchange in a move by itself that goes through the leaders of hosts. It is all
+ * zeros if the move follows its plan's steps instead. */
+dt_status dt_count_through_leaders(const dt_spec *from, const dt_spec *to, int32_t rank,
+                                   dt_traffic *traffic);
+
+/* dt_plan_explain, for the hosts that this job is on. */
+dt_status dt_transfer_explain(const dt_spec *from, const dt_spec *to, char **text);
+
 /* Puts from's value in `to`, which has the same shape and dtype, does not overlap it, and may be on
  * any device. This only moves data: coherence.h is the caller's job. Unless `wait`, the result must
  * not be used before dt_transfers_finish. */

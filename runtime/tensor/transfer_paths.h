@@ -37,6 +37,15 @@ dt_status dt_links_start(const dt_member *members, int count, dt_link_transfer *
 const dt_exchange *dt_links_last_exchange(const dt_link_transfer *transfer);
 void dt_links_destroy(dt_link_transfer *transfer);
 
+/* ---- The same in a job on several hosts, where collectives may go through their leaders ---- */
+
+typedef struct dt_hosts_transfer dt_hosts_transfer;
+
+/* The members' sources and targets must last until the transfer is destroyed. */
+dt_status dt_hosts_start(const dt_member *members, int count, dt_hosts_transfer **result);
+const dt_exchange *dt_hosts_last_exchange(const dt_hosts_transfer *transfer);
+void dt_hosts_destroy(dt_hosts_transfer *transfer);
+
 /* ---- The backend, between tensors on a device that has one ---- */
 
 /* Whether it cannot carry this rank's part of the plans, because ranks share a device. */
