@@ -26,7 +26,7 @@
 #endif
 
 #define ALIGNMENT ((size_t)64)
-#define SMALLEST_MAPPED ((size_t)256 << 10)
+#define SMALLEST_MAPPED ((size_t)32 << 10)
 #define HUGE_PAGE ((size_t)2 << 20)
 #define STOCK ((size_t)32 << 20)
 #define UNCACHEABLE ((size_t)16 << 20)
