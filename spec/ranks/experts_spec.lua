@@ -148,7 +148,7 @@ describe("an MoE", function()
     assert.same(OWN[dt.rank() + 1], rows:to_local():flatten():tolist())
   end)
 
-  it("is captured with a capacity, and refused without one", function()
+  it("is captured with a capacity, and refused without one if the experts are cut", function()
     local mesh = dt.mesh()
     local function spread(options) return styled(mesh, {parallel.ExpertParallel()})(make(options)) end
     local moe, reference = spread {experts = 4, capacity_factor = 1}, make {experts = 4}
@@ -165,8 +165,42 @@ describe("an MoE", function()
     end
     assert.equal(1, step.recordings)
     local dropless = spread {experts = 4}
-    expect.failure(function() dt.capture(function(x) return dropless(x) end)(dt.randn({2, 6}, {mesh = mesh})) end,
-      "without a capacity")
+    local x, program = dt.randn({2, 6}), dt.capture(function(y) return dropless(y) end)
+    for _, placement in ipairs {S(0), dt.Replicate()} do
+      if mesh:size() == 1 and x.device == "cpu" then
+        assert_close(dense(reference, x), (program(placed(mesh, {placement})(x))))
+      else
+        expect.failure(function() program(placed(mesh, {placement})(x)) end, "without a capacity")
+      end
+    end
+  end)
+
+  it("is captured without a capacity on the CPU, where each rank has all tokens and a part of each expert", function()
+    local mesh = dt.mesh()
+    local moe, reference = styled(mesh, {parallel.ExpertTensorParallel()})(make {experts = 4}), make {experts = 4}
+    if moe.up.device ~= "cpu" then return end
+    local step = dt.capture(function(x)
+      moe:zero_grad()
+      local y = moe(x)
+      y:pow(2):sum():backward()
+      return y:detach()
+    end)
+    for _ = 1, 3 do
+      local x = dt.randn({3, 2, 6})
+      local y = step(placed(mesh, {dt.Replicate()})(x))
+      reference:zero_grad()
+      local expected = dense(reference, x)
+      expected:pow(2):sum():backward()
+      assert_close(expected, y)
+      assert_close(reference.up.grad, moe.up.grad)
+      assert_close(reference.router.weight.grad, moe.router.weight.grad)
+    end
+    assert.equal(1, step.recordings)
+    assert.matches("grouped_product[^\n]*%[12, ", step:describe()) -- a row for each choice, and no empty slot
+    local route = dt.capture(function(ids) return dt.moe_dispatch(dt.ones({1, 6}, {mesh = mesh}), ids, 4) end)
+    local function ids_of(id) return dt.tensor({{id}}, {dtype = "int64", mesh = mesh}) end
+    assert.same({0, 0, 1, 1}, select(2, route(ids_of(2))):tolist())
+    expect.failure(function() route(ids_of(4)) end, "out of range")
   end)
 
   it("works under recompute, and in half types", function()

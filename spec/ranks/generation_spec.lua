@@ -65,6 +65,29 @@ describe("generate", function()
     assert.are_not.same({unpack(LLAMA[3], 1, 4)}, alone)
   end)
 
+  it("replays a step of few launches and two all-reduces for each layer, with experts too", function()
+    local capture, step = dt.capture, nil
+    finally(function() dt.capture = capture end)
+    function dt.capture(fn)
+      step = capture(fn)
+      return step
+    end
+    for _, case in ipairs {{"llama", 17}, {"mixtral", 43}} do
+      local name, most_per_layer = unpack(case)
+      local decoder = load(name, "tp=" .. ranks)
+      if decoder.norm.weight.device ~= "cpu" then return end
+      step = nil
+      assert.same(recorded.greedy[name][1], (generate(decoder, PROMPTS[1])))
+      assert.equal(1, step.recordings)
+      local text, layers = step:describe(), decoder.settings.layer_count
+      local function count(pattern) return select(2, text:gsub(pattern, "")) end
+      local reduces = count "= all%-reduce"
+      local launches = count "\n%%" - count "= captured" - count "= view" - reduces
+      assert.equal(ranks > 1 and 2 * layers + 3 or 0, reduces) -- and one for the embedding, and two for argmax
+      assert.is_true(launches <= most_per_layer * layers + 10)
+    end
+  end)
+
   if ranks > 1 then return end
 
   local model

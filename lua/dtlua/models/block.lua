@@ -161,13 +161,27 @@ local function add_branch(self, x, norm, branch, ...)
   return self.post_norm and norm(sum) or sum
 end
 
+local function is_cut(x, last_dim)
+  for axis, placement in ipairs(x.placements or {}) do
+    if placement.dim and placement.dim <= last_dim and x.mesh.shape[axis] > 1 then return true end
+  end
+  return false
+end
+
+-- Whether the host has to read the tokens' choices, which a recording cannot repeat.
+local function routes_on_host(moe, x)
+  return x.device ~= "cpu" or is_cut(x, 1) or is_cut(moe.up, 0)
+end
+
 ---@param x dt.Tensor [batch, time, width]
 ---@param inputs dtlua.models.Inputs
 ---@return dt.Tensor
 function Block:forward(x, inputs)
   x = add_branch(self, x, self.input_layernorm, self.self_attn, inputs)
-  if inputs.cache and tracing.notes and self.mlp.router then -- a recording needs fixed sizes; these drop no token
-    return add_branch(self, x, self.post_attention_layernorm, self.mlp, {capacity = x:size(1)})
+  if inputs.cache and self.mlp.router and routes_on_host(self.mlp, x) then
+    inputs.cache.routes_on_host = true
+    local fixed_sizes = tracing.notes and {capacity = x:size(1)} or nil -- these drop no token
+    return add_branch(self, x, self.post_attention_layernorm, self.mlp, fixed_sizes)
   end
   return add_branch(self, x, self.post_attention_layernorm, self.mlp)
 end

@@ -9,6 +9,7 @@ local tracing = require "dtlua.capture.tracing"
 
 -- The text's length is in a tensor, `filled`, so that one recording serves every token.
 -- `unchanged` counts the first tokens that are still those of the last `generate`.
+-- `routes_on_host` says that the model has experts which a recording could only run all of.
 -- The class is a module because dt.capture then sees just the fields that a call uses.
 
 ---With a cache, `model(ids, {cache = cache})` continues the text of the calls before it.
@@ -33,7 +34,7 @@ function KVCache:reset()
     dt.free(tensor)
   end
   self.tensors, self.room, self.unchanged = {}, self.capacity or 0, 0
-  self.filled, self.settings, self.rows = nil, nil, nil
+  self.filled, self.settings, self.rows, self.routes_on_host = nil, nil, nil, nil
 end
 
 ---How many tokens each row holds, with any padding.

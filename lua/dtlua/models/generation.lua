@@ -162,12 +162,10 @@ local function read_prompt(state, rows, first)
   state.tokens = dt.keep(predict(state, dt.tensor(ids, state.where)))
 end
 
--- The tokens stay on the device, so a replay has no arguments. A recording would run every expert, and not only the
--- chosen ones, which costs more than it saves.
+-- The tokens stay on the device, so a replay has no arguments. To run every expert would cost more than it saves.
 local function make_step(state)
   local function step() state.tokens:copy_(predict(state, state.tokens)) end
-  if state.model.settings.experts then return step end
-  return dt.capture(step)
+  return state.cache.routes_on_host and step or dt.capture(step)
 end
 
 local function make_state(model, cache, sampler)

@@ -41,24 +41,43 @@ static unsigned axes_within(const dt_tensor *experts) {
 
 /* ---- Without a capacity ---- */
 
+static dt_operand upload_ends(dt_chain *c, const dt_routing *routing, int64_t count) {
+    const dt_tensor *tokens = routing->tokens.tensor;
+    dt_spec vector = {tokens->spec->mesh, tokens->spec->device, DT_INT64, .ndim = 1,
+                      .shape = {count}};
+    dt_operand ends = dt_chain_upload(c, &vector, routing->ends, dt_identity_with(tokens, 0));
+    if (ends.tensor && c->status == DT_OK && dt_has_values(&vector)) {
+        c->status = dt_remember_integers(ends.tensor, routing->ends);
+    }
+    return ends;
+}
+
+static dt_operand count_ends(dt_chain *c, dt_operand ids, int64_t count) {
+    ids = DT_DO(c, "flatten", dt_chain_cast(c, dt_chain_replicate(c, ids, ~0U), DT_INT64));
+    if (!ids.tensor) {
+        return ids;
+    }
+    dt_operand ones = dt_chain_full(c, ids.tensor->spec, dt_integer(1));
+    dt_operand outline = dt_chain_outline(c, ids.tensor->spec, -1, count);
+    return DT_EVALUATE(c, "cumsum(scatter_sums(ones, ids, outline, 0), 0)", ones, ids, outline);
+}
+
 static void dispatch_all(dt_chain *c, const dt_operand *in, int64_t count, dt_operand *results) {
     const dt_spec *like = in[0].tensor->spec;
+    const dt_tensor *experts = in[2].tensor;
+    c->status = experts ? dt_check_routing_is_recordable(experts->spec) : DT_OK;
     dt_operand x = list_tokens(c, in[0], like);
     dt_operand ids = list_tokens(c, in[1], like);
     dt_routing routing = dt_route_tokens(c, x.tensor ? by_token(c, ids, x.tensor->spec) : x, count);
     dt_operand rows = dt_chain_take_held(c, x, 0, routing.tokens);
     if (c->status == DT_OK) {
-        dt_spec layout = dt_spec_replicated(rows.tensor->spec, axes_within(in[2].tensor));
-        c->status =
-            in[2].tensor ? dt_lay_with_experts(&layout, in[2].tensor->spec, routing.ends) : DT_OK;
+        dt_spec layout = dt_spec_replicated(rows.tensor->spec, axes_within(experts));
+        if (experts && routing.ends) {
+            c->status = dt_lay_with_experts(&layout, experts->spec, routing.ends);
+        }
         const dt_spec *spec = dt_chain_intern(c, &layout);
         results[0] = spec ? dt_chain_move(c, rows, spec) : rows;
-        dt_spec ends = {like->mesh, like->device, DT_INT64, .ndim = 1, .shape = {count}};
-        results[1] =
-            dt_chain_upload(c, &ends, routing.ends, dt_identity_with(routing.tokens.tensor, 0));
-        if (results[1].tensor && c->status == DT_OK && dt_has_values(&ends)) {
-            c->status = dt_remember_integers(results[1].tensor, routing.ends);
-        }
+        results[1] = routing.ends ? upload_ends(c, &routing, count) : count_ends(c, ids, count);
     }
     free(routing.ends);
 }

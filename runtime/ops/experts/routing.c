@@ -6,6 +6,8 @@
 
 #include "base/context.h"
 #include "comm/exchange.h"
+#include "dispatch/expression.h"
+#include "dispatch/steps.h"
 #include "layout/cuts.h"
 #include "tensor/host_copy.h"
 #include "tensor/identity.h"
@@ -169,11 +171,6 @@ static void sort_own(const counting *s, int64_t *next, int64_t *tokens, int64_t 
 
 static dt_status route(dt_chain *c, counting *s, dt_routing *routing) {
     const dt_spec *spec = s->ids->spec;
-    if (dt_context.capturing) {
-        return dt_invalid("cannot route tokens without a capacity inside dt.capture, since the "
-                          "sizes would depend on the data; give a capacity, or to nn.MoE a "
-                          "capacity_factor");
-    }
     DT_TRY(allocate_counts(s));
     if (dt_has_values(spec)) {
         DT_TRY(exchange_counts(s));
@@ -194,10 +191,29 @@ static dt_status route(dt_chain *c, counting *s, dt_routing *routing) {
     return c->status;
 }
 
+dt_status dt_check_routing_is_recordable(const dt_spec *spec) {
+    return !dt_context.capturing || (spec->device == DT_DEVICE_CPU && dt_pieces_along(spec, 0) == 1)
+               ? DT_OK
+               : dt_invalid("cannot route tokens without a capacity inside dt.capture, on a GPU or "
+                            "with the tokens or experts cut, since the sizes would depend on the "
+                            "data; give a capacity, or to nn.MoE a capacity_factor");
+}
+
+/* The same sort, as work that a program repeats. */
+static dt_routing route_by_ops(dt_chain *c, dt_operand ids) {
+    dt_operand k = dt_whole(ids.tensor->spec->shape[1]);
+    dt_operand order = DT_EVALUATE(c, "argsort(flatten(ids), 0)", ids);
+    return (dt_routing){DT_DO(c, "quotient", order, k), DT_DO(c, "remainder", order, k), NULL};
+}
+
 dt_routing dt_route_tokens(dt_chain *c, dt_operand ids, int64_t experts) {
     dt_routing routing = {0};
+    c->status = c->status == DT_OK ? dt_check_routing_is_recordable(ids.tensor->spec) : c->status;
     if (c->status != DT_OK) {
         return routing;
+    }
+    if (dt_context.capturing) {
+        return route_by_ops(c, ids);
     }
     const dt_spec *spec = ids.tensor->spec;
     counting s = {.ids = ids.tensor,

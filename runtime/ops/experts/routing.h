@@ -12,13 +12,17 @@ typedef struct dt_routing {
     dt_operand tokens;
     dt_operand choices;
 
-    int64_t *ends; /* of each expert's rows; the caller frees them */
+    int64_t *ends; /* of each expert's rows, which the caller frees; NULL inside dt.capture */
 } dt_routing;
 
 /* `ids` is [tokens, k], and is cut only on dim 0. The ranks exchange their counts, so the host
  * waits for the device, unless it has read these ids before. A dry run, and a rank outside the
  * mesh, take the experts to be chosen evenly. */
 dt_routing dt_route_tokens(dt_chain *c, dt_operand ids, int64_t experts);
+
+/* A program has fixed sizes and reads nothing on the host. So inside dt.capture, this refuses
+ * tokens or experts whose dim 0 is cut, and a GPU. */
+dt_status dt_check_routing_is_recordable(const dt_spec *spec);
 
 /* Whether this rank can read a tensor's values. */
 bool dt_has_values(const dt_spec *spec);
