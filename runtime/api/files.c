@@ -63,13 +63,16 @@ const char *dt_archive_metadata(const dt_archive *archive, int32_t index) {
 }
 
 dt_status dt_archive_read(const dt_archive *archive, const int32_t *indices, int32_t stacked,
-                          dt_dtype dtype, const dt_mesh *mesh, const dt_placement *placements,
-                          const char *device, dt_handle *result) {
+                          const int64_t *rows, dt_dtype dtype, const dt_mesh *mesh,
+                          const dt_placement *placements, const char *device, dt_handle *result) {
     for (int32_t i = 0; i == 0 || i < stacked; i++) {
         DT_TRY(check_index(archive, indices[i]));
     }
-    dt_load_options options = {
-        .dtype = dtype, .mesh = mesh, .placements = placements, .stacked = stacked};
+    dt_load_options options = {.dtype = dtype,
+                               .mesh = mesh,
+                               .placements = placements,
+                               .stacked = stacked,
+                               .rows = rows ? &(dt_range){rows[0], rows[1]} : NULL};
     DT_TRY(dt_device_find(device, &options.device));
     dt_tensor *tensor;
     DT_TRY(dt_safetensors_load(&archive->contents, indices, &options, &tensor));

@@ -27,9 +27,10 @@ DT_API dt_status dt_archive_describe(const dt_archive *archive, int32_t index,
 /* A key at each even index and its value at the next, then NULL. */
 DT_API const char *dt_archive_metadata(const dt_archive *archive, int32_t index);
 
-/* Reads one tensor if `stacked` is 0, and otherwise that many along a new dim 0. */
+/* Reads one tensor if `stacked` is 0, and otherwise that many along a new dim 0. `rows` is NULL,
+ * or the start and the end of the part of each to read. */
 DT_API dt_status dt_archive_read(const dt_archive *archive, const int32_t *indices, int32_t stacked,
-                                 dt_dtype dtype, const dt_mesh *mesh,
+                                 const int64_t *rows, dt_dtype dtype, const dt_mesh *mesh,
                                  const dt_placement *placements, const char *device,
                                  dt_handle *result);
 

@@ -13,6 +13,7 @@ typedef struct dt_load_options {
     const dt_placement *placements; /* NULL replicates */
     dt_device_kind device;          /* of a plain tensor */
     const dt_batch *batch;          /* the indices of dim 0 to take; NULL for all */
+    const dt_range *rows;           /* of a safetensors array, the only ones to read; or NULL */
     int64_t stacked; /* if not 0, so many arrays of one shape lie along a new dim 0 */
 } dt_load_options;
 

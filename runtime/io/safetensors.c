@@ -257,6 +257,18 @@ static dt_status find_source(const dt_safetensors_tensor *tensor, const dt_safet
     return DT_OK;
 }
 
+static dt_status keep_rows(dt_stored *stored, dt_range rows) {
+    int64_t count = stored->ndim > 0 ? stored->shape[0] : -1;
+    if (rows.lo < 0 || rows.lo > rows.hi || rows.hi > count) {
+        return dt_invalid("it has the shape %s, and so no rows from %" PRId64 " to %" PRId64,
+                          dt_shape_text(stored->ndim, stored->shape).chars, rows.lo, rows.hi);
+    }
+    stored->shape[0] = rows.lo;
+    stored->offset += dt_product(stored->ndim, stored->shape) * stored->element_bytes;
+    stored->shape[0] = rows.hi - rows.lo;
+    return DT_OK;
+}
+
 static dt_status in_tensor(const dt_safetensors_tensor *tensor, dt_status status) {
     if (status == DT_OK) {
         return DT_OK;
@@ -279,6 +291,9 @@ dt_status dt_safetensors_load(const dt_safetensors *archive, const int32_t *indi
         const dt_safetensors_tensor *tensor = &archive->tensors[indices[i]];
         names = dt_hash(tensor->entry->name, strlen(tensor->entry->name), names);
         status = in_tensor(tensor, find_source(tensor, first->entry, &sources[i]));
+        if (status == DT_OK && options->rows) {
+            status = in_tensor(tensor, keep_rows(&sources[i].stored, *options->rows));
+        }
     }
     if (status == DT_OK) {
         status = in_tensor(first, dt_load(sources, options, result));

@@ -77,10 +77,21 @@ function File:metadata()
   return shallow_copy(open_state_of("safetensors.metadata", self).metadata)
 end
 
+---@class dt.SafetensorsReadOptions: dt.FactoryOptions
+---@field rows? integer[] {first, last + 1}: the only indices of the stored dim 0 to read
+
+local READ_OPTIONS = target.options_with "rows"
+
+local function read_rows(op_name, rows)
+  if rows == nil then return nil end
+  if checks.list(op_name, "rows", rows) ~= 2 then errors.raise(op_name, "rows must be {first, last + 1}") end
+  return ffi.new("int64_t[2]", checks.integer(op_name, "a row", rows[1]), checks.integer(op_name, "a row", rows[2]))
+end
+
 --- Reads a tensor, or stacks a list of them along a new dim 0. With `mesh` or `placements`, each rank reads only its
 --- piece.
 ---@param name string|string[]
----@param opts? dt.FactoryOptions `dtype` converts
+---@param opts? dt.SafetensorsReadOptions `dtype` converts
 ---@return dt.Tensor
 function File:read(name, opts)
   local op_name = "safetensors.read"
@@ -90,8 +101,9 @@ function File:read(name, opts)
   for i = 1, math.max(stacked, 1) do
     indices[i - 1] = entry_of(op_name, state, stacked > 0 and name[i] or name).index
   end
-  local function read(...) return C.dt_archive_read(state.archive, indices, stacked, ...) end
-  local x = handles.make(op_name, read, target.parse(op_name, opts))
+  local rows = read_rows(op_name, checks.options(op_name, opts, READ_OPTIONS).rows)
+  local function read(...) return C.dt_archive_read(state.archive, indices, stacked, rows, ...) end
+  local x = handles.make(op_name, read, target.parse(op_name, opts, READ_OPTIONS))
   return (autograd.require_if(op_name, x, opts and opts.requires_grad))
 end
 
