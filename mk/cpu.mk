@@ -7,6 +7,9 @@ CPU_FLAGS_avx512 = $(CPU_FLAGS_avx2) -mavx512f -mavx512bw -mavx512dq -mavx512vl
 
 $(CPU_KERNELS:%.c=$(BUILD)/%.o): FILE_FLAGS = $(CPU_KERNEL_FLAGS)
 
+# It is used only if the processor has this extension too.
+$(BUILD)/runtime/device/cpu/kernels/quantized.avx512.o: FILE_FLAGS = -mavx512vnni
+
 define cpu_instruction_set
 OBJECTS += $(CPU_KERNELS:%.c=$(BUILD)/%.$(1).o)
 
@@ -14,7 +17,7 @@ $(BUILD)/%.$(1).o: %.c
 	@mkdir -p $$(@D)
 	@echo "cc $$< ($(1))"
 	@$$(CC) $$(COMPILE_FLAGS) $$(CFLAGS) $$(CPU_KERNEL_FLAGS) $$(CPU_FLAGS_$(1)) -DDT_ISA=$(1) \
-		-MMD -MP -c $$< -o $$@
+		$$(FILE_FLAGS) -MMD -MP -c $$< -o $$@
 endef
 
 # The vector math library, libmvec, comes with -lm.

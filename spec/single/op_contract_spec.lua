@@ -41,8 +41,8 @@ describe("the fast kernels", function()
   it("are all among those calls", function()
     assert.equal(
       "attention_backward attention_forward convolve index_copy layer_norm norm_backward norm_weight_backward "
-        .. "rescale rms_norm rope scatter_maxima scatter_minima scatter_products softmax_gradients "
-        .. "softmax_statistics whole_softmax\n",
+        .. "pack_tiles rescale rms_norm rope scatter_maxima scatter_minima scatter_products softmax_gradients "
+        .. "softmax_statistics tiled_product whole_softmax\n",
       files.shell("grep -rhoP %s %s | LC_ALL=C sort -u | xargs", [[^DT_FAST_KERNEL\(\w+, \K\w+]],
         job.root .. "/runtime"))
   end)

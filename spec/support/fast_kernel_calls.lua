@@ -44,6 +44,16 @@ local CALLS = {
     local labels = (y:detach():gt(0) * 3):sum(-1) % 4
     return dt.linear_cross_entropy(x, y[{0, 0, {0, 4}}], labels, {reduction = "none"})
   end,
+  quantized = function(x, y) -- whole numbers as weights, so that both searches for a scale add without rounding
+    local weight, features = (y:detach():reshape(-1):slice(0, 0, 128):reshape(2, 64) * 9):round(), x:reshape(-1)
+    local rows = features:slice(0, 0, 128):reshape(2, 64)
+    local function product(format)
+      local codes, scales = dt.quantize(weight, format)
+      return dt.quantized_linear(rows, codes, scales, y[{0, 0, 0, {0, 2}}], {rows = 2})
+    end
+    local result = dt.cat({product "int8", product "int4", product "int4"}, 1) / 64
+    return x.dtype == "float64" and result:to("float32") or result -- in which the sums were taken
+  end,
   index_copy = function(x, y)
     local ids = dt.tensor({4, 0, 4}, {dtype = "int32", placements = {R}})
     return x:index_copy(2, ids, y:slice(2, 0, 3)):index_copy_(-1, whole(5), y:slice(3, 0, 1))

@@ -286,6 +286,9 @@ local calls = {
     layer.weight = nn.Parameter(either(r))
     return layer(rows())
   end},
+  ["dt.nn.quantize"] = {function(r)
+    return nn.quantize(spread(nn.Linear(32, 64)), pick(r, "int8", "int4"))(dt.randn({4, 32}, CUT))
+  end},
   ["dt.nn.deferred"] = {function(r)
     return nn.deferred(function()
       local layer = nn.Linear(4, 4)
@@ -424,7 +427,10 @@ local calls = {
     return dt.npy.load(own_file "array", CUT)
   end},
   ["dt.safetensors.open"] = {function(r) return stored(r):read("a", CUT) end},
-  ["file:read"] = {function(r) return stored(0):read(pick(r, "a", "b"), CUT) end},
+  ["file:read"] = {
+    function(r) return stored(0):read(pick(r, "a", "b"), CUT) end,
+    function(r) return stored(0):read("a", cut {rows = {r, r + 2}}) end,
+  },
 }
 
 -- The layers for images, by their arguments.

@@ -44,6 +44,7 @@ end
 ---Adds the options that `load` and `settings` read, other than those of `add_model`.
 ---@param parser any
 function generating.add_settings(parser)
+  option(parser, "--quantize", {"int8", "int4"}, "store the weights in 8 or 4 bits: smaller and faster, but less exact")
   option(parser, "--revision", "NAME", "a branch, tag or commit of the model on the hub")
   option(parser, "--mesh", "AXES", "sizes for pp, dp, fsdp, ep, cp and tp, as in pp=2,tp=2 (default: all on tp)")
   option(parser, "--temperature", "X", "sample, with the logits divided by this; 0 takes the most likely token")
@@ -70,7 +71,7 @@ end
 function generating.load(options)
   local mesh = command.model_mesh(options.mesh, "tp")
   local model = dt.models.from_pretrained(options.model,
-    {revision = options.revision, dtype = options.dtype, mesh = mesh})
+    {revision = options.revision, dtype = options.dtype, quantize = options.quantize, mesh = mesh})
   return model --[[@as dt.models.Decoder]]
 end
 

@@ -39,11 +39,13 @@ end
 ---@param inputs dtlua.models.Inputs
 ---@return dt.Tensor
 function Decoder.predict(stage, x, inputs)
-  local kept, weight = inputs.logits_to_keep, stage.lm_head.weight
+  local kept, weight = inputs.logits_to_keep, stage.lm_head.weight or stage.lm_head.codes
   x = stage.norm(kept and kept < x:size(1) and x:slice(1, x:size(1) - kept, x:size(1)) or x)
   x = layout.move(x, weight.mesh) -- a tied head lies with the first stage of a pipeline
   if not inputs.labels then return stage.lm_head(x) end
-  return dt.linear_cross_entropy(x, weight, layout.move(inputs.labels, weight.mesh), {reduction = inputs.reduction})
+  local labels, options = layout.move(inputs.labels, weight.mesh), {reduction = inputs.reduction}
+  if stage.lm_head.codes then return dt.cross_entropy(stage.lm_head(x):to("float32"), labels, options) end
+  return dt.linear_cross_entropy(x, weight, labels, options)
 end
 
 ---What each position must predict: the label of the next, unless that begins another document.

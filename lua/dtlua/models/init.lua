@@ -12,6 +12,7 @@ local hub = require "dtlua.models.hub"
 local json = require "dtlua.models.json"
 local layout = require "dtlua.models.layout"
 local lora = require "dtlua.models.lora"
+local quantize = require "dtlua.nn.quantize"
 local selection = require "dtlua.autograd.selection"
 local shallow_copy = require "dtlua.base.shallow_copy"
 local unordered = require "dtlua.base.unordered"
@@ -29,6 +30,7 @@ local weights = require "dtlua.models.weights"
 ---@class dt.models.LoadOptions
 ---@field mesh? dt.Mesh with axes named pp, dp, fsdp, ep, cp or tp; without one, the model is this rank's own
 ---@field dtype? dt.Dtype by default float32, whatever the files hold
+---@field quantize? "int8"|"int4" stores the matrices in so many bits, and freezes the model but for LoRA
 ---@field revision? string a branch, tag or commit on the hub
 ---@field config? table fields that replace those of config.json
 ---@field num_labels? integer for a new classifier on an encoder
@@ -53,7 +55,7 @@ local weights = require "dtlua.models.weights"
 ---@field generation table `model.generation_config` as it was at first
 
 local OPTIONS = {"mesh", "dtype", "revision", "config", "num_labels", "lora", "recompute", "sequence_parallel",
-  "fully_shard", "microbatches", "schedule", "parallelize", "reduce_dtype", "stages"}
+  "fully_shard", "microbatches", "schedule", "parallelize", "reduce_dtype", "stages", "quantize"}
 local MAX_LAYERS = 4096
 
 local families = {}
@@ -68,6 +70,7 @@ local function read_options(op, given)
   local options = shallow_copy(checks.options(op, given, OPTIONS))
   options.mesh = options.mesh ~= nil and layout.check_mesh(op, options.mesh) or nil
   options.dtype = checks.choice(op, "dtype", options.dtype or "float32", {"float32", "bfloat16", "float16", "float64"})
+  if options.quantize ~= nil then checks.choice(op, "quantize", options.quantize, quantize.FORMATS) end
   options.config = shallow_copy(checks.typed(op, "config", options.config, "table", {}))
   options.schedule = checks.choice(op, "schedule", options.schedule or "1f1b", {"1f1b", "gpipe", "interleaved"})
   if checks.is_plain_table(options.recompute) then
@@ -149,6 +152,20 @@ local function initialize(model, deviation)
   end
 end
 
+-- The head keeps 8 bits, because its errors go straight into the logits.
+local function quantize_model(model, format, config)
+  local count = quantize.layers(model, function(name)
+    return name == "lm_head" and "int8" or (name == "embed_tokens" or name:find("_proj$")) and format
+  end)
+  if count == 0 then
+    config:fail("quantize needs matrices whose width is a multiple of %d, and this model's is %d", quantize.SIDE,
+      model.settings.width)
+  end
+  if not model.lora then model:requires_grad_(false) end
+  if model.classifier then model.classifier:requires_grad_() end
+  model.quantization = format
+end
+
 -- Under `deferred` a parameter gets memory only once it is laid out, and only for this rank's piece.
 local function build(origin, settings, config, options, prepare, fill)
   return dt.nn.deferred(function()
@@ -162,7 +179,9 @@ local function build(origin, settings, config, options, prepare, fill)
     origin.generation = json.decode(origin.generation_text or "{}") --[[@as table]]
     origin.generation.eos_token_id = origin.generation.eos_token_id or model.config.eos_token_id
     model.generation_config = json.decode(json.encode(origin.generation)) --[[@as table]]
-    Model.spread(model:to(options.dtype), options)
+    model:to(options.dtype)
+    if options.quantize then quantize_model(model, options.quantize, config) end
+    Model.spread(model, options)
     if fill then fill(model) end
     return model
   end)

@@ -1,5 +1,6 @@
 -- What decoders and encoders share: running the blocks, whole or as the stages of a pipeline, and the loss.
 
+local autograd = require "dtlua.autograd"
 local block = require "dtlua.models.block"
 local checks = require "dtlua.base.checks"
 local dt = require "dtlua"
@@ -15,6 +16,7 @@ local nn = dt.nn
 ---@field config table the fields of its config.json
 ---@field generation_config table those of its generation_config.json
 ---@field mesh dt.Mesh? that it was loaded onto
+---@field quantization ("int8"|"int4")? the format that it was loaded in
 local Model = nn.Module:extend("Model")
 
 -- A subclass lists its layers around the blocks in BEFORE and AFTER. Its functions `embed` and `predict` run those, for
@@ -151,6 +153,9 @@ end
 ---@param options? dt.models.CallOptions
 ---@return dt.Tensor loss detached
 function Model:forward_backward(ids, labels, options)
+  if self.quantization and not (self.lora or self.classifier) and autograd.is_recording() then
+    errors.raise("forward_backward", "a quantized model is frozen; to train it, load it with {lora = {rank = 8}} too")
+  end
   local cut_ids, given = prepare_loss("forward_backward", self, ids, labels, options)
   if self.pipeline then
     given.reduction = "none"

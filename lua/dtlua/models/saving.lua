@@ -144,7 +144,7 @@ end
 local function save_staged(op, model, folder, write_weights, write_rest)
   if checks.typed(op, "the folder", folder, "string") == "" then errors.raise(op, "the folder's name is empty") end
   if dry_run.assumes "the model was not written" then return end
-  local staging, mesh = folder .. STAGING, model.mesh or model.embed_tokens.weight.mesh
+  local staging, mesh = folder .. STAGING, model.mesh or model:parameters()[1].mesh
   first_rank(mesh, function()
     files.remove_folder(staging)
     files.make_folder(staging)
@@ -164,6 +164,10 @@ end
 ---@param opts? dt.models.SaveOptions
 function saving.model(model, folder, opts)
   local options = checks.options(OP, opts, {"dtype", "max_shard_size"})
+  if model.quantization then
+    errors.raise(OP, "transformers cannot read a quantized model; use %sdt.checkpoint.save",
+      model.lora and "save_adapter or " or "")
+  end
   local dtype = checks.choice(OP, "dtype", options.dtype or model.embed_tokens.weight.dtype,
     {"float32", "bfloat16", "float16", "float64"})
   local most = checks.integer(OP, "max_shard_size", options.max_shard_size or 5e9)

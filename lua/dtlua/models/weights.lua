@@ -1,14 +1,18 @@
 -- Where each parameter lies in a model's files, and reading this rank's piece of it.
 
+local Slot = require "dtlua.nn.slot"
 local checks = require "dtlua.base.checks"
 local dry_run = require "dtlua.base.dry_run"
 local dt = require "dtlua"
 local errors = require "dtlua.base.errors"
 local placements = require "dtlua.layout.placements"
+local quantize = require "dtlua.nn.quantize"
 
 local OP = "from_pretrained"
 local HEADS = {lm_head = true, classifier = true}
 local OLD_NAMES = {["LayerNorm.weight"] = "LayerNorm.gamma", ["LayerNorm.bias"] = "LayerNorm.beta"}
+local SIDE = quantize.SIDE
+local SLICE = 2 ^ 20 -- elements of a matrix that are read and quantized at a time
 
 local weights = {}
 
@@ -116,13 +120,51 @@ local function read_parameter(self, name, parameter)
   parameter:copy_(transposed and value:transpose(0, 1) or value)
 end
 
+-- Quantizes the stored rows from lo to hi into their place. They are columns of the weight if `dim` is 1.
+local function read_slice(self, stored, packed, dim, lo, hi)
+  local first, last = lo / SIDE, math.ceil(hi / SIDE)
+  local codes, scales = packed.codes:slice(dim, first, last), packed.scales:slice(dim, first, last)
+  local options = quantize.float_layout(codes)
+  options.rows = {lo, hi}
+  if dim == 1 then options.placements = options.placements and transpose_all(options.placements) end
+  local value = self.file:read(stored, options)
+  local new_codes, new_scales = dt.quantize(dim == 1 and value:transpose(0, 1) or value, packed.format)
+  codes:copy_(new_codes)
+  scales:copy_(new_scales)
+end
+
+local function read_quantized(self, name, layer)
+  local shape = {layer.out_features or layer.num_embeddings, layer.in_features or layer.embedding_dim}
+  local dim = weights.is_transposed(self.family, name) and 1 or 0
+  local rows, columns = shape[1 + dim], shape[2 - dim]
+  local stored = require_stored(self, name, {rows, columns})
+  local packed = {format = layer.codes.dtype == "int8" and "int8" or "int4"}
+  for _, field in ipairs {"codes", "scales"} do
+    local slot = Slot.of(layer[field]) --[[@as dtlua.nn.Slot]]
+    if slot.recipe then slot:replace(slot:make_blank()) end
+    packed[field] = slot.tensor
+  end
+  local step = SIDE * math.ceil(SLICE / SIDE / columns)
+  for lo = 0, rows - 1, step do
+    dt.scope(read_slice, self, stored, packed, dim, lo, math.min(lo + step, rows))
+  end
+end
+
 ---Fills a deferred model's parameters, except for those that are new, and closes the files.
 ---@param model dt.models.Model
 ---@param is_new fun(name: string): any
 function Weights:load(model, is_new)
   self.tied = model.settings.tied
+  local layers = {}
+  for name, layer in model:named_modules() do
+    layers[name .. ".codes"] = layer
+  end
   for name, parameter in model:named_parameters() do
-    if not is_new(name) then dt.scope(dt.no_grad, read_parameter, self, name, parameter) end
+    if layers[name] then
+      read_quantized(self, (name:gsub("codes$", "weight")), layers[name])
+    elseif not (is_new(name) or name:find("%.scales$")) then
+      dt.scope(dt.no_grad, read_parameter, self, name, parameter)
+    end
   end
   self.file:close()
 end

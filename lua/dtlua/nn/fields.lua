@@ -40,6 +40,8 @@ local unordered = require "dtlua.base.unordered"
 ---@field pipeline dtlua.pipeline.Settings? if it is one
 ---@field styled_axes table<integer, boolean>? the mesh axes on which parallelize gave it a style
 ---@field linear function? what a Linear calls in place of dt.linear, if a plan has changed that
+---@field quantized_linear function? likewise, in place of dt.quantized_linear
+---@field quantized {rows: integer}? the options of a layer's op, once codes and scales have replaced its weight
 ---@field replicates_inputs boolean? whether it replicates the plain tensors that it is called with
 ---@field releases boolean? whether it frees the parameters that fully_shard gathers during its calls
 ---@field compute_dtype dt.Dtype? that fully_shard gave it

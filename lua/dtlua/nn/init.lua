@@ -8,6 +8,7 @@ local dt = require "dtlua.core"
 local errors = require "dtlua.base.errors"
 local fields = require "dtlua.nn.fields"
 local layers = require "dtlua.nn.layers"
+local quantize = require "dtlua.nn.quantize"
 local unordered = require "dtlua.base.unordered"
 
 local nn = {
@@ -25,6 +26,7 @@ local nn = {
   GELU = layers.GELU,
   PReLU = layers.PReLU,
   deferred = deferred.run,
+  quantize = quantize.module,
 }
 
 for _, family in ipairs {

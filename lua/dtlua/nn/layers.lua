@@ -7,6 +7,8 @@ local checks = require "dtlua.base.checks"
 local dt = require "dtlua.core"
 local errors = require "dtlua.base.errors"
 local fields = require "dtlua.nn.fields"
+local strict = require "dtlua.base.strict"
+local tracing = require "dtlua.capture.tracing"
 local unordered = require "dtlua.base.unordered"
 
 local add_parameter, check_options, check_size = building.add_parameter, building.check_options, building.check_size
@@ -28,6 +30,9 @@ end
 
 function Linear:forward(x)
   local state = fields.find_state(self)
+  if state and state.quantized then
+    return (state.quantized_linear or dt.quantized_linear)(x, self.codes, self.scales, self.bias, state.quantized)
+  end
   return (state and state.linear or dt.linear)(x, self.weight, self.bias)
 end
 
@@ -51,7 +56,13 @@ function Embedding:init(count, width, opts)
 end
 
 function Embedding:forward(ids)
-  return dt.embedding(ids, self.weight, self.padding_idx)
+  local state = fields.find_state(self)
+  if not (state and state.quantized) then return dt.embedding(ids, self.weight, self.padding_idx) end
+  -- Ranks add up the codes that they found, which a strict scope allows as it does a Rowwise layer's sum.
+  local rows = strict.with(false, dt.quantized_embedding, ids, self.codes, self.scales, state.quantized)
+  local slot = state.by_name.scales.slot --[[@as dtlua.nn.Slot]]
+  tracing.watch(slot, "stands_for")
+  return rows:to(state.compute_dtype or slot.stands_for)
 end
 
 -- Gives the shape, or false if the layer has no parameters.

@@ -17,6 +17,7 @@ local tracing = require "dtlua.capture.tracing"
 ---@field mesh any
 ---@field placements table?
 ---@field fill {method: string, arguments: table, dtype: string, random_state: table?, zero_row: integer?}? or unset
+---@field compute (fun(recipe: dtlua.nn.Recipe): dt.Tensor)? makes the tensor, if there is no `fill`
 ---@field conversions string[] the dtypes that the filled tensor is cast to, in turn
 
 ---@class dtlua.nn.Slot
@@ -24,6 +25,7 @@ local tracing = require "dtlua.capture.tracing"
 ---@field recipe dtlua.nn.Recipe?
 ---@field is_parameter boolean? whether a field has held it as a parameter
 ---@field parents dtlua.nn.Parents? the modules that were given it
+---@field stands_for dt.Dtype? for a quantized weight's scales, which are never cast or trained: that weight's dtype
 ---@field stand_in table? what a deferred slot's field reads as inside dt.nn.deferred
 ---@field laid_out_by table? the field through which the tensor was given its distributed layout
 ---@field sharding dtlua.parallel.Sharding? set by dt.fully_shard
@@ -116,6 +118,7 @@ end
 ---@param wanted boolean
 function Slot:require_grad(wanted)
   local recipe = self.recipe
+  wanted = wanted and not self.stands_for
   if recipe and (TRAINABLE[recipe.dtype] or not wanted) then
     recipe.requires_grad = wanted
   else
@@ -152,6 +155,12 @@ function Slot:fill(method, ...)
   recipe.conversions = {}
 end
 
+---Has a deferred slot's tensor made by a function, which is given the recipe as it is by then.
+---@param compute fun(recipe: dtlua.nn.Recipe): dt.Tensor
+function Slot:compute_with(compute)
+  self.recipe.compute = compute
+end
+
 local function zero_row(tensor, row)
   tensor[row] = 0
 end
@@ -165,6 +174,7 @@ end
 ---@param recipe dtlua.nn.Recipe
 local function make(recipe)
   local fill = recipe.fill
+  if fill == nil and recipe.compute then return recipe.compute(recipe) end
   local tensor = dt.empty(recipe.shape, {
     dtype = fill and fill.dtype or recipe.dtype,
     device = not recipe.mesh and recipe.device or nil,
@@ -198,6 +208,12 @@ function Slot:make_blank()
   return make(setmetatable({fill = false}, {__index = self.recipe}))
 end
 
+---For a deferred slot: its values in another layout. The slot stays deferred.
+---@param layout dt.FactoryOptions
+function Slot:make_in(layout)
+  return make(setmetatable(layout, {__index = self.recipe}) --[[@as dtlua.nn.Recipe]])
+end
+
 ---Overwrites every element with `copy_`, so a deferred slot skips its own values.
 function Slot:copy_from(source)
   local recipe = self.recipe
@@ -224,8 +240,11 @@ end
 ---@param value string
 function Slot:convert(property, value)
   local recipe = self.recipe
-  if self:metadata()[property] == value then return end
-  if recipe and not (property == "device" and recipe.mesh) then
+  if property == "dtype" and self.stands_for then
+    self.stands_for = value
+  elseif self:metadata()[property] == value then
+    return
+  elseif recipe and not (property == "device" and recipe.mesh) then
     dt.empty({0}, {[property] = value}) -- refuses a missing device now, not at first use
     recipe[property] = value
     if property == "dtype" then table.insert(recipe.conversions, value) end

@@ -118,9 +118,21 @@ local function reducing_linear(mesh, axis, sequence_dim, reduce_dtype)
   end
 end
 
+local function reducing_quantized_linear(mesh, axis, sequence_dim, reduce_dtype)
+  return function(x, codes, scales, bias, options)
+    if not (is_on(x, mesh) and (HALF[x.dtype] or reduce_dtype)) then
+      return dt.quantized_linear(x, codes, scales, bias, options)
+    end
+    local dim = cut_sequence(x, sequence_dim).dim
+    return strict.with(false, flat.quantized_linear, "quantized_linear", false, x, codes, scales, bias, options.rows,
+      dim and axis - 1, dim or 0, reduce_dtype)
+  end
+end
+
 local function add_rowwise(state, mesh, axis, sequence_dim, reduce_dtype)
   if sequence_dim or reduce_dtype or not state.linear then
     state.linear = reducing_linear(mesh, axis, sequence_dim, reduce_dtype)
+    state.quantized_linear = reducing_quantized_linear(mesh, axis, sequence_dim, reduce_dtype)
   end
   hooks.add(state, "hooks", function(_, _, output)
     if is_on(output, mesh) then return place(output, axis, cut_sequence(output, sequence_dim)) end

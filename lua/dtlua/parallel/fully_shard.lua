@@ -76,13 +76,13 @@ end
 -- A tensor-parallel layer wants the whole batch on its axis, and FSDP wants a part of it.
 local function check_no_style(module, settings)
   fields.walk(OP, module, function(name, _, state)
-    local weight = state.styled_axes and is_layer(state.class) and state.by_name.weight
+    local weight = state.styled_axes and is_layer(state.class) and (state.by_name.weight or state.by_name.codes)
     local slot = weight and weight.slot
     local metadata = slot and not settings.ignored[slot] and slot:metadata()
     for _, axis in ipairs(metadata and metadata.mesh == settings.mesh and settings.axes or {}) do
       if state.styled_axes[axis] and metadata.placements[axis] ~= REPLICATE then
         errors.raise(OP, "%q is %s on this axis already; fully_shard needs an axis of its own",
-          name == "" and "weight" or name .. ".weight", tostring(metadata.placements[axis]))
+          name == "" and weight.name or name .. "." .. weight.name, tostring(metadata.placements[axis]))
       end
     end
   end)
@@ -196,6 +196,7 @@ function fully_shard.apply(module, mesh, opts)
   for _, change in ipairs(changes) do
     local slot = change.slot
     slot.sharding, slot.reader = new_sharding(settings, change.placements), running.read
+    if change.field_slot.stands_for then slot.sharding.dtype, slot.sharding.code = nil, 0 end
     members[change.field_slot] = slot
   end
   if state.sharded then

@@ -15,10 +15,12 @@ local even = require("dtlua.layout.placements").even
 local fields = require "dtlua.nn.fields"
 local fully_shard = require "dtlua.parallel.fully_shard"
 local meshes = require "dtlua.layout.mesh"
+local new_cut = require("dtlua.layout.placements").cut
 local unordered = require "dtlua.base.unordered"
 
 local OP = "parallelize"
 local REPLICATE = dt.Replicate()
+local SIDE = require("dtlua.nn.quantize").SIDE
 
 local function sorted_patterns(plan)
   if type(plan) ~= "table" or debug.getmetatable(plan) == Style then
@@ -101,6 +103,18 @@ local function match_plan(root, plan, strict)
   return targets
 end
 
+-- A quantized weight is cut between its tiles or blocks, so a style's blocks grow to whole ones. A bias follows.
+local function for_quantized(wanted)
+  local cut = wanted.weight
+  local features = cut.block or 1
+  while features % SIDE ~= 0 do
+    features = features + (cut.block or 1)
+  end
+  local packed = new_cut(cut.dim, cut.split_factor, {block = features > SIDE and features / SIDE or nil})
+  local bias = wanted.bias == cut and new_cut(0, cut.split_factor, {block = features}) or wanted.bias
+  return {codes = packed, scales = packed, bias = bias}
+end
+
 -- The style's placements for the layer's class, or for the nearest class that it extends.
 local function find_placements(target)
   if not target.style.placements then return {} end
@@ -112,7 +126,7 @@ local function find_placements(target)
     errors.raise(OP, "%s cannot shard %q, which is a %s; it takes %s", tostring(target.style), target.name,
       target.state.class_name, target.style.takes)
   end
-  return target.style.placements[class]
+  return target.state.quantized and for_quantized(target.style.placements[class]) or target.style.placements[class]
 end
 
 -- A parameter's new placements: `placement` on the axis, and what it has now on the others.

@@ -162,6 +162,7 @@ typedef struct dt_kernels {
 
     dt_float_product_kernel *float_product; /* or NULL */
     dt_patch_product_kernel *patch_product; /* likewise */
+    const struct dt_quantized_kernels *quantized;
 
     dt_philox_kernel *philox;
     dt_normal_kernel *normal[DT_DTYPE_COUNT];
@@ -175,7 +176,7 @@ extern dt_kernels dt_cpu_kernels;
 /* clang-format off */
 #define DT_KERNEL_FILES(X, set)                                                          \
     X(convert, set) X(elementwise, set) X(few_rows, set) X(product, set) X(random, set) \
-    X(rows, set) X(update, set)
+    X(quantized, set) X(rows, set) X(update, set)
 /* clang-format on */
 
 #define DT_DECLARE_INSTALL(file, set) void dt_install_##file##_##set(dt_kernels *kernels);

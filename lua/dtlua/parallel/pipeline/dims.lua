@@ -82,7 +82,7 @@ end
 local RULES = {
   elementwise = broadcast, clone = broadcast, contiguous = broadcast, reduction = reduce,
   softmax = along, log_softmax = along, cumsum = along, sort = along, topk = along,
-  linear = leading(1),
+  linear = leading(1), quantized_linear = leading(1), quantized_embedding = leading(0),
   tril = leading(2), triu = leading(2), embedding = leading(0),
 }
 

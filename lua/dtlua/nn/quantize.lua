@@ -1,0 +1,140 @@
+-- dt.nn.quantize: replacing the weights of Linear and Embedding layers by codes and scales.
+--
+-- A layer stays the same module, with its hooks and its other parameters. Its `weight` gives way to `codes` and
+-- `scales`, whose dims 0 and 1 count the weight's rows and columns in 32s.
+
+local MoE = require "dtlua.nn.moe"
+local Slot = require "dtlua.nn.slot"
+local checks = require "dtlua.base.checks"
+local conform = require "dtlua.nn.conform"
+local dt = require "dtlua.core"
+local errors = require "dtlua.base.errors"
+local fields = require "dtlua.nn.fields"
+local layers = require "dtlua.nn.layers"
+local placements = require "dtlua.layout.placements"
+
+local OP = "quantize"
+
+local quantize = {}
+
+---The rows of a tile, and the columns of a block.
+quantize.SIDE = 32
+local SIDE = quantize.SIDE
+
+quantize.FORMATS = {"int8", "int4"}
+
+---The options of a factory for a float matrix whose pieces match those of its codes or scales.
+---@param packed {mesh: dt.Mesh?, placements: dt.Placement[]?, device: string}
+---@return dt.FactoryOptions
+function quantize.float_layout(packed)
+  if not packed.mesh then return {device = packed.device} end
+  local list = {}
+  for axis, cut in ipairs(packed.placements) do
+    local cuts = cut.sizes and {sizes = cut.sizes} or {block = SIDE * (cut.block or 1)}
+    list[axis] = cut.dim and cut.dim < 2 and placements.cut(cut.dim, cut.split_factor, cuts) or dt.Replicate()
+  end
+  return {mesh = packed.mesh, placements = list}
+end
+
+-- The slot for result `index` of dt.quantize. The float weight is made only when it is, and in its layout.
+local function defer(weight, format, index, shape, dtype)
+  local slot = Slot.deferred(shape, dtype, weight.recipe.device)
+  slot:require_grad(false)
+  slot:compute_with(function(recipe)
+    local results = {dt.quantize(weight:make_in(quantize.float_layout(recipe)), format)}
+    return conform.to_layout(results[index], recipe)
+  end)
+  return slot
+end
+
+local function pack(weight, format)
+  local metadata = weight:metadata()
+  local codes, scales
+  if weight.recipe and not metadata.mesh then
+    local tiles, blocks, narrow = math.ceil(metadata.shape[1] / SIDE), metadata.shape[2] / SIDE, format == "int4"
+    codes = defer(weight, format, 1, {tiles, blocks, narrow and 4 or 8, SIDE, 4}, narrow and "uint8" or "int8")
+    scales = defer(weight, format, 2, {tiles, blocks, SIDE}, "float16")
+  else
+    codes, scales = dt.quantize(weight:get(), format)
+    codes, scales = Slot.holding(codes), Slot.holding(scales)
+  end
+  codes.is_parameter, scales.is_parameter, scales.stands_for = true, true, metadata.dtype
+  return codes, scales
+end
+
+local function is_layer(class)
+  return class ~= nil
+    and (class == layers.Linear or class == layers.Embedding or is_layer(debug.getmetatable(class).__index))
+end
+
+-- The weights of a tree, each with the layers that share it and the format that they ask for.
+local function list_weights(root, choose)
+  local weights, by_slot = {}, {}
+  fields.check_tree(OP, root)
+  fields.walk(OP, root, function(name, module, state)
+    for _, field in ipairs(state.fields) do
+      if field.slot then
+        local weight = by_slot[field.slot] or {slot = field.slot, name = name}
+        if not by_slot[field.slot] then weights[#weights + 1], by_slot[field.slot] = weight, weight end
+        if field.name == "weight" and is_layer(state.class) then
+          local format = choose(name, module, state)
+          weight[#weight + 1], weight.format = state, weight.format ~= "int8" and format or weight.format
+        else
+          weight.has_other_use = true
+        end
+      end
+    end
+  end)
+  return weights
+end
+
+---Quantizes the layers for which `choose` gives a format. Of two formats for a tied weight, int8 counts.
+---@param root dtlua.nn.Module
+---@param choose fun(name: string, layer: dtlua.nn.Module, state: dtlua.nn.State): string|false|nil
+---@return integer count of the weights that it quantized
+function quantize.layers(root, choose)
+  local chosen = {}
+  for _, weight in ipairs(list_weights(root, choose)) do
+    if weight.format and not weight.has_other_use and weight.slot:metadata().shape[2] % SIDE == 0 then
+      if weight.slot.sharding or weight.slot.replicas then
+        errors.raise(OP, "%q is fully sharded or in several stages; quantize a module before laying it out",
+          weight.name)
+      end
+      chosen[#chosen + 1] = weight
+    end
+  end
+  for _, weight in ipairs(chosen) do
+    local rows, codes, scales = weight.slot:metadata().shape[1], pack(weight.slot, weight.format)
+    for _, state in ipairs(weight) do
+      state.module.weight, state.quantized = nil, {rows = rows}
+      fields.register(state, "codes", "parameter", codes)
+      fields.register(state, "scales", "parameter", scales)
+    end
+    weight.slot = nil
+  end
+  return #chosen
+end
+
+---Stores the weights of a module's Linear layers in 8 or 4 bits, and freezes them. A layer stays in floats if its
+---`in_features` is not a multiple of 32. Changes the module in place, and returns it.
+---@param module dtlua.nn.Module
+---@param format "int8"|"int4"
+---@param opts? {filter?: fun(name: string, layer: dtlua.nn.Module): any} `filter` chooses among all Linear and
+---Embedding layers, subclasses too; by default the plain Linear ones, except for routers of experts
+---@return dtlua.nn.Module
+function quantize.module(module, format, opts, ...)
+  checks.no_more(OP, ...)
+  checks.choice(OP, "the format", format, quantize.FORMATS)
+  local filter, is_router = checks.options(OP, opts, {"filter"}).filter, {}
+  if filter ~= nil then checks.callable(OP .. ": filter", filter) end
+  fields.walk(OP, module, function(_, child, state)
+    if state.class == MoE then is_router[child.router] = true end
+  end)
+  quantize.layers(module, function(name, layer, state)
+    if filter then return filter(name, layer) and format end
+    return state.class == layers.Linear and not is_router[layer] and format
+  end)
+  return module
+end
+
+return quantize

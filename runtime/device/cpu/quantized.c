@@ -1,0 +1,168 @@
+/* Quantizing matrices and multiplying by them, shared among the threads by tiles. */
+#include "device/cpu/quantized.h"
+
+#include "device/cpu/cpu.h"
+#include "device/cpu/kernels.h"
+#include "device/cpu/threads.h"
+#include "device/cpu/walk.h"
+
+enum {
+    BAND = 64, /* rows of the input that pass over a tile while it is in the cache */
+    BLOCK_WEIGHTS = DT_TILE_ROWS * DT_BLOCK_COLUMNS
+};
+
+static int bits_of(const dt_array *codes) {
+    return codes->dtype == DT_UINT8 ? 4 : 8;
+}
+
+/* The memory of a dense copy of an array. */
+typedef struct copy {
+    void *data;
+    size_t bytes;
+} copy;
+
+static dt_status make_dense(dt_array *array, dt_dtype dtype, copy *made) {
+    size_t bytes = (size_t)(dt_product(array->ndim, array->shape) * dt_dtype_size(dtype));
+    if (bytes == 0 || (array->dtype == dtype && dt_dense_count(array) >= 0)) {
+        return DT_OK;
+    }
+    DT_TRY(dt_cpu_allocate(bytes, &made->data));
+    made->bytes = bytes;
+    dt_array given = *array;
+    array->data = made->data;
+    array->dtype = dtype;
+    dt_dense_strides(array->ndim, array->shape, array->stride);
+    return dt_cpu_copy(array, &given);
+}
+
+/* ---- Products ---- */
+
+typedef struct product_job {
+    const dt_array *x, *codes, *scales, *bias;
+    dt_matrix out;
+    dt_input_block *inputs;
+    int64_t rows, tiles, blocks;
+    int bits;
+} product_job;
+
+static void round_inputs(const void *context, int thread, int64_t begin, int64_t end) {
+    const product_job *job = context;
+    dt_buffer buffer;
+    (void)thread;
+    for (int64_t first = begin; first < end; first += DT_BLOCK / DT_BLOCK_COLUMNS) {
+        int64_t count = dt_min(DT_BLOCK / DT_BLOCK_COLUMNS, end - first);
+        dt_matrix x = {job->x->data, job->x->dtype, DT_BLOCK_COLUMNS, 1};
+        const float *values = dt_cpu_stage(&buffer, DT_FLOAT32, dt_matrix_from(x, first, 0).data,
+                                           x.dtype, 1, count * DT_BLOCK_COLUMNS);
+        dt_cpu_kernels.quantized->round_inputs(job->inputs + first, values, count, job->bits);
+    }
+}
+
+static void multiply_tile(const product_job *job, int64_t row, int64_t tile) {
+    static const float no_bias[DT_TILE_ROWS];
+    _Alignas(64) float sums[BAND * DT_TILE_ROWS];
+    dt_matrix out = dt_matrix_from(job->out, row, tile * DT_TILE_ROWS);
+    bool in_place = out.dtype == DT_FLOAT32;
+    dt_tile_product product = {
+        .out = in_place ? (float *)out.data : sums,
+        .out_step = in_place ? out.row_stride : DT_TILE_ROWS,
+        .bias = job->bias ? (const float *)job->bias->data + tile * DT_TILE_ROWS : no_bias,
+        .inputs = job->inputs + row * job->blocks,
+        .codes = (const uint8_t *)job->codes->data + tile * job->codes->stride[0],
+        .scales = (const uint16_t *)job->scales->data + tile * job->scales->stride[0],
+        .rows = dt_min(BAND, job->rows - row),
+        .blocks = job->blocks,
+        .bits = job->bits};
+    dt_cpu_kernels.quantized->multiply(&product);
+    if (!in_place) {
+        dt_matrix_copy(out, (dt_matrix){(char *)sums, DT_FLOAT32, DT_TILE_ROWS, 1}, product.rows,
+                       DT_TILE_ROWS);
+    }
+}
+
+static void multiply_tiles(const void *context, int thread, int64_t begin, int64_t end) {
+    const product_job *job = context;
+    (void)thread;
+    for (int64_t item = begin; item < end; item++) {
+        multiply_tile(job, item / job->tiles * BAND, item % job->tiles);
+    }
+}
+
+static dt_status multiply(const dt_launch *launch) {
+    const dt_array *out = launch->results;
+    const dt_array *codes = &launch->inputs[DT_TILED_CODES];
+    product_job job = {.x = &launch->inputs[DT_TILED_X],
+                       .codes = codes,
+                       .scales = &launch->inputs[DT_TILED_SCALES],
+                       .bias = dt_launch_input(launch, DT_TILED_BIAS),
+                       .out = {out->data, out->dtype, codes->shape[0] * DT_TILE_ROWS, 1},
+                       .rows = dt_product(out->ndim - 2, out->shape),
+                       .tiles = codes->shape[0],
+                       .blocks = codes->shape[1],
+                       .bits = bits_of(codes)};
+    size_t bytes = (size_t)(job.rows * job.blocks + 1) * sizeof *job.inputs;
+    void *inputs;
+    DT_TRY(dt_cpu_allocate(bytes, &inputs));
+    job.inputs = inputs;
+    dt_cpu_parallel(round_inputs, &job, job.rows * job.blocks, 8 * (int64_t)DT_BLOCK_COLUMNS);
+    /* Reading a weight, and then about eight multiplications in the time that a byte takes. */
+    int64_t cost = (job.blocks + 1) * BLOCK_WEIGHTS * (job.bits + dt_min(job.rows, BAND)) / 8;
+    dt_cpu_parallel(multiply_tiles, &job, dt_ceil_div(job.rows, BAND) * job.tiles, cost);
+    dt_cpu_release(inputs, bytes);
+    return DT_OK;
+}
+
+static dt_status tiled_product(dt_launch *launch) {
+    copy copies[DT_TILED_BIAS + 1] = {0};
+    dt_status status = DT_OK;
+    for (int i = 0; status == DT_OK && i < DT_COUNT(copies) && launch->pieces[i]; i++) {
+        dt_array *input = &launch->inputs[i];
+        status = make_dense(input, i == DT_TILED_BIAS ? DT_FLOAT32 : input->dtype, &copies[i]);
+    }
+    status = status == DT_OK ? multiply(launch) : status;
+    for (int i = 0; i < DT_COUNT(copies); i++) {
+        if (copies[i].data) {
+            dt_cpu_release(copies[i].data, copies[i].bytes);
+        }
+    }
+    return status;
+}
+
+DT_FAST_KERNEL(cpu, tiled_product, tiled_product, NULL, 0)
+
+/* ---- Quantizing ---- */
+
+/* The weights are [tile, row, block, codes in a byte, group, 4]. */
+static void pack_blocks(const void *context, int thread, int64_t begin, int64_t end) {
+    const dt_launch *launch = context;
+    const dt_array *weights = launch->inputs;
+    const int64_t *stride = weights->stride;
+    int bits = bits_of(launch->results);
+    _Alignas(64) float columns[BLOCK_WEIGHTS];
+    (void)thread;
+    for (int64_t i = begin; i < end; i++) {
+        int64_t offset = i / weights->shape[2] * stride[0] + i % weights->shape[2] * stride[2];
+        dt_matrix block = {(char *)weights->data + offset * dt_dtype_size(weights->dtype),
+                           weights->dtype, stride[5], stride[1]};
+        dt_matrix_copy((dt_matrix){(char *)columns, DT_FLOAT32, DT_TILE_ROWS, 1}, block,
+                       DT_BLOCK_COLUMNS, DT_TILE_ROWS);
+        dt_cpu_kernels.quantized->pack(
+            (uint8_t *)launch->results[0].data + i * BLOCK_WEIGHTS * bits / 8,
+            (float *)launch->results[1].data + i * DT_TILE_ROWS, columns, bits);
+    }
+}
+
+static dt_status pack_tiles(dt_launch *launch) {
+    const int64_t *shape = launch->inputs->shape;
+    dt_cpu_parallel(pack_blocks, launch, shape[0] * shape[2], 16 * (int64_t)BLOCK_WEIGHTS);
+    return DT_OK;
+}
+
+static bool has_even_columns(const dt_launch *launch) {
+    const dt_array *weights = launch->inputs;
+    const int64_t *stride = weights->stride;
+    return stride[4] == DT_GROUP_COLUMNS * stride[5] &&
+           (weights->shape[3] == 1 || stride[3] == weights->shape[4] * stride[4]);
+}
+
+DT_FAST_KERNEL(cpu, pack_tiles, pack_tiles, has_even_columns, 0)
