@@ -188,6 +188,7 @@ void dt_get_statistics(dt_statistics *statistics) {
         .live = (double)dt_tensor_memory.live,
         .peak = (double)dt_tensor_memory.peak,
         .cached = (double)dt_devices_cached_bytes(),
+        .direct_bytes = (double)dt_direct_bytes,
         .collectives = (double)dt_tensor_traffic.collectives,
         .bytes_sent = (double)dt_tensor_traffic.bytes_sent,
         .bytes_received = (double)dt_tensor_traffic.bytes_received,

@@ -56,6 +56,7 @@ DT_API void dt_allow_growth(double bytes);
 typedef struct dt_statistics {
     double live, peak, cached;
     double collectives, bytes_sent, bytes_received, messages;
+    double direct_bytes; /* those received that were read from other ranks' memory */
 } dt_statistics;
 
 DT_API void dt_get_statistics(dt_statistics *statistics);

@@ -2,6 +2,7 @@
 #include "comm/exchange.h"
 
 #include <pthread.h>
+#include <stdatomic.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -9,6 +10,7 @@
 #include "base/context.h"
 #include "comm/comm.h"
 #include "comm/link.h"
+#include "comm/peer_memory.h"
 #include "comm/progress.h"
 #include "device/cpu/threads.h"
 
@@ -25,9 +27,13 @@ typedef struct peer {
 } peer;
 
 int64_t dt_messages_sent;
+int64_t dt_direct_bytes;
 
 static peer *peers;
-static const void **chunks; /* scratch, one per rank */
+
+/* For the intake that is being advanced, with room for all ranks. */
+static const void **chunks;
+static const char **memories;
 
 /* The posted exchanges, oldest first. Those at the back mostly wait for those in front, so a turn
  * looks at the front, and at all of them once the turns have saved up for it. */
@@ -81,8 +87,9 @@ void dt_exchanges_unlock(void) {
 dt_status dt_exchanges_open(void) {
     peers = calloc((size_t)dt_world.size, sizeof *peers);
     chunks = calloc((size_t)dt_world.size, sizeof *chunks);
+    memories = calloc((size_t)dt_world.size, sizeof *memories);
     report = malloc(dt_report_bytes(dt_world.size));
-    if (!peers || !chunks || !report) {
+    if (!peers || !chunks || !memories || !report) {
         return dt_no_memory();
     }
     for (int rank = 0; rank < dt_world.size; rank++) {
@@ -96,6 +103,7 @@ void dt_exchanges_give_up(dt_status status) {
     failure = status;
     snprintf(failure_text, sizeof failure_text, "%s", dt_last_error());
     dt_exchanges_lock();
+    dt_window_revoke();
     queue.first = NULL;
     queue.end = &queue.first;
     queue.length = 0;
@@ -169,6 +177,10 @@ void dt_exchange_greet(dt_exchange *exchange, int32_t rank) {
     }
 }
 
+bool dt_exchange_may_point(int32_t rank) {
+    return dt_peer_memory(rank) != NULL;
+}
+
 void dt_exchange_post(dt_exchange *exchange) {
     for (dt_lane *lane = exchange->lanes; lane < exchange->lanes + exchange->lane_count; lane++) {
         lane->sequence = peers[lane->rank].posted++;
@@ -207,7 +219,9 @@ static size_t next_chunk(size_t bytes, size_t done) {
 
 static dt_status send_frame(dt_exchange *exchange, dt_lane *lane, dt_frame *frame) {
     size_t bytes = next_chunk(lane->bytes, lane->sent);
-    if (bytes > 0) {
+    bool direct = bytes > 0 && exchange->point &&
+                  exchange->point(exchange->context, lane->send, bytes, frame->data);
+    if (bytes > 0 && !direct) {
         DT_TRY(exchange->fill(exchange->context, lane->send, lane->sent, bytes, frame->data));
     }
     if (!lane->started) {
@@ -215,14 +229,16 @@ static dt_status send_frame(dt_exchange *exchange, dt_lane *lane, dt_frame *fram
         memcpy(frame->text, exchange->signature.text, length);
         frame->text[length] = '\0';
     }
-    frame->sequence = lane->sequence;
+    frame->sequence = (uint32_t)lane->sequence;
+    atomic_store_explicit(&frame->form, direct ? DT_FRAME_DIRECT : DT_FRAME_PACKED,
+                          memory_order_relaxed);
     frame->digest = exchange->signature.digest;
     frame->identity = exchange->signature.identity;
     frame->site = exchange->site;
     peers[lane->rank].frames_sent++;
     lane->started = true;
     lane->sent += bytes;
-    return peers[lane->rank].transport->send(lane->rank, bytes);
+    return peers[lane->rank].transport->send(lane->rank, direct ? 0 : bytes);
 }
 
 static dt_status advance_lane(dt_exchange *exchange, dt_lane *lane, bool *moved) {
@@ -263,7 +279,7 @@ static dt_status disagree(const dt_exchange *exchange, int rank, const dt_frame 
 
 static dt_status check_signature(const dt_exchange *exchange, int rank, const dt_frame *theirs) {
     const dt_signature *mine = &exchange->signature;
-    if (theirs->digest != mine->digest || theirs->sequence != peers[rank].receiving) {
+    if (theirs->digest != mine->digest || theirs->sequence != (uint32_t)peers[rank].receiving) {
         return disagree(exchange, rank, theirs, DT_DIFFERENT_CALL);
     }
     if (theirs->identity && mine->identity && theirs->identity != mine->identity) {
@@ -286,7 +302,7 @@ static dt_status collect_chunks(const dt_exchange *exchange, const dt_intake *in
     for (int i = 0; i < intake->count; i++) {
         int rank = intake->ranks[i];
         const dt_frame *frame = NULL;
-        chunks[i] = NULL;
+        chunks[i] = memories[i] = NULL;
         if (rank == dt_world.rank) {
             continue;
         }
@@ -296,6 +312,7 @@ static dt_status collect_chunks(const dt_exchange *exchange, const dt_intake *in
         if (frame) {
             DT_TRY(check_signature(exchange, rank, frame));
             chunks[i] = frame->data;
+            memories[i] = frame->form == DT_FRAME_PACKED ? NULL : dt_peer_memory(rank);
         } else {
             *ready = false;
         }
@@ -303,18 +320,37 @@ static dt_status collect_chunks(const dt_exchange *exchange, const dt_intake *in
     return DT_OK;
 }
 
+const char *const *dt_exchange_chunk_memories(void) {
+    return memories;
+}
+
+/* A revoked chunk counts as one that never came, even if it has just been drained. So the intake
+ * never finishes, and nobody can use what was read. */
+static bool has_revoked_chunk(const dt_intake *intake) {
+    atomic_thread_fence(memory_order_acquire);
+    for (int i = 0; i < intake->count; i++) {
+        if (memories[i] && ((const dt_frame *)chunks[i] - 1)->form == DT_FRAME_REVOKED) {
+            return true;
+        }
+    }
+    return false;
+}
+
 static dt_status advance_intake(dt_exchange *exchange, dt_intake *intake, bool *moved) {
     bool ready = false;
     if (!intake->finished) {
         DT_TRY(collect_chunks(exchange, intake, &ready));
     }
-    if (!ready) {
+    if (!ready || has_revoked_chunk(intake)) {
         return DT_OK;
     }
     size_t bytes = next_chunk(intake->bytes, intake->received);
     if (bytes > 0) {
         DT_TRY(
             exchange->drain(exchange->context, intake->receive, intake->received, bytes, chunks));
+    }
+    if (has_revoked_chunk(intake)) {
+        return DT_OK;
     }
     intake->received += bytes;
     intake->finished = intake->received == intake->bytes;
@@ -325,6 +361,7 @@ static dt_status advance_intake(dt_exchange *exchange, dt_intake *intake, bool *
             DT_TRY(peers[rank].transport->consume(rank));
             peers[rank].frames_read++;
             peers[rank].receiving += intake->finished;
+            dt_direct_bytes += memories[i] ? (int64_t)bytes : 0;
         }
     }
     *moved = true;
@@ -404,7 +441,7 @@ static bool is_late(const dt_lane *lane) {
         return !lane->finished;
     }
     return from->receiving < lane->sequence || from->transport->peek(lane->rank, &frame) != DT_OK ||
-           !frame;
+           !frame || frame->form == DT_FRAME_REVOKED;
 }
 
 /* What holds a wait up is the first unfinished exchange of its chain. Those after it cannot start,

@@ -5,6 +5,9 @@
  * own before it reads any data. Messages between two ranks match in the order they were posted.
  * Nothing blocks inside a transport, so every wait can be interrupted or time out.
  *
+ * On one host a chunk may be *direct*: its frame only says where it lies, and the receiver reads it
+ * from the sender's memory. The sender's exchange then lasts until it has been read.
+ *
  * After a failure the links hold parts of messages, so all later communication fails too, until
  * the ranks start a new epoch. */
 #ifndef DT_COMM_EXCHANGE_H
@@ -53,6 +56,8 @@ typedef struct dt_exchange {
                        const void *const *chunks);
     /* Optional: one turn of work beside the links. The exchange lasts until that is `done`. */
     dt_status (*drive)(void *context, bool *moved, bool *done);
+    /* Optional, and tried before `fill`: writes where the chunk lies instead, if it can. */
+    bool (*point)(void *context, int send, size_t bytes, void *chunk);
     void *context;
     const struct dt_exchange *after; /* must be finished first, or NULL */
     bool only_signs;                 /* it has no data, so any thread may advance it */
@@ -78,6 +83,16 @@ void dt_exchange_receive(dt_exchange *exchange, int index, const int32_t *ranks,
 /* Swaps signatures with a rank, whether or not data goes either way. This rank itself is ignored.
  */
 void dt_exchange_greet(dt_exchange *exchange, int32_t rank);
+
+/* Whether this rank and another can read each other's shared blocks, and so take direct chunks. */
+bool dt_exchange_may_point(int32_t rank);
+
+/* During `drain`, for each of its chunks: the memory that it points into, or NULL if it is packed.
+ */
+const char *const *dt_exchange_chunk_memories(void);
+
+/* The bytes that this rank has read from other ranks' memory. */
+extern int64_t dt_direct_bytes;
 
 /* Takes the exchange's place in the order of each link. It must not move or be destroyed until it
  * is finished or a wait has failed. */

@@ -5,17 +5,28 @@
 
 #include "comm/world_mpi.h"
 
+/* What a frame's data is. Only the window's frames are ever direct. */
+enum {
+    DT_FRAME_PACKED,
+    DT_FRAME_DIRECT, /* where the chunk lies in the sender's memory */
+    DT_FRAME_REVOKED /* the same, but the sender has failed, and may have reused that memory */
+};
+
 /* What a rank believes that it is doing. The text is in a message's first frame only. It is read
  * only in a dispute, so it comes first, where it keeps off the cache line that the reader polls. */
 typedef struct dt_frame {
     char text[DT_MAX_CALL_TEXT];
     uint64_t transport; /* the link's own word */
-    uint64_t sequence;  /* of the message, between these two ranks */
+    uint32_t sequence;  /* of the message, between these two ranks */
+    _Atomic uint32_t form;
     uint64_t digest;
     uint64_t identity;
     uint64_t site;
     char data[]; /* aligned to a cache line */
 } dt_frame;
+
+_Static_assert(offsetof(dt_frame, data) == sizeof(dt_frame),
+               "a chunk's frame ends where it starts");
 
 /* `reserve` and `peek` give NULL when they would have to wait. */
 typedef struct dt_transport {
@@ -46,6 +57,9 @@ size_t dt_window_fit(int host_ranks, size_t wanted);
 /* Collective over the ranks of a host. If the window cannot be had, it reaches no peer. */
 dt_status dt_window_open(MPI_Comm host);
 bool dt_window_reaches(int peer);
+
+/* A direct frame is flushed only when it has been read. This revokes those that have not. */
+void dt_window_revoke(void);
 void dt_window_close(void);
 
 #endif

@@ -6,6 +6,7 @@
 
 #include "base/clock.h"
 #include "comm/link.h"
+#include "comm/peer_memory.h"
 #include "comm/stores.h"
 #include "device/cpu/cpu.h"
 #include "device/cpu/move.h"
@@ -28,6 +29,7 @@ typedef struct window_link {
     uint32_t sent;
     uint32_t known_consumed; /* by the peer */
     uint32_t consumed;
+    bool is_being_read; /* this rank's memory, through direct frames */
     dt_stores stores;
 } window_link;
 
@@ -74,6 +76,7 @@ static dt_status reserve(int peer, size_t data_bytes, dt_frame **frame) {
 static dt_status send_frame(int peer, size_t data_bytes) {
     window_link *link = &links[peer];
     dt_frame *frame = frame_at(link->out, link->sent++);
+    link->is_being_read |= frame->form == DT_FRAME_DIRECT;
     atomic_store_explicit(shared(&frame->transport), (uint64_t)link->consumed << 32 | link->sent,
                           memory_order_release);
     if (data_bytes <= SMALL_FRAME && has_room(link)) {
@@ -86,8 +89,9 @@ static dt_status send_frame(int peer, size_t data_bytes) {
 }
 
 static dt_status flush(int peer, bool *done) {
-    (void)peer;
-    *done = true;
+    window_link *link = &links[peer];
+    link->is_being_read = link->is_being_read && count_unread(link) > 0;
+    *done = !link->is_being_read;
     return DT_OK;
 }
 
@@ -109,6 +113,19 @@ static dt_status consume(int peer) {
 }
 
 const dt_transport dt_window_transport = {reserve, send_frame, flush, peek, consume};
+
+void dt_window_revoke(void) {
+    for (int peer = 0; links && peer < dt_world.size; peer++) {
+        for (uint32_t number = 0; links[peer].is_being_read && number < DT_LINK_DEPTH; number++) {
+            dt_frame *frame = frame_at(links[peer].out, number);
+            if (frame->form == DT_FRAME_DIRECT) {
+                frame->form = DT_FRAME_REVOKED;
+            }
+        }
+        links[peer].is_being_read = false;
+    }
+    atomic_thread_fence(memory_order_seq_cst); /* before any write to what they point at */
+}
 
 /* Touching a page that /dev/shm has no room for kills the process, so the window takes at most a
  * quarter of what is free. Containers often have only 64 MiB, which Open MPI needs too. */
@@ -153,7 +170,7 @@ static dt_status connect_links(MPI_Comm host, int size, int32_t *ranks) {
             atomic_store(shared(&frame_at(link->in, number)->transport), 0);
         }
     }
-    return dt_mpi(MPI_Barrier(host));
+    return dt_peer_memory_open(host, size, ranks); /* which no rank leaves before all have come */
 }
 
 dt_status dt_window_open(MPI_Comm host) {
@@ -184,6 +201,7 @@ void dt_window_close(void) {
     if (window != MPI_WIN_NULL) {
         MPI_Win_free(&window);
     }
+    dt_peer_memory_close();
     free(links);
     links = NULL;
 }

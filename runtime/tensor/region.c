@@ -138,13 +138,44 @@ dt_status dt_region_pack(const dt_region *region, const dt_tensor *tensor, dt_cu
     return copy_blocks(region, tensor, cursor, count, buffer, true);
 }
 
+bool dt_region_point(const dt_region *region, const dt_tensor *tensor, int64_t offset,
+                     dt_cursor *cursor, size_t bytes, dt_place **places, const dt_place *end) {
+    int size = dt_dtype_size(tensor->spec->dtype);
+    const char *piece = tensor->storage->data + tensor->offset * size;
+    int64_t count = (int64_t)bytes / size;
+    for (; count > 0 && *places < end; (*places)++) {
+        dt_block block;
+        dt_array array;
+        next_block(region, (int)tensor->spec->ndim, cursor, count, &block);
+        block_in_tensor(&block, region, tensor, &array);
+        (*places)->offset = offset + ((char *)array.data - piece);
+        memcpy((*places)->stride, tensor->stride, sizeof tensor->stride);
+        count -= block.numel;
+    }
+    return count == 0;
+}
+
 dt_status dt_region_unpack(const dt_region *region, const dt_tensor *tensor, const void *buffer) {
     return copy_blocks(region, tensor, &(dt_cursor){0}, region->numel, buffer, false);
 }
 
+/* The next block of another rank's term. */
+static void block_in_chunk(const dt_block *block, dt_dtype dtype, const void **chunk,
+                           const char *memory, dt_array *array) {
+    block_in_buffer(block, dtype, *chunk, array);
+    if (memory) {
+        const dt_place *place = *chunk;
+        array->data = (void *)(memory + place->offset);
+        memcpy(array->stride, place->stride, sizeof array->stride);
+        *chunk = place + 1;
+    } else {
+        *chunk = (const char *)*chunk + block->numel * dt_dtype_size(dtype);
+    }
+}
+
 dt_status dt_step_unpack(const dt_step *step, const dt_receive *receive, const dt_tensor *from,
-                         const dt_tensor *to, dt_cursor *cursor, size_t bytes,
-                         const void *const *chunks, dt_array *terms) {
+                         const dt_tensor *to, dt_cursor *cursor, size_t bytes, const void **chunks,
+                         const char *const *memories, dt_array *terms) {
     const dt_device *device = to->storage->device;
     int size = dt_dtype_size(to->spec->dtype);
     copier c;
@@ -157,7 +188,8 @@ dt_status dt_step_unpack(const dt_step *step, const dt_receive *receive, const d
         block_in_tensor(&block, &receive->region, to, &out);
         for (int i = 0; i < step->terms; i++) {
             if (chunks[i]) {
-                block_in_buffer(&block, out.dtype, (const char *)chunks[i] + done, &terms[i]);
+                block_in_chunk(&block, out.dtype, &chunks[i], memories ? memories[i] : NULL,
+                               &terms[i]);
             } else {
                 block_in_tensor(&block, &receive->own, from, &terms[i]);
             }

@@ -6,6 +6,7 @@
 #include "base/context.h"
 #include "base/pool.h"
 #include "comm/comm.h"
+#include "device/cpu/sharing.h"
 #include "tensor/coherence.h"
 #include "tensor/interop.h"
 #include "tensor/replica_writes.h"
@@ -177,6 +178,7 @@ dt_status dt_tensor_new_vacant(const dt_spec *spec, dt_tensor **result) {
 
 void dt_storage_expose(dt_storage *storage) {
     storage->exposed = storage->opaque = true;
+    dt_sharing_pin(storage->data);
     dt_context.has_exposed |= storage->device->backend != NULL;
 }
 

@@ -135,7 +135,7 @@ static dt_status unpack_pairs(const device_step *s) {
         if (arrived->scratch_bytes || !arrived->data) {
             find_terms(s, i);
             DT_TRY(dt_step_unpack(step, receive, s->from, s->to, &(dt_cursor){0},
-                                  region_bytes(s, &receive->region), s->chunks, s->terms));
+                                  region_bytes(s, &receive->region), s->chunks, NULL, s->terms));
         }
     }
     return DT_OK;

@@ -168,7 +168,7 @@ static dt_status copy_in(const part *p, dt_cursor *cursor, size_t bytes, const v
     static const dt_step copying = {.terms = 1};
     dt_array room;
     return dt_step_unpack(&copying, p->taken, p->member->source, p->member->target, cursor, bytes,
-                          &chunk, &room);
+                          &chunk, NULL, &room);
 }
 
 static dt_status take(void *context, size_t bytes, const void *chunk) {

@@ -1,12 +1,20 @@
 /* Running plans on links. Data is packed straight into a link's frames, and unpacked or reduced
  * straight out of them, so a step needs no memory besides its result. The members of a bucket
- * follow each other in one message for each peer. */
+ * follow each other in one message for each peer. What lies in a shared block is not packed at all:
+ * a frame lists its places, and the receiver copies or reduces it from there. */
 #include <stdlib.h>
 #include <string.h>
 
 #include "base/hash.h"
+#include "device/cpu/sharing.h"
 #include "tensor/region.h"
 #include "tensor/transfer_paths.h"
+
+enum {
+    SMALLEST_DIRECT =
+        128 << 10,        /* bytes to one rank: less does not repay the wait for its reader */
+    BYTES_PER_PLACE = 512 /* smaller blocks are packed */
+};
 
 /* A member's plan, and the tensors before, between and after its steps. */
 typedef struct route {
@@ -19,7 +27,8 @@ typedef struct part {
     struct part *next;
     const route *route;
     int index;
-    size_t left; /* bytes */
+    size_t left;    /* bytes */
+    int64_t offset; /* of a send's piece in this rank's shared file, or DT_NOT_SHARED */
 } part;
 
 /* The parts that go to one rank, or that come from one set of ranks. */
@@ -36,6 +45,8 @@ typedef struct message {
 typedef struct stage {
     int number;
     int message_count;
+    int term_count;
+    bool points; /* whether any of its sends is from a shared block */
     message *messages;
     dt_array *terms;
     const void **chunks;
@@ -81,21 +92,50 @@ static dt_status pack(void *context, int index, size_t offset, size_t bytes, voi
     return DT_OK;
 }
 
+/* A chunk is direct only if all of it can be. So this looks ahead, and takes it only then. */
+static bool point(void *context, int index, size_t bytes, void *chunk) {
+    const stage *s = context;
+    message *m = &s->messages[index];
+    dt_place *places = chunk;
+    const dt_place *end = places + bytes / BYTES_PER_PLACE;
+    dt_cursor cursor = m->cursor;
+    const part *p = m->first;
+    for (size_t left = bytes; left > 0; p = p->next) {
+        size_t length = left < p->left ? left : p->left;
+        cursor = p == m->first ? cursor : (dt_cursor){0};
+        if (length > 0 &&
+            (p->offset == DT_NOT_SHARED ||
+             !dt_region_point(&p->route->plan->steps[s->number].sends[p->index].region,
+                              p->route->tensors[s->number], p->offset, &cursor, length, &places,
+                              end))) {
+            return false;
+        }
+        left -= length;
+    }
+    while (bytes > 0) {
+        size_t length = bytes;
+        take(m, &length);
+        bytes -= length;
+    }
+    m->cursor = cursor;
+    return true;
+}
+
 static dt_status unpack(void *context, int index, size_t offset, size_t bytes,
                         const void *const *chunks) {
     (void)offset;
     const stage *s = context;
     message *m = &s->messages[index];
+    for (int term = 0; term < s->term_count; term++) {
+        s->chunks[term] = chunks[term];
+    }
     for (size_t done = 0; done < bytes;) {
         size_t length = bytes - done;
         const part *p = take(m, &length);
         const dt_step *step = &p->route->plan->steps[s->number];
         dt_tensor *const *tensors = p->route->tensors + s->number;
-        for (int term = 0; term < step->terms; term++) {
-            s->chunks[term] = chunks[term] ? (const char *)chunks[term] + done : NULL;
-        }
         DT_TRY(dt_step_unpack(step, &step->receives[p->index], tensors[0], tensors[1], &m->cursor,
-                              length, s->chunks, s->terms));
+                              length, s->chunks, dt_exchange_chunk_memories(), s->terms));
         done += length;
     }
     return DT_OK;
@@ -119,35 +159,48 @@ static void add_part(stage *s, part *p, const int32_t *ranks, bool incoming) {
     s->messages[*place] = (message){p, p, ranks, incoming, .bytes = p->left};
 }
 
+/* Gives a send's `offset`. */
+static int64_t offer(const dt_tensor *source, int32_t rank, size_t bytes) {
+    if (bytes < SMALLEST_DIRECT || !dt_exchange_may_point(rank)) {
+        return DT_NOT_SHARED;
+    }
+    return dt_sharing_offer(
+        source->storage->data + source->offset * dt_dtype_size(source->spec->dtype), bytes);
+}
+
 static void add_parts(stage *s, const route *r, part **room) {
     const dt_step *step = &r->plan->steps[s->number];
     size_t size = (size_t)dt_dtype_size(step->to->dtype);
     for (int i = 0; i < step->send_count; i++) {
-        **room = (part){NULL, r, i, (size_t)step->sends[i].region.numel * size};
+        size_t bytes = (size_t)step->sends[i].region.numel * size;
+        int64_t offset = offer(r->tensors[s->number], step->sends[i].rank, bytes);
+        s->points |= offset != DT_NOT_SHARED;
+        **room = (part){NULL, r, i, bytes, offset};
         add_part(s, (*room)++, &step->sends[i].rank, false);
     }
     for (int i = 0; i < step->receive_count; i++) {
-        **room = (part){NULL, r, i, (size_t)step->receives[i].region.numel * size};
+        **room = (part){NULL, r, i, (size_t)step->receives[i].region.numel * size, DT_NOT_SHARED};
         add_part(s, (*room)++, step->receives[i].ranks, true);
     }
 }
 
-static dt_status describe_stage(stage *s, int terms, const dt_signature *signature) {
+static dt_status describe_stage(stage *s, const dt_signature *signature) {
     dt_exchange *exchange = &s->exchange;
     int peers = 0;
     for (int i = 0; i < s->message_count; i++) {
-        peers += s->messages[i].incoming ? terms : 1;
+        peers += s->messages[i].incoming ? s->term_count : 1;
     }
     DT_TRY(dt_exchange_init(exchange, peers));
     exchange->signature = *signature;
     exchange->signature.digest = dt_mix(signature->digest, (uint64_t)s->number);
     exchange->fill = pack;
+    exchange->point = s->points ? point : NULL;
     exchange->drain = unpack;
     exchange->context = s;
     for (int i = 0; i < s->message_count; i++) {
         const message *m = &s->messages[i];
         if (m->incoming) {
-            dt_exchange_receive(exchange, i, m->ranks, terms, m->bytes);
+            dt_exchange_receive(exchange, i, m->ranks, s->term_count, m->bytes);
         } else {
             dt_exchange_send(exchange, i, m->ranks[0], m->bytes);
         }
@@ -218,6 +271,8 @@ static dt_status describe(dt_link_transfer *t, const dt_member *members, int cou
         stage *s = &t->stages[t->stage_count++];
         s->number = number;
         s->message_count = 0;
+        s->term_count = size->terms[number];
+        s->points = false;
         s->messages = messages;
         s->terms = terms;
         s->chunks = (const void **)(terms + size->terms[0]);
@@ -227,7 +282,7 @@ static dt_status describe(dt_link_transfer *t, const dt_member *members, int cou
             }
         }
         messages += s->message_count;
-        DT_TRY(describe_stage(s, size->terms[number], &signature));
+        DT_TRY(describe_stage(s, &signature));
         s->exchange.after = number > 0 ? &t->stages[0].exchange : NULL;
     }
     return DT_OK;

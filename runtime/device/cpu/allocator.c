@@ -10,6 +10,7 @@
 #include <unistd.h>
 
 #include "device/cpu/cpu.h"
+#include "device/cpu/sharing.h"
 
 #if defined(__has_feature)
 #if __has_feature(address_sanitizer)
@@ -27,7 +28,7 @@
 
 #define ALIGNMENT ((size_t)64)
 #define SMALLEST_MAPPED ((size_t)32 << 10)
-#define HUGE_PAGE ((size_t)2 << 20)
+#define HUGE_PAGE ((size_t)DT_HUGE_PAGE)
 #define STOCK ((size_t)32 << 20)
 #define UNCACHEABLE ((size_t)16 << 20)
 #define CACHE_LIMIT ((size_t)512 << 20)
@@ -127,7 +128,11 @@ static void *from_system(size_t size) {
     if (size < SMALLEST_MAPPED) {
         return aligned_alloc(ALIGNMENT, size);
     }
-    return size < HUGE_PAGE ? cut_from_stock(size) : map_huge_pages(size);
+    void *block = size < HUGE_PAGE ? cut_from_stock(size) : map_huge_pages(size);
+    if (block) {
+        dt_sharing_add(block, size);
+    }
+    return block;
 }
 
 static void to_system(void *block, size_t size) {
@@ -137,6 +142,7 @@ static void to_system(void *block, size_t size) {
         free(block);
     } else {
         munmap(block, size);
+        dt_sharing_remove(block);
         for (int i = 0; i < REMEMBERED; i++) {
             latest[i].bytes = latest[i].start == (uintptr_t)block ? 0 : latest[i].bytes;
         }

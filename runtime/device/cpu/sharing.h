@@ -1,0 +1,33 @@
+/* Blocks that the other ranks of a host can read where they lie.
+ *
+ * A rank has one sparse file in memory, which those ranks map. A block is shared by copying it into
+ * that file and mapping the copy in its place, so its address stays. That costs about what four
+ * transfers save, so only a block that has been sent that often moves, and the rest, such as
+ * weights, stay private. It then stays shared, also while it is cached for other tensors. */
+#ifndef DT_DEVICE_CPU_SHARING_H
+#define DT_DEVICE_CPU_SHARING_H
+
+#include <stddef.h>
+#include <stdint.h>
+
+enum {
+    DT_HUGE_PAGE = 2 << 20,
+    DT_NOT_SHARED = -1
+};
+
+/* Makes the file, whose size is a multiple of a huge page. Gives its descriptor, or -1. */
+int dt_sharing_start(size_t bytes);
+
+/* For the allocator: a block has been mapped, or unmapped. A rank that still reads one that is gone
+ * finds zeros. */
+void dt_sharing_add(char *block, size_t size);
+void dt_sharing_remove(const char *block);
+
+/* Notes that `bytes` are about to be sent from the block that holds an address. Gives the address's
+ * offset in the file, or DT_NOT_SHARED. Any address will do, here and below. */
+int64_t dt_sharing_offer(const char *address, size_t bytes);
+
+/* Keeps a block from being moved, since other code may use it at any time. */
+void dt_sharing_pin(const char *address);
+
+#endif

@@ -1,0 +1,95 @@
+/* A block that is sent often moves into the shared file, and keeps its address and its values. */
+#include "device/cpu/sharing.h"
+
+#include <stdbool.h>
+#include <stdio.h>
+#include <string.h>
+#include <sys/mman.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+#define MIB ((size_t)1 << 20)
+#define FILE_BYTES (16 * MIB)
+#define CHECK(condition) \
+    (void)((condition) || (printf("line %d: %s\n", __LINE__, #condition), ++failures))
+
+static int failures;
+static int file;
+
+static char *add_block(char *block, size_t size) {
+    for (size_t i = 0; i < size; i++) {
+        block[i] = (char)(i % 251);
+    }
+    dt_sharing_add(block, size);
+    return block;
+}
+
+static bool is_intact(const char *block, size_t size) {
+    size_t i = 0;
+    while (i < size && block[i] == (char)(i % 251)) {
+        i++;
+    }
+    return i == size;
+}
+
+static int64_t offer_often(const char *address, size_t bytes) {
+    for (int send = 0; send < 4; send++) {
+        CHECK(dt_sharing_offer(address, bytes) == DT_NOT_SHARED);
+    }
+    return dt_sharing_offer(address, bytes);
+}
+
+static char in_file(int64_t offset) {
+    char byte = -1;
+    CHECK(pread(file, &byte, 1, offset) == 1);
+    return byte;
+}
+
+static bool file_is_empty(void) {
+    struct stat facts;
+    return fstat(file, &facts) == 0 && facts.st_blocks == 0;
+}
+
+static void remove_block(char *block, size_t size) {
+    munmap(block, size);
+    dt_sharing_remove(block);
+}
+
+int main(void) {
+    file = dt_sharing_start(FILE_BYTES);
+    char *space =
+        mmap(NULL, 3 * FILE_BYTES, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+    if (file < 0 || space == MAP_FAILED) {
+        perror("no memory to test with");
+        return 1;
+    }
+    space += -(uintptr_t)space % FILE_BYTES;
+
+    char *block = add_block(space + MIB, MIB);
+    int64_t offset = offer_often(block + 100, MIB);
+    CHECK(offset >= 0 && in_file(offset) == 100 && is_intact(block, MIB));
+    block[100] = 7;
+    CHECK(in_file(offset) == 7);
+
+    char *colliding = add_block(block + FILE_BYTES, MIB);
+    CHECK(offer_often(colliding, MIB) == DT_NOT_SHARED);
+    remove_block(colliding, MIB);
+    CHECK(in_file(offset) == 7);
+
+    char *pinned = add_block(space + 2 * MIB, MIB);
+    dt_sharing_pin(pinned + 5);
+    CHECK(offer_often(pinned, MIB) == DT_NOT_SHARED);
+    CHECK(offer_often(space + 3 * MIB, MIB) == DT_NOT_SHARED); /* in no block */
+    CHECK(offer_often(add_block(space + 15 * MIB, 2 * MIB), 2 * MIB) == DT_NOT_SHARED); /* wraps */
+
+    char *large = add_block(space + 4 * MIB, 5 * MIB); /* shared only if it gets huge pages */
+    int64_t last = offer_often(large + 5 * MIB - 1, 5 * MIB);
+    CHECK(is_intact(large, 5 * MIB));
+    CHECK(last == DT_NOT_SHARED || in_file(last) == large[5 * MIB - 1]);
+
+    CHECK(!file_is_empty());
+    remove_block(large, 5 * MIB);
+    remove_block(block, MIB);
+    CHECK(file_is_empty());
+    return failures > 0;
+}
