@@ -196,12 +196,12 @@ double dt_next_dropped_callback(void) {
 /* ---- Backward ---- */
 
 dt_status dt_backward_open(dt_backward_state *state, dt_handle root, dt_handle grad, int32_t sync,
-                           int32_t retain) {
+                           int32_t retain, int32_t atomic) {
     dt_tensor *x;
     dt_tensor *given;
     DT_TRY(dt_handle_get(root, &x));
     DT_TRY(get_optional(grad, &given));
-    return dt_pass_open(x, given, sync, retain, &state->pass);
+    return dt_pass_open(x, given, sync, retain, atomic, &state->pass);
 }
 
 dt_status dt_backward_resume(dt_backward_state *state) {

@@ -104,7 +104,7 @@ typedef struct dt_backward_state {
 } dt_backward_state;
 
 DT_API dt_status dt_backward_open(dt_backward_state *state, dt_handle root, dt_handle grad,
-                                  int32_t sync, int32_t retain);
+                                  int32_t sync, int32_t retain, int32_t atomic);
 DT_API dt_status dt_backward_resume(dt_backward_state *state);
 DT_API dt_status dt_backward_question(dt_backward_state *state, int32_t index, dt_handle *result);
 DT_API dt_status dt_backward_answer(dt_backward_state *state, const dt_argument *grads,

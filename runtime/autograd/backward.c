@@ -150,7 +150,8 @@ static dt_status seed(dt_pass *pass, dt_tensor *root, dt_tensor *given) {
     return DT_OK;
 }
 
-dt_status dt_pass_open(dt_tensor *root, dt_tensor *grad, bool sync, bool retain, dt_pass **result) {
+dt_status dt_pass_open(dt_tensor *root, dt_tensor *grad, bool sync, bool retain, bool atomic,
+                       dt_pass **result) {
     bool recording = dt_record_enable(true);
     bool needed = false;
     dt_operand operand = dt_of(root);
@@ -164,6 +165,7 @@ dt_status dt_pass_open(dt_tensor *root, dt_tensor *grad, bool sync, bool retain,
     if (pass) {
         dt_context.backward_depth++;
         pass->retain = retain;
+        pass->reducer.atomic = atomic;
         pass->reducer.sync = pass->prefetcher.ends_keeping = sync;
         status = list_nodes(pass, dt_node_of(root));
         for (int64_t i = 0; i < pass->slots.count; i++) {
@@ -441,8 +443,9 @@ static dt_status take_turn(dt_pass *pass, slot *s, dt_need *need, int64_t *callb
 }
 
 static dt_status step(dt_pass *pass, dt_need *need, int64_t *callback, bool *done) {
-    bool busy = false;
-    if (pass->untidy) {
+    bool busy;
+    DT_TRY(dt_reducer_commit_ready(&pass->reducer, &busy));
+    if (!busy && pass->untidy) {
         DT_TRY(tidy_one(pass, &busy));
         pass->untidy = busy;
     }

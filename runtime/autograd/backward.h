@@ -15,7 +15,8 @@ typedef enum dt_need {
 } dt_need;
 
 /* `grad` may be NULL for a root of one element. */
-dt_status dt_pass_open(dt_tensor *root, dt_tensor *grad, bool sync, bool retain, dt_pass **result);
+dt_status dt_pass_open(dt_tensor *root, dt_tensor *grad, bool sync, bool retain, bool atomic,
+                       dt_pass **result);
 dt_status dt_pass_resume(dt_pass *pass, dt_need *need, int64_t *callback);
 void dt_pass_close(dt_pass *pass);
 

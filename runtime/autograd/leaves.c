@@ -190,6 +190,35 @@ static dt_status add_pending(dt_reducer *reducer, dt_node *leaf, dt_tensor *grad
     return DT_OK;
 }
 
+static dt_status add_to(dt_tensor *sum, dt_tensor *grad) {
+    return dt_execute_in_place(
+        &(dt_call){.op = dt_op_find("add"), DT_ARGUMENTS(dt_of(sum), dt_of(grad))});
+}
+
+/* Whether the leaf's gradient already lies as its sum with `grad` should, until a later backward.
+ */
+static bool can_add_at_once(const dt_reducer *reducer, const dt_node *leaf, const dt_tensor *grad) {
+    unsigned put_off;
+    dt_spec layout = layout_for_now(reducer, leaf->spec, grad->spec, &put_off);
+    const dt_spec *had = leaf->leaf.grad->spec;
+    return !reducer->atomic && !reducer->sync && had->dtype == layout.dtype &&
+           memcmp(had->placements, layout.placements, sizeof layout.placements) == 0;
+}
+
+static dt_status add_at_once(dt_reducer *reducer, dt_node *leaf, dt_tensor *grad) {
+    DT_TRY(DT_LIST_RESERVE(&reducer->pending, 1));
+    dt_chain c = {0};
+    dt_spec layout = *leaf->leaf.grad->spec;
+    if (!dt_axes_of_kind(&layout, DT_PARTIAL) && !dt_axes_of_kind(grad->spec, DT_PARTIAL)) {
+        layout.dtype = grad->spec->dtype; /* only terms need a wide copy */
+    }
+    dt_operand ready = dt_chain_move(&c, dt_of(grad), &layout);
+    c.status = ready.tensor ? add_to(leaf->leaf.grad, ready.tensor) : c.status;
+    DT_TRY(dt_chain_end(&c, ready, NULL));
+    dt_buckets_add(reducer, (dt_pending_grad){.leaf = dt_node_retain(leaf)});
+    return DT_OK;
+}
+
 dt_status dt_reducer_add(dt_reducer *reducer, dt_node *leaf, dt_tensor *grad) {
     /* Ranks may differ in their local code, and must agree on this for a distributed leaf. */
     note_float16(leaf,
@@ -197,6 +226,9 @@ dt_status dt_reducer_add(dt_reducer *reducer, dt_node *leaf, dt_tensor *grad) {
     DT_TRY(dt_buckets_start_full(reducer, leaf));
     if (!grad_of(leaf, true) || (reducer->sync && !is_behind(leaf))) {
         return add_pending(reducer, leaf, grad, false);
+    }
+    if (can_add_at_once(reducer, leaf, grad)) {
+        return add_at_once(reducer, leaf, grad);
     }
     dt_chain c = {0};
     dt_operand total = dt_gradient_add(&c, dt_of(grad), dt_of(leaf->leaf.grad));
@@ -243,17 +275,16 @@ static dt_node *find_unsynced(dt_reducer *reducer) {
     return NULL;
 }
 
-static dt_status round_and_wait(dt_reducer *reducer) {
-    for (int64_t i = 0; i < reducer->pending.count; i++) {
-        dt_pending_grad *entry = &reducer->pending.items[i];
+static dt_status round_and_wait(const dt_reducer *reducer, dt_pending_grad *entry) {
+    if (!entry->grad) {
+        return DT_OK;
+    }
+    DT_TRY(dt_tensor_read(entry->grad));
+    if (reducer->sync) {
         dt_tensor *rounded;
-        DT_TRY(dt_tensor_read(entry->grad));
-        if (reducer->sync) {
-            dt_dtype dtype = dt_gradient_dtype(entry->leaf->spec->dtype);
-            DT_TRY(dt_cast(entry->grad, dtype, &rounded));
-            dt_tensor_release(entry->grad);
-            entry->grad = rounded;
-        }
+        DT_TRY(dt_cast(entry->grad, dt_gradient_dtype(entry->leaf->spec->dtype), &rounded));
+        dt_tensor_release(entry->grad);
+        entry->grad = rounded;
     }
     return DT_OK;
 }
@@ -272,13 +303,33 @@ dt_status dt_leaf_take(dt_node *leaf, dt_tensor *grad, bool in_place) {
     return DT_OK;
 }
 
-static dt_status commit(const dt_pending_grad *entry) {
+static dt_status commit(dt_pending_grad *entry) {
     dt_tensor *had = entry->leaf->leaf.grad;
-    if (!had || entry->replaces) {
-        return dt_leaf_take(entry->leaf, entry->grad, true);
+    if (!entry->grad) {
+        return DT_OK;
     }
-    return dt_execute_in_place(
-        &(dt_call){.op = dt_op_find("add"), DT_ARGUMENTS(dt_of(had), dt_of(entry->grad))});
+    DT_TRY(!had || entry->replaces ? dt_leaf_take(entry->leaf, entry->grad, true)
+                                   : add_to(had, entry->grad));
+    dt_tensor_release(entry->grad);
+    entry->grad = NULL;
+    return DT_OK;
+}
+
+/* A gradient that needs an all-reduce is ready when the bucket after its own has started. */
+dt_status dt_reducer_commit_ready(dt_reducer *reducer, bool *busy) {
+    bool is_summed = reducer->seen_summed < reducer->summed;
+    int64_t *seen = is_summed ? &reducer->seen_summed : &reducer->seen_scattered;
+    *busy = !reducer->atomic && (is_summed || *seen < reducer->scattered);
+    if (!*busy) {
+        return DT_OK;
+    }
+    dt_pending_grad *entry = &reducer->pending.items[*seen];
+    if (entry->leaf->leaf.grad && (is_summed || (*seen >= reducer->summing && !entry->waiting))) {
+        DT_TRY(round_and_wait(reducer, entry));
+        DT_TRY(commit(entry));
+    }
+    ++*seen;
+    return DT_OK;
 }
 
 int64_t dt_unsynced_count(void) {
@@ -323,7 +374,9 @@ dt_status dt_reducer_finish(dt_reducer *reducer, bool *done) {
         return DT_OK;
     }
     DT_TRY(dt_buckets_start_all(reducer));
-    DT_TRY(round_and_wait(reducer));
+    for (int64_t i = 0; i < reducer->pending.count; i++) {
+        DT_TRY(round_and_wait(reducer, &reducer->pending.items[i]));
+    }
     DT_TRY(DT_LIST_RESERVE(&unsynced, reducer->pending.count));
     dt_context.effects++;
     for (int64_t i = 0; i < reducer->pending.count; i++) {

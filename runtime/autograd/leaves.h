@@ -30,17 +30,18 @@ int32_t dt_latest_meshes(const dt_mesh *const **meshes);
 
 typedef struct dt_pending_grad {
     dt_node *leaf;
-    dt_tensor *grad;
+    dt_tensor *grad;       /* NULL once the leaf has it */
     const dt_spec *shards; /* what it is still to be reduce-scattered into, or NULL */
     dt_tensor *terms;      /* what it is being reduced from, where that is held here */
     unsigned waiting;      /* the axes on which it is to be all-reduced after that */
     bool replaces;         /* it includes the leaf's present gradient */
 } dt_pending_grad;
 
-/* The gradients of one backward. No leaf changes until all are ready, so a failure loses nothing.
- * A function that runs out of memory may be called again. */
+/* The gradients of one backward. If it is atomic, no leaf changes until all are ready, so a failure
+ * loses nothing. A function that runs out of memory may be called again. */
 typedef struct dt_reducer {
     bool sync;
+    bool atomic;
     bool plain_float16; /* the backward passes through such a tensor */
     bool distributed_float16;
     DT_LIST(dt_pending_grad) pending;
@@ -50,6 +51,10 @@ typedef struct dt_reducer {
     int64_t scattered;  /* finished it */
     int64_t summing;    /* started their all-reduce */
     int64_t summed;     /* are taken to have finished it, in a dry run */
+
+    /* How many dt_reducer_commit_ready has looked at, after `scattered` and after `summed`. */
+    int64_t seen_scattered;
+    int64_t seen_summed;
 
     double scatter_bytes; /* that wait for the next bucket of each kind */
     double sum_bytes;
@@ -75,6 +80,10 @@ static inline void dt_reducer_note(dt_reducer *reducer, const dt_node *node) {
 
 /* `grad` is the sum over all uses, in any layout and float dtype. */
 dt_status dt_reducer_add(dt_reducer *reducer, dt_node *leaf, dt_tensor *grad);
+
+/* Unless the reducer is atomic, adds a gradient that is ready to its leaf's, so that the two need
+ * not both be kept. Sets *busy if there was one to look at. */
+dt_status dt_reducer_commit_ready(dt_reducer *reducer, bool *busy);
 
 /* Does a part of what is left, until it sets *done. */
 dt_status dt_reducer_finish(dt_reducer *reducer, bool *done);

@@ -232,6 +232,44 @@ describe("data-parallel gradients", function()
     end)
   end
 
+  -- 16 weights of 4 KiB. Their gradients are far larger than the activations of one row.
+  for _, case in ipairs { { "float32", R }, { "bfloat16", R }, { "float32", S(0) } } do
+    local dtype, rows = case[1], case[2]
+    it(("are added to in little memory with atomic = false: %s, %s"):format(dtype, tostring(rows)), function()
+      local weights, input = {}, dt.ones({ size, 32 }, { dtype = dtype, placements = { rows } })
+      for i = 1, 16 do
+        weights[i] = dt.zeros({ 32, 32 }, { dtype = dtype, placements = { R }, requires_grad = true })
+      end
+      local function forward()
+        local loss = dt.linear(input, weights[1]):sum()
+        for i = 2, 16 do
+          loss = loss + dt.linear(input, weights[i]):sum()
+        end
+        return loss
+      end
+      local function growth(options)
+        local loss = dt.scope(forward)
+        local before = dt.memory_stats().peak
+        local ballast = dt.empty({ before - expect.live_bytes() }, { dtype = "uint8" }) -- now any more raises the peak
+        loss:backward(options)
+        ballast:free()
+        return dt.memory_stats().peak - before
+      end
+      forward():backward { sync = false }
+      local first = weights[1].grad
+      assert.is_true(growth { sync = false } >= 16 * 4096)
+      assert.is_true(growth { sync = false, atomic = false } <= 4 * 4096)
+      local most = (rows == R and 4 or 2 * 16 + 4) * 4096 -- a bucket holds its terms and their sums
+      assert.is_true(growth { atomic = false } <= most)
+      assert.is_true(growth { atomic = false } <= most)
+      assert.is_true(rawequal(first, weights[1].grad))
+      for _, weight in ipairs(weights) do
+        assert.same({ dtype, { R } }, { weight.grad.dtype, weight.grad.placements })
+        assert.is_true(weight.grad:eq(5 * size):all():item())
+      end
+    end)
+  end
+
   it("are reduced by the next ordinary backward, even if it does not reach them", function()
     local w, _, forward = model "float32"
     forward():sum():backward { sync = false }

@@ -124,14 +124,15 @@ local function drive(state)
   until state.need == C.DT_BACKWARD_DONE
 end
 
-local BACKWARD_OPTIONS = { "sync", "retain_graph" }
+local BACKWARD_OPTIONS = { "sync", "retain_graph", "atomic" }
 
 ---Adds the gradient of x to the `grad` of each leaf that it depends on. With `sync = false`, data-parallel
----gradients stay Partial until the next ordinary backward.
+---gradients stay Partial until the next ordinary backward. With `atomic = false`, each `grad` is added to as soon as
+---it can be, which saves memory, but a failure may leave some of them changed.
 ---@param x dt.Tensor
 ---@param grad? dt.Tensor needed unless x has one element
----@param options? {sync?: boolean, retain_graph?: boolean}
----@overload fun(x: dt.Tensor, options: {sync?: boolean, retain_graph?: boolean})
+---@param options? {sync?: boolean, retain_graph?: boolean, atomic?: boolean}
+---@overload fun(x: dt.Tensor, options: {sync?: boolean, retain_graph?: boolean, atomic?: boolean})
 function methods.backward(x, grad, options)
   local op = "backward"
   if options == nil and type(grad) == "table" and grad[1] == nil then
@@ -141,7 +142,8 @@ function methods.backward(x, grad, options)
   local state = ffi.new("dt_backward_state")
   handles.call(op, C.dt_backward_open, state, handles.of(op, x), grad and handles.of(op, grad) or 0,
     checks.typed(op, "sync", options.sync, "boolean", true),
-    checks.typed(op, "retain_graph", options.retain_graph, "boolean", false))
+    checks.typed(op, "retain_graph", options.retain_graph, "boolean", false),
+    checks.typed(op, "atomic", options.atomic, "boolean", true))
   local ok, problem = errors.attempt(drive, state)
   C.dt_backward_close(state)
   callbacks.drop_dead()

@@ -121,7 +121,7 @@ end
 ---@param sync boolean
 function StageActivations:backward(sync)
   if not self.root then return end
-  self.root:backward({sync = sync})
+  self.root:backward({sync = sync, atomic = false}) -- earlier micro-batches have changed the gradients anyway
   self.root:free()
   for _, item in ipairs(self.items) do
     if item.grad then item.grad:free() end

@@ -144,9 +144,8 @@ local function in_flight(layout, later_ranks)
   return math.min(layout.microbatches, ((chunks - 1) * layout.pp + 2 * later_ranks + 1) / chunks)
 end
 
--- A backward that adds to unreduced gradients keeps the old ones until it ends, when its own activations are gone.
 local function count_bytes(case, layout, profile, count, block, ends, later_ranks)
-  local survey, micros, chunks = case.survey, layout.microbatches, layout.stages / layout.pp
+  local survey, micros = case.survey, layout.microbatches
   local whole, stored = total(count, block, ends, "whole"), total(count, block, ends, "stored")
   local bytes = stored * (survey.element_bytes + survey.trained_share * profile.state_bytes)
   if layout.sharded then
@@ -160,8 +159,7 @@ local function count_bytes(case, layout, profile, count, block, ends, later_rank
     return bytes + math.max(kept + working, stored * survey.trained_share * element_bytes)
   end
   local gradients = whole * survey.trained_share * SUM_BYTES
-  local doubled = (micros > 2 or layout.pp > 1 or not layout.sharded) and (gradients - kept) / chunks or 0
-  return bytes + gradients + in_flight(layout, later_ranks) * kept + math.max(working, doubled)
+  return bytes + gradients + in_flight(layout, later_ranks) * kept + working
 end
 
 ---@param case dtlua.search.Case
