@@ -79,6 +79,20 @@ function errors.locate(text)
   return place and place .. ": " .. text or text
 end
 
+---Throws a text as it is, for code that does not know which call of the user's it serves.
+---@param format string
+---@param ... any
+function errors.fail(format, ...)
+  error(format:format(...), 0)
+end
+
+---Throws "script.lua:14: text".
+---@param format string
+---@param ... any
+function errors.fail_at_line(format, ...)
+  error(errors.locate(format:format(...)), 0)
+end
+
 ---Throws "script.lua:14: op: text".
 ---@param op string
 ---@param format string

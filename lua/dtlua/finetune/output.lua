@@ -3,6 +3,7 @@
 -- One rank works with the folder, and tells the others.
 
 local dt = require "dtlua"
+local errors = require "dtlua.base.errors"
 local files = require "dtlua.models.files"
 local first_rank = require "dtlua.models.first_rank"
 local json = require "dtlua.models.json"
@@ -23,9 +24,7 @@ local ADVICE = "give another --output"
 local Output = {}
 Output.__index = Output
 
-local function fail(format, ...)
-  error(format:format(...), 0)
-end
+local fail = errors.fail
 
 local function refuse_strangers(folder)
   if files.exists(folder .. RECORD) or not files.exists(folder) then return end

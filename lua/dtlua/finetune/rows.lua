@@ -2,6 +2,7 @@
 
 local chat = require "dtlua.models.chat"
 local checks = require "dtlua.base.checks"
+local errors = require "dtlua.base.errors"
 local rex = require "rex_pcre2"
 local unordered = require "dtlua.base.unordered"
 
@@ -15,9 +16,7 @@ local TEXT_BLOCK = 65536 -- about how many bytes of a long text are tokenized at
 local WORD_END = rex.new [=[[[:alnum:]\x80-\xff](?= \S)|(?:[\xe4-\xe9].|\xe3[\x81-\x83]).(?=。)]=]
 local ROLES = { system = true, user = true, assistant = true }
 
-local function fail(format, ...)
-  error(format:format(...), 0)
-end
+local fail = errors.fail
 
 ---@class dt.RowEncoder
 ---@field skipped_bytes integer

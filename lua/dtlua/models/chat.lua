@@ -30,9 +30,7 @@ local TOOL_FIELDS = { "tool_calls", "function_call", "tools" }
 
 ---@alias dt.ChatFormat fun(out: dt.ChatWriter, messages: dt.Message[], options: table)
 
-local function fail(format, ...)
-  error(format:format(...), 0)
-end
+local fail = errors.fail
 
 local function has_entries(value)
   return value and (type(value) ~= "table" or next(value) ~= nil)

@@ -14,9 +14,7 @@ local NAME_IN_DIRENT = 19
 
 local files = {null = json.null, removed = json.removed, update_json = json.update}
 
-local function fail(format, ...)
-  error(errors.locate(format:format(...)), 0)
-end
+local fail = errors.fail_at_line
 
 local function last_error()
   return ffi.string(sys.strerror(ffi.errno()))

@@ -27,9 +27,7 @@ local SMALL_FILES = {"config.json", "generation_config.json", unpack(tokenizer_f
 local Source = {}
 Source.__index = Source
 
-local function fail(format, ...)
-  error(errors.locate(format:format(...)), 0)
-end
+local fail = errors.fail_at_line
 
 local warned = {}
 

@@ -84,9 +84,7 @@ local SIMPLE = {
   node_bandwidth = 50e9, node_latency = 10e-6, network_bandwidth = 50e9, network_latency = 10e-6, interference = 0,
 }
 
-local function fail(format, ...)
-  error(format:format(...), 0)
-end
+local fail = errors.fail
 
 ---Checks the fields of a cluster's file. With `like`, those that it leaves out are a built-in cluster's.
 ---@param given table<string, any>

@@ -20,9 +20,7 @@ local WAY_OUT = ("set chat_template, or --chat-template of a command, to a Lua f
 local Format = {}
 Format.__index = Format
 
-local function fail(format, ...)
-  error(format:format(...), 0)
-end
+local fail = errors.fail
 
 ---@param tokenizer table
 ---@param messages dt.Message[] each with a string for its content

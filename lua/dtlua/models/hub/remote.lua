@@ -33,9 +33,7 @@ local BROKEN = set_of {16, CUT_SHORT, 35, 52, 55, 56, 92}
 local Remote = {}
 Remote.__index = Remote
 
-local function fail(format, ...)
-  error(format:format(...), 0)
-end
+local fail = errors.fail
 
 ---Makes any text one part of a URL's path, or of a file's name.
 ---@param text string

@@ -1,14 +1,13 @@
 -- What a search may not choose: what the user has pinned, and what the model does not allow.
 
 local AXES = require("dtlua.models.layout").AXES
+local errors = require "dtlua.base.errors"
 local space = require "dtlua.plan.search.space"
 local trials = require "dtlua.plan.search.trials"
 
 local limits = {}
 
-local function fail(format, ...)
-  error(format:format(...), 0)
-end
+local fail = errors.fail
 
 ---Reads the options that pin a part of the layout.
 ---@param settings table<string, string> by flag
