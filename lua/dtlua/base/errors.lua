@@ -39,20 +39,26 @@ function errors.running_lines()
   return places, library_places
 end
 
----The user's innermost running line, as "file:line".
----@return string?
-function errors.user_line()
+---@return string? line the user's innermost running one, as "file:line"
+---@return integer? level of its frame, as the caller counts
+local function find_user_frame()
   for level = 2, MAX_DEPTH do
     local frame = debug.getinfo(level, "Sl")
     if not frame then
       break
     elseif has_line(frame) and not is_library(frame) then
-      return frame.short_src .. ":" .. frame.currentline
+      return frame.short_src .. ":" .. frame.currentline, level - 1
     end
   end
 end
 
-local places_by_stack = {} ---@type table<string, {level: integer, line: string?}>
+---The user's innermost running line, as "file:line".
+---@return string?
+function errors.user_line()
+  return (find_user_frame())
+end
+
+local places_by_stack = {} ---@type table<string, {line: string?, level: integer?}>
 
 ---The same, and the name by which that line called the library. A dry run asks at every op, so this remembers stacks.
 ---@return string?
@@ -60,15 +66,12 @@ local places_by_stack = {} ---@type table<string, {level: integer, line: string?
 function errors.user_call()
   local stack = require("jit.profile").dumpstack("pl;", MAX_DEPTH) --[[@as string]]
   local place = places_by_stack[stack]
-  for level = 2, place and 0 or MAX_DEPTH do
-    local frame = debug.getinfo(level, "Sl")
-    if not frame or has_line(frame) and not is_library(frame) then
-      place = {level = level, line = frame and frame.short_src .. ":" .. frame.currentline}
-      places_by_stack[stack] = place
-      break
-    end
+  if not place then
+    place = {}
+    place.line, place.level = find_user_frame()
+    places_by_stack[stack] = place
   end
-  if place and place.line then return place.line, debug.getinfo(place.level - 1, "n").name end
+  if place.line then return place.line, debug.getinfo(place.level - 1, "n").name end
 end
 
 ---Starts a text with that line.
