@@ -5,16 +5,16 @@
 local clusters = require "dtlua.plan.clusters"
 local dt = require "dtlua"
 local files = require "dtlua.models.files"
+local is_special_file = require "dtlua.base.is_special_file"
 local json = require "dtlua.models.json"
 local measure = require "dtlua.plan.measure"
-local posix = require "dtlua.repl.posix"
 local system = require "dtlua.cli.system"
 local unordered = require "dtlua.base.unordered"
 
 local name, seconds = ...
 local path = system.resolve(name) or name -- so that a link stays one
 
-if dt.rank() == 0 and posix.is_special_file(path) then
+if dt.rank() == 0 and is_special_file(path) then
   error(("cannot write %s: it is not a regular file"):format(name), 0)
 elseif dt.rank() == 0 and not files.is_folder(path:match "^.*/" or ".") then
   error(("cannot write %s: its folder does not exist"):format(name), 0)

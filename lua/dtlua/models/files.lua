@@ -2,8 +2,8 @@
 
 local ffi = require "ffi"
 local errors = require "dtlua.base.errors"
+local is_special_file = require "dtlua.base.is_special_file"
 local json = require "dtlua.models.json"
-local posix = require "dtlua.repl.posix"
 local sys = require "dtlua.base.sys"
 
 local O_RDONLY, O_WRONLY, O_CREAT, O_TRUNC, O_CLOEXEC = 0, 1, 0x40, 0x200, 0x80000
@@ -87,7 +87,7 @@ end
 ---@param path string
 ---@param text string
 function files.write(path, text)
-  if posix.is_special_file(path) and not files.is_folder(path) then
+  if is_special_file(path) and not files.is_folder(path) then
     fail("cannot write %s: it is not a regular file", path)
   end
   local partial = ("%s.%d.partial"):format(path, sys.getpid())

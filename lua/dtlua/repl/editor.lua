@@ -1,6 +1,7 @@
 -- Reading lines from the terminal with libedit: editing, history, completion and pasted text.
 
 local ffi = require "ffi"
+local is_special_file = require "dtlua.base.is_special_file"
 local posix = require "dtlua.repl.posix"
 local sys = require "dtlua.base.sys"
 local system = require "dtlua.cli.system"
@@ -216,7 +217,7 @@ local function open(job, choices_for)
     job = job, library = library, typed = "", pasted = 0, past = library.history_init(),
     state = library.el_init("dtlua", sys.stdin, sys.stdout, sys.stderr),
     -- libedit sets the mode of what it saves to, and as root would so take /dev/null from all other users.
-    history_file = file and not posix.is_special_file(file) and file or nil,
+    history_file = file and not is_special_file(file) and file or nil,
   }, Editor)
   editor:configure(choices_for)
   job.before_exit = function() editor:take_terminal(false) end

@@ -168,13 +168,4 @@ function posix.reap(child)
   return signal == 0 and math.floor(status[0] / 256) or 1, signal ~= 0 and signal or nil
 end
 
----Whether a path exists and is no regular file, as a device or a pipe is.
----@param path string
----@return boolean
-function posix.is_special_file(path)
-  local AT_FDCWD, STATX_TYPE, MODE, REGULAR = -100, 1, 14, 8
-  local status = ffi.new("uint16_t[128]") -- a struct statx, which is the same on all processors
-  return sys.statx(AT_FDCWD, path, 0, STATX_TYPE, status) == 0 and math.floor(status[MODE] / 4096) ~= REGULAR
-end
-
 return posix
