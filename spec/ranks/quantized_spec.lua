@@ -127,6 +127,16 @@ for _, format in ipairs(FORMATS) do
       assert.same({0, 96}, dt.quantized_linear(x:slice(0, 0, 0), codes, scales).shape)
     end)
 
+    it("gives the same bits when few rows read a tall matrix in several streams", function()
+      local tall_codes, tall_scales = dt.quantize(dt.randn {32 * 107, COLUMNS}, format)
+      local x, tall_bias = inputs(4):to("bfloat16"), dt.randn {32 * 107}:to("bfloat16")
+      local all = dt.quantized_linear(x, tall_codes, tall_scales, tall_bias)
+      for rows = 1, 3 do
+        assert_close(all:slice(0, 0, rows), dt.quantized_linear(x:slice(0, 0, rows), tall_codes, tall_scales,
+          tall_bias), 0)
+      end
+    end)
+
     it("multiplies in any layout and float dtype", function()
       local x = inputs(5)
       local expected = multiply(x, weights, bias)

@@ -335,7 +335,7 @@ static dt_status attention_forward(dt_launch *launch) {
         job_of(given, &launch->results[0], &launch->results[1], DT_TALLEST_BAND, TILE_SCORES);
     int64_t items = given.q->shape[0] * given.q->shape[1] * job.bands;
     int64_t cost = cost_of(&job, job.height, dt_min(given.k->shape[2], given.sight.length));
-    cost *= job.height <= FEW_ROWS ? 4 : 1; /* a KV cache comes from main memory, in short runs */
+    cost *= job.height <= FEW_ROWS ? DT_COLD_BYTE : 1; /* of a KV cache */
     size_t bytes;
     DT_TRY(take_scratch(&job, dt_cpu_threads_for(items, cost), 0, &bytes));
     dt_cpu_parallel(attend_bands, &job, items, cost);

@@ -9,7 +9,6 @@
 _Static_assert(3 * DT_PANEL_BYTES <= DT_WORKSPACE_BYTES, "a panel each for a, b and out");
 
 enum {
-    LONGEST_STREAM = 8 * DT_PARALLEL_WORK,
     NARROWEST_TILE = 64 /* for many rows, since each tile reads all of them */
 };
 
@@ -93,21 +92,18 @@ static void turn_column_into_row(matmul_job *job) {
     job->bias = dt_matrix_transposed(job->bias);
 }
 
-/* Reading a column of b, and then about four multiplications in the time that a byte takes. With
- * few rows b is a weight that comes from main memory, where a byte takes three times as long. */
+/* Reading a column of b, and then about four multiplications in the time that a byte takes. */
 static int64_t column_cost(const matmul_job *job, int64_t rows) {
-    int64_t reading = dt_dtype_size(job->b.dtype) * (dt_has_few_rows(job->b, rows, job->k) ? 3 : 1);
-    return (job->k + 1) * (reading + rows / 4);
+    int64_t byte = dt_has_few_rows(job->b, rows, job->k) ? DT_COLD_BYTE : 1;
+    return (job->k + 1) * (byte * dt_dtype_size(job->b.dtype) + rows / 4);
 }
 
-/* Few rows stream best in tiles as wide as the threads allow. Many megabytes of dense columns lose
- * little by being cut finer, which evens out the threads' speeds. */
+/* Few rows stream best in tiles as wide as the threads allow. Only dense columns may be cut finer.
+ */
 static int64_t few_rows_width(const matmul_job *job) {
     int64_t cost = column_cost(job, job->m);
-    int64_t parts = dt_cpu_threads_for(job->n, cost);
-    if (parts > 1 && job->b.row_stride == 1) {
-        parts *= dt_ceil_div(job->n * cost, parts * LONGEST_STREAM);
-    }
+    int64_t parts = job->b.row_stride == 1 ? dt_cpu_count_streams(job->n, cost)
+                                           : dt_cpu_threads_for(job->n, cost);
     return dt_min(dt_ceil_div(job->n, 16 * parts) * 16, DT_PANEL * DT_PANEL / job->m / 16 * 16);
 }
 

@@ -7,7 +7,8 @@
 #include "device/cpu/walk.h"
 
 enum {
-    BAND = 64, /* rows of the input that pass over a tile while it is in the cache */
+    BAND = 64,          /* rows of the input that pass over a tile while it is in the cache */
+    STREAMING_ROWS = 3, /* with so few, reading the weights takes most of the time */
     BLOCK_WEIGHTS = DT_TILE_ROWS * DT_BLOCK_COLUMNS
 };
 
@@ -42,6 +43,7 @@ typedef struct product_job {
     dt_matrix out;
     dt_input_block *inputs;
     int64_t rows, tiles, blocks;
+    int64_t run; /* the tiles in an item of work */
     int bits;
 } product_job;
 
@@ -58,33 +60,33 @@ static void round_inputs(const void *context, int thread, int64_t begin, int64_t
     }
 }
 
-static void multiply_tile(const product_job *job, int64_t row, int64_t tile) {
-    static const float no_bias[DT_TILE_ROWS];
-    _Alignas(64) float sums[BAND * DT_TILE_ROWS];
+static void multiply_run(const product_job *job, int64_t row, int64_t tile, char *workspace) {
+    int64_t tiles = dt_min(job->run, job->tiles - tile);
     dt_matrix out = dt_matrix_from(job->out, row, tile * DT_TILE_ROWS);
-    bool in_place = out.dtype == DT_FLOAT32;
+    dt_matrix sums =
+        out.dtype == DT_FLOAT32 ? out : (dt_matrix){workspace, DT_FLOAT32, tiles * DT_TILE_ROWS, 1};
     dt_tile_product product = {
-        .out = in_place ? (float *)out.data : sums,
-        .out_step = in_place ? out.row_stride : DT_TILE_ROWS,
-        .bias = job->bias ? (const float *)job->bias->data + tile * DT_TILE_ROWS : no_bias,
+        .out = (float *)sums.data,
+        .out_step = sums.row_stride,
+        .bias = job->bias ? (const float *)job->bias->data + tile * DT_TILE_ROWS : NULL,
         .inputs = job->inputs + row * job->blocks,
         .codes = (const uint8_t *)job->codes->data + tile * job->codes->stride[0],
         .scales = (const uint16_t *)job->scales->data + tile * job->scales->stride[0],
         .rows = dt_min(BAND, job->rows - row),
+        .tiles = tiles,
         .blocks = job->blocks,
         .bits = job->bits};
     dt_cpu_kernels.quantized->multiply(&product);
-    if (!in_place) {
-        dt_matrix_copy(out, (dt_matrix){(char *)sums, DT_FLOAT32, DT_TILE_ROWS, 1}, product.rows,
-                       DT_TILE_ROWS);
+    if (sums.data != out.data) {
+        dt_matrix_copy(out, sums, product.rows, tiles * DT_TILE_ROWS);
     }
 }
 
-static void multiply_tiles(const void *context, int thread, int64_t begin, int64_t end) {
+static void multiply_runs(const void *context, int thread, int64_t begin, int64_t end) {
     const product_job *job = context;
-    (void)thread;
+    int64_t across = dt_ceil_div(job->tiles, job->run);
     for (int64_t item = begin; item < end; item++) {
-        multiply_tile(job, item / job->tiles * BAND, item % job->tiles);
+        multiply_run(job, item / across * BAND, item % across * job->run, dt_cpu_workspace(thread));
     }
 }
 
@@ -107,7 +109,13 @@ static dt_status multiply(const dt_launch *launch) {
     dt_cpu_parallel(round_inputs, &job, job.rows * job.blocks, 8 * (int64_t)DT_BLOCK_COLUMNS);
     /* Reading a weight, and then about eight multiplications in the time that a byte takes. */
     int64_t cost = (job.blocks + 1) * BLOCK_WEIGHTS * (job.bits + dt_min(job.rows, BAND)) / 8;
-    dt_cpu_parallel(multiply_tiles, &job, dt_ceil_div(job.rows, BAND) * job.tiles, cost);
+    job.run = 1;
+    if (job.rows <= STREAMING_ROWS) {
+        cost *= DT_COLD_BYTE;
+        job.run = dt_ceil_div(job.tiles, dt_cpu_count_streams(job.tiles, cost));
+    }
+    dt_cpu_parallel(multiply_runs, &job,
+                    dt_ceil_div(job.rows, BAND) * dt_ceil_div(job.tiles, job.run), job.run * cost);
     dt_cpu_release(inputs, bytes);
     return DT_OK;
 }

@@ -4,15 +4,15 @@
 
 #include "device/quantized.h"
 
-/* out [rows, 32] = bias + inputs [rows, blocks] times one tile's weights. */
+/* out [rows, tiles * 32] = bias + inputs [rows, blocks] times the weights of consecutive tiles. */
 typedef struct dt_tile_product {
     float *out;
-    int64_t out_step; /* from row to row */
-    const float *bias;
+    int64_t out_step;  /* from row to row */
+    const float *bias; /* or NULL */
     const dt_input_block *inputs;
     const uint8_t *codes;
     const uint16_t *scales;
-    int64_t rows, blocks;
+    int64_t rows, tiles, blocks;
     int bits;
 } dt_tile_product;
 

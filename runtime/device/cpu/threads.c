@@ -21,6 +21,7 @@ enum {
     MOST_THREADS = 64,   /* OpenBLAS is commonly built with buffers for this many callers */
     POLL_WORK = 2 << 20, /* between two polls: a few tenths of a millisecond */
     MOST_POLLS = 64,     /* after one long item */
+    LONGEST_STREAM = 8 << 20,
     YIELD_AFTER = 20000, /* nanoseconds of waiting; sooner, a yield would delay the next job */
     SLEEP_AFTER = 200000 /* bridges the gaps between a model's kernels */
 };
@@ -194,6 +195,11 @@ int dt_cpu_threads_for(int64_t count, int64_t cost) {
     double worthwhile = (double)count * (double)cost * (2.0 / DT_PARALLEL_WORK);
     int threads = worthwhile < thread_count ? (int)worthwhile : thread_count;
     return (int)dt_max(dt_min(threads, count), 1);
+}
+
+int64_t dt_cpu_count_streams(int64_t count, int64_t cost) {
+    int64_t threads = dt_cpu_threads_for(count, cost);
+    return threads * dt_max(dt_ceil_div(count * cost, threads * LONGEST_STREAM), 1);
 }
 
 /* Gives the size of the first share, which the caller has then claimed. */

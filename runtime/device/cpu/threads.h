@@ -8,6 +8,7 @@ enum {
     /* Work is counted in bytes of memory traffic, or whatever takes as long. Less than this is
      * not worth waking a thread for. */
     DT_PARALLEL_WORK = 512 * 1024,
+    DT_COLD_BYTE = 3, /* the work in a byte that no cache holds, as of a weight in decoding */
     DT_WORKSPACE_BYTES = 8 << 20
 };
 
@@ -32,6 +33,10 @@ void dt_cpu_report_work(int thread, int64_t work);
 
 /* How many threads dt_cpu_parallel would use; a task's `thread` is below that. */
 int dt_cpu_threads_for(int64_t count, int64_t cost);
+
+/* Into how many equal parts to cut work that reads long streams: one for each thread, unless it has
+ * megabytes. Finer parts then cost nothing, and even out the threads' speeds. */
+int64_t dt_cpu_count_streams(int64_t count, int64_t cost);
 
 /* DT_WORKSPACE_BYTES that belong to a thread, and cost nothing until they are touched.
  * What a task leaves there does not last until its next range. */

@@ -15,7 +15,7 @@ enum {
     TILE_VECTORS = DT_TILE_ROWS / LANES,
     BLOCK_VECTORS = DT_BLOCK_COLUMNS / LANES,
     MOST_ROWS = 4, /* of the input, at a time */
-    PREFETCH_BYTES = 2048
+    STREAMS = 4
 };
 
 /* ---- What differs between instruction sets ----
@@ -126,41 +126,52 @@ INLINE void add_block(floats totals[][TILE_VECTORS], const dt_input_block *input
     }
 }
 
-INLINE void multiply_rows(const dt_tile_product *p, int64_t row, int height, int width, int bits) {
+/* Takes every `apart`th tile from the first on, which are at most STREAMS, a block of each in turn.
+ * As in few_rows.c, several streams are read much faster than one. */
+INLINE void multiply_rows(const dt_tile_product *p, int64_t row, int64_t first, int64_t apart,
+                          int height, int width, int bits) {
     const int64_t block_bytes = (int64_t)bits * DT_GROUP_BYTES;
+    const int64_t streams = height == 1 ? dt_ceil_div(p->tiles - first, apart) : 1;
     const dt_input_block *inputs = p->inputs + row * p->blocks;
     for (int64_t lane = 0; lane < DT_TILE_ROWS; lane += (int64_t)width * LANES) {
-        floats totals[MOST_ROWS][TILE_VECTORS];
-        UNROLL for (int i = 0; i < height * width; i++) {
-            totals[i / width][i % width] =
-                load_floats(p->bias + lane + (int64_t)(i % width) * LANES);
+        floats totals[STREAMS][MOST_ROWS][TILE_VECTORS];
+        for (int64_t s = 0; s < streams; s++) {
+            UNROLL for (int i = 0; i < height * width; i++) {
+                int64_t column = (first + s * apart) * DT_TILE_ROWS + lane + i % width * LANES;
+                totals[s][i / width][i % width] =
+                    p->bias ? load_floats(p->bias + column) : (floats){0};
+            }
         }
         for (int64_t b = 0; b < p->blocks; b++) {
-            const uint8_t *codes = p->codes + b * block_bytes;
-            const uint16_t *scales = p->scales + b * DT_TILE_ROWS;
-            if (height == 1) {
-                UNROLL for (int line = 0; line < block_bytes; line += 64) {
-                    __builtin_prefetch(codes + PREFETCH_BYTES + line);
-                }
-                __builtin_prefetch(scales + PREFETCH_BYTES / 8);
+            for (int64_t s = 0; s < streams; s++) {
+                int64_t block = (first + s * apart) * p->blocks + b;
+                add_block(totals[s], inputs + b, p->blocks,
+                          p->codes + block * block_bytes + lane * DT_GROUP_COLUMNS,
+                          p->scales + block * DT_TILE_ROWS + lane, height, width, bits);
             }
-            add_block(totals, inputs + b, p->blocks, codes + lane * DT_GROUP_COLUMNS, scales + lane,
-                      height, width, bits);
         }
-        UNROLL for (int i = 0; i < height * width; i++) {
-            float *out = p->out + (row + i / width) * p->out_step + lane;
-            store_floats(out + (ptrdiff_t)(i % width) * LANES, totals[i / width][i % width]);
+        for (int64_t s = 0; s < streams; s++) {
+            UNROLL for (int i = 0; i < height * width; i++) {
+                int64_t column = (first + s * apart) * DT_TILE_ROWS + lane + i % width * LANES;
+                store_floats(p->out + (row + i / width) * p->out_step + column,
+                             totals[s][i / width][i % width]);
+            }
         }
     }
 }
 
 INLINE void multiply_all(const dt_tile_product *p, int bits) {
-    int64_t row = 0;
-    for (; row + MOST_ROWS <= p->rows; row += MOST_ROWS) {
-        multiply_rows(p, row, MOST_ROWS, 2, bits);
+    int64_t together = p->rows - p->rows % MOST_ROWS;
+    for (int64_t tile = 0; tile < p->tiles; tile++) {
+        for (int64_t row = 0; row < together; row += MOST_ROWS) {
+            multiply_rows(p, row, tile, 0, MOST_ROWS, 2, bits);
+        }
     }
-    for (; row < p->rows; row++) {
-        multiply_rows(p, row, 1, TILE_VECTORS, bits);
+    int64_t apart = dt_ceil_div(p->tiles, STREAMS);
+    for (int64_t first = 0; first < apart; first++) {
+        for (int64_t row = together; row < p->rows; row++) {
+            multiply_rows(p, row, first, apart, 1, TILE_VECTORS, bits);
+        }
     }
 }
 
