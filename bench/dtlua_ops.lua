@@ -13,10 +13,21 @@ local function last(x)
   return x:flatten()[-1]:item()
 end
 
+local function chain(x, y)
+  return ((((x + y) * 0.5 - 1):abs() * x + y):relu() * 2 + x) * y
+end
+
 -- `run` is the op. `last` works out the last element of its result another way, from the operands.
 local OPS = {
   copy = {run = function(x) return x:clone() end, last = last},
   add = {run = function(x, y) return x + y end, last = function(x, y) return last(x) + last(y) end},
+  chain = {
+    run = dt.capture(chain),
+    last = function(x, y)
+      local a, b = last(x), last(y)
+      return (math.max(math.abs((a + b) / 2 - 1) * a + b, 0) * 2 + a) * b
+    end,
+  },
   gelu = {
     run = function(x) return x:gelu() end,
     last = function(x) return last(x) * (1 + dt.tensor(last(x) / math.sqrt(2)):erf():item()) / 2 end,
@@ -57,6 +68,7 @@ local function prepare_op(name, side)
   local op = OPS[name]
   local x, y, weight, bias = dt.randn({side, side}), dt.randn({side, side}), dt.randn({side}), dt.randn({side})
   local right = dt.scope(function()
+    op.run(x, y, weight, bias) -- a captured op is checked when it is replayed
     local result = op.run(x, y, weight, bias)
     return is_close(last(result), op.last(x, y, weight, bias)) and (not op.also or op.also(result, x))
   end)

@@ -23,7 +23,7 @@ local function works_for(system, rows)
     if not seen[work] then seen[work], works[#works + 1] = true, work end
   end
   for _, row in ipairs(rows) do
-    if system.name == "dtlua" then add(row.work) end
+    if system.name == (row.system or "dtlua") then add(row.work) end
     if system.name == row.peer then add(row.peer_work or row.work) end
   end
   return works
@@ -76,7 +76,7 @@ end
 ---If the section keeps them `apart`, each work has a job of its own, which also reports any WORK:memory.
 function Jobs:run(system, section, round)
   local works = works_for(system, section.rows)
-  if #works == 0 then return end
+  if #works == 0 or section.once and round > 1 then return end
   io.stderr:write(("round %d, %s: %s\n"):format(round, section.name, system.name))
   if section.from_outside then return self:keep(system, works, time_starts(system, self.seconds, round > 1)) end
   if not section.apart then return self:run_job(system, section, works) end

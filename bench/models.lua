@@ -12,21 +12,12 @@ local GPT2 = {
   },
 }
 
--- Half of a Fibonacci function. At each step the best logit leads by about 1 or more, which bfloat16 cannot round away.
-local SMOLLM2 = {
-  name = "HuggingFaceTB/SmolLM2-135M-Instruct",
-  prompt = {
-    1604, 3987, 46477, 24, 94, 727, 472, 1620, 14362, 260, 216, 33, 32, 373, 24681, 46477, 1230, 7996, 472, 585,
-    304, 10204, 216, 32, 42, 448, 1003, 216, 32, 472, 4698, 304, 1758, 216, 33, 42, 448, 1003, 216, 33, 472, 1745,
-    42, 448, 253,
-  },
-  expected = {
-    28, 278, 446, 216, 32, 28, 216, 33, 448, 327, 2483, 281, 1845, 24, 34, 28, 304, 1232, 216, 33, 727, 629, 253,
-    28, 278, 446, 278, 28, 253, 1232, 278, 448, 1003,
-  },
-}
+local SMOLLM2 = {name = "HuggingFaceTB/SmolLM2-135M-Instruct", prompt_tokens = 32, new_tokens = 128}
 
 local PREFILL_TOKENS = 512
+
+-- The Free Software Foundation's GPL, version 3, is English prose that every Debian or Ubuntu system has.
+local TEXT, TEXT_TOKENS = "/usr/share/common-licenses/GPL-3", 4096
 
 local models = {MOST_TOKENS = #GPT2.expected - 1}
 
@@ -38,10 +29,6 @@ end
 
 local function download(model)
   return require("dtlua.models.hub").open(model.name):weights()
-end
-
-local function published(model, folder, tokens)
-  return folder or download(model), table.concat(model.prompt, ","), table.concat(model.expected, ",", 1, tokens + 1)
 end
 
 -- The weights' values do not change the time.
@@ -58,20 +45,39 @@ local TASKS = {}
 
 function TASKS.gpt2(given)
   if not given.model and (given.quick or given.device == "cuda") then return random_gpt2(given) end
-  return published(GPT2, given.model, given.tokens)
+  return given.model or download(GPT2), table.concat(GPT2.prompt, ","),
+    table.concat(GPT2.expected, ",", 1, given.tokens + 1)
 end
 
-function TASKS.smollm2(given)
-  return published(SMOLLM2, nil, given.tokens)
-end
-
-TASKS.finetune = TASKS.smollm2
-
--- A cycle of unrelated ids, which the model can only continue by attending to its earlier turns.
-function TASKS.prefill(given)
+-- A cycle of unrelated ids, which a model can only continue by attending to its earlier turns. The right id leads by so
+-- much that quantized weights find it too.
+local function cycle(period, prompt_tokens, new_tokens)
   local ids = {}
-  for i = 1, PREFILL_TOKENS + 1 do ids[i] = 1000 + i % 50 * 97 end
-  return given.model or download(GPT2), table.concat(ids, ",", 1, PREFILL_TOKENS), ids[#ids]
+  for i = 1, prompt_tokens + new_tokens do ids[i] = 1000 + i % period * 97 end
+  return table.concat(ids, ",", 1, prompt_tokens), table.concat(ids, ",", prompt_tokens + 1)
+end
+
+local function text_ids(model)
+  local text = require("dtlua.models.files").read(TEXT) or error("perplexity needs the text " .. TEXT, 0)
+  local path = require("dtlua.models.hub").open(model.name):file "tokenizer.json"
+  return table.concat(require("dtlua.models.tokenizer").from_file(path):encode(text), ",", 1, TEXT_TOKENS)
+end
+
+function TASKS.smollm2(_, work)
+  local folder, source = download(SMOLLM2), require("dtlua.models.hub").open(SMOLLM2.name)
+  source:file "tokenizer.json" -- llama.cpp's converter needs both
+  source:file "tokenizer_config.json"
+  if work:find ":token:" then return folder, cycle(8, SMOLLM2.prompt_tokens, 1 + SMOLLM2.new_tokens) end
+  if work:find ":prefill:" then return folder, cycle(8, PREFILL_TOKENS, 1) end
+  return folder, text_ids(SMOLLM2), "0"
+end
+
+function TASKS.finetune()
+  return download(SMOLLM2), "0", "0"
+end
+
+function TASKS.prefill(given)
+  return given.model or download(GPT2), cycle(50, PREFILL_TOKENS, 1)
 end
 
 -- Its works name the number of images too.

@@ -25,19 +25,20 @@ local function make_parser()
   parser:flag("--small", "with cuda, tiny sizes, which only show that the benchmark runs")
   parser:option("--rows", "only the rows whose names contain one of these, such as 8x8, 4KiB, GPT-2 or Kernel")
     :argname("A,B")
-  parser:option("--peers", "only the peers whose names contain one of these, such as DTensor, JAX, MPI or Floor")
+  parser:option("--peers", "only the peers whose names contain one of these, such as DTensor, llama, MPI or Floor")
     :argname("A,B")
   parser:option("--targets", "with cuda, only the rows of the four main targets, or only the others")
     :choices {"only", "none"}
   parser:flag("--warm-up", "run only the peers, and report nothing, to fill the cache of torch.compile")
   parser:flag("--alone", "time only dtlua; needs no Python")
   parser:flag("--quick", "on the cpu, only what needs no Python and no download, with shorter samples")
+  parser:flag("--no-avx512", "keep dtlua, every peer and the floors from AVX-512")
   add_number(parser, "--rounds", 1000, true, "how many times each system is started (default 3; with --quick 2)")
   add_number(parser, "--seconds", 3600, false,
     "the least time spent sampling a row in a round (default 0.5; with cpu 0.25; with --quick 0.05)")
   add_number(parser, "--timeout", 86400, false, "the most time that a job may take (default: no limit)")
   add_number(parser, "--tokens", models.MOST_TOKENS, true,
-    "how many tokens a model decodes after the first, at most 32 (default 32)")
+    "how many tokens GPT-2 decodes after the first, at most 32 (default 32)")
   parser:option("--model", "a folder with the published GPT-2 124M (default: download it to dtlua's cache;\n"
     .. "with cuda or --quick, use random weights)"):argname("DIR")
   parser:option("--json", "also write the figures to this file, after each job"):argname("FILE")

@@ -1,4 +1,4 @@
-"""The small GPT of examples/lib/gpt.lua in PyTorch, without dropout, and its step: under DTensor, DDP, FSDP2 or none.
+"""The small GPT of examples/lib/gpt.lua in PyTorch, without dropout, and its step: in each kind of parallelism or none.
 
 It is written to be fast: query, key and value are one product, attention and AdamW are the fused ones, and under
 tensor parallelism only the projections see DTensors. Run as a script, it records the losses in small_gpt.json.
@@ -11,6 +11,7 @@ import torch
 import torch.distributed as dist
 import torch.nn.functional as F
 from pytorch_noise import noise
+from pytorch_plain import all_reducer
 from pytorch_timing import measure_call
 from torch import nn
 from torch.distributed.fsdp import fully_shard
@@ -81,10 +82,15 @@ def stepper(model, ids, targets):
     return step
 
 
-def tensor_parallel(mesh, model, ids, targets):
-    for block in model.blocks:  # so that a shard of the rows holds its heads' queries, keys and values
+def order_by_rank(model, ranks):
+    """Makes a shard of the rows of qkv hold its heads' queries, keys and values."""
+    for block in model.blocks:
         for parameter in block.qkv.parameters():
-            parameter.data = parameter.data.unflatten(0, (3, mesh.size(), -1)).transpose(0, 1).flatten(0, 2)
+            parameter.data = parameter.data.unflatten(0, (3, ranks, -1)).transpose(0, 1).flatten(0, 2)
+
+
+def tensor_parallel(mesh, model, ids, targets):
+    order_by_rank(model, mesh.size())
     plan = {
         "blocks.*.qkv": ColwiseParallel(),
         "blocks.*.out": RowwiseParallel(),
@@ -93,6 +99,53 @@ def tensor_parallel(mesh, model, ids, targets):
         "head": ColwiseParallel(output_layouts=Replicate()),
     }
     return parallelize_module(model, mesh, plan, src_data_rank=None), ids, targets
+
+
+class SumInForward(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x, all_reduce):
+        ctx.mark_dirty(x)
+        return all_reduce(x)
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return gradient, None
+
+
+class SumInBackward(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x, all_reduce):
+        ctx.all_reduce = all_reduce
+        return x
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return ctx.all_reduce(gradient), None
+
+
+def tensor_parallel_by_hand(mesh, model, ids, targets):
+    """Megatron's layout, with sums in place. The output layer is too small to repay collectives, and stays whole."""
+    all_reduce = all_reducer((*ids.shape, model.head.in_features))
+
+    def keep_own(parameter, dim):
+        parameter.data = parameter.data.chunk(mesh.size(), dim)[mesh.get_local_rank()].contiguous()
+
+    def by_columns(layer):
+        keep_own(layer.weight, 0)
+        keep_own(layer.bias, 0)
+        layer.forward = lambda x: F.linear(SumInBackward.apply(x, all_reduce), layer.weight, layer.bias)
+
+    def by_rows(layer):
+        keep_own(layer.weight, 1)
+        layer.forward = lambda x: SumInForward.apply(F.linear(x, layer.weight), all_reduce).add_(layer.bias)
+
+    order_by_rank(model, mesh.size())
+    for block in model.blocks:
+        by_columns(block.qkv)
+        by_rows(block.out)
+        by_columns(block.up)
+        by_rows(block.down)
+    return model, ids, targets
 
 
 def data_parallel(mesh, model, *batch):
@@ -108,7 +161,7 @@ def fully_sharded(mesh, model, *batch):
     return fully_shard(model, mesh=mesh), *(each.chunk(mesh.size())[mesh.get_local_rank()] for each in batch)
 
 
-FORMS = {"tp": tensor_parallel, "dp": data_parallel, "fsdp": fully_sharded}
+FORMS = {"tp": tensor_parallel, "tp:plain": tensor_parallel_by_hand, "dp": data_parallel, "fsdp": fully_sharded}
 
 
 def read_settings():
@@ -122,8 +175,8 @@ def compiled(model):
 
 
 def time_training(work, mesh, seconds):
-    """The work is "train:tp", "train:dp", "train:fsdp" or "train:whole", which may be followed by ":compiled"."""
-    settings, form = read_settings(), work.split(":")[1]
+    """The work is "train:" and one of FORMS or "whole", which may be followed by ":compiled"."""
+    settings, form = read_settings(), work.removeprefix("train:").removesuffix(":compiled")
     model, *batch = start(settings)
     if form != "whole":
         model, *batch = FORMS[form](mesh, model, *batch)

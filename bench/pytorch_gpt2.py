@@ -1,4 +1,4 @@
-"""GPT-2 with a KV cache, made tensor-parallel by PyTorch's parallelize_module.
+"""GPT-2 with a KV cache, made tensor-parallel by PyTorch's parallelize_module or by hand.
 
 It is written to be fast under DTensor: query, key and value are one product, only the projections see
 DTensors, and the output layer is sharded too.
@@ -9,6 +9,7 @@ import os
 
 import torch
 import torch.nn.functional as F
+from pytorch_plain import all_reducer, exchange
 from safetensors.torch import load_file
 from torch import nn
 from torch.distributed.tensor import Replicate
@@ -66,6 +67,9 @@ class GPT2(nn.Module):
         self.norm = (scale.shape, scale, shift, config["layer_norm_epsilon"])
         self.head = linear(self.tokens)
 
+    def choose(self, logits):
+        return logits.argmax().item()
+
     def start_decoder(self, capacity):
         """Returns step(ids): give it the prompt and then one id at a time, and it returns the next id."""
         caches = [torch.empty(2, 1, self.own_heads, capacity, block.head_width) for block in self.blocks]
@@ -77,12 +81,48 @@ class GPT2(nn.Module):
             for block, cache in zip(self.blocks, caches):
                 x = block(x, cache, start)
             start += len(ids)
-            return self.head(F.layer_norm(x[-1:], *self.norm)).argmax().item()
+            return self.choose(self.head(F.layer_norm(x[-1:], *self.norm)))
 
         return step
 
 
-def load(folder, mesh):
+def shard_by_hand(model, rank):
+    """Megatron's layout on 2 ranks. They exchange only their best logit and its id."""
+    all_reduce = all_reducer((1, model.tokens.size(1)))
+
+    def own(tensor, dim):
+        return tensor.data.chunk(2, dim)[rank].contiguous()
+
+    def by_rows(layer):  # only one rank adds the bias
+        weight, bias = own(layer.weight, 1), layer.bias.data if rank == 0 else None
+        return lambda x: all_reduce(F.linear(x, weight, bias))
+
+    def by_columns(layer):
+        weight, bias = own(layer.weight, 0), None if layer.bias is None else own(layer.bias, 0)
+        return lambda x: F.linear(x, weight, bias)
+
+    def replace(module, **layers):
+        for name, layer in layers.items():
+            delattr(module, name)
+            setattr(module, name, layer)
+
+    def choose(logits):
+        index = logits.argmax().item()
+        best = torch.tensor([logits[0, index].item(), first_id + index])
+        other = torch.empty_like(best)
+        exchange(best, other)
+        return int(max(best.tolist(), other.tolist())[1])
+
+    for block in model.blocks:
+        replace(block, qkv=by_columns(block.qkv), out=by_rows(block.out))
+        replace(block, up=by_columns(block.up), down=by_rows(block.down))
+    first_id = rank * len(model.tokens.chunk(2)[0])
+    replace(model, head=by_columns(model.head))
+    model.choose = choose
+    return model
+
+
+def load(folder, mesh, by_hand):
     """Without a mesh, the whole model."""
     with open(os.path.join(folder, "config.json")) as file:
         config = json.load(file)
@@ -90,6 +130,8 @@ def load(folder, mesh):
     weights = {name.removeprefix("transformer."): value for name, value in weights.items()}
     if mesh is None:
         return GPT2(weights, config, 1)
+    if by_hand:
+        return shard_by_hand(GPT2(weights, config, mesh.size()), mesh.get_local_rank())
     plan = {
         "blocks.*.qkv": ColwiseParallel(),
         "blocks.*.out": RowwiseParallel(),

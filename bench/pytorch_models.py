@@ -7,7 +7,7 @@ import torch
 from pytorch_timing import measure_call, report, slowest
 
 
-def time_decoding(start_decoder, prompt, expected):
+def time_decoding(work, start_decoder, prompt, expected):
     """start_decoder() gives step(ids), which feeds ids to the model and returns the likeliest next one."""
 
     def decode():
@@ -22,13 +22,14 @@ def time_decoding(start_decoder, prompt, expected):
         return seconds / (len(ids) - 1)
 
     decode()
-    report("sample", "gpt2", decode())
+    report("sample", work, decode())
 
 
 def run_own_gpt2(work, folder, prompt, expected, mesh, seconds):
     import pytorch_gpt2
 
-    model = pytorch_gpt2.load(folder, mesh)
+    by_hand = work.endswith(":plain")
+    model = pytorch_gpt2.load(folder, mesh, by_hand)
 
     def start_decoder():
         return model.start_decoder(len(prompt) + len(expected))
@@ -40,7 +41,8 @@ def run_own_gpt2(work, folder, prompt, expected, mesh, seconds):
     if work == "prefill":
         measure_call(work, prefill, seconds)
     else:
-        time_decoding(start_decoder, prompt, expected)
+        with torch.inference_mode(by_hand), torch.no_grad():
+            time_decoding(work, start_decoder, prompt, expected)
 
 
 def run_transformers(folder, prompt, expected, device="cpu"):
@@ -63,4 +65,4 @@ def run_transformers(folder, prompt, expected, device="cpu"):
         return step
 
     with torch.inference_mode():
-        time_decoding(start_decoder, prompt, expected)
+        time_decoding("gpt2", start_decoder, prompt, expected)

@@ -7,6 +7,7 @@ from pytorch_timing import measure_call
 OPS = {
     "copy": lambda x, *_: x.clone(),
     "add": lambda x, y, *_: x + y,
+    "chain": lambda x, y, *_: ((((x + y) * 0.5 - 1).abs() * x + y).relu() * 2 + x) * y,
     "gelu": lambda x, *_: F.gelu(x),
     "sum": lambda x, *_: x.sum(),
     "sum-of-each-row": lambda x, *_: x.sum(1),
@@ -21,13 +22,15 @@ NEED_ALL_ROWS = ("sum", "sum-of-each-column", "max", "transpose")
 
 
 def time_op(work, seconds):
-    """The result is checked against float64's; where rows are independent, only its last one."""
-    *_, name, side = work.split(":")
+    """The work may end in ":compiled". Its result is checked against float64's; if rows are independent, its last."""
+    *_, name, side = work.removesuffix(":compiled").split(":")
     op, side = OPS[name], int(side)
     torch.manual_seed(0)
     x, y, weight, bias = (torch.randn(shape) for shape in ((side, side), (side, side), side, side))
     rows = slice(None) if name in NEED_ALL_ROWS else slice(-1, None)
     expected = op(x[rows].double(), y.double() if name == "product" else y[-1:], weight.double(), bias.double())
+    if work.endswith(":compiled"):
+        op = torch.compile(op, dynamic=False)
     found = torch.atleast_1d(op(x, y, weight, bias))[rows]
     if not (found[-1] - torch.atleast_1d(expected)[-1]).abs().max() <= 1e-4 * expected.abs().max():
         raise RuntimeError(f"{work} gave a wrong result")

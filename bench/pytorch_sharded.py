@@ -46,15 +46,15 @@ def time_add(work, mesh, seconds):
     measure(work, loop, seconds)
 
 
+def chain(a, b):
+    for _ in range(50):
+        a = (a + b) * 0.5
+    return a
+
+
 def time_chain(work, mesh, seconds):
     whole = counting(8)
     x, y = (DTensor.from_local(piece_of(each, Shard(0)), mesh, [Shard(0)]) for each in (whole, whole * 2))
-
-    def chain(a, b):
-        for _ in range(50):
-            a = (a + b) * 0.5
-        return a
-
     check(work, chain(x, y), whole * 2, Shard(0))
 
     def loop(count):

@@ -52,6 +52,10 @@ def time_work(work, mesh, seconds, task):
         import pytorch_checkpoint
 
         pytorch_checkpoint.report_both(int(work.split(":")[2]), mesh)
+    elif work.endswith((":plain", ":compiled")):
+        import pytorch_plain
+
+        pytorch_plain.time_plain(work, seconds)
     else:
         import pytorch_sharded
 

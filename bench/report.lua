@@ -22,7 +22,25 @@ local function summarize(rounds, scale)
   return summary
 end
 
-local function add_comparison(result, row, ours, theirs)
+local function own_figure(row, samples)
+  return summarize(samples[row.system or "dtlua"][row.work])
+end
+
+local function peer_figure(row, samples, ours)
+  if not row.limit then return summarize((samples[row.peer] or {})[row.peer_work or row.work], row.peer_scale) end
+  local rounds = {}
+  for round in ipairs(ours and ours.rounds or {}) do rounds[round] = {row.limit} end
+  return summarize(rounds[1] and rounds)
+end
+
+-- A floor, a bandwidth and dtlua itself are things to compare with, but not what a user would run in dtlua's place.
+local function is_rival(row)
+  return row.peer ~= "Floor" and not row.peer_bytes and not row.peer:find "^dtlua"
+end
+
+local function add_comparison(result, row, samples)
+  local ours = own_figure(row, samples)
+  local theirs = peer_figure(row, samples, ours)
   result.peer, result.target = row.label or row.peer, row.target
   result["peer_" .. result.unit] = theirs
   result.peer_bytes_per_second = theirs and row.peer_bytes and row.peer_bytes / theirs.median
@@ -36,21 +54,30 @@ local function add_comparison(result, row, ours, theirs)
 end
 
 -- `samples[system][work]` is a list of rounds, unless that job has failed or is yet to run. A work none of whose peers
--- was chosen gets one row, with only dtlua's figures.
+-- was chosen gets one row, with only dtlua's figures. Of a work's rivals, that with the least ratio is marked
+-- `strongest`.
 function report.results(rows, samples)
-  local results, shown = {}, {}
+  local results, shown, strongest = {}, {}, {}
   for _, row in ipairs(rows) do shown[row.name] = shown[row.name] or samples[row.peer] ~= nil end
   for _, row in ipairs(rows) do
     if samples[row.peer] or not shown[row.name] then
-      local result, ours = {name = row.name, unit = row.unit or "seconds"}, summarize(samples.dtlua[row.work])
-      result["dtlua_" .. result.unit] = ours
-      if samples[row.peer] then
-        add_comparison(result, row, ours, summarize(samples[row.peer][row.peer_work or row.work], row.peer_scale))
+      local result, best = {name = row.name, unit = row.unit or "seconds"}, strongest[row.name]
+      result["dtlua_" .. result.unit] = own_figure(row, samples)
+      if samples[row.peer] then add_comparison(result, row, samples) end
+      if result.ratio and is_rival(row) and not (best and best.ratio <= result.ratio) then
+        strongest[row.name] = result
       end
       results[#results + 1], shown[row.name] = result, true
     end
   end
+  for _, result in pairs(strongest) do result.strongest = true end
   return results
+end
+
+function report.strongest(results)
+  local kept = {}
+  for _, result in ipairs(results) do kept[#kept + 1] = result.strongest and result or nil end
+  return kept
 end
 
 local function three_digits(value)
@@ -60,6 +87,7 @@ end
 -- Such as "1.25 us (1.21-1.40)": the median, then the least and the greatest of the rounds.
 local function figure_text(figure, unit)
   if not figure then return "not measured" end
+  if unit == "perplexity" then return ("%.3f"):format(figure.median) end
   local scale, symbol = 1e6, "us"
   if figure.median >= 1e-3 then scale, symbol = 1e3, "ms" end
   if unit == "bytes" then scale, symbol = 2 ^ -20, "MiB" end
@@ -106,8 +134,7 @@ local function target_lines(section, samples)
   local verdict, lines = "met", {}
   for i, row in ipairs(section.target_rows) do
     local result = {unit = row.unit or "seconds"}
-    add_comparison(result, row, summarize(samples.dtlua[row.work]),
-      summarize((samples[row.peer] or {})[row.peer_work or row.work], row.peer_scale))
+    add_comparison(result, row, samples)
     local outcome = result.target_met and "met" or result.target_met == false and "MISSED" or ""
     if row.target and not result.target_met and verdict ~= "MISSED" then
       verdict = result.ratio and "MISSED" or "NOT MEASURED"

@@ -2,13 +2,15 @@
 -- default the same), multiplied by `peer_scale`. `target` is the least ratio that dtlua aims for. `label` is shown in
 -- place of the peer's name, and with `peer_bytes` so is the peer's bandwidth. Targets are against the default malloc,
 -- unless the peer always runs tuned. A ratio within a quarter of its target falls on either side of it from run to run.
+-- `system` names the way of running dtlua, if not its 2 ranks. A `limit` is a fixed time that stands in for the peer's.
 --
 -- A section's systems run one after another. Its `ranks` are 2 by default, and --quick leaves it out if `full_only`.
+-- One whose figures do not vary runs `once`.
 
 local files = require "dtlua.models.files"
 local shell = require "shell"
 
-local TUNED, TUNED_JAX = "DTensor, tuned malloc", "JAX, tuned malloc"
+local TUNED, TUNED_JAX, ONE_RANK = "DTensor, tuned malloc", "JAX, tuned malloc", "dtlua, 2 threads"
 local LARGE_SIDE = 4096
 local LARGE_BYTES = 4 * LARGE_SIDE ^ 2
 
@@ -27,36 +29,46 @@ local function bandwidth(kind, bytes, target)
   return {"Floor", target, peer_work = ("%s:%d"):format(kind, bytes), peer_bytes = bytes, label = "Floor, " .. kind}
 end
 
+-- PyTorch with plain tensors and hand-written collectives, which is timed in one of DTensor's jobs.
+local function by_hand(job, work)
+  return {job, peer_work = work .. ":plain", label = "PyTorch by hand" .. (job == TUNED and ", tuned malloc" or "")}
+end
+
 -- Sizes are of the whole tensor, a square of float32.
 local RESHARDS = {
-  {name = "Shard(0) to Replicate", kind = "all-gather", large_target = 10},
-  {name = "Partial to Replicate", kind = "all-reduce", large_target = 7},
-  {name = "Partial to Shard(0)", kind = "reduce-scatter", large_target = 14},
-  {name = "Shard(0) to Shard(1)", kind = "all-to-all", large_target = 14},
+  {name = "Shard(0) to Replicate", kind = "all-gather"},
+  {name = "Partial to Replicate", kind = "all-reduce"},
+  {name = "Partial to Shard(0)", kind = "reduce-scatter"},
+  {name = "Shard(0) to Shard(1)", kind = "all-to-all"},
 }
 
 section = {name = "small tensors"}
-compare("add 8x8", "add", {"DTensor", 10}, {"JAX"})
-compare("add 8x8 with gradients", "add-with-gradients", {"DTensor", 10})
-compare("add 8x8 in a scope", "add-in-scope", {"DTensor", 30, peer_work = "add"})
-compare("add 8x8, captured alone", "add-captured", {"DTensor", peer_work = "add"})
-compare("100 ops on 8x8, captured", "chain", {"DTensor", 100})
+compare("add 8x8", "add", {"DTensor", 10}, by_hand("DTensor", "add"), {"JAX"})
+compare("add 8x8 with gradients", "add-with-gradients", {"DTensor", 10}, by_hand("DTensor", "add-with-gradients"))
+compare("add 8x8 in a scope", "add-in-scope", {"DTensor", 30, peer_work = "add"}, by_hand("DTensor", "add"))
+compare("add 8x8, captured alone", "add-captured", {"DTensor", peer_work = "add"}, by_hand("DTensor", "add"),
+  {"dtlua", 1, limit = 1.5e-6, label = "The limit for a call"})
+compare("100 ops on 8x8, captured", "chain", {"DTensor", 100}, by_hand("DTensor", "chain"),
+  {"torch.compile", peer_work = "chain:compiled"})
 for _, each in ipairs(RESHARDS) do
-  compare("4KiB " .. each.name, each.kind .. ":32", {"DTensor", 300}, {"JAX", 30}, {"Open MPI"}, {"Floor"})
+  local work = each.kind .. ":32"
+  compare("4KiB " .. each.name, work,
+    {"DTensor", 300}, by_hand("DTensor", work), {"JAX", 30}, {"Open MPI", 0.7}, {"Floor"})
 end
 
 section = {name = "1MiB reshards"}
 for _, each in ipairs(RESHARDS) do
   local work = each.kind .. ":512"
-  compare("1MiB " .. each.name, work, {"DTensor", 15}, {TUNED}, {"JAX", 2}, {TUNED_JAX}, {"Open MPI"}, {"Floor"})
-  compare("1MiB " .. each.name .. ", freed at once", work .. ":freed",
-    {"DTensor", peer_work = work}, {"JAX", peer_work = work})
+  compare("1MiB " .. each.name, work,
+    {"DTensor", 15}, {TUNED}, by_hand(TUNED, work), {"JAX", 2}, {TUNED_JAX}, {"Open MPI", 1}, {"Floor"})
+  compare("1MiB " .. each.name .. ", freed at once", work .. ":freed", {"Open MPI", peer_work = work})
 end
 
 section = {name = "64MiB reshards"}
 for _, each in ipairs(RESHARDS) do
-  compare("64MiB " .. each.name, each.kind .. ":" .. LARGE_SIDE,
-    {"DTensor", each.large_target}, {TUNED}, {"JAX"}, {TUNED_JAX}, {"Open MPI", 1 / 1.1}, {"Floor", 1 / 1.3})
+  local work = each.kind .. ":" .. LARGE_SIDE
+  compare("64MiB " .. each.name, work,
+    {"DTensor"}, {TUNED}, by_hand(TUNED, work), {"JAX"}, {TUNED_JAX}, {"Open MPI", 1 / 1.1}, {"Floor", 0.85})
 end
 
 -- Against the even reshard that sends the same share of the tensor from rank to rank, scaled to the same size.
@@ -74,13 +86,43 @@ irregular("between meshes, to Shard(1)", "reversed-to-columns", "all-to-all", LA
 irregular("between meshes, rank 0 to 1", "transfer", "all-gather", LARGE_SIDE)
 
 -- A token reads every weight once, except GPT-2's table of positions.
-local GPT2_BYTES, SMOLLM2_BYTES = 4 * (124439808 - 1024 * 768), 2 * 134515008
+local GPT2_BYTES = 4 * (124439808 - 1024 * 768)
 
 section = {name = "GPT-2 decoding"}
-compare("GPT-2 token", "gpt2", {"DTensor", 4}, {TUNED}, {"transformers", 1.6}, bandwidth("read", GPT2_BYTES, 0.8))
+compare("GPT-2 token", "gpt2", {"DTensor", 4}, {TUNED}, by_hand(TUNED, "gpt2"), {"transformers", 1.6},
+  bandwidth("read", GPT2_BYTES, 0.8))
 
-section = {name = "SmolLM2 decoding", full_only = true}
-compare("SmolLM2 token, bfloat16", "smollm2", bandwidth("read", SMOLLM2_BYTES, 0.7))
+-- The targets for a `token` and a `prefill` are against llama.cpp, and `ceiling` is for the time to read `bytes`, which
+-- are those of llama.cpp's weights.
+local FORMATS = {
+  {name = "bfloat16", theirs = "F16 or BF16", bytes = 269100288, token = 1.25, prefill = 1.2, ceiling = 0.85},
+  {name = "int8", theirs = "Q8_0", bytes = 143025408, token = 1.15, prefill = 1, is_quantized = true},
+  {name = "int4", theirs = "Q4_0", bytes = 89941248, token = 1.15, prefill = 1, is_quantized = true},
+}
+
+-- Like llama.cpp, dtlua is one process of 2 threads here.
+local function beside_llama_cpp(what, format, target, unit, floor)
+  local name, work = ("SmolLM2 %s %s"):format(format.name, what), ("smollm2:%s:%s"):format(what, format.name)
+  local peer = {"llama.cpp", target, unit = unit, label = "llama.cpp, " .. format.theirs}
+  for _, row in ipairs({peer, floor}) do row.system = ONE_RANK end
+  compare(name .. ", 1 rank of 2 threads", work, peer, floor)
+  return name, work
+end
+
+for _, what in ipairs({"token", "prefill"}) do
+  for _, format in ipairs(FORMATS) do
+    section = {name = ("SmolLM2 %s %s"):format(format.name, what), full_only = true}
+    local floor = what == "token" and bandwidth("read", format.bytes, format.ceiling) or nil
+    local name, work = beside_llama_cpp(what, format, format[what], nil, floor)
+    compare(name .. ", 2 ranks of 1 thread", work, {ONE_RANK, 1, label = "dtlua, 1 rank of 2 threads"})
+  end
+end
+
+section = {name = "SmolLM2's weights", full_only = true, once = true}
+for _, format in ipairs(FORMATS) do
+  beside_llama_cpp("bytes", format, format.is_quantized and 1, "bytes")
+  beside_llama_cpp("perplexity", format, format.is_quantized and 1 / 1.01, "perplexity")
+end
 
 for _, each in ipairs({{"GPT-2", "openai-community/gpt2"}, {"BERT", "google-bert/bert-base-uncased"}}) do
   section = {name = each[1] .. " tokenizer", ranks = 1, full_only = true}
@@ -104,21 +146,26 @@ local PRODUCTS = ("products:%d:%d:%d:%d:%d:256")
   :format(small.model.layers, small.model.width, small.model.heads, small.model.context, small.batch_size)
 
 section = {name = "training"}
-for _, form in ipairs({{name = "", work = ""}, {name = ", captured", work = ":captured"}}) do
-  compare("Training step, tensor parallel" .. form.name, "train:tp" .. form.work,
-    {"DTensor", 3.3, peer_work = "train:tp"},
-    {TUNED, peer_work = "train:tp"},
-    {"Floor", peer_work = PRODUCTS, label = "Floor, products"})
-  compare("Training step, data parallel" .. form.name, "train:dp" .. form.work,
+for _, form in ipairs({
+  {name = "", work = "", compiled = 1}, {name = ", captured", work = ":captured", compiled = 2},
+}) do
+  local function step(name, axis, ...)
+    name = "Training step, " .. name .. form.name
+    local work = "train:" .. axis .. form.work
+    compare(name, work, ...)
+    compare(name, work, {"Floor", peer_work = PRODUCTS, label = "Floor, products"},
+      form.work ~= "" and {"dtlua", 1.25, peer_work = "train:" .. axis, label = "dtlua, eager"} or nil)
+  end
+  step("tensor parallel", "tp",
+    {"DTensor", 3.3, peer_work = "train:tp"}, {TUNED, peer_work = "train:tp"}, by_hand(TUNED, "train:tp"))
+  step("data parallel", "dp",
     {"DTensor", 1.6, peer_work = "train:dp", label = "DDP"},
     {TUNED, peer_work = "train:dp", label = "DDP, tuned malloc"},
-    {"torch.compile, DDP", 1, peer_work = "train:dp:compiled"},
-    {"torch.compile, 2 threads", 1, peer_work = "train:whole:compiled"},
-    {"Floor", peer_work = PRODUCTS, label = "Floor, products"})
-  compare("Training step, FSDP" .. form.name, "train:fsdp" .. form.work,
+    {"torch.compile, DDP", form.compiled, peer_work = "train:dp:compiled"},
+    {"torch.compile, 2 threads", form.compiled, peer_work = "train:whole:compiled"})
+  step("FSDP", "fsdp",
     {"DTensor", 2, peer_work = "train:fsdp", label = "FSDP2"},
-    {TUNED, peer_work = "train:fsdp", label = "FSDP2, tuned malloc"},
-    {"Floor", peer_work = PRODUCTS, label = "Floor, products"})
+    {TUNED, peer_work = "train:fsdp", label = "FSDP2, tuned malloc"})
 end
 
 -- SmolLM2, on the batch of finetune.json. Each kind has a section of its own, since a peak is that of a whole job.
@@ -159,6 +206,14 @@ for _, kernel in ipairs({
   compare("Kernel " .. kernel[1], ("op:%s:%d"):format(kernel[1]:gsub(" ", "-"), LARGE_SIDE),
     {"PyTorch", 1}, {"PyTorch, tuned malloc"}, kernel.floor)
 end
+
+-- The chain has two operands, as an add has, so in one pass it moves the same bytes.
+local CHAIN = "op:chain:" .. LARGE_SIDE
+
+section = {name = "fusion", ranks = 1}
+compare("Fused chain of 10 element-wise ops", CHAIN,
+  {"dtlua", 1 / 1.3, peer_work = "op:add:" .. LARGE_SIDE, label = "dtlua, one add"},
+  {"torch.compile", peer_work = CHAIN .. ":compiled"})
 
 section = {name = "experts", full_only = true}
 for _, layer in ipairs({{"8 experts, top 2", "few"}, {"64 experts, top 8", "many"}}) do

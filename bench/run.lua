@@ -8,6 +8,7 @@ local root = arg[0]:match("^(.*)bench/[^/]*$") or "../"
 package.path = ("@bench/?.lua;@examples/?.lua;@lua/?.lua;@lua/?/init.lua;"):gsub("@", {["@"] = root}) .. package.path
 
 local Jobs = require "jobs"
+local instructions = require "instructions"
 local models = require "models"
 local options = require "options"
 local report = require "report"
@@ -15,7 +16,7 @@ local shell = require "shell"
 
 local SECONDS = {cuda = 0.5, cpu = 0.25, quick = 0.05}
 local SETTINGS = {
-  cpu = "float32 and 2 ranks of one thread unless named; transformers has 2 threads, and kernels have one.",
+  cpu = "float32 and 2 ranks of one thread unless named; transformers and llama.cpp have 2 threads, kernels one.",
   cuda = "One rank on one GPU; the Llama is bfloat16, and the rest float32 unless named.",
 }
 
@@ -40,8 +41,8 @@ local function choose_systems(given)
   local all, named = require("systems")[given.device], {}
   for _, system in ipairs(options.select(all, given.peers, "peer")) do named[system] = true end
   return filter(all, function(system)
-    if given.warm_up then return named[system] and system.name ~= "dtlua" end
-    return system.name == "dtlua" or named[system] and not given.alone and (system.native or not given.quick)
+    if given.warm_up then return named[system] and not system.own end
+    return system.own or named[system] and not given.alone and (system.native or not given.quick)
   end)
 end
 
@@ -55,24 +56,28 @@ local function sections_of(rows)
   return sections
 end
 
-local function describe_machine()
+local function set_up_machine(given)
+  local cpuinfo = shell.output("cat /proc/cpuinfo")
   return {
-    processor = shell.output("cat /proc/cpuinfo"):match("model name%s*: ([^\n]*)") or jit.arch,
+    processor = cpuinfo:match("model name%s*: ([^\n]*)") or jit.arch,
+    instructions = instructions.choose(cpuinfo, given.no_avx512),
     cores = tonumber(shell.output("nproc")),
   }
 end
 
 local function text_of(figures, targets, given)
-  local versions = {}
+  local machine, versions = figures.machine, {}
   for name, version in pairs(figures.versions) do versions[#versions + 1] = name .. " " .. version end
   table.sort(versions)
   local lines = {
-    ("%s, %d cores. %s"):format(figures.machine.processor, figures.machine.cores, SETTINGS[given.device]),
+    ("%s, %d cores, %s. %s"):format(machine.processor, machine.cores, machine.instructions, SETTINGS[given.device]),
     table.concat(versions, ", "),
     ("Time per call: the median of %d rounds (least-greatest). Ratio: the peer's over dtlua's.\n"):format(given.rounds),
     report.table(figures.results),
-    targets ~= "" and "\n" .. targets or nil,
   }
+  local strongest = report.strongest(figures.results)
+  if strongest[1] then lines[#lines + 1] = "\nEach work beside its strongest peer:\n\n" .. report.table(strongest) end
+  if targets ~= "" then lines[#lines + 1] = "\n" .. targets end
   if figures.failures then lines[#lines + 1] = "\nbench: " .. table.concat(figures.failures, "\nbench: ") end
   return table.concat(lines, "\n")
 end
@@ -96,7 +101,7 @@ local function main()
   local given = options.parse(arg)
   given.device = given.device or given.quick and "cpu"
     or shell.output(shell.file "bin/dtlua", [[-e 'print(require("dtlua").default_device())']]) or "cpu"
-  local rows, systems, machine = choose_rows(given), choose_systems(given), describe_machine()
+  local rows, systems, machine = choose_rows(given), choose_systems(given), set_up_machine(given)
   local sections, jobs, text = sections_of(rows), nil, nil
   local function save()
     if given.warm_up then return end

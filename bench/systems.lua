@@ -2,8 +2,10 @@
 --
 -- A job is `command(ranks) SECONDS MODEL_FOLDER PROMPT_IDS EXPECTED_IDS WORK...`; a `native` system, which is in C,
 -- takes no model. It prints lines of "sample WORK VALUE" and "version NAME VERSION". `start()` is the command of a job
--- that only finishes one collective, and prints "sample memory BYTES" on each rank.
+-- that only finishes one collective, and prints "sample memory BYTES" on each rank. An `own` system is dtlua, and
+-- always runs.
 
+local instructions = require "instructions"
 local shell = require "shell"
 
 -- Makes glibc keep the pages of freed blocks, in every thread.
@@ -28,15 +30,25 @@ end
 local BUILD = (os.getenv "DTLUA_LIBRARY" or ""):match("^(.*)/") or shell.root .. "build"
 
 local function native(ranks, mode)
-  local path = BUILD .. "/bench-native"
-  if not shell.output("test -x", shell.quote(path)) then error(path .. " is missing; run `make bench-native`", 0) end
+  local path = BUILD .. "/bench-" .. instructions.build
+  if not shell.output("test -x", shell.quote(path)) then
+    error(("%s is missing; run `make bench-%s`"):format(path, instructions.build), 0)
+  end
   return words(TUNED_MALLOC, "OPENBLAS_NUM_THREADS=1 mpirun --allow-run-as-root --oversubscribe",
     "--mca pml ob1 --mca btl self,vader --mca osc ^ucx --mca plm_rsh_agent false -n", ranks, shell.quote(path), mode)
 end
 
+local CACHE = (os.getenv "XDG_CACHE_HOME" or (os.getenv "HOME" or "") .. "/.cache") .. "/dtlua"
+
+-- Its threads stay on their cores and never sleep, and its weights get huge pages. Each is worth a few percent.
+local function llama_cpp()
+  return words(TUNED_MALLOC, "OMP_PROC_BIND=true OMP_WAIT_POLICY=active",
+    'GLIBC_TUNABLES="glibc.malloc.hugetlb=1:$GLIBC_TUNABLES"', shell.file "bench/llama-cpp", instructions.build)
+end
+
 local function pytorch(name, mode, threads, malloc)
   local environment = words("OMP_NUM_THREADS=" .. threads, malloc or "", "TORCH_LOGS=-all",
-    "TORCHINDUCTOR_CACHE_DIR=" .. shell.quote(BUILD .. "/bench-inductor"))
+    "TORCHINDUCTOR_CACHE_DIR=" .. shell.quote(CACHE .. "/inductor"))
   return {
     name = name,
     command = function() return python(environment, "pytorch_side.py", mode) end,
@@ -62,10 +74,15 @@ systems.cpu = {
     start = function() return native(2, "start") end,
   },
   {
-    name = "dtlua",
+    name = "dtlua", own = true,
     command = function(ranks) return dtlua("--threads 1 --device cpu -n " .. ranks, "dtlua_side.lua") end,
     start = function() return dtlua("--threads 1 --device cpu -n 2", "dtlua_start.lua") end,
   },
+  {
+    name = "dtlua, 2 threads", own = true,
+    command = function() return dtlua("--threads 2 --device cpu -n 1", "dtlua_side.lua") end,
+  },
+  {name = "llama.cpp", command = llama_cpp},
   {name = "JAX", command = function() return python("", "jax_side.py") end},
   pytorch("DTensor", "ranks", 1),
   pytorch("torch.compile, DDP", "ranks", 1, TUNED_MALLOC),
@@ -80,11 +97,12 @@ systems.cpu = {
   pytorch("DTensor, tuned malloc", "ranks", 1, TUNED_MALLOC),
   pytorch("PyTorch, tuned malloc", "process", 1, TUNED_MALLOC),
   {name = "JAX, tuned malloc", command = function() return python(TUNED_MALLOC, "jax_side.py") end},
+  pytorch("torch.compile", "process", 1, TUNED_MALLOC),
   pytorch("torch.compile, 2 threads", "process", 2, TUNED_MALLOC),
 }
 
 systems.cuda = {
-  {name = "dtlua", command = function() return dtlua("--device cuda", "dtlua_side.lua") end},
+  {name = "dtlua", own = true, command = function() return dtlua("--device cuda", "dtlua_side.lua") end},
   pytorch_cuda "PyTorch",
   pytorch_cuda "torch.compile",
   pytorch_cuda "DTensor",

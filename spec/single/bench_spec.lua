@@ -45,6 +45,35 @@ describe("the benchmark", function()
     assert.matches("| scaled +| 4000 ms %(2000%-6000%) +| even at 3.00 GB/s +| 6000 ms", report.table(results))
   end)
 
+  it("names the strongest peer of a work, which is never a floor, a limit or dtlua itself", function()
+    local results = report.results({
+      {name = "a", work = "a", peer = "Slow"}, {name = "a", work = "a", peer = "Fast"},
+      {name = "a", work = "a", peer = "Floor"}, {name = "a", work = "a", peer = "dtlua, 2 threads"},
+      {name = "a", work = "a", peer = "dtlua", limit = 1, target = 1},
+      {name = "b", work = "a", peer = "Slow", system = "dtlua, 2 threads"},
+    }, {
+      dtlua = {a = {{4}, {4}}}, ["dtlua, 2 threads"] = {a = {{2}}},
+      Slow = {a = {{12}}}, Fast = {a = {{8}}}, Floor = {a = {{1}}},
+    })
+    local found = {}
+    for i, result in ipairs(report.strongest(results)) do found[i] = {result.name, result.peer, result.ratio} end
+    assert.same({{"a", "Fast", 2}, {"b", "Slow", 6}}, found)
+    assert.same({0.25, 0.25}, results[5].round_ratios)
+    assert.is_false(results[5].target_met)
+  end)
+
+  it("turns AVX-512 off for every job, and changes nothing on a processor without it", function()
+    local function choose(flags, off)
+      local script = ([[local instructions = require "bench.instructions"
+        io.write(instructions.choose(%q, %s), "; ", instructions.build, "; ",
+          io.popen("echo $DTLUA_CPU_ISA $ATEN_CPU_CAPABILITY"):read "*l")]]):format("flags : " .. flags, off)
+      return job.shell("env -u DTLUA_CPU_ISA luajit -e " .. job.quote(script), {cwd = job.root}).stdout
+    end
+    assert.equal("AVX-512; native; ", choose("avx2 avx512f", false))
+    assert.equal("AVX2, with AVX-512 turned off; avx2; avx2 avx2", choose("avx2 avx512f", true))
+    assert.equal("AVX2; native; ", choose("avx avx2", true))
+  end)
+
   it("calls a target met only if all its rows were measured and meet theirs", function()
     local function section(name, ...)
       local rows = {}
@@ -105,7 +134,8 @@ describe("the benchmark", function()
     local works = {
       "all-gather:33", "all-reduce:33", "reduce-scatter:33", "all-to-all:33", "strided-gather:32",
       "strided-to-shard:32", "reversed-gather:32", "reversed-to-columns:32", "transfer:32", "product:32",
-      "op:gelu:32", "op:sum-of-each-column:32", "op:softmax:32", "op:layer-norm:32", "op:transpose:32",
+      "op:chain:32", "op:gelu:32", "op:sum-of-each-column:32", "op:softmax:32",
+      "op:layer-norm:32", "op:transpose:32",
     }
     local result = job.shell("bin/dtlua -n 2 --device cpu bench/dtlua_side.lua 0 '' 0 0 " .. table.concat(works, " "),
       {cwd = job.root})
