@@ -6,13 +6,15 @@
 #include <string.h>
 
 #include "base/hash.h"
+#include "device/cpu/cpu.h"
 #include "device/cpu/sharing.h"
 #include "tensor/region.h"
 #include "tensor/transfer_paths.h"
 
 enum {
     SMALLEST_DIRECT =
-        128 << 10,        /* bytes to one rank: less does not repay the wait for its reader */
+        128 << 10, /* bytes to one rank: less does not repay the wait for its reader */
+    SMALLEST_STREAMED = 256 << 10,
     BYTES_PER_PLACE = 512 /* smaller blocks are packed */
 };
 
@@ -20,6 +22,7 @@ enum {
 typedef struct route {
     dt_plan *plan;
     dt_tensor *tensors[3];
+    const dt_storage *cold; /* the result, if it is best written past the caches */
 } route;
 
 /* One send or receive of a member's step. */
@@ -134,10 +137,13 @@ static dt_status unpack(void *context, int index, size_t offset, size_t bytes,
         const part *p = take(m, &length);
         const dt_step *step = &p->route->plan->steps[s->number];
         dt_tensor *const *tensors = p->route->tensors + s->number;
+        const dt_storage *cold = p->route->cold;
+        dt_cpu_write_past_caches(cold ? cold->data : NULL, cold ? cold->bytes : 0);
         DT_TRY(dt_step_unpack(step, &step->receives[p->index], tensors[0], tensors[1], &m->cursor,
                               length, s->chunks, dt_exchange_chunk_memories(), s->terms));
         done += length;
     }
+    dt_cpu_write_past_caches(NULL, 0);
     return DT_OK;
 }
 
@@ -211,8 +217,10 @@ static dt_status describe_stage(stage *s, const dt_signature *signature) {
 static dt_status add_route(dt_link_transfer *t, const dt_member *member) {
     dt_plan *plan = member->plan;
     route *r = &t->routes[t->route_count++];
-    *r = (route){plan, {dt_tensor_retain(member->source)}};
+    *r = (route){.plan = plan, .tensors = {dt_tensor_retain(member->source)}};
     r->tensors[plan->step_count] = dt_tensor_retain(member->target);
+    const dt_storage *result = member->target->storage;
+    r->cold = result->bytes >= SMALLEST_STREAMED && dt_cpu_take_cold(result->data) ? result : NULL;
     plan->references++;
     DT_TRY(plan->step_count == 2 ? dt_tensor_new(plan->steps[0].to, &r->tensors[1]) : DT_OK);
     for (int i = 0; i < plan->step_count; i++) {

@@ -1,5 +1,6 @@
 /* The CPU device's allocator, and the kernels that only move elements: copy, fill and take. */
 #include "cpu_support.h"
+#include "device/cpu/cpu.h"
 
 #define MIB ((size_t)1 << 20)
 
@@ -24,6 +25,24 @@ static void blocks_are_aligned_and_reused(void) {
         cpu->release(again, bytes);
         cpu->release(second, bytes);
     }
+}
+
+static void blocks_freed_in_bulk_are_cold(void) {
+    void *blocks[40];
+    for (int i = 0; i < DT_COUNT(blocks); i++) {
+        SUCCEEDS(cpu->allocate(MIB, &blocks[i]));
+    }
+    for (int i = 0; i < DT_COUNT(blocks); i++) {
+        cpu->release(blocks[i], MIB);
+    }
+    void *block = NULL;
+    SUCCEEDS(cpu->allocate(MIB, &block));
+    CHECK(dt_cpu_take_cold(block), "a block from a collection is warm");
+    CHECK(!dt_cpu_take_cold(block), "a block that has been written is cold");
+    cpu->release(block, MIB);
+    SUCCEEDS(cpu->allocate(MIB, &block));
+    CHECK(!dt_cpu_take_cold(block), "a block that was freed alone is cold");
+    cpu->release(block, MIB);
 }
 
 static void cache_is_bounded(void) {
@@ -177,6 +196,7 @@ static void check_take(shape of, int dim, shape ids_shape) {
 
 static void test(void) {
     blocks_are_aligned_and_reused();
+    blocks_freed_in_bulk_are_cold();
     cache_is_bounded();
     cache_grows_for_what_is_taken_again();
     for (dt_dtype to = 0; to < DT_DTYPE_COUNT; to++) {

@@ -74,11 +74,12 @@ end
 
 local statistics = ffi.new("dt_statistics") --[[@as any]]
 
----A collection takes time in proportion to the Lua heap, so a larger heap earns more slack.
+---A collection takes time in proportion to the Lua heap, so a larger heap earns more slack. With only the
+---library in it, one takes as long as writing 16 MiB: too long to collect while dead results are still in the caches.
 local function allow_growth()
   C.dt_get_statistics(statistics)
   local heap = collectgarbage("count") * 1024
-  C.dt_allow_growth(math.max(32 * MIB, math.min(16 * heap, 256 * MIB), statistics.live / 4))
+  C.dt_allow_growth(math.max(64 * MIB, math.min(16 * heap, 256 * MIB), statistics.live / 4))
 end
 allow_growth()
 

@@ -31,6 +31,7 @@
 #define HUGE_PAGE ((size_t)DT_HUGE_PAGE)
 #define STOCK ((size_t)32 << 20)
 #define UNCACHEABLE ((size_t)16 << 20)
+#define COLD_BATCH ((size_t)32 << 20)
 #define CACHE_LIMIT ((size_t)512 << 20)
 #define LARGEST_BLOCK ((size_t)1 << 48)
 
@@ -41,6 +42,7 @@ enum {
 
 typedef struct cached_block {
     struct cached_block *next;
+    uint64_t release; /* its number */
 } cached_block;
 
 static struct {
@@ -54,6 +56,11 @@ static size_t limit = CACHE_LIMIT;
 static size_t held;        /* by the blocks in use and the cached ones */
 static size_t most_in_use; /* at any time that a block came from the system */
 static uint64_t releases;
+
+/* When much is freed in a row, as by a collection, the processor's caches can have little of it. */
+static size_t freed_in_a_row;
+static uint64_t last_cold_release;
+static const void *latest_cold; /* the latest block that was handed out, if it is one of those */
 
 /* The latest uncacheable blocks, and then the stretch that was named. Forgetting one costs only
  * speed. */
@@ -208,10 +215,13 @@ static __attribute__((noinline)) dt_status allocate_new(size_t bytes, void **blo
 }
 
 dt_status dt_cpu_allocate(size_t bytes, void **block) {
+    freed_in_a_row = 0;
+    latest_cold = NULL;
     if (bytes > CACHE_LIMIT || !classes[class_of(bytes)].first) {
         DT_TRY(allocate_new(bytes, block));
     } else {
-        *block = pop(class_of(bytes));
+        cached_block *reused = *block = pop(class_of(bytes));
+        latest_cold = reused->release <= last_cold_release ? reused : NULL;
         POISON(*block, sizeof(cached_block));
         UNPOISON(*block, bytes);
     }
@@ -221,6 +231,12 @@ dt_status dt_cpu_allocate(size_t bytes, void **block) {
         latest[slot].bytes = bytes;
     }
     return DT_OK;
+}
+
+bool dt_cpu_take_cold(const void *block) {
+    bool cold = block && block == latest_cold;
+    latest_cold = cold ? NULL : latest_cold;
+    return cold;
 }
 
 void dt_cpu_write_past_caches(const void *start, size_t bytes) {
@@ -250,10 +266,12 @@ void dt_cpu_release(void *block, size_t bytes) {
     /* The link stays readable, or the leak checker would not follow it. */
     POISON(block, size);
     UNPOISON(block, sizeof(cached_block));
-    ((cached_block *)block)->next = classes[index].first;
+    *(cached_block *)block = (cached_block){classes[index].first, ++releases};
     classes[index].first = block;
-    classes[index].last_release = ++releases;
+    classes[index].last_release = releases;
     cached += size;
+    freed_in_a_row += size;
+    last_cold_release = freed_in_a_row >= COLD_BATCH ? releases : last_cold_release;
 }
 
 size_t dt_cpu_cached_bytes(void) {

@@ -14,7 +14,11 @@ size_t dt_cpu_cached_bytes(void);
  * fill such blocks in small chunks, and only this tells a kernel to write them past the caches. */
 bool dt_cpu_is_uncacheable(const void *address);
 
-/* Makes that true of one other stretch of memory too, in place of the one named before. */
+/* Whether a block is the latest one allocated, and has probably left the processor's caches since
+ * it was last used. The caller is about to write it, so it is true only once. */
+bool dt_cpu_take_cold(const void *block);
+
+/* Makes dt_cpu_is_uncacheable true of one other stretch too, in place of the one named before. */
 void dt_cpu_write_past_caches(const void *start, size_t bytes);
 
 dt_status dt_cpu_copy(const dt_array *out, const dt_array *in);
