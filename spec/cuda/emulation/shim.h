@@ -180,6 +180,13 @@ inline unsigned long long __umul64hi(unsigned long long a, unsigned long long b)
     return static_cast<unsigned __int128>(a) * b >> 64;
 }
 
+inline int __dp4a(int a, int b, int sum) {
+    for (int shift = 0; shift < 32; shift += 8) {
+        sum += static_cast<int8_t>(a >> shift) * static_cast<int8_t>(b >> shift);
+    }
+    return sum;
+}
+
 inline float rsqrtf(float x) {
     return 1 / sqrtf(x);
 }
