@@ -22,7 +22,7 @@ end
 local function stand_in(name, config)
   if dt.rank() ~= 0 then return end
   require("spec.support.chat_tokenizer").new {chat_template = "chatml"}:save_pretrained(name)
-  config.vocab_size, config.hidden_size, config.intermediate_size = 263, 8, 8
+  config.vocab_size, config.hidden_size, config.intermediate_size = 263, config.hidden_size or 8, 8
   config.num_hidden_layers, config.num_attention_heads = 2, 2
   dt.models.from_config(config):save_pretrained(name)
 end
@@ -39,6 +39,9 @@ local SET_UPS = {
   ["docs/models.md"] = function()
     stand_in("HuggingFaceTB/SmolLM2-135M-Instruct", {model_type = "llama"})
     stand_in("sentence-transformers/all-MiniLM-L6-v2", {model_type = "bert"})
+  end,
+  ["docs/quantization.md"] = function()
+    stand_in("HuggingFaceTB/SmolLM2-135M-Instruct", {model_type = "llama", hidden_size = 64})
   end,
   ["docs/files.md"] = function()
     if dt.rank() == 0 then
