@@ -250,6 +250,14 @@ describe("a program records once for each value of", function()
     end)
   end
 
+  it("the dtype that a quantized weight stands for", function()
+    local layer = nn.quantize(nn.Embedding(4, 32), "int8", { filter = function() return true end })
+    local program, ids = dt.capture(layer), dt.tensor({ 1 }, { dtype = "int64" })
+    assert.same({ "float32", "float32" }, { program(ids).dtype, program(ids).dtype })
+    layer:to "bfloat16"
+    assert.same({ "bfloat16", 2 }, { program(ids).dtype, program.recordings })
+  end)
+
   records(2, "a variable that changes on one rank", function()
     local own = 1
     return function(x) return dt.from_local(x:to_local() * own, nil, { dt.Partial() }):redistribute {} end,

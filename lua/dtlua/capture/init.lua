@@ -251,8 +251,8 @@ end
 ---@param made table its tensors
 ---@param list? any[] the objects among the arguments, if there are tables
 local function give_results(variant, made, list)
-  if list then made.objects = list end
-  if variant.assignments[1] then
+  if list then
+    made.objects = list
     objects.assign(variant.assignments, { trees.fill_all(variant.assigned, made) }, list)
   end
   return trees.fill_all(variant.results, made)

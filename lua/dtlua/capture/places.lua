@@ -28,7 +28,7 @@ places.field = {
   end,
 }
 
----A module's ordinary value. The owner is the `values` of its state.
+---An ordinary value of a module or a slot. The owner is the `values` of a module's state, or the slot.
 places.attribute = { read = rawget, write = rawset, name = places.field.name, in_module = true }
 
 ---The owner is a function that returns its only upvalue, which is the variable. The key is its name.

@@ -384,6 +384,7 @@ function Reach:use_slot(slot)
   self.met[slot.tensor] = self.met[slot.tensor] or true
   if not self.runs_twice then
     self.snapshot:note(places.slot, slot, "a parameter or buffer")
+    if slot.stands_for then self.snapshot:note(places.attribute, slot, "stands_for", "a quantized weight") end
   end
   return self.outer and self.outer:use_slot(slot)
 end

@@ -60,7 +60,7 @@ function tracing.use_hidden_state(what)
   end
 end
 
----Makes the program being recorded depend on the tensor that a slot holds.
+---Makes the program being recorded depend on the tensor that a slot holds, and on the dtype that it stands for.
 ---@param slot dtlua.nn.Slot
 function tracing.watch(slot)
   if tracing.reach and slot.tensor then

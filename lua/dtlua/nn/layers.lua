@@ -8,7 +8,6 @@ local dt = require "dtlua.core"
 local errors = require "dtlua.base.errors"
 local fields = require "dtlua.nn.fields"
 local strict = require "dtlua.base.strict"
-local tracing = require "dtlua.capture.tracing"
 local unordered = require "dtlua.base.unordered"
 
 local add_parameter, check_options, check_size = building.add_parameter, building.check_options, building.check_size
@@ -61,7 +60,6 @@ function Embedding:forward(ids)
   -- Ranks add up the codes that they found, which a strict scope allows as it does a Rowwise layer's sum.
   local rows = strict.with(false, dt.quantized_embedding, ids, self.codes, self.scales, state.quantized)
   local slot = state.by_name.scales.slot --[[@as dtlua.nn.Slot]]
-  tracing.watch(slot, "stands_for")
   return rows:to(state.compute_dtype or slot.stands_for)
 end
 

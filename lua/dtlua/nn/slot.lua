@@ -241,6 +241,7 @@ end
 function Slot:convert(property, value)
   local recipe = self.recipe
   if property == "dtype" and self.stands_for then
+    edits.note()
     self.stands_for = value
   elseif self:metadata()[property] == value then
     return

@@ -58,7 +58,7 @@ end
 ---@return dt.Tensor?
 function parameters.current(source)
   if dt.is_tensor(source) then return source --[[@as dt.Tensor]] end
-  if source.tensor then tracing.watch(source) end
+  if source.tensor then tracing.watch(source --[[@as dtlua.nn.Slot]]) end
   return source.tensor
 end
 
