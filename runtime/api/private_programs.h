@@ -9,7 +9,7 @@ struct dt_program;
 /* Each replaces the handles with new ones, and leaves the old ones as they are. */
 DT_API dt_status dt_capture_begin(dt_handle *arguments, int32_t count);
 DT_API dt_status dt_capture_end(dt_handle *results, int32_t count, int32_t fold, int32_t merge,
-                                struct dt_program **program);
+                                int32_t fuse, struct dt_program **program);
 
 DT_API void dt_capture_abandon(void);
 DT_API dt_status dt_capture_pause(void);

@@ -40,13 +40,13 @@ dt_status dt_capture_begin(dt_handle *arguments, int32_t count) {
 }
 
 dt_status dt_capture_end(dt_handle *results, int32_t count, int32_t fold, int32_t merge,
-                         dt_program **program) {
+                         int32_t fuse, dt_program **program) {
     dt_status status = get_tensors(results, count, 0);
     if (status != DT_OK) {
         dt_trace_abandon();
         return status;
     }
-    DT_TRY(dt_trace_end(scratch.items, count, fold, merge, program));
+    DT_TRY(dt_trace_end(scratch.items, count, (dt_passes){fold, merge, fuse}, program));
     (*program)->strict = dt_is_strict();
     return publish_all(scratch.items, count, results);
 }

@@ -23,6 +23,10 @@ typedef struct dt_array {
     bool immediate; /* an input of `map` that is one element on the host, read during the call */
     int64_t shape[DT_MAX_DIMS];
     int64_t stride[DT_MAX_DIMS];
+
+    /* If not NULL, the array is dense but has no data: this map computes its elements, or takes
+     * them. Only a launch that has agreed to that gets one: see dt_op's `sides`. */
+    const struct dt_fused_map *fused;
 } dt_array;
 
 /* Stretches an array to a shape, aligning their last dims. */
@@ -159,6 +163,12 @@ typedef struct dt_device {
      * result to out's dtype. All shapes are the same. `out` may be exactly one of the inputs. */
     dt_status (*map)(dt_formula formula, dt_dtype math, const dt_array *out,
                      const dt_array *inputs);
+
+    /* Optional: several maps in one pass. See fused.h. */
+    dt_status (*map_fused)(const struct dt_fused_map *map);
+
+    /* Whether `reduce`, `matmul` and the fast kernels of rows with `sides` take `fused` arrays. */
+    bool fuses_into_kernels;
 
     /* Reduces `count` arrays of out's shape and dtype element by element, first to last. DT_AVG
      * sums without overflow and divides by `divisor`, truncating integers; others ignore it. */

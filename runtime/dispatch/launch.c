@@ -248,6 +248,32 @@ bool dt_work_is_on_host(const dt_work *work) {
     return work->run == run && ((const packed_call *)work->details)->op->on_host;
 }
 
+bool dt_work_is_elementwise(const dt_work *work) {
+    const dt_op *op = work->run == run ? ((const packed_call *)work->details)->op : NULL;
+    return op && op->kernel && op->signature && !op->signature[strspn(op->signature, ".,->")];
+}
+
+bool dt_work_may_fuse(const dt_work *work) {
+    return dt_work_is_elementwise(work) ||
+           (work->run == run && ((const packed_call *)work->details)->op->sides);
+}
+
+/* A fallback needs real tensors, and only a number can decide now whether it would run. */
+unsigned dt_work_sides(const dt_work *work) {
+    unpacked_call u;
+    unpack(work, &u);
+    point_at_memory(work, &u);
+    const dt_op *op = u.call.op;
+    bool suits = u.launch.device->fuses_into_kernels && !(work->reads & work->writes);
+    for (int i = 0; i < op->parameter_count; i++) {
+        suits = suits && !(u.arguments[i].tensor && op->parameters[i].run_time);
+    }
+    bool waiting;
+    suits = suits && (op->kernel || (read_attributes(work, &u, &waiting) == DT_OK &&
+                                     find_fast_kernel(&u.launch, waiting)));
+    return suits ? op->sides(&u.launch) : 0;
+}
+
 uint64_t dt_work_hash_attributes(const dt_work *work) {
     if (work->run != run) {
         return 0;

@@ -21,6 +21,15 @@ bool dt_work_is_positional(const dt_work *work);
 /* Whether it is a primitive whose row says `on_host`. */
 bool dt_work_is_on_host(const dt_work *work);
 
+/* Whether it is a primitive that is one call of its device's `map` or `copy`. */
+bool dt_work_is_elementwise(const dt_work *work);
+
+/* Whether it is that, or a primitive whose row has `sides`. */
+bool dt_work_may_fuse(const dt_work *work);
+
+/* The sides on which the latter takes a fused map. Its tensors need no memory. */
+unsigned dt_work_sides(const dt_work *work);
+
 /* A hash of the numbers and lists that a primitive's work was given; 0 for other work. */
 uint64_t dt_work_hash_attributes(const dt_work *work);
 

@@ -14,6 +14,7 @@
 #include <math.h>
 
 #include "cost/cost.h"
+#include "device/fused.h"
 #include "device/launch.h"
 #include "dispatch/parameters.h"
 #include "tensor/tensor.h"
@@ -161,6 +162,8 @@ typedef struct dt_op {
     dt_status (*kernel)(dt_launch *launch);
     void (*fallback)(struct dt_chain *c, const dt_call *call, const dt_launch *launch,
                      dt_operand *results);
+    /* On which sides its kernel takes a fused map, as a mask: see device/fused.h. NULL for none. */
+    unsigned (*sides)(const dt_launch *launch);
     bool on_host; /* its kernel copies the pieces to the host, so no CUDA graph can hold it */
     dt_formula formula;
     dt_reduction reduction; /* of the reduced factors */

@@ -5,7 +5,7 @@
 #include "base/hash.h"
 #include "comm/comm.h"
 #include "ir/call_text.h"
-#include "ir/program.h"
+#include "ir/fusion.h"
 #include "ir/schedule.h"
 #include "reshard/plan.h"
 #include "reshard/route.h"
@@ -184,6 +184,10 @@ static dt_status print_instruction(printer *p, const dt_instruction *next) {
     bool lowered =
         p->stage == DT_LOWERED && next->work.kind == DT_WORK_TRANSFER && made->spec->mesh;
     fputs(lowered ? dt_route_name(next->views[1].spec, made->spec) : next->work.name, p->out);
+    for (int i = 0; dt_fused_name(&next->work, i); i++) {
+        fprintf(p->out, "%s%s%s", i ? ", " : "(", dt_fused_name(&next->work, i),
+                dt_fused_name(&next->work, i + 1) ? "" : ")");
+    }
     for (int i = results, shown = 0; i < DT_WORK_TENSORS; i++) {
         if (next->views[i].spec) {
             fprintf(p->out, "%s%%%" PRId64, shown++ ? ", " : " ", numbers[i]);

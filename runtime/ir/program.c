@@ -7,6 +7,7 @@
 
 void dt_program_retire(dt_program *program) {
     dt_schedule_destroy(program);
+    dt_free_fusions(program);
     for (int64_t i = 0; i < program->buffers.count; i++) {
         dt_tensor_release(program->buffers.items[i].anchor);
         dt_tensor_release(program->buffers.items[i].borrower);
@@ -97,6 +98,15 @@ bool dt_touches(const dt_program *program, const dt_instruction *instruction, un
         }
     }
     return false;
+}
+
+bool dt_may_overlap(const dt_program *program, int32_t a, int32_t b) {
+    const dt_buffer *x = &program->buffers.items[a];
+    const dt_buffer *y = &program->buffers.items[b];
+    if (x->role < DT_BOUND || y->role < DT_BOUND) {
+        return a == b;
+    }
+    return program->has_external || (x->twin < 0 ? a : x->twin) == (y->twin < 0 ? b : y->twin);
 }
 
 bool dt_depends_on_transfer(const dt_program *program, const dt_instruction *instruction,

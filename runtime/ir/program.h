@@ -2,7 +2,7 @@
  *
  * Its graph is recorded while the call runs eagerly, so there is no second set of rules: dispatch
  * has already partitioned it, by inserting the reshards that each op needs. Passes then fold and
- * merge those, prune it to this rank, and place its buffers. */
+ * merge those, fuse kernels, prune it to this rank, and place its buffers. */
 #ifndef DT_IR_PROGRAM_H
 #define DT_IR_PROGRAM_H
 
@@ -107,7 +107,7 @@ typedef struct dt_program {
     DT_LIST(dt_buffer) buffers;
     dt_ir graph;
     dt_code traced; /* the work of the graph, in the form that passes change */
-    dt_code folded; /* and merged; the same on all ranks, apart from their local work */
+    dt_code folded; /* merged and fused; all ranks have the same transfers */
     DT_LIST(dt_argument_use) arguments;
     DT_LIST(dt_export) results;
     DT_LIST(dt_leaf_use) leaves;
@@ -119,6 +119,7 @@ typedef struct dt_program {
     int64_t draws;
     int64_t unsynced; /* how many leaves were, at the start */
     bool recorded_gradients;
+    bool has_external;    /* some buffer's memory is other code's, and so may lie under any other */
     bool strict;          /* its ops have passed the check of a strict scope */
     const dt_mesh *group; /* the ranks that call it together; NULL if it is only this one */
     uint64_t name;        /* the same on all of them */
@@ -150,7 +151,11 @@ bool dt_same_view(const dt_view *a, const dt_view *b);
 bool dt_touches(const dt_program *program, const dt_instruction *instruction, unsigned mask,
                 int32_t buffer);
 
-/* A number that buffers share if they may overlap in that way, from 0 to the count of buffers. */
+/* Whether two buffers may share memory in any call that the program fits. */
+bool dt_may_overlap(const dt_program *program, int32_t a, int32_t b);
+
+/* A number that buffers share if they may overlap as for dt_touches, from 0 to the count of
+ * buffers. */
 static inline int64_t dt_overlap_class(const dt_program *program, int32_t buffer) {
     return program->buffers.items[buffer].role >= DT_BOUND ? program->buffers.count : buffer;
 }
@@ -179,11 +184,20 @@ dt_status dt_outdate_leftovers(dt_program *program);
 
 /* ---- Passes, from `traced` to `folded` ---- */
 
+typedef struct dt_passes {
+    bool fold, merge, fuse;
+} dt_passes;
+
 /* Removes reshards that change nothing, repeat another, can be joined, or are never read. */
 dt_status dt_fold(dt_program *program);
 
 /* Puts small collectives of one kind that are ready together into buckets. */
 dt_status dt_merge(dt_program *program);
+
+/* Joins element-wise kernels to each other, and to the products, norms and reductions beside them.
+ * The program owns the details of what it makes, which the second function frees. */
+dt_status dt_fuse(dt_program *program);
+void dt_free_fusions(dt_program *program);
 
 /* Makes the last member that is left of each bucket start it. */
 void dt_close_buckets(dt_code *code);

@@ -22,6 +22,7 @@ static dt_node *leaf_of(const dt_leaf_use *use, dt_tensor *const *arguments) {
 bool dt_find_twins(dt_program *program, bool noting) {
     dt_buffer *buffers = program->buffers.items;
     bool same = true;
+    bool has_external = false;
     for (dt_role role = DT_CAPTURED; role >= DT_BOUND; role--) {
         for (int32_t i = 0; i < program->buffers.count; i++) {
             if (buffers[i].role != role) {
@@ -35,6 +36,7 @@ bool dt_find_twins(dt_program *program, bool noting) {
                 buffers[i].holds_leaf = origin->holds_leaf;
             }
             origin->mark = origin->mark ? origin->mark : i + 1;
+            has_external |= origin->external != NULL;
         }
     }
     for (int32_t i = 0; i < program->buffers.count; i++) {
@@ -42,7 +44,8 @@ bool dt_find_twins(dt_program *program, bool noting) {
             dt_tensor_origin(buffers[i].anchor)->storage->mark = 0;
         }
     }
-    return same;
+    program->has_external |= noting && has_external;
+    return same && has_external <= program->has_external;
 }
 
 void dt_unbind(dt_program *program) {

@@ -370,7 +370,9 @@ static dt_status list_leftovers(dt_program *program) {
     return DT_OK;
 }
 
-static dt_status compile(dt_program *program, bool fold, bool merge) {
+static dt_status compile(dt_program *program, dt_passes passes) {
+    bool fold = passes.fold;
+    bool merge = passes.merge;
     DT_TRY(dt_find_process_group(program));
     for (;;) {
         program->folded.count = 0;
@@ -386,6 +388,7 @@ static dt_status compile(dt_program *program, bool fold, bool merge) {
         dt_close_buckets(&program->folded);
         DT_TRY(dt_process_group_agrees(program, &agreed));
         if (agreed || !(fold || merge)) {
+            DT_TRY(passes.fuse ? dt_fuse(program) : DT_OK);
             return dt_schedule_create(program);
         }
         /* The ranks' local code differs so that they came to different transfers. */
@@ -394,7 +397,7 @@ static dt_status compile(dt_program *program, bool fold, bool merge) {
     }
 }
 
-static dt_status finish(dt_tensor **given, dt_tensor **results, int count, bool fold, bool merge) {
+static dt_status finish(dt_tensor **given, dt_tensor **results, int count, dt_passes passes) {
     dt_program *program = trace.program;
     DT_TRY(trace.failure);
     for (int64_t i = 0; i < program->leaves.count; i++) {
@@ -416,14 +419,13 @@ static dt_status finish(dt_tensor **given, dt_tensor **results, int count, bool 
     DT_TRY(dt_find_shared_inputs(program, trace.checks.items, trace.checks.count));
     dt_find_twins(program, true);
     dt_unbind(program);
-    return compile(program, fold, merge);
+    return compile(program, passes);
 }
 
-dt_status dt_trace_end(dt_tensor **results, int count, bool fold, bool merge,
-                       dt_program **program) {
+dt_status dt_trace_end(dt_tensor **results, int count, dt_passes passes, dt_program **program) {
     dt_tensor **made = (dt_tensor **)calloc((size_t)count + 1, sizeof(dt_tensor *));
     bool recording = dt_record_enable(false);
-    dt_status status = made ? finish(results, made, count, fold, merge) : dt_no_memory();
+    dt_status status = made ? finish(results, made, count, passes) : dt_no_memory();
     dt_record_enable(recording);
     for (int i = 0; made && i < count; i++) {
         dt_tensor_yield(status, made[i], &results[i]);

@@ -17,7 +17,7 @@ dt_status dt_trace_stream(dt_generator *generator, bool seeding);
 
 /* Replaces each result by a new tensor for the caller, and compiles the program. All its ranks call
  * this together. The trace ends, also after a failure. */
-dt_status dt_trace_end(dt_tensor **results, int count, bool fold, bool merge, dt_program **program);
+dt_status dt_trace_end(dt_tensor **results, int count, dt_passes passes, dt_program **program);
 
 void dt_trace_abandon(void);
 

@@ -30,6 +30,7 @@ typedef struct dt_storage {
     struct dt_external_memory *external; /* NULL unless other code owns the memory */
     struct dt_tensor *lender;            /* NULL unless the memory is a part of that tensor's */
     struct dt_host_copy *host_copy;      /* or NULL: see host_copy.h */
+    const struct dt_fused_map *fused;    /* NULL unless it only stands for that: see dt_array */
     bool lost;     /* a transfer to it was cut short, and counts as unfinished for ever */
     bool outdated; /* a recording made it and a replay did not; it counts as lost */
 
@@ -158,6 +159,7 @@ static inline void dt_tensor_array(const dt_tensor *tensor, dt_array *array) {
     array->dtype = dtype;
     array->ndim = (int16_t)piece->ndim;
     array->immediate = false;
+    array->fused = tensor->storage->fused;
     memcpy(array->shape, piece->shape, sizeof array->shape);
     memcpy(array->stride, tensor->stride, sizeof array->stride);
 }

@@ -128,7 +128,8 @@ static void check_streaming(int64_t offset, int64_t width) {
     shape of = {2, {90, width}};
     void *block = NULL;
     SUCCEEDS(cpu->allocate(32 * MIB, &block));
-    dt_array out = {(float *)block + offset, DT_FLOAT32, 2, false, {90, width}, {width + 1, 1}};
+    dt_array out = {(float *)block + offset, DT_FLOAT32, 2, false, .shape = {90, width},
+                    .stride = {width + 1, 1}};
     dt_array terms[3];
     for (int i = 0; i < 3; i++) {
         terms[i] = filled_array(DT_FLOAT32, of, i == 1 ? PADDED : DENSE, plain_value);

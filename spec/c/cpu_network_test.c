@@ -70,8 +70,8 @@ static void check_distant_rows(void) {
         printf("skipped distant rows: no address space\n");
         return;
     }
-    dt_array a = {memory, DT_FLOAT32, 2, false, {40, 2}, {1, step}};
-    dt_array b = {memory, DT_FLOAT32, 2, false, {2, 40}, {step, 1}};
+    dt_array a = {memory, DT_FLOAT32, 2, false, .shape = {40, 2}, .stride = {1, step}};
+    dt_array b = {memory, DT_FLOAT32, 2, false, .shape = {2, 40}, .stride = {step, 1}};
     dt_array out = new_array(DT_FLOAT32, (shape){2, {40, 40}}, DENSE);
     for (int i = 0; i < 40; i++) {
         memory[i] = (float)i;

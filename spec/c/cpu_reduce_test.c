@@ -161,7 +161,7 @@ static void long_sums_stay_accurate(int64_t columns) {
     float tenth = 0.1F;
     int64_t rows = 30000000 / columns;
     float row[8] = {tenth, tenth, tenth, tenth, tenth, tenth, tenth, tenth};
-    dt_array in = {row, DT_FLOAT32, 2, false, {rows, columns}, {0, 1}};
+    dt_array in = {row, DT_FLOAT32, 2, false, .shape = {rows, columns}, .stride = {0, 1}};
     dt_array out = new_array(DT_FLOAT32, (shape){2, {1, columns}}, DENSE);
     SUCCEEDS(cpu->reduce(DT_SUM, 1, &out, &in));
     expect("long sum", &out, 0, dt_real((double)rows * tenth), 1e-6 * (double)rows * tenth);

@@ -90,7 +90,7 @@ static void ask_convolution(const char *name, dt_dtype dtype, int64_t groups) {
     dt_array image = dense((dt_array){NULL, dtype, 5, .shape = {32, groups, channels, 56, 56}});
     dt_array weight =
         dense((dt_array){NULL, dtype, 5, .shape = {groups, channels, channels, 3, 3}});
-    dt_array list = {ones, DT_INT64, 1, true, {2}, {1}};
+    dt_array list = {ones, DT_INT64, 1, true, .shape = {2}, .stride = {1}};
     printf("%s\n", name);
     for (int i = 0; i < DT_COUNT(ops); i++) {
         dt_launch launch = {.inputs = {image, i == 2 ? image : weight, {0}, list, list, list},

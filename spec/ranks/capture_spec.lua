@@ -302,7 +302,7 @@ describe("the passes", function()
         t = t + 1
       end
       return t
-    end)
+    end, { fuse = false })
     program(dt.zeros { 1024 })
     assert.matches("temporaries take 8192 bytes", program:describe())
   end)

@@ -42,6 +42,7 @@ local Handles = ffi.typeof("dt_handle[?]")
 ---@field fn function
 ---@field fold boolean
 ---@field merge boolean
+---@field fuse boolean
 ---@field variants dtlua.Variant[] newest first, in the same order on all ranks that call it
 ---@field programs any theirs, for C
 ---@field latest? dtlua.Variant
@@ -198,7 +199,7 @@ local function record(own, arguments, given)
     errors.rethrow(ok, tensors)
   end
   local made, program = to_handles(tensors, 0), ffi.new("struct dt_program *[1]")
-  check(C.dt_capture_end(made, #tensors, own.fold, own.merge, program), OP)
+  check(C.dt_capture_end(made, #tensors, own.fold, own.merge, own.fuse, program), OP)
   variant.program = ffi.gc(program[0], C.dt_capture_free)
   own.recordings, own.streak = own.recordings + 1, own.streak + 1
   add_variant(own, variant)
@@ -330,11 +331,11 @@ function Program:describe(options)
   return ffi.string(text[0])
 end
 
-local OPTIONS = { "fold", "merge" }
+local OPTIONS = { "fold", "merge", "fuse" }
 
 ---Makes a static program of a function. With `fold` and `merge` false, a replay gives the bits of an eager call.
 ---@param fn function
----@param options? {fold?: boolean, merge?: boolean}
+---@param options? {fold?: boolean, merge?: boolean, fuse?: boolean}
 ---@return dt.Program
 local function capture(fn, options)
   checks.callable(OP, fn)
@@ -345,6 +346,7 @@ local function capture(fn, options)
     fn = fn,
     fold = checks.typed(OP, "fold", options.fold, "boolean", true),
     merge = checks.typed(OP, "merge", options.merge, "boolean", true),
+    fuse = checks.typed(OP, "fuse", options.fuse, "boolean", true),
     variants = {},
     recordings = 0,
     streak = 0,

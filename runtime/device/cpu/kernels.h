@@ -9,6 +9,44 @@
 /* Inputs that the formula does not have are ignored. `out` may be exactly one of the inputs. */
 typedef void dt_map_kernel(void *out, const void *a, const void *b, const void *c, int64_t count);
 
+/* What a step does to an accumulator of float32. Each operation with a second operand is followed
+ * by its form for a constant one. `round` is to bfloat16 and back, and `store` ends the steps. */
+/* clang-format off */
+#define DT_ACCUMULATOR_OPERATIONS(WITH_OPERAND, ALONE)                                    \
+    WITH_OPERAND(add) WITH_OPERAND(sub) WITH_OPERAND(sub_from) WITH_OPERAND(mul)          \
+    WITH_OPERAND(div) WITH_OPERAND(div_into) WITH_OPERAND(maximum) WITH_OPERAND(minimum)  \
+    ALONE(square) ALONE(neg) ALONE(abs) ALONE(relu) ALONE(sqrt) ALONE(round) ALONE(store)
+/* clang-format on */
+
+#define DT_OPERATION_NAME(name) DT_ACCUMULATE_##name,
+#define DT_OPERATION_NAMES(name) DT_ACCUMULATE_##name, DT_ACCUMULATE_##name##_constant,
+enum {
+    DT_ACCUMULATOR_OPERATIONS(DT_OPERATION_NAMES, DT_OPERATION_NAME)
+};
+
+typedef struct dt_accumulator_step {
+    uint8_t operation;
+    uint8_t other; /* which of the values is the second operand */
+} dt_accumulator_step;
+
+/* The accumulator starts as `first`. `out` may be exactly any of the inputs. */
+typedef struct dt_accumulation {
+    float *out;
+    const float *first;
+    const void *const *values;
+    const dt_accumulator_step *steps;
+    const uintptr_t *fetched; /* addresses from which as many floats are to be prefetched */
+    int fetched_count;
+    bool streams; /* `out`, where a cache line starts, is written past the caches */
+} dt_accumulation;
+
+/* The count is a multiple of DT_ACCUMULATOR_LENGTH. */
+typedef void dt_accumulate_kernel(const dt_accumulation *work, int64_t count);
+
+enum {
+    DT_ACCUMULATOR_LENGTH = 64
+};
+
 /* Reduces count > 0 elements to one. */
 typedef void dt_fold_kernel(void *out, const void *in, int64_t count);
 
@@ -143,6 +181,7 @@ typedef struct dt_kernels {
     dt_map_kernel *map[DT_FORMULA_COUNT][DT_DTYPE_COUNT];
     dt_fold_kernel *fold[DT_FORMULA_COUNT][DT_DTYPE_COUNT]; /* add, mul, maximum and minimum */
     dt_average_kernel *average;
+    dt_accumulate_kernel *accumulate;
 
     /* [to][from]. A half type converts only to and from float32. */
     dt_convert_kernel *convert[DT_DTYPE_COUNT][DT_DTYPE_COUNT];
@@ -176,7 +215,7 @@ extern dt_kernels dt_cpu_kernels;
 /* clang-format off */
 #define DT_KERNEL_FILES(X, set)                                                          \
     X(convert, set) X(elementwise, set) X(few_rows, set) X(product, set) X(random, set) \
-    X(quantized, set) X(rows, set) X(update, set)
+    X(accumulate, set) X(quantized, set) X(rows, set) X(update, set)
 /* clang-format on */
 
 #define DT_DECLARE_INSTALL(file, set) void dt_install_##file##_##set(dt_kernels *kernels);

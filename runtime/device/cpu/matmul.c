@@ -1,6 +1,7 @@
 /* Batched matrix products, cut into tiles for the threads. OpenBLAS's rounding depends on the cuts,
  * so for its tiles they do not depend on the number of threads. */
 #include "device/cpu/cpu.h"
+#include "device/cpu/fused.h"
 #include "device/cpu/kernels.h"
 #include "device/cpu/product.h"
 #include "device/cpu/threads.h"
@@ -15,20 +16,32 @@ enum {
 typedef struct matmul_job {
     dt_array operands[2];
     dt_walk batches;
-    dt_matrix out, a, b, bias; /* of the first batch */
+    dt_matrix out, a, b, bias;     /* of the first batch */
+    const dt_cpu_fusion *epilogue; /* or NULL */
     int64_t m, n, k;
     int64_t height, width; /* of a tile */
     int64_t down, across;  /* how many tiles */
 } matmul_job;
 
+/* Hands on a tile's sums, whose first is element `first` of the result. */
+static void run_epilogue(const matmul_job *job, int64_t first, dt_matrix sums, int64_t height,
+                         int64_t width) {
+    int64_t together = width == job->n ? height : 1;
+    for (int64_t row = 0; row < height; row += together) {
+        dt_cpu_run_epilogue(job->epilogue, first + row * job->n, together * width,
+                            dt_matrix_from(sums, row, 0).data, sums.dtype);
+    }
+}
+
 static void multiply_tile(const matmul_job *job, int64_t batch, int64_t row, int64_t column,
                           char *workspace) {
     int64_t height = dt_min(job->height, job->m - row);
     int64_t width = dt_min(job->width, job->n - column);
-    dt_matrix out = dt_matrix_from(job->out, batch * job->m + row, column);
+    dt_matrix out =
+        job->epilogue ? job->out : dt_matrix_from(job->out, batch * job->m + row, column);
     dt_matrix sums = out;
     dt_dtype accumulator = dt_accumulator_dtype(job->b.dtype);
-    if (out.dtype != accumulator) {
+    if (job->epilogue || out.dtype != accumulator) {
         sums = (dt_matrix){workspace + 2 * (size_t)DT_PANEL_BYTES, accumulator, width, 1};
     }
     dt_matrix a = job->a;
@@ -43,7 +56,9 @@ static void multiply_tile(const matmul_job *job, int64_t batch, int64_t row, int
     }
     dt_matrix bias = job->bias.data ? dt_matrix_from(job->bias, row, column) : job->bias;
     dt_cpu_product(sums, bias, a, b, height, width, job->k, workspace);
-    if (out.dtype != accumulator) {
+    if (job->epilogue) {
+        run_epilogue(job, (batch * job->m + row) * job->n + column, sums, height, width);
+    } else if (out.dtype != accumulator) {
         dt_matrix_copy(out, sums, height, width);
     }
 }
@@ -131,7 +146,9 @@ static void choose_tiles(matmul_job *job) {
 dt_status dt_cpu_matmul(const dt_array *out, const dt_array *a, const dt_array *b,
                         const dt_array *bias) {
     int batch_dims = out->ndim - 2;
+    dt_cpu_fusion epilogue;
     matmul_job job = {.operands = {*a, *b},
+                      .epilogue = dt_cpu_prepare_fusion(&epilogue, out->fused),
                       .out = {out->data, out->dtype, out->shape[batch_dims + 1], 1},
                       .a = last_two_dims(a),
                       .b = last_two_dims(b),

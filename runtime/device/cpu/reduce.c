@@ -4,6 +4,7 @@
 #include <string.h>
 
 #include "device/cpu/cpu.h"
+#include "device/cpu/fused.h"
 #include "device/cpu/threads.h"
 #include "device/cpu/walk.h"
 
@@ -11,14 +12,16 @@ enum {
     ROWS_PER_LEAF = 16,         /* joined one after another, below the pairwise tree */
     DENSE_LEAF = 1 << 14,       /* for terms that need no staging */
     SEGMENT_ELEMENTS = 1 << 17, /* the least that is worth reducing apart */
-    ENOUGH_ITEMS = 64           /* to keep every thread busy */
+    ENOUGH_ITEMS = 64,          /* to keep every thread busy */
+    LEAF_BYTES = DENSE_LEAF * sizeof(dt_element)
 };
 
 /* An item is one segment of the terms, for one strip of neighbouring results. Strips are one
  * result wide when the terms lie closer together than the results do. */
 typedef struct reduce_job {
     const dt_array *in;
-    dt_array out; /* segment s is written `kept.numel` * s elements further on */
+    const dt_cpu_fusion *prologue; /* or NULL */
+    dt_array out;                  /* segment s is written `kept.numel` * s elements further on */
     dt_dtype math;
     dt_map_kernel *join;
     dt_fold_kernel *fold;
@@ -30,58 +33,73 @@ typedef struct reduce_job {
     int64_t segments;
 } reduce_job;
 
-static void fold_terms(const reduce_job *job, dt_element *result, const char *base, int64_t begin,
-                       int64_t end) {
+/* Gives `count` terms densely in the math dtype, from an offset in bytes. A prologue's are always
+ * neighbours. */
+static const void *stage_terms(const reduce_job *job, void *room, int64_t offset, int64_t stride,
+                               int64_t count) {
+    const dt_array *in = job->in;
+    if (job->prologue) {
+        dt_cpu_run_prologue(job->prologue, offset / dt_dtype_size(in->dtype), count, room,
+                            job->math);
+        return room;
+    }
+    return dt_cpu_stage(room, job->math, (char *)in->data + offset, in->dtype, stride, count);
+}
+
+static void load_terms(const reduce_job *job, void *to, int64_t offset, int64_t stride,
+                       int64_t count) {
+    const void *terms = stage_terms(job, to, offset, stride, count);
+    if (terms != to) {
+        memcpy(to, terms, (size_t)(count * dt_dtype_size(job->math)));
+    }
+}
+
+static void fold_terms(const reduce_job *job, dt_element *result, char *room, int64_t base,
+                       int64_t begin, int64_t end) {
     const dt_array *in = job->in;
     int64_t stride = dt_walk_stride(&job->terms, 0, in);
     int64_t size = dt_dtype_size(job->math);
-    dt_buffer buffer;
     dt_walker walker;
     dt_walker_init(&walker, &job->terms, begin);
     if (dt_walker_run(&walker, end - begin) == end - begin) {
-        const void *from = base + dt_walker_offset(&walker, in);
-        job->fold(result, dt_cpu_stage(&buffer, job->math, from, in->dtype, stride, end - begin),
-                  end - begin);
+        int64_t offset = base + dt_walker_offset(&walker, in);
+        job->fold(result, stage_terms(job, room, offset, stride, end - begin), end - begin);
         return;
     }
     for (int64_t done = 0; done < end - begin;) {
         int64_t run = dt_walker_run(&walker, end - begin - done);
-        dt_cpu_move(buffer.bytes + done * size, job->math, 1, base + dt_walker_offset(&walker, in),
-                    in->dtype, stride, run);
+        load_terms(job, room + done * size, base + dt_walker_offset(&walker, in), stride, run);
         dt_walker_advance(&walker, run);
         done += run;
     }
-    job->fold(result, &buffer, end - begin);
+    job->fold(result, room, end - begin);
 }
 
-static void join_rows(const reduce_job *job, void *result, const char *base, int64_t width,
+static void join_rows(const reduce_job *job, void *result, char *room, int64_t base, int64_t width,
                       int64_t begin, int64_t end) {
     const dt_array *in = job->in;
     int64_t stride = dt_walk_stride(&job->kept, 0, in);
-    dt_buffer buffer;
     dt_walker walker;
     dt_walker_init(&walker, &job->terms, begin);
-    dt_cpu_move(result, job->math, 1, base + dt_walker_offset(&walker, in), in->dtype, stride,
-                width);
+    load_terms(job, result, base + dt_walker_offset(&walker, in), stride, width);
     for (int64_t i = begin + 1; i < end; i++) {
         dt_walker_advance(&walker, 1);
-        const void *from = base + dt_walker_offset(&walker, in);
-        job->join(result, result, dt_cpu_stage(&buffer, job->math, from, in->dtype, stride, width),
-                  NULL, width);
+        int64_t offset = base + dt_walker_offset(&walker, in);
+        job->join(result, result, stage_terms(job, room, offset, stride, width), NULL, width);
     }
 }
 
 /* Leaves the result in stack[0]. The stack holds one partial result for each set bit in the
- * number of leaves so far, and carries are joined as in binary counting. */
-static void reduce_strip(const reduce_job *job, dt_element *stack, const char *base, int64_t width,
-                         int64_t begin, int64_t end) {
+ * number of leaves so far, and carries are joined as in binary counting. `room` holds a leaf. */
+static void reduce_strip(const reduce_job *job, dt_element *stack, char *room, int64_t base,
+                         int64_t width, int64_t begin, int64_t end) {
     dt_element *top = stack;
     for (int64_t leaves = 1; begin < end; leaves++) {
         int64_t stop = dt_min(begin + job->leaf, end);
         if (job->width == 1) {
-            fold_terms(job, top, base, begin, stop);
+            fold_terms(job, top, room, base, begin, stop);
         } else {
-            join_rows(job, top, base, width, begin, stop);
+            join_rows(job, top, room, base, width, begin, stop);
         }
         begin = stop;
         for (int64_t bits = leaves; top > stack && (bits % 2 == 0 || begin == end); bits /= 2) {
@@ -108,7 +126,8 @@ static void divide(dt_dtype math, void *values, int64_t count, int64_t divisor) 
 static void reduce_items(const void *context, int thread, int64_t begin, int64_t end) {
     const reduce_job *job = context;
     const dt_array *out = &job->out;
-    dt_element *stack = (dt_element *)dt_cpu_workspace(thread);
+    char *room = dt_cpu_workspace(thread);
+    dt_element *stack = (dt_element *)(room + LEAF_BYTES);
     int64_t strips_per_run = dt_ceil_div(job->kept.size[0], job->width);
     int64_t length = job->terms.numel / job->segments;
     int64_t segment = begin / job->strips;
@@ -120,7 +139,7 @@ static void reduce_items(const void *context, int thread, int64_t begin, int64_t
     for (int64_t item = begin; item < end; item++) {
         int64_t width = dt_walker_run(&walker, job->width);
         int64_t stop = segment + 1 == job->segments ? job->terms.numel : (segment + 1) * length;
-        reduce_strip(job, stack, dt_walker_address(&walker, job->in), width, segment * length,
+        reduce_strip(job, stack, room, dt_walker_offset(&walker, job->in), width, segment * length,
                      stop);
         if (job->divisor != 1) {
             divide(job->math, stack, width, job->divisor);
@@ -140,6 +159,7 @@ static void reduce_items(const void *context, int thread, int64_t begin, int64_t
 static void plan(reduce_job *job, dt_formula formula, int64_t divisor, const dt_array *out,
                  const dt_array *in) {
     job->in = in;
+    job->prologue = NULL;
     job->out = *out;
     job->math = dt_math_dtype(out->dtype);
     job->join = dt_cpu_kernels.map[formula][job->math];
@@ -164,16 +184,19 @@ static void plan(reduce_job *job, dt_formula formula, int64_t divisor, const dt_
 }
 
 static void run(const reduce_job *job) {
+    int64_t cost = job->prologue ? job->prologue->cost : dt_dtype_size(job->math);
     dt_cpu_parallel(reduce_items, job, job->strips * job->segments,
-                    job->terms.numel / job->segments * job->width * dt_dtype_size(job->math) + 64);
+                    job->terms.numel / job->segments * job->width * cost + 64);
 }
 
 /* Few results with many terms would leave threads idle, so the terms are cut into segments, whose
  * results are then reduced. The cuts depend on the shapes alone. */
 static dt_status reduce_in_segments(reduce_job *job, dt_formula formula, int64_t segments) {
     int64_t results = job->kept.numel;
-    dt_array partials = {NULL, job->math, 2, false, {segments, results}, {results, 1}};
-    dt_array out = {job->out.data, job->out.dtype, 2, false, {1, results}, {results, 1}};
+    dt_array partials = {
+        NULL, job->math, 2, false, .shape = {segments, results}, .stride = {results, 1}};
+    dt_array out = {job->out.data, job->out.dtype,        2,
+                    false,         .shape = {1, results}, .stride = {results, 1}};
     size_t bytes = (size_t)(segments * results * dt_dtype_size(job->math));
     DT_TRY(dt_cpu_allocate(bytes, &partials.data));
     reduce_job last;
@@ -202,7 +225,9 @@ dt_status dt_cpu_reduce(dt_reduction reduction, int64_t divisor, const dt_array 
         return dt_cpu_fill(out, dt_empty_reduction(reduction, divisor, out->dtype));
     }
     reduce_job job;
+    dt_cpu_fusion prologue;
     plan(&job, formula, divisor, out, in);
+    job.prologue = dt_cpu_prepare_fusion(&prologue, in->fused);
     int64_t segments =
         dt_min(ENOUGH_ITEMS / job.strips, job.terms.numel * job.width / SEGMENT_ELEMENTS);
     if (segments > 1) {

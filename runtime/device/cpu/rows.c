@@ -3,6 +3,7 @@
 #include <string.h>
 
 #include "device/cpu/cpu.h"
+#include "device/cpu/fused.h"
 #include "device/cpu/threads.h"
 #include "device/cpu/walk.h"
 
@@ -36,6 +37,7 @@ struct rows_job {
     dt_dtype math;
     int64_t count;
     const void *staged[MOST_PARAMETERS];
+    const dt_cpu_fusion *prologue, *epilogue; /* or NULL */
     dt_walk rows;
     char *scratch; /* a row for each thread and input */
     size_t row_bytes;
@@ -44,21 +46,26 @@ struct rows_job {
 static void transform_rows(const void *context, int thread, int64_t begin, int64_t end) {
     const rows_job *job = context;
     const dt_array *out = job->out;
-    bool direct = out->dtype == job->math && out->stride[job->dim] == 1;
+    bool direct = !job->epilogue && out->dtype == job->math && out->stride[job->dim] == 1;
     char *buffers = job->scratch + (size_t)thread * (size_t)job->input_count * job->row_bytes;
     dt_walker walker;
     dt_walker_init(&walker, &job->rows, begin);
     for (int64_t number = begin; number < end; number++) {
-        const void *rows[MOST_INPUTS] = {NULL};
-        for (int i = 0; i < job->input_count; i++) {
+        const void *rows[MOST_INPUTS] = {buffers};
+        if (job->prologue) {
+            dt_cpu_run_prologue(job->prologue, number * job->count, job->count, buffers, job->math);
+        }
+        for (int i = job->prologue != NULL; i < job->input_count; i++) {
             const dt_array *in = &job->inputs[i];
             rows[i] = dt_cpu_stage(buffers + (size_t)i * job->row_bytes, job->math,
                                    dt_walker_address(&walker, in), in->dtype, in->stride[job->dim],
                                    job->count);
         }
-        void *to = dt_walker_address(&walker, out);
+        void *to = job->epilogue ? NULL : dt_walker_address(&walker, out);
         job->kernel(job, direct ? to : buffers, rows, number);
-        if (!direct && !job->reads_only) {
+        if (job->epilogue) {
+            dt_cpu_run_epilogue(job->epilogue, number * job->count, job->count, buffers, job->math);
+        } else if (!direct && !job->reads_only) {
             dt_cpu_move(to, out->dtype, out->stride[job->dim], buffers, job->math, 1, job->count);
         }
         dt_walker_advance(&walker, 1);
@@ -66,12 +73,15 @@ static void transform_rows(const void *context, int thread, int64_t begin, int64
 }
 
 static dt_status run(rows_job *job) {
+    dt_cpu_fusion room; /* a launch has at most one */
+    job->prologue = dt_cpu_prepare_fusion(&room, job->inputs->fused);
+    job->epilogue = dt_cpu_prepare_fusion(&room, job->out->fused);
     job->math = dt_math_dtype(job->out->dtype);
     job->count = job->out->shape[job->dim];
     job->row_bytes = (size_t)dt_ceil_div(job->count * dt_dtype_size(job->math), 64) * 64;
     dt_walk_init(&job->rows, ~(1U << job->dim), job->out, job->inputs, job->input_count);
 
-    int64_t cost = job->count * job->cost;
+    int64_t cost = job->count * (job->cost + (job->prologue || job->epilogue ? room.cost : 0));
     size_t rows = (size_t)dt_cpu_threads_for(job->rows.numel, cost) * (size_t)job->input_count;
     size_t bytes = (rows + !!job->parameters[0] + !!job->parameters[1]) * job->row_bytes;
     void *scratch = NULL;
@@ -111,8 +121,8 @@ static dt_status softmax(dt_launch *launch) {
     const dt_array *in = launch->inputs;
     int dim = (int)launch->numbers[1].integer;
     bool logarithm = launch->numbers[2].integer;
-    dt_array one_out = {out->data, out->dtype, 1, false, {1}, {1}};
-    dt_array one_in = {in->data, in->dtype, 1, false, {1}, {1}};
+    dt_array one_out = {out->data, out->dtype, 1, false, .shape = {1}, .stride = {1}};
+    dt_array one_in = {in->data, in->dtype, 1, false, .shape = {1}, .stride = {1}};
     rows_job job = in->ndim > 0 ? job_of(softmax_row, 32, out, in, dim, logarithm)
                                 : job_of(softmax_row, 32, &one_out, &one_in, 0, logarithm);
     return run(&job);

@@ -132,13 +132,17 @@ static void derivative(dt_backward *b) {
     }
 }
 
+static unsigned either_side(const dt_launch *launch) {
+    return launch->inputs[X].ndim > 0 ? DT_PROLOGUE | DT_EPILOGUE : 0;
+}
+
 #define X_AND_WEIGHT DT_TENSOR("x"), DT_TENSOR("weight", .optional = true)
 #define NORMALIZED_SHAPE                             \
     DT_INTEGERS("normalized_shape", .keyword = true, \
                 .doc = "the last few sizes, to take those dims together")
 #define NORM(eps)                                                                        \
     .write_signature = signature, .typing = dt_float_typing, .check_numbers = check_eps, \
-    .fallback = normalize, .derivative = derivative,                                     \
+    .fallback = normalize, .sides = either_side, .derivative = derivative,               \
     .saves = {1 << X | 1 << WEIGHT | 1 << (eps), 1 << X | 1 << (eps)}
 
 static dt_op rows[] = {
@@ -162,7 +166,8 @@ static dt_op rows[] = {
                                  DT_BOOLEAN("center")),
      .signature = "...D,...D,D->...D",
      .typing = dt_float_typing,
-     .fallback = normalize_backward},
+     .fallback = normalize_backward,
+     .sides = either_side},
     {.name = "norm_weight_backward",
      .parameters = DT_PARAMETERS(DT_TENSOR("grad"), DT_TENSOR("x"),
                                  DT_REAL("eps", .run_time = true), DT_BOOLEAN("center")),

@@ -89,6 +89,13 @@ static void log_softmax_derivative(dt_backward *b) {
 
 #define X_DIM_DTYPE DT_PARAMETERS(DT_TENSOR("x"), DT_INTEGER("dim"), DT_RESULT_DTYPE)
 
+/* A fused map runs along the last dim. */
+static unsigned whole_sides(const dt_launch *launch) {
+    int ndim = launch->inputs[0].ndim;
+    return ndim > 0 && dt_integer_of(launch->call, "dim") == ndim - 1 ? DT_PROLOGUE | DT_EPILOGUE
+                                                                      : 0;
+}
+
 static dt_op rows[] = {
     {.name = "softmax",
      .aliases = "special.softmax",
@@ -109,7 +116,8 @@ static dt_op rows[] = {
      .parameters = DT_PARAMETERS(DT_TENSOR("x"), DT_INTEGER("dim"), DT_BOOLEAN("logarithm")),
      .write_signature = whole_signature,
      .typing = dt_float_typing,
-     .fallback = whole_fallback},
+     .fallback = whole_fallback,
+     .sides = whole_sides},
 };
 
 DT_OPS("network", rows)

@@ -216,9 +216,14 @@ static double contract_flops(const dt_launch *work) {
            (double)work->results->shape[1];
 }
 
-#define PRODUCT                                                                            \
-    .typing = one_dtype, .check_numbers = scaled_only_in_backward, .flops = product_flops, \
-    .passes = DT_LINEAR, .scales = 3, .multiplies = true, .mixes_float16 = true, .saves = {2, 1}
+static unsigned product_sides(const dt_launch *work) {
+    return work->inputs[0].dtype == work->inputs[1].dtype ? DT_EPILOGUE : 0; /* unless scaled */
+}
+
+#define PRODUCT                                                                                   \
+    .typing = one_dtype, .check_numbers = scaled_only_in_backward, .flops = product_flops,        \
+    .passes = DT_LINEAR, .scales = 3, .multiplies = true, .mixes_float16 = true, .saves = {2, 1}, \
+    .sides = product_sides
 
 static dt_op rows[] = {
     {.name = "matmul",
@@ -247,7 +252,8 @@ static dt_op rows[] = {
      .write_signature = contract_signature,
      .typing = one_dtype,
      .flops = contract_flops,
-     .kernel = contract},
+     .kernel = contract,
+     .sides = product_sides},
 };
 
 DT_OPS("product", rows)

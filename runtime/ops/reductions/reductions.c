@@ -51,6 +51,23 @@ static dt_status average(dt_launch *work) {
     return work->device->reduce(DT_AVG, count, work->results, work->inputs);
 }
 
+/* A prologue computes neighbouring elements, so the last dims that are all reduced, or all kept,
+ * must hold a fair number. */
+static unsigned reduction_sides(const dt_launch *work) {
+    const int64_t shortest = 64;
+    const dt_array *in = work->inputs;
+    unsigned dims;
+    int64_t runs[2] = {1, 1}; /* kept and reduced */
+    for (int d = reduced_dims(work->call, &dims) == DT_OK ? in->ndim - 1 : -1;
+         d >= 0 && (runs[0] == 1 || runs[1] == 1); d--) {
+        runs[dims >> d & 1] *= in->shape[d];
+        if (dt_max(runs[0], runs[1]) >= shortest && dt_min(runs[0], runs[1]) == 1) {
+            return DT_PROLOGUE;
+        }
+    }
+    return 0;
+}
+
 static dt_status locate(dt_launch *work) {
     unsigned dims;
     DT_TRY(keep_dims(work, &dims));
@@ -180,7 +197,7 @@ static void extreme_derivative(dt_backward *b) {
     .parameters = DT_PARAMETERS(DT_REDUCTION_PARAMETERS, DT_RESULT_DTYPE)
 #define REDUCE(rule, body, how, commuting)                                               \
     .write_signature = reducing, .typing = (rule), .kernel = (body), .reduction = (how), \
-    .passes = (commuting), .scales = 1
+    .passes = (commuting), .scales = 1, .sides = reduction_sides
 
 static dt_op rows[] = {
     {WITH_DTYPE(sum, "The sum. Over a sharded dim it does not communicate, and gives a Partial."),

@@ -2,10 +2,6 @@
 #include "device/cpu/kernels/vector.h"
 #include "device/cpu/move.h"
 
-#ifdef __SSE2__
-#include <xmmintrin.h>
-#endif
-
 /* An element seen as a truth value, an integer, a real number and an imaginary part. */
 #define TRUTH_EXACT(x) ((x) != 0)
 #define WHOLE_EXACT(x) (x)
@@ -94,13 +90,7 @@ static void stream(char *to, const char *from, int64_t lines) {
     for (int64_t i = 0; i < lines * DT_CACHE_LINE; i += VECTOR_BYTES) {
         floats vector;
         memcpy(&vector, from + i, sizeof vector);
-#ifdef INTRINSIC
-        INTRINSIC(stream_ps)((float *)(to + i), vector);
-#elif defined(__SSE2__)
-        _mm_stream_ps((float *)(to + i), vector);
-#else
-        memcpy(to + i, &vector, sizeof vector);
-#endif
+        stream_floats((float *)(to + i), vector);
     }
 }
 

@@ -39,6 +39,9 @@
 #define MVEC_floats "_ZGVdN8"
 #define MVEC_doubles "_ZGVdN4"
 #else
+#ifdef __SSE2__
+#include <emmintrin.h>
+#endif
 #define VECTOR_BYTES 16
 #endif
 
@@ -119,6 +122,17 @@ enum {
 
 VECTOR_BASICS(floats, float, ps)
 VECTOR_BASICS(doubles, double, pd)
+
+/* Stores at an aligned address, past the caches if the processor can. */
+INLINE void stream_floats(float *to, floats vector) {
+#ifdef INTRINSIC
+    INTRINSIC(stream_ps)(to, vector);
+#elif defined(__SSE2__)
+    _mm_stream_ps(to, vector);
+#else
+    store_floats(to, vector);
+#endif
+}
 
 /* A formula applied to one lane after another. */
 #define BY_LANE(formula, V, name)               \

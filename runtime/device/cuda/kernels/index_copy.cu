@@ -69,7 +69,7 @@ template <class Unit> __global__ void __launch_bounds__(BLOCK) write_at_ids(JOB(
 
 dt_status resolve_repeats(write_job *job, scratch *memory, int64_t slices) {
     DT_TRY(memory->take(slices, &job->following));
-    dt_array following = {job->following, DT_INT64, 1, false, {slices}, {1}};
+    dt_array following = {job->following, DT_INT64, 1, false, {slices}, {1}, nullptr};
     DT_TRY(dt_cuda_fill(&following, dt_element{INT64_MAX}));
     return launch_items("index_copy", find_last_ids, job->count, *job);
 }
@@ -78,7 +78,8 @@ dt_status resolve_repeats(write_job *job, scratch *memory, int64_t slices) {
 int plan_sweep(write_job *job, const dt_array *out, const dt_array *source, int dim) {
     dt_array slice = *out;
     slice.stride[dim] = 0;
-    dt_array places = {nullptr, DT_UINT8, out->ndim, false, {}, {}}; /* offsets without memory */
+    dt_array places = {nullptr, DT_UINT8, out->ndim, false,
+                       {},      {},       nullptr}; /* offsets without memory */
     places.stride[dim] = 1;
     dt_loops loops = loops_over(DT_EVERY_DIM, source, &slice, &places);
     int size = dt_dtype_size(out->dtype);

@@ -167,7 +167,7 @@ dt_status add_at_ids(const dt_array *out, dt_array values, dt_array ids, int dim
         DT_TRY(dt_scratch_stage(&memory, &ids, DT_INT64));
     }
     if (shared) {
-        ids = {ids.data, DT_INT64, 1, false, {dt_array_numel(&ids)}, {1}};
+        ids = {ids.data, DT_INT64, 1, false, {dt_array_numel(&ids)}, {1}, nullptr};
     }
     dt_array order = ids;
     DT_TRY(dt_scratch_array(&memory, &order, DT_INT64));
@@ -327,7 +327,8 @@ dt_status dt_cuda_locate(const dt_array *out, const dt_array *in, const dt_array
     }
     targets = dt_broadcast_ones(&targets);
     dt_array results = dt_broadcast_ones(out);
-    dt_array indices = {nullptr, DT_UINT8, in->ndim, false, {}, {}}; /* offsets without memory */
+    dt_array indices = {nullptr, DT_UINT8, in->ndim, false,
+                        {},      {},       nullptr}; /* offsets without memory */
     int64_t step = 1;
     for (int d = in->ndim - 1; d >= 0; d--) {
         indices.stride[d] = dims >> d & 1 ? step : 0;

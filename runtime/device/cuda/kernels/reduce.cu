@@ -301,7 +301,7 @@ dt_status dt_cuda_reduce(dt_reduction reduction, int64_t divisor, const dt_array
         int count = 0;
         int along = find_terms(&state.loops, &count);
         if (along < 0) { /* every result has one term */
-            dt_array operands[2] = {terms, {&divisor, DT_INT64, 0, true, {}, {}}};
+            dt_array operands[2] = {terms, {&divisor, DT_INT64, 0, true, {}, {}, nullptr}};
             return divisor == 1
                        ? dt_cuda_copy(out, &terms)
                        : dt_cuda_map(DT_FORMULA_div, dt_math_dtype(out->dtype), out, operands);

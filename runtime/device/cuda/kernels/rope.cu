@@ -153,7 +153,7 @@ static dt_status rope(dt_launch *work) {
     job.inverse = work->numbers[3].integer;
     DT_TRY(dt_held_init(&job.held, &memory, work->pieces[0], last - 1));
 
-    dt_array turns = {nullptr, dt_math_dtype(in->dtype), in->ndim, false, {}, {}};
+    dt_array turns = {nullptr, dt_math_dtype(in->dtype), in->ndim, false, {}, {}, nullptr};
     turns.stride[0] = lists > 1 ? 2 * pairs * in->shape[last - 1] : 0;
     turns.stride[last - 1] = 2 * pairs;
     turns.stride[last] = 1;

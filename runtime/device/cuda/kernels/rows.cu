@@ -459,7 +459,8 @@ dt_status run_weight_backward(dt_launch *launch) {
         DT_TRY(launch_items("normalize", sum_segments<T>, job.items, job));
         dt_array out = launch->results[0];
         dt_array_insert_dim(&out, 0);
-        dt_array sums = {job.sums, out.dtype, 2, false, {segments, job.length}, {job.length, 1}};
+        dt_array sums = {job.sums,        out.dtype, 2, false, {segments, job.length},
+                         {job.length, 1}, nullptr};
         return dt_cuda_reduce(DT_SUM, 1, &out, &sums);
     });
 }
