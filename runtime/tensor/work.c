@@ -13,6 +13,9 @@ dt_status dt_perform_observed(const dt_work *work) {
 }
 
 void dt_track_float16(const dt_work *work) {
+    if (work->agreed) { /* a replay's tensors are stand-ins, which the tape never sees */
+        return;
+    }
     unsigned sources = 0;
     for (int i = 0; i < DT_WORK_TENSORS; i++) {
         if (work->tensors[i] && (work->reads >> i & 1)) {
