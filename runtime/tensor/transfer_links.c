@@ -14,6 +14,7 @@
 enum {
     SMALLEST_DIRECT =
         128 << 10, /* bytes to one rank: less does not repay the wait for its reader */
+    LARGE_PIECE = 16 << 20,
     SMALLEST_STREAMED = 256 << 10,
     BYTES_PER_PLACE = 512 /* smaller blocks are packed */
 };
@@ -165,23 +166,39 @@ static void add_part(stage *s, part *p, const int32_t *ranks, bool incoming) {
     s->messages[*place] = (message){p, p, ranks, incoming, .bytes = p->left};
 }
 
-/* Gives a send's `offset`. */
-static int64_t offer(const dt_tensor *source, int32_t rank, size_t bytes) {
-    if (bytes < SMALLEST_DIRECT || !dt_exchange_may_point(rank)) {
+static bool may_point(const dt_send *send, size_t element_size) {
+    return (size_t)send->region.numel * element_size >= SMALLEST_DIRECT &&
+           dt_exchange_may_point(send->rank);
+}
+
+/* Gives the `offset` of the sends that may point.
+ *
+ * A temporary that fits the caches is better packed. Its memory is soon written again, and each
+ * line would first have to be taken back from the reader: between cores that share no cache, that
+ * costs more than the copy. So a smaller piece must earn its sharing by itself, and the storages of
+ * a replay, which have no serial number, never do. */
+static int64_t offer(const dt_step *step, const dt_tensor *source, size_t element_size) {
+    size_t bytes = 0;
+    for (const dt_send *send = step->sends; send < step->sends + step->send_count; send++) {
+        bytes += may_point(send, element_size) ? (size_t)send->region.numel * element_size : 0;
+    }
+    const dt_storage *storage = source->storage;
+    bool large = (size_t)dt_tensor_piece(source)->numel * element_size >= LARGE_PIECE;
+    if (bytes == 0 || (!large && storage->serial == UINT64_MAX)) {
         return DT_NOT_SHARED;
     }
-    return dt_sharing_offer(
-        source->storage->data + source->offset * dt_dtype_size(source->spec->dtype), bytes);
+    return dt_sharing_offer(storage->data + (size_t)source->offset * element_size, bytes,
+                            large ? UINT64_MAX : storage->serial);
 }
 
 static void add_parts(stage *s, const route *r, part **room) {
     const dt_step *step = &r->plan->steps[s->number];
     size_t size = (size_t)dt_dtype_size(step->to->dtype);
+    int64_t offset = offer(step, r->tensors[s->number], size);
+    s->points |= offset != DT_NOT_SHARED;
     for (int i = 0; i < step->send_count; i++) {
-        size_t bytes = (size_t)step->sends[i].region.numel * size;
-        int64_t offset = offer(r->tensors[s->number], step->sends[i].rank, bytes);
-        s->points |= offset != DT_NOT_SHARED;
-        **room = (part){NULL, r, i, bytes, offset};
+        **room = (part){NULL, r, i, (size_t)step->sends[i].region.numel * size,
+                        may_point(&step->sends[i], size) ? offset : DT_NOT_SHARED};
         add_part(s, (*room)++, &step->sends[i].rank, false);
     }
     for (int i = 0; i < step->receive_count; i++) {

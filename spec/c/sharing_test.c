@@ -34,9 +34,9 @@ static bool is_intact(const char *block, size_t size) {
 
 static int64_t offer_often(const char *address, size_t bytes) {
     for (int send = 0; send < 4; send++) {
-        CHECK(dt_sharing_offer(address, bytes) == DT_NOT_SHARED);
+        CHECK(dt_sharing_offer(address, bytes, 1) == DT_NOT_SHARED);
     }
-    return dt_sharing_offer(address, bytes);
+    return dt_sharing_offer(address, bytes, 1);
 }
 
 static char in_file(int64_t offset) {
@@ -70,6 +70,9 @@ int main(void) {
     CHECK(offset >= 0 && in_file(offset) == 100 && is_intact(block, MIB));
     block[100] = 7;
     CHECK(in_file(offset) == 7);
+
+    CHECK(dt_sharing_offer(block + 100, MIB, 2) == DT_NOT_SHARED); /* a new user's first */
+    CHECK(dt_sharing_offer(block + 100, MIB, 2) == offset);
 
     char *colliding = add_block(block + FILE_BYTES, MIB);
     CHECK(offer_often(colliding, MIB) == DT_NOT_SHARED);

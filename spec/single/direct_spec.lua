@@ -53,14 +53,19 @@ describe("a tensor that is sent often", function()
         whole:add_(1)
       end) == 1)
 
-      -- A program sends these as a bucket. The small one makes its chunk packed.
-      local parts = {counting(450, 601), counting(3, 5), counting(900, 333)}
-      local a, b, c = spread(parts[1], S(0)), spread(parts[2], S(0)), spread(parts[3], S(0))
-      local gather = dt.capture(function() return a:redistribute {R}, b:redistribute {R}, c:redistribute {R} end)
+      -- A temporary is packed, though its block is sent as often.
+      assert(direct_share(function() same(x:clone():redistribute({R}):to_local(), whole) end) == 0)
+
+      -- FSDP sends these as a bucket. A bias makes its chunk packed.
+      local model = dt.nn.Sequential {dt.nn.Linear(601, 450), dt.nn.Linear(450, 900)}
+      local input = counting(6, 601) / 1000
+      local expected = spread(dt.no_grad(model, input), S(0)):to_local()
+      dt.fully_shard(model, mesh)
+      local rows = spread(input, S(0))
       local share = direct_share(function()
-        for i, gathered in ipairs {gather()} do same(gathered:to_local(), parts[i]) end
+        assert((dt.no_grad(model, rows):to_local() - expected):abs():max():item() < 1e-4)
       end)
-      assert(share > 0.8, share)
+      assert(share > 0.7 and share < 1, share)
       dt.print "done"
     ]])
   end)

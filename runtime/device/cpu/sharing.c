@@ -25,7 +25,8 @@ typedef struct mapped_block {
     char *start;
     size_t offset;
     size_t size;
-    size_t sent;
+    uint64_t user;
+    size_t sent; /* by that user */
     enum {
         PRIVATE,
         PINNED,
@@ -116,9 +117,14 @@ static bool move_to_file(const mapped_block *entry) {
     return true;
 }
 
-int64_t dt_sharing_offer(const char *address, size_t bytes) {
+int64_t dt_sharing_offer(const char *address, size_t bytes, uint64_t user) {
     mapped_block *entry = find(address);
     if (!entry) {
+        return DT_NOT_SHARED;
+    }
+    if (entry->user != user) {
+        entry->user = user;
+        entry->sent = bytes;
         return DT_NOT_SHARED;
     }
     if (entry->state == PRIVATE && entry->sent >= SENDS_TO_REPAY * entry->size &&

@@ -2,8 +2,7 @@
  *
  * A rank has one sparse file in memory, which those ranks map. A block is shared by copying it into
  * that file and mapping the copy in its place, so its address stays. That costs about what four
- * transfers save, so only a block that has been sent that often moves, and the rest, such as
- * weights, stay private. It then stays shared, also while it is cached for other tensors. */
+ * transfers save, so only a block that has been sent that often moves. It never moves back. */
 #ifndef DT_DEVICE_CPU_SHARING_H
 #define DT_DEVICE_CPU_SHARING_H
 
@@ -23,9 +22,11 @@ int dt_sharing_start(size_t bytes);
 void dt_sharing_add(char *block, size_t size);
 void dt_sharing_remove(const char *block);
 
-/* Notes that `bytes` are about to be sent from the block that holds an address. Gives the address's
- * offset in the file, or DT_NOT_SHARED. Any address will do, here and below. */
-int64_t dt_sharing_offer(const char *address, size_t bytes);
+/* Notes that a transfer is about to send `bytes` from the block that holds an address. Gives the
+ * address's offset in the file, or DT_NOT_SHARED. Any address will do, here and below.
+ *
+ * Only what one `user` has sent counts, and a user's first transfer gets no offset. */
+int64_t dt_sharing_offer(const char *address, size_t bytes, uint64_t user);
 
 /* Keeps a block from being moved, since other code may use it at any time. */
 void dt_sharing_pin(const char *address);
