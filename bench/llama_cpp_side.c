@@ -1,10 +1,9 @@
-/* Times llama.cpp on 2 threads, as dtlua_models.lua times dtlua. bench/llama-cpp builds and runs
- * it.
+/* Times llama.cpp on 2 threads, as dtlua_models.lua times dtlua. llama-cpp builds and runs it.
  *
- *     side GGUF_PREFIX PROMPT_IDS EXPECTED_IDS
- * smollm2:token|prefill|perplexity|bytes:FORMAT...
+ *     side GGUF_PREFIX PROMPT_IDS EXPECTED_IDS WORK...
  *
- * The best settings depend on the processor, so each timed work tries them and reports the fastest.
+ * A work is "smollm2:token|prefill|perplexity|bytes:FORMAT". A timed one tries each file of its
+ * format, with and without flash attention, and reports the fastest.
  */
 #include <ggml-cpu.h>
 #include <llama.h>
@@ -36,17 +35,6 @@ static const File FILES[] = {
     {"bfloat16", "F16", LLAMA_FTYPE_MOSTLY_F16},
     {"int8", "Q8_0", LLAMA_FTYPE_MOSTLY_Q8_0},
     {"int4", "Q4_0", LLAMA_FTYPE_MOSTLY_Q4_0},
-};
-
-typedef struct {
-    enum llama_flash_attn_type flash_attention;
-    enum ggml_type cache;
-    int batch;
-} Settings;
-
-static const Settings SETTINGS[] = {
-    {LLAMA_FLASH_ATTN_TYPE_ENABLED, GGML_TYPE_F16, WINDOW},
-    {LLAMA_FLASH_ATTN_TYPE_DISABLED, GGML_TYPE_F16, WINDOW},
 };
 
 typedef struct {
@@ -106,13 +94,13 @@ static struct llama_model *load(const File *file) {
     return model;
 }
 
-static struct llama_context *make_context(struct llama_model *model, const Settings *settings) {
+/* Smaller batches, a float32 cache and weights that are not repacked were all slower. */
+static struct llama_context *make_context(struct llama_model *model, bool flash_attention) {
     struct llama_context_params params = llama_context_default_params();
-    params.n_ctx = params.n_batch = WINDOW;
-    params.n_ubatch = settings->batch;
+    params.n_ctx = params.n_batch = params.n_ubatch = WINDOW;
     params.n_threads = params.n_threads_batch = THREADS;
-    params.flash_attn_type = settings->flash_attention;
-    params.type_k = params.type_v = settings->cache;
+    params.flash_attn_type =
+        flash_attention ? LLAMA_FLASH_ATTN_TYPE_ENABLED : LLAMA_FLASH_ATTN_TYPE_DISABLED;
     struct llama_context *context = llama_init_from_model(model, params);
     require(context, "cannot make a context");
     llama_attach_threadpool(context, threads, NULL);
@@ -174,11 +162,10 @@ static double generate(struct llama_context *context, int tokens) {
 }
 
 static void time_fastest(struct llama_model **models, int model_count) {
-    struct llama_context *contexts[COUNT(FILES) * COUNT(SETTINGS)];
-    int count = model_count * COUNT(SETTINGS);
+    struct llama_context *contexts[2 * COUNT(FILES)];
+    int count = 2 * model_count;
     for (int way = 0; way < count; way++) {
-        contexts[way] =
-            make_context(models[way / COUNT(SETTINGS)], &SETTINGS[way % COUNT(SETTINGS)]);
+        contexts[way] = make_context(models[way / 2], way % 2 == 0);
     }
     int tokens = expected.count - 1;
     int best = 0;
@@ -210,7 +197,7 @@ static double cross_entropy(const float *logits, int count, llama_token target) 
 
 /* Each window starts with an empty cache, and each of its tokens but the first is scored. */
 static double perplexity(struct llama_model *model) {
-    struct llama_context *context = make_context(model, &SETTINGS[0]);
+    struct llama_context *context = make_context(model, true);
     double sum = 0;
     int scored = 0;
     for (const llama_token *ids = prompt.at; ids + WINDOW <= prompt.at + prompt.count;
@@ -255,6 +242,7 @@ int main(int count, char **words) {
     llama_log_set(log_errors, NULL);
     llama_backend_init();
     struct ggml_threadpool_params params = ggml_threadpool_params_default(THREADS);
+    params.poll = 100; /* the longest that a thread spins before it sleeps */
     threads = ggml_threadpool_new(&params);
     for (int i = 4; i < count; i++) {
         work = words[i];

@@ -40,10 +40,10 @@ end
 
 local CACHE = (os.getenv "XDG_CACHE_HOME" or (os.getenv "HOME" or "") .. "/.cache") .. "/dtlua"
 
--- Its threads stay on their cores and never sleep, and its weights get huge pages. Each is worth a few percent.
+-- The tunable gives its weights huge pages.
 local function llama_cpp()
-  return words(TUNED_MALLOC, "OMP_PROC_BIND=true OMP_WAIT_POLICY=active",
-    'GLIBC_TUNABLES="glibc.malloc.hugetlb=1:$GLIBC_TUNABLES"', shell.file "bench/llama-cpp", instructions.build)
+  return words(TUNED_MALLOC, 'GLIBC_TUNABLES="glibc.malloc.hugetlb=1:$GLIBC_TUNABLES"',
+    shell.file "bench/llama-cpp", instructions.build)
 end
 
 local function pytorch(name, mode, threads, malloc)
