@@ -128,6 +128,17 @@ describe("fusion", function()
     function(x, y) return (x * 0.125 + y):softmax(-1) end)
   beside("gives a reduction a prologue", "fused(sub, abs, max)", function(x, y) return (x - y):abs():max(1) end)
 
+  it("gives a quantized product an epilogue", function()
+    local codes, scales = dt.quantize(noise({96, 64}, nil, R), "int4")
+    for _, count in ipairs {1, 70} do
+      for _, dtype in ipairs {"float32", "bfloat16"} do
+        local program = check(function(x, y) return y:swiglu(dt.quantized_linear(x, codes, scales)) end,
+          {noise({count * size, 64}, dtype), noise({count * size, 96}, dtype)})
+        if on_cpu then assert.equal("fused(tiled_product, swiglu)", kernels(program)) end
+      end
+    end
+  end)
+
   it("rounds each cast", function()
     local program = check(function(x, ids)
       return (x:to("bfloat16") * ids):to("float32") + x:to("bool"):to("float16"), (x * 3):to("float16")

@@ -246,6 +246,15 @@ void dt_cpu_run_epilogue(const dt_cpu_fusion *fusion, int64_t first, int64_t cou
     run_range(fusion, first, count, NULL, from, dtype);
 }
 
+void dt_cpu_run_epilogue_on_tile(const dt_cpu_fusion *fusion, int64_t first, int64_t step,
+                                 dt_matrix tile, int64_t height, int64_t width) {
+    int64_t together = width == step ? height : 1;
+    for (int64_t row = 0; row < height; row += together) {
+        dt_cpu_run_epilogue(fusion, first + row * step, together * width,
+                            dt_matrix_from(tile, row, 0).data, tile.dtype);
+    }
+}
+
 /* An item is an accumulator's worth of elements, so that every thread's stores are aligned. */
 static void map_elements(const void *context, int thread, int64_t begin, int64_t end) {
     const dt_cpu_fusion *fusion = context;

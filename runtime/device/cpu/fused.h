@@ -48,4 +48,8 @@ void dt_cpu_run_prologue(const dt_cpu_fusion *fusion, int64_t first, int64_t cou
 void dt_cpu_run_epilogue(const dt_cpu_fusion *fusion, int64_t first, int64_t count,
                          const void *from, dt_dtype dtype);
 
+/* The same for a dense tile of a result whose rows have `step` elements. */
+void dt_cpu_run_epilogue_on_tile(const dt_cpu_fusion *fusion, int64_t first, int64_t step,
+                                 dt_matrix tile, int64_t height, int64_t width);
+
 #endif

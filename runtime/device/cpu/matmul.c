@@ -23,16 +23,6 @@ typedef struct matmul_job {
     int64_t down, across;  /* how many tiles */
 } matmul_job;
 
-/* Hands on a tile's sums, whose first is element `first` of the result. */
-static void run_epilogue(const matmul_job *job, int64_t first, dt_matrix sums, int64_t height,
-                         int64_t width) {
-    int64_t together = width == job->n ? height : 1;
-    for (int64_t row = 0; row < height; row += together) {
-        dt_cpu_run_epilogue(job->epilogue, first + row * job->n, together * width,
-                            dt_matrix_from(sums, row, 0).data, sums.dtype);
-    }
-}
-
 static void multiply_tile(const matmul_job *job, int64_t batch, int64_t row, int64_t column,
                           char *workspace) {
     int64_t height = dt_min(job->height, job->m - row);
@@ -57,7 +47,8 @@ static void multiply_tile(const matmul_job *job, int64_t batch, int64_t row, int
     dt_matrix bias = job->bias.data ? dt_matrix_from(job->bias, row, column) : job->bias;
     dt_cpu_product(sums, bias, a, b, height, width, job->k, workspace);
     if (job->epilogue) {
-        run_epilogue(job, (batch * job->m + row) * job->n + column, sums, height, width);
+        dt_cpu_run_epilogue_on_tile(job->epilogue, (batch * job->m + row) * job->n + column, job->n,
+                                    sums, height, width);
     } else if (out.dtype != accumulator) {
         dt_matrix_copy(out, sums, height, width);
     }

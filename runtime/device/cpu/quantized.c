@@ -2,6 +2,7 @@
 #include "device/cpu/quantized.h"
 
 #include "device/cpu/cpu.h"
+#include "device/cpu/fused.h"
 #include "device/cpu/kernels.h"
 #include "device/cpu/threads.h"
 #include "device/cpu/walk.h"
@@ -41,6 +42,7 @@ static dt_status make_dense(dt_array *array, dt_dtype dtype, copy *made) {
 typedef struct product_job {
     const dt_array *x, *codes, *scales, *bias;
     dt_matrix out;
+    const dt_cpu_fusion *epilogue; /* or NULL */
     dt_input_block *inputs;
     int64_t rows, tiles, blocks;
     int64_t run; /* the tiles in an item of work */
@@ -62,9 +64,10 @@ static void round_inputs(const void *context, int thread, int64_t begin, int64_t
 
 static void multiply_run(const product_job *job, int64_t row, int64_t tile, char *workspace) {
     int64_t tiles = dt_min(job->run, job->tiles - tile);
-    dt_matrix out = dt_matrix_from(job->out, row, tile * DT_TILE_ROWS);
-    dt_matrix sums =
-        out.dtype == DT_FLOAT32 ? out : (dt_matrix){workspace, DT_FLOAT32, tiles * DT_TILE_ROWS, 1};
+    dt_matrix out = job->epilogue ? job->out : dt_matrix_from(job->out, row, tile * DT_TILE_ROWS);
+    dt_matrix sums = !job->epilogue && out.dtype == DT_FLOAT32
+                         ? out
+                         : (dt_matrix){workspace, DT_FLOAT32, tiles * DT_TILE_ROWS, 1};
     dt_tile_product product = {
         .out = (float *)sums.data,
         .out_step = sums.row_stride,
@@ -77,7 +80,10 @@ static void multiply_run(const product_job *job, int64_t row, int64_t tile, char
         .blocks = job->blocks,
         .bits = job->bits};
     dt_cpu_kernels.quantized->multiply(&product);
-    if (sums.data != out.data) {
+    if (job->epilogue) {
+        dt_cpu_run_epilogue_on_tile(job->epilogue, row * out.row_stride + tile * DT_TILE_ROWS,
+                                    out.row_stride, sums, product.rows, tiles * DT_TILE_ROWS);
+    } else if (sums.data != out.data) {
         dt_matrix_copy(out, sums, product.rows, tiles * DT_TILE_ROWS);
     }
 }
@@ -93,7 +99,9 @@ static void multiply_runs(const void *context, int thread, int64_t begin, int64_
 static dt_status multiply(const dt_launch *launch) {
     const dt_array *out = launch->results;
     const dt_array *codes = &launch->inputs[DT_TILED_CODES];
+    dt_cpu_fusion epilogue;
     product_job job = {.x = &launch->inputs[DT_TILED_X],
+                       .epilogue = dt_cpu_prepare_fusion(&epilogue, out->fused),
                        .codes = codes,
                        .scales = &launch->inputs[DT_TILED_SCALES],
                        .bias = dt_launch_input(launch, DT_TILED_BIAS),

@@ -292,6 +292,11 @@ static dt_status quantized_linear(const dt_call *call, dt_tensor **result) {
         DT_INTEGER("scatter_dim", .hidden = true),              \
         DT_DTYPE("reduce_dtype", .hidden = true, .initial = NAN)
 
+static unsigned takes_epilogue(const dt_launch *launch) {
+    (void)launch;
+    return DT_EPILOGUE;
+}
+
 static dt_op rows[] = {
     {.name = "quantize",
      .doc = "A matrix as integer codes, and a float16 scale for each 32 weights of a row.",
@@ -327,6 +332,7 @@ static dt_op rows[] = {
      .typing = product_typing,
      .flops = product_flops,
      .fallback = multiply_by_formulas,
+     .sides = takes_epilogue,
      .joins = 1 << DT_TILED_BIAS,
      .derivative = derive_product,
      .saves = {[DT_TILED_X] = 1 << DT_TILED_CODES | 1 << DT_TILED_SCALES}},
