@@ -259,7 +259,8 @@ describe("data-parallel gradients", function()
       local first = weights[1].grad
       assert.is_true(growth { sync = false } >= 16 * 4096)
       assert.is_true(growth { sync = false, atomic = false } <= 4 * 4096)
-      local most = (rows == R and 4 or 2 * 16 + 4) * 4096 -- a bucket holds its terms and their sums
+      -- All that are to be reduced fit one bucket, which holds their terms, a shard of each sum, and the sums.
+      local most = (4 + (rows == R and 0 or 16 * (2 + 1 / size))) * 4096
       assert.is_true(growth { atomic = false } <= most)
       assert.is_true(growth { atomic = false } <= most)
       assert.is_true(rawequal(first, weights[1].grad))
