@@ -1,16 +1,19 @@
 /* Turning rounds into exchanges, and doing what their messages say. */
 #include "comm/hierarchy.h"
 
+#include "base/clock.h"
 #include "base/hash.h"
 #include "comm/leaders.h"
+#include "comm/watchdog/watchdog.h"
 #include "device/cpu/cpu.h"
 
 struct dt_hierarchical {
     const dt_team *team;
-    dt_arithmetic_order order;
+    dt_reduction_order order;
     dt_stream stream;
     dt_rounds rounds;
     dt_leaders_call *in_mpi; /* or NULL */
+    double busy_since;       /* when it first received a part of a long message, or 0 */
 
     /* A leader's buffer, in which room for one chunk and for a list of terms follows the data. */
     char *staging;
@@ -23,6 +26,16 @@ struct dt_hierarchical {
 };
 
 /* ---- Moving ---- */
+
+/* A leader's ranks see nothing of its other messages, and must not time out while those move. */
+static void note_progress(dt_hierarchical *h) {
+    static const double LONG_SECONDS = 0.1;
+    double now = dt_seconds();
+    h->busy_since = h->busy_since > 0 ? h->busy_since : now;
+    if (now - h->busy_since > LONG_SECONDS) {
+        dt_watchdog_note_progress();
+    }
+}
 
 /* Where a message's bytes from `offset` on are staged. Cuts *bytes short at the message's gap. */
 static char *staged(const dt_hierarchical *h, const dt_message *m, size_t offset, size_t *bytes) {
@@ -76,7 +89,7 @@ static dt_array row(const void *data, dt_dtype dtype, size_t count) {
 
 static dt_status stage_subtotal(const dt_hierarchical *h, const dt_message *m, size_t offset,
                                 size_t bytes, const void *const *chunks) {
-    const dt_arithmetic_order *order = &h->order;
+    const dt_reduction_order *order = &h->order;
     size_t size = (size_t)dt_dtype_size(order->dtype);
     DT_TRY(h->stream.give(h->stream.context, bytes, h->scratch));
     for (int i = 0; i < m->count; i++) {
@@ -91,7 +104,7 @@ static dt_status stage_subtotal(const dt_hierarchical *h, const dt_message *m, s
 /* For DT_STAGE_TOTAL and DT_STAGE_GATHERED. This is the only rounding to the result's dtype. */
 static dt_status stage_total(const dt_hierarchical *h, const dt_message *m, size_t offset,
                              size_t bytes, const void *const *chunks) {
-    const dt_arithmetic_order *order = &h->order;
+    const dt_reduction_order *order = &h->order;
     size_t size = (size_t)dt_dtype_size(order->wide);
     int count = order->by_host ? h->team->host_count : h->team->size;
     for (int i = 0; i < count; i++) {
@@ -118,8 +131,11 @@ static dt_status stage_total(const dt_hierarchical *h, const dt_message *m, size
 
 static dt_status drain(void *context, int index, size_t offset, size_t bytes,
                        const void *const *chunks) {
-    const dt_hierarchical *h = context;
+    dt_hierarchical *h = context;
     const dt_message *m = &h->rounds.messages.items[index];
+    if (offset > 0) {
+        note_progress(h);
+    }
     switch (m->action) {
     case DT_STAGE_SUBTOTAL:
         return stage_subtotal(h, m, offset, bytes, chunks);
@@ -132,7 +148,14 @@ static dt_status drain(void *context, int index, size_t offset, size_t bytes,
 }
 
 static dt_status drive_mpi(void *context, bool *moved, bool *done) {
-    return dt_leaders_advance(((dt_hierarchical *)context)->in_mpi, moved, done);
+    dt_hierarchical *h = context;
+    bool advanced = false;
+    DT_TRY(dt_leaders_advance(h->in_mpi, &advanced, done));
+    if (advanced) {
+        note_progress(h);
+        *moved = true;
+    }
+    return DT_OK;
 }
 
 /* ---- Describing ---- */
@@ -206,10 +229,13 @@ dt_status dt_hierarchical_prepare(const dt_team_call *call, const dt_signature *
 const dt_exchange *dt_hierarchical_post(dt_hierarchical *collective, const dt_exchange *after) {
     dt_exchange *exchanges = collective->exchanges;
     int count = collective->exchange_count;
-    if (collective->in_mpi) { /* all rounds but the first and the last are between leaders */
+    if (collective->in_mpi) {
         uint64_t ticket = dt_leaders_take_ticket(collective->in_mpi);
-        for (int i = 1; i < count - 1; i++) {
-            exchanges[i].signature.digest = dt_mix(exchanges[i].signature.digest, ticket);
+        for (dt_exchange *e = exchanges; e < exchanges + count; e++) {
+            if (e->lane_count &&
+                dt_hosts.of_rank[e->lanes->rank] != dt_hosts.of_rank[dt_world.rank]) {
+                e->signature.digest = dt_mix(e->signature.digest, ticket);
+            }
         }
         dt_messages_sent += collective->rounds.messages_in_mpi;
     }

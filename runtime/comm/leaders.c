@@ -103,7 +103,7 @@ dt_status dt_leaders_advance(dt_leaders_call *call, bool *moved, bool *done) {
     if (call->ticket == tickets_served) {
         DT_TRY(dt_mpi(MPI_Test(&call->request, &idle, MPI_STATUS_IGNORE)));
     }
-    *moved = *moved || idle;
+    *moved = idle;
     *done = idle && call->started >= call->longest;
     tickets_served += *done;
     return idle && !*done ? start_slice(call) : DT_OK;

@@ -1,7 +1,8 @@
 /* Listing the messages of a collective through leaders, round by round.
  *
  * A round starts when the one before it has ended, with all its signatures matched. So a message
- * also vouches for every rank that its sender has heard from, and a result for the whole team. */
+ * also vouches for every rank that its sender has heard from, and a result for all whose data is in
+ * it. */
 #include "comm/rounds.h"
 
 #include "base/numbers.h"
@@ -29,11 +30,15 @@ typedef struct builder {
     const dt_team *team;
     int host;
     const int32_t *self;
+    bool drops_empty; /* messages */
     dt_status status;
 } builder;
 
 static void add(builder *b, dt_message message) {
     dt_rounds *r = b->rounds;
+    if (b->drops_empty && message.bytes == 0) {
+        return;
+    }
     message.count = message.count ? message.count : 1;
     bool sends = message.action == DT_SEND_GIVEN || message.action == DT_SEND_STAGED;
     for (int i = 0; i < message.count; i++) {
@@ -119,8 +124,9 @@ static void gather_in_mpi(builder *b) {
     add(b, (dt_message){IN_MPI, DT_CALL_MPI, .ranks = b->self});
 }
 
-/* Gives every leader all the parts between the bounds. */
-static void gather_parts(builder *b) {
+/* Gives every leader all the parts between the bounds. Before MPI is called, all leaders must have
+ * `met`, by comparing their signatures. */
+static void gather_parts(builder *b, bool met) {
     dt_rounds *r = b->rounds;
     int hosts = b->team->host_count;
     size_t bytes = parts(b, 0, hosts, true).bytes;
@@ -130,10 +136,16 @@ static void gather_parts(builder *b) {
     bool in_mpi = bytes > (size_t)hosts * DT_SMALL_BYTES &&
                   dt_leaders_can_carry(b->team, r->bounds[hosts]) &&
                   (r->root < 0 || hosts > MOST_FOR_LINEAR_IBCAST);
-    gather_by_doubling(b, !in_mpi);
-    if (in_mpi) {
-        gather_in_mpi(b);
+    if (!in_mpi) {
+        gather_by_doubling(b, true);
+        return;
     }
+    b->drops_empty = false;
+    if (!met) {
+        gather_by_doubling(b, false);
+    }
+    gather_in_mpi(b);
+    b->drops_empty = b->call->broadcasts;
 }
 
 /* ---- A leader's whole part ---- */
@@ -169,12 +181,12 @@ static void lead_gather(builder *b) {
                             .at = span.start});
     }
     set_bounds_by_spans(b);
-    gather_parts(b);
+    gather_parts(b, false);
     hand_out(b, 0);
 }
 
 static size_t widened(const builder *b, size_t bytes) {
-    const dt_arithmetic_order *terms = b->call->terms;
+    const dt_reduction_order *terms = b->call->terms;
     return bytes / (size_t)dt_dtype_size(terms->dtype) * (size_t)dt_dtype_size(terms->wide);
 }
 
@@ -200,7 +212,7 @@ static void lead_small_reduction(builder *b) {
         add(b, (dt_message){TO_LEADER, DT_STAGE, &team->ranks[i], .bytes = each,
                             .at = each * (size_t)i});
     }
-    gather_parts(b);
+    gather_parts(b, false);
     size_t result = aligned(bounds[team->host_count]);
     add(b, (dt_message){TOTALLING, DT_STAGE_GATHERED, b->self, .bytes = each, .at = result});
     hand_out(b, result);
@@ -232,7 +244,7 @@ static void lead_large_reduction(builder *b) {
         }
     }
     if (!call->scatters) {
-        gather_parts(b);
+        gather_parts(b, true);
     }
     hand_out(b, 0);
     b->rounds->staging_bytes = subtotal + widened(b, call->bytes);
@@ -250,7 +262,8 @@ static void follow(builder *b) {
 
 dt_status dt_rounds_init(dt_rounds *rounds, const dt_team_call *call) {
     const dt_team *team = call->member.team;
-    builder b = {rounds, call, team, call->member.host, &team->ranks[call->member.index], DT_OK};
+    builder b = {rounds,           call, team, call->member.host, &team->ranks[call->member.index],
+                 call->broadcasts, DT_OK};
     *rounds = (dt_rounds){.root = -1};
     if (*b.self != team->leaders[b.host]) {
         follow(&b);

@@ -21,7 +21,7 @@ typedef struct dt_span {
 } dt_span;
 
 /* How terms are reduced. */
-typedef struct dt_arithmetic_order {
+typedef struct dt_reduction_order {
     dt_reduction reduction;
     dt_dtype dtype;
     int64_t divisor;
@@ -30,7 +30,7 @@ typedef struct dt_arithmetic_order {
      * team's order. Otherwise all terms are reduced in the mesh's order, as on one host. */
     bool by_host;
     dt_dtype wide;
-} dt_arithmetic_order;
+} dt_reduction_order;
 
 /* A collective on a stream of bytes, in which each of the team's ranks has a span.
  *
@@ -41,8 +41,12 @@ typedef struct dt_team_call {
     dt_team_member member;
     size_t bytes;
     const dt_span *spans;
-    const dt_arithmetic_order *terms; /* NULL for a gather */
-    bool scatters;                    /* the spans of a reduction follow each other too */
+    const dt_reduction_order *terms; /* NULL for a gather */
+    bool scatters;                   /* the spans of a reduction follow each other too */
+
+    /* One rank of a gather gives, and no other need hear from all. So empty messages are left out,
+     * and those that remain form a tree. */
+    bool broadcasts;
 } dt_team_call;
 
 /* What a rank does with a message. A leader keeps data in its staging buffer. */

@@ -15,7 +15,7 @@
 /* Moves can share a collective if their sorts have equal bytes. */
 typedef struct sort {
     const dt_teams *teams; /* NULL for a move that is no such collective */
-    dt_arithmetic_order order;
+    dt_reduction_order order;
     uint32_t reduced; /* the mesh axes, which are none for a gather */
     uint32_t cut;     /* those of them that the result is sharded on */
 } sort;
@@ -31,7 +31,7 @@ static int64_t ranks_along(const dt_mesh *mesh, unsigned axes) {
 /* The size of a tensor plays no part in this, and so none in the order of a sum. Subtotals are as
  * wide as the sums within one kernel. They serve unless they are more bytes than the terms, no
  * dtype is wide enough, or replicas in teams that are not alike would get different bits. */
-static void choose_order(const dt_step *step, const dt_teams *teams, dt_arithmetic_order *order) {
+static void choose_order(const dt_step *step, const dt_teams *teams, dt_reduction_order *order) {
     dt_dtype dtype = step->to->dtype;
     dt_reduction reduction = step->reduction;
     dt_dtype wide = reduction == DT_AVG                          ? DT_FLOAT64
@@ -99,6 +99,10 @@ static int64_t typical_bytes(const dt_plan *plan, const sort *s) {
            ranks_along(to->mesh, dt_sharded_axes(to) & ~s->cut);
 }
 
+static bool is_broadcast(const dt_plan *plan) {
+    return plan->steps[0].from->mesh->size == 1;
+}
+
 /* Leaders save a small collective its messages. They serve a large one only if they keep bytes off
  * the network, or off a broadcast's source. Otherwise the links do better, with no staging. */
 static bool goes_through_leaders(const dt_plan *plan, const sort *s, int64_t bytes) {
@@ -107,8 +111,7 @@ static bool goes_through_leaders(const dt_plan *plan, const sort *s, int64_t byt
     if (s->reduced) {
         return s->order.by_host || bytes * teams->size <= small;
     }
-    return teams->size > teams->most_hosts || plan->steps[0].from->mesh->size == 1 ||
-           bytes <= small;
+    return teams->size > teams->most_hosts || is_broadcast(plan) || bytes <= small;
 }
 
 /* ---- A collective's stream ---- */
@@ -246,7 +249,8 @@ static dt_status describe(collective *c) {
     part *parts = calloc(size * (size_t)c->members.count, sizeof *parts);
     c->call = (dt_team_call){teams->members[teams->mesh->positions[c->members.items->plan->rank]],
                              .spans = spans, .terms = c->sort.reduced ? &c->sort.order : NULL,
-                             .scatters = c->sort.cut == c->sort.reduced};
+                             .scatters = c->sort.cut == c->sort.reduced,
+                             .broadcasts = is_broadcast(c->members.items->plan)};
     dt_status status = spans && parts ? DT_OK : dt_no_memory();
     for (int64_t i = 0; status == DT_OK && i < c->members.count; i++) {
         status = find_parts(c, &c->members.items[i], parts + (size_t)i * size);

@@ -189,10 +189,34 @@ static void add_groups(const scene *s, bool with_bystanders, char *text) {
 
 /* ---- Messages ---- */
 
-static void add_wait(const dt_rank_state *all, int rank, const char *verb, double seconds,
-                     char *text) {
+static bool waits_in_call(const dt_rank_state *state, const dt_report *call) {
+    return state->report && !state->silent && strcmp(state->report->text, call->text) == 0;
+}
+
+/* A rank may wait for its leader, which waits in the same call for another. This lists those at the
+ * ends of such chains, if there are any. */
+static void list_late(dt_rank_state *all, int rank, rank_list *list) {
+    const dt_report *call = all[rank].report;
+    clear_marks(all);
+    for (const dt_rank_state *state = all; state < all + dt_world.size; state++) {
+        bool relays = state->involved && waits_in_call(state, call);
+        for (int64_t i = 0; relays && i < state->report->peer_count; i++) {
+            all[state->report->peers[i].rank].marked |= state->report->peers[i].needed > 0;
+        }
+    }
+    for (int other = 0; other < dt_world.size; other++) {
+        if (all[other].marked && !waits_in_call(&all[other], call)) {
+            list_rank(list, other);
+        }
+    }
+    if (list->count == 0) {
+        list_awaited(call, list);
+    }
+}
+
+static void add_wait(dt_rank_state *all, int rank, const char *verb, double seconds, char *text) {
     rank_list awaited = {0};
-    list_awaited(all[rank].report, &awaited);
+    list_late(all, rank, &awaited);
     add(text, "rank %d %s %g s for %s", rank, verb, seconds,
         awaited.count ? name_ranks(awaited).chars : "other ranks");
 }
