@@ -70,7 +70,7 @@ describe("a job on two hosts", function()
     local folder = job.temp_dir()
     local result = run {
       script = job.root .. "/spec/support/suite.lua", cwd = job.root, env = {DTLUA_TEST_SHARE = "0.1"}, timeout = 500,
-      args = {folder, "spec/ranks/redistribute_spec.lua", "spec/ranks/parallel_spec.lua"},
+      args = {folder, "--exclude-tags=direct", "spec/ranks/redistribute_spec.lua", "spec/ranks/parallel_spec.lua"},
     }
     local merged = outcomes.merge(folder, 4)
     for _, test in ipairs(merged.tests) do

@@ -138,7 +138,7 @@ describe("redistribute #transport", function()
     end
   end)
 
-  it("reduces in the order of the mesh, so that replicas are identical #cpu", function()
+  it("reduces in the order of the mesh, so that replicas are identical #cpu #direct", function()
     local terms = { 1e8, 1, -1e8, 1 }
     local total = dt.from_local(dt.full({ 50 }, terms[rank + 1]), nil, { P() }):redistribute { R }
     assert.same(nested({ 50 }, function() return ({ 1e8, 1e8, 0, 1 })[size] end), total:to_local():tolist())
@@ -160,7 +160,7 @@ describe("redistribute #transport", function()
     assert.same({ 1, 1, 1, 1 }, x:tolist())
   end)
 
-  it("receives only what a rank lacks", function()
+  it("receives only what a rank lacks #direct", function()
     local x = dt.zeros({ 12, 12 }, { placements = { S(0) } })
     local function received(from, placement)
       local before = dt.comm_stats().bytes_received
@@ -176,7 +176,7 @@ describe("redistribute #transport", function()
     assert.equal(2 * bytes / size * (size - 1), received(x:redistribute { P() }, R))
   end)
 
-  it("casts on the way, without rounding the terms of a Partial", function()
+  it("casts on the way, without rounding the terms of a Partial #direct", function()
     local x = dt.tensor({ 1.5, 2.5, 3.5, 4.5 }, { placements = { S(0) } })
     local y = x:redistribute({ R }, { forward_dtype = "bfloat16" })
     assert.same({ "bfloat16", { 1.5, 2.5, 3.5, 4.5 } }, { y.dtype, y:tolist() })
