@@ -66,11 +66,13 @@ static void make_team(dt_teams *teams, dt_team *team, int first, int *positions)
             add_host(teams, team, positions, n);
         }
     }
-    const dt_team *model = teams->members[0].team;
-    size_t list_bytes = (size_t)teams->size * sizeof(int);
     teams->most_hosts = (int)dt_max(teams->most_hosts, team->host_count);
-    teams->alike = teams->alike && memcmp(team->starts + 1, model->starts + 1, list_bytes) == 0 &&
-                   memcmp(team->indices, model->indices, list_bytes) == 0;
+}
+
+static bool are_alike(const dt_team *a, const dt_team *b) {
+    size_t bytes = (size_t)a->size * sizeof(int);
+    return memcmp(a->starts + 1, b->starts + 1, bytes) == 0 &&
+           memcmp(a->indices, b->indices, bytes) == 0;
 }
 
 /* One allocation, in which the teams follow the members, and their lists follow them. */
@@ -97,7 +99,9 @@ static dt_teams *make_teams(const dt_mesh *mesh, unsigned axes) {
                               .leaders = lists + size,
                               .indices = lists + 2 * size,
                               .starts = lists + 3 * size};
-            make_team(teams, team++, position, positions);
+            make_team(teams, team, position, positions);
+            teams->alike = teams->alike && (position == 0 || are_alike(team, team - 1));
+            team++;
             lists += numbers;
         }
     }

@@ -78,7 +78,7 @@ typedef struct dt_message {
 
 typedef struct dt_rounds {
     DT_LIST(dt_message) messages; /* in the order of their rounds */
-    int count;
+    int count;                    /* of rounds */
     size_t staging_bytes;
     size_t *bounds; /* of the hosts' parts, in what leaders gather */
     int root;       /* the only host that has a part, or -1 */

@@ -12,13 +12,20 @@
 
 /* ---- Choosing, from what all ranks of the mesh know ---- */
 
-/* Moves can share a collective if their sorts have equal bytes. */
+/* Members of a bucket can share a collective if they are of one sort. */
 typedef struct sort {
     const dt_teams *teams; /* NULL for a move that is no such collective */
     dt_reduction_order order;
     uint32_t reduced; /* the mesh axes, which are none for a gather */
     uint32_t cut;     /* those of them that the result is sharded on */
 } sort;
+
+/* A bucket has one dtype. */
+static bool same_sort(const sort *a, const sort *b) {
+    return a->teams == b->teams && a->reduced == b->reduced && a->cut == b->cut &&
+           a->order.reduction == b->order.reduction && a->order.divisor == b->order.divisor &&
+           a->order.by_host == b->order.by_host;
+}
 
 static int64_t ranks_along(const dt_mesh *mesh, unsigned axes) {
     int64_t ranks = 1;
@@ -77,7 +84,7 @@ static dt_status find_sort(const dt_plan *plan, sort *found) {
     const dt_mesh *mesh;
     unsigned axes = 0;
     const dt_teams *teams;
-    memset(found, 0, sizeof *found);
+    *found = (sort){0};
     DT_TRY(find_groups(&route, plan->rank, &mesh, &axes));
     if (!mesh || mesh->positions[plan->rank] < 0) {
         return DT_OK;
@@ -241,16 +248,16 @@ static dt_status lay_out(collective *c, const part *parts, dt_span *spans) {
     return DT_OK;
 }
 
-/* Fills in the call and the lists of parts, for the rank of the members' plans. */
-static dt_status describe(collective *c) {
+/* Fills in the call and the lists of parts, for the rank of the first member's plan. */
+static dt_status describe(collective *c, const dt_plan *plan) {
     const dt_teams *teams = c->sort.teams;
     size_t size = (size_t)teams->size;
     dt_span *spans = malloc(size * sizeof *spans);
     part *parts = calloc(size * (size_t)c->members.count, sizeof *parts);
-    c->call = (dt_team_call){teams->members[teams->mesh->positions[c->members.items->plan->rank]],
-                             .spans = spans, .terms = c->sort.reduced ? &c->sort.order : NULL,
+    c->call = (dt_team_call){teams->members[teams->mesh->positions[plan->rank]], .spans = spans,
+                             .terms = c->sort.reduced ? &c->sort.order : NULL,
                              .scatters = c->sort.cut == c->sort.reduced,
-                             .broadcasts = is_broadcast(c->members.items->plan)};
+                             .broadcasts = is_broadcast(plan)};
     dt_status status = spans && parts ? DT_OK : dt_no_memory();
     for (int64_t i = 0; status == DT_OK && i < c->members.count; i++) {
         status = find_parts(c, &c->members.items[i], parts + (size_t)i * size);
@@ -292,12 +299,10 @@ void dt_hosts_destroy(dt_hosts_transfer *transfer) {
  * Their sorts then have no teams, and `taken` is set for them. */
 static dt_status collect_sort(collective ***end, const dt_member *members, sort *sorts, bool *taken,
                               int count) {
-    sort wanted;
-    memcpy(&wanted, sorts, sizeof wanted);
+    sort wanted = sorts[0];
     int64_t bytes = 0;
     for (int i = 0; i < count; i++) {
-        bytes +=
-            memcmp(&sorts[i], &wanted, sizeof wanted) ? 0 : typical_bytes(members[i].plan, &wanted);
+        bytes += same_sort(&sorts[i], &wanted) ? typical_bytes(members[i].plan, &wanted) : 0;
     }
     collective *c = NULL;
     if (goes_through_leaders(members->plan, &wanted, bytes)) {
@@ -309,14 +314,14 @@ static dt_status collect_sort(collective ***end, const dt_member *members, sort 
         *end = &c->next;
     }
     for (int i = 0; i < count; i++) {
-        if (memcmp(&sorts[i], &wanted, sizeof wanted) == 0) {
+        if (same_sort(&sorts[i], &wanted)) {
             sorts[i].teams = NULL;
             taken[i] = c != NULL;
             DT_TRY(c ? DT_LIST_ADD(&c->members, members[i]) : DT_OK);
             members[i].plan->references += taken[i];
         }
     }
-    return c ? describe(c) : DT_OK;
+    return c ? describe(c, members->plan) : DT_OK;
 }
 
 static dt_status sort_members(dt_hosts_transfer *t, const dt_member *members, int count) {
