@@ -28,9 +28,6 @@ static inline void *dt_pool_take(dt_pool *pool, size_t bytes) {
     }
     pool->first = *record;
     pool->count--;
-    for (size_t at = 0; pool->first && at < bytes; at += 64) {
-        __builtin_prefetch((char *)pool->first + at); /* a collection leaves cold records */
-    }
     return record;
 }
 
