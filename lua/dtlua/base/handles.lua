@@ -173,7 +173,7 @@ local before_call ---@type function?
 -- The watcher comes first, since the ops that it runs have sites of their own.
 local function watch_and_locate(op, ...)
   if watcher then watcher(op, ...) end
-  local line, call = errors.outer_line, nil
+  local line, call = errors.outer_line or nil, nil ---@type string?, string?
   if not line then line, call = (native.is_dry and errors.user_call or errors.user_line)() end
   local is_named = call and call ~= op and not call:find "^__" -- plan/operations.lua splits the two names again
   native.check(C.dt_graph_locate(is_named and op .. "\t" .. call or op, line or "?"), op)
