@@ -102,6 +102,7 @@ typedef struct builder {
     const dt_program *program;
     const dt_array *shape; /* that of any strided array */
     bool has_strides;
+    dt_dtype math;
     const dt_fusible *core;
     unsigned side;
     int link; /* the variable that the core shares with the map, or NONE */
@@ -163,9 +164,12 @@ static bool add_step(builder *b, const dt_fusible *member) {
     int index = b->step_count++;
     step *next = &b->steps[index];
     *next = (step){member, .last_reader = NONE};
-    b->shape = b->shape ? b->shape : member->arrays;
+    if (index == 0) {
+        b->shape = member->arrays;
+        b->math = member->math;
+    }
     if (index == DT_FUSED_STEPS || b->variable_count > MOST_VARIABLES - 1 ||
-        member->math != b->steps->member->math || numel_of(member->arrays) != numel_of(b->shape)) {
+        member->math != b->math || numel_of(member->arrays) != numel_of(b->shape)) {
         return false;
     }
     for (int i = member->array_count - 1; i >= 0; i--) {
@@ -244,7 +248,7 @@ static bool find_variables(builder *b, dt_fusible *const *members, int count, dt
         }
     }
     for (variable *v = b->variables; v < b->variables + b->variable_count; v++) {
-        v->stored = is_changed(b, v) && needed(context, v->view->buffer);
+        v->stored = v->view && is_changed(b, v) && needed(context, v->view->buffer);
     }
     if (b->core) { /* If its result must be stored as it is, it does that best by itself. */
         const variable *link = &b->variables[b->link];
@@ -349,7 +353,7 @@ static bool add_steps(builder *b, fusion *f) {
         }
         busy_until[spare] = last_reader;
         dt_fused_step *to = &f->steps[index];
-        dt_dtype dtype = result->view->spec->dtype;
+        dt_dtype dtype = from->member->arrays[0].dtype;
         bool is_exact = dtype == DT_BOOL && from->member->formula != DT_FORMULA_identity;
         *to = (dt_fused_step){
             .formula = from->member->formula,
@@ -383,7 +387,7 @@ dt_status dt_make_fusion(const dt_program *program, dt_fusible *const *members, 
     if (!f) {
         return dt_no_memory();
     }
-    f->map = (dt_fused_map){b.steps->member->math, .step_count = b.step_count, .link = NONE};
+    f->map = (dt_fused_map){b.math, .step_count = b.step_count, .link = NONE};
     if (!add_operands(&b, f, fused) || !add_steps(&b, f)) {
         free(f);
         return DT_OK;

@@ -133,7 +133,7 @@ describe("fusion", function()
     for _, count in ipairs {1, 70} do
       for _, dtype in ipairs {"float32", "bfloat16"} do
         local program = check(function(x, y) return y:swiglu(dt.quantized_linear(x, codes, scales)) end,
-          {noise({count * size, 64}, dtype), noise({count * size, 96}, dtype)})
+          {noise({count, 64}, dtype, R), noise({count, 96}, dtype, R)})
         if on_cpu then assert.equal("fused(tiled_product, swiglu)", kernels(program)) end
       end
     end
@@ -152,6 +152,32 @@ describe("fusion", function()
       return (a * a):sum(), (a + 1):abs():mean({0, 1}), (a:matmul(b) * b[0]):tanh(), (a - 1):layer_norm(),
         a:slice(2, 0, 7):exp() * 2
     end, {x, w})
+  end)
+
+  it("writes results that are too large for the caches", function()
+    if size > 1 or not on_cpu then return end
+    local x = dt.arange(0, 2 ^ 22 + 77, {dtype = "float32"})
+    local program = dt.capture(function(a)
+      local half = a * 0.5
+      return half, (half - 3):abs() + a
+    end)
+    program(x)
+    local half, sum = program(x)
+    assert.equal("fused(mul, sub, abs, add)", kernels(program))
+    assert.is_true(half:eq(x * 0.5):logical_and(sum:eq((x * 0.5 - 3):abs() + x)):all():item())
+  end)
+
+  it("gives eager's infinities, zeros and NaN", function()
+    local special = {0, -0, 1, -1, 1 / 0, -1 / 0, 0 / 0, 1e-40}
+    special[2] = 1 / special[6]
+    for _, dtype in ipairs {"float32", "bfloat16"} do
+      local column = dt.tensor(special, {dtype = dtype}):reshape({8, 1}):expand({8, 8}):contiguous()
+      for _, op in ipairs {"add", "sub", "mul", "div", "maximum", "minimum"} do
+        check(function(a, b)
+          return dt[op](-a, b), dt[op](b, -a), dt[op](a:abs(), 0), dt[op](0, a:relu()), dt[op](a, b):sqrt()
+        end, {column, column:t():contiguous()}, op)
+      end
+    end
   end)
 
   it("takes no memory for what a chain passes on, and can be turned off", function()
