@@ -19,12 +19,12 @@ local CONFIGS = {
   {model_type = "gpt2", vocab_size = 75, n_embd = 96, n_layer = 2, n_head = 3, n_positions = 16},
   with(LLAMA, {model_type = "llama", tie_word_embeddings = true}),
   with(LLAMA, {model_type = "qwen2", intermediate_size = 80}),
-  with(LLAMA, {model_type = "mixtral", num_local_experts = 2, num_experts_per_tok = 2}),
+  with(LLAMA, {model_type = "mixtral", num_local_experts = 3, num_experts_per_tok = 3}),
   with(LLAMA, {model_type = "bert", max_position_embeddings = 16}),
 }
 
 local MESHES = ({
-  {false}, {"tp=2", "fsdp=2", "pp=2", "cp=2"}, {"tp=3", "fsdp=3"}, {"fsdp=2,tp=2", "pp=2,tp=2"},
+  {false}, {"tp=2", "fsdp=2", "pp=2", "cp=2", "ep=2"}, {"tp=3", "fsdp=3"}, {"fsdp=2,tp=2", "pp=2,tp=2", "ep=2,tp=2"},
 })[RANKS] or {}
 
 local function ids() return (dt.arange(24):reshape {2, 12} ^ 2 * 7) % 75 end
@@ -46,9 +46,10 @@ local function dequantized(folder, format)
   local model = dt.models.from_pretrained(folder)
   for name, weight in model:named_parameters() do
     local is_head = name == "lm_head.weight" or name == "embed_tokens.weight" and model.settings.tied
-    if (is_head or name:find "_proj%.weight" or name == "embed_tokens.weight") and weight:size(1) % 32 == 0 then
+    local is_matrix = name:find "_proj%.weight" or name == "embed_tokens.weight" or weight.ndim == 3
+    if (is_head or is_matrix) and weight:size(-1) % 32 == 0 then
       local codes, scales = dt.quantize(weight, is_head and "int8" or format)
-      dt.no_grad(weight.copy_, weight, dt.dequantize(codes, scales, {rows = weight:size(0)}))
+      dt.no_grad(weight.copy_, weight, dt.dequantize(codes, scales, {rows = weight:size(-2)}))
     end
   end
   return model
@@ -58,7 +59,9 @@ describe("a quantized model", function()
   for i, config in ipairs(CONFIGS) do
     for j, mesh in ipairs(MESHES) do
       local format = (i + j) % 2 == 0 and "int4" or "int8"
-      if (i + j) % sampling.every(RANKS == 1 and 1 or 2) == 0 or i == 2 and RANKS == 2 then
+      local cuts_experts = (mesh or ""):find "ep="
+      local every = sampling.every((RANKS == 1 or cuts_experts) and 1 or RANKS + 1)
+      if (config.num_local_experts or not cuts_experts) and (i + j - 3) % every == 0 then
         it(("computes with its codes: %s in %s on %s"):format(config.model_type, format, mesh or "no mesh"), function()
           local folder = save(config)
           local options = {quantize = format, mesh = mesh and families.mesh(mesh) or nil}
@@ -73,20 +76,23 @@ describe("a quantized model", function()
     end
   end
 
+  if RANKS > 2 and not sampling.full then return end
+
   local function across(axis) return families.mesh(axis .. "=" .. RANKS) end
 
-  it("generates the tokens that its logits favour", function()
-    dt.manual_seed(1)
-    local model = dt.models.from_config(CONFIGS[2], {quantize = "int4", mesh = across "tp"}):eval()
-    local text = {5, 9, 70}
-    for _, id in ipairs((model:generate(text, {max_new_tokens = 6, eos_token_id = {}}))) do text[#text + 1] = id end
-    local logits = whole(model(dt.tensor({text}, {dtype = "int64"})))[0]
-    for t = 3, #text - 1 do
-      assert.near(logits[t - 1]:max():item(), logits[{t - 1, text[t + 1]}]:item(), 0.05)
-    end
-  end)
+  for _, config in ipairs {CONFIGS[2], CONFIGS[4]} do
+    it("generates the tokens that its logits favour: " .. config.model_type, function()
+      dt.manual_seed(1)
+      local model, text = dt.models.from_config(config, {quantize = "int4", mesh = across "tp"}):eval(), {5, 9, 70}
+      for _, id in ipairs((model:generate(text, {max_new_tokens = 6, eos_token_id = {}}))) do text[#text + 1] = id end
+      local logits = whole(model(dt.tensor({text}, {dtype = "int64"})))[0]
+      for t = 3, #text - 1 do
+        assert.near(logits[t - 1]:max():item(), logits[{t - 1, text[t + 1]}]:item(), 0.05)
+      end
+    end)
+  end
 
-  it("trains only with LoRA, whose gradients are those over the float weights", function()
+  it("trains only with LoRA, whose gradients are those over the float weights #cpu", function()
     local folder = save(CONFIGS[2])
     local frozen = dt.models.from_pretrained(folder, {quantize = "int8"})
     expect.failure(function() frozen:forward_backward(ids(), ids()) end, "a quantized model is frozen", "lora")

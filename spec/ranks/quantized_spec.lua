@@ -2,11 +2,16 @@
 
 local dt = require "dtlua"
 local expect = require "spec.support.expect"
+local sampling = require "spec.support.sampling"
 
 local nn, S, R = dt.nn, dt.Shard, dt.Replicate()
 local RANKS = dt.world_size()
 local ROWS, COLUMNS = 70, 96
-local FORMATS = {"int8", "int4"}
+local FORMATS = (RANKS == 1 or sampling.full) and {"int8", "int4"} or {"int4"}
+
+-- Two ranks already cut three tiles unevenly, and with these sizes one of them holds nothing.
+if RANKS > 2 and not sampling.full then return end
+local ALL_ON_FIRST = {sizes = RANKS == 2 and {3, 0} or nil}
 
 local function whole(x) return x.mesh and x:full_tensor() or x end
 local function place(x, placement) return dt.distribute_tensor(x, dt.mesh(), {placement}) end
@@ -116,7 +121,7 @@ for _, format in ipairs(FORMATS) do
       end
     end)
 
-    it("multiplies one row, a few or many, and gives a row the same result in each", function()
+    it("multiplies one row, a few or many, with any strides", function()
       local x = inputs(71)
       local all = dt.quantized_linear(x, codes, scales, bias, {rows = ROWS})
       assert_close(multiply(x, weights, bias), all, 1e-6)
@@ -141,7 +146,7 @@ for _, format in ipairs(FORMATS) do
       local x = inputs(5)
       local expected = multiply(x, weights, bias)
       for i, of_x in ipairs {R, S(0), S(1), S(1, {block = 32}), dt.Partial()} do
-        for j, cut in ipairs {R, S(0), S(1), dt.StridedShard(0, 3)} do
+        for j, cut in ipairs {R, S(0), S(1), dt.StridedShard(0, 3), S(1, ALL_ON_FIRST)} do
           local dtype = ({"float32", "float64", "float32", "bfloat16", "float16"})[(i + j) % 5 + 1]
           local y = dt.quantized_linear(place(x:to(dtype), of_x), place(codes, cut), place(scales, cut),
             place(bias:to(dtype), R), {rows = ROWS})
@@ -182,7 +187,65 @@ for _, format in ipairs(FORMATS) do
   end)
 end
 
+describe("a stack of quantized matrices", function()
+  local ENDS = {2, 2, 7}
+
+  it("multiplies each group of rows by its own, and passes gradients to the rows", function()
+    dt.manual_seed(3)
+    local stack, x, grad = dt.randn {3, 64, COLUMNS}, inputs(7), dt.randn {7, 64}
+    local expected, gradient, batched = {}, {}, {}
+    for e, last in ipairs(ENDS) do
+      local codes, scales = dt.quantize(stack[e - 1], "int4")
+      local weights, first = decode(codes, scales, 64), ENDS[e - 1] or 0
+      for i, row in ipairs(multiply(x:slice(0, first, last), weights, dt.zeros {64})) do expected[first + i] = row end
+      gradient[e] = grad:slice(0, first, last):matmul(dt.tensor(weights))
+      batched[e] = multiply(x:slice(0, 0, 2), weights, dt.zeros {64})
+    end
+    for _, cut in ipairs {R, S(0), S(1), S(2), S(0, ALL_ON_FIRST)} do
+      local codes, scales = dt.quantize(place(stack, cut), "int4")
+      codes, scales = codes:redistribute {cut}, scales:redistribute {cut}
+      local rows = place(x, S(0)):requires_grad_()
+      local y = dt.quantized_grouped_matmul(rows, codes, scales, place(dt.tensor(ENDS, {dtype = "int32"}), R))
+      assert_close(expected, y, 1e-6)
+      y:backward(place(grad, R))
+      assert_close(dt.cat(gradient), rows.grad, 1e-5)
+      local same_rows = place(x:slice(0, 0, 2):expand {3, 2, COLUMNS}:to("bfloat16"), R)
+      assert_close(batched, dt.quantized_grouped_matmul(same_rows, codes, scales), 4e-3)
+    end
+  end)
+
+  it("serves the experts of an MoE, in either style and with or without a capacity", function()
+    local function layer()
+      dt.manual_seed(4)
+      return nn.MoE(32, 96, {experts = 3, balance = "none"})
+    end
+    local x = dt.randn {2, 5, 32}
+    for _, style in ipairs {dt.parallel.ExpertParallel(), dt.parallel.ExpertTensorParallel()} do
+      local model = nn.deferred(function() return dt.parallelize(nn.quantize(layer(), "int8"), nil, {[""] = style}) end)
+      assert.same({"float32", "int8"}, {model.router.weight.dtype, model.down_codes.dtype})
+      assert.is_true(model.down_codes:to_local():numel() <= math.ceil(3 / RANKS) * 32 * 96)
+      for _, options in ipairs {{}, {capacity = 5}} do
+        local given, plain = place(x, R):requires_grad_(), x:clone():requires_grad_()
+        local y, expected = model(given, options), layer()(plain, options)
+        assert_close(expected, y, 0.03)
+        y:sum():backward()
+        expected:sum():backward()
+        assert_close(plain.grad, given.grad, 0.03)
+      end
+    end
+  end)
+end)
+
 describe("the quantized ops", function()
+  it("give a row the same bits alone as in a batch that the threads share #cpu", function()
+    local x, codes, scales = dt.randn {70, 512}, dt.quantize(dt.randn {1184, 512}, "int4")
+    local all = dt.quantized_linear(x, codes, scales)
+    assert_close(x:matmul(dt.dequantize(codes, scales):transpose(0, 1)), all, 0.01)
+    for _, rows in ipairs {{0, 1}, {63, 66}, {60, 69}} do
+      assert.is_true(dt.equal(all[{rows}], dt.quantized_linear(x[{rows}], codes, scales)))
+    end
+  end)
+
   it("refuse what does not fit", function()
     local codes, scales = dt.quantize(dt.ones {40, 32}, "int4")
     local x, id = dt.ones {32}, dt.tensor({40}, {dtype = "int64"})
@@ -238,6 +301,16 @@ describe("dt.nn.quantize", function()
     assert.equal("bfloat16", model(ids()).dtype)
     model = dt.fully_shard(nn.quantize(network(), "int4"), nil, {compute_dtype = "bfloat16"})
     assert_close(nn.quantize(network(), "int4")(ids()), model(ids()), 0.03)
+  end)
+
+  it("has a captured function follow a cast, and the quantizing itself", function()
+    local model = nn.Embedding(ROWS, 32):requires_grad_(false)
+    local call = dt.capture(function(given) return model(given) end)
+    local exact = call(ids())
+    nn.quantize(model, "int4", {filter = function() return true end})
+    assert.is_true(dt.equal(model(ids()), call(ids())) and not dt.equal(exact, call(ids())))
+    model:to("bfloat16")
+    assert.equal("bfloat16", call(ids()).dtype)
   end)
 
   it("is cut by the parallel styles, with no other transfers than theirs", function()

@@ -170,7 +170,7 @@ end
 
 -- Whether the host has to read the tokens' choices, which a recording cannot repeat.
 local function routes_on_host(moe, x)
-  return x.device ~= "cpu" or is_cut(x, 1) or is_cut(moe.up, 0)
+  return x.device ~= "cpu" or is_cut(x, 1) or is_cut(moe.up or moe.up_codes, 0)
 end
 
 ---@param x dt.Tensor [batch, time, width]

@@ -154,8 +154,8 @@ end
 
 -- The head keeps 8 bits, because its errors go straight into the logits.
 local function quantize_model(model, format, config)
-  local count = quantize.layers(model, function(name)
-    return name == "lm_head" and "int8" or (name == "embed_tokens" or name:find("_proj$")) and format
+  local count = quantize.layers(model, function(name, layer)
+    return name == "lm_head" and "int8" or (name == "embed_tokens" or name:find("_proj$") or layer.router) and format
   end)
   if count == 0 then
     config:fail("quantize needs matrices whose width is a multiple of %d, and this model's is %d", quantize.SIDE,

@@ -107,46 +107,57 @@ local function require_stored(self, name, shape, expert)
   return stored
 end
 
+-- The stored name of a parameter, or a list with that of each of its experts.
+local function require_all(self, name, shape)
+  if #shape ~= 3 then return require_stored(self, name, shape) end
+  local stored = {}
+  for expert = 0, shape[1] - 1 do
+    stored[expert + 1] = require_stored(self, name, {shape[2], shape[3]}, expert)
+  end
+  return stored
+end
+
 local function read_parameter(self, name, parameter)
-  local shape, transposed, stored = parameter.shape, weights.is_transposed(self.family, name), {}
+  local shape, transposed = parameter.shape, weights.is_transposed(self.family, name)
   local options = {dtype = parameter.dtype, mesh = parameter.mesh, placements = parameter.placements}
   if transposed then
     shape, options.placements = {shape[2], shape[1]}, options.placements and transpose_all(options.placements)
   end
-  for expert = 0, #shape == 3 and shape[1] - 1 or -1 do
-    stored[expert + 1] = require_stored(self, name, {shape[2], shape[3]}, expert)
-  end
-  local value = self.file:read(stored[1] and stored or require_stored(self, name, shape), options)
+  local value = self.file:read(require_all(self, name, shape), options)
   parameter:copy_(transposed and value:transpose(0, 1) or value)
 end
 
--- Quantizes the stored rows from lo to hi into their place. They are columns of the weight if `dim` is 1.
-local function read_slice(self, stored, packed, dim, lo, hi)
+-- Quantizes the stored rows from lo to hi into their place, which is along `dim` of the codes.
+local function read_slice(self, source, lo, hi)
   local first, last = lo / SIDE, math.ceil(hi / SIDE)
-  local codes, scales = packed.codes:slice(dim, first, last), packed.scales:slice(dim, first, last)
-  local options = quantize.float_layout(codes)
+  local codes, scales = source.codes:slice(source.dim, first, last), source.scales:slice(source.dim, first, last)
+  local options = quantize.float_layout(codes, scales.ndim - 1)
   options.rows = {lo, hi}
-  if dim == 1 then options.placements = options.placements and transpose_all(options.placements) end
-  local value = self.file:read(stored, options)
-  local new_codes, new_scales = dt.quantize(dim == 1 and value:transpose(0, 1) or value, packed.format)
+  if source.transposed then options.placements = options.placements and transpose_all(options.placements) end
+  local value = self.file:read(source.stored, options)
+  value = source.transposed and value:transpose(0, 1) or value
+  local new_codes, new_scales = dt.quantize(value, codes.dtype == "int8" and "int8" or "int4")
   codes:copy_(new_codes)
   scales:copy_(new_scales)
 end
 
-local function read_quantized(self, name, layer)
-  local shape = {layer.out_features or layer.num_embeddings, layer.in_features or layer.embedding_dim}
-  local dim = weights.is_transposed(self.family, name) and 1 or 0
-  local rows, columns = shape[1 + dim], shape[2 - dim]
-  local stored = require_stored(self, name, {rows, columns})
-  local packed = {format = layer.codes.dtype == "int8" and "int8" or "int4"}
-  for _, field in ipairs {"codes", "scales"} do
-    local slot = Slot.of(layer[field]) --[[@as dtlua.nn.Slot]]
-    if slot.recipe then slot:replace(slot:make_blank()) end
-    packed[field] = slot.tensor
-  end
-  local step = SIDE * math.ceil(SLICE / SIDE / columns)
+local function make_blank(parameter)
+  local slot = Slot.of(parameter) --[[@as dtlua.nn.Slot]]
+  if slot.recipe then slot:replace(slot:make_blank()) end
+  return slot.tensor
+end
+
+local function read_quantized(self, name, codes, scales)
+  local shape, transposed = Slot.of(scales).stands_for.shape, weights.is_transposed(self.family, name)
+  shape = transposed and {shape[2], shape[1]} or shape
+  local source = {
+    stored = require_all(self, name, shape), transposed = transposed, dim = transposed and 1 or #shape - 2,
+    codes = make_blank(codes), scales = make_blank(scales),
+  }
+  local rows, row_size = shape[#shape - 1], shape[#shape] * (#shape == 3 and shape[1] or 1)
+  local step = SIDE * math.ceil(SLICE / SIDE / row_size)
   for lo = 0, rows - 1, step do
-    dt.scope(read_slice, self, stored, packed, dim, lo, math.min(lo + step, rows))
+    dt.scope(read_slice, self, source, lo, math.min(lo + step, rows))
   end
 end
 
@@ -155,14 +166,13 @@ end
 ---@param is_new fun(name: string): any
 function Weights:load(model, is_new)
   self.tied = model.settings.tied
-  local layers = {}
-  for name, layer in model:named_modules() do
-    layers[name .. ".codes"] = layer
-  end
+  local codes -- which come just before their scales
   for name, parameter in model:named_parameters() do
-    if layers[name] then
-      read_quantized(self, (name:gsub("codes$", "weight")), layers[name])
-    elseif not (is_new(name) or name:find("%.scales$")) then
+    if name:find("[._]codes$") then
+      codes = parameter
+    elseif name:find("[._]scales$") then
+      read_quantized(self, (name:gsub("%.scales$", ".weight"):gsub("_scales$", "")), codes, parameter)
+    elseif not is_new(name) then
       dt.scope(dt.no_grad, read_parameter, self, name, parameter)
     end
   end

@@ -59,8 +59,7 @@ function Embedding:forward(ids)
   if not (state and state.quantized) then return dt.embedding(ids, self.weight, self.padding_idx) end
   -- Ranks add up the codes that they found, which a strict scope allows as it does a Rowwise layer's sum.
   local rows = strict.with(false, dt.quantized_embedding, ids, self.codes, self.scales, state.quantized)
-  local slot = state.by_name.scales.slot --[[@as dtlua.nn.Slot]]
-  return rows:to(state.compute_dtype or slot.stands_for)
+  return rows:to(state.compute_dtype or state.by_name.scales.slot.stands_for.dtype)
 end
 
 -- Gives the shape, or false if the layer has no parameters.

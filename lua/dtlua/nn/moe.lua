@@ -90,9 +90,14 @@ local function route_and_apply(self, x, capacity)
   local weights, ids = probabilities:topk(self.top_k)
   if self.normalize then weights = weights / weights:sum(-1, {keepdim = true}) end
 
-  local rows, ends = dt.moe_dispatch(x, ids, self.up, {capacity = capacity or capacity_for(self, x)})
-  local function apply(input, matrices) return dt.grouped_matmul(input, matrices:transpose(1, 2), ends) end
-  rows = apply(apply(rows, self.gate):swiglu(apply(rows, self.up)), self.down)
+  local rows, ends = dt.moe_dispatch(x, ids, self.up or self.up_codes, {capacity = capacity or capacity_for(self, x)})
+  local function apply(input, matrices, codes, scales)
+    if not matrices then return dt.quantized_grouped_matmul(input, codes, scales, ends) end
+    return dt.grouped_matmul(input, matrices:transpose(1, 2), ends)
+  end
+  local gate = apply(rows, self.gate, self.gate_codes, self.gate_scales)
+  local up = apply(rows, self.up, self.up_codes, self.up_scales)
+  rows = apply(gate:swiglu(up), self.down, self.down_codes, self.down_scales)
   local output = dt.moe_combine(rows, ends, ids, weights)
   if self.balance == "none" then return output end
   return output, balancing_loss(self, probabilities, ids)

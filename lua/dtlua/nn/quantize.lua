@@ -1,7 +1,7 @@
--- dt.nn.quantize: replacing the weights of Linear and Embedding layers by codes and scales.
+-- dt.nn.quantize: replacing the weights of Linear, Embedding and MoE layers by codes and scales.
 --
--- A layer stays the same module, with its hooks and its other parameters. Its `weight` gives way to `codes` and
--- `scales`, whose dims 0 and 1 count the weight's rows and columns in 32s.
+-- A layer stays the same module, with its hooks and its other parameters. A weight gives way to codes and scales,
+-- whose first dims are the weight's own, with its rows and columns counted in 32s.
 
 local MoE = require "dtlua.nn.moe"
 local Slot = require "dtlua.nn.slot"
@@ -23,25 +23,41 @@ local SIDE = quantize.SIDE
 
 quantize.FORMATS = {"int8", "int4"}
 
----The options of a factory for a float matrix whose pieces match those of its codes or scales.
+---The names of the fields for a weight's codes and scales: "codes" for "weight", but "up_codes" for "up".
+---@param name string
+---@return string codes
+---@return string scales
+function quantize.field_names(name)
+  local prefix = name == "weight" and "" or name .. "_"
+  return prefix .. "codes", prefix .. "scales"
+end
+
+---The options of a factory for float weights of `ndim` dims, whose pieces match those of their codes or scales.
 ---@param packed {mesh: dt.Mesh?, placements: dt.Placement[]?, device: string}
+---@param ndim integer
 ---@return dt.FactoryOptions
-function quantize.float_layout(packed)
+function quantize.float_layout(packed, ndim)
   if not packed.mesh then return {device = packed.device} end
   local list = {}
   for axis, cut in ipairs(packed.placements) do
-    local cuts = cut.sizes and {sizes = cut.sizes} or {block = SIDE * (cut.block or 1)}
-    list[axis] = cut.dim and cut.dim < 2 and placements.cut(cut.dim, cut.split_factor, cuts) or dt.Replicate()
+    local dim, cuts = cut.dim or ndim, cut.sizes and {sizes = cut.sizes} or {block = SIDE * (cut.block or 1)}
+    list[axis] = dim < ndim - 2 and cut or dim < ndim and placements.cut(dim, cut.split_factor, cuts) or dt.Replicate()
   end
   return {mesh = packed.mesh, placements = list}
 end
 
 -- The slot for result `index` of dt.quantize. The float weight is made only when it is, and in its layout.
-local function defer(weight, format, index, shape, dtype)
+local function defer(weight, format, index, block_shape, dtype)
+  local shape = {unpack(weight.recipe.shape)}
+  local ndim = #shape
+  shape[ndim - 1], shape[ndim] = math.ceil(shape[ndim - 1] / SIDE), shape[ndim] / SIDE
+  for d, size in ipairs(block_shape) do
+    shape[ndim + d] = size
+  end
   local slot = Slot.deferred(shape, dtype, weight.recipe.device)
   slot:require_grad(false)
   slot:compute_with(function(recipe)
-    local results = {dt.quantize(weight:make_in(quantize.float_layout(recipe)), format)}
+    local results = {dt.quantize(weight:make_in(quantize.float_layout(recipe, ndim)), format)}
     return conform.to_layout(results[index], recipe)
   end)
   return slot
@@ -51,20 +67,31 @@ local function pack(weight, format)
   local metadata = weight:metadata()
   local codes, scales
   if weight.recipe and not metadata.mesh then
-    local tiles, blocks, narrow = math.ceil(metadata.shape[1] / SIDE), metadata.shape[2] / SIDE, format == "int4"
-    codes = defer(weight, format, 1, {tiles, blocks, narrow and 4 or 8, SIDE, 4}, narrow and "uint8" or "int8")
-    scales = defer(weight, format, 2, {tiles, blocks, SIDE}, "float16")
+    codes = defer(weight, format, 1, {format == "int4" and 4 or 8, SIDE, 4}, format == "int4" and "uint8" or "int8")
+    scales = defer(weight, format, 2, {SIDE}, "float16")
   else
     codes, scales = dt.quantize(weight:get(), format)
     codes, scales = Slot.holding(codes), Slot.holding(scales)
   end
-  codes.is_parameter, scales.is_parameter, scales.stands_for = true, true, metadata.dtype
+  codes.is_parameter, scales.is_parameter = true, true
+  scales.stands_for = {shape = metadata.shape, dtype = metadata.dtype}
   return codes, scales
 end
 
-local function is_layer(class)
-  return class ~= nil
-    and (class == layers.Linear or class == layers.Embedding or is_layer(debug.getmetatable(class).__index))
+local function extends(class, base)
+  return class ~= nil and (class == base or extends(debug.getmetatable(class).__index, base))
+end
+
+local EXPERT_MATRICES = {gate = true, up = true, down = true}
+
+-- Whether a field is a weight that its layer could use as codes and scales.
+local function can_quantize(state, field)
+  local shape = field.slot:metadata().shape
+  if extends(state.class, MoE) then
+    return EXPERT_MATRICES[field.name] and shape[2] % SIDE == 0 and shape[3] % SIDE == 0
+  end
+  return field.name == "weight" and (extends(state.class, layers.Linear) or extends(state.class, layers.Embedding))
+    and shape[2] % SIDE == 0
 end
 
 -- The weights of a tree, each with the layers that share it and the format that they ask for.
@@ -76,9 +103,10 @@ local function list_weights(root, choose)
       if field.slot then
         local weight = by_slot[field.slot] or {slot = field.slot, name = name}
         if not by_slot[field.slot] then weights[#weights + 1], by_slot[field.slot] = weight, weight end
-        if field.name == "weight" and is_layer(state.class) then
+        if can_quantize(state, field) then
           local format = choose(name, module, state)
-          weight[#weight + 1], weight.format = state, weight.format ~= "int8" and format or weight.format
+          weight[#weight + 1] = {state = state, name = field.name}
+          weight.format = weight.format ~= "int8" and format or weight.format
         else
           weight.has_other_use = true
         end
@@ -95,7 +123,7 @@ end
 function quantize.layers(root, choose)
   local chosen = {}
   for _, weight in ipairs(list_weights(root, choose)) do
-    if weight.format and not weight.has_other_use and weight.slot:metadata().shape[2] % SIDE == 0 then
+    if weight.format and not weight.has_other_use then
       if weight.slot.sharding or weight.slot.replicas then
         errors.raise(OP, "%q is fully sharded or in several stages; quantize a module before laying it out",
           weight.name)
@@ -105,22 +133,23 @@ function quantize.layers(root, choose)
   end
   for _, weight in ipairs(chosen) do
     local rows, codes, scales = weight.slot:metadata().shape[1], pack(weight.slot, weight.format)
-    for _, state in ipairs(weight) do
-      state.module.weight, state.quantized = nil, {rows = rows}
-      fields.register(state, "codes", "parameter", codes)
-      fields.register(state, "scales", "parameter", scales)
+    for _, use in ipairs(weight) do
+      local state, codes_name, scales_name = use.state, quantize.field_names(use.name)
+      state.module[use.name], state.quantized = nil, {rows = rows}
+      fields.register(state, codes_name, "parameter", codes)
+      fields.register(state, scales_name, "parameter", scales)
     end
     weight.slot = nil
   end
   return #chosen
 end
 
----Stores the weights of a module's Linear layers in 8 or 4 bits, and freezes them. A layer stays in floats if its
----`in_features` is not a multiple of 32. Changes the module in place, and returns it.
+---Stores the weights of a module's Linear and MoE layers in 8 or 4 bits, and freezes them. A layer stays in floats if
+---a width of its inputs is not a multiple of 32. Changes the module in place, and returns it.
 ---@param module dtlua.nn.Module
 ---@param format "int8"|"int4"
----@param opts? {filter?: fun(name: string, layer: dtlua.nn.Module): any} `filter` chooses among all Linear and
----Embedding layers, subclasses too; by default the plain Linear ones, except for routers of experts
+---@param opts? {filter?: fun(name: string, layer: dtlua.nn.Module): any} `filter` chooses among all Linear,
+---Embedding and MoE layers, subclasses too; by default the plain Linear and MoE ones, except for routers
 ---@return dtlua.nn.Module
 function quantize.module(module, format, opts, ...)
   checks.no_more(OP, ...)
@@ -128,11 +157,11 @@ function quantize.module(module, format, opts, ...)
   local filter, is_router = checks.options(OP, opts, {"filter"}).filter, {}
   if filter ~= nil then checks.callable(OP .. ": filter", filter) end
   fields.walk(OP, module, function(_, child, state)
-    if state.class == MoE then is_router[child.router] = true end
+    if extends(state.class, MoE) then is_router[child.router] = true end
   end)
   quantize.layers(module, function(name, layer, state)
     if filter then return filter(name, layer) and format end
-    return state.class == layers.Linear and not is_router[layer] and format
+    return (state.class == layers.Linear or state.class == MoE) and not is_router[layer] and format
   end)
   return module
 end

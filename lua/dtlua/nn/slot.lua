@@ -25,7 +25,7 @@ local tracing = require "dtlua.capture.tracing"
 ---@field recipe dtlua.nn.Recipe?
 ---@field is_parameter boolean? whether a field has held it as a parameter
 ---@field parents dtlua.nn.Parents? the modules that were given it
----@field stands_for dt.Dtype? for a quantized weight's scales, which are never cast or trained: that weight's dtype
+---@field stands_for {shape: integer[], dtype: dt.Dtype}? the weight whose scales it holds, never cast or trained
 ---@field stand_in table? what a deferred slot's field reads as inside dt.nn.deferred
 ---@field laid_out_by table? the field through which the tensor was given its distributed layout
 ---@field sharding dtlua.parallel.Sharding? set by dt.fully_shard
@@ -242,7 +242,7 @@ function Slot:convert(property, value)
   local recipe = self.recipe
   if property == "dtype" and self.stands_for then
     edits.note()
-    self.stands_for = value
+    self.stands_for = {shape = self.stands_for.shape, dtype = value}
   elseif self:metadata()[property] == value then
     return
   elseif recipe and not (property == "device" and recipe.mesh) then

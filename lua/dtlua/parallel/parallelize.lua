@@ -16,11 +16,11 @@ local fields = require "dtlua.nn.fields"
 local fully_shard = require "dtlua.parallel.fully_shard"
 local meshes = require "dtlua.layout.mesh"
 local new_cut = require("dtlua.layout.placements").cut
+local quantize = require "dtlua.nn.quantize"
 local unordered = require "dtlua.base.unordered"
 
 local OP = "parallelize"
 local REPLICATE = dt.Replicate()
-local SIDE = require("dtlua.nn.quantize").SIDE
 
 local function sorted_patterns(plan)
   if type(plan) ~= "table" or debug.getmetatable(plan) == Style then
@@ -103,16 +103,25 @@ local function match_plan(root, plan, strict)
   return targets
 end
 
--- A quantized weight is cut between its tiles or blocks, so a style's blocks grow to whole ones. A bias follows.
-local function for_quantized(wanted)
-  local cut = wanted.weight
+-- The fewest features that fill both the blocks of a cut and the tiles or blocks of a quantized weight.
+local function common_block(cut)
   local features = cut.block or 1
-  while features % SIDE ~= 0 do
+  while features % quantize.SIDE ~= 0 do
     features = features + (cut.block or 1)
   end
-  local packed = new_cut(cut.dim, cut.split_factor, {block = features > SIDE and features / SIDE or nil})
-  local bias = wanted.bias == cut and new_cut(0, cut.split_factor, {block = features}) or wanted.bias
-  return {codes = packed, scales = packed, bias = bias}
+  return features
+end
+
+-- Codes and scales are cut on the dim that their weight would be. A bias follows.
+local function for_quantized(wanted)
+  local result = {}
+  for name, cut in unordered(wanted) do
+    local count, codes, scales = common_block(cut) / quantize.SIDE, quantize.field_names(name)
+    result[name] = name == "bias" and cut.dim and new_cut(0, cut.split_factor, {block = common_block(cut)}) or cut
+    result[codes] = count > 1 and new_cut(cut.dim, cut.split_factor, {block = count}) or even(cut)
+    result[scales] = result[codes]
+  end
+  return result
 end
 
 -- The style's placements for the layer's class, or for the nearest class that it extends.

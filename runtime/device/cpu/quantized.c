@@ -148,18 +148,39 @@ DT_FAST_KERNEL(cpu, tiled_product, tiled_product, NULL, 0)
 
 /* ---- Quantizing ---- */
 
-/* The weights are [tile, row, block, codes in a byte, group, 4]. */
+/* The dims of the weights, once a lone matrix has been made a stack. */
+enum {
+    MATRIX,
+    TILE,
+    ROW,
+    BLOCK,
+    HALF,
+    GROUP,
+    COLUMN,
+    DIMS
+};
+
+static dt_array as_stack(dt_array weights) {
+    if (weights.ndim < DIMS) {
+        dt_array_insert_dim(&weights, 0);
+    }
+    return weights;
+}
+
 static void pack_blocks(const void *context, int thread, int64_t begin, int64_t end) {
     const dt_launch *launch = context;
-    const dt_array *weights = launch->inputs;
-    const int64_t *stride = weights->stride;
+    dt_array weights = as_stack(launch->inputs[0]);
+    const int64_t *shape = weights.shape;
+    const int64_t *stride = weights.stride;
     int bits = bits_of(launch->results);
     _Alignas(64) float columns[BLOCK_WEIGHTS];
     (void)thread;
     for (int64_t i = begin; i < end; i++) {
-        int64_t offset = i / weights->shape[2] * stride[0] + i % weights->shape[2] * stride[2];
-        dt_matrix block = {(char *)weights->data + offset * dt_dtype_size(weights->dtype),
-                           weights->dtype, stride[5], stride[1]};
+        int64_t tile = i / shape[BLOCK];
+        int64_t offset = tile / shape[TILE] * stride[MATRIX] + tile % shape[TILE] * stride[TILE] +
+                         i % shape[BLOCK] * stride[BLOCK];
+        dt_matrix block = {(char *)weights.data + offset * dt_dtype_size(weights.dtype),
+                           weights.dtype, stride[COLUMN], stride[ROW]};
         dt_matrix_copy((dt_matrix){(char *)columns, DT_FLOAT32, DT_TILE_ROWS, 1}, block,
                        DT_BLOCK_COLUMNS, DT_TILE_ROWS);
         dt_cpu_kernels.quantized->pack(
@@ -169,16 +190,17 @@ static void pack_blocks(const void *context, int thread, int64_t begin, int64_t 
 }
 
 static dt_status pack_tiles(dt_launch *launch) {
-    const int64_t *shape = launch->inputs->shape;
-    dt_cpu_parallel(pack_blocks, launch, shape[0] * shape[2], 16 * (int64_t)BLOCK_WEIGHTS);
+    const dt_array *scales = &launch->results[1];
+    dt_cpu_parallel(pack_blocks, launch, dt_product(scales->ndim - 1, scales->shape),
+                    16 * (int64_t)BLOCK_WEIGHTS);
     return DT_OK;
 }
 
 static bool has_even_columns(const dt_launch *launch) {
-    const dt_array *weights = launch->inputs;
-    const int64_t *stride = weights->stride;
-    return stride[4] == DT_GROUP_COLUMNS * stride[5] &&
-           (weights->shape[3] == 1 || stride[3] == weights->shape[4] * stride[4]);
+    dt_array weights = as_stack(launch->inputs[0]);
+    const int64_t *stride = weights.stride;
+    return stride[GROUP] == DT_GROUP_COLUMNS * stride[COLUMN] &&
+           (weights.shape[HALF] == 1 || stride[HALF] == weights.shape[GROUP] * stride[GROUP]);
 }
 
 DT_FAST_KERNEL(cpu, pack_tiles, pack_tiles, has_even_columns, 0)

@@ -1,5 +1,7 @@
 /* grouped_matmul: each group of consecutive rows meets a matrix of its own. A rank multiplies the
  * rows that it has by the matrices that it has, so the rows are first sent to their matrices. */
+#include "ops/experts/grouped_product.h"
+
 #include <inttypes.h>
 
 #include "base/context.h"
@@ -10,7 +12,7 @@
 #include "tensor/host_copy.h"
 #include "tensor/work.h"
 
-static dt_status check_ends(const int64_t *ends, int64_t groups, int64_t rows) {
+dt_status dt_check_ends(const int64_t *ends, int64_t groups, int64_t rows) {
     for (int64_t i = 0; i < groups; i++) {
         if (ends[i] < (i ? ends[i - 1] : 0) || (i == groups - 1 && ends[i] != rows)) {
             return dt_invalid("the ends of the groups must ascend from 0 to the %" PRId64
@@ -19,6 +21,13 @@ static dt_status check_ends(const int64_t *ends, int64_t groups, int64_t rows) {
         }
     }
     return DT_OK;
+}
+
+dt_range dt_rows_of_group(const dt_piece *groups, const dt_piece *rows, const int64_t *ends,
+                          int64_t local) {
+    int64_t index = dt_piece_global_index(groups, 0, local);
+    return (dt_range){dt_piece_count_below(rows, 0, index ? ends[index - 1] : 0),
+                      dt_piece_count_below(rows, 0, ends[index])};
 }
 
 /* ---- The kernels. Their operands are rows or matrices, the ends, and rows ---- */
@@ -64,12 +73,12 @@ static dt_status run_products(const products *p) {
 /* A group's rows are m if the result is rows, and k if it is a matrix for each group. */
 static dt_status list_groups(products *p, const dt_piece *groups, const dt_piece *rows,
                              const int64_t *ends) {
-    DT_TRY(check_ends(ends, groups->global[0], rows->global[0]));
+    DT_TRY(dt_check_ends(ends, groups->global[0], rows->global[0]));
     bool contracts = p->out.ndim == 3;
     for (int64_t i = 0; i < groups->shape[0]; i++) {
-        int64_t index = dt_piece_global_index(groups, 0, i);
-        int64_t first = dt_piece_count_below(rows, 0, index ? ends[index - 1] : 0);
-        int64_t count = dt_piece_count_below(rows, 0, ends[index]) - first;
+        dt_range own = dt_rows_of_group(groups, rows, ends, i);
+        int64_t first = own.lo;
+        int64_t count = own.hi - own.lo;
         dt_product_group group =
             contracts ? (dt_product_group){i * p->out.stride[0], first * p->a.stride[1],
                                            first * p->b.stride[0], p->a.shape[0], count}
@@ -143,23 +152,33 @@ static void derivative(dt_backward *b) {
 
 /* ---- The op ---- */
 
+static bool rows_fit(const dt_spec *rows, int64_t groups, int64_t inner) {
+    return groups > 0 && (rows->ndim == 2 || (rows->ndim == 3 && rows->shape[0] == groups)) &&
+           rows->shape[rows->ndim - 1] == inner;
+}
+
+dt_status dt_check_groups(const dt_spec *rows, const dt_tensor *ends, int64_t groups,
+                          int64_t inner) {
+    if (!rows_fit(rows, groups, inner)) {
+        return dt_invalid("needs rows [n, %" PRId64 "] or [%" PRId64 ", n, %" PRId64
+                          "], but got %s",
+                          inner, groups, inner, dt_shape_text_of(rows).chars);
+    }
+    if (rows->ndim == 2 && (!ends || ends->spec->ndim != 1 || ends->spec->shape[0] != groups ||
+                            dt_dtype_kind(ends->spec->dtype) != DT_KIND_INTEGER)) {
+        return dt_invalid(
+            "needs the end of each of the %" PRId64 " groups, as a vector of integers", groups);
+    }
+    return DT_OK;
+}
+
 static dt_status check_shapes(const dt_spec *x, const dt_spec *weight, const dt_tensor *ends) {
-    bool is_batched = x->ndim == 3;
-    if (weight->ndim != 3 || weight->shape[0] == 0 || (!is_batched && x->ndim != 2) ||
-        x->shape[x->ndim - 1] != weight->shape[1] ||
-        (is_batched && x->shape[0] != weight->shape[0])) {
+    if (weight->ndim != 3 || !rows_fit(x, weight->shape[0], weight->shape[1])) {
         return dt_invalid("needs rows [n, k] or [groups, n, k], and matrices [groups, k, m], but "
                           "got %s and %s",
                           dt_shape_text_of(x).chars, dt_shape_text_of(weight).chars);
     }
-    if (!is_batched &&
-        (!ends || ends->spec->ndim != 1 || ends->spec->shape[0] != weight->shape[0] ||
-         dt_dtype_kind(ends->spec->dtype) != DT_KIND_INTEGER)) {
-        return dt_invalid("needs the end of each of the %" PRId64
-                          " groups, as a vector of integers",
-                          weight->shape[0]);
-    }
-    return DT_OK;
+    return dt_check_groups(x, ends, weight->shape[0], weight->shape[1]);
 }
 
 /* Where the ends cannot be read, rows that are cut as the matrices are count as in place. */
@@ -178,7 +197,7 @@ static dt_status find_layout(dt_tensor *ends, const dt_spec *weight, dt_spec *ro
     }
     const int64_t *values;
     DT_TRY(dt_read_integers(ends, &values));
-    DT_TRY(check_ends(values, weight->shape[0], rows->shape[0]));
+    DT_TRY(dt_check_ends(values, weight->shape[0], rows->shape[0]));
     return dt_lay_with_experts(rows, weight, values);
 }
 
@@ -193,20 +212,25 @@ static dt_operand clone_ends(dt_chain *c, dt_operand given) {
     return ends;
 }
 
+dt_operand dt_chain_send_to_groups(dt_chain *c, dt_operand rows, const dt_spec *matrices,
+                                   dt_operand *ends) {
+    dt_spec layout = *rows.tensor->spec;
+    *ends = clone_ends(c, dt_chain_replicate(c, dt_chain_cast(c, *ends, DT_INT64), ~0U));
+    c->status = c->status == DT_OK ? find_layout(ends->tensor, matrices, &layout) : c->status;
+    const dt_spec *spec = dt_chain_intern(c, &layout);
+    return spec ? dt_chain_move(c, rows, spec) : rows;
+}
+
 static dt_status grouped_matmul(const dt_call *call, dt_tensor **result) {
     const dt_operand *in = call->arguments;
     DT_TRY(check_shapes(dt_input(call, 0), dt_input(call, 1), in[2].tensor));
     DT_TRY(dt_check_mesh(call));
     dt_chain c = {0};
-    dt_spec rows = *dt_input(call, 0);
-    if (rows.ndim == 3) {
+    if (dt_input(call, 0)->ndim == 3) {
         return dt_chain_end(&c, DT_DO(&c, "matmul", in[0], in[1]), result);
     }
-    dt_operand ends = dt_chain_replicate(&c, dt_chain_cast(&c, in[2], DT_INT64), ~0U);
-    ends = clone_ends(&c, ends);
-    c.status = c.status == DT_OK ? find_layout(ends.tensor, dt_input(call, 1), &rows) : c.status;
-    const dt_spec *spec = dt_chain_intern(&c, &rows);
-    dt_operand x = spec ? dt_chain_move(&c, in[0], spec) : in[0];
+    dt_operand ends = in[2];
+    dt_operand x = dt_chain_send_to_groups(&c, in[0], dt_input(call, 1), &ends);
     bool transposed = in[1].tensor->global_stride[1] < in[1].tensor->global_stride[2];
     return dt_chain_end(&c, DT_DO(&c, "grouped_product", in[1], ends, x, dt_whole(transposed)),
                         result);

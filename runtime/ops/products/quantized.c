@@ -2,7 +2,7 @@
  *
  * The public ops split dims into tiles and blocks, which are factors of the primitives. So a
  * quantized matrix is sharded by either, and no cut falls inside a block. */
-#include "device/quantized.h"
+#include "ops/products/quantized.h"
 
 #include <inttypes.h>
 
@@ -15,8 +15,7 @@ enum {
     INT4_FORMAT
 };
 
-/* Replaces the last `count` dims of x by those of a list. */
-static dt_operand reshape_end(dt_chain *c, dt_operand x, int count, dt_operand sizes) {
+dt_operand dt_chain_reshape_end(dt_chain *c, dt_operand x, int count, dt_operand sizes) {
     if (c->status != DT_OK) {
         return x;
     }
@@ -36,10 +35,11 @@ static dt_operand pad_rows(dt_chain *c, dt_operand x) {
 
 /* ---- Making ---- */
 
-/* The weights are [tile, row, block, codes in a byte, group, 4]. */
+/* The weights are [..., tile, row, block, codes in a byte, group, 4]. */
 static dt_status packing_typing(const dt_call *call, dt_typing *typing) {
     const dt_spec *weights = dt_input(call, 0);
-    *typing = (dt_typing){weights->dtype, DT_FLOAT32, weights->shape[3] == 2 ? DT_UINT8 : DT_INT8};
+    *typing = (dt_typing){weights->dtype, DT_FLOAT32,
+                          weights->shape[weights->ndim - 3] == 2 ? DT_UINT8 : DT_INT8};
     return DT_OK;
 }
 
@@ -73,37 +73,45 @@ static dt_operand search_scales(dt_chain *c, dt_operand w, const dt_scale_search
 
 static void pack_by_formulas(dt_chain *c, const dt_call *call, const dt_launch *launch,
                              dt_operand *results) {
-    const dt_spec *split = dt_input(call, 0);
-    bool narrow = launch->results->dtype == DT_UINT8;
+    const dt_array *codes = &launch->results[0];
+    const dt_array *stored = &launch->results[1];
+    bool narrow = codes->dtype == DT_UINT8;
     dt_scale_search search = dt_scale_search_for(narrow ? 4 : 8);
     dt_operand w = dt_chain_cast(c, call->arguments[0], DT_FLOAT32);
-    w = reshape_end(c, w, 3, DT_INTS(DT_BLOCK_COLUMNS));
+    w = DT_EVALUATE(c, "flatten(flatten(w, 0, -6), -3)", w); /* [tile, row, block, column] */
     dt_operand scales = search_scales(c, w, &search);
-    dt_operand exact = DT_EVALUATE(c, "where(abs(scales) > 0, w / scales, 0)", w, scales);
-    dt_operand q = dt_chain_reshape(c, nearest_codes(c, exact, &search), split->ndim, split->shape);
-    dt_operand offset = dt_whole(DT_INT4_OFFSET);
-    q = narrow ? DT_EVALUATE(c, "u = q + offset; select(u, 3, 0) + 16 * select(u, 3, 1)", q, offset)
-               : DT_EVALUATE(c, "select(q, 3, 0)", q);
-    q = dt_chain_cast(c, q, launch->results->dtype);
-    results[0] = DT_DO(c, "permute", q, DT_INTS(0, 2, 3, 1, 4));
-    results[1] = DT_EVALUATE(c, "transpose(select(scales, 3, 0), 1, 2)", scales);
+    dt_operand q = DT_EVALUATE(c, "where(abs(scales) > 0, w / scales, 0)", w, scales);
+    q = nearest_codes(c, q, &search);
+    if (narrow) {
+        q = DT_DO(c, "add", q, dt_whole(DT_INT4_OFFSET));
+        q = dt_chain_reshape_end(c, q, 1, DT_INTS(2, DT_BLOCK_COLUMNS / 2));
+        q = DT_EVALUATE(c, "select(q, 3, 0) + 16 * select(q, 3, 1)", q);
+    }
+    q = dt_chain_reshape_end(c, dt_chain_cast(c, q, codes->dtype), 1,
+                             DT_INTS(codes->shape[codes->ndim - 3], DT_GROUP_COLUMNS));
+    q = DT_DO(c, "permute", q, DT_INTS(0, 2, 3, 1, 4));
+    scales = DT_EVALUATE(c, "transpose(select(scales, 3, 0), 1, 2)", scales);
+    results[0] = dt_chain_reshape(c, q, codes->ndim, codes->shape);
+    results[1] = dt_chain_reshape(c, scales, stored->ndim, stored->shape);
 }
 
 static dt_status quantize(const dt_call *call, dt_tensor **results) {
     const dt_spec *weight = dt_input(call, 0);
     DT_TRY(dt_check_floats(weight));
-    if (weight->ndim != 2 || weight->shape[1] % DT_BLOCK_COLUMNS != 0) {
-        return dt_invalid("the weight must be [out, in], with `in` a multiple of %d, but its shape "
-                          "is %s",
+    const int64_t *matrix = weight->shape + (weight->ndim == 3);
+    bool is_stack = weight->ndim == 3 && matrix[0] % DT_TILE_ROWS == 0;
+    if ((weight->ndim != 2 && !is_stack) || matrix[1] % DT_BLOCK_COLUMNS != 0) {
+        return dt_invalid("the weight must be [out, in] with `in` a multiple of %d, or a stack of "
+                          "such with `out` one too, but its shape is %s",
                           DT_BLOCK_COLUMNS, dt_shape_text_of(weight).chars);
     }
     int64_t in_byte = dt_integer_of(call, "format") == INT4_FORMAT ? 2 : 1;
     dt_chain c = {0};
     dt_operand w = dt_chain_detach(&c, call->arguments[0]);
-    w = reshape_end(&c, w.tensor ? pad_rows(&c, w) : w, 2,
-                    DT_INTS(dt_ceil_div(weight->shape[0], DT_TILE_ROWS), DT_TILE_ROWS,
-                            weight->shape[1] / DT_BLOCK_COLUMNS, in_byte, DT_BLOCK_GROUPS / in_byte,
-                            DT_GROUP_COLUMNS));
+    w = dt_chain_reshape_end(&c, w.tensor && !is_stack ? pad_rows(&c, w) : w, 2,
+                             DT_INTS(dt_ceil_div(matrix[0], DT_TILE_ROWS), DT_TILE_ROWS,
+                                     matrix[1] / DT_BLOCK_COLUMNS, in_byte,
+                                     DT_BLOCK_GROUPS / in_byte, DT_GROUP_COLUMNS));
     dt_operand packed[2] = {0};
     DT_DO_ALL(&c, packed, "pack_tiles", w);
     packed[1] = dt_chain_cast(&c, packed[1], DT_FLOAT16);
@@ -112,30 +120,38 @@ static dt_status quantize(const dt_call *call, dt_tensor **results) {
 
 /* ---- Reading ---- */
 
-/* Checks the call's "codes" and "scales", and gives the number of rows that count. */
-static dt_status check_matrix(const dt_call *call, int64_t *rows) {
+dt_status dt_check_quantized(const dt_call *call, bool is_stack) {
     const dt_spec *codes = dt_argument_of(call, "codes")->tensor->spec;
     const dt_spec *scales = dt_argument_of(call, "scales")->tensor->spec;
-    const int64_t shape[] = {scales->shape[0], scales->shape[1],
-                             codes->dtype == DT_INT8 ? DT_BLOCK_GROUPS : DT_BLOCK_GROUPS / 2,
+    const int64_t block[] = {codes->dtype == DT_INT8 ? DT_BLOCK_GROUPS : DT_BLOCK_GROUPS / 2,
                              DT_TILE_ROWS, DT_GROUP_COLUMNS};
+    int outer = 2 + is_stack; /* the dims before those of a block */
     if ((codes->dtype != DT_INT8 && codes->dtype != DT_UINT8) || scales->dtype != DT_FLOAT16 ||
-        scales->ndim != 3 || scales->shape[2] != DT_TILE_ROWS || codes->ndim != DT_COUNT(shape) ||
-        memcmp(codes->shape, shape, sizeof shape) != 0) {
-        return dt_invalid("needs the codes and scales that dt.quantize gives, but got %s %s and "
-                          "%s %s",
-                          dt_dtype_name(codes->dtype), dt_shape_text_of(codes).chars,
-                          dt_dtype_name(scales->dtype), dt_shape_text_of(scales).chars);
+        scales->ndim != outer + 1 || scales->shape[outer] != DT_TILE_ROWS ||
+        codes->ndim != outer + DT_COUNT(block) ||
+        memcmp(codes->shape, scales->shape, (size_t)outer * sizeof *block) != 0 ||
+        memcmp(codes->shape + outer, block, sizeof block) != 0) {
+        return dt_invalid("needs the codes and scales that dt.quantize gives for a %s, but got %s "
+                          "%s and %s %s",
+                          is_stack ? "stack" : "matrix", dt_dtype_name(codes->dtype),
+                          dt_shape_text_of(codes).chars, dt_dtype_name(scales->dtype),
+                          dt_shape_text_of(scales).chars);
     }
+    return dt_check_mesh(call);
+}
+
+/* The same, and gives the number of rows that count. */
+static dt_status check_rows(const dt_call *call, bool is_stack, int64_t *rows) {
+    DT_TRY(dt_check_quantized(call, is_stack));
     const dt_operand *given = dt_argument_of(call, "rows");
-    int64_t most = shape[0] * DT_TILE_ROWS;
+    int64_t most = dt_argument_of(call, "codes")->tensor->spec->shape[is_stack] * DT_TILE_ROWS;
     *rows = dt_is_given(given) ? given->scalar.integer : most;
     if (*rows < 0 || *rows > most || *rows <= most - DT_TILE_ROWS) {
         return dt_invalid("rows is %" PRId64 ", but these codes are of a matrix with %" PRId64
                           " to %" PRId64,
                           *rows, dt_max(most - DT_TILE_ROWS + 1, 0), most);
     }
-    return dt_check_mesh(call);
+    return DT_OK;
 }
 
 /* Codes [..., block, group, 4] and scales [..., block] as weights [..., column]. */
@@ -152,22 +168,25 @@ static dt_operand decode(dt_chain *c, dt_operand codes, dt_operand scales) {
     }
     scales = dt_chain_cast(c, scales, DT_FLOAT32);
     dt_operand w = DT_EVALUATE(c, "q * unsqueeze(unsqueeze(scales, -1), -1)", q, scales);
-    return reshape_end(c, w, 3, DT_INTS(spec->shape[spec->ndim - 3] * DT_BLOCK_COLUMNS));
+    return dt_chain_reshape_end(c, w, 3, DT_INTS(spec->shape[spec->ndim - 3] * DT_BLOCK_COLUMNS));
 }
 
-/* With the rows that fill the last tile. */
-static dt_operand decode_all(dt_chain *c, dt_operand codes, dt_operand scales) {
-    dt_operand w = decode(c, DT_DO(c, "permute", codes, DT_INTS(0, 3, 1, 2, 4)),
-                          DT_EVALUATE(c, "transpose(scales, 1, 2)", scales));
-    return DT_EVALUATE(c, "flatten(w, 0, 1)", w);
+dt_operand dt_chain_dequantize(dt_chain *c, dt_operand codes, dt_operand scales) {
+    /* The dim of the rows moves to just after that of the tiles. */
+    codes = DT_EVALUATE(c, "transpose(transpose(codes, -2, -3), -3, -4)", codes);
+    dt_operand w = decode(c, codes, DT_EVALUATE(c, "transpose(scales, -1, -2)", scales));
+    return DT_EVALUATE(c, "flatten(w, -3, -2)", w);
 }
 
 static dt_status dequantize(const dt_call *call, dt_tensor **result) {
+    bool is_stack = dt_input(call, 1)->ndim == 4;
     int64_t rows;
-    DT_TRY(check_matrix(call, &rows));
+    DT_TRY(check_rows(call, is_stack, &rows));
     dt_chain c = {0};
-    dt_operand w = decode_all(&c, call->arguments[0], dt_chain_detach(&c, call->arguments[1]));
-    return dt_chain_end(&c, rows % DT_TILE_ROWS ? dt_chain_slice(&c, w, 0, 0, rows) : w, result);
+    dt_operand scales = dt_chain_detach(&c, call->arguments[1]);
+    dt_operand w = dt_chain_dequantize(&c, call->arguments[0], scales);
+    w = rows % DT_TILE_ROWS ? dt_chain_slice(&c, w, is_stack, 0, rows) : w;
+    return dt_chain_end(&c, w, result);
 }
 
 /* Of a table [tile, place, row, ...] whose places are dims 1 to row_dim - 1, all the places of the
@@ -188,14 +207,14 @@ static dt_operand take_rows(dt_chain *c, dt_operand table, int row_dim, dt_opera
 
 static dt_status quantized_embedding(const dt_call *call, dt_tensor **result) {
     int64_t rows;
-    DT_TRY(check_matrix(call, &rows));
+    DT_TRY(check_rows(call, false, &rows));
     DT_TRY(dt_check_ids(dt_input(call, 0)));
     const int64_t *shape = dt_input(call, 1)->shape;
     dt_chain c = {0};
     dt_operand ids = dt_chain_check_ids(&c, call->arguments[0], rows);
     dt_operand codes = take_rows(&c, call->arguments[1], 3, ids);
     dt_operand scales = dt_chain_detach(&c, take_rows(&c, call->arguments[2], 2, ids));
-    codes = reshape_end(&c, codes, 2, DT_INTS(shape[1], shape[2], DT_GROUP_COLUMNS));
+    codes = dt_chain_reshape_end(&c, codes, 2, DT_INTS(shape[1], shape[2], DT_GROUP_COLUMNS));
     return dt_chain_end(&c, decode(&c, codes, scales), result);
 }
 
@@ -222,7 +241,8 @@ static void multiply_by_formulas(dt_chain *c, const dt_call *call, const dt_laun
                     "m = maximum(max(abs(x), [-1], 1), least);"
                     "flatten(round(x / m * 127) * (m / 127), -2)",
                     x, least);
-    dt_operand y = DT_DO(c, "linear", x, decode_all(c, in[DT_TILED_CODES], in[DT_TILED_SCALES]));
+    dt_operand y =
+        DT_DO(c, "linear", x, dt_chain_dequantize(c, in[DT_TILED_CODES], in[DT_TILED_SCALES]));
     y = dt_chain_reshape(c, y, out->ndim, out->shape);
     y = in[DT_TILED_BIAS].tensor ? DT_DO(c, "add", y, in[DT_TILED_BIAS]) : y;
     results[0] = dt_chain_cast(c, y, out->dtype);
@@ -234,7 +254,7 @@ static void derive_product(dt_backward *b) {
     const dt_operand *in = b->call->arguments;
     const dt_spec *x = b->specs[DT_TILED_X];
     if (b->wanted[DT_TILED_X]) {
-        dt_operand w = decode_all(c, in[DT_TILED_CODES], in[DT_TILED_SCALES]);
+        dt_operand w = dt_chain_dequantize(c, in[DT_TILED_CODES], in[DT_TILED_SCALES]);
         dt_operand grad = DT_DO(c, "flatten", b->grad, dt_whole(-2));
         w = dt_chain_cast(c, w, b->grad.tensor->spec->dtype);
         b->grads[DT_TILED_X] =
@@ -266,19 +286,19 @@ static dt_status quantized_linear(const dt_call *call, dt_tensor **result) {
     const dt_operand *in = call->arguments;
     const int64_t *shape = dt_input(call, DT_TILED_CODES)->shape;
     int64_t rows;
-    DT_TRY(check_matrix(call, &rows));
+    DT_TRY(check_rows(call, false, &rows));
     DT_TRY(check_input(call, rows, shape[1] * DT_BLOCK_COLUMNS));
     dt_chain c = {0};
     dt_operand bias = in[DT_TILED_BIAS];
     if (bias.tensor) {
-        bias = reshape_end(&c, pad_rows(&c, bias), 1, DT_INTS(shape[0], DT_TILE_ROWS));
+        bias = dt_chain_reshape_end(&c, pad_rows(&c, bias), 1, DT_INTS(shape[0], DT_TILE_ROWS));
     }
-    dt_operand x = reshape_end(&c, in[DT_TILED_X], 1, DT_INTS(shape[1], DT_BLOCK_COLUMNS));
+    dt_operand x = dt_chain_reshape_end(&c, in[DT_TILED_X], 1, DT_INTS(shape[1], DT_BLOCK_COLUMNS));
     dt_operand y =
         DT_DO(&c, "tiled_product", x, in[DT_TILED_CODES], dt_chain_detach(&c, in[DT_TILED_SCALES]),
               bias, *dt_argument_of(call, "scatter_axis"), *dt_argument_of(call, "scatter_dim"),
               *dt_argument_of(call, "reduce_dtype"));
-    y = reshape_end(&c, y, 2, DT_INTS(shape[0] * DT_TILE_ROWS));
+    y = dt_chain_reshape_end(&c, y, 2, DT_INTS(shape[0] * DT_TILE_ROWS));
     int last = (int)dt_input(call, DT_TILED_X)->ndim - 1;
     return dt_chain_end(&c, rows % DT_TILE_ROWS ? dt_chain_slice(&c, y, last, 0, rows) : y, result);
 }
@@ -300,7 +320,7 @@ static unsigned takes_epilogue(const dt_launch *launch) {
 static dt_op rows[] = {
     {.name = "quantize",
      .doc = "A matrix as integer codes, and a float16 scale for each 32 weights of a row.",
-     .parameters = DT_PARAMETERS(DT_TENSOR("weight", .doc = "[out, in]; `in` is a multiple of 32"),
+     .parameters = DT_PARAMETERS(DT_TENSOR("weight", .doc = "[out, in], or a stack of such"),
                                  DT_CHOICE("format", .choices = "int8|int4")),
      .results = {{"codes"}, {"scales"}},
      .compose = quantize},
@@ -322,7 +342,7 @@ static dt_op rows[] = {
     {.name = "pack_tiles",
      .parameters = DT_PARAMETERS(DT_TENSOR("weights")),
      .results = {{"codes"}, {"scales", .wide = true}},
-     .signature = "tRbHGF->tbGRF,tbR",
+     .signature = "...tRbHGF->...tbGRF,...tbR",
      .typing = packing_typing,
      .fallback = pack_by_formulas},
     {.name = "tiled_product",
@@ -331,6 +351,7 @@ static dt_op rows[] = {
      .signature = "...bK,tbGRF,tbR,tR->...tR",
      .typing = product_typing,
      .flops = product_flops,
+     .adjust_demand = dt_price_as_float32,
      .fallback = multiply_by_formulas,
      .sides = takes_epilogue,
      .joins = 1 << DT_TILED_BIAS,

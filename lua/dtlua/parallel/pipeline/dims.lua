@@ -217,6 +217,10 @@ function RULES.grouped_matmul(op, i, d)
   return i ~= 2 and d == #op.shapes[1] - 2 and d or nil
 end
 
+function RULES.quantized_grouped_matmul(op, i, d)
+  return (i == 1 or i == 4) and RULES.grouped_matmul(op, i, d) or nil
+end
+
 function RULES.moe_combine(op, i, d)
   if i > 2 then return d == 0 and #op.shapes[i] > 1 and 0 or nil end
   if d == #op.shapes[1] - 2 then return 0, d == 0 and 1 / ROUTED or 1 end

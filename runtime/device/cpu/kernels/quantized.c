@@ -13,7 +13,6 @@ typedef uint16_t half_words __attribute__((vector_size(VECTOR_BYTES)));
 enum {
     LANES = LANES_floats,
     TILE_VECTORS = DT_TILE_ROWS / LANES,
-    BLOCK_VECTORS = DT_BLOCK_COLUMNS / LANES,
     MOST_ROWS = 4, /* of the input, at a time */
     STREAMS = 4
 };
