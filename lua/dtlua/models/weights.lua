@@ -12,7 +12,7 @@ local OP = "from_pretrained"
 local HEADS = {lm_head = true, classifier = true}
 local OLD_NAMES = {["LayerNorm.weight"] = "LayerNorm.gamma", ["LayerNorm.bias"] = "LayerNorm.beta"}
 local SIDE = quantize.SIDE
-local SLICE = 2 ^ 20 -- elements of a matrix that are read and quantized at a time
+local SLICE = 2 ^ 20 -- elements of a matrix that are read at a time, where it need not be whole
 
 local weights = {}
 
@@ -78,8 +78,16 @@ end
 function Weights:has_own_head(mesh)
   local head, embedding = self:find("lm_head.weight"), self:find("embed_tokens.weight")
   if not (head and embedding) or dry_run.assumes "the stored head equals the embedding" then return false end
+  local shape = self.file:info(head).shape
+  if #shape ~= 2 or checks.shape_text(shape) ~= checks.shape_text(self.file:info(embedding).shape) then return true end
   local options = {mesh = mesh and mesh:flatten(), placements = mesh and {dt.Shard(0)}}
-  return not dt.scope(function() return dt.equal(self.file:read(head, options), self.file:read(embedding, options)) end)
+  local function is_equal() return dt.equal(self.file:read(head, options), self.file:read(embedding, options)) end
+  local step = math.ceil(SLICE / math.max(shape[2], 1))
+  for lo = 0, shape[1] - 1, step do
+    options.rows = {lo, math.min(lo + step, shape[1])}
+    if not dt.scope(is_equal) then return true end
+  end
+  return false
 end
 
 local function transpose_all(list)
@@ -102,7 +110,7 @@ local function require_stored(self, name, shape, expert)
   if found ~= needed then
     errors.raise(OP, "the weight %s is %s, but config.json makes it %s", stored, found, needed)
   elseif not info.dtype:find("float") then
-    errors.raise(OP, "the weight %s is %s, and quantized weights are not supported", stored, info.dtype)
+    errors.raise(OP, "the weight %s is %s, and files of quantized weights are not supported", stored, info.dtype)
   end
   return stored
 end
