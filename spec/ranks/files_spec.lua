@@ -67,6 +67,19 @@ describe("files", function()
       assert.matches('"odd"', files.failure(file.read, file, {"a", "odd"}))
     end)
 
+    it("gives a range of the stored rows, in every layout", function()
+      local path = folder .. "/rows.safetensors"
+      if dt.rank() == 0 then dt.safetensors.save(path, {x = dt.arange(-10, 20):to("float32"):reshape {6, 5}}) end
+      dt.barrier()
+      local file = dt.safetensors.open(path)
+      check_reads(files.counting {3, 5}, function(opts)
+        return file:read("x", {mesh = opts.mesh, placements = opts.placements, rows = {2, 5}})
+      end)
+      for _, rows in ipairs {{-1, 2}, {3, 2}, {0, 7}} do
+        assert.matches("no rows from", files.failure(file.read, file, "x", {rows = rows}))
+      end
+    end)
+
     it("gives a Fortran-order array in every layout, converted", function()
       check_reads(files.counting(SHAPES.cube, "int16"), function(opts)
         return dt.npy.load(files.fixture("npy/cube_fortran.npy"), opts)

@@ -80,7 +80,7 @@ local function check_no_style(module, settings)
     local slot = weight and weight.slot
     local metadata = slot and not settings.ignored[slot] and slot:metadata()
     for _, axis in ipairs(metadata and metadata.mesh == settings.mesh and settings.axes or {}) do
-      if state.styled_axes[axis] and metadata.placements[axis] ~= REPLICATE then
+      if weight and state.styled_axes[axis] and metadata.placements[axis] ~= REPLICATE then
         errors.raise(OP, "%q is %s on this axis already; fully_shard needs an axis of its own",
           name == "" and weight.name or name .. "." .. weight.name, tostring(metadata.placements[axis]))
       end

@@ -16,7 +16,7 @@ enum {
 };
 
 dt_operand dt_chain_reshape_end(dt_chain *c, dt_operand x, int count, dt_operand sizes) {
-    if (c->status != DT_OK) {
+    if (!x.tensor) {
         return x;
     }
     int64_t shape[2 * DT_MAX_DIMS];
