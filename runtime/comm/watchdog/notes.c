@@ -18,10 +18,22 @@ static MPI_Comm channel = MPI_COMM_NULL;
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER; /* for the outbox */
 static outgoing_note *outbox;
 
+/* Open MPI connects two ranks at their first message, and aborts if it cannot. That message must
+ * not be the note which says that a host has been cut off. */
+static dt_status connect_to_coordinator(void) {
+    if (dt_world.rank > 0) {
+        return dt_mpi(MPI_Ssend(NULL, 0, MPI_BYTE, 0, 0, channel));
+    }
+    for (int rank = 1; rank < dt_world.size; rank++) {
+        DT_TRY(dt_mpi(MPI_Recv(NULL, 0, MPI_BYTE, rank, 0, channel, MPI_STATUS_IGNORE)));
+    }
+    return DT_OK;
+}
+
 dt_status dt_notes_open(bool *opened) {
     DT_TRY(dt_comm_open_thread_channel(&channel));
     *opened = channel != MPI_COMM_NULL;
-    return DT_OK;
+    return *opened ? connect_to_coordinator() : DT_OK;
 }
 
 dt_status dt_notes_gather_hosts(char *hosts) {
