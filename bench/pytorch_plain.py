@@ -1,7 +1,7 @@
 """PyTorch with plain tensors and hand-written collectives on 2 ranks: the works that end in ":plain".
 
-A collective is written in two ways, as gloo's own and as one exchange with the other rank, and the faster is used. Both
-write to buffers that are made beforehand, and call the process group without the checks of torch.distributed.
+A collective is written in several ways, as gloo's own and as exchanges with the other rank, and the fastest is used.
+All write to buffers that are made beforehand, and call the process group without the checks of torch.distributed.
 """
 
 import time
@@ -68,11 +68,17 @@ def all_gather(x, out, rank):
 
 
 def all_reduce(x, out, rank):
+    terms, sums = x.chunk(2), out.chunk(2)
+
     def by_exchange():
         exchange(x, out)
         out.add_(x)
 
-    return lambda: dist.group.WORLD.allreduce([out.copy_(x)]).wait(), by_exchange
+    def by_halves():  # the same bytes, but half the additions
+        exchange(terms[1 - rank], sums[rank])
+        exchange(sums[rank].add_(terms[rank]), sums[1 - rank])
+
+    return lambda: dist.group.WORLD.allreduce([out.copy_(x)]).wait(), by_exchange, by_halves
 
 
 def reduce_scatter(x, out, rank):
