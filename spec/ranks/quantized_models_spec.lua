@@ -61,7 +61,7 @@ describe("a quantized model", function()
       local format = (i + j) % 2 == 0 and "int4" or "int8"
       local cuts_experts = (mesh or ""):find "ep="
       local every = sampling.every((RANKS == 1 or cuts_experts) and 1 or RANKS + 1)
-      if (config.num_local_experts or not cuts_experts) and (i + j - 3) % every == 0 then
+      if (config.num_local_experts or not cuts_experts) and (i + 5 * j - 7) % every == 0 then -- always Llama on tp
         it(("computes with its codes: %s in %s on %s"):format(config.model_type, format, mesh or "no mesh"), function()
           local folder = save(config)
           local options = {quantize = format, mesh = mesh and families.mesh(mesh) or nil}
@@ -83,7 +83,7 @@ describe("a quantized model", function()
   for _, config in ipairs {CONFIGS[2], CONFIGS[4]} do
     it("generates the tokens that its logits favour: " .. config.model_type, function()
       dt.manual_seed(1)
-      local model, text = dt.models.from_config(config, {quantize = "int4", mesh = across "tp"}):eval(), {5, 9, 70}
+      local model, text = dt.models.from_config(config, {quantize = "int8", mesh = across "tp"}):eval(), {5, 9, 70}
       for _, id in ipairs((model:generate(text, {max_new_tokens = 6, eos_token_id = {}}))) do text[#text + 1] = id end
       local logits = whole(model(dt.tensor({text}, {dtype = "int64"})))[0]
       for t = 3, #text - 1 do

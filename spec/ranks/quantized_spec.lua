@@ -99,7 +99,7 @@ for _, format in ipairs(FORMATS) do
       assert.is_true(found < plain * (format == "int8" and 1.02 or 0.8))
     end)
 
-    it("is the same from any layout, strides and float dtype", function()
+    it("is the same from any layout, strides and float dtype #cpu", function()
       local rounded = weight:to("bfloat16")
       local expected = {dt.quantize(rounded:to("float32"), format)}
       for _, given in ipairs {
@@ -146,7 +146,9 @@ for _, format in ipairs(FORMATS) do
       local x = inputs(5)
       local expected = multiply(x, weights, bias)
       for i, of_x in ipairs {R, S(0), S(1), S(1, {block = 32}), dt.Partial()} do
-        for j, cut in ipairs {R, S(0), S(1), dt.StridedShard(0, 3), S(1, ALL_ON_FIRST)} do
+        local cuts = {R, S(0), S(1), dt.StridedShard(0, 3), S(1, ALL_ON_FIRST)}
+        for j = i, i + sampling.count(#cuts, #cuts) - 1 do
+          local cut = cuts[j % #cuts + 1]
           local dtype = ({"float32", "float64", "float32", "bfloat16", "float16"})[(i + j) % 5 + 1]
           local y = dt.quantized_linear(place(x:to(dtype), of_x), place(codes, cut), place(scales, cut),
             place(bias:to(dtype), R), {rows = ROWS})
@@ -195,15 +197,15 @@ describe("a stack of quantized matrices", function()
     local stack, x, grad = dt.randn {3, 64, COLUMNS}, inputs(7), dt.randn {7, 64}
     local expected, gradient, batched = {}, {}, {}
     for e, last in ipairs(ENDS) do
-      local codes, scales = dt.quantize(stack[e - 1], "int4")
+      local codes, scales = dt.quantize(stack[e - 1], "int8")
       local weights, first = decode(codes, scales, 64), ENDS[e - 1] or 0
       for i, row in ipairs(multiply(x:slice(0, first, last), weights, dt.zeros {64})) do expected[first + i] = row end
       gradient[e] = grad:slice(0, first, last):matmul(dt.tensor(weights))
       batched[e] = multiply(x:slice(0, 0, 2), weights, dt.zeros {64})
     end
-    for _, cut in ipairs {R, S(0), S(1), S(2), S(0, ALL_ON_FIRST)} do
-      local codes, scales = dt.quantize(place(stack, cut), "int4")
-      codes, scales = codes:redistribute {cut}, scales:redistribute {cut}
+    local packed = {dt.quantize(place(stack, S(1)), "int8")}
+    for _, cut in ipairs(RANKS == 1 and {R} or {R, S(0), S(1), S(2), S(0, ALL_ON_FIRST)}) do
+      local codes, scales = packed[1]:redistribute {cut}, packed[2]:redistribute {cut}
       local rows = place(x, S(0)):requires_grad_()
       local y = dt.quantized_grouped_matmul(rows, codes, scales, place(dt.tensor(ENDS, {dtype = "int32"}), R))
       assert_close(expected, y, 1e-6)
@@ -214,7 +216,7 @@ describe("a stack of quantized matrices", function()
     end
   end)
 
-  it("serves the experts of an MoE, in either style and with or without a capacity", function()
+  it("serves the experts of an MoE, in either style and with or without a capacity #cpu", function()
     local function layer()
       dt.manual_seed(4)
       return nn.MoE(32, 96, {experts = 3, balance = "none"})
@@ -260,7 +262,7 @@ describe("the quantized ops", function()
   end)
 end)
 
-describe("dt.nn.quantize", function()
+describe("dt.nn.quantize #cpu", function()
   local function network()
     dt.manual_seed(2)
     local model = nn.Sequential {

@@ -139,7 +139,7 @@ end
 local function read_slice(self, source, lo, hi)
   local first, last = lo / SIDE, math.ceil(hi / SIDE)
   local codes, scales = source.codes:slice(source.dim, first, last), source.scales:slice(source.dim, first, last)
-  local options = quantize.float_layout(codes, scales.ndim - 1)
+  local options = quantize.float_layout(codes, scales.ndim - 1) --[[@as dt.SafetensorsReadOptions]]
   options.rows = {lo, hi}
   if source.transposed then options.placements = options.placements and transpose_all(options.placements) end
   local value = self.file:read(source.stored, options)
