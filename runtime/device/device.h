@@ -119,6 +119,8 @@ typedef struct dt_byte_run {
     int64_t bytes;
 } dt_byte_run;
 
+struct dt_launch;
+
 typedef struct dt_device {
     const char *name;
 
@@ -167,8 +169,13 @@ typedef struct dt_device {
     /* Optional: several maps in one pass. See fused.h. */
     dt_status (*map_fused)(const struct dt_fused_map *map);
 
-    /* Whether `reduce`, `matmul` and the fast kernels of rows with `sides` take `fused` arrays. */
-    bool fuses_into_kernels;
+    /* Optional: whether it will take a map, alone or beside a kernel. Otherwise it takes all. It is
+     * asked before the arrays have data, and should decline what it would run slower than apart. */
+    bool (*accepts_fused)(const struct dt_fused_map *map);
+
+    /* With map_fused: the sides on which its kernel for this launch of an op takes a `fused` array,
+     * if the op's row allows them too. It may not look at addresses. */
+    unsigned (*fused_sides)(const char *op, const struct dt_launch *launch);
 
     /* Reduces `count` arrays of out's shape and dtype element by element, first to last. DT_AVG
      * sums without overflow and divides by `divisor`, truncating integers; others ignore it. */

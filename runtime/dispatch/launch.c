@@ -264,14 +264,14 @@ unsigned dt_work_sides(const dt_work *work) {
     unpack(work, &u);
     point_at_memory(work, &u);
     const dt_op *op = u.call.op;
-    bool suits = u.launch.device->fuses_into_kernels && !(work->reads & work->writes);
+    bool suits = !(work->reads & work->writes);
     for (int i = 0; i < op->parameter_count; i++) {
         suits = suits && !(u.arguments[i].tensor && op->parameters[i].run_time);
     }
     bool waiting;
     suits = suits && (op->kernel || (read_attributes(work, &u, &waiting) == DT_OK &&
                                      find_fast_kernel(&u.launch, waiting)));
-    return suits ? op->sides(&u.launch) : 0;
+    return suits ? op->sides(&u.launch) & u.launch.device->fused_sides(op->name, &u.launch) : 0;
 }
 
 uint64_t dt_work_hash_attributes(const dt_work *work) {

@@ -374,6 +374,17 @@ static bool add_steps(builder *b, fusion *f) {
     return true;
 }
 
+static bool is_accepted(const fusion *f, const dt_device *device) {
+    dt_array arrays[DT_FUSED_ARRAYS];
+    for (int i = 0; i < f->map.array_count; i++) {
+        arrays[i] = f->operands[i].array;
+    }
+    dt_fused_map map = f->map;
+    map.arrays = arrays;
+    map.steps = f->steps;
+    return !device->accepts_fused || device->accepts_fused(&map);
+}
+
 dt_status dt_make_fusion(const dt_program *program, dt_fusible *const *members, int count,
                          dt_is_needed *needed, const void *context, dt_instruction *fused) {
     builder b = {program, .link = NONE};
@@ -388,7 +399,8 @@ dt_status dt_make_fusion(const dt_program *program, dt_fusible *const *members, 
         return dt_no_memory();
     }
     f->map = (dt_fused_map){b.math, .step_count = b.step_count, .link = NONE};
-    if (!add_operands(&b, f, fused) || !add_steps(&b, f)) {
+    if (!add_operands(&b, f, fused) || !add_steps(&b, f) ||
+        !is_accepted(f, program->buffers.items[fused->views->buffer].device)) {
         free(f);
         return DT_OK;
     }

@@ -3,54 +3,16 @@
 local arrays = require "spec.support.arrays"
 local dt = require "dtlua"
 local ffi = require "ffi"
+local fusion = require "spec.support.fusion"
 local sampling = require "spec.support.sampling"
 
 local S, R = dt.Shard, dt.Replicate()
+local check, kernels = fusion.check, fusion.kernels
 local size = dt.world_size()
-local on_cpu = dt.zeros({1}).device == "cpu"
+local on_cpu = dt.default_device() == "cpu"
 
 local function noise(shape, dtype, placement)
   return dt.randn(shape, {dtype = dtype, placements = {placement or S(0)}})
-end
-
---- Tells -0 from 0, and takes NaN for NaN.
-local function assert_same_bits(expected, found, what)
-  assert.same({expected.dtype, expected.shape}, {found.dtype, found.shape}, what)
-  local a, b = expected:to("float64"), found:to("float64")
-  local same = a:eq(b):logical_and((1 / a):eq(1 / b)):logical_or(a:isnan():logical_and(b:isnan()))
-  assert.is_true(same:all():item(), what)
-end
-
-local function clones(tensors)
-  local copies = {}
-  for i, tensor in ipairs(tensors) do copies[i] = tensor:clone() end
-  return copies
-end
-
---- Compares a replay's results, and what it leaves in its arguments, with an eager call's. Gives the program.
-local function check(fn, inputs, what)
-  local program = dt.capture(fn, {fold = false, merge = false})
-  local others = clones(inputs)
-  for _, other in ipairs(others) do other:zero_() end
-  program(unpack(others))
-  local eager, replayed = clones(inputs), clones(inputs)
-  local expected, found = {fn(unpack(eager))}, {program(unpack(replayed))}
-  assert.equal(1, program.recordings)
-  for i = 1, #expected do assert_same_bits(expected[i], found[i], what) end
-  for i = 1, #inputs do assert_same_bits(eager[i], replayed[i], what) end
-  return program
-end
-
---- The kernels of rank 0, as in "fused(mul, add); sum".
-local function kernels(program)
-  local names = {}
-  for line in program:describe():gmatch("[^\n]+") do
-    local name = line:match("^[%%%d, ]+ [<=]%-? (fused%b())") or line:match("^[%%%d, ]+ [<=]%-? ([%w_]+)")
-    if name and not ({argument = true, captured = true, view = true, empty = true})[name] then
-      names[#names + 1] = name
-    end
-  end
-  return table.concat(names, "; ")
 end
 
 local function temporary_bytes(program)
@@ -58,7 +20,7 @@ local function temporary_bytes(program)
 end
 
 describe("fusion", function()
-  local rows, width = 3 * size, 70
+  local rows, width = 3 * size, on_cpu and 70 or 80 -- CUDA's fast kernel needs whole vectors
   before_each(function() dt.manual_seed(7) end)
 
   local function case(name, expected, fn)
@@ -67,12 +29,16 @@ describe("fusion", function()
         local x, y = noise({rows, width}, dtype), noise({rows, width}, dtype)
         local w, bias = noise({width, width}, dtype, R), noise({width}, dtype, R)
         local program = check(function(...) return fn(...) end, {x, y, w, bias}, dtype)
-        if expected then assert.equal(expected, kernels(program)) end
+        if dtype == "float64" and not on_cpu then
+          assert.not_matches("fused", kernels(program))
+        elseif expected then
+          assert.equal(expected, kernels(program))
+        end
       end
     end)
   end
 
-  -- Only the CPU fuses maps into other kernels.
+  -- CUDA fuses less into its other kernels: see spec/cuda/ranks/fusion_spec.lua.
   local function beside(name, expected, fn) case(name, on_cpu and expected, fn) end
 
   case("joins a chain with constants and broadcasts", "fused(mul, add, relu, pow, sub)",
@@ -95,7 +61,7 @@ describe("fusion", function()
     local program = check(function(x) return x:exp() * x:max(0) end, {noise({rows, 5})})
     assert.matches("; fused%(exp, mul%)$", kernels(program))
   end)
-  case("looks through a reshape", "fused(add, exp)", function(x, y) return (x + y):reshape({rows, 7, 10}):exp() end)
+  case("looks through a reshape", "fused(add, exp)", function(x, y) return (x + y):reshape({rows, -1, 10}):exp() end)
   case("keeps a transposed read apart from its writer", "add; mul", function(_, _, w)
     local more = w + 1
     return more * more:t()
@@ -112,13 +78,13 @@ describe("fusion", function()
 
   beside("gives a product an epilogue", "fused(linear, gelu, add)",
     function(x, y, w, bias) return dt.linear(x, w, bias):gelu() + y end)
-  beside("lets a product store its own result", "matmul; fused(relu, add)", function(x, y, w)
+  case("lets a product store its own result", "matmul; fused(relu, add)", function(x, y, w)
     local product = x:matmul(w)
     return product, product:relu() + y
   end)
-  beside("keeps a product apart from writes to its operand", "matmul; add",
+  case("keeps a product apart from writes to its operand", "matmul; add",
     function(x, _, w) x:add_(x:matmul(w)) end)
-  beside("gives a norm a prologue", "fused(add, rms_norm)", function(x, y, _, bias)
+  case("gives a norm a prologue", "fused(add, rms_norm)", function(x, y, _, bias)
     local sum = x + y
     return sum, sum:rms_norm(bias)
   end)

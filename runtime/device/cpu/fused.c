@@ -281,3 +281,9 @@ dt_status dt_cpu_map_fused(const dt_fused_map *map) {
                     fusion.cost * DT_ACCUMULATOR_LENGTH);
     return DT_OK;
 }
+
+unsigned dt_cpu_fused_sides(const char *op, const struct dt_launch *launch) {
+    (void)op;
+    (void)launch;
+    return DT_PROLOGUE | DT_EPILOGUE;
+}

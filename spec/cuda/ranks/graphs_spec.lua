@@ -10,6 +10,7 @@ local size = dt.world_size()
 local mesh = dt.mesh({size % 2 == 0 and 2 or 1, -1}, {names = {"dp", "tp"}})
 local CONFIG = {vocabulary = 11, width = 8, heads = 2, time = 4, layers = 1, fused = true, dropout = 0.1}
 local COUNTS = {"cudaStreamBeginCapture", "cudaGraphLaunch", "launches", "ncclAllReduce", "waits"}
+local UNFUSED = {fuse = false} -- leaves a small program enough kernels for a graph
 
 local function eagerly(fn) return fn end
 local function captured(fn) return dt.capture(fn, {fold = false, merge = false}) end
@@ -62,7 +63,7 @@ describe("a replayed program", function()
       local loss = (w * x * 2):sum()
       loss:backward()
       return loss
-    end)
+    end, UNFUSED)
     local losses, grads, pointer = {}, {}, nil
     for i = 1, 6 do
       losses[i], grads[i] = program(dt.full({3}, i)), w.grad
@@ -79,7 +80,7 @@ describe("a replayed program", function()
 
   it("adds to gradients wherever they lie, in a graph while they stay there #emulated", function()
     local w, kept = dt.ones({2}, {requires_grad = true}), {}
-    local program = dt.capture(function(x) (w * x * 2):sum():backward() end)
+    local program = dt.capture(function(x) (w * x * 2):sum():backward() end, UNFUSED)
     for round = 1, 2 do
       w.grad, kept[round] = dt.zeros {2}, w.grad
       local counts
@@ -96,7 +97,7 @@ describe("a replayed program", function()
     local program = dt.capture(function(own, column)
       state:add_(1)
       return (own * 2 + 1):sum() + (column * 2):sum()
-    end)
+    end, UNFUSED)
     for i = 1, 4 do
       local sum = program(state:slice(0, 1, 3), rows:slice(0, 1, 4):select(1, i - 1))
       assert.equal(4 * i + 2 + 2 * (3 * (i - 1) + 24), sum:item())
@@ -110,7 +111,7 @@ describe("a replayed program", function()
     local program = dt.capture(function(x)
       state:add_(1)
       return (x * 2 + 1):sum()
-    end)
+    end, UNFUSED)
     for i = 1, 4 do
       assert.equal(4 * i + 2, program(same):item())
     end
@@ -135,7 +136,7 @@ describe("a replayed program", function()
 
   it("raises a bad id that a graph meets", function()
     local rows, ids = dt.ones({3, 2}), dt.zeros({2}, {dtype = "int64"})
-    local program = dt.capture(function() return (dt.embedding(ids + 1, rows) * 2):exp():sum() end)
+    local program = dt.capture(function() return (dt.embedding(ids + 1, rows) * 2):exp():sum() end, UNFUSED)
     for _ = 1, 3 do
       assert.near(4 * math.exp(2), program():item(), 1e-4)
     end

@@ -8,7 +8,7 @@ describe("a captured solve #emulated", function()
     local program = dt.capture(function(a)
       local inverse = dt.linalg.inv(((a * 2 + 1) * 2 + 2) / 4 - 1)
       return ((inverse * 2 + 1) * 2 + 2) / 4 - 1
-    end)
+    end, {fuse = false}) -- so that there are enough kernels for graphs
     for call = 1, 4 do
       local a, inverse = dt.full({4, 1, 1}, 2 ^ call, {placements = {dt.Shard(0)}}), nil
       local counts = emulated.during({"cudaGraphLaunch"}, function() inverse = program(a) end)

@@ -75,6 +75,17 @@ describe("a bfloat16 Llama #emulated", function()
     end))
   end)
 
+  -- The two residual sums and the gate are epilogues.
+  it("takes 14 of them when it is captured", function()
+    assert.same({launches = 14}, per_layer(function(model)
+      local cache, ids = dt.models.KVCache {capacity = 4}, dt.zeros({1, 1}, {dtype = "int64"})
+      dt.no_grad(model, ids, {cache = cache})
+      local read = dt.capture(function() return dt.no_grad(model, ids, {cache = cache}) end)
+      read()
+      return emulated.during({"launches"}, read)
+    end))
+  end)
+
   it("replays a training step as one graph, with the eager step's bits", function()
     local counts, losses = train(llama(1), 5, dt.capture)
     assert.same(select(2, train(llama(1), 5)), losses)

@@ -46,7 +46,7 @@ struct indices {
         }
         dt_piece line = {1,  count, {global}, {count}, {piece->count[dim]}, {piece->ranges[dim]},
                          {}, {}};
-        dt_array list = {nullptr, DT_INT64, 1, false, .shape = {count}, .stride = {1}};
+        dt_array list = {nullptr, DT_INT64, 1, false, {count}, {1}, nullptr};
         dt_pattern steps = {DT_PATTERN_ARANGE, dt_integer(0), dt_integer(1), 0, 0, 0, nullptr};
         DT_TRY(dt_scratch_array(memory, &list, DT_INT64));
         listed = (const int64_t *)list.data;

@@ -75,7 +75,8 @@ dt_array by_groups(const dt_array &array, int64_t groups) {
             3,
             false,
             {shape[0] * groups, rows, shape[3]},
-            {rows * shape[3], shape[3], 1}};
+            {rows * shape[3], shape[3], 1},
+            nullptr};
 }
 
 dt_array transposed(const dt_array &array) {
@@ -84,7 +85,8 @@ dt_array transposed(const dt_array &array) {
             3,
             false,
             {array.shape[0], array.shape[2], array.shape[1]},
-            {array.stride[0], array.stride[2], array.stride[1]}};
+            {array.stride[0], array.stride[2], array.stride[1]},
+            nullptr};
 }
 
 dt_status multiply(dt_array out, dt_array a, dt_array b, bool add = false) {

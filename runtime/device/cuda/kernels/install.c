@@ -10,6 +10,9 @@ dt_status dt_cuda_install_kernels(dt_device *device) {
     device->copy = dt_cuda_copy;
     device->fill = dt_cuda_fill;
     device->map = dt_cuda_map;
+    device->map_fused = dt_cuda_map_fused;
+    device->accepts_fused = dt_cuda_accepts_fused;
+    device->fused_sides = dt_cuda_fused_sides;
     device->combine = dt_cuda_combine;
     device->reduce = dt_cuda_reduce;
     device->locate = dt_cuda_locate;

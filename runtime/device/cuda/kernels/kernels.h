@@ -13,6 +13,9 @@ dt_status dt_cuda_copy(const dt_array *out, const dt_array *in);
 dt_status dt_cuda_fill(const dt_array *out, dt_element value);
 dt_status dt_cuda_map(dt_formula formula, dt_dtype math, const dt_array *out,
                       const dt_array *inputs);
+dt_status dt_cuda_map_fused(const struct dt_fused_map *map);
+bool dt_cuda_accepts_fused(const struct dt_fused_map *map);
+unsigned dt_cuda_fused_sides(const char *op, const dt_launch *launch);
 dt_status dt_cuda_combine(dt_reduction reduction, int64_t divisor, const dt_array *out,
                           const dt_array *inputs, int count);
 dt_status dt_cuda_reduce(dt_reduction reduction, int64_t divisor, const dt_array *out,
@@ -47,9 +50,13 @@ dt_status dt_cuda_convert(const dt_array *out, const dt_array *in);
 dt_status dt_cuda_integer_matmul(const dt_array *out, const dt_array *a, const dt_array *b,
                                  const dt_array *bias);
 
-/* `matmul` of real floats [1, 1, k] and [1, k, n], where b's stride along k is 1. */
+/* `matmul` of real floats [1, 1, k] and [1, k, n], where b's stride along k is 1. `out` may have
+ * an epilogue. */
 dt_status dt_cuda_row_product(const dt_array *out, const dt_array *a, const dt_array *b,
                               const dt_array *bias);
+
+/* Whether a product by the matrix `b` will be one of those, and should be given an epilogue. */
+bool dt_cuda_takes_epilogue(const dt_array *out, const dt_array *b, int summed_dim);
 
 /* `matmul` of floats [batches, rows, columns] that share no matrix between batches. `out` is some
  * of the rows of a dense array, and the product is added to it if `add`. */

@@ -3,23 +3,11 @@
  * The formula and the dtypes are chosen inside the kernels, by branches that all threads take
  * alike. That costs a few instructions for each pack, which waiting for memory hides, and it keeps
  * the kernels few however many formulas there are. */
-#include "device/cuda/kernels/packs.cuh"
+#include "device/cuda/kernels/maps.cuh"
 
 using namespace dt;
 
 namespace {
-
-constexpr int MOST_INPUTS = 3;
-constexpr int ANY_INPUTS = 0;
-constexpr dt_formula IDENTITY = DT_FORMULA_COUNT;
-
-struct operand {
-    char *data;       /* NULL for an immediate */
-    dt_element value; /* the immediate, in the type that the kernel computes in */
-    dt_dtype dtype;
-    int bytes;   /* that map_packs reads for a pack */
-    bool single; /* whether one element stands for the whole pack */
-};
 
 struct map_job {
     dt_sweep sweep;
@@ -30,113 +18,9 @@ struct map_job {
     dt_cuda_fault *fault; /* if the second input must not be 0 */
 };
 
-template <auto FORMULA, int INPUTS, class M, int N> DEVICE void apply_one(M (&x)[MOST_INPUTS][N]) {
-    UNROLLED for (int i = 0; i < N; i++) {
-        if constexpr (INPUTS == 1) {
-            x[0][i] = FORMULA(x[0][i]);
-        } else if constexpr (INPUTS == 2) {
-            x[0][i] = FORMULA(x[0][i], x[1][i]);
-        } else {
-            x[0][i] = FORMULA(x[0][i], x[1][i], x[2][i]);
-        }
-    }
-}
-
-#define APPLY_IN(formula, name, T, dtype)           \
-    if constexpr (MATH == dtype) {                  \
-        apply_one<dt_##formula##_##name, COUNT>(x); \
-    }
-#define APPLY_CASE(formula, inputs, dtypes)                       \
-    case DT_FORMULA_##formula:                                    \
-        if constexpr (INPUTS == inputs || INPUTS == ANY_INPUTS) { \
-            constexpr int COUNT = inputs;                         \
-            (void)COUNT;                                          \
-            DT_EACH_##dtypes(APPLY_IN, formula)                   \
-        }                                                         \
-        break;
-
-/* Leaves the results in x[0]. */
-template <dt_dtype MATH, int INPUTS, class M, int N>
-DEVICE void apply(dt_formula formula, M (&x)[MOST_INPUTS][N]) {
-    switch (formula) {
-        DT_FORMULAS(APPLY_CASE)
-    default:
-        break;
-    }
-}
-
-/* The fast kernel: float32 arithmetic on aligned packs of W elements. Each operand may be float32
- * (if W is 4), a half type or bool. */
+/* The fast kernel: float32 arithmetic on aligned packs of W elements. */
 
 constexpr int PACKS = 2; /* in flight, for each input of a thread */
-
-using raw = pack<uint32_t>;
-
-template <class Unit> DEVICE void fetch_units(raw (&packs)[PACKS], const char *from, int64_t jump) {
-    UNROLLED for (int i = 0; i < PACKS; i++) {
-        Unit unit = *(const Unit *)(from + i * jump);
-        if constexpr (sizeof(Unit) <= 4) {
-            packs[i] = {{unit}};
-        } else if constexpr (sizeof(Unit) == 8) {
-            packs[i] = {{unit.x, unit.y}};
-        } else {
-            packs[i] = {{unit.x, unit.y, unit.z, unit.w}};
-        }
-    }
-}
-
-DEVICE void fetch(raw (&packs)[PACKS], const operand &in, int64_t offset, int64_t jump) {
-    if (in.bytes == 16) {
-        fetch_units<uint4>(packs, in.data + offset, jump);
-    } else if (in.bytes == 0) {
-        UNROLLED for (int i = 0; i < PACKS; i++) {
-            packs[i] = {{(uint32_t)in.value.aligned}};
-        }
-    } else if (in.bytes == 8) {
-        fetch_units<uint2>(packs, in.data + offset, jump);
-    } else if (in.bytes == 4) {
-        fetch_units<uint32_t>(packs, in.data + offset, jump);
-    } else if (in.bytes == 2) {
-        fetch_units<uint16_t>(packs, in.data + offset, jump);
-    } else {
-        fetch_units<uint8_t>(packs, in.data + offset, jump);
-    }
-}
-
-template <class F> DEVICE void with_narrow_type(dt_dtype dtype, F use) {
-    if (dtype == DT_BFLOAT16) {
-        use(tag<bfloat16>());
-    } else if (dtype == DT_FLOAT16) {
-        use(tag<float16>());
-    } else {
-        use(tag<boolean>());
-    }
-}
-
-template <int W> DEVICE void decode(float (&values)[W], const raw &bits, const operand &in) {
-    if (in.dtype == DT_FLOAT32) {
-        UNROLLED for (int i = 0; i < W; i++) {
-            values[i] = bits_as<float>(bits.words[W == 4 ? i : 0]);
-        }
-    } else {
-        with_narrow_type(in.dtype,
-                         [&](auto type) { bits_as<pack<TYPE_OF(type), W>>(bits).unpack(values); });
-    }
-    if (in.single) {
-        UNROLLED for (int i = 1; i < W; i++) {
-            values[i] = values[0];
-        }
-    }
-}
-
-template <int W> DEVICE void encode(char *to, dt_dtype dtype, const float (&values)[W]) {
-    if (W == 4 && dtype == DT_FLOAT32) {
-        pack<float, W>::of(values).store_aligned(to);
-    } else {
-        with_narrow_type(dtype,
-                         [&](auto type) { pack<TYPE_OF(type), W>::of(values).store_aligned(to); });
-    }
-}
 
 template <int W, int INPUTS> __global__ void __launch_bounds__(BLOCK, 4) map_packs(JOB(map_job)) {
     FOR_EACH_ITEM (item, job.sweep.items) {
@@ -150,7 +34,7 @@ template <int W, int INPUTS> __global__ void __launch_bounds__(BLOCK, 4) map_pac
         ROLLED for (int i = 0; i < at.count; i++, to += job.sweep.jump[0]) {
             float x[MOST_INPUTS][W];
             UNROLLED for (int j = 0; j < INPUTS; j++) {
-                decode(x[j], packs[j][0], job.operands[1 + j]);
+                decode(x[j], packs[j][0], job.operands[1 + j].dtype, job.operands[1 + j].single);
                 packs[j][0] = packs[j][1];
             }
             apply<DT_FLOAT32, INPUTS>(job.formula, x);
@@ -237,7 +121,7 @@ int plan_packs(map_job *job, const dt_loops *loops) {
     for (int j = 0; j <= job->inputs; j++) {
         operand *of = &job->operands[j];
         of->single = loops->stride[0][j] == 0;
-        if (of->dtype != DT_BOOL && dt_math_dtype(of->dtype) != DT_FLOAT32) {
+        if (!fits_packs(of->dtype)) {
             return 0;
         }
         width = of->dtype == DT_FLOAT32 && !of->single ? 4 : width;
@@ -346,5 +230,6 @@ dt_status dt_cuda_map(dt_formula formula, dt_dtype math, const dt_array *out,
 dt_status dt_cuda_convert(const dt_array *out, const dt_array *in) {
     const dt_array *arrays[] = {out, in};
     bool from_mask = in->dtype == DT_BOOL && dt_dtype_kind(out->dtype) == DT_KIND_FLOAT;
-    return map(IDENTITY, from_mask ? (dt_dtype)DT_FLOAT32 : dt_math_dtype(in->dtype), arrays, 1);
+    dt_dtype math = from_mask ? (dt_dtype)DT_FLOAT32 : dt_math_dtype(in->dtype);
+    return map(DT_FORMULA_identity, math, arrays, 1);
 }

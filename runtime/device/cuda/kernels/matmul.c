@@ -23,7 +23,8 @@ static dt_array as_batch(const dt_array *array, const dt_loops *batches, int ope
                       .dtype = array->dtype,
                       .ndim = 3,
                       .shape = {batches->size[0], array->shape[last - 1], array->shape[last]},
-                      .stride = {stride, array->stride[last - 1], array->stride[last]}};
+                      .stride = {stride, array->stride[last - 1], array->stride[last]},
+                      .fused = array->fused};
 }
 
 /* Copies an input whose batch dims are not one loop. */
@@ -125,6 +126,16 @@ static dt_status multiply(product *p, const dt_array *bias) {
 static bool is_row_product(const product *p) {
     return p->out.shape[0] == 1 && p->out.shape[1] == 1 && p->b.stride[1] == 1 && !p->add &&
            dt_dtype_kind(p->a.dtype) == DT_KIND_FLOAT;
+}
+
+/* is_row_product, before the launch. An epilogue makes each block end later, so with many waves of
+ * blocks it would cost more than the launch that it saves. */
+bool dt_cuda_takes_epilogue(const dt_array *out, const dt_array *b, int summed_dim) {
+    const int64_t most_bytes = 16 << 20;
+    int64_t bytes = dt_array_numel(b) * dt_dtype_size(b->dtype);
+    return b->ndim == 2 && dt_array_numel(out) == b->shape[1 - summed_dim] &&
+           b->stride[summed_dim] == 1 && dt_math_dtype(b->dtype) == DT_FLOAT32 && bytes > 0 &&
+           bytes <= most_bytes;
 }
 
 static dt_status run(product *p, const dt_array *out, const dt_array *bias) {

@@ -1,5 +1,6 @@
 /* One row times a matrix whose columns are dense, as in decoding. Such a product is short, so it
  * takes one plain launch, which spares the host a call of cuBLAS. */
+#include "device/cuda/kernels/fused.cuh"
 #include "device/cuda/kernels/groups.cuh"
 
 using namespace dt;
@@ -15,7 +16,21 @@ struct row_product_job {
     dt_dtype bias_dtype, out_dtype;
 };
 
-template <class T> __global__ void __launch_bounds__(BLOCK, 3) multiply_row(JOB(row_product_job)) {
+struct fused_product_job : row_product_job {
+    fused_job epilogue;
+};
+
+template <class M> DEVICE void finish(const row_product_job &job, int64_t column, M sum) {
+    store_one<any_float>(job.out + column * job.out_stride, job.out_dtype, sum);
+}
+
+DEVICE void finish(const fused_product_job &job, int64_t column, float sum) {
+    float result[] = {sum};
+    round_to(job.out_dtype, result);
+    run_fused_item<1>(job.epilogue, column, result);
+}
+
+template <class T, class Job> __global__ void __launch_bounds__(BLOCK, 3) multiply_row(JOB(Job)) {
     using M = math_of<T>;
     constexpr int W = LANES<T>;
     FOR_EACH_ROW (column, job.groups) {
@@ -39,7 +54,7 @@ template <class T> __global__ void __launch_bounds__(BLOCK, 3) multiply_row(JOB(
             if (job.bias) {
                 sum += load_one<M, any_float>(job.bias + column * job.bias_stride, job.bias_dtype);
             }
-            store_one<any_float>(job.out + column * job.out_stride, job.out_dtype, sum);
+            finish(job, column, sum);
         }
     }
 }
@@ -62,10 +77,17 @@ dt_status dt_cuda_row_product(const dt_array *out, const dt_array *a, const dt_a
         job.bias_dtype = bias->dtype;
     }
     dt_loops columns = loops_over(1U << 2, b);
-    return with_float_type(a->dtype, [&](auto type) {
+    return with_float_type(a->dtype, [&](auto type) -> dt_status {
         using T = TYPE_OF(type);
         const int64_t stride = sizeof(T);
         job.groups = plan_groups(&columns, job.k, sizeof(T), LANES<T>, &stride, 1);
-        return launch_groups("matmul", multiply_row<T>, job);
+        if constexpr (!is<T, double>) {
+            if (out->fused) {
+                fused_product_job fused = {job, {}};
+                DT_TRY(plan_epilogue(&fused.epilogue, out->fused));
+                return launch_groups("matmul", multiply_row<T, fused_product_job>, fused);
+            }
+        }
+        return launch_groups("matmul", multiply_row<T, row_product_job>, job);
     });
 }

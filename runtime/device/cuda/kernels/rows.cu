@@ -3,6 +3,7 @@
 #include <float.h>
 
 #include "device/cuda/kernels/groups.cuh"
+#include "device/fused.h"
 
 using namespace dt;
 
@@ -28,6 +29,7 @@ struct rows_job {
     char *data[3];
     int64_t stride[3]; /* along a row */
     int64_t length;
+    const char *terms[2]; /* of a norm whose prologue is their sum; otherwise NULL */
     parameter weight, bias;
     attribute<double> epsilon;
     bool center;
@@ -213,14 +215,38 @@ DEVICE void weigh(M (&x)[W], const share<W> &mine, parameter weight, int number)
     apply_parameter<P>(x, mine, weight, number, [](M a, M b) { return a * b; });
 }
 
+/* Writes the row that is to be normalized. Each thread will read back only its own elements. */
+template <class T>
+DEVICE void add_terms(const rows_job &job, const row_part<T> &sum, int64_t offset) {
+    using M = math_of<T>;
+    constexpr int W = LANES<T>;
+    row_reader<T> a = {{sum.mine, job.terms[0] + offset, sizeof(T)}, T()};
+    row_reader<T> b = {{sum.mine, job.terms[1] + offset, sizeof(T)}, T()};
+    FOR_EACH_BATCH (start, sum.mine) {
+        a.fetch(start, true);
+        b.fetch(start, true);
+        a.visit(start, [&](M(&x)[W], int p) {
+            M y[W];
+            b.packs[p].unpack(y);
+            UNROLLED for (int i = 0; i < W; i++) {
+                x[i] += y[i];
+            }
+            sum.store(start + p, x);
+        });
+    }
+}
+
 /* P is the type of the weight and the bias. */
-template <class T, class P>
-__global__ void __launch_bounds__(BLOCK, RESIDENT<T, P>) normalize(JOB(rows_job)) {
+template <class T, class P, bool ADDS = false>
+__global__ void __launch_bounds__(BLOCK, ADDS ? 3 : RESIDENT<T, P>) normalize(JOB(rows_job)) {
     using M = math_of<T>;
     constexpr int W = LANES<T>;
     FOR_EACH_ROW (row, job.groups) {
         place<2> at(job.groups.rows, row);
         share<W> mine(job.groups, row, job.length);
+        if constexpr (ADDS) {
+            add_terms(job, part_of<T>(job, mine, at, IN), at.offset[IN]);
+        }
         row_part<T> out = part_of<T>(job, mine, at, OUT);
         row_reader<T> in = {part_of<T>(job, mine, at, IN), T()};
         moments<M> of = measure(job, in);
@@ -365,7 +391,8 @@ dt_status stage_parameter(parameter *staged, scratch *memory, const dt_array *gi
                         1,
                         false,
                         {given->shape[given->ndim - 1]},
-                        {given->stride[given->ndim - 1]}};
+                        {given->stride[given->ndim - 1]},
+                        nullptr};
         if (row.dtype != dtype) {
             DT_TRY(dt_scratch_stage(memory, &row, dtype));
         }
@@ -381,6 +408,12 @@ dt_status run_normalize(const dt_array *const *arrays, int count, const dt_array
     dt_dtype dtype = arrays[IN]->dtype;
     rows_job job = plan(arrays, count, (int)dt_max(arrays[IN]->ndim - 1, 0));
     job.center = center;
+    if (const dt_fused_map *map = arrays[IN]->fused) { /* a sum: see dt_cuda_accepts_fused */
+        const dt_fused_step *sum = map->steps;
+        job.terms[0] = (const char *)map->arrays[sum->inputs[0]].data;
+        job.terms[1] = (const char *)map->arrays[sum->inputs[1]].data;
+        job.data[IN] = sum->stored < 0 ? job.data[OUT] : (char *)map->arrays[sum->stored].data;
+    }
     bool alike = (!weight || weight->dtype == dtype) && (!bias || bias->dtype == dtype);
     scratch memory;
     DT_TRY(job.epsilon.init(&memory, launch, eps_position,
@@ -390,6 +423,10 @@ dt_status run_normalize(const dt_array *const *arrays, int count, const dt_array
     return with_float_type(dtype, [&](auto type) {
         using T = TYPE_OF(type);
         auto forward = alike ? normalize<T, T> : normalize<T, math_of<T>>;
+        if (job.terms[0]) {
+            constexpr bool ADDS = !is<T, double>; /* which is declined */
+            forward = alike ? normalize<T, T, ADDS> : normalize<T, math_of<T>, ADDS>;
+        }
         auto backward = alike ? normalize_backward<T, T> : normalize_backward<T, math_of<T>>;
         return launch_groups("normalize", count == 2 ? forward : backward, job);
     });
