@@ -182,7 +182,7 @@ describe("a job on the emulated GPU #emulated", function()
         for _, block in ipairs(held) do block:free() end
       end
       local rows, weight, ends = dt.ones {3, 4}, dt.ones {2, 4, 4}, dt.tensor({1, 3}, {dtype = "int64"})
-      local program = dt.capture(function() return ((rows + 1) * 2 - 1):sum() end)
+      local program = dt.capture(function() return ((rows + 1) * 2 - 1):sum() end, {fuse = false})
       for _ = 1, 2 do program() end
       fill_cache()
       print(program():item(), require("spec.cuda.emulated").count "cudaGraphLaunch")
