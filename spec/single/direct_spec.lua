@@ -29,7 +29,7 @@ local function run(ranks, code, set_up)
   assert.same({0, "done\n", ""}, {result.status, result.stdout, result.stderr})
 end
 
-describe("a tensor that is sent often", function()
+describe("a tensor that is sent often #cpu", function()
   it("is read where it lies, in any layout", function()
     run(3, PRELUDE .. [[
       local function check(x, placement, whole)
