@@ -56,7 +56,8 @@ static void check_along(int dim) {
 
 static dt_array as_one_head(const dt_array *array) {
     return (dt_array){array->data, array->dtype,          4,
-                      false,       {1, 1, ROWS, COLUMNS}, {0, 0, array->stride[0], 1}};
+                      false,       {1, 1, ROWS, COLUMNS}, {0, 0, array->stride[0], 1},
+                      NULL};
 }
 
 static void check_attention(void) {
