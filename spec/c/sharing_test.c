@@ -6,6 +6,7 @@
 #include <string.h>
 #include <sys/mman.h>
 #include <sys/stat.h>
+#include <sys/wait.h>
 #include <unistd.h>
 
 #define MIB ((size_t)1 << 20)
@@ -51,8 +52,30 @@ static bool file_is_empty(void) {
 }
 
 static void remove_block(char *block, size_t size) {
-    munmap(block, size);
     dt_sharing_remove(block);
+    munmap(block, size);
+}
+
+/* The child reads a block after its parent has written it, then writes it and frees it. */
+static void check_fork(char *block, size_t size) {
+    int written[2];
+    CHECK(pipe(written) == 0);
+    pid_t child = fork();
+    char byte = 0;
+    if (child == 0) {
+        bool kept = read(written[0], &byte, 1) == 1 && is_intact(block, size);
+        memset(block, 9, size);
+        remove_block(block, size);
+        _exit(!kept);
+    }
+    block[0] = 1;
+    int status = -1;
+    CHECK(write(written[1], &byte, 1) == 1 && waitpid(child, &status, 0) == child && status == 0);
+    CHECK(block[0] == 1);
+    block[0] = 0;
+    CHECK(is_intact(block, size));
+    close(written[0]);
+    close(written[1]);
 }
 
 int main(void) {
@@ -68,6 +91,7 @@ int main(void) {
     char *block = add_block(space + MIB, MIB);
     int64_t offset = offer_often(block + 100, MIB);
     CHECK(offset >= 0 && in_file(offset) == 100 && is_intact(block, MIB));
+    check_fork(block, MIB);
     block[100] = 7;
     CHECK(in_file(offset) == 7);
 
@@ -89,6 +113,8 @@ int main(void) {
     int64_t last = offer_often(large + 5 * MIB - 1, 5 * MIB);
     CHECK(is_intact(large, 5 * MIB));
     CHECK(last == DT_NOT_SHARED || in_file(last) == large[5 * MIB - 1]);
+
+    check_fork(large, 5 * MIB);
 
     CHECK(!file_is_empty());
     remove_block(large, 5 * MIB);

@@ -2,6 +2,7 @@
 #include "device/cpu/sharing.h"
 
 #include <fcntl.h>
+#include <pthread.h>
 #include <search.h>
 #include <stdbool.h>
 #include <stdlib.h>
@@ -25,13 +26,15 @@ typedef struct mapped_block {
     char *start;
     size_t offset;
     size_t size;
+    size_t moved; /* how many of its first bytes are mapped from the file */
+    char *copy;   /* of those, during a fork */
     uint64_t user;
     size_t sent; /* by that user */
     enum {
         PRIVATE,
         PINNED,
         SHARED,
-        FAILED /* any part of it may be in the file */
+        FAILED /* its move stopped part of the way */
     } state;
 } mapped_block;
 
@@ -39,6 +42,89 @@ static int file = -1;
 static size_t file_size;
 static void *blocks; /* a tree, by place in the file */
 static int moved_count;
+
+/* Held to change the tree or to move a block, since any thread of the process may fork. */
+static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
+
+/* ---- Forks ----
+ *
+ * A child must keep the values that it was forked with, and must not change its parent's. So it
+ * inherits no mapping of the file, but copies that its parent makes just before. */
+
+/* For twalk, which shows an inner node three times. Gives NULL unless there is something to do. */
+static mapped_block *moved_block(const void *node, VISIT visit) {
+    mapped_block *entry = *(mapped_block *const *)node;
+    return (visit == leaf || visit == postorder) && entry->moved > 0 ? entry : NULL;
+}
+
+static char *read_copy(const mapped_block *entry) {
+    char *copy =
+        mmap(NULL, entry->moved, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+    if (copy == MAP_FAILED) {
+        return NULL;
+    }
+    (void)madvise(copy, entry->moved, MADV_HUGEPAGE);
+    for (size_t done = 0; done < entry->moved;) {
+        ssize_t got = pread(file, copy + done, entry->moved - done, (off_t)(entry->offset + done));
+        if (got <= 0) {
+            munmap(copy, entry->moved);
+            return NULL;
+        }
+        done += (size_t)got;
+    }
+    return copy;
+}
+
+static void make_copy(const void *node, VISIT visit, int depth) {
+    (void)depth;
+    mapped_block *entry = moved_block(node, visit);
+    if (entry) {
+        entry->copy = read_copy(entry);
+    }
+}
+
+static void drop_copy(const void *node, VISIT visit, int depth) {
+    (void)depth;
+    const mapped_block *entry = moved_block(node, visit);
+    if (entry && entry->copy) {
+        munmap(entry->copy, entry->moved);
+    }
+}
+
+/* If memory was short, the block's addresses are barred, so that nothing else is read there. */
+static void take_copy(const void *node, VISIT visit, int depth) {
+    (void)depth;
+    const mapped_block *entry = moved_block(node, visit);
+    if (entry &&
+        (!entry->copy || mremap(entry->copy, entry->moved, entry->moved,
+                                MREMAP_MAYMOVE | MREMAP_FIXED, entry->start) == MAP_FAILED)) {
+        (void)mmap(entry->start, entry->moved, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_FIXED,
+                   -1, 0);
+    }
+}
+
+static void before_fork(void) {
+    pthread_mutex_lock(&lock);
+    twalk(blocks, make_copy);
+}
+
+static void resume_parent(void) {
+    twalk(blocks, drop_copy);
+    pthread_mutex_unlock(&lock);
+}
+
+static void start_child(void) {
+    twalk(blocks, take_copy);
+    tdestroy(blocks, free);
+    blocks = NULL;
+    if (file >= 0) {
+        close(file);
+        file = -1;
+    }
+    pthread_mutex_unlock(&lock);
+}
+
+/* ---- The file and its blocks ---- */
 
 /* Going past a limit on the size of files would raise SIGXFSZ. */
 static bool may_write_file(void) {
@@ -49,7 +135,8 @@ static bool may_write_file(void) {
 int dt_sharing_start(size_t bytes) {
     file_size = bytes;
     file = may_write_file() ? memfd_create("dtlua", MFD_CLOEXEC) : -1;
-    if (file >= 0 && ftruncate(file, (off_t)bytes) != 0) {
+    if (file >= 0 && (ftruncate(file, (off_t)bytes) != 0 ||
+                      pthread_atfork(before_fork, resume_parent, start_child) != 0)) {
         close(file);
         file = -1;
     }
@@ -76,8 +163,10 @@ void dt_sharing_add(char *block, size_t size) {
     }
     size += -size % (size_t)getpagesize();
     *entry = (mapped_block){block, (uintptr_t)block % file_size, .size = size};
+    pthread_mutex_lock(&lock);
     mapped_block **placed =
         entry->offset + size <= file_size ? tsearch(entry, &blocks, compare_places) : NULL;
+    pthread_mutex_unlock(&lock);
     if (!placed || *placed != entry) {
         free(entry);
     }
@@ -88,28 +177,33 @@ void dt_sharing_remove(const char *block) {
     if (!entry) {
         return;
     }
+    pthread_mutex_lock(&lock);
+    tdelete(entry, &blocks, compare_places);
+    pthread_mutex_unlock(&lock);
     if (entry->state == SHARED || entry->state == FAILED) {
         (void)fallocate(file, FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE, (off_t)entry->offset,
                         (off_t)entry->size);
         moved_count--;
     }
-    tdelete(entry, &blocks, compare_places);
     free(entry);
 }
 
 /* Goes a huge page at a time, so that little is held twice. Shared memory has huge pages only if
- * it asks by MADV_COLLAPSE. Without them kernels would be slower, so the move then stops. A forked
- * child does not get the block, since its writes would reach this process. */
-static bool move_to_file(const mapped_block *entry) {
-    for (size_t done = 0; done < entry->size; done += DT_HUGE_PAGE) {
-        char *start = entry->start + done;
-        off_t offset = (off_t)(entry->offset + done);
-        size_t bytes = entry->size - done < DT_HUGE_PAGE ? entry->size - done : DT_HUGE_PAGE;
+ * it asks by MADV_COLLAPSE. Without them kernels would be slower, so the move then stops. */
+static bool move_to_file(mapped_block *entry) {
+    while (entry->moved < entry->size) {
+        char *start = entry->start + entry->moved;
+        off_t offset = (off_t)(entry->offset + entry->moved);
+        size_t left = entry->size - entry->moved;
+        size_t bytes = left < DT_HUGE_PAGE ? left : DT_HUGE_PAGE;
         /* ASan would object to pwrite, for reading past the bytes that a tensor asked for. */
         if (syscall(SYS_pwrite64, file, start, bytes, offset) != (ssize_t)bytes ||
             mmap(start, bytes, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_FIXED, file, offset) ==
-                MAP_FAILED ||
-            madvise(start, bytes, MADV_DONTFORK) != 0 ||
+                MAP_FAILED) {
+            return false;
+        }
+        entry->moved += bytes;
+        if (madvise(start, bytes, MADV_DONTFORK) != 0 ||
             (bytes == DT_HUGE_PAGE && madvise(start, bytes, MADV_COLLAPSE) != 0)) {
             return false;
         }
@@ -129,7 +223,9 @@ int64_t dt_sharing_offer(const char *address, size_t bytes, uint64_t user) {
     }
     if (entry->state == PRIVATE && entry->sent >= SENDS_TO_REPAY * entry->size &&
         moved_count < MOST_MOVED) {
+        pthread_mutex_lock(&lock);
         entry->state = may_write_file() && move_to_file(entry) ? SHARED : FAILED;
+        pthread_mutex_unlock(&lock);
         moved_count++;
     }
     entry->sent += bytes;

@@ -2,7 +2,8 @@
  *
  * A rank has one sparse file in memory, which those ranks map. A block is shared by copying it into
  * that file and mapping the copy in its place, so its address stays. That costs about what four
- * transfers save, so only a block that has been sent that often moves. It never moves back. */
+ * transfers save, so only a block that has been sent that often moves. It never moves back.
+ * A child of fork gets private copies of the blocks that have moved. */
 #ifndef DT_DEVICE_CPU_SHARING_H
 #define DT_DEVICE_CPU_SHARING_H
 
@@ -17,8 +18,8 @@ enum {
 /* Makes the file, whose size is a multiple of a huge page. Gives its descriptor, or -1. */
 int dt_sharing_start(size_t bytes);
 
-/* For the allocator: a block has been mapped, or unmapped. A rank that still reads one that is gone
- * finds zeros. */
+/* For the allocator: a block has been mapped, or is about to be unmapped. A rank that still reads
+ * one that is gone finds zeros. */
 void dt_sharing_add(char *block, size_t size);
 void dt_sharing_remove(const char *block);
 
