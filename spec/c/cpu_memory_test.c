@@ -1,4 +1,6 @@
 /* The CPU device's allocator, and the kernels that only move elements: copy, fill and take. */
+#include <sys/prctl.h>
+
 #include "cpu_support.h"
 #include "device/cpu/cpu.h"
 
@@ -80,6 +82,36 @@ static void cache_grows_for_what_is_taken_again(void) {
     CHECK(take_and_release(32 * MIB) == 512 * MIB, "the cache kept what was used only once");
     CHECK(take_and_release(32 * MIB) == 1024 * MIB, "the cache lost what a loop needs");
     take_and_release(256 * MIB);
+}
+
+static int count_mappings(void) {
+    FILE *maps = fopen("/proc/self/maps", "r");
+    int lines = 0;
+    for (int c; maps && (c = getc(maps)) != EOF;) {
+        lines += c == '\n';
+    }
+    CHECK(maps && fclose(maps) == 0, "the mappings cannot be listed");
+    return lines;
+}
+
+/* A mapping for each block that is left would use up the 65,530 of a process within 2 GiB. */
+static void scattered_blocks_share_mappings(void) {
+    static void *blocks[32000];
+    const size_t bytes = 32 << 10;
+    prctl(PR_SET_THP_DISABLE, 1, 0, 0, 0); /* so that little of them is ever touched */
+    for (int i = 0; i < DT_COUNT(blocks); i++) {
+        SUCCEEDS(cpu->allocate(bytes, &blocks[i]));
+        CHECK((uintptr_t)blocks[i] % 64 == 0, "block %d is misaligned", i);
+    }
+    for (int i = 0; i < DT_COUNT(blocks); i += 2) {
+        cpu->release(blocks[i], bytes);
+    }
+    CHECK(cpu->allocate(SIZE_MAX, &blocks[0]) == DT_ERROR_MEMORY && cpu->cached_bytes() == 0,
+          "the cache outlived a failure");
+    CHECK(count_mappings() < 10000, "16,000 blocks take %d mappings", count_mappings());
+    for (int i = 1; i < DT_COUNT(blocks); i += 2) {
+        cpu->release(blocks[i], bytes);
+    }
 }
 
 static void check_copy(dt_dtype to, dt_dtype from, shape of, layout out_layout, layout in_layout) {
@@ -226,5 +258,7 @@ static void test(void) {
 }
 
 int main(void) {
-    return run_everywhere(test);
+    int status = run_everywhere(test);
+    scattered_blocks_share_mappings();
+    return status || failures > 0;
 }

@@ -28,6 +28,7 @@
 
 #define ALIGNMENT ((size_t)64)
 #define SMALLEST_MAPPED ((size_t)32 << 10)
+#define ALWAYS_MAPPED ((size_t)256 << 10)
 #define HUGE_PAGE ((size_t)DT_HUGE_PAGE)
 #define STOCK ((size_t)32 << 20)
 #define UNCACHEABLE ((size_t)16 << 20)
@@ -37,6 +38,7 @@
 
 enum {
     CLASS_COUNT = 8 * 48,
+    MOST_MAPPED = 16384, /* blocks, for one under ALWAYS_MAPPED to join them */
     REMEMBERED = 8
 };
 
@@ -56,6 +58,7 @@ static size_t limit = CACHE_LIMIT;
 static size_t held;        /* by the blocks in use and the cached ones */
 static size_t most_in_use; /* at any time that a block came from the system */
 static uint64_t releases;
+static int64_t mapped_count;
 
 /* When much is freed in a row, as by a collection, the processor's caches can have little of it. */
 static size_t freed_in_a_row;
@@ -131,12 +134,20 @@ static void *cut_from_stock(size_t size) {
     return stock - size;
 }
 
+/* Unmapping a block splits its mapping, and a process may have only 65,530. So when there are many,
+ * further small ones come from the heap. Those start off a page boundary, which tells them apart.
+ */
 static void *from_system(size_t size) {
     if (size < SMALLEST_MAPPED) {
         return aligned_alloc(ALIGNMENT, size);
     }
+    if (size < ALWAYS_MAPPED && mapped_count >= MOST_MAPPED) {
+        char *memory = aligned_alloc(2 * ALIGNMENT, size + 2 * ALIGNMENT);
+        return memory ? memory + ALIGNMENT : NULL;
+    }
     void *block = size < HUGE_PAGE ? cut_from_stock(size) : map_huge_pages(size);
     if (block) {
+        mapped_count++;
         dt_sharing_add(block, size);
     }
     return block;
@@ -147,9 +158,12 @@ static void to_system(void *block, size_t size) {
     held -= size;
     if (size < SMALLEST_MAPPED) {
         free(block);
+    } else if ((uintptr_t)block % (2 * ALIGNMENT) != 0) {
+        free((char *)block - ALIGNMENT);
     } else {
-        munmap(block, size);
+        mapped_count--;
         dt_sharing_remove(block);
+        munmap(block, size);
         for (int i = 0; i < REMEMBERED; i++) {
             latest[i].bytes = latest[i].start == (uintptr_t)block ? 0 : latest[i].bytes;
         }
