@@ -3,6 +3,7 @@
 
 local dt = require "dtlua"
 local files = require "dtlua.models.files"
+local resident = require "resident"
 local shell = require "shell"
 local timing = require "dtlua_timing"
 local training = require "dtlua.finetune.training"
@@ -29,13 +30,6 @@ local function make_batch(step)
   return batch
 end
 
-local function peak_memory()
-  for line in io.lines "/proc/self/status" do
-    local kibibytes = tonumber(line:match "^VmHWM:%s*(%d+)")
-    if kibibytes then return dt.from_local(dt.tensor(kibibytes * 1024), dt.mesh(), {dt.Partial()}):item() end
-  end
-end
-
 -- The first steps fill the optimizer and the allocator. Each side draws its own LoRA matrices, so only the first loss
 -- is known there.
 local function time_steps(work, kind, folder)
@@ -45,6 +39,7 @@ local function time_steps(work, kind, folder)
   })
   local run = {model = model, batches = {batch = function(_, step) return make_batch(step) end}}
   local optimizer = training.new_state(model, {steps = settings.steps, lr = settings[kind].lr}).optimizer
+  local peak = resident.peak()
   for step = 1, settings.steps do
     dt.barrier()
     local start = dt.clock()
@@ -53,8 +48,10 @@ local function time_steps(work, kind, folder)
     local message = ("%s gave the loss %f, not %f"):format(work, row.loss, expected)
     assert(math.abs(row.loss - expected) <= settings.tolerance, message)
     if step == settings.steps then timing.report(work, seconds / row.tokens) end
+    peak = math.max(peak, resident.peak())
   end
-  timing.report(work .. ":memory", peak_memory())
+  local total = dt.from_local(dt.tensor(peak, {dtype = "float64"}), dt.mesh(), {dt.Partial()})
+  timing.report(work .. ":memory", total:item())
 end
 
 local done = {}

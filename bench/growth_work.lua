@@ -8,19 +8,14 @@ local dt = require "dtlua"
 local root = arg[0]:match("^(.*)bench/[^/]*$") or "../"
 package.path = ("%sbench/?.lua;%sexamples/?.lua;%s"):format(root, root, package.path)
 
+local resident = require "resident"
+
 local S, R = dt.Shard, dt.Replicate()
 local CALLS, COLUMNS = 5, 1024
 
 local work, amount, folder = arg[1], tonumber(arg[2]), arg[3]
 local mesh = dt.mesh()
 local is_dry = require("dtlua.base.native").is_dry
-
-local function peak_bytes()
-  local file = assert(io.open "/proc/self/status")
-  local kibibytes = file:read("*a"):match "VmHWM:%s*(%d+)"
-  file:close()
-  return kibibytes * 1024
-end
 
 local function greatest(number)
   return is_dry and number or dt.from_local(dt.tensor(number, {dtype = "float64"}), mesh, {dt.Partial "max"}):item()
@@ -140,7 +135,7 @@ function WORKS.train()
   return function() take_steps(1) end, function() end
 end
 
-local before, least, result = peak_bytes(), math.huge, nil
+local before, peak, least, result = resident.peak(), 0, math.huge, nil
 local call, check, rounds = WORKS[work]()
 for _ = 1, CALLS do
   if result then result:free() end
@@ -148,7 +143,8 @@ for _ = 1, CALLS do
   local start = dt.clock()
   result = dt.scope(call)
   least = math.min(least, greatest(dt.clock() - start))
+  peak = math.max(peak, resident.peak())
 end
-local bytes = greatest(peak_bytes() - before)
+local bytes = greatest(peak - before)
 check(result)
 dt.print(("result %.9g %.0f"):format(least / (rounds or 1), bytes))

@@ -17,6 +17,16 @@ from pytorch_timing import report, slowest
 SETTINGS = json.loads(Path(__file__).with_name("finetune.json").read_text())
 
 
+def read_bytes(path, name):
+    return 1024 * int(re.search(rf"^{name}:\s*(\d+)", Path(path).read_text(), re.MULTILINE)[1])
+
+
+def resident_peak():
+    """The peak so far, less the other processes' shares of its pages, as in resident.lua."""
+    rollup = "/proc/self/smaps_rollup"
+    return read_bytes("/proc/self/status", "VmHWM") - (read_bytes(rollup, "Rss") - read_bytes(rollup, "Pss"))
+
+
 def make_batch(step):
     """transformers finds the documents of a row by their positions."""
     chats = [chat for row in SETTINGS["rows"] for chat in row]
@@ -61,6 +71,7 @@ def time_finetuning(kind, folder, mesh):
     optimizer = torch.optim.AdamW(trained, lr=SETTINGS[kind]["lr"], weight_decay=0, fused=True)
     schedule = transformers.get_linear_schedule_with_warmup(optimizer, 0, steps)
 
+    peak = resident_peak()
     for step in range(1, steps + 1):
         start, batch = time.perf_counter(), make_batch(step)
         own = {name: values.chunk(ranks)[rank] for name, values in batch.items()}
@@ -70,11 +81,11 @@ def time_finetuning(kind, folder, mesh):
         optimizer.step()
         schedule.step()
         optimizer.zero_grad()
-        seconds, loss = slowest(time.perf_counter() - start), total(loss.item())
+        seconds, peak = time.perf_counter() - start, max(peak, resident_peak())
+        seconds, loss = slowest(seconds), total(loss.item())
         if step <= len(losses) and abs(loss - losses[step - 1]) > SETTINGS["tolerance"]:
             raise RuntimeError(f"finetune:{kind} gave the loss {loss}, not {losses[step - 1]}")
         if step == steps:
             report("sample", f"finetune:{kind}", seconds / batch["input_ids"].numel())
 
-    kibibytes = int(re.search(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[1])
-    report("sample", f"finetune:{kind}:memory", total(kibibytes * 1024))
+    report("sample", f"finetune:{kind}:memory", total(peak))
