@@ -114,6 +114,12 @@ describe("fusion on CUDA", function()
     assert.equal("matmul; relu", kernels(program))
   end)
 
+  it("gives none to a product with a weight of over 16 MiB", function()
+    local program = dt.capture(function(x, w) return dt.linear(x, w):relu() end)
+    program(dt.zeros {1, 4096}, dt.zeros({1, 4096}):expand {1025, 4096})
+    assert.equal("linear; relu", kernels(program))
+  end)
+
   it("adds a residual in a norm's kernel, whether the sum is kept, dropped or in place", function()
     for i, shape in ipairs {{5, 16}, {2, 3, 7}, {1, 8208}} do
       local dtype = DTYPES[i]
