@@ -108,6 +108,17 @@ describe("a quantized model", function()
     assert.is_true((gradients[1] - gradients[2]):norm():item() < 0.1 * gradients[1]:norm():item())
   end)
 
+  it("keeps its LoRA in floats under dt.nn.quantize, and is never saved with weights missing", function()
+    local folder = save(CONFIGS[2])
+    local model = dt.models.from_pretrained(folder, {lora = {rank = 32}, mesh = across "dp"})
+    local layer = dt.nn.quantize(model, "int8").layers:get(0).mlp.up_proj
+    assert.same({"int8", true, true},
+      {layer.codes.dtype, layer.lora_A.weight.requires_grad, layer.lora_B.weight.requires_grad})
+    expect.failure(function() model:save_pretrained(folder) end, "cannot read a quantized model")
+    dt.nn.quantize(layer.lora_A, "int8")
+    expect.failure(function() model:save_adapter(folder) end, "up_proj.lora_A.weight in floats")
+  end)
+
   it("refuses a model that has nothing to quantize", function()
     expect.failure(function() dt.models.from_config(with(CONFIGS[1], {n_embd = 6}), {quantize = "int8"}) end,
       "a multiple of 32")

@@ -288,13 +288,21 @@ describe("dt.nn.quantize #cpu", function()
   it("leaves odd widths, routers, subclasses, weights with other uses and what a filter refuses", function()
     local model = nn.Sequential {
       nn.Linear(40, 32), nn.MoE(32, 8, {experts = 2}), nn.Linear:extend("Mine")(32, 32), nn.Linear(32, 32), nn.Module(),
-      nn.Embedding(4, 32),
+      nn.Embedding(4, 32), nn.Linear(32, 32), nn.Linear(32, 32, {dtype = "complex64"}),
     }
-    model:get(4).table = model:get(3).weight
+    model:get(4).table, model:get(6).weight = model:get(3).weight, model:get(2).weight
     local before = names(model)
-    assert.equal(before, names(nn.quantize(model, "int4")))
-    nn.quantize(model, "int4", {filter = function(name) return name == "5" end})
+    expect.failure(function() nn.quantize(model, "int4") end, "found nothing to quantize", "a multiple of 32")
+    assert.equal(before, names(model))
+    nn.quantize(model, "int4", {filter = function(name) return name == "5" or name == "6" end})
     assert.equal(before:gsub("5.weight", "5.codes 5.scales"), names(model))
+  end)
+
+  it("refuses another format or a new weight for a layer that is quantized", function()
+    local layer = nn.quantize(nn.Linear(32, 32), "int8")
+    expect.failure(function() nn.quantize(layer, "int4") end, "found nothing to quantize", "still floats")
+    expect.failure(function() layer.weight = nn.Embedding(32, 32).weight end, '"weight" has been quantized')
+    assert.equal("bias codes scales", names(layer))
   end)
 
   it("keeps the scales frozen and in float16", function()

@@ -3,6 +3,7 @@
 local checks = require "dtlua.base.checks"
 local dt = require "dtlua"
 local errors = require "dtlua.base.errors"
+local quantize = require "dtlua.nn.quantize"
 local nn = dt.nn
 
 ---@class dt.models.LoraOptions
@@ -16,6 +17,7 @@ local OP = "lora"
 local lora = {}
 
 local LoraLinear = nn.Linear:extend("LoraLinear")
+quantize.CLASSES[LoraLinear] = true
 
 function LoraLinear:init(base, settings)
   self.in_features, self.out_features = base.in_features, base.out_features

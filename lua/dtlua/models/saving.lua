@@ -4,6 +4,7 @@ local checks = require "dtlua.base.checks"
 local dry_run = require "dtlua.base.dry_run"
 local dt = require "dtlua"
 local errors = require "dtlua.base.errors"
+local fields = require "dtlua.nn.fields"
 local files = require "dtlua.models.files"
 local first_rank = require "dtlua.models.first_rank"
 local json = require "dtlua.models.json"
@@ -94,8 +95,8 @@ end
 -- The text of generation_config.json with what the user has changed since, or nil if there is nothing to write.
 local function generation_text(model)
   local origin, now, changes = model.origin, model.generation_config, nil
-  for _, fields in ipairs {origin.generation, now} do
-    for name in unordered(fields) do
+  for _, config in ipairs {origin.generation, now} do
+    for name in unordered(config) do
       if json.encode {origin.generation[name]} ~= json.encode {now[name]} then
         changes = changes or {eos_token_id = now.eos_token_id} -- which may have come from config.json
         changes[name] = now[name] == nil and json.removed or now[name]
@@ -164,10 +165,12 @@ end
 ---@param opts? dt.models.SaveOptions
 function saving.model(model, folder, opts)
   local options = checks.options(OP, opts, {"dtype", "max_shard_size"})
-  if model.quantization then
-    errors.raise(OP, "transformers cannot read a quantized model; use %sdt.checkpoint.save",
-      model.lora and "save_adapter or " or "")
-  end
+  fields.walk(OP, model, function(_, _, state)
+    if state.quantized then
+      errors.raise(OP, "transformers cannot read a quantized model; use %sdt.checkpoint.save",
+        model.lora and "save_adapter or " or "")
+    end
+  end)
   local dtype = checks.choice(OP, "dtype", options.dtype or model.embed_tokens.weight.dtype,
     {"float32", "bfloat16", "float16", "float64"})
   local most = checks.integer(OP, "max_shard_size", options.max_shard_size or 5e9)
@@ -199,15 +202,19 @@ local TASKS = {sequence = "SEQ_CLS", token = "TOKEN_CLS"}
 function saving.adapter(model, folder)
   local settings = model.lora or errors.raise("save_adapter", "the model has no LoRA; load it with {lora = {rank = 8}}")
   local parameters, values, targets, head = model:state_dict(), {}, {}, model.settings.head
+  local function add(stored, name)
+    values["base_model.model." .. stored] = parameters[name]
+      or errors.raise("save_adapter", "PEFT needs %s in floats, but it is quantized; use dt.checkpoint.save", name)
+  end
   for i, layer in ipairs(settings.layers) do
     targets[i] = model.settings.bidirectional and not head and layer.stored:sub(#model.origin.family.prefix + 1)
       or layer.stored
     for _, matrix in ipairs {".lora_A.weight", ".lora_B.weight"} do
-      values["base_model.model." .. targets[i] .. matrix] = parameters[layer.name .. matrix]
+      add(targets[i] .. matrix, layer.name .. matrix)
     end
   end
   for _, name in ipairs(head and {"classifier.weight", "classifier.bias"} or {}) do
-    values["base_model.model." .. name] = parameters[name]
+    add(name, name)
   end
   local source = model.origin.source
   local base = source and not source.remote and system.resolve(source.folder) or model.origin.name

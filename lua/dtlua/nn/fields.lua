@@ -42,6 +42,7 @@ local unordered = require "dtlua.base.unordered"
 ---@field linear function? what a Linear calls in place of dt.linear, if a plan has changed that
 ---@field quantized_linear function? likewise, in place of dt.quantized_linear
 ---@field quantized {rows: integer}? the options of a layer's op, once codes and scales have replaced its weight
+---@field packed table<string, boolean>? the names of the weights that they have replaced
 ---@field replicates_inputs boolean? whether it replicates the plain tensors that it is called with
 ---@field releases boolean? whether it frees the parameters that fully_shard gathers during its calls
 ---@field compute_dtype dt.Dtype? that fully_shard gave it
@@ -225,6 +226,8 @@ function fields.assign(state, name, value)
   if type(name) ~= "string" then
     errors.raise(state.class_name, "a field's name must be a string, got %s; a dt.nn.ModuleList holds "
       .. "numbered modules, and grows with :append(module)", checks.describe(name))
+  elseif state.packed and state.packed[name] then
+    errors.raise(state.class_name, "%q has been quantized; assign or tie a weight before dt.nn.quantize", name)
   end
   local field, slot = state.by_name[name], Slot.of(value)
   if field and type(value) == "nil" then

@@ -23,6 +23,10 @@ local SIDE = quantize.SIDE
 
 quantize.FORMATS = {"int8", "int4"}
 
+---The classes whose `forward` is known to work from codes and scales.
+---@type table<dtlua.nn.Module, boolean>
+quantize.CLASSES = {[layers.Linear] = true, [layers.Embedding] = true, [MoE] = true}
+
 ---The names of the fields for a weight's codes and scales: "codes" for "weight", but "up_codes" for "up".
 ---@param name string
 ---@return string codes
@@ -86,8 +90,11 @@ local EXPERT_MATRICES = {gate = true, up = true, down = true}
 
 -- Whether a field is a weight that its layer could use as codes and scales.
 local function can_quantize(state, field)
-  local shape = field.slot:metadata().shape
-  if extends(state.class, MoE) then
+  local metadata = field.slot:metadata()
+  local shape = metadata.shape
+  if not Slot.is_trainable(metadata.dtype) then
+    return false
+  elseif extends(state.class, MoE) then
     return EXPERT_MATRICES[field.name] and shape[2] % SIDE == 0 and shape[3] % SIDE == 0
   end
   return field.name == "weight" and (extends(state.class, layers.Linear) or extends(state.class, layers.Embedding))
@@ -103,27 +110,25 @@ local function list_weights(root, choose)
       if field.slot then
         local weight = by_slot[field.slot] or {slot = field.slot, name = name}
         if not by_slot[field.slot] then weights[#weights + 1], by_slot[field.slot] = weight, weight end
-        if can_quantize(state, field) then
-          local format = choose(name, module, state)
-          weight[#weight + 1] = {state = state, name = field.name}
-          weight.format = weight.format ~= "int8" and format or weight.format
-        else
-          weight.has_other_use = true
-        end
+        local format = can_quantize(state, field) and choose(name, module, state)
+        weight[#weight + 1] = {state = state, name = field.name}
+        weight.format = weight.format ~= "int8" and format or weight.format
+        weight.is_refused = weight.is_refused or format == false
       end
     end
   end)
   return weights
 end
 
----Quantizes the layers for which `choose` gives a format. Of two formats for a tied weight, int8 counts.
+---Quantizes the layers for which `choose` gives a format. For a tied weight, false counts before int8, that before
+---int4, and nil last.
 ---@param root dtlua.nn.Module
 ---@param choose fun(name: string, layer: dtlua.nn.Module, state: dtlua.nn.State): string|false|nil
 ---@return integer count of the weights that it quantized
 function quantize.layers(root, choose)
   local chosen = {}
   for _, weight in ipairs(list_weights(root, choose)) do
-    if weight.format and not weight.has_other_use then
+    if weight.format and not weight.is_refused then
       if weight.slot.sharding or weight.slot.replicas then
         errors.raise(OP, "%q is fully sharded or in several stages; quantize a module before laying it out",
           weight.name)
@@ -135,7 +140,8 @@ function quantize.layers(root, choose)
     local rows, codes, scales = weight.slot:metadata().shape[1], pack(weight.slot, weight.format)
     for _, use in ipairs(weight) do
       local state, codes_name, scales_name = use.state, quantize.field_names(use.name)
-      state.module[use.name], state.quantized = nil, {rows = rows}
+      state.module[use.name], state.quantized, state.packed = nil, {rows = rows}, state.packed or {}
+      state.packed[use.name] = true
       fields.register(state, codes_name, "parameter", codes)
       fields.register(state, scales_name, "parameter", scales)
     end
@@ -145,24 +151,33 @@ function quantize.layers(root, choose)
 end
 
 ---Stores the weights of a module's Linear and MoE layers in 8 or 4 bits, and freezes them. A layer stays in floats if
----a width of its inputs is not a multiple of 32. Changes the module in place, and returns it.
+---a width of its inputs is not a multiple of 32, and it is an error if all do. Changes the module in place, and returns
+---it.
 ---@param module dtlua.nn.Module
 ---@param format "int8"|"int4"
 ---@param opts? {filter?: fun(name: string, layer: dtlua.nn.Module): any} `filter` chooses among all Linear,
----Embedding and MoE layers, subclasses too; by default the plain Linear and MoE ones, except for routers
+---Embedding and MoE layers, subclasses too; by default the plain Linear and MoE ones, except for routers and adapters
 ---@return dtlua.nn.Module
 function quantize.module(module, format, opts, ...)
   checks.no_more(OP, ...)
   checks.choice(OP, "the format", format, quantize.FORMATS)
-  local filter, is_router = checks.options(OP, opts, {"filter"}).filter, {}
+  local filter, is_inner = checks.options(OP, opts, {"filter"}).filter, {}
   if filter ~= nil then checks.callable(OP .. ": filter", filter) end
-  fields.walk(OP, module, function(_, child, state)
-    if extends(state.class, MoE) then is_router[child.router] = true end
+  fields.walk(OP, module, function(_, layer, state)
+    if extends(state.class, MoE) then is_inner[layer.router] = true end
+    for _, adapter in ipairs(extends(state.class, layers.Linear) and layer:children() or {}) do
+      is_inner[adapter] = true
+    end
   end)
-  quantize.layers(module, function(name, layer, state)
-    if filter then return filter(name, layer) and format end
-    return (state.class == layers.Linear or state.class == MoE) and not is_router[layer] and format
+  local count = quantize.layers(module, function(name, layer, state)
+    if filter then return filter(name, layer) and format or false end
+    if is_inner[layer] or not quantize.CLASSES[state.class] then return false end
+    return state.class ~= layers.Embedding and format or nil -- an embedding follows a head that is tied to it
   end)
+  if count == 0 then
+    errors.raise(OP, "found nothing to quantize; it takes %s whose weights are still floats, with an input width that "
+      .. "is a multiple of %d", filter and "the layers that the filter chooses" or "Linear and MoE layers", SIDE)
+  end
   return module
 end
 
