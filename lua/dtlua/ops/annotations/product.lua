@@ -115,6 +115,16 @@ function ops.corrcoef(x) end
 ---@return dt.Tensor
 function ops.cov(x, options) end
 
+---@class dt.ops.DequantizeOptions
+---@field rows? integer of the matrix, if that is not a multiple of 32
+
+---The float32 matrix that the results of `quantize` stand for.
+---@param codes dt.Tensor
+---@param scales dt.Tensor
+---@param options? dt.ops.DequantizeOptions
+---@return dt.Tensor
+function ops.dequantize(codes, scales, options) end
+
 ---Multiplies each group of consecutive rows by its own matrix, as the experts of a mixture do.
 ---@param rows dt.Tensor [n, k], or [groups, n, k] if all groups have one size
 ---@param weight dt.Tensor [groups, k, m]
@@ -146,3 +156,41 @@ function ops.outer(a, b) end
 ---@param b dt.Tensor
 ---@return dt.Tensor
 function ops.ger(a, b) end
+
+---A matrix as integer codes, and a float16 scale for each 32 weights of a row.
+---@param weight dt.Tensor [out, in], or a stack of such
+---@param format "int8"|"int4" default "int8"
+---@return dt.Tensor codes
+---@return dt.Tensor scales
+function ops.quantize(weight, format) end
+
+---@class dt.ops.QuantizedEmbeddingOptions
+---@field rows? integer of the matrix, if that is not a multiple of 32
+
+---The rows of a quantized matrix that the ids name, as float32.
+---@param ids dt.Tensor
+---@param codes dt.Tensor
+---@param scales dt.Tensor
+---@param options? dt.ops.QuantizedEmbeddingOptions
+---@return dt.Tensor
+function ops.quantized_embedding(ids, codes, scales, options) end
+
+---`quantized_linear` of each group of consecutive rows with its own matrix of a stack.
+---@param rows dt.Tensor [n, in], or [groups, n, in] if all groups have one size
+---@param codes dt.Tensor
+---@param scales dt.Tensor
+---@param ends? dt.Tensor|false [groups]: the row after each group's last
+---@return dt.Tensor
+function ops.quantized_grouped_matmul(rows, codes, scales, ends) end
+
+---@class dt.ops.QuantizedLinearOptions
+---@field rows? integer of the matrix, if that is not a multiple of 32
+
+---`linear` with a quantized weight. Each 32 features of x are first rounded to 8 bits.
+---@param x dt.Tensor [..., in]
+---@param codes dt.Tensor
+---@param scales dt.Tensor
+---@param bias? dt.Tensor|false [out]
+---@param options? dt.ops.QuantizedLinearOptions
+---@return dt.Tensor
+function ops.quantized_linear(x, codes, scales, bias, options) end
