@@ -28,63 +28,49 @@ static size_t size_of(const gathering *gathered, int position) {
 
 /* ---- Through the leaders of hosts ---- */
 
-/* The others' bytes arrive in the team's order. */
 typedef struct team_gathering {
     const gathering *gathered;
     const dt_mesh *mesh;
     const dt_team *team;
-    size_t given;
-    int index; /* of the rank whose bytes come next */
-    size_t taken;
 } team_gathering;
 
-static dt_status give(void *context, size_t bytes, void *chunk) {
-    team_gathering *g = context;
-    memcpy(chunk, g->gathered->mine + g->given, bytes);
-    g->given += bytes;
+static dt_status give(void *context, int section, dt_span span, void *chunk) {
+    (void)section;
+    memcpy(chunk, ((team_gathering *)context)->gathered->mine + span.start, span.bytes);
     return DT_OK;
 }
 
-static dt_status take(void *context, size_t bytes, const void *chunk) {
-    team_gathering *g = context;
-    for (size_t done = 0; done < bytes;) {
-        int position = g->mesh->positions[g->team->ranks[g->index]];
-        size_t left = position == g->mesh->home ? 0 : size_of(g->gathered, position) - g->taken;
-        size_t length = left < bytes - done ? left : bytes - done;
-        memcpy(g->gathered->all + start_of(g->gathered, position) + g->taken,
-               (const char *)chunk + done, length);
-        done += length;
-        g->index += length == left;
-        g->taken = length == left ? 0 : g->taken + length;
-    }
+static dt_status take(void *context, int section, dt_span span, const void *chunk) {
+    const team_gathering *g = context;
+    size_t start = start_of(g->gathered, g->mesh->positions[g->team->ranks[section]]);
+    memcpy(g->gathered->all + start + span.start, chunk, span.bytes);
     return DT_OK;
 }
 
 static dt_status gather_through_leaders(const dt_teams *teams, const dt_signature *signature,
                                         const gathering *gathered) {
     const dt_mesh *mesh = teams->mesh;
-    dt_span *spans = malloc((size_t)mesh->size * sizeof *spans);
-    if (!spans) {
+    size_t *sizes = malloc((size_t)mesh->size * sizeof *sizes);
+    if (!sizes) {
         return dt_no_memory();
     }
-    dt_team_call call = {teams->members[mesh->home], .spans = spans};
-    team_gathering progress = {gathered, mesh, .team = call.member.team};
-    for (int i = 0; i < mesh->size; i++) {
-        spans[i] =
-            (dt_span){call.bytes, size_of(gathered, mesh->positions[progress.team->ranks[i]])};
-        call.bytes += spans[i].bytes;
+    dt_team_call call = {teams->members[mesh->home], .sizes = sizes};
+    team_gathering context = {gathered, mesh, call.member.team};
+    for (int position = 0; position < mesh->size; position++) {
+        sizes[teams->members[position].index] = size_of(gathered, position);
     }
-    dt_hierarchical *collective;
-    dt_status status =
-        dt_hierarchical_prepare(&call, signature, (dt_stream){give, take, &progress}, &collective);
-    free(spans);
-    DT_TRY(status);
     if (size_of(gathered, mesh->home) > 0) {
         memmove(gathered->all + start_of(gathered, mesh->home), gathered->mine,
                 size_of(gathered, mesh->home));
     }
-    status = dt_exchange_wait(dt_hierarchical_post(collective, dt_signing_unconfirmed()));
-    dt_hierarchical_destroy(collective);
+    dt_hierarchical *collective;
+    dt_status status =
+        dt_hierarchical_prepare(&call, signature, (dt_stream){give, take, &context}, &collective);
+    if (status == DT_OK) {
+        status = dt_exchange_wait(dt_hierarchical_post(collective, dt_signing_unconfirmed()));
+        dt_hierarchical_destroy(collective);
+    }
+    free(sizes);
     return status;
 }
 

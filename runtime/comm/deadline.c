@@ -42,7 +42,7 @@ static void *watch(void *unused) {
         double before = dt_seconds();
         nanosleep(&(struct timespec){.tv_nsec = (long)(TICK_SECONDS * 1e9)}, NULL);
         uint64_t call = watched->find_open_call(NULL);
-        bool is_same = call != 0 && call == previous && !dt_watchdog_excuses_waits();
+        bool is_same = call != 0 && call == previous && !dt_watchdog_any_rank_downloads();
         blocked = is_same ? blocked + fmin(dt_seconds() - before, 5 * TICK_SECONDS) : 0;
         previous = call;
     }

@@ -395,7 +395,7 @@ static dt_status advance_queue(bool with_data, bool *moved) {
             DT_TRY(advance_intake(exchange, &exchange->intakes[i], moved));
         }
         bool done = true;
-        DT_TRY(exchange->drive ? exchange->drive(exchange->context, moved, &done) : DT_OK);
+        DT_TRY(exchange->drive ? exchange->drive(exchange->context, &done) : DT_OK);
         if (exchange->unfinished > 1 || !done) {
             link = &exchange->next;
         } else {

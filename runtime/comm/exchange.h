@@ -55,7 +55,7 @@ typedef struct dt_exchange {
     dt_status (*drain)(void *context, int receive, size_t offset, size_t bytes,
                        const void *const *chunks);
     /* Optional: one turn of work beside the links. The exchange lasts until that is `done`. */
-    dt_status (*drive)(void *context, bool *moved, bool *done);
+    dt_status (*drive)(void *context, bool *done);
     /* Optional, and tried before `fill`: writes where the chunk lies instead, if it can. */
     bool (*point)(void *context, int send, size_t bytes, void *chunk);
     void *context;

@@ -1,19 +1,25 @@
 /* Turning rounds into exchanges, and doing what their messages say. */
 #include "comm/hierarchy.h"
 
-#include "base/clock.h"
 #include "base/hash.h"
 #include "comm/leaders.h"
-#include "comm/watchdog/watchdog.h"
 #include "device/cpu/cpu.h"
 
+/* How far this rank has given, or taken. In each slice it goes through the sections in order. */
+typedef struct walk {
+    int64_t entered; /* sections */
+    int section;
+    dt_span left; /* of that, in this slice */
+} walk;
+
 struct dt_hierarchical {
-    const dt_team *team;
-    dt_reduction_order order;
+    const dt_team_call *call;
     dt_stream stream;
     dt_rounds rounds;
-    dt_leaders_call *in_mpi; /* or NULL */
-    double busy_since;       /* when it first received a part of a long message, or 0 */
+    walk giving;
+    walk taking;
+    dt_leaders_calls *in_mpi; /* or NULL */
+    const dt_message *next_in_mpi;
 
     /* A leader's buffer, in which room for one chunk and for a list of terms follows the data. */
     char *staging;
@@ -27,14 +33,42 @@ struct dt_hierarchical {
 
 /* ---- Moving ---- */
 
-/* A leader's ranks see nothing of its other messages, and must not time out while those move. */
-static void note_progress(dt_hierarchical *h) {
-    static const double LONG_SECONDS = 0.1;
-    double now = dt_seconds();
-    h->busy_since = h->busy_since > 0 ? h->busy_since : now;
-    if (now - h->busy_since > LONG_SECONDS) {
-        dt_watchdog_note_progress();
+static bool uses_section(const dt_team_call *call, int section, bool gives) {
+    bool is_own = section == dt_section_taken(call, call->member.index);
+    return call->terms ? gives || is_own : gives == is_own;
+}
+
+/* Passes at most `bytes`, which all lie in w->section. */
+static dt_span step(const dt_hierarchical *h, walk *w, size_t bytes) {
+    int sections = h->call->member.team->size;
+    for (; w->left.bytes == 0; w->entered++) {
+        w->section = (int)(w->entered % sections);
+        if (uses_section(h->call, w->section, w == &h->giving)) {
+            w->left =
+                dt_slice_of(&h->rounds, (int)(w->entered / sections), h->call->sizes[w->section]);
+        }
     }
+    dt_span passed = {w->left.start, bytes < w->left.bytes ? bytes : w->left.bytes};
+    w->left = (dt_span){passed.start + passed.bytes, w->left.bytes - passed.bytes};
+    return passed;
+}
+
+static dt_status give(dt_hierarchical *h, size_t bytes, char *chunk) {
+    for (size_t done = 0; done < bytes;) {
+        dt_span span = step(h, &h->giving, bytes - done);
+        DT_TRY(h->stream.give(h->stream.context, h->giving.section, span, chunk + done));
+        done += span.bytes;
+    }
+    return DT_OK;
+}
+
+static dt_status take(dt_hierarchical *h, size_t bytes, const char *chunk) {
+    for (size_t done = 0; done < bytes;) {
+        dt_span span = step(h, &h->taking, bytes - done);
+        DT_TRY(h->stream.take(h->stream.context, h->taking.section, span, chunk + done));
+        done += span.bytes;
+    }
+    return DT_OK;
 }
 
 /* Where a message's bytes from `offset` on are staged. Cuts *bytes short at the message's gap. */
@@ -47,10 +81,10 @@ static char *staged(const dt_hierarchical *h, const dt_message *m, size_t offset
 }
 
 static dt_status fill(void *context, int index, size_t offset, size_t bytes, void *chunk) {
-    const dt_hierarchical *h = context;
+    dt_hierarchical *h = context;
     const dt_message *m = &h->rounds.messages.items[index];
     if (m->action == DT_SEND_GIVEN) {
-        return h->stream.give(h->stream.context, bytes, chunk);
+        return give(h, bytes, chunk);
     }
     for (size_t done = 0, length; done < bytes; done += length) {
         length = bytes - done;
@@ -61,11 +95,10 @@ static dt_status fill(void *context, int index, size_t offset, size_t bytes, voi
 }
 
 /* For DT_STAGE and DT_TAKE. The chunk is NULL if this rank is the sender. */
-static dt_status receive(const dt_hierarchical *h, const dt_message *m, size_t offset, size_t bytes,
+static dt_status receive(dt_hierarchical *h, const dt_message *m, size_t offset, size_t bytes,
                          const char *chunk) {
-    const dt_stream *stream = &h->stream;
     if (chunk && m->action == DT_TAKE) {
-        return stream->take(stream->context, bytes, chunk);
+        return take(h, bytes, chunk);
     }
     for (size_t done = 0, length; done < bytes; done += length) {
         length = bytes - done;
@@ -73,25 +106,24 @@ static dt_status receive(const dt_hierarchical *h, const dt_message *m, size_t o
         if (chunk) {
             memcpy(place, chunk + done, length);
         } else {
-            DT_TRY(m->action == DT_TAKE ? stream->take(stream->context, length, place)
-                                        : stream->give(stream->context, length, place));
+            DT_TRY(m->action == DT_TAKE ? take(h, length, place) : give(h, length, place));
         }
     }
     return DT_OK;
 }
 
-/* ---- Reducing. The CPU's `combine` converts its inputs, so they need not have out's dtype. ----
- */
+/* ---- Reducing ---- */
 
+/* The CPU's `combine` converts its inputs, so they need not have the result's dtype. */
 static dt_array row(const void *data, dt_dtype dtype, size_t count) {
     return (dt_array){(void *)data, dtype, .ndim = 1, .shape = {(int64_t)count}, .stride = {1}};
 }
 
-static dt_status stage_subtotal(const dt_hierarchical *h, const dt_message *m, size_t offset,
+static dt_status stage_subtotal(dt_hierarchical *h, const dt_message *m, size_t offset,
                                 size_t bytes, const void *const *chunks) {
-    const dt_reduction_order *order = &h->order;
+    const dt_reduction_order *order = h->call->terms;
     size_t size = (size_t)dt_dtype_size(order->dtype);
-    DT_TRY(h->stream.give(h->stream.context, bytes, h->scratch));
+    DT_TRY(give(h, bytes, h->scratch));
     for (int i = 0; i < m->count; i++) {
         h->terms[i] = row(chunks[i] ? chunks[i] : h->scratch, order->dtype, bytes / size);
     }
@@ -104,14 +136,14 @@ static dt_status stage_subtotal(const dt_hierarchical *h, const dt_message *m, s
 /* For DT_STAGE_TOTAL and DT_STAGE_GATHERED. This is the only rounding to the result's dtype. */
 static dt_status stage_total(const dt_hierarchical *h, const dt_message *m, size_t offset,
                              size_t bytes, const void *const *chunks) {
-    const dt_reduction_order *order = &h->order;
+    const dt_reduction_order *order = h->call->terms;
+    const dt_team *team = h->call->member.team;
     size_t size = (size_t)dt_dtype_size(order->wide);
-    int count = order->by_host ? h->team->host_count : h->team->size;
+    int count = order->by_host ? team->host_count : team->size;
     for (int i = 0; i < count; i++) {
         const void *term = h->staging + m->own + offset;
         if (m->action == DT_STAGE_GATHERED) {
-            term =
-                (const char *)term + m->bytes * (size_t)(order->by_host ? i : h->team->indices[i]);
+            term = (const char *)term + m->bytes * (size_t)(order->by_host ? i : team->indices[i]);
         } else if (chunks[i]) {
             term = chunks[i];
         }
@@ -133,9 +165,6 @@ static dt_status drain(void *context, int index, size_t offset, size_t bytes,
                        const void *const *chunks) {
     dt_hierarchical *h = context;
     const dt_message *m = &h->rounds.messages.items[index];
-    if (offset > 0) {
-        note_progress(h);
-    }
     switch (m->action) {
     case DT_STAGE_SUBTOTAL:
         return stage_subtotal(h, m, offset, bytes, chunks);
@@ -147,14 +176,13 @@ static dt_status drain(void *context, int index, size_t offset, size_t bytes,
     }
 }
 
-static dt_status drive_mpi(void *context, bool *moved, bool *done) {
+static dt_status drive_mpi(void *context, bool *done) {
     dt_hierarchical *h = context;
-    bool advanced = false;
-    DT_TRY(dt_leaders_advance(h->in_mpi, &advanced, done));
-    if (advanced) {
-        note_progress(h);
-        *moved = true;
+    while (h->next_in_mpi->action != DT_CALL_MPI) {
+        h->next_in_mpi++;
     }
+    DT_TRY(dt_leaders_advance(h->in_mpi, h->next_in_mpi->bounds, h->next_in_mpi->root, done));
+    h->next_in_mpi += *done;
     return DT_OK;
 }
 
@@ -163,7 +191,7 @@ static dt_status drive_mpi(void *context, bool *moved, bool *done) {
 static dt_status allocate_staging(dt_hierarchical *h) {
     size_t data = (h->rounds.staging_bytes + 63) / 64 * 64;
     size_t scratch = data < dt_setup.frame_capacity ? data : dt_setup.frame_capacity;
-    size_t bytes = data + scratch + (size_t)h->team->size * sizeof(dt_array);
+    size_t bytes = data + scratch + (size_t)h->call->member.team->size * sizeof(dt_array);
     DT_TRY(dt_cpu_allocate(bytes, (void **)&h->staging));
     h->allocated = bytes;
     h->scratch = h->staging + data;
@@ -195,8 +223,6 @@ static dt_status describe_round(dt_hierarchical *h, const dt_signature *signatur
             dt_exchange_receive(exchange, i, m->ranks, m->count, m->bytes);
         } else {
             exchange->drive = drive_mpi;
-            DT_TRY(
-                dt_leaders_prepare(h->team, rounds->bounds, rounds->root, h->staging, &h->in_mpi));
         }
     }
     return DT_OK;
@@ -212,9 +238,11 @@ dt_status dt_hierarchical_prepare(const dt_team_call *call, const dt_signature *
         dt_rounds_destroy(&rounds);
         return dt_no_memory();
     }
-    *h = (dt_hierarchical){call->member.team, .stream = stream, .rounds = rounds};
-    h->order = call->terms ? *call->terms : h->order;
+    *h = (dt_hierarchical){call, stream, rounds, .next_in_mpi = rounds.messages.items};
     dt_status status = rounds.staging_bytes ? allocate_staging(h) : DT_OK;
+    if (status == DT_OK && rounds.calls_of_mpi) {
+        status = dt_leaders_prepare(call->member.team, h->staging, &h->in_mpi);
+    }
     for (int next = 0; status == DT_OK && next < rounds.messages.count;) {
         status = describe_round(h, signature, &next);
     }
@@ -230,7 +258,8 @@ const dt_exchange *dt_hierarchical_post(dt_hierarchical *collective, const dt_ex
     dt_exchange *exchanges = collective->exchanges;
     int count = collective->exchange_count;
     if (collective->in_mpi) {
-        uint64_t ticket = dt_leaders_take_ticket(collective->in_mpi);
+        uint64_t ticket =
+            dt_leaders_take_tickets(collective->in_mpi, collective->rounds.calls_of_mpi);
         for (dt_exchange *e = exchanges; e < exchanges + count; e++) {
             if (e->lane_count &&
                 dt_hosts.of_rank[e->lanes->rank] != dt_hosts.of_rank[dt_world.rank]) {

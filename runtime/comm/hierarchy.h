@@ -6,17 +6,17 @@
 #include "comm/exchange.h"
 #include "comm/rounds.h"
 
-/* The owner's data. Each is called for the next bytes in order, which are whole elements. */
+/* The owner's data. Each is called for the next bytes of a section, which are whole elements. */
 typedef struct dt_stream {
-    dt_status (*give)(void *context, size_t bytes, void *chunk);
-    dt_status (*take)(void *context, size_t bytes, const void *chunk);
+    dt_status (*give)(void *context, int section, dt_span span, void *chunk);
+    dt_status (*take)(void *context, int section, dt_span span, const void *chunk);
     void *context;
 } dt_stream;
 
 typedef struct dt_hierarchical dt_hierarchical;
 
-/* Does everything that can run out of memory. Of the arguments, only the signature's text and the
- * stream's context must last. */
+/* Does everything that can run out of memory. The call, the signature's text and the stream's
+ * context must last. */
 dt_status dt_hierarchical_prepare(const dt_team_call *call, const dt_signature *signature,
                                   dt_stream stream, dt_hierarchical **result);
 

@@ -1,28 +1,16 @@
-/* Running a broadcast or an all-gather as a series of MPI's nonblocking collectives. */
+/* Running a broadcast or an all-gather as one of MPI's nonblocking collectives. */
 #include "comm/leaders.h"
 
-#include <limits.h>
 #include <stdlib.h>
 
-#include "base/numbers.h"
 #include "comm/world_mpi.h"
 
-/* A collective shows no progress until it ends, and a wait that shows none times out. So each
- * takes at most this much from a host. */
-enum {
-    SLICE_BYTES = 1 << 20
-};
-
-struct dt_leaders_call {
+struct dt_leaders_calls {
     const dt_team *team;
-    const size_t *bounds;
-    int root;
     char *data;
-    uint64_t ticket;
-    size_t longest; /* of the hosts' parts */
-    size_t started; /* of each part */
+    uint64_t ticket; /* of the next call */
     MPI_Request request;
-    int lists[]; /* a slice's counts, and then its displacements, by the job's hosts */
+    int lists[]; /* its counts, and then its displacements, by the job's hosts */
 };
 
 static MPI_Comm leaders = MPI_COMM_NULL;
@@ -48,8 +36,8 @@ void dt_leaders_retire(void) {
     retired = true;
 }
 
-bool dt_leaders_can_carry(const dt_team *team, size_t bytes) {
-    bool can = !retired && bytes <= INT_MAX && team->host_count == dt_hosts.count;
+bool dt_leaders_can_carry(const dt_team *team) {
+    bool can = !retired && team->host_count == dt_hosts.count;
     for (int host = 0; can && host < team->host_count; host++) {
         int32_t leader = team->leaders[host];
         can = leader == dt_hosts.lowest_rank[dt_hosts.of_rank[leader]];
@@ -57,62 +45,56 @@ bool dt_leaders_can_carry(const dt_team *team, size_t bytes) {
     return can;
 }
 
-dt_status dt_leaders_prepare(const dt_team *team, const size_t *bounds, int root, char *data,
-                             dt_leaders_call **result) {
-    dt_leaders_call *call = malloc(sizeof *call + 2 * (size_t)team->host_count * sizeof(int));
-    if (!call) {
+dt_status dt_leaders_prepare(const dt_team *team, char *data, dt_leaders_calls **result) {
+    dt_leaders_calls *calls = malloc(sizeof *calls + 2 * (size_t)team->host_count * sizeof(int));
+    if (!calls) {
         return dt_no_memory();
     }
-    *call = (dt_leaders_call){team, bounds, root, .request = MPI_REQUEST_NULL};
-    call->data = data;
-    for (int host = 0; host < team->host_count; host++) {
-        size_t bytes = bounds[host + 1] - bounds[host];
-        call->longest = bytes > call->longest ? bytes : call->longest;
-    }
-    *result = call;
+    *calls = (dt_leaders_calls){team, .request = MPI_REQUEST_NULL};
+    calls->data = data;
+    *result = calls;
     return DT_OK;
 }
 
-uint64_t dt_leaders_take_ticket(dt_leaders_call *call) {
-    call->ticket = tickets_taken++;
-    return call->ticket;
+uint64_t dt_leaders_take_tickets(dt_leaders_calls *calls, int count) {
+    calls->ticket = tickets_taken;
+    tickets_taken += (uint64_t)count;
+    return calls->ticket;
 }
 
-static dt_status start_slice(dt_leaders_call *call) {
-    const dt_team *team = call->team;
-    int *counts = call->lists;
+static dt_status start_call(dt_leaders_calls *calls, const size_t *bounds, int root) {
+    const dt_team *team = calls->team;
+    if (root >= 0) {
+        return dt_mpi(MPI_Ibcast(calls->data + bounds[root], (int)(bounds[root + 1] - bounds[root]),
+                                 MPI_BYTE, dt_hosts.of_rank[team->leaders[root]], leaders,
+                                 &calls->request));
+    }
+    int *counts = calls->lists;
     int *displacements = counts + team->host_count;
     for (int host = 0; host < team->host_count; host++) {
-        int64_t end = (int64_t)call->bounds[host + 1];
-        int64_t start = dt_min((int64_t)(call->bounds[host] + call->started), end);
-        counts[dt_hosts.of_rank[team->leaders[host]]] = (int)dt_min(end - start, SLICE_BYTES);
-        displacements[dt_hosts.of_rank[team->leaders[host]]] = (int)start;
+        counts[dt_hosts.of_rank[team->leaders[host]]] = (int)(bounds[host + 1] - bounds[host]);
+        displacements[dt_hosts.of_rank[team->leaders[host]]] = (int)bounds[host];
     }
-    call->started += SLICE_BYTES;
-    if (call->root < 0) {
-        return dt_mpi(MPI_Iallgatherv(MPI_IN_PLACE, 0, MPI_BYTE, call->data, counts, displacements,
-                                      MPI_BYTE, leaders, &call->request));
-    }
-    int root = dt_hosts.of_rank[team->leaders[call->root]];
-    return dt_mpi(MPI_Ibcast(call->data + displacements[root], counts[root], MPI_BYTE, root,
-                             leaders, &call->request));
+    return dt_mpi(MPI_Iallgatherv(MPI_IN_PLACE, 0, MPI_BYTE, calls->data, counts, displacements,
+                                  MPI_BYTE, leaders, &calls->request));
 }
 
-dt_status dt_leaders_advance(dt_leaders_call *call, bool *moved, bool *done) {
-    int idle = 0;
-    if (call->ticket == tickets_served) {
-        DT_TRY(dt_mpi(MPI_Test(&call->request, &idle, MPI_STATUS_IGNORE)));
+dt_status dt_leaders_advance(dt_leaders_calls *calls, const size_t *bounds, int root, bool *done) {
+    int ended = 0;
+    if (calls->ticket == tickets_served) {
+        DT_TRY(calls->request == MPI_REQUEST_NULL ? start_call(calls, bounds, root) : DT_OK);
+        DT_TRY(dt_mpi(MPI_Test(&calls->request, &ended, MPI_STATUS_IGNORE)));
     }
-    *moved = idle;
-    *done = idle && call->started >= call->longest;
+    *done = ended;
+    calls->ticket += *done;
     tickets_served += *done;
-    return idle && !*done ? start_slice(call) : DT_OK;
+    return DT_OK;
 }
 
-bool dt_leaders_destroy(dt_leaders_call *call) {
-    bool is_over = !call || call->request == MPI_REQUEST_NULL;
+bool dt_leaders_destroy(dt_leaders_calls *calls) {
+    bool is_over = !calls || calls->request == MPI_REQUEST_NULL;
     if (is_over) {
-        free(call);
+        free(calls);
     }
     return is_over;
 }

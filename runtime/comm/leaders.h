@@ -9,23 +9,24 @@
 
 #include "comm/hosts.h"
 
-typedef struct dt_leaders_call dt_leaders_call;
+/* The calls of one collective, which has one for each slice. */
+typedef struct dt_leaders_calls dt_leaders_calls;
 
-/* Whether a team's leaders are those ranks, and MPI's int can count the bytes. */
-bool dt_leaders_can_carry(const dt_team *team, size_t bytes);
+/* Whether a team's leaders are those ranks. */
+bool dt_leaders_can_carry(const dt_team *team);
 
-/* Host h of the team has the bytes from bounds[h] to bounds[h + 1] of `data`, and gets the rest.
- * `root` is the only host that has any, or else -1. */
-dt_status dt_leaders_prepare(const dt_team *team, const size_t *bounds, int root, char *data,
-                             dt_leaders_call **result);
+dt_status dt_leaders_prepare(const dt_team *team, char *data, dt_leaders_calls **result);
 
-/* Calls run one at a time, in the order of their tickets. */
-uint64_t dt_leaders_take_ticket(dt_leaders_call *call);
-dt_status dt_leaders_advance(dt_leaders_call *call, bool *moved, bool *done);
+/* Calls run one at a time, in the order of their tickets. This gives the first of `count`. */
+uint64_t dt_leaders_take_tickets(dt_leaders_calls *calls, int count);
 
-/* Accepts NULL. MPI cannot cancel a collective, so after a failure this may give false: the call is
- * left running, and `data` must never be freed. */
-bool dt_leaders_destroy(dt_leaders_call *call);
+/* One turn of the next call. Host h of the team has the bytes from bounds[h] to bounds[h + 1] of
+ * the data, and gets the rest. `root` is the only host that has any, or else -1. */
+dt_status dt_leaders_advance(dt_leaders_calls *calls, const size_t *bounds, int root, bool *done);
+
+/* Accepts NULL. MPI cannot cancel a collective, so after a failure this may give false: a call is
+ * left running, and the data must never be freed. */
+bool dt_leaders_destroy(dt_leaders_calls *calls);
 
 /* From now on they carry nothing. All ranks call this at a new epoch, since a call may be left. */
 void dt_leaders_retire(void);

@@ -1,7 +1,8 @@
 /* The rounds of messages of one rank, in a collective that goes through the leaders of hosts.
  *
  * Each rank sends its data to its host's leader. The leaders swap what they have, and each then
- * sends its ranks their results. Any rank's rounds can be worked out, with no communication. */
+ * sends its ranks their results. A long collective does that several times, each time for one
+ * *slice* of every rank's data. Any rank's rounds can be worked out, with no communication. */
 #ifndef DT_COMM_ROUNDS_H
 #define DT_COMM_ROUNDS_H
 
@@ -9,10 +10,14 @@
 #include "base/list.h"
 #include "comm/hosts.h"
 
-/* Up to this many bytes for each host, a collective is small: its messages cost more than its
- * bytes do. */
 enum {
-    DT_SMALL_BYTES = 32 << 10
+    /* Up to this many bytes for each host, a collective is small: its messages cost more than its
+     * bytes do. */
+    DT_SMALL_BYTES = 32 << 10,
+
+    /* A slice has about this many bytes at most, from all ranks together. That bounds what a leader
+     * stages, and how long its ranks wait without a sign of progress. */
+    DT_SLICE_BYTES = 4 << 20
 };
 
 typedef struct dt_span {
@@ -32,22 +37,27 @@ typedef struct dt_reduction_order {
     dt_dtype wide;
 } dt_reduction_order;
 
-/* A collective on a stream of bytes, in which each of the team's ranks has a span.
+/* A collective on data that has a section for each of the team's ranks.
  *
- * In a gather, which a broadcast is too, the spans follow each other. A rank gives its span, and
- * takes all the others. In a reduction a rank gives a term of the whole stream, and takes its span
- * of the result. */
+ * In a gather, which a broadcast is too, a rank gives its section and takes all the others. In a
+ * reduction it gives a term of every section, and takes one section of the result. */
 typedef struct dt_team_call {
     dt_team_member member;
-    size_t bytes;
-    const dt_span *spans;
+    const size_t *sizes;             /* of the sections, in bytes */
     const dt_reduction_order *terms; /* NULL for a gather */
-    bool scatters;                   /* the spans of a reduction follow each other too */
+
+    /* For a reduction in which several ranks want the same elements: by rank, the section that it
+     * takes. Sections that nobody takes are empty. If this is NULL, each takes its own. */
+    const int *taken;
 
     /* One rank of a gather gives, and no other need hear from all. So empty messages are left out,
      * and those that remain form a tree. */
     bool broadcasts;
 } dt_team_call;
+
+static inline int dt_section_taken(const dt_team_call *call, int index) {
+    return call->taken ? call->taken[index] : index;
+}
 
 /* What a rank does with a message. A leader keeps data in its staging buffer. */
 typedef enum dt_action {
@@ -74,14 +84,17 @@ typedef struct dt_message {
     size_t at;   /* in the staging buffer */
     dt_span gap; /* bytes after `at` that it skips, since the receiver has them */
     size_t own;
+    const size_t *bounds; /* for MPI: of the hosts' parts in the staging buffer */
+    int root;             /* likewise: the only host that has a part, or -1 */
 } dt_message;
 
 typedef struct dt_rounds {
     DT_LIST(dt_message) messages; /* in the order of their rounds */
     int count;                    /* of rounds */
+    int slices;
     size_t staging_bytes;
-    size_t *bounds; /* of the hosts' parts, in what leaders gather */
-    int root;       /* the only host that has a part, or -1 */
+    size_t *bounds; /* a leader's, for each slice */
+    int calls_of_mpi;
 
     int64_t bytes_sent;
     int64_t bytes_received;
@@ -91,5 +104,8 @@ typedef struct dt_rounds {
 /* Destroy them afterwards, whether or not this succeeds. */
 dt_status dt_rounds_init(dt_rounds *rounds, const dt_team_call *call);
 void dt_rounds_destroy(dt_rounds *rounds);
+
+/* What one slice has of a section of this size. It is whole elements of any dtype. */
+dt_span dt_slice_of(const dt_rounds *rounds, int slice, size_t size);
 
 #endif

@@ -29,7 +29,7 @@ typedef struct wait_state {
     dt_stage reported;
     double latest;
     double waited;
-    double excused;    /* the part of that which does not count */
+    double excused;    /* the part of that until a download ended */
     double idle_since; /* for the observer */
 } wait_state;
 
@@ -44,7 +44,7 @@ static void pause_for_others(wait_state *wait) {
     double now = dt_seconds();
     wait->waited += wait->latest > 0 ? fmin(now - wait->latest, 0.25) : 0;
     wait->latest = now;
-    wait->excused = dt_watchdog_excuses_waits() ? wait->waited : wait->excused;
+    wait->excused = dt_watchdog_any_rank_downloads() ? wait->waited : wait->excused;
 }
 
 static bool has_expired(const wait_state *wait) {

@@ -37,7 +37,8 @@ static int64_t ranks_along(const dt_mesh *mesh, unsigned axes) {
 
 /* The size of a tensor plays no part in this, and so none in the order of a sum. Subtotals are as
  * wide as the sums within one kernel. They serve unless they are more bytes than the terms, no
- * dtype is wide enough, or replicas in teams that are not alike would get different bits. */
+ * dtype is wide enough, or another group could get different bits from the same terms. A mesh of
+ * part of the job cannot know that: it may be one row of a larger mesh, whose rows are replicas. */
 static void choose_order(const dt_step *step, const dt_teams *teams, dt_reduction_order *order) {
     dt_dtype dtype = step->to->dtype;
     dt_reduction reduction = step->reduction;
@@ -47,11 +48,11 @@ static void choose_order(const dt_step *step, const dt_teams *teams, dt_reductio
     bool fits = reduction != DT_AVG || dt_math_dtype(dtype) == DT_FLOAT32;
     bool saves = teams->size > teams->most_hosts &&
                  teams->size * dt_dtype_size(dtype) >= teams->most_hosts * dt_dtype_size(wide);
-    bool replicated = ranks_along(teams->mesh, dt_axes_of_kind(step->from, DT_REPLICATE)) > 1;
+    bool repeats = teams->alike && teams->mesh->size == dt_world.size;
     order->reduction = reduction;
     order->dtype = dtype;
     order->divisor = step->divisor;
-    order->by_host = fits && saves && (teams->alike || !replicated);
+    order->by_host = fits && saves && repeats;
     order->wide = order->by_host ? wide : dtype;
 }
 
@@ -99,7 +100,7 @@ static dt_status find_sort(const dt_plan *plan, sort *found) {
     return DT_OK;
 }
 
-/* The bytes of a team's stream, on average. */
+/* The bytes of a team's sections together, on average. */
 static int64_t typical_bytes(const dt_plan *plan, const sort *s) {
     const dt_spec *to = plan->steps[plan->step_count - 1].to;
     return dt_facts(to)->numel * dt_dtype_size(to->dtype) /
@@ -121,9 +122,9 @@ static bool goes_through_leaders(const dt_plan *plan, const sort *s, int64_t byt
     return teams->size > teams->most_hosts || is_broadcast(plan) || bytes <= small;
 }
 
-/* ---- A collective's stream ---- */
+/* ---- A collective's sections ---- */
 
-/* What one member has in one span: a region to give, or one to take. */
+/* What one member has in one section: a region to give, or one to take. */
 typedef struct part {
     const dt_member *member;
     const dt_region *given;
@@ -131,44 +132,46 @@ typedef struct part {
     size_t bytes;
 } part;
 
-typedef struct part_list {
-    DT_LIST(part) parts;
-    int64_t next;
-    size_t done; /* of that one */
+/* How far a section has been given, or taken. */
+typedef struct place {
+    const part *part;
+    size_t done; /* of that */
     dt_cursor cursor;
-} part_list;
+} place;
 
 typedef struct collective {
     struct collective *next;
     sort sort;
     DT_LIST(dt_member) members;
     dt_team_call call;
-    part_list giving;
-    part_list taking;
+    size_t bytes; /* of all sections */
+
+    /* One allocation, which the call's lists follow. */
+    part *parts;   /* by section, and then by member */
+    place *giving; /* by section */
+    place *taking;
+
     dt_text text;
     dt_hierarchical *hierarchical; /* NULL if its team has no bytes to move */
 } collective;
 
-/* Takes at most *bytes from the first unfinished part. */
-static const part *advance(part_list *list, size_t *bytes) {
-    if (list->done == list->parts.items[list->next].bytes) {
-        list->next++;
-        list->done = 0;
-        list->cursor = (dt_cursor){0};
+/* Passes at most *bytes of the first unfinished part. */
+static const part *advance(place *at, size_t *bytes) {
+    while (at->done == at->part->bytes) {
+        *at = (place){.part = at->part + 1};
     }
-    const part *p = &list->parts.items[list->next];
-    *bytes = *bytes < p->bytes - list->done ? *bytes : p->bytes - list->done;
-    list->done += *bytes;
-    return p;
+    *bytes = *bytes < at->part->bytes - at->done ? *bytes : at->part->bytes - at->done;
+    at->done += *bytes;
+    return at->part;
 }
 
-static dt_status give(void *context, size_t bytes, void *chunk) {
-    part_list *list = &((collective *)context)->giving;
-    for (size_t done = 0, length; done < bytes; done += length) {
-        length = bytes - done;
-        const part *p = advance(list, &length);
-        DT_TRY(dt_region_pack(p->given, p->member->source, &list->cursor, length,
-                              (char *)chunk + done));
+static dt_status give(void *context, int section, dt_span span, void *chunk) {
+    place *at = &((collective *)context)->giving[section];
+    for (size_t done = 0, length; done < span.bytes; done += length) {
+        length = span.bytes - done;
+        const part *p = advance(at, &length);
+        DT_TRY(
+            dt_region_pack(p->given, p->member->source, &at->cursor, length, (char *)chunk + done));
     }
     return DT_OK;
 }
@@ -181,40 +184,45 @@ static dt_status copy_in(const part *p, dt_cursor *cursor, size_t bytes, const v
                           &chunk, NULL, &room);
 }
 
-static dt_status take(void *context, size_t bytes, const void *chunk) {
-    part_list *list = &((collective *)context)->taking;
-    for (size_t done = 0, length; done < bytes; done += length) {
-        length = bytes - done;
-        const part *p = advance(list, &length);
-        DT_TRY(copy_in(p, &list->cursor, length, (const char *)chunk + done));
+static dt_status take(void *context, int section, dt_span span, const void *chunk) {
+    const collective *c = context;
+    place *at = &c->taking[c->call.terms ? c->call.member.index : section];
+    for (size_t done = 0, length; done < span.bytes; done += length) {
+        length = span.bytes - done;
+        const part *p = advance(at, &length);
+        DT_TRY(copy_in(p, &at->cursor, length, (const char *)chunk + done));
     }
     return DT_OK;
 }
 
-/* Fills in a member's parts for the team's ranks, by their index. In a gather those are what each
- * rank has, and in a reduction what each wants. The plan's move as one step has their regions. */
-static dt_status find_parts(const collective *c, const dt_member *member, part *parts) {
+static part *parts_of(const collective *c, int32_t rank) {
     const dt_teams *teams = c->sort.teams;
-    const int32_t *positions = teams->mesh->positions;
-    part *own = &parts[c->call.member.index];
+    return c->parts + teams->members[teams->mesh->positions[rank]].index * c->members.count;
+}
+
+/* Fills in a member's part for each of the team's ranks. In a gather that is what the rank has, and
+ * in a reduction what it wants. The plan's move as one step has their regions. */
+static dt_status find_parts(const collective *c, int64_t number) {
+    const dt_member *member = &c->members.items[number];
+    int32_t self = member->plan->rank;
     dt_step *step;
     DT_TRY(dt_plan_direct_step(member->plan, &step));
     size_t size = (size_t)dt_dtype_size(step->to->dtype);
     for (const dt_send *send = step->sends; send < step->sends + step->send_count; send++) {
-        part *p = c->sort.reduced ? &parts[teams->members[positions[send->rank]].index] : own;
-        *p = (part){member, &send->region, NULL, (size_t)send->region.numel * size};
+        parts_of(c, c->sort.reduced ? send->rank : self)[number] =
+            (part){member, &send->region, NULL, (size_t)send->region.numel * size};
     }
     for (const dt_receive *r = step->receives; r < step->receives + step->receive_count; r++) {
-        part *p = c->sort.reduced ? own : &parts[teams->members[positions[r->ranks[0]]].index];
-        *p = (part){member, &r->own, r, (size_t)r->region.numel * size};
+        parts_of(c, c->sort.reduced ? self : r->ranks[0])[number] =
+            (part){member, &r->own, r, (size_t)r->region.numel * size};
     }
     return DT_OK;
 }
 
-/* The index of the rank that has the same span, and the lowest position among those that do. */
-static int span_owner(const sort *s, const dt_team *team, int index) {
+/* Ranks that want the same elements of a reduction take the section of the first of them. */
+static int section_taken(const sort *s, int32_t rank) {
     const dt_mesh *mesh = s->teams->mesh;
-    int position = mesh->positions[team->ranks[index]];
+    int position = mesh->positions[rank];
     for (int axis = 0; axis < mesh->grid.ndim; axis++) {
         if ((s->reduced & ~s->cut) >> axis & 1) {
             position -= dt_mesh_coordinate(mesh, position, axis) * mesh->step[axis];
@@ -223,48 +231,36 @@ static int span_owner(const sort *s, const dt_team *team, int index) {
     return s->teams->members[position].index;
 }
 
-/* `parts` has a row for each member. The stream goes rank by rank, and in a span member by member.
- */
-static dt_status lay_out(collective *c, const part *parts, dt_span *spans) {
-    dt_team_call *call = &c->call;
-    const dt_team *team = call->member.team;
-    for (int i = 0; i < team->size; i++) {
-        bool is_own = i == call->member.index;
-        bool owns_span = span_owner(&c->sort, team, i) == i;
-        bool gives = call->terms ? owns_span : is_own;
-        bool takes = call->terms ? is_own : !is_own;
-        spans[i] = (dt_span){call->bytes, 0};
-        for (int64_t member = 0; member < c->members.count; member++) {
-            const part *p = &parts[member * team->size + i];
-            spans[i].bytes += p->bytes;
-            DT_TRY(gives && p->bytes ? DT_LIST_ADD(&c->giving.parts, *p) : DT_OK);
-            DT_TRY(takes && p->bytes ? DT_LIST_ADD(&c->taking.parts, *p) : DT_OK);
-        }
-        call->bytes += owns_span ? spans[i].bytes : 0;
-    }
-    for (int i = 0; i < team->size; i++) {
-        spans[i] = spans[span_owner(&c->sort, team, i)];
-    }
-    return DT_OK;
-}
-
-/* Fills in the call and the lists of parts, for the rank of the first member's plan. */
+/* Fills in the call and the parts, for the rank of the first member's plan. */
 static dt_status describe(collective *c, const dt_plan *plan) {
     const dt_teams *teams = c->sort.teams;
-    size_t size = (size_t)teams->size;
-    dt_span *spans = malloc(size * sizeof *spans);
-    part *parts = calloc(size * (size_t)c->members.count, sizeof *parts);
-    c->call = (dt_team_call){teams->members[teams->mesh->positions[plan->rank]], .spans = spans,
-                             .terms = c->sort.reduced ? &c->sort.order : NULL,
-                             .scatters = c->sort.cut == c->sort.reduced,
-                             .broadcasts = is_broadcast(plan)};
-    dt_status status = spans && parts ? DT_OK : dt_no_memory();
-    for (int64_t i = 0; status == DT_OK && i < c->members.count; i++) {
-        status = find_parts(c, &c->members.items[i], parts + (size_t)i * size);
+    size_t count = (size_t)c->members.count;
+    c->parts = calloc((size_t)teams->size,
+                      count * sizeof(part) + 2 * sizeof(place) + sizeof(size_t) + sizeof(int));
+    if (!c->parts) {
+        return dt_no_memory();
     }
-    status = status == DT_OK ? lay_out(c, parts, spans) : status;
-    free(parts);
-    return status;
+    c->giving = (place *)(c->parts + (size_t)teams->size * count);
+    c->taking = c->giving + teams->size;
+    size_t *sizes = (size_t *)(c->taking + teams->size);
+    int *taken = (int *)(sizes + teams->size);
+    c->call = (dt_team_call){teams->members[teams->mesh->positions[plan->rank]], sizes,
+                             .terms = c->sort.reduced ? &c->sort.order : NULL,
+                             .taken = c->sort.cut != c->sort.reduced ? taken : NULL,
+                             .broadcasts = is_broadcast(plan)};
+    for (int64_t number = 0; number < c->members.count; number++) {
+        DT_TRY(find_parts(c, number));
+    }
+    for (int i = 0; i < teams->size; i++) {
+        int32_t rank = c->call.member.team->ranks[i];
+        const part *parts = c->giving[i].part = c->taking[i].part = parts_of(c, rank);
+        taken[i] = section_taken(&c->sort, rank);
+        for (size_t number = 0; taken[i] == i && number < count; number++) {
+            sizes[i] += parts[number].bytes;
+        }
+        c->bytes += sizes[i];
+    }
+    return DT_OK;
 }
 
 /* ---- Transfers ---- */
@@ -274,9 +270,11 @@ struct dt_hosts_transfer {
     DT_LIST(dt_member) others;
     dt_link_transfer *links; /* of those, or NULL */
     const dt_exchange *last;
+    int64_t staging_bytes; /* which count as the tensors' memory */
 };
 
 void dt_hosts_destroy(dt_hosts_transfer *transfer) {
+    dt_tensor_memory.live -= transfer->staging_bytes;
     for (collective *c; (c = transfer->collectives); free(c)) {
         transfer->collectives = c->next;
         dt_hierarchical_destroy(c->hierarchical);
@@ -284,9 +282,7 @@ void dt_hosts_destroy(dt_hosts_transfer *transfer) {
             c->members.items[i].plan->references--;
         }
         free(c->members.items);
-        free((void *)c->call.spans);
-        free(c->giving.parts.items);
-        free(c->taking.parts.items);
+        free(c->parts);
     }
     if (transfer->links) {
         dt_links_destroy(transfer->links);
@@ -347,15 +343,15 @@ static dt_status sort_members(dt_hosts_transfer *t, const dt_member *members, in
 
 /* A gather leaves out what this rank has, so that is copied now. */
 static dt_status prepare(collective *c) {
-    for (int64_t i = 0; !c->call.terms && i < c->giving.parts.count; i++) {
-        const part *p = &c->giving.parts.items[i];
+    for (int64_t i = 0; !c->call.terms && i < c->members.count; i++) {
+        const part *p = &parts_of(c, dt_world.rank)[i];
         DT_TRY(p->taken ? copy_in(p, &(dt_cursor){0}, p->bytes, NULL) : DT_OK);
     }
     dt_signature signature =
         dt_transfer_signature(c->members.items, (int)c->members.count, &c->text);
-    return c->call.bytes ? dt_hierarchical_prepare(&c->call, &signature, (dt_stream){give, take, c},
-                                                   &c->hierarchical)
-                         : DT_OK;
+    return c->bytes ? dt_hierarchical_prepare(&c->call, &signature, (dt_stream){give, take, c},
+                                              &c->hierarchical)
+                    : DT_OK;
 }
 
 /* Nothing can fail once the links have started. The collectives follow those, one after another. */
@@ -377,8 +373,11 @@ static dt_status start(dt_hosts_transfer *t, const dt_member *members, int count
             dt_tensor_traffic.bytes_received += rounds->bytes_received;
             dt_tensor_traffic.collectives = counted + 1;
             dt_context.effects++;
+            t->staging_bytes += (int64_t)rounds->staging_bytes;
         }
     }
+    dt_tensor_memory.live += t->staging_bytes;
+    dt_tensor_memory.peak = dt_max(dt_tensor_memory.peak, dt_tensor_memory.live);
     return DT_OK;
 }
 
@@ -419,7 +418,7 @@ dt_status dt_count_through_leaders(const dt_spec *from, const dt_spec *to, int32
         return dt_no_memory();
     }
     dt_status status = sort_members(t, &(dt_member){.plan = plan}, 1);
-    if (status == DT_OK && t->collectives && t->collectives->call.bytes) {
+    if (status == DT_OK && t->collectives && t->collectives->bytes) {
         dt_rounds rounds;
         status = dt_rounds_init(&rounds, &t->collectives->call);
         *traffic = (dt_traffic){1, rounds.bytes_sent, rounds.bytes_received};

@@ -137,10 +137,13 @@ local function check_arithmetic(mesh, count)
   end
 end
 
--- The groups of this mesh need not lie alike on the hosts, but they hold replicas.
+-- The groups of this mesh need not lie alike on the hosts, but they hold replicas. So do its rows as meshes of
+-- their own.
 local function check_replicas(mesh, count)
-  local x = dt.from_local(rounding_term(mesh:coordinate()[2], count, "float32"), mesh, {R, P()})
-  dt.from_local(x:redistribute {R, R}:to_local(), mesh, {R, R}, {run_check = true})
+  local term = rounding_term(mesh:coordinate()[2], count, "float32")
+  for _, x in ipairs {dt.from_local(term, mesh, {R, P()}), dt.from_local(term, mesh:sub(1), {P()})} do
+    dt.from_local(x:full_tensor(), mesh, {R, R}, {run_check = true})
+  end
 end
 
 local function check_async(rows)
@@ -216,17 +219,18 @@ for _, rows in ipairs {SMALL * size - 1, LARGE * size / 4 + 1} do
     check_fsdp(rows)
     if size % 2 == 0 then
       check_two_axes(dt.mesh {2, size / 2}, rows)
-      check_replicas(mesh_of({2, size / 2}, function(i) return (i + 1) % size end), rows * 37)
+      check_replicas(mesh_of({2, size / 2}, function(i) return (i - 1) % size end), rows * 37)
     end
   end)
 end
 check_program(SMALL * size - 1)
 check_one_axis(mesh_of({size}, shuffled), 1) -- most ranks have nothing
 
--- The first and the last rank have more than MPI is given in one call.
-local long, sizes = counting(16000), {}
-for i = 1, size do sizes[i] = i == 1 and 7500 or i == size and 8500 or 0 end
+-- These go in two slices. At first only the first and the last rank have rows.
+local long, sizes = counting(30001), {}
+for i = 1, size do sizes[i] = i == 1 and 14000 or i == size and 16001 or 0 end
 check_move(cut(long, dt.mesh(), {S(0, {sizes = sizes})}), dt.mesh(), {R}, long)
 check_move(cut(long, dt.mesh({1}, {ranks = {1}}), {R}), dt.mesh(), {R}, long)
+for _, placement in ipairs {R, S(1)} do check_move(terms_of(long, dt.mesh(), {P()}), dt.mesh(), {placement}, long) end
 
 dt.print(cjson.encode(count_messages()))

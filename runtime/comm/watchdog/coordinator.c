@@ -26,7 +26,7 @@ static int *path; /* scratch, one per rank */
 static dt_text silence;
 static bool warned_of_silence;
 static int speaker = -1;
-static double excused_until;
+static double downloading_until;
 
 /* The state of one epoch. */
 static struct incident {
@@ -294,8 +294,8 @@ void dt_coordinator_hear(int rank, const dt_note *note, double now) {
         enter_epoch(note->epoch);
     }
     if (note->kind == DT_NOTE_BEAT) {
-        excused_until = note->value ? now + dt_silence_seconds() : excused_until;
-        dt_note_send(rank, &(dt_note){.kind = DT_NOTE_ECHO, .value = now < excused_until},
+        downloading_until = note->value ? now + dt_silence_seconds() : downloading_until;
+        dt_note_send(rank, &(dt_note){.kind = DT_NOTE_ECHO, .value = now < downloading_until},
                      silence.chars, strlen(silence.chars) + 1);
     } else if (note->kind == DT_NOTE_CLAIM) {
         speaker = speaker < 0 ? rank : speaker;

@@ -5,8 +5,8 @@
 #include "comm/world.h"
 
 typedef enum dt_note_kind {
-    /* To the coordinator. The value of a beat says whether its rank excuses the others' waits,
-     * and that of an echo whether any rank does. */
+    /* To the coordinator. The value of a beat says whether its rank downloads, and that of an
+     * echo whether any rank does. */
     DT_NOTE_BEAT,    /* a rank sends the next only after the echo, so none pile up */
     DT_NOTE_REPORT,  /* a dt_report */
     DT_NOTE_RESUMED, /* the wait that was reported has moved on */

@@ -35,8 +35,7 @@ static _Atomic uint64_t diagnosed_epoch; /* the latest that has a diagnosis */
 static _Atomic uint64_t located_epoch;
 static _Atomic int speaker = -1;
 static _Atomic bool is_downloading;
-static _Atomic bool has_progressed;
-static _Atomic bool waits_are_excused;
+static _Atomic bool any_rank_downloads;
 static void (*_Atomic at_each_tick)(void);
 
 static void tell_coordinator(dt_note_kind kind, const void *body, size_t bytes) {
@@ -58,7 +57,7 @@ static void hear_coordinator(heartbeat *own, const dt_note *note) {
     pthread_mutex_lock(&lock);
     if (note->kind == DT_NOTE_ECHO) {
         *own = (heartbeat){.now = own->now, .echoed = own->now};
-        waits_are_excused = note->value;
+        any_rank_downloads = note->value;
         snprintf(silence.chars, sizeof silence.chars, "%s", note->body);
     } else if (note->kind == DT_NOTE_SPEAKER) {
         speaker = note->value;
@@ -87,8 +86,7 @@ static void beat(heartbeat *own) {
     double quiet = own->now - own->echoed;
     if (!own->beating && quiet >= dt_silence_seconds() / 5) {
         own->beating = true;
-        bool excuses = atomic_exchange(&has_progressed, false) || is_downloading;
-        dt_note_send(0, &(dt_note){.kind = DT_NOTE_BEAT, .value = excuses}, NULL, 0);
+        dt_note_send(0, &(dt_note){.kind = DT_NOTE_BEAT, .value = is_downloading}, NULL, 0);
     }
     coordinator_is_silent = quiet > dt_silence_seconds();
     if (coordinator_is_silent && quiet > dt_config.warn_after && !own->warned &&
@@ -185,12 +183,8 @@ void dt_watchdog_set_downloading(bool downloading) {
     is_downloading = downloading;
 }
 
-void dt_watchdog_note_progress(void) {
-    has_progressed = true;
-}
-
-bool dt_watchdog_excuses_waits(void) {
-    return waits_are_excused && !coordinator_is_silent;
+bool dt_watchdog_any_rank_downloads(void) {
+    return any_rank_downloads && !coordinator_is_silent;
 }
 
 void dt_watchdog_start_epoch(void) {

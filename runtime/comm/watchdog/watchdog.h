@@ -18,12 +18,7 @@ void dt_watchdog_stop(void);
 /* A download may take hours, and has its own limit on standing still. So while any rank says that
  * it downloads, and has a heartbeat, the others' waits do not count towards the timeout. */
 void dt_watchdog_set_downloading(bool downloading);
-
-/* The same until the next heartbeat, for a rank that is well into a long collective. Those that
- * wait for it cannot see that data moves. */
-void dt_watchdog_note_progress(void);
-
-bool dt_watchdog_excuses_waits(void);
+bool dt_watchdog_any_rank_downloads(void);
 
 /* Has the thread call one function, 40 times a second. Gives false if there is no thread. */
 bool dt_watchdog_call_at_each_tick(void (*function)(void));
