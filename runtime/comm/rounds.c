@@ -318,7 +318,7 @@ dt_status dt_rounds_init(dt_rounds *rounds, const dt_team_call *call) {
     }
     *rounds = (dt_rounds){.slices = (int)dt_max(dt_ceil_div(bytes, DT_SLICE_BYTES), 1)};
     rounds->bounds =
-        malloc((size_t)rounds->slices * ((size_t)team->host_count + 1) * sizeof(size_t));
+        calloc((size_t)rounds->slices * ((size_t)team->host_count + 1), sizeof(size_t));
     builder b = {rounds,
                  call,
                  team,
