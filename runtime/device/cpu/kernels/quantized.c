@@ -184,32 +184,39 @@ static void multiply(const dt_tile_product *product) {
 
 /* ---- Quantizing ---- */
 
-/* Floats from 2^23 on have no fraction, so adding this rounds to even. */
+/* Floats from 2^23 on have no fraction, so adding this rounds to even. The low 16 bits of the sum
+ * then hold the integer. */
+#define ROUNDER 0x1.8p23F
+
 INLINE floats nearest(floats x, float lowest, float highest) {
-    const float rounder = 0x1.8p23F;
-    return confine_floats(x, lowest, highest) + rounder - rounder;
+    return confine_floats(x, lowest, highest) + ROUNDER - ROUNDER;
 }
 
-static void round_inputs(dt_input_block *out, const float *x, int64_t count, int bits) {
+/* As integers, magnitudes keep their order, and NaN is above them all. */
+INLINE float largest_in_block(const float *x) {
+    int32_t most = (int32_t)dt_float_bits(DT_LEAST_MAGNITUDE);
+    for (int i = 0; i < DT_BLOCK_COLUMNS; i++) {
+        int32_t magnitude = (int32_t)(dt_float_bits(x[i]) & INT32_MAX);
+        most = magnitude > most ? magnitude : most;
+    }
+    return dt_bits_float((uint32_t)most);
+}
+
+/* In one loop, each block would be too long a chain of steps for the next to overlap it. */
+static void round_inputs(dt_input_block *restrict out, const float *x, int64_t count, int bits) {
+    for (int64_t b = 0; b < count; b++) {
+        out[b].scale = largest_in_block(x + b * DT_BLOCK_COLUMNS);
+    }
     for (int64_t b = 0; b < count; b++, x += DT_BLOCK_COLUMNS) {
-        /* As integers, magnitudes keep their order, and NaN is above them all. */
-        int32_t most = (int32_t)dt_float_bits(DT_LEAST_MAGNITUDE);
+        float largest = out[b].scale;
+        uint32_t total = 0;
         for (int i = 0; i < DT_BLOCK_COLUMNS; i++) {
-            int32_t magnitude = (int32_t)(dt_float_bits(x[i]) & INT32_MAX);
-            most = magnitude > most ? magnitude : most;
-        }
-        float largest = dt_bits_float((uint32_t)most);
-        float rounded[DT_BLOCK_COLUMNS];
-        UNROLL for (int i = 0; i < DT_BLOCK_COLUMNS; i += LANES) {
-            store_floats(rounded + i, nearest(load_floats(x + i) / largest * 127, -127, 127));
-        }
-        int32_t total = 0;
-        for (int i = 0; i < DT_BLOCK_COLUMNS; i++) {
-            out[b].codes[i] = (int8_t)(int32_t)rounded[i];
-            total += (int32_t)rounded[i];
+            uint32_t code = dt_float_bits(x[i] / largest * 127 + ROUNDER);
+            out[b].codes[i] = (int8_t)code;
+            total += code;
         }
         out[b].scale = largest < INFINITY ? largest / 127 : NAN;
-        out[b].excess = total * OFFSET(bits);
+        out[b].excess = (int16_t)total * OFFSET(bits);
     }
 }
 
