@@ -1,8 +1,10 @@
 -- model:generate and the KV cache, against what transformers generates: see fixtures/families/record_generation.py.
 
 local dt = require "dtlua"
+local expect = require "spec.support.expect"
 local families = require "spec.support.families"
 local files = require "dtlua.models.files"
+local hooks = require "dtlua.nn.hooks"
 local job = require "spec.support.job"
 local sampling = require "spec.support.sampling"
 
@@ -92,6 +94,24 @@ describe("generate", function()
 
   local model
   setup(function() model = load "llama" end)
+
+  it("keeps none of a block's temporaries while it reads a prompt into a cache", function()
+    local had_hooks, ids = hooks.any_from_user, ids_of {PROMPTS[1]}
+    finally(function()
+      hooks.any_from_user = had_hooks
+      collectgarbage "restart"
+    end)
+    hooks.any_from_user = false -- other specs register hooks, after which nothing is freed early
+    local cache = dt.models.KVCache {capacity = 2 * ids:size(1)}
+    model(ids, {cache = cache})
+    local function growth(options)
+      local before = expect.live_bytes()
+      collectgarbage "stop"
+      dt.no_grad(model, ids, options)
+      return dt.memory_stats().live - before
+    end
+    assert.is_true(growth {cache = cache} < 2 * growth())
+  end)
 
   it("draws with transformers' probabilities", function()
     local copies, count = {}, sampling.count(300, 4000)

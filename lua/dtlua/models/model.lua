@@ -42,7 +42,7 @@ local function run(stage, x, given)
     for_blocks.frequencies = dt.tensor(rope.frequencies, {dtype = "float64", mesh = x.mesh, device = x.device})
   end
   -- A scope frees a block's temporaries at once, so the peak does not depend on when garbage is collected.
-  local through = (given.cache or hooks.any_from_user) and hooks.apply or dt.scope
+  local through = hooks.any_from_user and hooks.apply or dt.scope
   local recompute = not given.cache and stage.recompute
   for _, layer in ipairs(stage.layers:children()) do
     x = recompute and through(dt.recompute, recompute, layer, x, for_blocks) or through(layer, x, for_blocks)
