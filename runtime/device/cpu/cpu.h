@@ -25,6 +25,7 @@ dt_status dt_cpu_copy(const dt_array *out, const dt_array *in);
 dt_status dt_cpu_fill(const dt_array *out, dt_element value);
 dt_status dt_cpu_map(dt_formula formula, dt_dtype math, const dt_array *out,
                      const dt_array *inputs);
+int dt_cpu_formula_cost(dt_formula formula); /* of an element, as dt_cpu_parallel counts */
 dt_status dt_cpu_map_fused(const struct dt_fused_map *map);
 unsigned dt_cpu_fused_sides(const char *op, const struct dt_launch *launch);
 dt_status dt_cpu_combine(dt_reduction reduction, int64_t divisor, const dt_array *out,

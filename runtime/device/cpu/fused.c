@@ -9,17 +9,17 @@ enum {
     NONE = -1,
     FETCH_DISTANCE = 2048, /* bytes */
     FEWEST_FETCHED = 1 << 16,
-    ARRAY_COST = 4,
-    STEP_COST = 4
+    ARRAY_COST = 4 /* of which a formula's own cost includes two */
 };
 
 #define EACH_BIT(index, mask) \
     for (uint32_t left = (mask), index; left && (index = __builtin_ctz(left), 1); left &= left - 1)
 
-/* One block of elements on its way through the steps. */
+/* One block of elements on its way through the steps. It takes no notice of where rows end, so a
+ * broadcast along short rows slows only its own array. */
 typedef struct block {
     const dt_cpu_fusion *fusion;
-    dt_walker walker;
+    int64_t first;
     int64_t count;
     uint32_t unfetched; /* a mask of arrays */
     const void *values[DT_FUSED_VALUES];
@@ -111,8 +111,15 @@ const dt_cpu_fusion *dt_cpu_prepare_fusion(dt_cpu_fusion *room, const dt_fused_m
     dt_walk *walk = &room->walk;
     dt_walk_init(walk, DT_ALL_DIMS, map->arrays, map->arrays, map->array_count);
     room->map = map;
-    room->cost = ARRAY_COST * map->array_count + STEP_COST * map->step_count;
-    room->varying = room->fetched = room->streamed = 0;
+    room->cost = (int64_t)ARRAY_COST * map->array_count;
+    for (const dt_fused_step *step = map->steps; step < map->steps + map->step_count; step++) {
+        bool is_cast = step->formula == DT_FORMULA_identity;
+        room->cost += is_cast ? ARRAY_COST : dt_cpu_formula_cost(step->formula) - 2 * ARRAY_COST;
+    }
+    room->dense = room->varying = room->fetched = room->streamed = 0;
+    for (int i = 0; i < map->array_count; i++) {
+        room->dense |= (uint32_t)(dt_dense_count(&map->arrays[i]) >= 0) << i;
+    }
     EACH_BIT (i, map->reads) {
         const dt_array *array = &map->arrays[i];
         if (is_constant(walk, array)) {
@@ -120,8 +127,8 @@ const dt_cpu_fusion *dt_cpu_prepare_fusion(dt_cpu_fusion *room, const dt_fused_m
                         dt_min(walk->numel, block_length(map)));
         } else {
             room->varying |= 1U << i;
-            bool is_long = array->dtype == DT_FLOAT32 && dt_dense_count(array) >= FEWEST_FETCHED;
-            room->fetched |= (uint32_t)is_long << i;
+            bool is_long = array->dtype == DT_FLOAT32 && walk->numel >= FEWEST_FETCHED;
+            room->fetched |= room->dense & (uint32_t)is_long << i;
         }
     }
     find_segments(room);
@@ -129,6 +136,47 @@ const dt_cpu_fusion *dt_cpu_prepare_fusion(dt_cpu_fusion *room, const dt_fused_m
 }
 
 /* ---- One block ---- */
+
+/* Where the block lies in an array, if that is in one run. Otherwise it has no data. */
+static dt_matrix find_run(const block *b, int index) {
+    const dt_array *array = &b->fusion->map->arrays[index];
+    if (b->fusion->dense >> index & 1) {
+        return dt_matrix_from((dt_matrix){array->data, array->dtype, 0, 1}, 0, b->first);
+    }
+    dt_walker walker;
+    dt_walker_init(&walker, &b->fusion->walk, b->first);
+    return dt_walker_run(&walker, b->count) == b->count ? dt_walker_matrix(&walker, array)
+                                                        : (dt_matrix){0};
+}
+
+/* Copies a block that lies in several runs. */
+static void copy_runs(const block *b, int index, char *values, bool stores) {
+    const dt_fused_map *map = b->fusion->map;
+    dt_walker walker;
+    dt_walker_init(&walker, &b->fusion->walk, b->first);
+    for (int64_t left = b->count; left > 0;) {
+        int64_t count = dt_walker_runs(&walker, left);
+        if (stores) {
+            dt_walker_store(&walker, &map->arrays[index], values, map->math, count);
+        } else {
+            dt_walker_load(&walker, values, map->math, &map->arrays[index], count);
+        }
+        dt_walker_advance(&walker, count);
+        values += count * dt_dtype_size(map->math);
+        left -= count;
+    }
+}
+
+static const void *load(block *b, int index) {
+    dt_matrix run = find_run(b, index);
+    char *room = b->room[index].bytes;
+    if (run.data) {
+        return dt_cpu_stage(room, b->fusion->map->math, run.data, run.dtype, run.column_stride,
+                            b->count);
+    }
+    copy_runs(b, index, room, false);
+    return room;
+}
 
 /* Leaves in `to`, as `math`, what the elements would be in `dtype`. */
 static void round_to(dt_dtype dtype, void *to, dt_dtype math, const void *from, dt_dtype from_dtype,
@@ -168,33 +216,36 @@ static void accumulate(block *b, const dt_fused_segment *segment, void *out, boo
 static void run_segment(block *b, const dt_fused_segment *segment) {
     const dt_fused_map *map = b->fusion->map;
     const dt_fused_step *last = segment->last;
-    const dt_array *array = last->stored < 0 ? NULL : &map->arrays[last->stored];
-    char *memory = array ? dt_walker_address(&b->walker, array) : NULL;
+    bool stores = last->stored != NONE;
+    dt_matrix run = stores ? find_run(b, last->stored) : (dt_matrix){0};
     bool accumulates = segment->operations && b->count % DT_ACCUMULATOR_LENGTH == 0;
-    bool streams = array && (b->fusion->streamed >> last->stored & 1);
+    bool streams = stores && (b->fusion->streamed >> last->stored & 1);
     bool direct = streams ? accumulates && last == &map->steps[map->step_count - 1] &&
-                                (uintptr_t)memory % DT_CACHE_LINE == 0
-                          : array && dt_walk_is_dense(b->walker.walk, array, map->math, b->count);
-    void *out = direct ? memory : b->room[last->result].bytes;
+                                (uintptr_t)run.data % DT_CACHE_LINE == 0
+                          : run.dtype == map->math && run.column_stride == 1;
+    void *out = direct ? run.data : b->room[last->result].bytes;
     if (accumulates) {
         accumulate(b, segment, out, streams && direct);
     }
     for (const dt_fused_step *step = segment->steps; !accumulates && step <= last; step++) {
         apply(b, step, step == last ? out : b->room[step->result].bytes);
     }
-    if (streams && !direct) {
-        dt_cpu_stream(memory, out, b->count * dt_dtype_size(map->math));
-    } else if (array && !direct) {
-        dt_walker_store(&b->walker, array, out, map->math, b->count);
+    if (direct || !stores) {
+        return;
+    }
+    if (streams) {
+        dt_cpu_stream(run.data, out, b->count * dt_dtype_size(map->math));
+    } else if (run.data) {
+        dt_cpu_move(run.data, run.dtype, run.column_stride, out, map->math, 1, b->count);
+    } else {
+        copy_runs(b, last->stored, out, true);
     }
 }
 
 static void run_block(block *b) {
     const dt_cpu_fusion *fusion = b->fusion;
-    const dt_fused_map *map = fusion->map;
     EACH_BIT (i, fusion->varying) {
-        b->values[i] =
-            dt_walker_stage(&b->walker, &b->room[i], map->math, &map->arrays[i], b->count);
+        b->values[i] = load(b, (int)i);
     }
     b->unfetched = fusion->fetched;
     for (int i = 0; i < fusion->segment_count; i++) {
@@ -211,14 +262,14 @@ static void run_range(const dt_cpu_fusion *fusion, int64_t first, int64_t count,
     int64_t most = block_length(map);
     block b;
     b.fusion = fusion;
-    dt_walker_init(&b.walker, &fusion->walk, first);
     EACH_BIT (i, map->reads & ~fusion->varying) {
         b.values[i] = &fusion->constants[i];
     }
     for (int64_t done = 0; done < count; done += b.count) {
         int64_t offset = done * dt_dtype_size(dtype);
-        b.count = dt_walker_span(&b.walker, dt_min(count - done, most));
-        if (b.count > DT_ACCUMULATOR_LENGTH && b.count <= fusion->walk.size[0]) {
+        b.first = first + done;
+        b.count = dt_min(count - done, most);
+        if (b.count > DT_ACCUMULATOR_LENGTH) {
             b.count -= b.count % DT_ACCUMULATOR_LENGTH;
         }
         if (from && dtype == map->math && map->arrays[map->link].dtype == dtype) {
@@ -232,7 +283,6 @@ static void run_range(const dt_cpu_fusion *fusion, int64_t first, int64_t count,
         if (to) {
             dt_cpu_move(to + offset, dtype, 1, b.values[map->link], map->math, 1, b.count);
         }
-        dt_walker_advance(&b.walker, b.count);
     }
 }
 
@@ -270,10 +320,9 @@ static void map_elements(const void *context, int thread, int64_t begin, int64_t
 dt_status dt_cpu_map_fused(const dt_fused_map *map) {
     dt_cpu_fusion fusion;
     dt_cpu_prepare_fusion(&fusion, map);
-    for (int i = 0; i < map->array_count; i++) {
+    EACH_BIT (i, fusion.dense & ~map->reads) {
         const dt_array *array = &map->arrays[i];
-        if (!(map->reads >> i & 1) && array->dtype == map->math &&
-            dt_walk_should_stream(&fusion.walk, array, NULL, 0)) {
+        if (array->dtype == map->math && dt_walk_should_stream(&fusion.walk, array, NULL, 0)) {
             fusion.streamed |= 1U << i;
         }
     }

@@ -26,7 +26,8 @@ typedef struct dt_cpu_fusion {
     const dt_fused_map *map;
     dt_walk walk;
     int64_t cost;      /* of an element, as dt_cpu_parallel counts */
-    uint32_t varying;  /* a mask of the arrays that are read for each block */
+    uint32_t dense;    /* a mask of the arrays that lie in row-major order */
+    uint32_t varying;  /* of those that are read for each block */
     uint32_t fetched;  /* of those that are worth prefetching */
     uint32_t streamed; /* of those that are written past the caches */
     int segment_count;

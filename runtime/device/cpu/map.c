@@ -24,6 +24,10 @@ static const struct {
     int cost;
 } formulas[DT_FORMULA_COUNT] = {DT_FORMULAS(TRAITS)};
 
+int dt_cpu_formula_cost(dt_formula formula) {
+    return formulas[formula].cost;
+}
+
 typedef struct map_job {
     dt_map_kernel *kernel;
     dt_dtype math;
@@ -47,7 +51,7 @@ static void map_runs(const void *context, int thread, int64_t begin, int64_t end
     dt_walker_init(&walker, &job->walk, begin);
     while (begin < end) {
         int64_t run = dt_walker_span(&walker, dt_min(end - begin, DT_BLOCK));
-        for (int i = 0; i < job->count; i++) {
+        for (int i = 0; i < dt_min(job->count, MOST_INPUTS); i++) {
             /* A broadcast input is often staged already. */
             const dt_array *in = &job->inputs[i];
             const void *from = dt_walker_address(&walker, in);

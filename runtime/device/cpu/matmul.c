@@ -101,11 +101,11 @@ static void turn_column_into_row(matmul_job *job) {
 /* Reading a column of b, and then about four multiplications in the time that a byte takes. */
 static int64_t column_cost(const matmul_job *job, int64_t rows) {
     int64_t byte = dt_has_few_rows(job->b, rows, job->k) ? DT_COLD_BYTE : 1;
-    return (job->k + 1) * (byte * dt_dtype_size(job->b.dtype) + rows / 4);
+    return (job->k + 1) * (byte * dt_dtype_size(job->b.dtype) + rows / 4) +
+           (job->epilogue ? rows * job->epilogue->cost : 0);
 }
 
-/* Few rows stream best in tiles as wide as the threads allow. Only dense columns may be cut finer.
- */
+/* Few rows stream best in tiles as wide as the threads allow. Dense columns may be cut finer. */
 static int64_t few_rows_width(const matmul_job *job) {
     int64_t cost = column_cost(job, job->m);
     int64_t parts = job->b.row_stride == 1 ? dt_cpu_count_streams(job->n, cost)

@@ -8,6 +8,7 @@
 #include "device/cpu/walk.h"
 
 enum {
+    FUSED_ELEMENTS = 2048, /* that a fused map gets at a time, if rows are shorter */
     MOST_INPUTS = 2,
     MOST_PARAMETERS = 2
 };
@@ -38,37 +39,51 @@ struct rows_job {
     int64_t count;
     const void *staged[MOST_PARAMETERS];
     const dt_cpu_fusion *prologue, *epilogue; /* or NULL */
+    int64_t together;                         /* how many rows those take at a time */
     dt_walk rows;
-    char *scratch; /* a row for each thread and input */
+    char *scratch; /* that many rows for each thread and input */
     size_t row_bytes;
 };
 
+/* `room` is for the first input, and for a result that is not written where it belongs. */
+static void transform_row(const rows_job *job, const dt_walker *walker, int64_t number,
+                          char *room) {
+    const dt_array *out = job->out;
+    const void *rows[MOST_INPUTS] = {room};
+    for (int i = job->prologue != NULL; i < job->input_count; i++) {
+        const dt_array *in = &job->inputs[i];
+        rows[i] = dt_cpu_stage(room + (size_t)i * job->row_bytes, job->math,
+                               dt_walker_address(walker, in), in->dtype, in->stride[job->dim],
+                               job->count);
+    }
+    char *to = job->epilogue ? NULL : dt_walker_address(walker, out);
+    bool direct = to && out->dtype == job->math && out->stride[job->dim] == 1;
+    job->kernel(job, direct ? to : room, rows, number);
+    if (to && !direct && !job->reads_only) {
+        dt_cpu_move(to, out->dtype, out->stride[job->dim], room, job->math, 1, job->count);
+    }
+}
+
 static void transform_rows(const void *context, int thread, int64_t begin, int64_t end) {
     const rows_job *job = context;
-    const dt_array *out = job->out;
-    bool direct = !job->epilogue && out->dtype == job->math && out->stride[job->dim] == 1;
-    char *buffers = job->scratch + (size_t)thread * (size_t)job->input_count * job->row_bytes;
+    char *room = job->scratch + (size_t)thread * (size_t)job->input_count * job->row_bytes;
     dt_walker walker;
     dt_walker_init(&walker, &job->rows, begin);
-    for (int64_t number = begin; number < end; number++) {
-        const void *rows[MOST_INPUTS] = {buffers};
+    for (; begin < end; begin += job->together) {
+        int64_t rows = dt_min(job->together, end - begin);
         if (job->prologue) {
-            dt_cpu_run_prologue(job->prologue, number * job->count, job->count, buffers, job->math);
+            dt_cpu_run_prologue(job->prologue, begin * job->count, rows * job->count, room,
+                                job->math);
         }
-        for (int i = job->prologue != NULL; i < job->input_count; i++) {
-            const dt_array *in = &job->inputs[i];
-            rows[i] = dt_cpu_stage(buffers + (size_t)i * job->row_bytes, job->math,
-                                   dt_walker_address(&walker, in), in->dtype, in->stride[job->dim],
-                                   job->count);
+        for (int64_t i = 0; i < rows; i++) {
+            transform_row(job, &walker, begin + i,
+                          room + i * job->count * dt_dtype_size(job->math));
+            dt_walker_advance(&walker, 1);
         }
-        void *to = job->epilogue ? NULL : dt_walker_address(&walker, out);
-        job->kernel(job, direct ? to : buffers, rows, number);
         if (job->epilogue) {
-            dt_cpu_run_epilogue(job->epilogue, number * job->count, job->count, buffers, job->math);
-        } else if (!direct && !job->reads_only) {
-            dt_cpu_move(to, out->dtype, out->stride[job->dim], buffers, job->math, 1, job->count);
+            dt_cpu_run_epilogue(job->epilogue, begin * job->count, rows * job->count, room,
+                                job->math);
         }
-        dt_walker_advance(&walker, 1);
     }
 }
 
@@ -78,10 +93,13 @@ static dt_status run(rows_job *job) {
     job->epilogue = dt_cpu_prepare_fusion(&room, job->out->fused);
     job->math = dt_math_dtype(job->out->dtype);
     job->count = job->out->shape[job->dim];
-    job->row_bytes = (size_t)dt_ceil_div(job->count * dt_dtype_size(job->math), 64) * 64;
+    bool is_fused = job->prologue || job->epilogue;
+    job->together = is_fused ? dt_ceil_div(FUSED_ELEMENTS, job->count) : 1;
+    job->row_bytes =
+        (size_t)dt_ceil_div(job->together * job->count * dt_dtype_size(job->math), 64) * 64;
     dt_walk_init(&job->rows, ~(1U << job->dim), job->out, job->inputs, job->input_count);
 
-    int64_t cost = job->count * (job->cost + (job->prologue || job->epilogue ? room.cost : 0));
+    int64_t cost = job->count * (job->cost + (is_fused ? room.cost : 0));
     size_t rows = (size_t)dt_cpu_threads_for(job->rows.numel, cost) * (size_t)job->input_count;
     size_t bytes = (rows + !!job->parameters[0] + !!job->parameters[1]) * job->row_bytes;
     void *scratch = NULL;

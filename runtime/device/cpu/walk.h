@@ -54,13 +54,19 @@ static inline int64_t dt_walker_run(const dt_walker *walker, int64_t most) {
     return dt_min(walker->walk->size[0] - walker->index[0], most);
 }
 
-/* Like dt_walker_run, but gives several whole runs of the two innermost loops if they are short. */
-static inline int64_t dt_walker_span(const dt_walker *walker, int64_t most) {
+/* Like dt_walker_run, but gives as many whole runs of the two innermost loops as fit. */
+static inline int64_t dt_walker_runs(const dt_walker *walker, int64_t most) {
     const dt_walk *walk = walker->walk;
-    if (walk->loops == 1 || walk->size[0] > dt_min(most, DT_SHORT_RUN) || walker->index[0] > 0) {
+    if (walk->loops == 1 || walk->size[0] > most || walker->index[0] > 0) {
         return dt_walker_run(walker, most);
     }
     return dt_min(most / walk->size[0], walk->size[1] - walker->index[1]) * walk->size[0];
+}
+
+/* One run, or several if they are short. */
+static inline int64_t dt_walker_span(const dt_walker *walker, int64_t most) {
+    return walker->walk->size[0] > DT_SHORT_RUN ? dt_walker_run(walker, most)
+                                                : dt_walker_runs(walker, most);
 }
 
 /* Moves by no more than a run, or by whole runs within the two innermost loops. */

@@ -2,6 +2,7 @@
 #include "device/conventions.h"
 #include "dispatch/derivative.h"
 #include "dispatch/steps.h"
+#include "ops/sides.h"
 
 enum {
     X,
@@ -133,7 +134,7 @@ static void derivative(dt_backward *b) {
 }
 
 static unsigned either_side(const dt_launch *launch) {
-    return launch->inputs[X].ndim > 0 ? DT_PROLOGUE | DT_EPILOGUE : 0;
+    return dt_sides_of_rows(&launch->inputs[X]);
 }
 
 #define X_AND_WEIGHT DT_TENSOR("x"), DT_TENSOR("weight", .optional = true)

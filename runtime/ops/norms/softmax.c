@@ -2,6 +2,7 @@
 #include "dispatch/derivative.h"
 #include "dispatch/steps.h"
 #include "ops/promotion.h"
+#include "ops/sides.h"
 
 /* Along a sharded dim, only each row's largest element and its sum travel. */
 static dt_operand formula(dt_chain *c, dt_operand x, int dim, bool logarithm) {
@@ -91,9 +92,8 @@ static void log_softmax_derivative(dt_backward *b) {
 
 /* A fused map runs along the last dim. */
 static unsigned whole_sides(const dt_launch *launch) {
-    int ndim = launch->inputs[0].ndim;
-    return ndim > 0 && dt_integer_of(launch->call, "dim") == ndim - 1 ? DT_PROLOGUE | DT_EPILOGUE
-                                                                      : 0;
+    const dt_array *x = launch->inputs;
+    return dt_integer_of(launch->call, "dim") == x->ndim - 1 ? dt_sides_of_rows(x) : 0;
 }
 
 static dt_op rows[] = {

@@ -1,6 +1,7 @@
 /* Reductions that are one kernel or little more, and the search for an extreme. */
 #include "dispatch/derivative.h"
 #include "ops/expression_rows.h"
+#include "ops/sides.h"
 
 static dt_status reduced_dims(const dt_call *call, unsigned *dims) {
     return dt_listed_dims(dt_input(call, 0), call, dims);
@@ -51,21 +52,34 @@ static dt_status average(dt_launch *work) {
     return work->device->reduce(DT_AVG, count, work->results, work->inputs);
 }
 
+enum {
+    SHORTEST_REDUCED_RUN = 64,
+    SHORTEST_KEPT_RUN = 256,
+    STRIP = 512,      /* about how many neighbouring results a thread takes at least */
+    SEGMENT = 1 << 17 /* and how many terms, if it shares a result with others */
+};
+
 /* A prologue computes neighbouring elements, so the last dims that are all reduced, or all kept,
  * must hold a fair number. */
 static unsigned reduction_sides(const dt_launch *work) {
-    const int64_t shortest = 64;
     const dt_array *in = work->inputs;
     unsigned dims;
-    int64_t runs[2] = {1, 1}; /* kept and reduced */
-    for (int d = reduced_dims(work->call, &dims) == DT_OK ? in->ndim - 1 : -1;
-         d >= 0 && (runs[0] == 1 || runs[1] == 1); d--) {
-        runs[dims >> d & 1] *= in->shape[d];
-        if (dt_max(runs[0], runs[1]) >= shortest && dt_min(runs[0], runs[1]) == 1) {
-            return DT_PROLOGUE;
-        }
+    if (reduced_dims(work->call, &dims) != DT_OK) {
+        return 0;
     }
-    return 0;
+    int64_t run = 1;
+    bool is_reduced = false;
+    for (int d = in->ndim - 1;
+         d >= 0 && (run == 1 || in->shape[d] == 1 || is_reduced == (dims >> d & 1)); d--) {
+        is_reduced = run == 1 ? dims >> d & 1 : is_reduced;
+        run *= in->shape[d];
+    }
+    if (run < (is_reduced ? SHORTEST_REDUCED_RUN : SHORTEST_KEPT_RUN)) {
+        return 0;
+    }
+    int64_t terms = dt_product(in->ndim, in->shape);
+    int64_t strips = work->result_piece->numel / (is_reduced ? 1 : dt_min(run, STRIP));
+    return dt_has_enough_parts(terms, dt_max(strips, terms / SEGMENT)) ? DT_PROLOGUE : 0;
 }
 
 static dt_status locate(dt_launch *work) {
