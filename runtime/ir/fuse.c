@@ -4,6 +4,7 @@
  * Transfers stay in their order, so each rank may decide alone. The most memory that the program
  * has in use never rises. */
 #include "ir/fusion.h"
+#include "ir/schedule.h"
 
 enum {
     REACH = 32 /* how many instructions a kernel may be put off by, at a time */
@@ -21,12 +22,19 @@ typedef struct life {
     int64_t last;
 } life;
 
+/* What is known of a position. */
+typedef struct moment {
+    int64_t live;     /* the bytes that the call's own buffers take */
+    int64_t eviction; /* of a refill: the position where that life ends */
+    bool waits;       /* for an async transfer, whose source lives until then */
+} moment;
+
 typedef struct fusing {
     dt_program *program;
     dt_instruction *code; /* one that has joined a later one has no `run` */
     int64_t now;
-    life *lives;   /* by buffer */
-    int64_t *live; /* by position: the bytes that the call's own buffers take */
+    life *lives; /* by buffer; of an evictable one, the present life */
+    moment *moments;
     int64_t peak;
     group groups[REACH]; /* of the latest positions */
 } fusing;
@@ -42,33 +50,45 @@ static group *group_at(fusing *f, int64_t position) {
 
 /* ---- Memory ---- */
 
-/* An evictable buffer has several lives, of which fusing changes none much. */
 static int64_t own_bytes(const fusing *f, int32_t buffer) {
     const dt_buffer *of = &f->program->buffers.items[buffer];
-    return of->role <= DT_OUTPUT && !of->evictable ? (int64_t)of->bytes : 0;
+    return of->role <= DT_OUTPUT ? (int64_t)of->bytes : 0;
 }
 
-static void measure_lives(fusing *f, int64_t count) {
+/* Until they are summed, `live` holds the changes. */
+static void add_life(fusing *f, int32_t buffer) {
+    life of = f->lives[buffer];
+    if (of.first <= of.last) {
+        f->moments[of.first].live += own_bytes(f, buffer);
+        f->moments[of.last + 1].live -= own_bytes(f, buffer);
+    }
+}
+
+static void measure_lives(fusing *f, const int64_t *waits, int64_t count) {
     const dt_program *program = f->program;
     for (int32_t i = 0; i < program->buffers.count; i++) {
         bool outlasts = program->buffers.items[i].role != DT_TEMPORARY;
-        f->lives[i] = (life){count, outlasts ? count : -1};
+        f->lives[i] = (life){count + 1, outlasts ? count : -1};
     }
-    for (int64_t position = 0; position < count; position++) {
+    for (int64_t position = count - 1; position >= 0; position--) {
         EACH_VIEW (view, &f->code[position]) {
             life *of = &f->lives[view->buffer];
-            *of = (life){dt_min(of->first, position), dt_max(of->last, position)};
+            *of = (life){position, dt_max(of->last, dt_max(position, waits[position] - 1))};
+        }
+        f->moments[waits[position]].waits |= waits[position] > 0;
+        if (dt_refills(program, &f->code[position])) {
+            int32_t buffer = f->code[position].views->buffer;
+            add_life(f, buffer);
+            f->moments[position].eviction = f->lives[buffer].last;
+            f->lives[buffer] = (life){count + 1, -1};
         }
     }
     for (int32_t i = 0; i < program->buffers.count; i++) {
-        if (f->lives[i].first < count) {
-            f->live[f->lives[i].first] += own_bytes(f, i);
-            f->live[f->lives[i].last + 1] -= own_bytes(f, i);
-        }
+        add_life(f, i);
     }
     for (int64_t position = 0; position < count; position++) {
-        f->live[position] += position ? f->live[position - 1] : 0;
-        f->peak = dt_max(f->peak, f->live[position]);
+        f->moments[position].live += position ? f->moments[position - 1].live : 0;
+        f->peak = dt_max(f->peak, f->moments[position].live);
     }
 }
 
@@ -85,7 +105,9 @@ static const dt_view *first_use(const dt_instruction *instruction, int32_t buffe
 static bool move_lives(fusing *f, int64_t from, const dt_instruction *fused) {
     int64_t distance = f->now - from;
     int64_t live[REACH];
-    memcpy(live, f->live + from, (size_t)(distance + 1) * sizeof *live);
+    for (int64_t i = 0; i <= distance; i++) {
+        live[i] = f->moments[from + i].live;
+    }
     EACH_VIEW (view, &f->code[from]) {
         life of = f->lives[view->buffer];
         int64_t bytes =
@@ -101,7 +123,10 @@ static bool move_lives(fusing *f, int64_t from, const dt_instruction *fused) {
             return false;
         }
     }
-    memcpy(f->live + from, live, (size_t)(distance + 1) * sizeof *live);
+    for (int64_t i = 0; i <= distance; i++) {
+        f->moments[from + i].live = live[i];
+    }
+    f->moments[f->now].waits |= f->moments[from].waits;
     EACH_VIEW (view, &f->code[from]) {
         life *of = &f->lives[view->buffer];
         *of = (life){of->first == from ? f->now : of->first, dt_max(of->last, f->now)};
@@ -129,7 +154,8 @@ static bool sees_writes(const fusing *f, const dt_instruction *a, const dt_instr
 static bool can_be_put_off(const fusing *f, int64_t from) {
     const dt_instruction *moved = &f->code[from];
     for (const dt_instruction *passed = moved + 1; passed < f->code + f->now; passed++) {
-        if (sees_writes(f, moved, passed, ~0U) || sees_writes(f, passed, moved, ~0U)) {
+        if ((f->moments[from].waits && passed->work.run) || sees_writes(f, moved, passed, ~0U) ||
+            sees_writes(f, passed, moved, ~0U)) {
             return false;
         }
     }
@@ -196,6 +222,10 @@ static bool is_async(const dt_instruction *instruction) {
 static dt_status fuse_into_next(fusing *f) {
     group *present = group_at(f, f->now);
     disband(present);
+    if (dt_refills(f->program, &f->code[f->now])) {
+        f->lives[f->code[f->now].views->buffer] = (life){f->now, f->moments[f->now].eviction};
+        return DT_OK;
+    }
     DT_TRY(dt_find_fusible(f->program, f->now, present->members));
     present->count = present->members[0] != NULL;
     for (int64_t from = f->now - 1;
@@ -205,18 +235,27 @@ static dt_status fuse_into_next(fusing *f) {
     return DT_OK;
 }
 
+static dt_status fuse_all(fusing *f, int64_t *waits) {
+    const dt_code *code = &f->program->folded;
+    bool has_async = false;
+    for (int64_t i = 0; i < code->count; i++) {
+        has_async |= is_async(&code->items[i]);
+    }
+    DT_TRY(has_async ? dt_find_waits(f->program, waits) : DT_OK);
+    measure_lives(f, waits, code->count);
+    for (; f->now < code->count; f->now++) {
+        DT_TRY(fuse_into_next(f));
+    }
+    return DT_OK;
+}
+
 dt_status dt_fuse(dt_program *program) {
     dt_code *code = &program->folded;
     fusing f = {program, code->items,
                 .lives = calloc((size_t)program->buffers.count + 1, sizeof(life)),
-                .live = calloc((size_t)code->count + 2, sizeof(int64_t))};
-    dt_status status = f.lives && f.live ? DT_OK : dt_no_memory();
-    if (f.lives && f.live) {
-        measure_lives(&f, code->count);
-        for (; status == DT_OK && f.now < code->count; f.now++) {
-            status = fuse_into_next(&f);
-        }
-    }
+                .moments = calloc((size_t)code->count + 2, sizeof(moment))};
+    int64_t *waits = calloc((size_t)code->count + 1, sizeof *waits);
+    dt_status status = f.lives && f.moments && waits ? fuse_all(&f, waits) : dt_no_memory();
     int64_t kept = 0;
     for (int64_t i = 0; i < code->count; i++) {
         if (code->items[i].work.run) {
@@ -228,7 +267,8 @@ dt_status dt_fuse(dt_program *program) {
         disband(&f.groups[i]);
     }
     free(f.lives);
-    free(f.live);
+    free(f.moments);
+    free(waits);
     return status;
 }
 

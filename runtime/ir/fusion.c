@@ -302,7 +302,7 @@ static bool add_array(const builder *b, fusion *f, dt_instruction *fused, variab
     return !view || of->tensor != NONE;
 }
 
-/* What is only written comes first, as the results of any instruction do. */
+/* What is written comes first, as the results of any instruction do, and new results lead. */
 static bool add_operands(builder *b, fusion *f, dt_instruction *fused) {
     variable *end = b->variables + b->variable_count;
     variable *given = b->side == DT_EPILOGUE ? &b->variables[b->link] : NULL;
@@ -317,6 +317,11 @@ static bool add_operands(builder *b, fusion *f, dt_instruction *fused) {
             fits = fits && add_array(b, f, fused, v, v->view, false);
         }
     }
+    for (variable *v = b->variables; v < end; v++) {
+        if (v->stored && v->array == NONE) {
+            fits = fits && add_array(b, f, fused, v, v->view, true);
+        }
+    }
     for (int i = 1; views && i < DT_WORK_TENSORS; i++) {
         if (views[i].spec && i != b->link_view) {
             f->core_tensors[i] = add_view(fused, &views[i], true, false);
@@ -324,7 +329,7 @@ static bool add_operands(builder *b, fusion *f, dt_instruction *fused) {
         }
     }
     for (variable *v = b->variables; v < end; v++) {
-        if (v->loaded && v != given) {
+        if (v->loaded && !v->stored && v != given) {
             fits = fits && add_array(b, f, fused, v, v->view, true);
         }
     }

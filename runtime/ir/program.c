@@ -100,6 +100,15 @@ bool dt_touches(const dt_program *program, const dt_instruction *instruction, un
     return false;
 }
 
+bool dt_refills(const dt_program *program, const dt_instruction *instruction) {
+    const dt_view *view = instruction->views;
+    const dt_buffer *buffer = view->spec ? &program->buffers.items[view->buffer] : NULL;
+    return buffer && buffer->evictable && buffer->role == DT_TEMPORARY &&
+           instruction->work.kind <= DT_WORK_TRANSFER &&
+           !dt_touches(program, instruction, instruction->work.reads, view->buffer) &&
+           dt_view_is_whole(program, view);
+}
+
 bool dt_may_overlap(const dt_program *program, int32_t a, int32_t b) {
     const dt_buffer *x = &program->buffers.items[a];
     const dt_buffer *y = &program->buffers.items[b];

@@ -151,6 +151,10 @@ bool dt_same_view(const dt_view *a, const dt_view *b);
 bool dt_touches(const dt_program *program, const dt_instruction *instruction, unsigned mask,
                 int32_t buffer);
 
+/* Whether an instruction gives an evictable temporary its values. That is gathered several times,
+ * and takes no memory in between. */
+bool dt_refills(const dt_program *program, const dt_instruction *instruction);
+
 /* Whether two buffers may share memory in any call that the program fits. */
 bool dt_may_overlap(const dt_program *program, int32_t a, int32_t b);
 

@@ -42,6 +42,8 @@ typedef struct scheduling {
     dt_schedule *schedule;
     int64_t *slot_of; /* by buffer; -1 before its first use */
     int64_t draws;
+    int64_t position; /* of the instruction in hand */
+    int64_t *waits;   /* see dt_find_waits; or NULL */
     DT_LIST(started) started;
     DT_LIST(reduction) reductions;
     traffic *traffic;           /* by overlap class */
@@ -62,11 +64,11 @@ static void note_use(dt_slot *slot, const dt_view *view) {
 }
 
 /* The lists of slots and tensors never grow, so pointers into them last. */
-static dt_tensor *make_tensor(scheduling *s, const dt_view *view, bool replaces) {
+static dt_tensor *make_tensor(scheduling *s, const dt_view *view, bool refills) {
     dt_schedule *schedule = s->schedule;
     const dt_buffer *buffer = &s->program->buffers.items[view->buffer];
     int64_t *index = &s->slot_of[view->buffer];
-    if (*index < 0 || (replaces && buffer->role == DT_TEMPORARY)) {
+    if (*index < 0 || refills) {
         *index = schedule->slots.count++;
         schedule->slots.items[*index] =
             (dt_slot){.storage = {.device = buffer->device,
@@ -96,6 +98,9 @@ static dt_status add_wait(scheduling *s, int64_t number) {
         return DT_OK;
     }
     s->started.items[number - 1].transfer = NULL;
+    if (s->waits) {
+        s->waits[transfer - s->program->folded.items] = s->position;
+    }
     dt_task wait = {.work.kind = DT_WORK_TRANSFER};
     wait.work.tensors[0] = make_tensor(s, &transfer->views[0], false);
     wait.work.tensors[1] = make_tensor(s, &transfer->views[1], false);
@@ -191,13 +196,8 @@ static dt_status add_task(scheduling *s, const dt_instruction *instruction) {
     for (int i = DT_WORK_TENSORS - 1; i >= 0; i--) {
         const dt_view *view = &instruction->views[i];
         if (view->spec) {
-            /* An evictable tensor is gathered twice, and takes no memory in between. */
-            bool replaces =
-                s->program->buffers.items[view->buffer].evictable && i == 0 &&
-                instruction->work.kind <= DT_WORK_TRANSFER &&
-                !dt_touches(s->program, instruction, instruction->work.reads, view->buffer) &&
-                dt_view_is_whole(s->program, view);
-            task.work.tensors[i] = make_tensor(s, view, replaces);
+            task.work.tensors[i] =
+                make_tensor(s, view, i == 0 && dt_refills(s->program, instruction));
         }
     }
     if (task.work.kind == DT_WORK_DRAW) {
@@ -220,11 +220,10 @@ static dt_status list_tasks(scheduling *s) {
         views += code->items[i].work.kind == DT_WORK_TRANSFER ? 2 : 0;
     }
     DT_TRY(DT_LIST_RESERVE(&s->schedule->tensors, views));
-    for (int64_t i = 0; i < code->count; i++) {
-        if (dt_concerns(&code->items[i], dt_world.rank)) {
-            DT_TRY(add_task(s, &code->items[i]));
-        }
-        s->draws += code->items[i].work.kind == DT_WORK_DRAW;
+    for (; s->position < code->count; s->position++) {
+        const dt_instruction *next = &code->items[s->position];
+        DT_TRY(dt_concerns(next, dt_world.rank) ? add_task(s, next) : DT_OK);
+        s->draws += next->work.kind == DT_WORK_DRAW;
     }
     for (int64_t number = 1; number <= s->started.count; number++) {
         DT_TRY(add_wait(s, number));
@@ -353,10 +352,11 @@ static dt_status place_slots(dt_program *program, dt_device_kind kind) {
     return DT_OK;
 }
 
-dt_status dt_schedule_create(dt_program *program) {
+static dt_status make_tasks(dt_program *program, dt_schedule *schedule, int64_t *waits) {
     size_t buffers = (size_t)program->buffers.count + 1;
     scheduling s = {.program = program,
-                    .schedule = program->schedule = calloc(1, sizeof(dt_schedule)),
+                    .schedule = schedule,
+                    .waits = waits,
                     .slot_of = malloc(buffers * sizeof(int64_t)),
                     .traffic = calloc(buffers, sizeof(traffic))};
     dt_status status = s.schedule && s.slot_of && s.traffic ? DT_OK : dt_no_memory();
@@ -364,18 +364,35 @@ dt_status dt_schedule_create(dt_program *program) {
         memset(s.slot_of, -1, buffers * sizeof(int64_t));
         status = list_tasks(&s);
     }
-    if (status == DT_OK) {
-        join_batches(s.schedule);
-    }
-    for (dt_device_kind device = 0; status == DT_OK && device < DT_DEVICE_COUNT; device++) {
-        status = dt_device_of(device) ? place_slots(program, device) : DT_OK;
-    }
     free(s.traffic);
     free(s.slot_of);
     free(s.started.items);
     free(s.reductions.items);
     free(s.comparing.items);
     return status;
+}
+
+static void free_tasks(const dt_schedule *schedule) {
+    free(schedule->tasks.items);
+    free(schedule->slots.items);
+    free(schedule->tensors.items);
+}
+
+dt_status dt_find_waits(dt_program *program, int64_t *waits) {
+    dt_schedule draft = {0};
+    dt_status status = make_tasks(program, &draft, waits);
+    free_tasks(&draft);
+    return status;
+}
+
+dt_status dt_schedule_create(dt_program *program) {
+    program->schedule = calloc(1, sizeof(dt_schedule));
+    DT_TRY(make_tasks(program, program->schedule, NULL));
+    join_batches(program->schedule);
+    for (dt_device_kind device = 0; device < DT_DEVICE_COUNT; device++) {
+        DT_TRY(dt_device_of(device) ? place_slots(program, device) : DT_OK);
+    }
+    return DT_OK;
 }
 
 /* Each link of the chain from a task to its storages is fetched one task before the next link. */
@@ -415,9 +432,7 @@ void dt_schedule_destroy(dt_program *program) {
     for (int device = 0; device < DT_DEVICE_COUNT; device++) {
         dt_tensor_release(schedule->arenas[device].block);
     }
-    free(schedule->tasks.items);
-    free(schedule->slots.items);
-    free(schedule->tensors.items);
+    free_tasks(schedule);
     free(schedule->names.items);
     free(schedule);
 }

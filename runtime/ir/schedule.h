@@ -62,6 +62,10 @@ typedef struct dt_schedule {
 
 /* Sets program->schedule from program->folded. */
 dt_status dt_schedule_create(dt_program *program);
+
+/* Sets, at the position of each async transfer of this rank, that of the instruction before which a
+ * schedule would wait for it. */
+dt_status dt_find_waits(dt_program *program, int64_t *waits);
 void dt_schedule_destroy(dt_program *program);
 
 /* Call before each task. A model's weights push the schedule out of the caches between calls, and

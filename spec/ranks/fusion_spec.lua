@@ -120,6 +120,50 @@ describe("fusion", function()
     end, {x, w})
   end)
 
+  it("works on many short rows", function()
+    local x, y = noise({700 * size, 2, 5}), noise({700 * size, 1, 5})
+    local program = check(function(a, b)
+      a:slice(2, 1, 4):mul_(3):add_(b:slice(2, 0, 3))
+      return (a * b + 1):softmax(-1), a:rms_norm() - b
+    end, {x, y})
+    if on_cpu then
+      assert.equal("fused(mul, add); fused(mul, add, whole_softmax); fused(rms_norm, sub)", kernels(program))
+    end
+  end)
+
+  it("keeps a long chain out of a kernel with too few parts for the threads", function()
+    if size > 1 or not on_cpu then return end
+    for _, sample in ipairs {
+      {{1, 40000}, "softmax", 1, "tanh; whole_softmax"}, {{8, 20000}, "softmax", 1, "fused(tanh, whole_softmax)"},
+      {{1, 40000}, "sum", 1, "tanh; sum"}, {{1, 2 ^ 20 + 5}, "sum", 1, "fused(tanh, sum)"},
+      {{40, 70}, "sum", 0, "tanh; sum"}, {{40, 300}, "sum", 0, "fused(tanh, sum)"},
+      {{4100, 257}, "sum", 0, "fused(tanh, sum)"},
+    } do
+      local shape, op, dim, expected = unpack(sample)
+      assert.equal(expected, kernels(check(function(x) return dt[op](x:tanh(), dim) end, {noise(shape)})))
+    end
+  end)
+
+  it("is described as a write to the tensor that it changes", function()
+    local program = check(function(x, y) x:add_(y * 2) end, {noise({rows, width}), noise({rows, width})})
+    assert.matches("%0 <- fused(mul, add) %1", program:describe(), 1, true)
+  end)
+
+  it("raises no peak under FSDP, whose parameters come and go", function()
+    if size > 2 or not on_cpu then return end
+    local Block = dt.nn.Module:extend "Block"
+    function Block:init(residual) self.linear, self.residual = dt.nn.Linear(128, 128), residual end
+    function Block:forward(x) return self.residual and self.linear(x:rms_norm()):gelu() + x or self.linear(x:relu()) end
+    local function peak(batch, fuse)
+      local model = dt.fully_shard(dt.nn.Sequential {Block(batch > 4), Block(batch > 4), Block(batch > 4)})
+      local program = dt.capture(function(x) model(x):square():mean():backward() end, {fuse = fuse})
+      program(noise({batch, 128}))
+      assert.equal(fuse, kernels(program):find("fused") ~= nil)
+      return temporary_bytes(program)
+    end
+    for _, batch in ipairs {4, 40, 128} do assert.is_true(peak(batch, true) <= peak(batch, false), batch) end
+  end)
+
   it("writes results that are too large for the caches", function()
     if size > 1 or not on_cpu then return end
     local x = dt.arange(0, 2 ^ 22 + 77, {dtype = "float32"})
