@@ -176,19 +176,22 @@ describe("redistribute #transport", function()
     assert.equal(2 * bytes / size * (size - 1), received(x:redistribute { P() }, R))
   end)
 
-  it("casts on the way, without rounding the terms of a Partial #direct", function()
+  it("casts on the way, without rounding the terms of a Partial", function()
     local x = dt.tensor({ 1.5, 2.5, 3.5, 4.5 }, { placements = { S(0) } })
     local y = x:redistribute({ R }, { forward_dtype = "bfloat16" })
     assert.same({ "bfloat16", { 1.5, 2.5, 3.5, 4.5 } }, { y.dtype, y:tolist() })
     local term = size == 1 and 1 or ({ 70000, -69999, 0, 0 })[rank + 1]
     local terms = dt.from_local(dt.tensor { term }, nil, { P() })
     assert.same({ 1 }, terms:redistribute({ R }, { forward_dtype = "float16" }):tolist())
+    local halves = dt.from_local(dt.tensor({ rank == 0 and 256 or 1 }, { dtype = "bfloat16" }), nil, { P() })
+    assert.same({ 255 + size }, halves:redistribute({ R }, { forward_dtype = "float32" }):tolist())
+  end)
+
+  it("sends the terms of a Partial in their own dtype, and casts the sum #direct", function()
     local wide = dt.ones({ 1200 }, { placements = { P() } })
     local before = dt.comm_stats().bytes_sent
     wide:redistribute({ S(0) }, { forward_dtype = "bfloat16" })
     assert.equal(4800 / size * (size - 1), dt.comm_stats().bytes_sent - before)
-    local halves = dt.from_local(dt.tensor({ rank == 0 and 256 or 1 }, { dtype = "bfloat16" }), nil, { P() })
-    assert.same({ 255 + size }, halves:redistribute({ R }, { forward_dtype = "float32" }):tolist())
   end)
 end)
 
