@@ -79,7 +79,7 @@ local statistics = ffi.new("dt_statistics") --[[@as any]]
 local function allow_growth()
   C.dt_get_statistics(statistics)
   local heap = collectgarbage("count") * 1024
-  C.dt_allow_growth(math.max(64 * MIB, math.min(16 * heap, 256 * MIB), statistics.live / 4))
+  C.dt_allow_growth(math.max(32 * MIB, math.min(16 * heap, 256 * MIB), statistics.live / 4))
 end
 allow_growth()
 

@@ -32,7 +32,7 @@
 #define HUGE_PAGE ((size_t)DT_HUGE_PAGE)
 #define STOCK ((size_t)32 << 20)
 #define UNCACHEABLE ((size_t)16 << 20)
-#define COLD_BATCH ((size_t)32 << 20)
+#define COLD_BATCH ((size_t)24 << 20)
 #define CACHE_LIMIT ((size_t)512 << 20)
 #define LARGEST_BLOCK ((size_t)1 << 48)
 
