@@ -2,6 +2,7 @@
 #include "ir/program.h"
 
 #include "comm/comm.h"
+#include "ir/fusion.h"
 #include "ir/schedule.h"
 #include "tensor/transfer.h"
 
@@ -49,8 +50,12 @@ void dt_program_destroy(dt_program *program) {
 
 size_t dt_program_bytes(const dt_program *program) {
     const dt_schedule *schedule = program->schedule;
-    size_t bytes =
-        BYTES_OF(program->buffers) + BYTES_OF(program->traced) + BYTES_OF(program->folded);
+    /* `folded` starts as a copy of `traced`, and keeps that room. */
+    size_t bytes = BYTES_OF(program->buffers) + 2 * BYTES_OF(program->traced);
+    for (int64_t i = 0; i < program->folded.count; i++) {
+        const dt_work *work = &program->folded.items[i].work;
+        bytes += dt_fused_name(work, 0) ? work->detail_bytes : 0;
+    }
     for (int64_t i = 0; i < program->graph.operations.count; i++) {
         bytes += program->graph.operations.items[i]->bytes;
     }
