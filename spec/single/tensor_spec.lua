@@ -101,12 +101,18 @@ describe("bad input", function()
       return junk[seed % count + 1]
     end
     local skipped = { print = true, visualize_sharding = true, scope = true, free = true, manual_seed = true }
+    local names = {}
     for name, fn in pairs(dt) do
-      for _ = 1, type(fn) == "function" and not skipped[name] and sampling.count(80, 300) or 0 do
+      names[#names + 1] = type(fn) == "function" and not skipped[name] and name or nil
+    end
+    table.sort(names)
+    for _, name in ipairs(names) do
+      for _ = 1, sampling.count(80, 300) do
         local ok, message = pcall(dt.scope, function()
           local arguments = { any(#junk + 10) or any(10), any(#junk + 5), any(2 * #junk), any(4 * #junk) }
-          fn(unpack(arguments, 1, 4))
+          dt[name](unpack(arguments, 1, 4))
         end)
+        pcall(dt.synchronize) -- a GPU reports bad data late, which the next op must not be blamed for
         local named = not ok and message:find "was freed" and "[%w_]+" or name -- it may be a field that tells
         assert(ok or message:find("tensor_spec.lua:%d+: " .. named .. ": "), name .. ": " .. tostring(message))
       end

@@ -36,6 +36,7 @@ local Handles = ffi.typeof("dt_handle[?]")
 ---@field result_count integer of tensors, in both
 ---@field guard dtlua.Guard
 ---@field notes dtlua.Notes
+---@field has_effects boolean in Lua. Testing each list of them would bring a call's trace to LuaJIT's limit of spills
 ---@field mesh dt.Mesh the default one
 
 ---@class dtlua.Captured
@@ -164,6 +165,8 @@ local function run_traced(variant, fn, given, stand_ins)
     variant.identities = identities
   end
   variant.result_count = #tensors
+  local notes = variant.notes
+  variant.has_effects = #notes.before + #notes.after + #(variant.guard.effects or {}) > 0
   if reach.costly and variant.guard.snapshot then
     warn(OP, "each call may take milliseconds longer, because the function " .. reach.costly)
   end
@@ -212,11 +215,16 @@ end
 
 ---@param variant dtlua.Variant
 local function replay(variant, tensors, made)
-  local notes = variant.notes
-  each(#notes.before, call_entry, notes.before, variant.program)
   local array = to_handles(tensors, variant.result_count)
   handles.call(OP, C.dt_capture_replay, variant.program, array)
   adopt_all(array, variant.result_count, made)
+end
+
+---@param variant dtlua.Variant
+local function replay_with_effects(variant, tensors, made)
+  local notes = variant.notes
+  each(#notes.before, call_entry, notes.before, variant.program)
+  replay(variant, tensors, made)
   each(#notes.after, call_entry, notes.after)
   Snapshot.apply(variant.guard.effects)
 end
@@ -295,7 +303,8 @@ local function call(own, ...)
     return give_results(recorded, made, list)
   end
   own.latest, own.streak = variant, 0
-  replay(variant, tensors, lists.made)
+  local run = variant.has_effects and replay_with_effects or replay
+  run(variant, tensors, lists.made)
   if list then -- the lists have more than entries
     return give_results(variant, lists.made, list)
   end

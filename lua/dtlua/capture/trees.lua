@@ -149,6 +149,8 @@ end
 function trees.fill_all(outlines, tensors)
   if #outlines == 1 then
     return (trees.fill(outlines[1], tensors))
+  elseif #outlines == 2 then
+    return trees.fill(outlines[1], tensors), (trees.fill(outlines[2], tensors))
   end
   local values = {}
   unrolled.each(#outlines, fill_entry, values, outlines, tensors)
