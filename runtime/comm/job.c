@@ -79,6 +79,9 @@ static dt_status start_mpi(void) {
     if (dladdr((void *)MPI_Init_thread, &library)) {
         (void)dlopen(library.dli_fname, RTLD_NOW | RTLD_NOLOAD | RTLD_GLOBAL);
     }
+    /* By default Open MPI sets up a peer at its first message. If the watchdog's thread takes that
+     * peer's connection meanwhile, it finds no address for it, warns, and drops the connection. */
+    (void)setenv("OMPI_MCA_mpi_add_procs_cutoff", "1048576", 0);
     int provided;
     DT_TRY(dt_mpi(MPI_Init_thread(NULL, NULL, MPI_THREAD_MULTIPLE, &provided)));
     owns_mpi = true;
