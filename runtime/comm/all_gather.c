@@ -34,13 +34,13 @@ typedef struct team_gathering {
     const dt_team *team;
 } team_gathering;
 
-static dt_status give(void *context, int section, dt_span span, void *chunk) {
+static dt_status give(void *context, int section, dt_byte_range span, void *chunk) {
     (void)section;
     memcpy(chunk, ((team_gathering *)context)->gathered->mine + span.start, span.bytes);
     return DT_OK;
 }
 
-static dt_status take(void *context, int section, dt_span span, const void *chunk) {
+static dt_status take(void *context, int section, dt_byte_range span, const void *chunk) {
     const team_gathering *g = context;
     size_t start = start_of(g->gathered, g->mesh->positions[g->team->ranks[section]]);
     memcpy(g->gathered->all + start + span.start, chunk, span.bytes);

@@ -9,7 +9,7 @@
 typedef struct walk {
     int64_t entered; /* sections */
     int section;
-    dt_span left; /* of that, in this slice */
+    dt_byte_range left; /* of that, in this slice */
 } walk;
 
 struct dt_hierarchical {
@@ -39,7 +39,7 @@ static bool uses_section(const dt_team_call *call, int section, bool gives) {
 }
 
 /* Passes at most `bytes`, which all lie in w->section. */
-static dt_span step(const dt_hierarchical *h, walk *w, size_t bytes) {
+static dt_byte_range step(const dt_hierarchical *h, walk *w, size_t bytes) {
     int sections = h->call->member.team->size;
     for (; w->left.bytes == 0; w->entered++) {
         w->section = (int)(w->entered % sections);
@@ -48,14 +48,14 @@ static dt_span step(const dt_hierarchical *h, walk *w, size_t bytes) {
                 dt_slice_of(&h->rounds, (int)(w->entered / sections), h->call->sizes[w->section]);
         }
     }
-    dt_span passed = {w->left.start, bytes < w->left.bytes ? bytes : w->left.bytes};
-    w->left = (dt_span){passed.start + passed.bytes, w->left.bytes - passed.bytes};
+    dt_byte_range passed = {w->left.start, bytes < w->left.bytes ? bytes : w->left.bytes};
+    w->left = (dt_byte_range){passed.start + passed.bytes, w->left.bytes - passed.bytes};
     return passed;
 }
 
 static dt_status give(dt_hierarchical *h, size_t bytes, char *chunk) {
     for (size_t done = 0; done < bytes;) {
-        dt_span span = step(h, &h->giving, bytes - done);
+        dt_byte_range span = step(h, &h->giving, bytes - done);
         DT_TRY(h->stream.give(h->stream.context, h->giving.section, span, chunk + done));
         done += span.bytes;
     }
@@ -64,7 +64,7 @@ static dt_status give(dt_hierarchical *h, size_t bytes, char *chunk) {
 
 static dt_status take(dt_hierarchical *h, size_t bytes, const char *chunk) {
     for (size_t done = 0; done < bytes;) {
-        dt_span span = step(h, &h->taking, bytes - done);
+        dt_byte_range span = step(h, &h->taking, bytes - done);
         DT_TRY(h->stream.take(h->stream.context, h->taking.section, span, chunk + done));
         done += span.bytes;
     }

@@ -8,8 +8,8 @@
 
 /* The owner's data. Each is called for the next bytes of a section, which are whole elements. */
 typedef struct dt_stream {
-    dt_status (*give)(void *context, int section, dt_span span, void *chunk);
-    dt_status (*take)(void *context, int section, dt_span span, const void *chunk);
+    dt_status (*give)(void *context, int section, dt_byte_range span, void *chunk);
+    dt_status (*take)(void *context, int section, dt_byte_range span, const void *chunk);
     void *context;
 } dt_stream;
 

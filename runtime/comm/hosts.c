@@ -77,10 +77,7 @@ static bool are_alike(const dt_team *a, const dt_team *b) {
 
 /* One allocation, in which the teams follow the members, and their lists follow them. */
 static dt_teams *make_teams(const dt_mesh *mesh, unsigned axes) {
-    size_t size = 1;
-    for (int axis = 0; axis < mesh->grid.ndim; axis++) {
-        size *= axes >> axis & 1 ? (size_t)mesh->grid.shape[axis] : 1;
-    }
+    size_t size = (size_t)dt_ranks_along(mesh, axes);
     size_t count = (size_t)mesh->size / size;
     size_t numbers = 4 * size + 1; /* in the lists of a team */
     dt_teams *teams =

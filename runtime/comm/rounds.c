@@ -38,8 +38,8 @@ typedef struct builder {
     /* The slice that is being listed. Its sections follow each other. */
     int slice;
     size_t bytes;
-    dt_span *spans; /* by rank, where its section lies */
-    size_t *bounds; /* of the hosts' parts, in what leaders gather */
+    dt_byte_range *spans; /* by rank, where its section lies */
+    size_t *bounds;       /* of the hosts' parts, in what leaders gather */
 } builder;
 
 static void add(builder *b, dt_message message) {
@@ -62,12 +62,14 @@ static void add(builder *b, dt_message message) {
 /* ---- Between leaders ---- */
 
 /* The parts of the hosts from `first` up to `end`, or nothing of them if only signatures travel. */
-static dt_span parts(const builder *b, int first, int end, bool with_data) {
+static dt_byte_range parts(const builder *b, int first, int end, bool with_data) {
     const size_t *bounds = b->bounds;
-    return with_data ? (dt_span){bounds[first], bounds[end] - bounds[first]} : (dt_span){0};
+    return with_data ? (dt_byte_range){bounds[first], bounds[end] - bounds[first]}
+                     : (dt_byte_range){0};
 }
 
-static void add_span(builder *b, int round, dt_action action, int host, dt_span span, dt_span gap) {
+static void add_span(builder *b, int round, dt_action action, int host, dt_byte_range span,
+                     dt_byte_range gap) {
     gap.start -= gap.bytes ? span.start : gap.start;
     add(b, (dt_message){round, action, &b->team->leaders[host], .bytes = span.bytes - gap.bytes,
                         .at = span.start, .gap = gap});
@@ -85,9 +87,9 @@ static void gather_by_doubling(builder *b, bool with_data) {
     int extra = hosts - power;
     int host = b->host;
     bool paired = host < 2 * extra;
-    const dt_span no_gap = {0};
-    dt_span all = parts(b, 0, hosts, with_data);
-    dt_span odd = paired ? parts(b, host | 1, (host | 1) + 1, with_data) : no_gap;
+    const dt_byte_range no_gap = {0};
+    dt_byte_range all = parts(b, 0, hosts, with_data);
+    dt_byte_range odd = paired ? parts(b, host | 1, (host | 1) + 1, with_data) : no_gap;
     if (paired && host % 2 == 1) {
         add_span(b, FOLDING, DT_SEND_STAGED, host - 1, odd, no_gap);
         add_span(b, UNFOLDING, DT_STAGE, host - 1, all, odd);
@@ -179,8 +181,9 @@ static void set_bounds_by_spans(builder *b) {
 static void hand_out(builder *b, size_t at) {
     const dt_team_call *call = b->call;
     for (int i = b->team->starts[b->host]; i < b->team->starts[b->host + 1]; i++) {
-        dt_span span = call->terms ? b->spans[dt_section_taken(call, i)] : (dt_span){0, b->bytes};
-        dt_span gap = call->terms ? (dt_span){0} : b->spans[i];
+        dt_byte_range span =
+            call->terms ? b->spans[dt_section_taken(call, i)] : (dt_byte_range){0, b->bytes};
+        dt_byte_range gap = call->terms ? (dt_byte_range){0} : b->spans[i];
         add(b, (dt_message){FROM_LEADER, i == call->member.index ? DT_TAKE : DT_SEND_STAGED,
                             &b->team->ranks[i], .bytes = span.bytes - gap.bytes,
                             .at = at + span.start, .gap = gap});
@@ -247,13 +250,13 @@ static void lead_large_reduction(builder *b) {
     reserve(b, subtotal + widened(b, b->bytes));
     stage_subtotal(b, subtotal);
     for (int host = 0; host < hosts; host++) {
-        dt_span share = parts(b, host, host + 1, true);
-        dt_span wide = {subtotal + widened(b, share.start), widened(b, share.bytes)};
+        dt_byte_range share = parts(b, host, host + 1, true);
+        dt_byte_range wide = {subtotal + widened(b, share.start), widened(b, share.bytes)};
         if (host == b->host) {
             add(b, (dt_message){SHARING_OUT, DT_STAGE_TOTAL, b->team->leaders, hosts, wide.bytes,
                                 share.start, .own = wide.start});
         } else {
-            add_span(b, SHARING_OUT, DT_SEND_STAGED, host, wide, (dt_span){0});
+            add_span(b, SHARING_OUT, DT_SEND_STAGED, host, wide, (dt_byte_range){0});
         }
     }
     b->met = true;
@@ -281,19 +284,20 @@ static size_t slice_start(const dt_rounds *rounds, int slice, size_t size) {
     return slice == rounds->slices ? size : share / WIDEST_ELEMENT * WIDEST_ELEMENT;
 }
 
-dt_span dt_slice_of(const dt_rounds *rounds, int slice, size_t size) {
+dt_byte_range dt_slice_of(const dt_rounds *rounds, int slice, size_t size) {
     if (rounds->slices == 1) {
-        return (dt_span){0, size};
+        return (dt_byte_range){0, size};
     }
     size_t start = slice_start(rounds, slice, size);
-    return (dt_span){start, slice_start(rounds, slice + 1, size) - start};
+    return (dt_byte_range){start, slice_start(rounds, slice + 1, size) - start};
 }
 
 static void list_slice(builder *b) {
     const dt_team_call *call = b->call;
     b->bytes = 0;
     for (int i = 0; i < b->team->size; i++) {
-        b->spans[i] = (dt_span){b->bytes, dt_slice_of(b->rounds, b->slice, call->sizes[i]).bytes};
+        b->spans[i] =
+            (dt_byte_range){b->bytes, dt_slice_of(b->rounds, b->slice, call->sizes[i]).bytes};
         b->bytes += b->spans[i].bytes;
     }
     if (*b->self != b->team->leaders[b->host]) {

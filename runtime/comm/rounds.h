@@ -20,10 +20,10 @@ enum {
     DT_SLICE_BYTES = 4 << 20
 };
 
-typedef struct dt_span {
+typedef struct dt_byte_range {
     size_t start;
     size_t bytes;
-} dt_span;
+} dt_byte_range;
 
 /* How terms are reduced. */
 typedef struct dt_reduction_order {
@@ -81,8 +81,8 @@ typedef struct dt_message {
     const int32_t *ranks; /* several for a sum */
     int count;
     size_t bytes;
-    size_t at;   /* in the staging buffer */
-    dt_span gap; /* bytes after `at` that it skips, since the receiver has them */
+    size_t at;         /* in the staging buffer */
+    dt_byte_range gap; /* bytes after `at` that it skips, since the receiver has them */
     size_t own;
     const size_t *bounds; /* for MPI: of the hosts' parts in the staging buffer */
     int root;             /* likewise: the only host that has a part, or -1 */
@@ -106,6 +106,6 @@ dt_status dt_rounds_init(dt_rounds *rounds, const dt_team_call *call);
 void dt_rounds_destroy(dt_rounds *rounds);
 
 /* What one slice has of a section of this size. It is whole elements of any dtype. */
-dt_span dt_slice_of(const dt_rounds *rounds, int slice, size_t size);
+dt_byte_range dt_slice_of(const dt_rounds *rounds, int slice, size_t size);
 
 #endif

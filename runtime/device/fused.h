@@ -24,6 +24,13 @@ enum {
 /* The formula that gives its input. With a step's rounding, that is a cast. */
 #define DT_FORMULA_identity DT_FORMULA_COUNT
 
+static inline int dt_input_count(dt_formula formula) {
+#define DT_INPUT_COUNT(name, inputs, dtypes) inputs,
+    static const int counts[] = {DT_FORMULAS(DT_INPUT_COUNT) 1};
+#undef DT_INPUT_COUNT
+    return counts[formula];
+}
+
 typedef struct dt_fused_step {
     dt_formula formula;
     dt_dtype rounding; /* the result is converted to this and back: a narrower float, or bool */

@@ -4,9 +4,6 @@
 #include "dispatch/launch.h"
 #include "ir/fusion.h"
 
-#define INPUT_COUNT(name, inputs, dtypes) inputs,
-static const int input_counts[] = {DT_FORMULAS(INPUT_COUNT) 1};
-
 /* An instruction's work, on tensors with no memory. */
 typedef struct rehearsal {
     dt_work work;
@@ -24,7 +21,7 @@ static dt_status note_map(dt_formula formula, dt_dtype math, const dt_array *out
     noted->formula =
         has_exponent ? dt_power_formula(dt_immediate_value(&inputs[1], math)) : formula;
     noted->math = math;
-    noted->array_count = 1 + input_counts[noted->formula];
+    noted->array_count = 1 + dt_input_count(noted->formula);
     for (int i = 0; i < noted->array_count; i++) {
         bool squares = has_exponent && noted->formula == DT_FORMULA_mul;
         const dt_array *array = i == 0 ? out : &inputs[squares ? 0 : i - 1];

@@ -56,6 +56,15 @@ void dt_meshes_count_from(uint64_t tensors_made);
 /* Whether two meshes, or NULLs, differ at most in their device. */
 bool dt_same_grid(const dt_mesh *a, const dt_mesh *b);
 
+/* How many ranks a group along the axes in a mask has. */
+static inline int dt_ranks_along(const dt_mesh *mesh, unsigned axes) {
+    int ranks = 1;
+    for (int axis = 0; axis < mesh->grid.ndim; axis++) {
+        ranks *= axes >> axis & 1 ? (int)mesh->grid.shape[axis] : 1;
+    }
+    return ranks;
+}
+
 static inline int dt_mesh_coordinate(const dt_mesh *mesh, int position, int axis) {
     return position / mesh->step[axis] % mesh->grid.shape[axis];
 }

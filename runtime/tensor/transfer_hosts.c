@@ -27,14 +27,6 @@ static bool same_sort(const sort *a, const sort *b) {
            a->order.by_host == b->order.by_host;
 }
 
-static int64_t ranks_along(const dt_mesh *mesh, unsigned axes) {
-    int64_t ranks = 1;
-    for (int axis = 0; axis < mesh->grid.ndim; axis++) {
-        ranks *= axes >> axis & 1 ? mesh->grid.shape[axis] : 1;
-    }
-    return ranks;
-}
-
 /* The size of a tensor plays no part in this, and so none in the order of a sum. Subtotals are as
  * wide as the sums within one kernel. They serve unless they are more bytes than the terms, no
  * dtype is wide enough, or another group could get different bits from the same terms. A mesh of
@@ -71,7 +63,7 @@ static dt_status find_groups(const dt_route *route, int32_t rank, const dt_mesh 
         *mesh = fits ? to->mesh : NULL;
         return DT_OK;
     }
-    if (from->mesh->size > 1 || ranks_along(to->mesh, dt_sharded_axes(to)) > 1) {
+    if (from->mesh->size > 1 || dt_ranks_along(to->mesh, dt_sharded_axes(to)) > 1) {
         return DT_OK;
     }
     *axes = ~0U; /* a broadcast, whose source may be outside to's mesh */
@@ -104,7 +96,7 @@ static dt_status find_sort(const dt_plan *plan, sort *found) {
 static int64_t typical_bytes(const dt_plan *plan, const sort *s) {
     const dt_spec *to = plan->steps[plan->step_count - 1].to;
     return dt_facts(to)->numel * dt_dtype_size(to->dtype) /
-           ranks_along(to->mesh, dt_sharded_axes(to) & ~s->cut);
+           dt_ranks_along(to->mesh, dt_sharded_axes(to) & ~s->cut);
 }
 
 static bool is_broadcast(const dt_plan *plan) {
@@ -165,7 +157,7 @@ static const part *advance(place *at, size_t *bytes) {
     return at->part;
 }
 
-static dt_status give(void *context, int section, dt_span span, void *chunk) {
+static dt_status give(void *context, int section, dt_byte_range span, void *chunk) {
     place *at = &((collective *)context)->giving[section];
     for (size_t done = 0, length; done < span.bytes; done += length) {
         length = span.bytes - done;
@@ -184,7 +176,7 @@ static dt_status copy_in(const part *p, dt_cursor *cursor, size_t bytes, const v
                           &chunk, NULL, &room);
 }
 
-static dt_status take(void *context, int section, dt_span span, const void *chunk) {
+static dt_status take(void *context, int section, dt_byte_range span, const void *chunk) {
     const collective *c = context;
     place *at = &c->taking[c->call.terms ? c->call.member.index : section];
     for (size_t done = 0, length; done < span.bytes; done += length) {

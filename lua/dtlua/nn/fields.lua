@@ -326,4 +326,16 @@ function fields.replicate_plain(op_name, root, mesh)
   end
 end
 
+---Whether a module is of a class, or of one that extends it.
+---@param state dtlua.nn.State
+---@param class dtlua.nn.Module
+---@return boolean
+function fields.is_a(state, class)
+  local own = state.class
+  while own and own ~= class do
+    own = debug.getmetatable(own).__index
+  end
+  return own ~= nil
+end
+
 return fields

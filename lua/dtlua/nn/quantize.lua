@@ -13,6 +13,7 @@ local fields = require "dtlua.nn.fields"
 local layers = require "dtlua.nn.layers"
 local placements = require "dtlua.layout.placements"
 
+local is_a = fields.is_a
 local OP = "quantize"
 
 local quantize = {}
@@ -82,10 +83,6 @@ local function pack(weight, format)
   return codes, scales
 end
 
-local function extends(class, base)
-  return class ~= nil and (class == base or extends(debug.getmetatable(class).__index, base))
-end
-
 local EXPERT_MATRICES = {gate = true, up = true, down = true}
 
 -- Whether a field is a weight that its layer could use as codes and scales.
@@ -94,10 +91,10 @@ local function can_quantize(state, field)
   local shape = metadata.shape
   if not Slot.is_trainable(metadata.dtype) then
     return false
-  elseif extends(state.class, MoE) then
+  elseif is_a(state, MoE) then
     return EXPERT_MATRICES[field.name] and shape[2] % SIDE == 0 and shape[3] % SIDE == 0
   end
-  return field.name == "weight" and (extends(state.class, layers.Linear) or extends(state.class, layers.Embedding))
+  return field.name == "weight" and (is_a(state, layers.Linear) or is_a(state, layers.Embedding))
     and shape[2] % SIDE == 0
 end
 
@@ -164,8 +161,8 @@ function quantize.module(module, format, opts, ...)
   local filter, is_inner = checks.options(OP, opts, {"filter"}).filter, {}
   if filter ~= nil then checks.callable(OP .. ": filter", filter) end
   fields.walk(OP, module, function(_, layer, state)
-    if extends(state.class, MoE) then is_inner[layer.router] = true end
-    for _, adapter in ipairs(extends(state.class, layers.Linear) and layer:children() or {}) do
+    if is_a(state, MoE) then is_inner[layer.router] = true end
+    for _, adapter in ipairs(is_a(state, layers.Linear) and layer:children() or {}) do
       is_inner[adapter] = true
     end
   end)

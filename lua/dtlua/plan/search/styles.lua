@@ -5,6 +5,7 @@
 -- be Colwise and those others Rowwise, with no communication between them.
 
 local cuts = require "dtlua.plan.search.cuts"
+local fields = require "dtlua.nn.fields"
 local nn = require("dtlua").nn
 
 ---@class dtlua.search.Style
@@ -29,19 +30,11 @@ local PRODUCTS = {linear = true, linear_cross_entropy = true}
 local CLASS_LOSSES = {cross_entropy = true, nll_loss = true, log_softmax = true}
 local NORMS = {layer_norm = true, rms_norm = true}
 
-local function is_a(layer, class)
-  local own = layer.state.class
-  while own and own ~= class do
-    own = debug.getmetatable(own).__index
-  end
-  return own ~= nil
-end
-
 -- The layer of a class whose weight an op reads. A model may use the weight without calling the layer.
 local function owner_of(op, class)
   local found
   for _, layer in ipairs(op.facts[2] and op.facts[2].tensor and op.facts[2].tensor.owners or {}) do
-    found = is_a(layer, class) and (not found or layer == op.layer) and layer or found
+    found = fields.is_a(layer.state, class) and (not found or layer == op.layer) and layer or found
   end
   return found
 end
@@ -247,7 +240,7 @@ end
 return function(trace, blocks)
   local flow, styles, paired, most = follow_features(trace), {}, {}, math.huge
   for _, layer in ipairs(trace.layers) do
-    if is_a(layer, nn.MoE) then
+    if fields.is_a(layer.state, nn.MoE) then
       styles[layer], most = {name = "ExpertTensorParallel"}, math.min(most, layer.tensors[1].shape[2])
     end
   end

@@ -54,9 +54,6 @@ __global__ void __launch_bounds__(BLOCK, 4) fuse_elements(JOB(fused_job)) {
 
 /* ---- Planning ---- */
 
-#define INPUT_COUNT(name, inputs, dtypes) inputs,
-const int input_counts[] = {DT_FORMULAS(INPUT_COUNT) 1};
-
 struct plan {
     fused_job job = {};
     int store_count = 0;
@@ -130,7 +127,7 @@ bool add_steps(plan *p, const dt_fused_map *map, fused_value *values) {
                               false};
         p->job.steps[p->job.step_count++] = {
             from->formula,
-            input_counts[from->formula],
+            dt_input_count(from->formula),
             {values[from->inputs[0]], values[from->inputs[1]], values[from->inputs[2]]},
             result,
             store};
